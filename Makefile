@@ -1,0 +1,47 @@
+# Needs only Python 3.11 or newer and make. Everything is installed under .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PROTOS := src/inferry/wire/protos
+
+.PHONY: demo test lint format bench protos constraints clean
+
+demo: .venv/.base  ## Train the digits example, serve it, and show a prediction
+	$(BIN)/python examples/digits/train.py
+	$(BIN)/python examples/digits/demo.py
+
+test: .venv/.dev  ## Run the tests
+	$(BIN)/python -m pytest
+
+lint: .venv/.dev  ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+bench: .venv/.dev  ## Measure Inferry beside Triton; see docs/benchmarks.md
+	$(BIN)/python -m bench $(ARGS)
+
+protos: .venv/.dev  ## Compile the .proto files
+	$(BIN)/python -m grpc_tools.protoc -I $(PROTOS) --descriptor_set_out=$(PROTOS)/descriptors.binpb \
+		$(sort $(notdir $(wildcard $(PROTOS)/*.proto)))
+
+constraints: .venv/.dev  ## Pin the versions that are installed now
+	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
+
+clean:
+	rm -rf .venv
+
+.venv/.base: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) 'pip>=25.1'
+	$(PIP) --editable '.[tabular]'
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(PIP) --editable '.[onnx,tabular]' --group dev
+	touch $@

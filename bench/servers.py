@@ -1,0 +1,128 @@
+"""Installs and starts the servers, each with all its children on one core."""
+
+import contextlib
+import dataclasses
+import http.client
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+MODELS = Path(__file__).with_name("models")
+#: This wheel holds a real Triton 2.51 with its Python backend.
+TRITON_PACKAGE = "nvidia-pytriton==0.7.0"
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+@dataclasses.dataclass
+class Running:
+    pid: int
+    ports: dict[str, int]
+    #: From starting the process to the first answered request.
+    start_seconds: float
+
+
+def pinned(core, command):
+    return ["taskset", "--cpu-list", str(core), *map(str, command)]
+
+
+def install_triton():
+    """Into an environment of its own, since the wheel pins NumPy below 2. Returns that environment."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    environment = cache / "inferry-bench" / f"triton-python{PYTHON}"
+    stub = _triton_home(environment) / "backends/python/triton_python_backend_stub"
+    if not (environment / "installed").exists():
+        if not sysconfig.get_config_var("Py_ENABLE_SHARED") and not Path(_library_folder(), _libpython()).exists():
+            sys.exit(f"Triton's Python backend needs {_libpython()}, which this Python was built without.")
+        print(f"Installing {TRITON_PACKAGE} into {environment}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+        subprocess.run([environment / "bin/pip", "install", "--quiet", TRITON_PACKAGE], check=True)
+        shutil.copy(_triton_home(environment) / "python_backend_stubs" / PYTHON / stub.name, stub)
+        (environment / "installed").touch()
+    return environment
+
+
+def inferry(workload, core, scratch):
+    """Inferry at its defaults."""
+    command = [Path(sys.executable).with_name("inferry"), "serve", MODELS / "inferry" / f"{workload.name}.py"]
+    return _serve(command, os.environ, workload, core, scratch)
+
+
+def triton(workload, core, scratch, *, batching):
+    environment = install_triton()
+    repository = scratch / f"triton-{workload.name}-{batching}"
+    (repository / workload.name / "1").mkdir(parents=True, exist_ok=True)
+    shutil.copy(MODELS / "triton" / f"{workload.name}.py", repository / workload.name / "1/model.py")
+    (repository / workload.name / "config.pbtxt").write_text(f"""
+        backend: "python"
+        max_batch_size: 64
+        input {{ name: "x" data_type: TYPE_FP32 dims: {list(workload.dims)} }}
+        output {{ name: "output" data_type: TYPE_FP32 dims: {workload.kept} }}
+        instance_group {{ kind: KIND_CPU }}
+        {"dynamic_batching {}" if batching else ""}
+    """)
+    home = _triton_home(environment)
+    command = [home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={home}/backends"]
+    command += ["--allow-metrics=false", "--http-address=127.0.0.1", "--grpc-address=127.0.0.1"]
+    variables = {"LD_LIBRARY_PATH": _library_folder(), "PATH": f"{environment / 'bin'}:{os.environ['PATH']}"}
+    return _serve(command, {**os.environ, **variables}, workload, core, scratch)
+
+
+def memory_mb(pid):
+    """The proportional set size of a process and all its descendants."""
+    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    own = next(int(line.split()[1]) for line in rollup if line.startswith("Pss:")) * 1024 / 1e6
+    children = [
+        child for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
+    ]
+    return own + sum(map(memory_mb, children))
+
+
+@contextlib.contextmanager
+def _serve(command, variables, workload, core, scratch):
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        ports = {"http": first.getsockname()[1], "grpc": second.getsockname()[1]}
+    command = pinned(core, [*command, f"--http-port={ports['http']}", f"--grpc-port={ports['grpc']}"])
+    body, headers = workload.http_request()
+    log = scratch / "server.log"
+    with log.open("w") as output:
+        started = time.monotonic()
+        process = subprocess.Popen(command, env=variables, stdout=output, stderr=output)
+    try:
+        while not _answers(ports["http"], workload.name, body, headers):
+            if process.poll() is not None or time.monotonic() - started > 120:
+                sys.exit(f"The server did not start:\n{log.read_text()}")
+            time.sleep(0.005)
+        yield Running(process.pid, ports, time.monotonic() - started)
+    finally:
+        process.terminate()
+        try:
+            process.wait(40)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def _answers(port, name, body, headers):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as connection:
+        try:
+            connection.request("POST", f"/v2/models/{name}/infer", body, headers)
+            return connection.getresponse().status == 200
+        except OSError:
+            return False
+
+
+def _triton_home(environment):
+    return environment / f"lib/python{PYTHON}/site-packages/pytriton/tritonserver"
+
+
+def _library_folder():
+    return sysconfig.get_config_var("LIBDIR")
+
+
+def _libpython():
+    return f"libpython{PYTHON}.so.1.0"

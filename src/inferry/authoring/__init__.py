@@ -1,0 +1,1 @@
+"""What model authors import, and the mapping between type hints and signatures."""

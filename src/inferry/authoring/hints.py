@@ -1,0 +1,141 @@
+"""Takes type hints and docstrings apart."""
+
+import dataclasses
+import enum
+import inspect
+import re
+import sys
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union
+
+import msgspec
+import numpy as np
+
+from inferry.authoring.markers import Tensor
+from inferry.core.signature import Field, Kind
+from inferry.core.tensors import datatype_of
+
+_M = TypeVar("_M")
+
+SCALARS: dict[Any, tuple[Kind, str]] = {
+    str: ("text", "BYTES"),
+    bytes: ("bytes", "BYTES"),
+    bool: ("scalar", "BOOL"),
+    int: ("scalar", "INT64"),
+    float: ("scalar", "FP64"),
+}
+
+
+class HintError(Exception):
+    """A hint that cannot be served."""
+
+
+class Hint(NamedTuple):
+    """A hint with `Annotated` and `| None` taken off."""
+
+    type: Any
+    markers: tuple[Any, ...] = ()
+    allows_none: bool = False
+
+    @property
+    def origin(self) -> Any:
+        return typing.get_origin(self.type) or self.type
+
+    @property
+    def is_array(self) -> bool:
+        return self.origin is np.ndarray
+
+    @property
+    def is_frame(self) -> bool:
+        return "pandas" in sys.modules and self.type is sys.modules["pandas"].DataFrame
+
+    @property
+    def is_mapping(self) -> bool:
+        return self.origin in (dict, Mapping)
+
+    @property
+    def item(self) -> "Hint | None":
+        """The hint of a list's entries, or `None` if this is no list."""
+        if self.origin not in (list, Sequence):
+            return None
+        return unwrap(next(iter(typing.get_args(self.type)), Any))
+
+    @property
+    def choices(self) -> tuple[Any, ...]:
+        """The values of a Literal or an Enum."""
+        if isinstance(self.type, enum.EnumMeta):
+            return tuple(member.value for member in typing.cast(Any, self.type))
+        return typing.get_args(self.type) if self.origin is Literal else ()
+
+    @property
+    def members(self) -> "dict[str, Hint] | None":
+        """The fields of a TypedDict, dataclass or NamedTuple."""
+        kind = self.type
+        if not isinstance(kind, type):
+            return None
+        if dataclasses.is_dataclass(kind):
+            names = [field.name for field in dataclasses.fields(kind)]
+        elif issubclass(kind, tuple | dict) and hasattr(kind, "__annotations__"):
+            names = list(getattr(kind, "_fields", kind.__annotations__))
+        else:
+            return None
+        hints = typing.get_type_hints(kind, include_extras=True)
+        return {name: unwrap(hints.get(name, Any)) for name in names} or None
+
+    @property
+    def checked_type(self) -> Any:
+        """The type to validate by, with any `msgspec.Meta` constraints."""
+        constraints = [marker for marker in self.markers if isinstance(marker, msgspec.Meta)]
+        return Annotated[self.type, *constraints] if constraints else self.type
+
+    def marker(self, kind: "typing.Type[_M]") -> _M | None:  # noqa: UP006 (`type` is a field here)
+        return next((marker for marker in self.markers if isinstance(marker, kind)), None)
+
+    def __str__(self) -> str:
+        return inspect.formatannotation(self.type)
+
+
+def unwrap(hint: Any) -> Hint:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if type(hint).__name__ == "TypeAliasType":
+        return unwrap(hint.__value__)
+    if type(origin).__name__ == "TypeAliasType" and origin.__name__ == "NDArray":
+        return unwrap(origin.__value__[arguments])
+    if origin in (Annotated, typing.Required, typing.NotRequired):
+        inner = unwrap(arguments[0])
+        return inner._replace(markers=(*inner.markers, *arguments[1:]))
+    if origin in (Union, types.UnionType) and type(None) in arguments:
+        others = tuple(argument for argument in arguments if argument is not type(None))
+        return unwrap(Union[others])._replace(allows_none=True)  # noqa: UP007
+    return Hint(hint)
+
+
+def array_field(name: str, hint: Hint, *, a_row: bool) -> Field:
+    """The field of an array hint. `a_row`: the hint describes one row, so the wire has one more axis."""
+    field = msgspec.structs.replace((hint.marker(Tensor) or Tensor())._field, name=name)
+    if field.datatype is None and len(arguments := typing.get_args(hint.type)) == 2:  # NDArray[np.float32]
+        scalar = next(iter(typing.get_args(arguments[1])), None)
+        if scalar in np.sctypeDict.values():
+            field = msgspec.structs.replace(field, datatype=datatype_of(np.dtype(scalar)))
+    if a_row and field.shape is not None:
+        field = msgspec.structs.replace(field, shape=(-1, *field.shape))
+    return field
+
+
+def json_schema(hint: Hint) -> dict[str, Any]:
+    try:
+        return msgspec.json.schema(hint.checked_type)
+    except TypeError:
+        raise HintError(
+            f"{hint} cannot be served; use an array, a DataFrame, str, bytes, int, float, bool, or a list, "
+            "dict, TypedDict, dataclass, Literal or Enum of JSON values"
+        ) from None
+
+
+def read_docstring(function: object) -> tuple[str, dict[str, str]]:
+    """A function's first paragraph, and its `name: text` or `:param name: text` lines."""
+    doc = inspect.getdoc(function) or ""
+    lines = re.findall(r"^[ \t]*(?::param )?(\w+)(?: \(.*?\))?:[ \t]+(\S.*)$", doc, re.MULTILINE)
+    return " ".join(doc.split("\n\n")[0].split()), dict(lines)

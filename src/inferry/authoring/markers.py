@@ -1,0 +1,81 @@
+"""What an author adds to type hints and methods. None of it changes how the code runs when called directly."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
+
+import numpy as np
+
+from inferry.core.signature import Field
+from inferry.core.tensors import DATATYPES, datatype_of
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+BATCH_SIZE_ATTRIBUTE = "_inferry_max_batch_size"
+
+
+class Tensor:
+    """Declares an array: `Annotated[np.ndarray, inferry.Tensor("float32", (-1, 16))]`.
+
+    `dtype` is a NumPy dtype or a protocol name such as "FP32"; -1 in `shape` is any size. What is left
+    out is not checked.
+    """
+
+    def __init__(self, dtype: Any = None, shape: Sequence[int] | None = None, *, description: str = "") -> None:
+        if shape is not None and not all(isinstance(size, int) and size >= -1 for size in shape):
+            raise ValueError(f"a shape holds sizes, or -1 for any size; got {shape!r}")
+        datatype = None if dtype is None else _datatype(dtype)
+        self._field = Field("", "tensor", datatype, None if shape is None else tuple(shape), description=description)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self._field.datatype!r}, {self._field.shape!r})"
+
+
+class Columns:
+    """Declares a table: `Annotated[pd.DataFrame, inferry.Columns(amount=float, country="category")]`.
+
+    A column's type is `float`, `int`, `bool`, `str`, `bytes`, "category" or a NumPy dtype.
+    """
+
+    def __init__(self, /, **columns: Any) -> None:
+        if not columns:
+            raise ValueError("Columns needs at least one column")
+        self._fields = tuple(_column(name, kind) for name, kind in columns.items())
+
+    def __repr__(self) -> str:
+        return f"Columns({', '.join(map(str, self._fields))})"
+
+
+@overload
+def batched(function: _F, /) -> _F: ...
+@overload
+def batched(*, max_size: int = 64) -> Callable[[_F], _F]: ...
+def batched(function: _F | None = None, /, *, max_size: int = 64) -> _F | Callable[[_F], _F]:
+    """Promise that a method's rows are independent, so that many requests can share one call.
+
+    The method gets up to `max_size` rows, and returns one entry a row, in order.
+    """
+    if not isinstance(max_size, int) or max_size < 1:
+        raise ValueError(f"max_size must be a whole number of at least 1, got {max_size!r}")
+
+    def mark(method: _F) -> _F:
+        if not callable(method):
+            raise TypeError(f"give the size by name: @inferry.batched(max_size={method!r})")
+        setattr(method, BATCH_SIZE_ATTRIBUTE, max_size)
+        return method
+
+    return mark if function is None else mark(function)
+
+
+def _datatype(dtype: Any) -> str:
+    if isinstance(dtype, str) and dtype in DATATYPES:
+        return dtype
+    return "BF16" if isinstance(dtype, str) and dtype == "bfloat16" else datatype_of(np.dtype(dtype))
+
+
+def _column(name: str, kind: Any) -> Field:
+    if isinstance(kind, str) and kind == "category":
+        return Field(name, "category", None, (-1,), nullable=True)
+    datatype = _datatype(kind)
+    if datatype != "BYTES":
+        return Field(name, "scalar", datatype, (-1,), nullable=True)
+    return Field(name, "bytes" if kind in (bytes, "bytes") else "text", datatype, (-1,), nullable=True)

@@ -1,0 +1,157 @@
+"""A method's result: the outputs that its hint declares, and the tensors made of what it returned."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from inferry.authoring.hints import SCALARS, Hint, array_field, json_schema
+from inferry.authoring.markers import Columns
+from inferry.core.errors import ModelError, show
+from inferry.core.signature import Field, shape_fits
+from inferry.core.tensors import BadValue, RawTensor
+from inferry.core.values import frame_columns, from_json_values, from_nested, is_frame
+
+#: An output's tensor; or one tensor a row where rows differ in shape, as those of different requests may.
+Outputs: TypeAlias = Mapping[str, RawTensor | list[RawTensor]]
+
+_UNNAMED = "output"
+
+
+class Results:
+    """Converts the results of one method.
+
+    `by_row` says that results come one entry a row: from a batched call, or from one call a row.
+    """
+
+    def __init__(self, hint: Hint | None, *, batched: bool, by_row: bool) -> None:
+        self._by_row = by_row or batched
+        columnar = batched and (hint is None or hint.item is None)
+        if batched and hint is not None and hint.item is not None:
+            hint = hint.item
+        if hint is not None and hint.type in (Any, object):
+            hint = None
+        #: Whether the result is one output, and not one a field. `None`: the result will tell.
+        self._single: bool | None = False
+        self.fields: dict[str, Field] = {}
+        if hint is None:
+            self._single = None
+        elif hint.is_frame:
+            self.fields = {field.name: field for field in getattr(hint.marker(Columns), "_fields", ())}
+        elif members := hint.members:
+            self.fields = {name: self._field(name, member, columnar) for name, member in members.items()}
+        elif not hint.is_mapping:
+            self._single = True
+            self.fields = {_UNNAMED: self._field(_UNNAMED, hint, columnar)}
+
+    def _field(self, name: str, hint: Hint, columnar: bool) -> Field:
+        if columnar and hint.item is not None:
+            hint, columnar = hint.item, False
+        if hint.is_array:
+            return array_field(name, hint, a_row=self._by_row and not columnar)
+        if hint.type is Any or hasattr(hint.type, "__array__"):
+            return Field(name)
+        kinds = {type(choice) for choice in hint.choices} or {hint.type}
+        if len(kinds) == 1 and kinds <= SCALARS.keys():
+            return Field(name, *SCALARS[kinds.pop()], (-1,), nullable=hint.allows_none)
+        return Field(name, "json", "BYTES", (-1,), schema=json_schema(hint))
+
+    def of_call(self, result: Any) -> Outputs:
+        """The outputs of the one call that a request of whole tensors and tables makes."""
+        outputs = {}
+        for name, value in self._parts(result).items():
+            field = self.fields.get(name)
+            whole = hasattr(value, "__array__") and np.ndim(value) > 0
+            if field is not None and field.kind == "json":
+                whole = False
+            elif field is not None and not field.one_a_row:
+                whole = whole or field.shape is not None
+            outputs[name] = _tensor(name, value if whole or is_frame(result) else [value], field)
+        return outputs
+
+    def of_batch(self, result: Any) -> Outputs:
+        """The outputs of a batched call, which gave a list of rows or else columns."""
+        if isinstance(result, list) or type(result) is tuple:
+            return self.of_rows(result)
+        return {name: self._column(name, column) for name, column in self._parts(result).items()}
+
+    def of_rows(self, results: Sequence[Any]) -> Outputs:
+        rows = [self._parts(result) for result in results]
+        names = list(rows[0]) if rows else list(self.fields or [_UNNAMED])
+        for row in rows:
+            if row.keys() != rows[0].keys():
+                raise ModelError(f"one row's result has the fields {names}, and another's {list(row)}")
+        return {name: self._column(name, [row[name] for row in rows]) for name in names}
+
+    def _column(self, name: str, column: Any) -> RawTensor | list[RawTensor]:
+        field = self.fields.get(name)
+        if isinstance(column, list) and column and all(hasattr(row, "__array__") for row in column):
+            arrays = field is None or field.kind == "tensor"
+            if arrays and len({np.shape(row) for row in column}) > 1:
+                return [_tensor(name, row[None], field) for row in column]
+            if arrays and all(isinstance(row, np.ndarray) for row in column):
+                column = np.stack(column)
+            elif arrays:
+                column = np.stack([np.asarray(row.detach().cpu() if hasattr(row, "detach") else row) for row in column])
+        return _tensor(name, column, field)
+
+    def _parts(self, result: Any) -> Mapping[str, Any]:
+        """A result's values by output name."""
+        if self._single:
+            return {_UNNAMED: result}
+        parts: Mapping[Any, Any]
+        if isinstance(result, Mapping):
+            parts = {str(name): value for name, value in result.items()}
+        elif is_frame(result):
+            try:
+                parts = frame_columns(result)
+            except BadValue as error:
+                raise ModelError(f"the returned table: {error}") from None
+        elif dataclasses.is_dataclass(result):
+            parts = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+        elif isinstance(result, tuple) and hasattr(result, "_asdict"):
+            parts = result._asdict()
+        elif self._single is None and result is not None:
+            return {_UNNAMED: result}
+        else:
+            raise ModelError(f"the model returned {type(result).__name__}, which does not match its hint")
+        return {name: parts[name] for name in self.fields if name in parts} if self.fields else parts
+
+
+def _tensor(name: str, value: Any, field: Field | None) -> RawTensor:
+    try:
+        if field is not None and field.kind == "json":
+            return from_json_values(value)
+        if isinstance(value, list) and value and isinstance(value[0], enum.Enum):
+            value = [getattr(member, "value", member) for member in value]
+        if field is None or field.datatype is None:
+            tensor = _undeclared(value)
+        else:
+            tensor = from_nested(value, field.datatype)
+        if field is not None:
+            _check(tensor, field)
+    except BadValue as error:
+        raise ModelError(f"output {show(name)}: {error}") from None
+    return tensor
+
+
+def _undeclared(value: Any) -> RawTensor:
+    """Arrays and single values are tensors. Anything nested is one JSON value a row."""
+    if isinstance(value, list) and any(
+        isinstance(row, list | tuple | Mapping) or dataclasses.is_dataclass(row) for row in value
+    ):
+        return from_json_values(value)
+    return from_nested(value)
+
+
+def _check(tensor: RawTensor, field: Field) -> None:
+    if field.shape is not None and not shape_fits(tensor.shape, field.shape):
+        if tensor.shape != (0,):
+            raise BadValue(f"expected shape {list(field.shape)}, got {list(tensor.shape)}")
+        tensor.shape = (0, *(max(size, 0) for size in field.shape[1:]))  # No rows, so no shape was seen.
+    if tensor.missing and field.one_a_row and not field.nullable:
+        raise BadValue(f"expected a value, got None at row {tensor.missing[0]}")
+    if field.kind == "bytes":
+        tensor.content = "bytes"

@@ -1,0 +1,60 @@
+"""What `inferry serve` prints once its models have loaded."""
+
+import json
+import shlex
+from urllib.parse import quote
+
+from inferry.cli.samples import is_guess, sample_instances, sample_size
+from inferry.core.about import __version__
+from inferry.core.signature import Signature
+from inferry.engine.engine import Engine
+from inferry.service import Addresses
+
+#: A sample of more values than this is written as Python that prints it.
+_INLINE_VALUES = 100
+
+
+def banner(engine: Engine, addresses: Addresses) -> str:
+    lines = [f"Inferry {__version__}", ""]
+    failures = engine.failures
+    signatures: dict[str, Signature] = {}
+    for name in engine.names:
+        if name in failures:
+            lines.append(f"  {name} FAILED: {failures[name]}")
+            continue
+        model = engine.model(name)
+        signatures[name] = model.signature()
+        size = signatures[name].max_batch_size
+        batching = f", batches of up to {size} rows" if size else ""
+        lines.append(f"  {name} (version {model.spec.version}, {model.spec.runtime}{batching})")
+        lines += [f"    {signature}" for signature in model.description.signatures.values()]
+    lines += ["", f"  HTTP  {addresses.http}", f"  gRPC  {addresses.grpc}", ""]
+    if signatures:
+        name = min(
+            signatures, key=lambda name: (is_guess(signatures[name]), sample_size(signatures[name]) > _INLINE_VALUES)
+        )
+        note = " (the model does not declare its input fully, so put in your own)" * is_guess(signatures[name])
+        lines += [f"Try it{note}:", f"  {_curl(addresses.http, name, signatures[name])}", ""]
+    return "\n".join(lines)
+
+
+def _curl(address: str, name: str, signature: Signature) -> str:
+    address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    url = f"{address}/v1/models/{quote(name)}:predict"
+    command = f"curl {shlex.quote(url)}"
+    body = {"instances": sample_instances(signature)}
+    if sample_size(signature) <= _INLINE_VALUES:
+        return f"{command} -d {shlex.quote(json.dumps(body, ensure_ascii=False))}"
+    program = f"import json; print(json.dumps({_as_python(body)}))"
+    return f"python3 -c {shlex.quote(program)} | {command} -d @-"
+
+
+def _as_python(value: object) -> str:
+    """An expression for a sample, in which a list that repeats one value is a product."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)}: {_as_python(item)}" for key, item in value.items()) + "}"
+    if not isinstance(value, list):
+        return json.dumps(value) if isinstance(value, str) else repr(value)
+    if len(value) > 1 and all(item is value[0] for item in value):
+        return f"[{_as_python(value[0])}] * {len(value)}"
+    return f"[{', '.join(map(_as_python, value))}]"

@@ -1,0 +1,15 @@
+"""The command's entry point."""
+
+import click
+
+from inferry.cli.serve import serve
+from inferry.core.about import __version__
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="inferry")
+def main() -> None:
+    """Serve machine-learning models over HTTP and gRPC."""
+
+
+main.add_command(serve)

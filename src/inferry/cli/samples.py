@@ -1,0 +1,66 @@
+"""Makes up a value that fits a signature."""
+
+import math
+from typing import Any
+
+from inferry.core.binding import sole_input
+from inferry.core.signature import Field, Signature
+from inferry.core.tensors import FLOATS
+
+
+def sample_instances(signature: Signature) -> list[Any]:
+    """The `instances` of a request to the `/v1` route."""
+    sole = sole_input(signature)
+    required = [field for field in signature.inputs if not field.optional]
+    if sole is not None and not signature.open_inputs and (sole.kind != "json" or not required):
+        if sole in signature.inputs or len(required) > 12:
+            return _rows(sole)
+    columns = {field.name: _rows(field) for field in required}
+    if signature.open_inputs:
+        columns["column"] = [1.0]
+    return [dict(zip(columns, row, strict=False)) for row in zip(*columns.values(), strict=False)] or [{}]
+
+
+def is_guess(signature: Signature) -> bool:
+    """Whether the signature leaves too much open for a sample to be sure to work."""
+    return signature.open_inputs or any(
+        field.shape is None or -1 in field.shape[2:] for field in signature.inputs if not field.optional
+    )
+
+
+def sample_size(signature: Signature) -> int:
+    return sum(abs(math.prod(field.shape or ())) for field in signature.inputs if not field.optional)
+
+
+def _rows(field: Field) -> list[Any]:
+    value: Any
+    if field.schema is not None:
+        value = _from_schema(field.schema, field.schema.get("$defs", {}), 0)
+    elif field.datatype == "BYTES" or field.kind == "category":
+        value = "hello"
+    else:
+        value = True if field.datatype == "BOOL" else 1.0 if (field.datatype or "FP64") in FLOATS else 1
+    for size in reversed(field.shape or (1, 3)):
+        value = [value] * (1 if size == -1 else size)
+    return list(value)
+
+
+def _from_schema(schema: dict[str, Any], definitions: dict[str, Any], depth: int) -> Any:
+    if "$ref" in schema:
+        schema = definitions[schema["$ref"].rpartition("/")[2]]
+    for key in ("examples", "enum"):
+        if schema.get(key):
+            return schema[key][0]
+    if "anyOf" in schema:  # Deep in a type that refers to itself, the last branch is the null that ends it.
+        return _from_schema(schema["anyOf"][-1 if depth > 4 else 0], definitions, depth + 1)
+    kind = schema.get("type")
+    if kind == "object":
+        fields = schema.get("properties", {})
+        return {name: _from_schema(fields[name], definitions, depth + 1) for name in schema.get("required", ())}
+    if kind == "array":
+        items = schema.get("prefixItems") or [schema.get("items", {})] * schema.get("minItems", int(depth <= 4))
+        return [_from_schema(item, definitions, depth + 1) for item in items]
+    if kind in ("integer", "number"):
+        low = schema.get("minimum", schema.get("exclusiveMinimum", -1) + 1)
+        return min(max(low, 1), schema.get("maximum", schema.get("exclusiveMaximum", math.inf) - 1))
+    return {"boolean": True, "null": None}.get(kind or "", "hello")

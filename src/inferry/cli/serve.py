@@ -1,0 +1,104 @@
+"""`inferry serve`."""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import logging
+import resource
+import signal
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import click
+import uvloop
+
+from inferry.cli.banner import banner
+from inferry.core.errors import Error
+from inferry.net.limits import Limits
+from inferry.service import Service
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_PORT = click.IntRange(0, 65535)
+
+logger = logging.getLogger("inferry")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    paths: tuple[str, ...]
+    host: str
+    http_port: int
+    grpc_port: int
+    max_request_mb: int
+
+
+def _flag(name: str, default: object, kind: Any, help: str) -> Callable[[_F], _F]:
+    variable = f"INFERRY_{name.upper().replace('-', '_')}"
+    return click.option(
+        f"--{name}", default=default, type=kind, help=help, envvar=variable, show_default=True, show_envvar=True
+    )
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@_flag("host", "127.0.0.1", str, "The address to listen on.")
+@_flag("http-port", 8000, _PORT, "0 takes any free port.")
+@_flag("grpc-port", 8001, _PORT, "0 takes any free port.")
+@_flag("max-request-mb", 256, click.IntRange(1, 2047), "The largest request, as sent and decompressed.")
+def serve(**flags: Any) -> None:
+    """Serve the models at each PATH: a model's file, a model's folder, or a folder of those."""
+    _log_to_stderr()
+    _allow_many_connections()
+    try:
+        uvloop.run(_serve(_Options(**flags)))
+    except Error as error:
+        raise click.ClickException(str(error)) from None
+
+
+async def _serve(options: _Options) -> None:
+    service = Service(options.paths, Limits(options.max_request_mb << 20))
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    try:
+        # The ports open first, so that probes are answered and quick models serve while slow ones load.
+        addresses = await service.listen(options.host, options.http_port, options.grpc_port)
+        if await _unless_signalled(service.engine.start(), signals):
+            click.echo(banner(service.engine, addresses))
+            gc.freeze()  # What start-up made lives for good, and need not be walked by every collection.
+            await signals.get()
+        logger.info("stopping once the accepted requests are answered; signal again to stop now")
+    finally:
+        stopped = await _unless_signalled(service.stop(), signals)
+    if not stopped:
+        raise Error("stopped before every request was answered")
+
+
+async def _unless_signalled(work: Coroutine[Any, Any, None], signals: asyncio.Queue[None]) -> bool:
+    """Run `work`, cancelling it if a signal comes first. Says whether it finished."""
+    task, signalled = asyncio.create_task(work), asyncio.create_task(signals.get())
+    await asyncio.wait((task, signalled), return_when=asyncio.FIRST_COMPLETED)
+    if signalled.done() and task.done():
+        signals.put_nowait(None)  # It is meant for whatever comes next.
+    signalled.cancel()
+    task.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await task
+    return not task.cancelled()
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 descriptors is there for `select`, which nothing here uses."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

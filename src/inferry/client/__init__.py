@@ -1,0 +1,1 @@
+"""The model handle that Python callers use."""

@@ -1,0 +1,80 @@
+"""The Python values that a handle's caller gives and gets, to and from tensors."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from inferry.core.binding import bind, sole_input
+from inferry.core.errors import InvalidInput, Unsupported, show
+from inferry.core.signature import Signature
+from inferry.core.tensors import Array, BadValue, RawTensor, elements, to_array
+from inferry.core.values import frame_columns, is_frame, to_flat, to_texts
+
+
+def name_inputs(signature: Signature, inputs: Any) -> dict[str, Any]:
+    """Give names to a DataFrame's columns, or to the one value of a model with one input."""
+    if is_frame(inputs):
+        try:
+            columns = frame_columns(inputs)
+        except BadValue as error:
+            raise InvalidInput(f"the table: {error}") from None
+        sole = sole_input(signature)
+        unnamed = sole is not None and sole in signature.inputs and not sole.one_a_row
+        if sole is None or not unnamed or signature.open_inputs or sole.name in columns:
+            return columns
+    if (sole := sole_input(signature)) is None:
+        raise InvalidInput(f"give the inputs by name: {signature}")
+    return {sole.name: inputs}
+
+
+def to_tensors(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, RawTensor]:
+    fields = {field.name: field for field in signature.inputs}
+    columns: dict[str, Any] = {}
+    for name, value in inputs.items():
+        field = fields.get(name)
+        if field is None and is_frame(value):
+            columns |= name_inputs(signature, value)
+        elif field is not None and field.kind == "json":
+            columns[name] = value if _holds_rows(value, field.schema or {}) else [value]
+        elif value is not None or field is None or not field.optional:
+            columns[name] = value
+    return bind(signature, columns)
+
+
+def to_arrays(outputs: Mapping[str, RawTensor]) -> dict[str, Array]:
+    return {name: _to_array(name, tensor) for name, tensor in outputs.items()}
+
+
+def plain(value: Any) -> Any:
+    """An option's value as a built-in type."""
+    return value.item() if isinstance(value, np.generic) else value.value if isinstance(value, enum.Enum) else value
+
+
+def _holds_rows(value: Any, schema: dict[str, Any]) -> bool:
+    """Whether a value is a list of rows: nested one deeper than the schema of one row allows."""
+    while isinstance(value, list | tuple | np.ndarray):
+        if not schema.keys() & {"type", "$ref", "enum"} and "anyOf" not in schema:
+            return False
+        branches = [branch for branch in schema.get("anyOf", [schema]) if branch.get("type") == "array"]
+        if not branches:
+            return not hasattr(value, "_fields")  # A NamedTuple is one value.
+        if not len(value):
+            return False
+        value, schema = value[0], branches[0].get("items") or {}
+    return False
+
+
+def _to_array(name: str, tensor: RawTensor) -> Array:
+    if tensor.content == "json":
+        return elements([msgspec.json.decode(text) for text in tensor.data], tensor.shape)
+    if tensor.content == "text":
+        return elements(to_texts(tensor), tensor.shape)
+    if tensor.missing:
+        return elements(to_flat(tensor), tensor.shape)
+    try:
+        return to_array(tensor).copy()
+    except BadValue as error:
+        raise Unsupported(f"output {show(name)}: {error}") from None

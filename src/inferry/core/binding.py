@@ -1,0 +1,51 @@
+"""Matches a caller's plain Python values to a signature, where the protocol has no tensors of its own."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from inferry.core.errors import InvalidInput, show
+from inferry.core.signature import Field, Signature
+from inferry.core.tensors import BadValue, RawTensor
+from inferry.core.values import from_json_values, from_nested
+
+
+def bind(signature: Signature, columns: Mapping[str, Any]) -> dict[str, RawTensor]:
+    """Convert arrays and lists, by input name, to the declared datatypes.
+
+    A structured input is given as a list with one value a row. Names that the signature lacks are
+    converted too, and left for the engine's check to take or refuse.
+    """
+    fields = {field.name: field for field in signature.inputs}
+    tensors = {}
+    for name, value in columns.items():
+        field = fields.get(name) or (signature.features if len(columns) == 1 else None)
+        try:
+            tensors[name] = _convert(value, field)
+        except BadValue as error:
+            raise InvalidInput(f"input {show(name)}: {error}") from None
+    return tensors
+
+
+def sole_input(signature: Signature) -> Field | None:
+    """The input that a value with no name is meant for."""
+    if signature.features:
+        return signature.features
+    candidates = [field for field in signature.inputs if not field.optional] or signature.inputs
+    return candidates[0] if len(candidates) == 1 else None
+
+
+def _convert(value: Any, field: Field | None) -> RawTensor:
+    if field is None:
+        return from_nested(value)
+    if field.kind == "json":
+        return from_json_values(value)
+    if field.kind == "features" and hasattr(value, "dtype") and value.dtype.kind in "biuf":
+        return from_nested(value)  # An estimator may round differently in float32; let it see what came.
+    try:
+        return from_nested(value, field.datatype)
+    except BadValue:
+        if field.nullable:  # A table's column of numbers also takes booleans; the engine's check decides.
+            with contextlib.suppress(BadValue):
+                return from_nested(value, "BOOL")
+        raise

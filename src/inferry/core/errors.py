@@ -1,0 +1,77 @@
+"""The errors a caller can get. The class says whose fault it was; `net.status` maps it to the wire."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every error that Inferry reports. Its message is meant for the caller."""
+
+
+class InvalidInput(Error):
+    """The request breaks the protocol or the model's signature. A model may raise it too."""
+
+
+class TooLarge(Error):
+    """The request is over a size limit."""
+
+
+class Unauthenticated(Error):
+    """The request has no key, or a wrong one."""
+
+
+class Forbidden(Error):
+    """The caller may not do this."""
+
+
+class NotFound(Error):
+    """There is no such model, version or route."""
+
+
+class Conflict(Error):
+    """The thing to be created exists already."""
+
+
+class Unsupported(Error):
+    """The request is well formed, but asks for something that the server or the model lacks."""
+
+
+class Unavailable(Error):
+    """The request was not run and may be sent again: a full queue, a model not ready, a server stopping."""
+
+
+class DeadlineExceeded(Error):
+    """Time ran out."""
+
+
+class ModelError(Error):
+    """The model raised, crashed or broke its own signature."""
+
+
+class LoadError(Error):
+    """A model cannot be found, read or loaded."""
+
+
+ERRORS_BY_NAME: dict[str, type[Error]] = {kind.__name__: kind for kind in Error.__subclasses__()}
+
+
+def show(value: object, limit: int = 80) -> str:
+    """Quote a caller's value for a message: on one line, and of bounded length."""
+    if isinstance(value, dict | list):
+        return "an object" if isinstance(value, dict) else "a list"
+    if isinstance(value, int) and value.bit_length() > 256:
+        return "a huge integer"
+    text = repr(value[:limit] if isinstance(value, str | bytes) else value)
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def suggest(name: str, known: Iterable[str], limit: int = 20) -> str:
+    """Finish a message about an unknown name with the nearest real one, or else with all of them."""
+    names = list(known)
+    by_case = {real.casefold(): real for real in names}
+    if nearest := difflib.get_close_matches(name[:200].casefold(), by_case, n=1):
+        return f"did you mean {show(by_case[nearest[0]])}?"
+    if not names:
+        return "there are none"
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return f"expected {', '.join(map(show, names[:limit]))}{more}"

@@ -1,0 +1,37 @@
+"""The one form that every protocol turns a call into, and the one it reads back."""
+
+from typing import Any
+
+import msgspec
+
+from inferry.core.tensors import RawTensor
+
+#: Request parameters that belong to the server or to a protocol, and so cannot name a model's option.
+_CONTROLS = frozenset({"method", "timeout", "priority", "binary_data_output"})
+
+
+def is_control(parameter: str) -> bool:
+    return parameter in _CONTROLS or parameter.startswith(("sequence_", "triton_"))
+
+
+class Request(msgspec.Struct, gc=False):
+    """A call as it came, not yet checked against a signature."""
+
+    inputs: dict[str, RawTensor]
+    #: The model's options and the server's controls, by name.
+    parameters: dict[str, Any] | None = None
+    #: The outputs wanted, in order. None named means the model's default ones.
+    outputs: tuple[str, ...] = ()
+    #: The caller's own name for this request.
+    id: str = ""
+    #: When the caller stops waiting, on the clock of `time.monotonic`.
+    deadline: float | None = None
+
+
+class Response(msgspec.Struct, gc=False):
+    """One answer. A call is read as a stream of them, and a plain call is a stream of one."""
+
+    model: str
+    version: str
+    id: str
+    outputs: dict[str, RawTensor]

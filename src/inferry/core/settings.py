@@ -1,0 +1,43 @@
+"""A model's settings, and the description of a model on disk that a worker is started from."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta
+
+RuntimeName: TypeAlias = Literal["python", "onnx", "sklearn", "xgboost", "lightgbm"]
+
+_Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**31)]
+_Seconds: TypeAlias = Annotated[float, Meta(gt=0)]
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The keys of `inferry.toml`."""
+
+    workers: Annotated[int, Meta(ge=1, le=1024)] = 1
+    #: Threads a worker. `None` shares the CPU quota among all workers.
+    threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    #: Rows a batch. `None` leaves it to the runtime, and 0 turns batching off.
+    max_batch_size: Annotated[int, Meta(ge=0, le=2**31)] | None = None
+    max_wait_ms: Annotated[float, Meta(ge=0, le=60_000)] = 0
+    max_queue: _Count = 1024
+    max_queue_mb: _Count = 512
+    timeout_s: _Seconds = 60
+    load_timeout_s: _Seconds = 600
+    #: Whether a request may be run again after its batch failed or its worker died.
+    repeatable: bool = True
+    runtime: RuntimeName | None = None
+    #: For the model's own code.
+    settings: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+class ModelSpec(msgspec.Struct, frozen=True):
+    """One version of one model: all that a worker needs to load it."""
+
+    name: str
+    version: str
+    runtime: RuntimeName
+    file: str
+    #: The model's own folder, which holds `file` or its version's folder. `None` for a lone file.
+    folder: str | None
+    settings: Settings

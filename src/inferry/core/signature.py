@@ -1,0 +1,108 @@
+"""What a model takes and gives. A worker describes its model at load; the front checks requests by it."""
+
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from inferry.core.tensors import Shape
+
+Scalar: TypeAlias = str | bytes | int | float | bool | None
+
+#: `tensor` is handed over whole and must have the declared datatype. `features` is a tabular model's
+#: rows, as any numbers. Each of the others has one element a row, and is converted to its datatype.
+Kind: TypeAlias = Literal["tensor", "features", "scalar", "text", "bytes", "json", "category"]
+
+
+class Field(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One input or output."""
+
+    name: str
+    kind: Kind = "tensor"
+    #: `None` allows any.
+    datatype: str | None = None
+    #: The whole shape on the wire, with -1 for any size. `None` allows any.
+    shape: Shape | None = None
+    #: An input that may be left out, or an output that is given only when asked for.
+    optional: bool = False
+    #: Whether an element may be missing, as a table's cell may.
+    nullable: bool = False
+    description: str = ""
+    #: The JSON Schema of one row's value, where more is known than its datatype.
+    schema: dict[str, Any] | None = None
+
+    @property
+    def one_a_row(self) -> bool:
+        return self.kind not in ("tensor", "features")
+
+    def __str__(self) -> str:
+        if self.kind in ("text", "bytes", "json", "category"):
+            form: str = self.kind
+        elif self.kind == "scalar":
+            form = self.datatype or "any"
+        else:
+            form = (self.datatype or "tensor") + ("" if self.shape is None else str(list(self.shape)))
+        return f"{self.name}{'?' if self.optional else ''}: {form}"
+
+
+class Option(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One value a request. Only requests whose options are equal share a batch."""
+
+    name: str
+    type: Literal["str", "bytes", "int", "float", "bool"]
+    default: Any = None
+    #: The values allowed, if not every value of the type is.
+    choices: tuple[Any, ...] = ()
+    nullable: bool = False
+    description: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {' | '.join(map(repr, self.choices)) or self.type} = {self.default!r}"
+
+
+class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The contract of one method."""
+
+    method: str
+    inputs: tuple[Field, ...]
+    outputs: tuple[Field, ...]
+    options: tuple[Option, ...] = ()
+    #: The most rows in one call of the model. 0: rows are not known to be independent, and never joined.
+    max_batch_size: int = 0
+    #: A tabular model's rows as one 2-D tensor, which a caller may send under any name in place of `inputs`.
+    features: Field | None = None
+    #: Whether inputs beyond `inputs` are taken, as the columns of a table.
+    open_inputs: bool = False
+    #: Whether the outputs are known only once the model has run.
+    open_outputs: bool = False
+    description: str = ""
+
+    def __str__(self) -> str:
+        inputs = [*_abridged(self.inputs), *["..."] * self.open_inputs, *map(str, self.options)]
+        outputs = [*_abridged(self.outputs), *["..."] * self.open_outputs]
+        return f"{self.method}({', '.join(inputs)}) -> {', '.join(outputs)}"
+
+
+class Description(msgspec.Struct, frozen=True):
+    """A loaded model: the runtime that runs it, and its signatures by method."""
+
+    runtime: str
+    signatures: dict[str, Signature]
+
+
+def open_column(name: str) -> Field:
+    """The field of a column that the model did not declare."""
+    return Field(name, "scalar", shape=(-1,), nullable=True)
+
+
+def shape_fits(shape: Shape, declared: Shape) -> bool:
+    if len(shape) != len(declared):
+        return False
+    for index, wanted in enumerate(declared):  # noqa: SIM110 (every request pays for a generator)
+        if wanted != -1 and wanted != shape[index]:
+            return False
+    return True
+
+
+def _abridged(fields: tuple[Field, ...], limit: int = 12) -> list[str]:
+    more = [f"and {len(fields) - limit} more"] if len(fields) > limit else []
+    return [*map(str, fields[:limit]), *more]

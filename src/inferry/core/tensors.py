@@ -1,0 +1,158 @@
+"""Tensors as they travel inside the server.
+
+A `RawTensor` holds its elements in wire form, so the front can check, queue and forward one without
+building an array, and a batch is joined and split by slicing bytes.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from inferry.core.errors import show, suggest
+
+Array: TypeAlias = NDArray[Any]
+Buffer: TypeAlias = bytes | bytearray | memoryview
+Shape: TypeAlias = tuple[int, ...]
+
+#: How each fixed-size datatype is stored. NumPy has no bfloat16, so BF16 is kept as its bits.
+STORAGE: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype("?"),
+    **{f"UINT{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+    **{f"INT{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"FP{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    "BF16": np.dtype("<u2"),
+}
+ITEM_SIZES = {datatype: dtype.itemsize for datatype, dtype in STORAGE.items()}
+FLOATS = frozenset({"FP16", "FP32", "FP64", "BF16"})
+DATATYPES = (*STORAGE, "BYTES")
+_BY_DTYPE = {dtype: datatype for datatype, dtype in STORAGE.items() if datatype != "BF16"}
+
+MAX_RANK = 32
+MAX_ELEMENTS = 2**31 - 1
+#: Each BYTES element is a Python object, which costs far more than its four bytes on the wire.
+MAX_BYTES_ELEMENTS = 2**21
+#: An empty tensor costs its sender nothing, whatever number of rows it claims.
+MAX_EMPTY_ROWS = 2**16
+
+
+class BadValue(ValueError):
+    """Values that do not fit a datatype or a shape. Whoever catches it knows whose fault that is."""
+
+
+class RawTensor(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """One tensor. Treated as immutable: a rerun must see what the first attempt saw."""
+
+    datatype: str
+    shape: Shape
+    #: A `Buffer` of little-endian, row-major elements; for BYTES, a flat list of `bytes`.
+    data: Any
+    #: What BYTES elements are known to hold. Encoders use it to give text, bytes or real JSON.
+    content: Literal["", "text", "bytes", "json"] = ""
+    #: Flat indices of the elements that have no value. Floats use NaN and never need it.
+    missing: Sequence[int] = ()
+
+
+def count_elements(datatype: str, shape: Sequence[int]) -> int:
+    """Check a caller's datatype and shape, before anything is allocated for them."""
+    if datatype not in ITEM_SIZES and datatype != "BYTES":
+        raise BadValue(f"unknown datatype {show(datatype)}; {suggest(datatype, DATATYPES)}")
+    if len(shape) > MAX_RANK:
+        raise BadValue(f"expected at most {MAX_RANK} dimensions, got {len(shape)}")
+    if shape and min(shape) < 0:
+        raise BadValue(f"expected no negative dimension, got shape {list(shape)}")
+    count = math.prod(shape)
+    limit = MAX_BYTES_ELEMENTS if datatype == "BYTES" else MAX_ELEMENTS
+    if (count or math.prod(filter(None, shape))) > limit:
+        raise BadValue(f"expected at most {limit} elements, got shape {list(shape)}")
+    if not count and math.prod(shape[: shape.index(0)]) > MAX_EMPTY_ROWS:
+        raise BadValue(f"expected at most {MAX_EMPTY_ROWS} empty rows, got shape {list(shape)}")
+    return count
+
+
+def datatype_of(dtype: np.dtype[Any]) -> str:
+    """The datatype that carries a NumPy dtype."""
+    if datatype := _BY_DTYPE.get(dtype):
+        return datatype
+    if dtype.kind in "OSUT":
+        return "BYTES"
+    if dtype.name == "bfloat16":
+        return "BF16"
+    if datatype := _BY_DTYPE.get(dtype.newbyteorder("<")):
+        return datatype
+    raise BadValue(f"no tensor datatype holds {dtype}")
+
+
+def byte_size(tensor: RawTensor) -> int:
+    """About how much memory the elements take."""
+    if tensor.datatype == "BYTES":
+        return sum(map(len, tensor.data)) + 40 * len(tensor.data)
+    return len(tensor.data)
+
+
+def concatenate(parts: Sequence[RawTensor]) -> RawTensor:
+    """Join tensors of one datatype and trailing shape along axis 0, into new, writable memory."""
+    first = parts[0]
+    shape = first.shape
+    if len(parts) > 1:
+        shape = (sum([part.shape[0] for part in parts]), *shape[1:])
+    pieces = [part.data for part in parts]
+    data = list(chain.from_iterable(pieces)) if first.datatype == "BYTES" else bytearray().join(pieces)
+    missing: list[int] = []
+    if any([part.missing for part in parts]):  # noqa: C419 (a list is faster than a generator here)
+        offset = 0
+        for part in parts:
+            missing += [offset + index for index in part.missing]
+            offset += math.prod(part.shape)
+    return RawTensor(first.datatype, shape, data, first.content, missing or ())
+
+
+def split(tensor: RawTensor, counts: Sequence[int]) -> list[RawTensor]:
+    """Cut a tensor along axis 0 into parts of `counts` rows, which share its memory."""
+    datatype, content, trailing = tensor.datatype, tensor.content, tensor.shape[1:]
+    width = math.prod(trailing)
+    stride = width * ITEM_SIZES.get(datatype, 1)
+    data = tensor.data if datatype == "BYTES" else memoryview(tensor.data)
+    parts = []
+    start = 0
+    for count in counts:
+        stop = start + count
+        part = RawTensor(datatype, (count, *trailing), data[start * stride : stop * stride], content)
+        if tensor.missing:
+            low, high = start * width, stop * width
+            part.missing = [index - low for index in tensor.missing if low <= index < high]
+        parts.append(part)
+        start = stop
+    return parts
+
+
+def elements(values: Sequence[Any], shape: Shape) -> Array:
+    """An object array of exactly these elements, whatever they are."""
+    return np.fromiter(values, object, len(values)).reshape(shape)
+
+
+def numbers(tensor: RawTensor) -> Array:
+    """The flat values of a tensor that is not BYTES. BF16 is widened to float32, which is exact."""
+    stored = np.frombuffer(tensor.data, STORAGE[tensor.datatype])
+    return (stored.astype("<u4") << 16).view("<f4") if tensor.datatype == "BF16" else stored
+
+
+def to_array(tensor: RawTensor) -> Array:
+    """The tensor as NumPy sees it, sharing its memory. BYTES become an object array of `bytes`."""
+    if tensor.datatype == "BYTES":
+        return elements(tensor.data, tensor.shape)
+    dtype = _bfloat16() if tensor.datatype == "BF16" else STORAGE[tensor.datatype]
+    return np.ndarray(tensor.shape, dtype, tensor.data)
+
+
+def _bfloat16() -> np.dtype[Any]:
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise BadValue("BF16 arrays need one more package: pip install ml_dtypes") from None
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype

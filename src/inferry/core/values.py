@@ -1,0 +1,237 @@
+"""Python values and arrays to tensors and back.
+
+Every protocol, the model handle and a model's results convert here, under one rule: a value is never
+wrapped, truncated or guessed. Floats may be rounded to a narrower float, but may not overflow it.
+"""
+
+import math
+import struct
+import sys
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from inferry.core.errors import show
+from inferry.core.tensors import (
+    FLOATS,
+    MAX_RANK,
+    STORAGE,
+    Array,
+    BadValue,
+    RawTensor,
+    Shape,
+    count_elements,
+    datatype_of,
+    numbers,
+)
+
+_PACK_CODES = {
+    **{"BOOL": "?", "FP16": "e", "FP32": "f", "FP64": "d"},
+    **{"UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q"},
+    **{"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q"},
+}
+#: The Python types that `struct` packs into each datatype without changing their meaning.
+_PACKABLE: dict[str, set[type]] = {
+    datatype: {bool} if datatype == "BOOL" else {int, float} if datatype in FLOATS else {int}
+    for datatype in _PACK_CODES
+}
+_NESTED = (list, tuple, np.ndarray)
+
+
+def from_flat(values: Sequence[Any], datatype: str, shape: Shape) -> RawTensor:
+    """Make a tensor of flat Python values. `None` is NaN in a float, and otherwise a missing element."""
+    if datatype == "BYTES":
+        return _from_strings(values, shape)
+    if datatype == "BF16":
+        return cast(from_flat(values, "FP32", shape), "BF16")
+    layout = f"<{len(values)}{_PACK_CODES[datatype]}"
+    if _PACKABLE[datatype].issuperset(map(type, values)):
+        try:
+            return RawTensor(datatype, shape, struct.pack(layout, *values))
+        except (struct.error, OverflowError):
+            pass  # The slow way names the element.
+    checked = [_number(value, datatype, index) for index, value in enumerate(values)]
+    missing = [] if datatype in FLOATS else [i for i, value in enumerate(values) if value is None]
+    return RawTensor(datatype, shape, struct.pack(layout, *checked), missing=missing or ())
+
+
+def from_nested(value: Any, datatype: str | None = None) -> RawTensor:
+    """Make a tensor of an array, of nested lists or of one value. With no datatype, the values decide."""
+    if isinstance(value, np.ndarray | np.generic):
+        return from_array(np.asarray(value), datatype)
+    if hasattr(value, "__array__"):  # A pandas Series, a PyTorch tensor.
+        return from_array(np.asarray(value.detach().cpu() if hasattr(value, "detach") else value), datatype)
+    values, shape = flatten(value)
+    datatype = datatype or _infer_datatype(values)
+    count_elements(datatype, shape)
+    return from_flat(values, datatype, shape)
+
+
+def from_array(array: Array, datatype: str | None = None) -> RawTensor:
+    """Copy an array into a tensor, converting it to `datatype` if one is given."""
+    own = datatype_of(array.dtype)
+    if own == "BYTES":
+        values = array.ravel().tolist()
+        return from_flat(values, datatype or (_infer_datatype(values) if values else own), array.shape)
+    stored = array if own == "BF16" else array.astype(STORAGE[own], copy=False)
+    return cast(RawTensor(own, array.shape, stored.tobytes()), datatype or own)
+
+
+def from_json_values(values: Sequence[Any]) -> RawTensor:
+    """Make a tensor with the JSON text of one value a row."""
+    try:
+        texts = [_JSON.encode(value) for value in values]
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadValue(f"cannot be written as JSON: {error}") from None
+    return RawTensor("BYTES", (len(texts),), texts, "json")
+
+
+def cast(tensor: RawTensor, datatype: str) -> RawTensor:
+    """Convert a tensor to another datatype. NaN becomes a missing element where it cannot stay."""
+    if tensor.datatype == datatype:
+        return tensor
+    kinds = (tensor.datatype, datatype)
+    if "BYTES" in kinds or "BOOL" in kinds or datatype not in FLOATS:
+        if tensor.datatype == "BYTES" and len(tensor.missing) < len(tensor.data):
+            raise BadValue(f"expected {datatype}, got BYTES")
+        values = [None if value != value else value for value in to_flat(tensor)]
+        return from_flat(values, datatype, tensor.shape)
+    source = numbers(tensor)
+    with np.errstate(over="ignore", invalid="ignore"):
+        floats = source.astype("<f4" if datatype == "BF16" else STORAGE[datatype])
+    floats[list(tensor.missing)] = math.nan
+    result = RawTensor(datatype, tensor.shape, (_bf16_bits(floats) if datatype == "BF16" else floats).tobytes())
+    overflowed = np.flatnonzero(np.isinf(numbers(result)) & np.isfinite(source))
+    if overflowed.size:
+        raise _out_of_range(source[overflowed[0]].item(), datatype, int(overflowed[0]))
+    return result
+
+
+def to_flat(tensor: RawTensor) -> list[Any]:
+    """The elements as Python values: numbers, `bytes`, and `None` for a missing one."""
+    values: list[Any] = list(tensor.data) if tensor.datatype == "BYTES" else numbers(tensor).tolist()
+    for index in tensor.missing:
+        values[index] = None
+    return values
+
+
+def to_texts(tensor: RawTensor) -> list[Any]:
+    """The elements of a BYTES tensor as `str`, and `None` for a missing one."""
+    values = to_flat(tensor)
+    for index, value in enumerate(values):
+        try:
+            values[index] = value if value is None else value.decode()
+        except UnicodeDecodeError:
+            raise BadValue(f"expected UTF-8 text, got {show(value)} at element {index}") from None
+    return values
+
+
+def is_frame(value: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame)
+
+
+def frame_columns(frame: Any) -> dict[str, Any]:
+    """A DataFrame's columns as arrays, or as lists with `None` where NumPy has no such dtype."""
+    columns = {}
+    for label, series in frame.items():
+        if str(label) in columns:
+            raise BadValue(f"expected columns with different names, got {show(label)} twice")
+        if isinstance(series.dtype, np.dtype) and series.dtype.kind != "O":
+            columns[str(label)] = series.to_numpy()
+        else:
+            columns[str(label)] = series.astype(object).where(series.notna(), None).tolist()
+    return columns
+
+
+def flatten(value: Any) -> tuple[list[Any], Shape]:
+    """The leaves and the shape of evenly nested lists."""
+    level = [value]
+    shape: list[int] = []
+    while level and isinstance(level[0], _NESTED):
+        if len(shape) == MAX_RANK:
+            raise BadValue(f"expected lists nested at most {MAX_RANK} deep")
+        size = len(level[0])
+        for item in level:
+            if not isinstance(item, _NESTED) or len(item) != size:
+                found = f"a list of {len(item)}" if isinstance(item, _NESTED) else show(item)
+                raise BadValue(f"expected lists of equal length, got a list of {size} and then {found}")
+        shape.append(size)
+        level = list(chain.from_iterable(level))
+    return level, tuple(shape)
+
+
+def _infer_datatype(values: Sequence[Any]) -> str:
+    kinds = {type(value) for value in values} - {type(None)}
+    if any(issubclass(kind, str | bytes | bytearray) for kind in kinds):
+        return "BYTES"
+    if len(kinds) == 1 and issubclass(kind := next(iter(kinds)), np.generic):
+        return datatype_of(np.dtype(kind))
+    if kinds and all(issubclass(kind, bool | np.bool_) for kind in kinds):
+        return "BOOL"
+    return "INT64" if kinds and all(issubclass(kind, int | np.integer) for kind in kinds) else "FP64"
+
+
+def _from_strings(values: Sequence[Any], shape: Shape) -> RawTensor:
+    data: list[bytes] = []
+    missing = []
+    all_text = True
+    for index, value in enumerate(values):
+        if isinstance(value, str):
+            try:
+                data.append(value.encode())
+            except UnicodeEncodeError:
+                raise BadValue(f"expected Unicode text, got {show(value)} at element {index}") from None
+        elif isinstance(value, bytes | bytearray):
+            data.append(bytes(value))
+            all_text = False
+        elif value is None or (isinstance(value, float) and math.isnan(value)):  # As pandas marks a gap.
+            data.append(b"")
+            missing.append(index)
+        else:
+            raise BadValue(f"expected a string, got {show(value)} at element {index}")
+    return RawTensor("BYTES", shape, data, "text" if all_text else "", missing or ())
+
+
+def _number(value: Any, datatype: str, index: int) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None:
+        return math.nan if datatype in FLOATS else 0
+    if datatype == "BOOL":
+        expected, fits = "true or false", isinstance(value, bool)
+    else:
+        expected = f"{'a number' if datatype in FLOATS else 'a whole number'} ({datatype})"
+        if datatype not in FLOATS and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        fits = not isinstance(value, bool) and isinstance(value, int | float if datatype in FLOATS else int)
+    if not fits:
+        raise BadValue(f"expected {expected}, got {show(value)} at element {index}")
+    try:
+        struct.pack(f"<{_PACK_CODES[datatype]}", value)
+    except (struct.error, OverflowError):
+        raise _out_of_range(value, datatype, index) from None
+    return value
+
+
+def _out_of_range(value: object, datatype: str, index: int) -> BadValue:
+    return BadValue(f"expected a value in the range of {datatype}, got {show(value)} at element {index}")
+
+
+def _bf16_bits(floats: Array) -> Array:
+    """Round float32 to the nearest bfloat16, ties to even."""
+    bits = floats.view("<u4").astype("<u8")
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return np.where(np.isnan(floats), 0x7FC0, rounded).astype("<u2")
+
+
+def _builtin(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} is not a JSON type")
+
+
+_JSON = msgspec.json.Encoder(enc_hook=_builtin)

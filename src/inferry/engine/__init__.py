@@ -1,0 +1,1 @@
+"""Checks, queues and batches requests, and keeps each model's workers alive."""

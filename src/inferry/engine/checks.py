@@ -1,0 +1,182 @@
+"""Checks a request against a signature before it is queued, so that one caller's mistake stays theirs."""
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from inferry.core.errors import InvalidInput, show, suggest
+from inferry.core.request import Request, is_control
+from inferry.core.signature import Field, Option, Signature, open_column, shape_fits
+from inferry.core.tensors import FLOATS, BadValue, RawTensor, byte_size
+from inferry.core.values import cast, to_flat, to_texts
+
+#: Parameters that other servers' clients add by themselves.
+_IGNORED = frozenset({"content_type", "headers"})
+
+
+class Checked(msgspec.Struct, gc=False):
+    """A request that fits its signature, with its inputs in their declared form."""
+
+    method: str
+    inputs: dict[str, RawTensor]
+    options: dict[str, Any]
+    outputs: tuple[str, ...]
+    rows: int
+    size: int
+    #: The most rows in a batch, or 0 if this request runs alone.
+    max_rows: int
+    #: Equal for requests that may share a batch.
+    key: Hashable
+
+
+class Checker:
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self._inputs = {field.name: field for field in signature.inputs}
+        self._options = {option.name: option for option in signature.options}
+        self._outputs = {field.name for field in signature.outputs}
+        self._default_outputs = tuple(field.name for field in signature.outputs if not field.optional)
+
+    def check(self, request: Request) -> Checked:
+        """Raises `InvalidInput`, naming the input, what was expected and what came."""
+        signature = self._signature
+        given = request.inputs
+        options: dict[str, Any] = {}
+        if request.parameters or self._options:
+            options = self._read_options(request)
+            given = {name: tensor for name, tensor in given.items() if name not in self._options}
+        fields = self._inputs if given.keys() == self._inputs.keys() and given else self._match(given)
+        inputs = {}
+        key: list[Hashable] = [signature.method, *options.items()]
+        rows, counted_by, size = 1, None, 0
+        for name, field in fields.items():
+            try:
+                tensor = inputs[field.name] = _conform(name, given[name], field)
+                if signature.max_batch_size or field.kind != "tensor":
+                    if not tensor.shape:
+                        raise BadValue("expected rows along a first axis, got shape []")
+                    if counted_by is None:
+                        rows, counted_by = tensor.shape[0], name
+                    elif tensor.shape[0] != rows:
+                        raise BadValue(f"expected {rows} rows, as in {show(counted_by)}, got {tensor.shape[0]}")
+            except BadValue as error:
+                raise InvalidInput(f"input {show(name)}: {error}") from None
+            size += byte_size(tensor)
+            key.append((field.name, tensor.datatype, tensor.shape[1:]))
+        outputs = self._check_outputs(request.outputs) if request.outputs else self._default_outputs
+        # A model may treat no rows as a case of its own, so an empty request never hides in a batch.
+        max_rows = signature.max_batch_size if rows else 0
+        return Checked(signature.method, inputs, options, outputs, rows, size, max_rows, tuple(key))
+
+    def _match(self, given: Mapping[str, RawTensor]) -> dict[str, Field]:
+        """The field of each given input, in the signature's order."""
+        signature = self._signature
+        unknown = [name for name in given if name not in self._inputs]
+        if signature.features and len(given) == 1 and unknown:
+            return {unknown[0]: signature.features}
+        if unknown and not signature.open_inputs:
+            absent = [name for name in self._inputs if name not in given]
+            advice = suggest(unknown[0], absent or [*self._inputs, *self._options])
+            raise InvalidInput(f"unexpected inference input {show(unknown[0])}; {advice}")
+        for name, field in self._inputs.items():
+            if name not in given and not field.optional:
+                got = ", ".join(map(show, list(given)[:20])) or "none"
+                raise InvalidInput(f"missing input {show(name)} ({field}); got {got}")
+        if signature.open_inputs and not given:
+            raise InvalidInput("expected the columns of a table as inputs, got none")
+        declared = {name: field for name, field in self._inputs.items() if name in given}
+        return declared | {name: open_column(name) for name in unknown}
+
+    def _read_options(self, request: Request) -> dict[str, Any]:
+        parameters = request.parameters or {}
+        for name in parameters:
+            if name not in self._options and not is_control(name) and name not in _IGNORED:
+                advice = suggest(name, self._options) if self._options else "this model has no options"
+                raise InvalidInput(f"unknown parameter {show(name)}; {advice}")
+        options = {}
+        for name, option in self._options.items():
+            try:
+                if name in request.inputs:
+                    if name in parameters:
+                        raise BadValue("expected it once, got it as an input and as a parameter")
+                    value = _one_value(request.inputs[name], option)
+                else:
+                    value = parameters.get(name, option.default)
+                # Spelling out the default must not keep a request from the batch of those that leave it out.
+                if value != option.default or type(value) is not type(option.default):
+                    options[name] = _option_value(value, option)
+            except BadValue as error:
+                raise InvalidInput(f"option {show(name)}: {error}") from None
+        return options
+
+    def _check_outputs(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        if not self._signature.open_outputs:
+            for name in names:
+                if name not in self._outputs:
+                    advice = suggest(name, [field.name for field in self._signature.outputs])
+                    raise InvalidInput(f"unexpected inference output {show(name)}; {advice}")
+        return names
+
+
+def _conform(name: str, tensor: RawTensor, field: Field) -> RawTensor:
+    if field.kind == "tensor":
+        if field.datatype is not None and tensor.datatype != field.datatype:
+            raise BadValue(f"expected datatype {field.datatype}, got {tensor.datatype}")
+    elif field.kind == "features":
+        if tensor.datatype == "BYTES":
+            raise BadValue("expected numbers, got BYTES")
+        tensor = cast(tensor, "FP64") if tensor.missing else tensor
+    else:
+        tensor = _conform_rows(tensor, field)
+    if field.shape is not None and not shape_fits(tensor.shape, field.shape):
+        raise InvalidInput(
+            f"unexpected shape for input {show(name)}: expected {list(field.shape)}, got {list(tensor.shape)}"
+        )
+    if tensor.missing and not field.nullable:
+        raise BadValue(f"expected a value, got null at element {tensor.missing[0]}")
+    return tensor
+
+
+def _conform_rows(tensor: RawTensor, field: Field) -> RawTensor:
+    """One element a row. Triton's clients send those as [rows, 1], and a single one may have no shape."""
+    if not tensor.shape or tensor.shape[1:] == (1,):
+        tensor = replace(tensor, shape=tensor.shape[:1] or (1,))
+    if tensor.datatype == "BOOL" and field.nullable and field.datatype in FLOATS:
+        tensor = replace(tensor, datatype="UINT8")  # The libraries count a table's true and false as 1 and 0.
+    if field.datatype is not None:
+        tensor = cast(tensor, field.datatype)
+    if tensor.datatype == "BYTES" and field.kind != "bytes":
+        if tensor.content != "text":
+            to_texts(tensor)
+        if field.kind == "category":  # Binary tensors have no null, so an empty cell stands for it.
+            tensor = replace(tensor, missing=[index for index, cell in enumerate(tensor.data) if not cell])
+    return tensor
+
+
+def _one_value(tensor: RawTensor, option: Option) -> Any:
+    values = to_texts(tensor) if tensor.datatype == "BYTES" and option.type != "bytes" else to_flat(tensor)
+    if len(set(values)) != 1:
+        raise BadValue(f"expected one value for the whole request, got {len(set(values))} different ones")
+    return None if option.nullable and values[0] != values[0] else values[0]
+
+
+def _option_value(value: Any, option: Option) -> Any:
+    if value is None and option.nullable:
+        return None
+    kind = type(value)
+    if option.type == "bytes" and kind is str:
+        value = value.encode()
+    elif option.type == "int" and kind is float and math.isfinite(value) and value.is_integer():
+        value = int(value)
+    if type(value) is int and not -(2**63) <= value < 2**64:
+        raise BadValue(f"expected a number that fits 64 bits, got {show(value)}")
+    if option.type == "float" and kind is int:
+        value = float(value)
+    if type(value).__name__ != option.type:
+        raise BadValue(f"expected {option.type}, got {show(value)}")
+    if option.choices and value not in option.choices:
+        raise BadValue(f"expected one of {list(option.choices)}, got {show(value)}")
+    return value

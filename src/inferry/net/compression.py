@@ -1,0 +1,79 @@
+"""gzip and deflate, for HTTP bodies and gRPC messages. Large ones go to a thread, since zlib lets go of the GIL."""
+
+import asyncio
+import concurrent.futures
+import functools
+import zlib
+from collections.abc import Sequence
+
+from inferry.core.errors import InvalidInput, Unsupported, show
+from inferry.net.body import too_large
+from inferry.net.exchange import Part
+
+_WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
+_INLINE = 64 * 1024
+#: tritonclient refuses a compressed answer that inflates beyond this.
+_MAX_COMPRESSED_ANSWER = 32 << 20
+
+#: Bounds the memory that small, highly compressed requests can claim at one time.
+_threads = functools.cache(lambda: concurrent.futures.ThreadPoolExecutor(2, "inferry-zlib"))
+
+
+def require_known(encoding: bytes) -> None:
+    if encoding not in _WINDOW_BITS:
+        raise Unsupported(f"the encoding {show(encoding.decode('latin-1'))} is not supported; use gzip or deflate")
+
+
+async def decompress(data: Part, encoding: bytes, limit: int) -> bytes:
+    require_known(encoding)
+    if len(data) <= _INLINE and len(result := _inflate(data, encoding, _INLINE)) <= min(_INLINE, limit):
+        return result
+    result = await asyncio.get_running_loop().run_in_executor(_threads(), _inflate, data, encoding, limit)
+    if len(result) > limit:
+        del result
+        raise too_large("the decompressed request", limit)
+    return result
+
+
+async def compress(parts: Sequence[Part], encoding: bytes) -> bytes | None:
+    """`None` where it would not pay: a large answer of random-looking numbers is sent faster as it is."""
+    size = sum(map(len, parts))
+    if size <= _INLINE:
+        return _deflate(parts, encoding)
+    largest = max(parts, key=len)
+    sample = largest[len(largest) // 2 :][:4096]
+    if size > _MAX_COMPRESSED_ANSWER or len(zlib.compress(sample, 1)) > 0.8 * len(sample):
+        return None
+    return await asyncio.get_running_loop().run_in_executor(_threads(), _deflate, parts, encoding)
+
+
+@functools.lru_cache(maxsize=64)
+def negotiate(accept_encoding: bytes) -> bytes | None:
+    """The encoding that an `Accept-Encoding` header prefers. The first wins a tie."""
+    best, best_weight = None, 0.0
+    for entry in accept_encoding.lower().replace(b" ", b"").split(b","):
+        name, _, quality = entry.partition(b";q=")
+        try:
+            weight = float(quality or 1)
+        except ValueError:
+            continue
+        if name in (b"gzip", b"deflate", b"identity") and weight > best_weight:
+            best, best_weight = name, weight
+    return None if best == b"identity" else best
+
+
+def _inflate(data: Part, encoding: bytes, limit: int) -> bytes:
+    """Stops one byte past `limit`."""
+    inflater = zlib.decompressobj(_WINDOW_BITS[encoding])
+    try:
+        result = inflater.decompress(data, limit + 1)
+    except zlib.error as error:
+        raise InvalidInput(f"the request is not valid {encoding.decode()}: {error}") from None
+    if len(result) <= limit and (not inflater.eof or inflater.unused_data):
+        problem = "has bytes after its end" if inflater.eof else "is cut short"
+        raise InvalidInput(f"the request's {encoding.decode()} data {problem}")
+    return result
+
+
+def _deflate(parts: Sequence[Part], encoding: bytes) -> bytes:
+    return zlib.compress(b"".join(parts), 1, _WINDOW_BITS[encoding])

@@ -1,0 +1,94 @@
+"""One request and its response, whichever version of HTTP carries them."""
+
+import abc
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeAlias
+
+import msgspec
+
+from inferry.core.errors import Error, Unauthenticated, Unavailable
+from inferry.net.body import Body
+from inferry.net.status import MethodNotAllowed, for_caller, http_status
+
+Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
+Part: TypeAlias = bytes | bytearray | memoryview
+Handler: TypeAlias = Callable[["Exchange"], Awaitable[None]]
+
+JSON: Headers = ((b"content-type", b"application/json"),)
+_FINISHED = Unavailable("the exchange has ended")
+
+
+class Exchange(abc.ABC):
+    """A handler gets one, in a task of its own that is cancelled if the client leaves.
+
+    It answers with `respond`, or with `start`, any number of `write`s and `finish`.
+    """
+
+    __slots__ = ("body", "finished", "headers", "method", "path", "query", "started", "task")
+
+    #: Whether trailers and two-way streams work, as gRPC needs.
+    multiplexed = False
+
+    def __init__(self, method: bytes, target: bytes, headers: dict[bytes, bytes], body: Body) -> None:
+        self.method = method
+        #: Both still percent-encoded.
+        self.path, _, self.query = target.partition(b"?")
+        #: By lower-case name. The values of a repeated header are joined with commas.
+        self.headers = headers
+        self.body = body
+        self.started = False
+        self.finished = False
+        self.task: asyncio.Task[None] | None = None
+
+    @abc.abstractmethod
+    def respond(self, status: int, headers: Headers, parts: Sequence[Part] = (), trailers: Headers = ()) -> None:
+        """Send a whole response, whose body is `parts` one after another."""
+
+    @abc.abstractmethod
+    def start(self, status: int, headers: Headers) -> None: ...
+
+    @abc.abstractmethod
+    async def write(self, parts: Sequence[Part]) -> None:
+        """Send more of the body at once, then wait while the client is behind."""
+
+    @abc.abstractmethod
+    def finish(self, trailers: Headers = ()) -> None: ...
+
+    @abc.abstractmethod
+    def abort(self) -> None:
+        """End a started response so that the client can tell it is not whole."""
+
+    def refuse(self, error: Error) -> None:
+        if self.started:
+            self.abort()
+            return
+        headers = JSON
+        if isinstance(error, Unavailable):
+            headers += ((b"retry-after", b"1"),)
+        elif isinstance(error, MethodNotAllowed):
+            headers += ((b"allow", ", ".join(error.allowed).encode()),)
+        elif isinstance(error, Unauthenticated):
+            headers += ((b"www-authenticate", b'Basic realm="inferry"'),)
+        self.respond(http_status(error), headers, [msgspec.json.encode({"error": str(error)})])
+
+    async def run(self, handler: Handler) -> None:
+        try:
+            await handler(self)
+            if not self.finished:
+                raise RuntimeError("the handler did not finish its response")
+        except Exception as error:
+            if not self.finished:
+                self.refuse(for_caller(error))
+        finally:
+            self.task = None
+
+    def abandon(self) -> None:
+        """The client has left."""
+        if not self.finished and self.task is not None:
+            self.task.cancel()
+        self._close()
+
+    def _close(self) -> None:
+        self.started = self.finished = True
+        self.body.fail(_FINISHED)

@@ -1,0 +1,267 @@
+"""HTTP/2 on one connection. libnghttp2 reads and writes the frames; only this module imports ngh2.
+
+Flow control, inward: a stream's window reopens only while its handler is waiting for more. The
+connection's window is as large as it can be, so that one stalled stream cannot block the others.
+Outward: frames are made only while the transport takes them, and `write` waits while its stream's
+queue is long.
+"""
+
+import asyncio
+from collections.abc import Sequence
+
+import ngh2
+
+from inferry.net.body import Body
+from inferry.net.exchange import Exchange, Headers, Part
+from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT, MAX_STREAMS, StallWatch
+from inferry.net.session import Session, Site
+
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+
+_STREAM_WINDOW = 1 << 20
+_WRITE_SIZE = 256 * 1024
+_QUEUE_LIMIT = 64 * 1024
+_DRAIN_PING = b"draining"
+_CONFIGURATION = ngh2.Configuration(
+    auto_window_update=False,
+    # Callers that give up, as they do in numbers under overload, reset their streams. That is no attack.
+    stream_reset_rate_limit=(100_000, 20_000),
+    max_inbound_header_list_size=MAX_HEADER_BYTES,
+    max_inbound_header_count=MAX_HEADER_COUNT,
+)
+_SETTINGS = {
+    ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+    ngh2.Setting.INITIAL_WINDOW_SIZE: _STREAM_WINDOW,
+    ngh2.Setting.MAX_FRAME_SIZE: _STREAM_WINDOW // 4,
+    ngh2.Setting.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
+}
+
+
+class Http2Session(Session):
+    def __init__(self, site: Site, transport: asyncio.Transport) -> None:
+        super().__init__(site, transport)
+        self.frames = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
+        self.frames.initiate_connection(_SETTINGS)
+        self.frames.set_local_window_size(2**31 - 1)
+        #: Streams whose `write` is waiting for the client.
+        self.writers: dict[int, asyncio.Future[None]] = {}
+        self._streams: dict[int, _Stream] = {}
+        self._flush_is_due = False
+        self._open = True
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._streams)
+
+    def buffer(self) -> memoryview:
+        return self.site.scratch
+
+    def received(self, size: int) -> None:
+        self.feed(self.site.scratch[:size])
+
+    def feed(self, data: bytes | memoryview) -> None:
+        if not self._open:
+            return
+        self.active = True
+        try:
+            self.frames.receive_data(data)
+        except ngh2.NGH2Error:
+            self.lost()
+            self.transport.abort()
+            return
+        self._handle_events()
+        self.flush_soon()
+
+    def writable(self) -> None:
+        self.flush_soon()
+
+    def check_pace(self, now: float) -> None:
+        timeout = self.site.limits.client_timeout_s
+        for stream in list(self._streams.values()):
+            stream.body.check_pace(now, timeout)
+            queued = self.frames.queued_body_size(stream.id)
+            # Either it reads nothing, or it keeps open a stream that has been answered.
+            if not queued and not stream.finished:
+                stream.watch = None
+            elif stream.watch is None:
+                stream.watch = StallWatch(stream.written - queued, now)
+            elif stream.watch.stalled(stream.written - queued, now, timeout):
+                self.frames.reset_stream(stream.id, ngh2.ErrorCode.CANCEL if queued else ngh2.ErrorCode.NO_ERROR)
+                stream.abandon()
+                self.flush_soon()
+
+    def drain(self) -> None:
+        # The ping's echo shows that the client has seen the notice, and that its last requests are here.
+        if self._open:
+            self.frames.send_shutdown_notice()
+            self._flush()
+        if self._open:
+            self.frames.ping(_DRAIN_PING)
+            self._flush()
+
+    def close(self) -> None:
+        if self._open:
+            self.frames.terminate_connection()
+            self._flush()
+        super().close()
+
+    def lost(self) -> None:
+        self._open = False
+        while self._streams:
+            self._streams.popitem()[1].abandon()
+
+    def flush_soon(self) -> None:
+        """All that is answered in one turn of the loop leaves in one write."""
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self.loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        while self._open and not self.congested and not self.transport.is_closing():
+            data = self.frames.data_to_send(_WRITE_SIZE)
+            if data:
+                self.active = True
+                self.written += len(data)
+                self.transport.write(data)
+            self._handle_events()
+            if not data:
+                break
+        for stream_id, waiter in self.writers.items() if self._open else ():
+            if not waiter.done() and self.frames.queued_body_size(stream_id) <= _QUEUE_LIMIT:
+                waiter.set_result(None)
+
+    def _handle_events(self) -> None:
+        streams = self._streams
+        for event in self.frames.events():
+            if type(event) is ngh2.DataReceived:
+                if (stream := streams.get(event.stream_id)) is not None:
+                    stream.received(event.data, event.end_stream)
+            elif type(event) is ngh2.RequestReceived:
+                self._open_stream(event)
+            elif type(event) is ngh2.StreamClosed:
+                if (stream := streams.pop(event.stream_id, None)) is not None:
+                    stream.acknowledge()
+                    if not stream.finished:
+                        stream.abandon()
+            elif type(event) is ngh2.TrailersReceived:
+                if (stream := streams.get(event.stream_id)) is not None:
+                    stream.body.end()
+            elif type(event) is ngh2.PingAcknowledged:
+                if event.opaque_data == _DRAIN_PING:
+                    self.frames.send_goaway()
+            elif type(event) is ngh2.ConnectionClosed:
+                self.lost()
+                self.transport.close()
+
+    def _open_stream(self, event: ngh2.RequestReceived) -> None:
+        headers = dict(event.headers)
+        if len(headers) < len(event.headers):
+            headers = {name: b",".join([v for n, v in event.headers if n == name]) for name in headers}
+        if b":authority" in headers:
+            headers[b"host"] = headers[b":authority"]
+        length = headers.get(b"content-length")
+        body = Body(self.site.memory, None if length is None else int(length), None)
+        stream = _Stream(headers[b":method"], headers.get(b":path", b""), headers, body)
+        stream.session, stream.id = self, event.stream_id
+        if event.end_stream:
+            body.end()
+        else:
+            body.demand = stream.demand
+        self._streams[stream.id] = stream
+        stream.task = self.loop.create_task(stream.run(self.site.handler))
+
+
+class _Stream(Exchange):
+    multiplexed = True
+    session: Http2Session
+    id: int
+    written = 0
+    watch: StallWatch | None = None
+    _unacknowledged = 0
+
+    def received(self, data: bytes, last: bool) -> None:
+        self._unacknowledged += len(data)
+        wanted = self.body.wanted or self.finished
+        self.body.feed(data)
+        if last:
+            self.body.end()
+        elif wanted:
+            self.acknowledge()
+
+    def acknowledge(self) -> None:
+        if self._unacknowledged:
+            try:  # noqa: SIM105 (every request would pay for the context manager)
+                self.session.frames.acknowledge_received_data(self._unacknowledged, self.id)
+            except ngh2.NGH2Error:
+                pass  # The stream or the connection has closed, and took its window with it.
+            self._unacknowledged = 0
+
+    def demand(self) -> None:
+        if self.headers.pop(b"expect", b"").lower() == b"100-continue" and not self.started:
+            self.session.frames.send_informational_response(self.id, [(b":status", b"100")])
+        self.acknowledge()
+        self.session.flush_soon()
+
+    def respond(self, status: int, headers: Headers, parts: Sequence[Part] = (), trailers: Headers = ()) -> None:
+        if self.finished:
+            return
+        if trailers and parts:
+            self.start(status, headers)
+            self._queue(parts)
+            self.finish(trailers)
+            return
+        # With no body, trailers join the headers: the form in which gRPC reports an early error.
+        extra = trailers or ((b"content-length", b"%d" % sum(map(len, parts))),)
+        if parts and self.method != b"HEAD":
+            self.start(status, headers + extra)
+            self._queue(parts)
+            self.finish()
+        else:
+            self.session.frames.send_response(
+                self.id, ((b":status", b"%d" % status), *headers, *extra), end_stream=True
+            )
+            self._done()
+
+    def start(self, status: int, headers: Headers) -> None:
+        if not self.finished:
+            self.started = True
+            self.session.frames.send_response(self.id, ((b":status", b"%d" % status), *headers))
+            self.session.flush_soon()
+
+    async def write(self, parts: Sequence[Part]) -> None:
+        if self.finished or self.method == b"HEAD":
+            return
+        session = self.session
+        self._queue(parts)
+        session.flush_soon()
+        if session.frames.queued_body_size(self.id) > _QUEUE_LIMIT:
+            session.writers[self.id] = session.loop.create_future()
+            try:
+                await session.writers[self.id]
+            finally:
+                del session.writers[self.id]
+
+    def finish(self, trailers: Headers = ()) -> None:
+        if self.finished:
+            return
+        if trailers:
+            self.session.frames.send_trailers(self.id, trailers)
+        else:
+            self.session.frames.end_stream(self.id)
+        self._done()
+
+    def abort(self) -> None:
+        self.session.frames.reset_stream(self.id, ngh2.ErrorCode.INTERNAL_ERROR)
+        self._done()
+
+    def _queue(self, parts: Sequence[Part]) -> None:
+        data = b"".join(parts)
+        self.written += len(data)
+        self.session.frames.send_data(self.id, data)
+
+    def _done(self) -> None:
+        if not self.body.ended:
+            self.acknowledge()
+        self._close()
+        self.session.flush_soon()

@@ -1,0 +1,169 @@
+"""Accepts connections, tells HTTP/2 from HTTP/1.1 by their first bytes, and closes them in good order."""
+
+import asyncio
+import dataclasses
+import ssl
+import time
+from typing import cast
+
+from inferry.core.errors import Unavailable
+from inferry.net import grpc
+from inferry.net.exchange import Exchange
+from inferry.net.http1 import Http1Session
+from inferry.net.http2 import PREFACE, Http2Session
+from inferry.net.limits import IDLE_TIMEOUT_S, StallWatch
+from inferry.net.session import Session, Site
+
+#: In a drain, how long an idle connection stays open for a request that is already on its way.
+_DRAIN_IDLE_S = 0.2
+_DRAIN_TICK_S = 0.02
+
+
+class Listener:
+    """All the ports of one server. Every port speaks both versions of HTTP, and so gRPC too."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.connections: set[_Connection] = set()
+        self.draining = False
+        self._servers: list[asyncio.Server] = []
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> int:
+        """Open a port and return its number, which the system picks if `port` is 0."""
+        server = await asyncio.get_running_loop().create_server(
+            lambda: _Connection(self),
+            host,
+            port,
+            backlog=4096,
+            ssl=tls,
+            ssl_handshake_timeout=self.site.limits.client_timeout_s if tls else None,
+        )
+        self._servers.append(server)
+        if self._timer is None:
+            self._tick()
+        number: int = server.sockets[0].getsockname()[1]
+        return number
+
+    async def drain(self) -> None:
+        """Stop accepting, answer what has been sent, and close. Cancel this to drop what is left."""
+        self.draining = True
+        try:
+            for server in self._servers:
+                server.close()
+            await asyncio.sleep(0)  # Connections accepted in this turn of the loop have yet to be announced.
+            for connection in list(self.connections):
+                connection.drain()
+            while self.connections:
+                self._check(_DRAIN_IDLE_S)
+                await asyncio.sleep(_DRAIN_TICK_S)
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        for server in self._servers:
+            server.close()
+        for connection in list(self.connections):
+            connection.transport.abort()
+
+    def _tick(self) -> None:
+        """One timer looks at every connection, so that requests need none of their own."""
+        interval = min(1.0, self.site.limits.client_timeout_s / 4)
+        self._timer = asyncio.get_running_loop().call_later(interval, self._tick)
+        self._check(IDLE_TIMEOUT_S)
+
+    def _check(self, idle_timeout: float) -> None:
+        now = time.monotonic()
+        for connection in list(self.connections):
+            connection.check(now, idle_timeout)
+
+
+class _Connection(asyncio.BufferedProtocol):
+    transport: asyncio.Transport
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._site = listener.site
+        self._session: Session | None = None
+        self._opening = b""
+        self._active_at = time.monotonic()
+        self._reading: StallWatch | None = None
+        self._over_limit = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        excess = len(self._listener.connections) + 1 - self._site.limits.max_connections
+        self._listener.connections.add(self)
+        self._over_limit = excess > 0
+        if excess > 128:  # A few stay long enough to be told why.
+            self.transport.abort()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._site.scratch[:4096] if self._session is None else self._session.buffer()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._session is not None:
+            self._session.received(nbytes)
+            return
+        self._opening += self._site.scratch[:nbytes]
+        if len(self._opening) < len(PREFACE) and PREFACE.startswith(self._opening):
+            return
+        site = self._site
+        if self._over_limit:
+            site = dataclasses.replace(site, handler=self._refuse)
+        self._session = (Http2Session if self._opening.startswith(PREFACE) else Http1Session)(site, self.transport)
+        self._session.feed(self._opening)
+        if self._listener.draining or self._over_limit:
+            self.drain()
+
+    def eof_received(self) -> None:
+        """The transport now closes. A client that stops sending cannot be told from one that has left."""
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._listener.connections.discard(self)
+        if self._session is not None:
+            self._session.lost()
+            self._session = None
+
+    def pause_writing(self) -> None:
+        if self._session is not None:
+            self._session.congested = True
+
+    def resume_writing(self) -> None:
+        if self._session is not None:
+            self._session.congested = False
+            self._session.writable()
+
+    def drain(self) -> None:
+        self._active_at = time.monotonic()
+        if self._session is not None:
+            self._session.drain()
+
+    def check(self, now: float, idle_timeout: float) -> None:
+        session, timeout = self._session, self._site.limits.client_timeout_s
+        if self._over_limit:
+            idle_timeout = min(idle_timeout, 1.0)
+        if session is None:
+            if now - self._active_at > min(timeout, idle_timeout):
+                self.transport.abort()
+            return
+        if unsent := self.transport.get_write_buffer_size():
+            self._reading = self._reading or StallWatch(session.written - unsent, now)
+            if self._reading.stalled(session.written - unsent, now, timeout):
+                self.transport.abort()
+                return
+        else:
+            self._reading = None
+        if self.transport.is_closing():
+            return
+        session.check_pace(now)
+        if session.active or session.busy:
+            session.active, self._active_at = False, now
+        elif now - self._active_at > idle_timeout:
+            session.close()
+
+    async def _refuse(self, exchange: Exchange) -> None:
+        limit = self._site.limits.max_connections
+        grpc.refuse(exchange, Unavailable(f"the server has its limit of {limit} connections (--max-connections)"))

@@ -1,0 +1,69 @@
+"""What the two versions of HTTP have in common on one connection."""
+
+import abc
+import asyncio
+import dataclasses
+
+from inferry.net.exchange import Handler
+from inferry.net.limits import BodyMemory, Limits
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """What all of a server's connections share."""
+
+    handler: Handler
+    limits: Limits
+    memory: BodyMemory
+    #: Each read is parsed before the next begins, so one buffer serves every connection.
+    scratch: memoryview = dataclasses.field(default_factory=lambda: memoryview(bytearray(256 * 1024)))
+
+
+class Session(abc.ABC):
+    """Speaks one version of HTTP on a transport."""
+
+    def __init__(self, site: Site, transport: asyncio.Transport) -> None:
+        self.site = site
+        self.transport = transport
+        self.loop = asyncio.get_running_loop()
+        #: Bytes handed to the transport, sent or not.
+        self.written = 0
+        #: Set while the client is behind with reading.
+        self.congested = False
+        #: Set by any traffic. The connection clears it to find idleness with no clock on the hot path.
+        self.active = True
+
+    @property
+    @abc.abstractmethod
+    def busy(self) -> bool:
+        """Whether a request is being received or answered."""
+
+    @abc.abstractmethod
+    def buffer(self) -> memoryview:
+        """Where the socket's next bytes go."""
+
+    @abc.abstractmethod
+    def received(self, size: int) -> None:
+        """`size` bytes have been read into `buffer()`."""
+
+    @abc.abstractmethod
+    def feed(self, data: bytes | memoryview) -> None: ...
+
+    @abc.abstractmethod
+    def writable(self) -> None:
+        """The client has caught up."""
+
+    @abc.abstractmethod
+    def check_pace(self, now: float) -> None:
+        """Give up on whatever the client has stalled."""
+
+    @abc.abstractmethod
+    def drain(self) -> None:
+        """Tell the client to send its next requests elsewhere. Those already sent are still answered."""
+
+    @abc.abstractmethod
+    def lost(self) -> None:
+        """The connection has closed."""
+
+    def close(self) -> None:
+        self.transport.close()

@@ -1,0 +1,55 @@
+"""The one place where errors become HTTP statuses and gRPC codes."""
+
+import logging
+
+from inferry.core import errors
+from inferry.core.errors import Error
+
+logger = logging.getLogger("inferry")
+
+
+class MethodNotAllowed(Error):
+    def __init__(self, method: str, allowed: list[str]) -> None:
+        super().__init__(f"this route takes {' or '.join(allowed)}, not {errors.show(method)}")
+        self.allowed = allowed
+
+
+class TooSlow(Error):
+    """The client did not send its request in time."""
+
+
+class HeadersTooLarge(errors.TooLarge):
+    pass
+
+
+_INTERNAL = (500, 13)
+_STATUSES: dict[type, tuple[int, int]] = {
+    errors.InvalidInput: (400, 3),  # INVALID_ARGUMENT
+    errors.Unauthenticated: (401, 16),  # UNAUTHENTICATED
+    errors.Forbidden: (403, 7),  # PERMISSION_DENIED
+    errors.NotFound: (404, 5),  # NOT_FOUND
+    MethodNotAllowed: (405, 12),  # UNIMPLEMENTED
+    TooSlow: (408, 4),  # DEADLINE_EXCEEDED
+    errors.Conflict: (409, 6),  # ALREADY_EXISTS
+    errors.TooLarge: (413, 8),  # RESOURCE_EXHAUSTED
+    HeadersTooLarge: (431, 8),  # RESOURCE_EXHAUSTED
+    errors.Unsupported: (501, 12),  # UNIMPLEMENTED
+    errors.Unavailable: (503, 14),  # UNAVAILABLE
+    errors.DeadlineExceeded: (504, 4),  # DEADLINE_EXCEEDED
+}
+
+
+def http_status(error: Error) -> int:
+    return _STATUSES.get(type(error), _INTERNAL)[0]
+
+
+def grpc_code(error: Error) -> int:
+    return _STATUSES.get(type(error), _INTERNAL)[1]
+
+
+def for_caller(error: Exception) -> Error:
+    """Our own errors are meant for callers. Anything else is a fault in the server, and goes to the log."""
+    if isinstance(error, Error):
+        return error
+    logger.error("internal error", exc_info=error)
+    return Error("internal error; the server's log has the cause")

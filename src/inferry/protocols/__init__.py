@@ -1,0 +1,1 @@
+"""The routes of each protocol. They translate, and leave scheduling to the engine."""

@@ -1,0 +1,70 @@
+"""The Open Inference Protocol over HTTP: `/v2`."""
+
+import msgspec
+
+from inferry.core.errors import InvalidInput, show
+from inferry.core.tensors import Buffer
+from inferry.engine.engine import Engine
+from inferry.net import compression
+from inferry.net.exchange import JSON, Exchange
+from inferry.protocols.routes import Routes
+from inferry.wire import inference_http, metadata
+
+_JSON_SIZE = b"inference-header-content-length"
+_BINARY = (b"content-type", b"application/octet-stream")
+
+
+def register(routes: Routes, engine: Engine) -> None:
+    async def live(exchange: Exchange) -> None:
+        respond_json(exchange, {"live": True})
+
+    async def ready(exchange: Exchange) -> None:
+        # This protocol says no with a 4xx.
+        respond_json(exchange, {"ready": engine.ready}, 200 if engine.ready else 400)
+
+    async def model_ready(exchange: Exchange, name: str, version: str = "") -> None:
+        is_ready = engine.is_ready(name, version)
+        respond_json(exchange, {"name": name, "ready": is_ready}, 200 if is_ready else 400)
+
+    async def server_metadata(exchange: Exchange) -> None:
+        respond_json(exchange, metadata.SERVER)
+
+    async def model_metadata(exchange: Exchange, name: str, version: str = "") -> None:
+        model = engine.model(name, version)
+        respond_json(exchange, metadata.of_model(name, model.spec.version, model.description))
+
+    async def infer(exchange: Exchange, name: str, version: str = "") -> None:
+        body = await routes.read_body(exchange)
+        model = engine.model(name, version)
+        json_size = _json_size(exchange.headers[_JSON_SIZE]) if _JSON_SIZE in exchange.headers else None
+        binary: inference_http.Binary
+        if json_size == 0:
+            request, binary = inference_http.decode_bare_request(body, model.signature()), True
+        else:
+            request, binary = inference_http.decode_request(body, json_size)
+        del body
+        parts: list[Buffer] = inference_http.encode_response(await model.submit(request).response(), binary)
+        headers = JSON if len(parts) == 1 else (_BINARY, (_JSON_SIZE, b"%d" % len(parts[0])))
+        accepted = exchange.headers.get(b"accept-encoding")
+        encoding = compression.negotiate(accepted) if accepted else None
+        if encoding and (packed := await compression.compress(parts, encoding)):
+            headers, parts = (*headers, (b"content-encoding", encoding)), [packed]
+        exchange.respond(200, headers, parts)
+
+    routes.add("GET", "/v2", server_metadata)
+    routes.add("GET", "/v2/health/live", live)
+    routes.add("GET", "/v2/health/ready", ready)
+    for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+        routes.add("GET", model, model_metadata)
+        routes.add("GET", f"{model}/ready", model_ready)
+        routes.add("POST", f"{model}/infer", infer)
+
+
+def respond_json(exchange: Exchange, value: object, status: int = 200) -> None:
+    exchange.respond(status, JSON, [msgspec.json.encode(value)])
+
+
+def _json_size(header: bytes) -> int:
+    if not header.strip().isdigit() or len(header) > 20:
+        raise InvalidInput(f"Inference-Header-Content-Length: expected a number, got {show(header.decode('latin-1'))}")
+    return int(header)

@@ -1,0 +1,30 @@
+"""`/v1/models`: plain JSON rows, as in KServe's first protocol and TensorFlow Serving."""
+
+from inferry.engine.engine import Engine
+from inferry.net.exchange import JSON, Exchange
+from inferry.protocols.inference_http import respond_json
+from inferry.protocols.routes import Routes
+from inferry.wire import instances
+
+
+def register(routes: Routes, engine: Engine) -> None:
+    async def predict(exchange: Exchange, name: str, version: str = "") -> None:
+        body = await routes.read_body(exchange)
+        model = engine.model(name, version)
+        message = instances.decode(body)
+        request = instances.to_request(message, model.signature(message.parameters))
+        del body, message  # As Python objects, they are many times the size that the queue accounts for.
+        exchange.respond(200, JSON, [instances.encode_response(await model.submit(request).response())])
+
+    async def models(exchange: Exchange) -> None:
+        respond_json(exchange, {"models": engine.names})
+
+    async def status(exchange: Exchange, name: str) -> None:
+        engine.model(name)
+        ready = engine.is_ready(name)
+        respond_json(exchange, {"name": name, "ready": ready}, 200 if ready else 503)
+
+    routes.add("POST", "/v1/models/{name}:predict", predict)
+    routes.add("POST", "/v1/models/{name}/versions/{version}:predict", predict)
+    routes.add("GET", "/v1/models", models)
+    routes.add("GET", "/v1/models/{name}", status)

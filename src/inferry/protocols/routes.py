@@ -1,0 +1,91 @@
+"""The table of every HTTP route and gRPC method, and the handler that every exchange goes through."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import unquote
+
+from inferry.core.errors import Error, NotFound, Unsupported, show
+from inferry.core.tensors import Buffer
+from inferry.net import compression, grpc
+from inferry.net.exchange import Exchange
+from inferry.net.limits import Limits
+from inferry.net.status import MethodNotAllowed
+from inferry.wire.protobuf import POOL, message_class, parse
+
+#: Gets the exchange, and then the values of its template's fields in order.
+HttpHandler = Callable[..., Awaitable[None]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    method: str
+    template: str
+    handler: HttpHandler
+
+
+class Routes:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.http: list[Route] = []
+        self.grpc: dict[bytes, grpc.Method] = {}
+        self._resolve = functools.lru_cache(maxsize=512)(self._match)
+
+    def add(self, method: str, template: str, handler: HttpHandler) -> None:
+        """`{name}` in a template matches one segment of a path. The first route that matches wins."""
+        self.http.append(Route(method, template, handler))
+
+    def add_grpc(self, name: str, handler: Callable[..., Any], *, served_as: str = "") -> None:
+        """Serve the method `package.Service.Method` of our descriptors, with a handler of bare bytes."""
+        described = POOL.FindMethodByName(name)
+        path = "/{}/{}".format(*(served_as or name).rsplit(".", 1))
+        self.grpc[path.encode()] = grpc.Method(handler, described.client_streaming, described.server_streaming)
+
+    def add_unary(self, name: str, answer: Callable[[Any], dict[str, Any]]) -> None:
+        """Serve a unary method by a function from its request message to its response's fields."""
+        described = POOL.FindMethodByName(name)
+        request, response = (message_class(kind.full_name) for kind in (described.input_type, described.output_type))
+
+        async def handler(data: Buffer, call: grpc.GrpcCall) -> list[bytes]:
+            return [response(**answer(parse(request, data))).SerializeToString()]
+
+        self.add_grpc(name, handler)
+
+    def __call__(self, exchange: Exchange) -> Awaitable[None]:
+        try:
+            if not grpc.is_grpc(exchange):
+                handler, fields = self._resolve(exchange.method, exchange.path)
+                return handler(exchange, *fields)
+            if (method := self.grpc.get(exchange.path)) is None:
+                raise Unsupported(f"there is no gRPC method {show(exchange.path.decode('latin-1'))}")
+            return grpc.GrpcCall(exchange, self.limits.max_request_bytes).serve(method)
+        except Error as error:
+            return _refuse(exchange, error.with_traceback(None))
+
+    async def read_body(self, exchange: Exchange) -> Buffer:
+        """The whole body, decompressed. Its content type is never looked at: clients send any, or none."""
+        limit = self.limits.max_request_bytes
+        encoding = exchange.headers.get(b"content-encoding")
+        if encoding is None or (encoding := encoding.strip().lower()) == b"identity":
+            return await exchange.body.read_all(limit)
+        compression.require_known(encoding)
+        return await compression.decompress(await exchange.body.read_all(limit), encoding, limit)
+
+    def _match(self, method: bytes, path: bytes) -> tuple[HttpHandler, list[str]]:
+        wanted, text = "GET" if method == b"HEAD" else method.decode("latin-1"), path.decode(errors="replace")
+        allowed: list[str] = []
+        for route in self.http:
+            pattern = re.sub(r"\\{\w+\\}", "([^/]+)", re.escape(route.template)).replace(":", "(?::|%3[Aa])")
+            if match := re.fullmatch(f"{pattern}/?", text):
+                if route.method == wanted:
+                    return route.handler, [unquote(field) for field in match.groups()]
+                allowed = allowed or [route.method]
+        if allowed:
+            raise MethodNotAllowed(wanted, allowed)
+        raise NotFound(f"there is no route {show(text)}")
+
+
+async def _refuse(exchange: Exchange, error: Error) -> None:
+    grpc.refuse(exchange, error)

@@ -1,0 +1,58 @@
+"""Tells which runtime a file is for, without running any of it."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from inferry.core.settings import RuntimeName
+
+RUNTIME_BY_SUFFIX: dict[str, RuntimeName] = {
+    ".py": "python",
+    ".onnx": "onnx",
+    **dict.fromkeys((".joblib", ".skops", ".pkl", ".pickle"), "sklearn"),
+    **dict.fromkeys((".ubj", ".xgb", ".bst"), "xgboost"),
+    **dict.fromkeys((".lgb", ".lgbm"), "lightgbm"),
+}
+#: Many things end like this, so only the first bytes tell.
+SHARED_SUFFIXES = (".json", ".txt", ".model")
+_OPENINGS: dict[RuntimeName, re.Pattern[bytes]] = {
+    "xgboost": re.compile(rb'\s*\{\s*"learner"\s*:|\{L\0{7}\x07learner'),
+    "lightgbm": re.compile(rb"tree\r?\nversion="),
+}
+
+
+def runtime_of(file: Path) -> RuntimeName | None:
+    suffix = file.suffix.lower()
+    if suffix not in SHARED_SUFFIXES:
+        return RUNTIME_BY_SUFFIX.get(suffix)
+    with file.open("rb") as stream:
+        opening = stream.read(256).removeprefix(b"\xef\xbb\xbf")
+    return next((runtime for runtime, pattern in _OPENINGS.items() if pattern.match(opening)), None)
+
+
+def defines_model(file: Path) -> bool:
+    """Whether a Python file looks like a model. Importing a helper or a training script would run it."""
+    source = file.read_bytes()
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return True  # Loading it reports the line.
+    for node in _module_level(tree.body):
+        match node:
+            case ast.FunctionDef(name="predict") | ast.AsyncFunctionDef(name="predict"):
+                return True
+            case ast.Name(id="predict") | ast.alias(name="predict", asname=None) | ast.alias(asname="predict"):
+                return True
+            case ast.ClassDef(bases=bases, body=body):
+                predicts = any(getattr(member, "name", "") == "predict" for member in body)
+                if any(ast.unparse(base).endswith("Model") for base in bases) and (predicts or b"inferry" in source):
+                    return True
+    return False
+
+
+def _module_level(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    for node in nodes:
+        yield node
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield from _module_level(ast.iter_child_nodes(node))

@@ -1,0 +1,40 @@
+"""What a worker asks of a model format. Each format's module has a `load(spec)` that gives a `Runtime`."""
+
+import abc
+import importlib
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+from inferry.authoring.results import Outputs
+from inferry.core.errors import LoadError
+from inferry.core.signature import Description
+from inferry.core.tensors import RawTensor
+
+__all__ = ["Outputs", "Runtime", "require"]
+
+
+class Runtime(abc.ABC):
+    """A loaded model. It is made, called and closed on the worker's main thread."""
+
+    description: Description
+
+    def check(self, method: str, inputs: Mapping[str, RawTensor]) -> None:  # noqa: B027
+        """Raise `InvalidInput` for a request that fits the signature and is still unfit to join a batch."""
+
+    @abc.abstractmethod
+    def run(
+        self, method: str, inputs: dict[str, RawTensor], options: dict[str, Any], outputs: Sequence[str], rows: int
+    ) -> Outputs:
+        """Call the model on inputs that are its own to change or keep. It may give more than `outputs`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release the model."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a package that an extra provides, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise LoadError(f"{error.name} is not installed; run: pip install 'inferry[{extra}]'") from None

@@ -1,0 +1,51 @@
+"""LightGBM boosters, from the files that `save_model` writes."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from inferry.core.errors import LoadError
+from inferry.core.settings import ModelSpec
+from inferry.core.tensors import Array
+from inferry.runtimes.base import require
+from inferry.runtimes.tabular import Column, TabularRuntime, booster_outputs, classify
+
+
+def load(spec: ModelSpec) -> "LightGBMRuntime":
+    return LightGBMRuntime(spec)
+
+
+class LightGBMRuntime(TabularRuntime):
+    def __init__(self, spec: ModelSpec, booster: Any = None) -> None:
+        if booster is None:
+            # Read as text: LightGBM finds its trees by byte offsets, which Windows line ends would shift.
+            text = Path(spec.file).read_text("utf-8-sig")
+            booster = require("lightgbm", "tabular").Booster(model_str=text)
+        self._booster = booster
+        self._threads = spec.settings.threads or 0
+        objective = booster.dump_model(num_iteration=1).get("objective", "").partition(" ")[0]
+        width = booster.num_model_per_iteration()
+        self._classes = 2 if objective == "binary" else width if objective.startswith("multiclass") else 0
+        outputs = booster_outputs(self._classes, width, "FP64")
+        self._describe(spec, columns_of(booster), booster.num_feature(), outputs)
+
+    def _predict(self, rows: Array | dict[str, Array], outputs: Sequence[str]) -> Mapping[str, Any]:
+        scores = self._booster.predict(self._matrix(rows), num_threads=self._threads)
+        return classify(scores) if self._classes else {"predict": scores}
+
+
+def columns_of(booster: Any) -> list[Column]:
+    names = booster.feature_name()
+    if names == [f"Column_{index}" for index in range(len(names))]:  # Fitted without names.
+        return []
+    columns = [Column(name) for name in names]
+    if stored := booster.pandas_categorical:
+        indices = booster.params.get("categorical_feature") or booster.params.get("categorical_column") or ()
+        if len(indices) != len(stored):
+            raise LoadError(
+                f"the file holds the categories of {len(stored)} columns and marks {len(indices)} as categorical, "
+                "so it does not say which are which; train with unordered categories, or serve it from model.py"
+            )
+        for index, categories in zip(sorted(map(int, indices)), stored, strict=True):
+            columns[index] = Column.categorical(names[index], categories)
+    return columns

@@ -1,0 +1,54 @@
+"""Prepares a worker for a model's files, and loads them with the right runtime."""
+
+import importlib
+import shlex
+import sys
+from pathlib import Path
+
+from inferry.core.errors import LoadError
+from inferry.core.settings import ModelSpec
+from inferry.runtimes.base import Runtime
+
+
+def load(spec: ModelSpec) -> Runtime:
+    directory = str(Path(spec.file).parent)
+    if spec.folder is None:
+        # A lone file's neighbours are other models, and one called json.py must not shadow a library.
+        sys.path.append(directory)
+    else:
+        folders = list(dict.fromkeys([directory, spec.folder]))
+        sys.path[:0] = folders
+        for folder in folders:
+            _check_requirements(Path(folder, "requirements.txt"))
+    module = importlib.import_module(f"inferry.runtimes.{spec.runtime}")
+    runtime: Runtime = module.load(spec)
+    return runtime
+
+
+def _check_requirements(path: Path) -> None:
+    if not path.is_file():
+        return
+    from importlib import metadata
+
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    raw = path.read_bytes()
+    # `pip freeze > requirements.txt` writes UTF-16 in PowerShell.
+    text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    unmet = []
+    for line in text.splitlines():
+        try:
+            wanted = Requirement(line.split(" #")[0].split(" --")[0].rstrip("\\ "))
+        except InvalidRequirement:
+            continue  # A comment, a pip option, a path or a URL: nothing names a package to look for.
+        if wanted.marker is not None and not wanted.marker.evaluate():
+            continue
+        installed = None
+        for name in (wanted.name, f"{wanted.name}-cpu", f"{wanted.name}-gpu"):  # Builds of one library.
+            installed = installed or next((found.version for found in metadata.distributions(name=name)), None)
+        if installed is None:
+            unmet.append(f"{wanted} (not installed)")
+        elif not wanted.specifier.contains(installed, prereleases=True):
+            unmet.append(f"{wanted} ({installed} is installed)")
+    if unmet:
+        raise LoadError(f"it needs {', '.join(unmet)}; run: pip install -r {shlex.quote(str(path))}")

@@ -1,0 +1,115 @@
+"""scikit-learn estimators and pipelines, saved with joblib, pickle or skops."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from inferry.core.errors import InvalidInput, LoadError
+from inferry.core.settings import ModelSpec
+from inferry.core.signature import Field
+from inferry.core.tensors import Array
+from inferry.core.values import from_array
+from inferry.runtimes import estimators
+from inferry.runtimes.base import Runtime, require
+from inferry.runtimes.lightgbm import LightGBMRuntime
+from inferry.runtimes.tabular import Column, TabularRuntime
+from inferry.runtimes.xgboost import XGBoostRuntime
+
+
+def load(spec: ModelSpec) -> Runtime:
+    require("sklearn", "tabular")
+    saved = _read(spec.file)
+    if type(saved).__name__ == "Booster":
+        return (XGBoostRuntime if estimators.library_of(saved) == "xgboost" else LightGBMRuntime)(spec, saved)
+    if not hasattr(saved, "predict"):
+        raise LoadError(f"the file holds a {type(saved).__name__}, which has no predict()")
+    return SklearnRuntime(spec, saved)
+
+
+def _read(file: str) -> Any:
+    if file.lower().endswith(".skops"):
+        skops = require("skops.io", "tabular")
+        # A model's files are trusted as its code is, so this refuses no more than joblib would.
+        return skops.load(file, trusted=skops.get_untrusted_types(file=file))
+    try:
+        return require("joblib", "tabular").load(file)
+    except AttributeError as error:
+        if "__main__" not in str(error):
+            raise
+        raise LoadError(
+            "the file refers to a class or function of the script that saved it. Move that code into a "
+            f"module beside the file, import it from there, and save again ({str(error).split(' on <')[0]})"
+        ) from None
+
+
+class SklearnRuntime(TabularRuntime):
+    def __init__(self, spec: ModelSpec, estimator: Any) -> None:
+        self._estimator = estimator
+        self._pandas = require("pandas", "tabular")
+        if estimators.library_of(estimator) in ("sklearn", "xgboost", "lightgbm"):
+            require("sklearn.utils.validation", "tabular").check_is_fitted(estimator)
+        for part in estimators.parts(estimator):
+            # The training machine's thread count is saved with the model, and would ignore the quota here.
+            if estimators.library_of(part) in ("xgboost", "lightgbm") and hasattr(part, "n_jobs"):
+                part.set_params(n_jobs=spec.settings.threads)
+            elif estimators.library_of(part) == "sklearn" and "n_jobs" in getattr(part, "__dict__", ()):
+                part.n_jobs = None
+        steps = estimators.first_steps(estimator)
+        self._text = estimators.reads_text(steps[0])
+        boosted = estimators.booster_columns(steps[0])
+        self._coded = boosted is not None
+        names = ["text"] if self._text else [str(name) for name in getattr(estimator, "feature_names_in_", ())]
+        columns = estimators.columns_of(steps, names) if boosted is None and names else boosted or []
+        width = len(columns) or getattr(estimator, "n_features_in_", -1)
+        self._named = bool(columns)
+        if not columns and width > 0:  # Fitted on an array, which may still have held text.
+            unnamed: list[Column] = estimators.columns_of(steps, [f"x{index}" for index in range(width)])
+            columns = unnamed if any(column.datatype == "BYTES" for column in unnamed) else []
+        self._dtype = getattr(getattr(estimator, "cluster_centers_", None), "dtype", None)
+        self._describe(spec, columns, width, _outputs(estimator), batch=estimators.rows_are_independent(estimator))
+
+    def _predict(self, rows: Array | dict[str, Array], outputs: Sequence[str]) -> Mapping[str, Any]:
+        try:
+            table = self._table(rows)
+            return {name: getattr(self._estimator, name)(table) for name in outputs}
+        except ValueError as error:  # How scikit-learn refuses a value: NaN, an unknown category, text.
+            raise InvalidInput(f"the estimator refused its input: {str(error).partition(chr(10))[0]}") from None
+
+    def _table(self, rows: Array | dict[str, Array]) -> Any:
+        """The rows in the form that the estimator was fitted on."""
+        if not self._columns:
+            # k-means alone insists on the dtype of its training data.
+            return np.asarray(rows, self._dtype)
+        if not isinstance(rows, dict) and not any(self._codes.values()):
+            return self._pandas.DataFrame(rows, columns=list(self._codes))
+        columns: dict[str, Any] = dict(self._by_name(rows))
+        if self._text:
+            return columns["text"]
+        for column in self._columns:
+            values = columns[column.name]
+            if self._coded and column.categories:
+                codes = self._encode(column, values)
+                columns[column.name] = self._pandas.Categorical.from_codes(codes, list(column.categories))
+            elif values.dtype == object:
+                # Left to itself, pandas would type a column by what else is in the batch.
+                gap = None if None in column.categories else np.nan
+                columns[column.name] = self._pandas.Series(np.where(values != values, gap, values), dtype=object)
+        frame = self._pandas.DataFrame(columns)
+        return frame if self._named else frame.to_numpy(object)
+
+
+def _outputs(estimator: Any) -> list[Field]:
+    classes = getattr(estimator, "classes_", None)
+    if isinstance(classes, list):  # Several targets: one array of probabilities each, which no tensor holds.
+        return [Field("predict", shape=(-1, len(classes)))]
+    if classes is None:
+        fields = [Field("predict")]
+    else:
+        datatype = from_array(np.asarray(classes)).datatype
+        fields = [Field("predict", "text" if datatype == "BYTES" else "tensor", datatype)]
+    if hasattr(estimator, "predict_proba"):
+        shape = None if classes is None else (-1, len(classes))
+        about = "" if classes is None else f"The columns are the classes {np.asarray(classes).tolist()}."
+        fields.append(Field("predict_proba", "tensor", "FP64", shape, optional=True, description=about))
+    return fields

@@ -1,0 +1,76 @@
+"""XGBoost boosters, from the files that `save_model` writes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from inferry.core.errors import InvalidInput, LoadError
+from inferry.core.settings import ModelSpec
+from inferry.core.tensors import Array
+from inferry.runtimes.base import require
+from inferry.runtimes.tabular import Column, TabularRuntime, booster_outputs, classify
+
+
+def load(spec: ModelSpec) -> "XGBoostRuntime":
+    return XGBoostRuntime(spec)
+
+
+class XGBoostRuntime(TabularRuntime):
+    def __init__(self, spec: ModelSpec, booster: Any = None) -> None:
+        self._xgboost = require("xgboost", "tabular")
+        if booster is None:
+            booster = self._xgboost.Booster(model_file=bytearray(Path(spec.file).read_bytes()))
+        self._booster = booster
+        booster.set_param({"nthread": spec.settings.threads or 0})
+        learner = json.loads(booster.save_config())["learner"]
+        sizes = learner["learner_model_param"]
+        self._objective = learner["objective"]["name"]
+        self._linear = learner["gradient_booster"]["name"] == "gblinear"
+        targets = int(sizes["num_target"])
+        binary = self._objective == "binary:logistic" and targets == 1
+        self._classes = 2 if binary else int(sizes["num_class"])
+        # XGBClassifier and XGBRegressor stop at their best round; a plain Booster uses all its trees.
+        best = booster.attr("best_iteration") if booster.attr("scikit_learn") else None
+        self._rounds = (0, 0 if best is None else int(best) + 1)
+        outputs = booster_outputs(self._classes, targets, "FP32")
+        self._describe(spec, columns_of(booster), booster.num_features(), outputs)
+
+    def _predict(self, rows: Array | dict[str, Array], outputs: Sequence[str]) -> Mapping[str, Any]:
+        matrix = self._matrix(rows)
+        if matrix.dtype.kind == "f" and np.isinf(matrix).any():
+            raise InvalidInput("expected finite numbers or missing values, got infinity")
+        if self._linear:
+            scores = self._booster.predict(self._xgboost.DMatrix(matrix), validate_features=False)
+            return classify(scores) if self._objective != "multi:softmax" and self._classes else {"predict": scores}
+        kind = "margin" if self._objective == "multi:softmax" else "value"
+        scores = self._booster.inplace_predict(matrix, self._rounds, kind, validate_features=False)
+        if kind == "margin":
+            scores = np.exp(scores - scores.max(axis=1, keepdims=True))
+            scores /= scores.sum(axis=1, keepdims=True)
+        return classify(scores) if self._classes else {"predict": scores}
+
+
+def columns_of(booster: Any) -> list[Column]:
+    """A categorical column whose categories the file does not hold takes their codes, as numbers."""
+    columns = [Column(name) for name in booster.feature_names or ()]
+    if not columns or "c" not in (booster.feature_types or ()):
+        return columns
+    trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
+    for index, stored in enumerate(trees.get("gbtree", trees)["model"].get("cats", {}).get("enc", ())):
+        name, values = columns[index].name, stored["values"]
+        if stored.get("offsets"):
+            text = bytes(value % 256 for value in values)
+            try:
+                values = [text[start:stop].decode() for start, stop in pairwise(stored["offsets"])]
+            except UnicodeDecodeError:
+                raise LoadError(
+                    f"XGBoost cut the categories of column {name!r} short when it stored them, as it does with "
+                    "text outside ASCII; encode that column in a scikit-learn pipeline"
+                ) from None
+        if values:
+            columns[index] = Column.categorical(name, values, closed=True)
+    return columns

@@ -1,0 +1,156 @@
+"""The server as an object inside another program."""
+
+import asyncio
+import atexit
+import concurrent.futures
+import os
+import threading
+import time
+from collections.abc import Coroutine
+from typing import Any, Self, TypeVar
+
+import uvloop
+
+from inferry.client.handle import AsyncModelHandle, ModelHandle
+from inferry.core.errors import DeadlineExceeded, Unavailable
+from inferry.core.request import Request, Response
+from inferry.engine.version import ModelVersion
+from inferry.net.limits import Limits
+from inferry.service import Addresses, Service
+
+_T = TypeVar("_T")
+
+
+class AsyncServer:
+    """Serves the models at `paths` from the running event loop. It opens no port until `listen`.
+
+    Each path is a model's file, a model's folder, or a repository of those. The models run in worker
+    processes, as they do under `inferry serve`.
+    """
+
+    def __init__(self, *paths: str | os.PathLike[str]) -> None:
+        if not paths:
+            raise TypeError("give the path of a model or of a repository")
+        self._paths = paths
+        self._service: Service | None = None
+        self._closed = False
+
+    async def start(self) -> Self:
+        """Load the models. Raises `LoadError` if none loads; one that fails beside others is logged."""
+        if self._service is None and not self._closed:
+            self._service = Service(self._paths, Limits())
+            try:
+                await self._service.engine.start()
+            except BaseException:
+                await self.close()
+                raise
+        return self
+
+    async def listen(self, host: str = "127.0.0.1", http_port: int = 8000, grpc_port: int = 8001) -> Addresses:
+        """Also serve over the network, and return the two URLs. Port 0 takes any free one."""
+        await self.start()
+        return await self._running().listen(host, http_port, grpc_port)
+
+    def model(self, name: str, *, version: str | int = "", timeout: float | None = None) -> AsyncModelHandle:
+        """A handle to a model. `timeout` is the most seconds that each of its calls may take."""
+        model = self._model(name, version)
+        return AsyncModelHandle(
+            name, model.signature, lambda request: asyncio.create_task(_call(model, request, timeout))
+        )
+
+    async def close(self) -> None:
+        """Answer the requests already accepted, close the models, and end their workers."""
+        service, self._service, self._closed = self._service, None, True
+        if service is not None:
+            await service.stop()
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def _model(self, name: str, version: str | int) -> ModelVersion:
+        return self._running().engine.model(name, str(version))
+
+    def _running(self) -> Service:
+        if self._service is None:
+            raise Unavailable("the server is closed" if self._closed else "the server has not been started")
+        return self._service
+
+
+class Server:
+    """`AsyncServer` for ordinary code. It runs on a thread of its own, and any thread may use it."""
+
+    def __init__(self, *paths: str | os.PathLike[str]) -> None:
+        self._server = AsyncServer(*paths)
+        self._lock = threading.RLock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._closed = False
+
+    def start(self) -> Self:
+        """Load the models. Raises `LoadError` if none loads. `with`, `model` and `listen` call this."""
+        with self._lock:
+            if self._loop is None and not self._closed:
+                self._loop = uvloop.new_event_loop()
+                self._thread = threading.Thread(target=self._loop.run_forever, name="inferry", daemon=True)
+                self._thread.start()
+                atexit.register(self.close)
+                try:
+                    self._submit(self._server.start()).result()
+                except BaseException:
+                    self.close()
+                    raise
+        return self
+
+    def listen(self, host: str = "127.0.0.1", http_port: int = 8000, grpc_port: int = 8001) -> Addresses:
+        """Also serve over the network, and return the two URLs. Port 0 takes any free one."""
+        return self.start()._submit(self._server.listen(host, http_port, grpc_port)).result()
+
+    def model(self, name: str, *, version: str | int = "", timeout: float | None = None) -> ModelHandle:
+        """A handle to a model. `timeout` is the most seconds that each of its calls may take."""
+        model = self.start()._server._model(name, version)
+        return ModelHandle(name, model.signature, lambda request: self._submit(_call(model, request, timeout)))
+
+    def close(self) -> None:
+        """Answer the requests already accepted, close the models, and end their workers."""
+        with self._lock:
+            loop, self._loop, self._closed = self._loop, None, True
+        if loop is None:
+            return
+        atexit.unregister(self.close)
+        try:
+            asyncio.run_coroutine_threadsafe(self._finish(), loop).result()
+        finally:
+            loop.call_soon_threadsafe(loop.stop)
+            self._thread.join()
+            loop.close()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def _finish(self) -> None:
+        await self._server.close()
+        # Their results reach the waiting threads only while the loop still runs.
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+    def _submit(self, coroutine: Coroutine[Any, Any, _T]) -> concurrent.futures.Future[_T]:
+        with self._lock:
+            if self._loop is None:
+                coroutine.close()
+                raise Unavailable("the server is closed")
+            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+
+async def _call(model: ModelVersion, request: Request, timeout: float | None) -> Response:
+    if timeout is None:
+        return await model.submit(request).response()
+    request.deadline = time.monotonic() + timeout
+    try:
+        async with asyncio.timeout(timeout):
+            return await model.submit(request).response()
+    except TimeoutError:
+        raise DeadlineExceeded(f"no answer within {timeout:g} s") from None

@@ -1,0 +1,106 @@
+"""Inference requests and responses of the Open Inference Protocol over gRPC."""
+
+import functools
+from typing import Any
+
+from inferry.core.errors import InvalidInput, show
+from inferry.core.request import Request, Response
+from inferry.core.tensors import BadValue, Buffer, RawTensor, Shape, count_elements
+from inferry.core.values import from_flat
+from inferry.wire import raw
+from inferry.wire.protobuf import field_header, lift_field, message_class, parse
+
+_Request = message_class("inference.ModelInferRequest")
+_Response = message_class("inference.ModelInferResponse")
+_ID, _RAW_OUTPUTS, _RAW_INPUTS = 3, 6, 7
+#: Below this size, the parser's copies cost less than scanning in Python.
+_LIFT_FROM = 16 * 1024
+_CONTENTS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
+    "INT64": "int64_contents",
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
+}
+
+
+def decode_request(data: Buffer) -> tuple[str, str, Request]:
+    """The model's name, its version, and the request."""
+    raws: Any = None
+    if len(data) >= _LIFT_FROM:
+        data, raws = lift_field(data, _RAW_INPUTS)
+    message = parse(_Request, data)
+    raws = raws or message.raw_input_contents
+    entries = message.inputs
+    inputs: dict[str, RawTensor] = {}
+    for index, entry in enumerate(entries):
+        name = entry.name
+        try:
+            if name in inputs:
+                raise BadValue("expected it once, got it twice")
+            if entry.parameters:
+                raw.refuse_extensions("input", name, entry.parameters)
+            if not raws:
+                inputs[name] = _from_contents(entry)
+            elif len(raws) != len(entries):
+                raise InvalidInput(f"expected {len(entries)} raw_input_contents, one an input, got {len(raws)}")
+            elif entry.HasField("contents") and entry.contents.ListFields():
+                raise BadValue("expected contents or raw_input_contents, got both")
+            else:
+                inputs[name] = raw.decode(entry.datatype, tuple(entry.shape[:]), raws[index])
+        except BadValue as error:
+            raise InvalidInput(f"input {show(name)}: {error}") from None
+    request = Request(inputs, None, (), message.id)
+    if parameters := message.parameters:
+        request.parameters = {key: _value(parameters[key]) for key in parameters}
+    if outputs := message.outputs:
+        request.outputs = tuple([output.name for output in outputs])
+        for output in outputs:
+            raw.refuse_extensions("output", output.name, output.parameters)
+    return message.model_name, message.model_version, request
+
+
+def encode_response(response: Response) -> list[Buffer]:
+    """A `ModelInferResponse` in parts. Protobuf reads messages that follow one another as one."""
+    parts: list[Buffer] = [_encode_model(response.model, response.version)]
+    if response.id:
+        label = response.id.encode()
+        parts += (field_header(_ID, len(label)), label)
+    # Always raw, whatever the request used: tritonclient cannot read typed contents.
+    for name, tensor in response.outputs.items():
+        datatype, data = raw.encode(name, tensor)
+        parts += (_encode_output(name, datatype, tensor.shape, len(data)), data)
+    return parts
+
+
+@functools.lru_cache(maxsize=1024)
+def _encode_model(name: str, version: str) -> bytes:
+    return bytes(_Response(model_name=name, model_version=version).SerializeToString())
+
+
+@functools.lru_cache(maxsize=1024)
+def _encode_output(name: str, datatype: str, shape: Shape, size: int) -> bytes:
+    described = _Response(outputs=[{"name": name, "datatype": datatype, "shape": shape}])
+    return bytes(described.SerializeToString()) + field_header(_RAW_OUTPUTS, size)
+
+
+def _from_contents(entry: Any) -> RawTensor:
+    datatype, shape = entry.datatype, tuple(entry.shape)
+    count = count_elements(datatype, shape)
+    field = _CONTENTS.get(datatype)
+    if field is None and count:
+        raise BadValue(f"expected {datatype} in raw_input_contents, since it has no typed contents")
+    values = getattr(entry.contents, field) if field else []
+    others = [f"{len(found)} in {other.name}" for other, found in entry.contents.ListFields() if other.name != field]
+    if len(values) != count or others:
+        got = " and ".join([str(len(values)), *others])
+        raise BadValue(f"expected {count} values in {field} for shape {list(shape)}, got {got}")
+    return from_flat(values[:], datatype, shape)
+
+
+def _value(parameter: Any) -> Any:
+    choice = parameter.WhichOneof("parameter_choice")
+    return None if choice is None else getattr(parameter, choice)

@@ -1,0 +1,167 @@
+"""Inference requests and responses of the Open Inference Protocol over HTTP: JSON, with binary tensors after it."""
+
+import json
+import math
+from typing import Any
+
+import msgspec
+
+from inferry.core.binding import sole_input
+from inferry.core.errors import InvalidInput, show
+from inferry.core.request import Request, Response
+from inferry.core.signature import Signature
+from inferry.core.tensors import FLOATS, ITEM_SIZES, BadValue, Buffer, RawTensor, count_elements
+from inferry.core.values import flatten, from_flat, to_flat, to_texts
+from inferry.wire import raw
+from inferry.wire.json import decode as decode_json
+
+
+class _Input(msgspec.Struct, gc=False):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Any = msgspec.UNSET
+    parameters: dict[str, Any] | None = None
+
+
+class _RequestedOutput(msgspec.Struct, gc=False):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class _Request(msgspec.Struct, gc=False):
+    inputs: list[_Input]
+    id: str | None = None
+    parameters: dict[str, Any] | None = None
+    outputs: list[_RequestedOutput] | None = None
+
+
+class _Output(msgspec.Struct, omit_defaults=True, gc=False):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Any = None
+    parameters: dict[str, int] | None = None
+
+
+class _Response(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
+    model_name: str
+    model_version: str
+    id: str = ""
+    outputs: list[_Output]
+
+
+#: Which outputs go as binary: all, none, or those named.
+Binary = bool | set[str]
+
+_DECODER = msgspec.json.Decoder(_Request)
+_encode = msgspec.json.Encoder().encode
+
+
+def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
+    """`json_size` is the `Inference-Header-Content-Length`, if the request has one."""
+    tail: Buffer = b""
+    if json_size is not None:
+        if json_size > len(body):
+            raise InvalidInput(f"Inference-Header-Content-Length is {json_size}, but the body has {len(body)} bytes")
+        body, tail = memoryview(body)[:json_size], memoryview(body)[json_size:]
+    message = decode_json(_DECODER, body)
+    inputs: dict[str, RawTensor] = {}
+    for entry in message.inputs:
+        try:
+            if entry.name in inputs:
+                raise BadValue("expected it once, got it twice")
+            size = None
+            if entry.parameters:
+                raw.refuse_extensions("input", entry.name, entry.parameters)
+                size = entry.parameters.get("binary_data_size")
+            if (size is None) == (entry.data is msgspec.UNSET):
+                raise BadValue(f"expected data or binary_data_size, got {'neither' if size is None else 'both'}")
+            if size is None:
+                inputs[entry.name] = _from_json(entry)
+                continue
+            if type(size) is not int or not 0 <= size <= len(tail):
+                raise BadValue(f"binary_data_size is {show(size)}, but {len(tail)} bytes are left after the JSON")
+            inputs[entry.name] = raw.decode(entry.datatype, entry.shape, tail[:size])
+            tail = tail[size:]
+        except BadValue as error:
+            raise InvalidInput(f"input {show(entry.name)}: {error}") from None
+    if tail:
+        raise InvalidInput(f"the body has {len(tail)} bytes after its last binary input")
+    request = Request(inputs, message.parameters, (), message.id or "")
+    binary = _flag(message.parameters, "binary_data_output", False) if message.parameters else False
+    if not message.outputs:
+        return request, binary
+    request.outputs = tuple(output.name for output in message.outputs)
+    for output in message.outputs:
+        raw.refuse_extensions("output", output.name, output.parameters or ())
+    return request, {entry.name for entry in message.outputs if _flag(entry.parameters or {}, "binary_data", binary)}
+
+
+def decode_bare_request(body: Buffer, signature: Signature) -> Request:
+    """A body that is only the bytes of the model's one input, so that its shape follows from its size."""
+    field = sole_input(signature)
+    if field is None or field.datatype is None or field.shape is None:
+        raise InvalidInput("a body of bare tensor bytes needs a model with one input, of a declared datatype and shape")
+    if field.datatype == "BYTES":
+        return Request({field.name: RawTensor("BYTES", (1,) * len(field.shape), [bytes(body)])})
+    shape = list(field.shape)
+    if shape.count(-1) > 1 and shape[0] == -1:
+        shape[0] = 1
+    if shape.count(-1) > 1:
+        raise InvalidInput(f"input {show(field.name)}: the shape {shape} does not follow from a count of bytes")
+    if -1 in shape:
+        shape[shape.index(-1)] = len(body) // max(-math.prod(shape) * ITEM_SIZES[field.datatype], 1)
+    try:
+        return Request({field.name: raw.decode(field.datatype, tuple(shape), body)})
+    except BadValue as error:
+        raise InvalidInput(f"input {show(field.name)}: {error}") from None
+
+
+def encode_response(response: Response, binary: Binary) -> list[Buffer]:
+    """The JSON, and then one part for each binary output."""
+    outputs = []
+    tails = []
+    for name, tensor in response.outputs.items():
+        if binary is True or (binary and name in binary):
+            datatype, data = raw.encode(name, tensor)
+            outputs.append(_Output(name, datatype, tensor.shape, None, {"binary_data_size": len(data)}))
+            tails.append(data)
+        else:
+            outputs.append(_Output(name, tensor.datatype, tensor.shape, _to_json(name, tensor)))
+    message = _Response(model_name=response.model, model_version=response.version, id=response.id, outputs=outputs)
+    text = _encode(message)
+    if b"null" in text:  # msgspec writes NaN and infinity so; the protocol's clients read the literals.
+        for output in outputs:
+            if output.datatype in FLOATS and output.data:
+                output.data = msgspec.Raw(json.dumps(output.data, separators=(",", ":")).encode())
+        text = _encode(message)
+    return [text, *tails]
+
+
+def _from_json(entry: _Input) -> RawTensor:
+    count = count_elements(entry.datatype, entry.shape)
+    values = entry.data
+    if type(values) is not list or (values and type(values[0]) is list):
+        values, nesting = flatten(values)
+        if len(nesting) == len(entry.shape) > 1 and nesting != entry.shape and len(values) == count:
+            raise BadValue(f"expected data of shape {list(entry.shape)}, got lists nested as {list(nesting)}")
+    if len(values) != count:
+        raise BadValue(f"expected {count} values for shape {list(entry.shape)}, got {len(values)}")
+    return from_flat(values, entry.datatype, entry.shape)
+
+
+def _to_json(name: str, tensor: RawTensor) -> list[Any]:
+    if tensor.datatype != "BYTES":
+        return to_flat(tensor)
+    try:
+        return to_texts(tensor)
+    except BadValue:
+        raise InvalidInput(f"output {show(name)} is not UTF-8 text; ask for it with binary_data: true") from None
+
+
+def _flag(parameters: dict[str, Any], name: str, default: bool) -> bool:
+    value = parameters.get(name, default)
+    if not isinstance(value, bool):
+        raise InvalidInput(f"parameter {name!r}: expected true or false, got {show(value)}")
+    return value

@@ -1,0 +1,117 @@
+"""The row-wise JSON of `POST /v1/models/NAME:predict`: instances in, predictions out."""
+
+import base64
+import contextlib
+from typing import Any
+
+import msgspec
+
+from inferry.core.binding import bind, sole_input
+from inferry.core.errors import InvalidInput, show
+from inferry.core.request import Request, Response
+from inferry.core.signature import Signature
+from inferry.core.tensors import Buffer, RawTensor, elements
+from inferry.core.values import to_flat
+from inferry.wire.json import decode as decode_json
+
+
+class Instances(msgspec.Struct, gc=False):
+    instances: list[Any]
+    parameters: dict[str, Any] | None = None
+    outputs: tuple[str, ...] = ()
+    id: str = ""
+
+
+_DECODER = msgspec.json.Decoder(Instances)
+
+
+def decode(body: Buffer) -> Instances:
+    return decode_json(_DECODER, body)
+
+
+def to_request(message: Instances, signature: Signature) -> Request:
+    columns = _columns(message.instances, signature)
+    structured = {field.name for field in signature.inputs if field.kind == "json"}
+    for name, values in columns.items():
+        if name not in structured and any(type(value) is dict for value in values):
+            columns[name] = [_unwrap_bytes(name, value) for value in values]
+    return Request(bind(signature, columns), message.parameters, message.outputs, message.id)
+
+
+def encode_response(response: Response) -> bytes:
+    """One prediction a row, or one in all where the outputs have no rows in common. NaN becomes null."""
+    values = {name: _nested(tensor) for name, tensor in response.outputs.items()}
+    counts = {tensor.shape[:1] for tensor in response.outputs.values()}
+    if len(counts) != 1 or () in counts:
+        values = {name: [value] for name, value in values.items()}
+    predictions: list[Any] = next(iter(values.values()), [])
+    if len(values) > 1:
+        predictions = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
+    return msgspec.json.encode({"predictions": predictions})
+
+
+def _columns(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
+    """The rows' values by input name."""
+    if not rows:
+        raise InvalidInput("expected at least one instance, got none")
+    sole = sole_input(signature)
+    first = rows[0]
+    named = type(first) is dict and first.keys() != {"b64"}
+    if named and sole is not None and sole.kind == "json":
+        # The object may be the input's own value. It holds the inputs only if it names them and no more.
+        known = {field.name for field in signature.inputs} | {option.name for option in signature.options}
+        own = sole.name in _properties(sole.schema or {})
+        named = sole.name in first and first.keys() <= known and not (own and type(first[sole.name]) is not dict)
+    if named:
+        for index, row in enumerate(rows):
+            if type(row) is not dict:
+                raise InvalidInput(f"instance {index}: expected an object, like instance 0, got {show(row)}")
+        return {name: [row.get(name) for row in rows] for name in {name: None for row in rows for name in row}}
+    names = [field.name for field in signature.inputs]
+    is_table = bool(names) and all(field.nullable for field in signature.inputs)
+    if is_table and type(first) is list and not (signature.features and _only_numbers(rows)):
+        for index, row in enumerate(rows):
+            if type(row) is not list or len(row) != len(names):
+                raise InvalidInput(f"instance {index}: expected a list of {len(names)} values, one a column")
+        return {name: [row[index] for row in rows] for index, name in enumerate(names)}
+    if sole is not None and type(first) is not list and len(names) == 1:
+        return {names[0]: rows}
+    if sole is None or (is_table and type(first) is not list):
+        wanted = f"the keys {', '.join(map(show, names[:20]))}" if names else "a key for each column"
+        raise InvalidInput(f"expected each instance to be an object with {wanted}, got {show(first)}")
+    return {sole.name: rows}
+
+
+def _only_numbers(rows: list[Any]) -> bool:
+    return all(type(row) is list and {int, float, type(None)}.issuperset(map(type, row)) for row in rows)
+
+
+def _properties(schema: dict[str, Any]) -> dict[str, Any]:
+    target = schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
+    return dict(target.get("properties", {}))
+
+
+def _unwrap_bytes(name: str, value: Any) -> Any:
+    """TensorFlow Serving's way to put bytes in JSON."""
+    if type(value) is not dict or value.keys() != {"b64"}:
+        return value
+    try:
+        return base64.b64decode(value["b64"], validate=True)
+    except (ValueError, TypeError):
+        raise InvalidInput(f"input {show(name)}: expected base64, got {show(value['b64'])}") from None
+
+
+def _nested(tensor: RawTensor) -> Any:
+    values = to_flat(tensor)
+    if tensor.datatype == "BYTES":
+        values = [None if value is None else _string(value, tensor.content) for value in values]
+    return values if len(tensor.shape) == 1 else elements(values, tensor.shape).tolist()
+
+
+def _string(value: bytes, content: str) -> Any:
+    if content == "json":
+        return msgspec.Raw(value)
+    if content != "bytes":
+        with contextlib.suppress(UnicodeDecodeError):
+            return value.decode()
+    return {"b64": base64.b64encode(value).decode()}

@@ -1,0 +1,85 @@
+"""Message classes for our `.proto` files, and the little of protobuf's encoding that is worth doing by hand.
+
+The classes live in a pool of their own: tritonclient, KServe and MLServer each claim `inference.*` in
+the default pool, and crash beside one another. `make protos` compiles `protos/descriptors.binpb`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from inferry.core.errors import InvalidInput
+from inferry.core.tensors import Buffer
+
+_COMPILED = Path(__file__).with_name("protos") / "descriptors.binpb"
+_LENGTH_DELIMITED = 2
+_FIXED_SIZES = {1: 8, 5: 4}
+#: A message of more fields than this is left to the native parser.
+_MAX_SCANNED = 10_000
+
+POOL: Any = descriptor_pool.DescriptorPool()
+for _file in descriptor_pb2.FileDescriptorSet.FromString(_COMPILED.read_bytes()).file:
+    POOL.Add(_file)
+
+
+def message_class(name: str) -> Any:
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(name))
+
+
+def parse(kind: Any, data: Buffer) -> Any:
+    try:
+        return kind.FromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        raise InvalidInput(f"the message is not a valid {kind.DESCRIPTOR.full_name}") from None
+
+
+def field_header(number: int, size: int) -> bytes:
+    """What precedes the `size` bytes of a string, bytes or message field whose number is below 16."""
+    header = [number << 3 | _LENGTH_DELIMITED]
+    while size > 0x7F:
+        header.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*header, size])
+
+
+def lift_field(data: Buffer, number: int) -> tuple[Buffer, list[memoryview]]:
+    """Take a repeated bytes field out of a message without copying it, as a parse would, twice.
+
+    Gives the rest of the message and the field's values; or all of it and none, if it cannot be scanned.
+    """
+    view = memoryview(data)
+    rest: list[memoryview] = []
+    values: list[memoryview] = []
+    position = 0
+    try:
+        for _ in range(_MAX_SCANNED):
+            if position == len(view):
+                return b"".join(rest), values
+            start = position
+            tag, position = _varint(view, position)
+            if tag & 7 == _LENGTH_DELIMITED:
+                size, position = _varint(view, position)
+            elif tag & 7 == 0:
+                size, position = 0, _varint(view, position)[1]
+            else:
+                size = _FIXED_SIZES[tag & 7]
+            position += size
+            if tag == number << 3 | _LENGTH_DELIMITED:
+                values.append(view[position - size : position])
+            else:
+                rest.append(view[start:position])
+    except LookupError:
+        pass
+    return data, []
+
+
+def _varint(view: memoryview, position: int) -> tuple[int, int]:
+    value = 0
+    for index in range(10):
+        byte = view[position + index]
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, position + index + 1
+    raise LookupError("a varint of more than ten bytes")

@@ -1,0 +1,84 @@
+"""The memory that the front shares with its workers.
+
+It is one bounded mapping with no name, so nothing can outlive the processes. Large request bodies are
+read from the socket straight into it, and workers map it read-only.
+
+A block is free once nothing in the front refers to it. A request holds its tensors until it ends, and
+a worker's handle holds what it sent until that is answered or the worker is dead. So a block cannot be
+reused while anyone may read it, and there is no release to forget.
+"""
+
+import bisect
+import mmap
+import os
+import tempfile
+import weakref
+from collections import deque
+
+import numpy as np
+
+#: Below this, copying bytes through the channel costs less than a block's bookkeeping.
+SHARE_FROM = 32 * 1024
+#: Blocks are taken from the bottom. Pages above this mark go back to the system when they are freed.
+_RESIDENT = 64 * 1024 * 1024
+
+
+class Arena:
+    def __init__(self, size: int = 1 << 30) -> None:
+        if hasattr(os, "memfd_create"):
+            self.descriptor = os.memfd_create("inferry")
+        else:
+            with tempfile.TemporaryFile() as file:
+                self.descriptor = os.dup(file.fileno())
+        os.ftruncate(self.descriptor, size)
+        self._memory = mmap.mmap(self.descriptor, size)
+        self._base = _address(memoryview(self._memory))
+        #: Free ranges as (start, stop), sorted and never adjacent.
+        self._free = [(0, size)]
+        #: Filled by finalisers, which may run on any thread and in the middle of `allocate`.
+        self._returned: deque[tuple[int, int]] = deque()
+
+    def allocate(self, size: int) -> memoryview:
+        """Writable memory of `size` bytes: shared if it is large and there is room, and otherwise private."""
+        if size >= SHARE_FROM:
+            while self._returned:
+                self._merge(*self._returned.popleft())
+            length = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+            for index, (start, stop) in enumerate(self._free):
+                if stop - start >= length:
+                    self._free[index : index + 1] = [(start + length, stop)] if stop - start > length else []
+                    block = np.frombuffer(self._memory, np.uint8, size, start)
+                    weakref.finalize(block, self._release, start, start + length).atexit = False
+                    return block.data
+        return np.empty(size, np.uint8).data
+
+    def offset_of(self, data: memoryview) -> int | None:
+        """Where `data` lies in the shared memory, if it does."""
+        offset = _address(data) - self._base
+        return offset if 0 <= offset < len(self._memory) else None
+
+    def close(self) -> None:
+        """The mapping itself goes with the last reference to it."""
+        os.close(self.descriptor)
+
+    def _release(self, start: int, stop: int) -> None:
+        if stop > _RESIDENT and hasattr(mmap, "MADV_REMOVE"):
+            low = max(start, _RESIDENT)
+            self._memory.madvise(mmap.MADV_REMOVE, low, stop - low)
+        self._returned.append((start, stop))
+
+    def _merge(self, start: int, stop: int) -> None:
+        free = self._free
+        low = high = bisect.bisect(free, (start, stop))
+        if high < len(free) and free[high][0] == stop:
+            stop = free[high][1]
+            high += 1
+        if low and free[low - 1][1] == start:
+            low -= 1
+            start = free[low][0]
+        free[low:high] = [(start, stop)]
+
+
+def _address(data: memoryview) -> int:
+    address: int = np.frombuffer(data, np.uint8).__array_interface__["data"][0]
+    return address

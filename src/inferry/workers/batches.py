@@ -1,0 +1,143 @@
+"""Runs one batch in a worker: joins its requests, calls the model, and gives each request its own rows."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from inferry.core.errors import ERRORS_BY_NAME, Error, InvalidInput, ModelError, show, suggest
+from inferry.core.tensors import RawTensor, concatenate, split
+from inferry.core.worker import Answer, Batch, Failure, Work
+from inferry.runtimes.base import Outputs, Runtime
+
+_OWN_CODE = str(Path(__file__).parents[1])
+
+
+class BatchRunner:
+    """`report` gets the answers of each call of the model before the next call starts."""
+
+    def __init__(self, runtime: Runtime, report: Callable[[list[Answer]], None], *, repeatable: bool) -> None:
+        self._runtime = runtime
+        self._report = report
+        self._repeatable = repeatable
+
+    def run(self, batch: Batch) -> None:
+        fit, refused = [], []
+        for work in batch.work:
+            try:
+                self._runtime.check(batch.method, work.inputs)
+                fit.append(work)
+            except Exception as error:
+                refused.append(Answer(work.id, failure=describe(error)))
+        if refused:
+            self._report(refused)
+        if fit:
+            self._attempt(batch, fit)
+
+    def _attempt(self, batch: Batch, group: list[Work]) -> None:
+        try:
+            answers = self._answers(batch, group)
+        except BaseException as error:  # A model's sys.exit() or cancelled task fails a request, not a worker.
+            failure = describe(error)
+            if len(group) > 1 and not self._repeatable:
+                # The exception's message may quote another caller's data.
+                message = f"{type(error).__name__} in a batch that this request shared; the model is not repeatable"
+                failure = Failure("ModelError", message, "".join(traceback.format_exception(error)))
+            halve = len(group) > 1 and self._repeatable
+            answers = [] if halve else [Answer(work.id, failure=failure) for work in group]
+        self._report(answers)
+        if not answers:
+            self._attempt(batch, group[: len(group) // 2])
+            self._attempt(batch, group[len(group) // 2 :])
+
+    def _answers(self, batch: Batch, group: list[Work]) -> list[Answer]:
+        limit = self._runtime.description.signatures[batch.method].max_batch_size
+        wanted = list({name: None for work in group for name in work.outputs})
+        # Joining is also the one copy out of shared memory: the model may change its inputs, or keep them.
+        inputs = {name: concatenate([work.inputs[name] for work in group]) for name in group[0].inputs}
+        counts = [work.rows for work in group]
+        rows = sum(counts)
+        if limit and rows > limit:
+            outputs = self._in_parts(batch, inputs, wanted, rows, limit)
+        else:
+            outputs = self._runtime.run(batch.method, inputs, batch.options, wanted, rows)
+        if limit:
+            _count_rows(batch.method, outputs, rows)
+        parts = {name: _share_out(output, counts) for name, output in outputs.items()}
+        answers = []
+        for index, work in enumerate(group):
+            try:
+                own = {name: _join_rows(name, parts[name][index]) for name in work.outputs or parts}
+                answers.append(Answer(work.id, own))
+            except KeyError as error:
+                answers.append(Answer(work.id, failure=self._absent(batch.method, error.args[0], list(parts))))
+            except ModelError as error:
+                answers.append(Answer(work.id, failure=describe(error)))
+        return answers
+
+    def _in_parts(
+        self, batch: Batch, inputs: dict[str, RawTensor], wanted: list[str], rows: int, limit: int
+    ) -> Outputs:
+        """Run a request that has more rows than one call may take."""
+        counts = [min(limit, rows - start) for start in range(0, rows, limit)]
+        parts = {name: split(tensor, counts) for name, tensor in inputs.items()}
+        pieces: dict[str, list[RawTensor]] = {}
+        for index, count in enumerate(counts):
+            part = {name: tensors[index] for name, tensors in parts.items()}
+            outputs = self._runtime.run(batch.method, part, batch.options, wanted, count)
+            _count_rows(batch.method, outputs, count)
+            for name, output in outputs.items():
+                pieces.setdefault(name, []).extend(output if isinstance(output, list) else [output])
+        return {name: _join_rows(name, tensors) for name, tensors in pieces.items()}
+
+    def _absent(self, method: str, name: str, given: list[str]) -> Failure:
+        if self._runtime.description.signatures[method].open_outputs:
+            return describe(InvalidInput(f"unexpected inference output {show(name)}; {suggest(name, given)}"))
+        return describe(ModelError(f"{method} returned no {show(name)}, which its signature declares"))
+
+
+def describe(error: BaseException) -> Failure:
+    """What a caller is told of an exception, and what only the log is."""
+    if isinstance(error, Error):
+        kind = next((kind.__name__ for kind in type(error).__mro__ if kind in ERRORS_BY_NAME.values()), "ModelError")
+        failure = Failure(kind, str(error))
+    else:
+        summary = traceback.TracebackException.from_exception(error)
+        summary.stack[:] = [frame for frame in summary.stack if _is_authors(frame.filename)]
+        failure = Failure("ModelError", f"{type(error).__name__}: {error}", "".join(summary.format()))
+    return replace(failure, message=_printable(failure.message[:2000]), traceback=_printable(failure.traceback))
+
+
+def _is_authors(filename: str) -> bool:
+    return not filename.startswith((_OWN_CODE, "<frozen "))
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _count_rows(method: str, outputs: Outputs, rows: int) -> None:
+    for name, output in outputs.items():
+        count = len(output) if isinstance(output, list) else output.shape[0] if output.shape else None
+        if count != rows:
+            got = "a single value" if count is None else f"{count} rows"
+            raise ModelError(f"{method} returned {got} of {show(name)} for {rows} rows; return one a row, in order")
+
+
+def _share_out(output: RawTensor | list[RawTensor], counts: list[int]) -> Sequence[RawTensor | list[RawTensor]]:
+    if len(counts) == 1:
+        return [output]
+    if not isinstance(output, list):
+        return split(output, counts)
+    rows = iter(output)
+    return [[next(rows) for _ in range(count)] for count in counts]
+
+
+def _join_rows(name: str, rows: RawTensor | list[RawTensor]) -> RawTensor:
+    if not isinstance(rows, list):
+        return rows
+    forms = list(dict.fromkeys(f"{row.datatype}{list(row.shape[1:])}" for row in rows))
+    if len(forms) > 1:
+        raise ModelError(f"output {show(name)}: the rows of one request must be alike, got {forms[0]} and {forms[1]}")
+    return concatenate(rows)

@@ -1,0 +1,156 @@
+"""The front's end of a worker process."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+import msgspec
+from msgspec.structs import replace
+
+from inferry.core.errors import LoadError
+from inferry.core.settings import ModelSpec
+from inferry.core.signature import Description
+from inferry.core.tensors import RawTensor
+from inferry.core.worker import Batch, OnAnswers, WorkerDied
+from inferry.workers import channel
+from inferry.workers.arena import SHARE_FROM, Arena
+from inferry.workers.cpus import thread_variables
+
+
+class ProcessWorker(asyncio.Protocol):
+    """A `core.worker.Worker` that is a child process, started by exec so that it inherits no state."""
+
+    def __init__(self, spec: ModelSpec, arena: Arena) -> None:
+        self._spec = spec
+        self._arena = arena
+        self._loop = asyncio.get_running_loop()
+        self._reader: channel.Reader[channel.ToFront] = channel.Reader(msgspec.msgpack.Decoder(channel.ToFront))
+        self._process: subprocess.Popen[bytes] | None = None
+        self._transport: asyncio.Transport | None = None
+        self._greeting: asyncio.Future[channel.Loaded | channel.LoadFailed | None] = self._loop.create_future()
+        self._exited = asyncio.Event()
+        self._silent = asyncio.Event()
+        #: The shared memory that the child may be reading, by work id.
+        self._lent: dict[int, list[memoryview]] = {}
+
+    async def start(self, on_answers: OnAnswers) -> Description:
+        self._on_answers = on_answers
+        ours, theirs = socket.socketpair()
+        try:
+            with theirs:
+                self._spawn(theirs.fileno())
+            self._socket = ours
+            self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=ours)
+        except BaseException as error:
+            ours.close()
+            self._silent.set()
+            if self._process is None:
+                self._exited.set()
+            if isinstance(error, OSError):
+                raise WorkerDied(f"could not be started: {error}") from None
+            raise
+        self._send(channel.Load(self._spec))
+        greeting = await self._greeting
+        if greeting is None:
+            raise WorkerDied(f"{await self.ended()} while loading")
+        if isinstance(greeting, channel.LoadFailed):
+            refusal = LoadError(greeting.failure.message)
+            if greeting.failure.traceback:
+                refusal.add_note(greeting.failure.traceback)
+            raise refusal
+        return greeting.description
+
+    def run(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            for index, work in enumerate(batch.work):
+                for tensor in work.inputs.values():
+                    if len(tensor.data) >= SHARE_FROM:
+                        inputs = {name: self._share(work.id, each) for name, each in work.inputs.items()}
+                        batch.work[index] = replace(work, inputs=inputs)
+                        break
+        self._send(channel.Run(batches))
+
+    def cancel(self, work_id: int) -> None:
+        self._send(channel.Cancel(work_id))
+
+    async def ended(self) -> str:
+        await self._exited.wait()
+        await self._silent.wait()
+        self._lent.clear()
+        status = self._process.returncode if self._process else 1
+        if status >= 0:
+            return f"exited with status {status}"
+        names = {number.value: number.name for number in signal.Signals}
+        return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+    def stop(self) -> None:
+        self._send(channel.Stop())
+
+    def kill(self) -> None:
+        if self._process is not None and not self._exited.is_set():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # With whatever the model started.
+
+    def data_received(self, data: bytes) -> None:
+        for message in self._reader.feed(data):
+            if isinstance(message, channel.Answers):
+                if self._lent:
+                    for answer in message.answers:
+                        self._lent.pop(answer.id, None)
+                self._on_answers(message.answers)
+            elif not self._greeting.done():
+                self._greeting.set_result(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._silent.set()
+        if not self._greeting.done():
+            self._greeting.set_result(None)
+        # A worker with no channel is of no use. Give it a moment to end by itself and so tell why.
+        self._loop.call_later(2, self.kill)
+
+    def _spawn(self, channel_fd: int) -> None:
+        descriptors = (channel_fd, self._arena.descriptor)
+        arguments = [*descriptors, os.getpid(), self._spec.name]  # The name is for those who read `ps`.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", "inferry.workers.child", *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=descriptors,
+            env={**os.environ, **thread_variables(self._spec.settings.threads or 1)},
+            start_new_session=True,  # Ctrl-C reaches the front alone.
+        )
+        threading.Thread(target=self._reap, args=(self._process,), name="inferry-reaper", daemon=True).start()
+
+    def _reap(self, process: "subprocess.Popen[bytes]") -> None:
+        process.wait()
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._on_exit)
+
+    def _on_exit(self) -> None:
+        self.kill()
+        self._exited.set()
+        # A process that the model forked may hold the channel open. What was written is still read.
+        if not self._silent.is_set():
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RD)
+
+    def _send(self, message: channel.ToWorker) -> None:
+        if self._transport is not None and not self._transport.is_closing():
+            self._transport.write(channel.encode(message))
+
+    def _share(self, work_id: int, tensor: RawTensor) -> RawTensor:
+        """Put a reference to shared memory in place of a large tensor's bytes, if there is room."""
+        if tensor.datatype == "BYTES" or len(tensor.data) < SHARE_FROM:
+            return tensor
+        data = memoryview(tensor.data)
+        if (offset := self._arena.offset_of(data)) is None:
+            data = self._arena.allocate(len(data))
+            if (offset := self._arena.offset_of(data)) is None:
+                return tensor
+            data[:] = tensor.data
+        self._lent.setdefault(work_id, []).append(data)
+        return replace(tensor, data=channel.reference(offset, len(data)))
