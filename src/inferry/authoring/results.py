@@ -126,10 +126,7 @@ def _tensor(name: str, value: Any, field: Field | None) -> RawTensor:
             return from_json_values(value)
         if isinstance(value, list) and value and isinstance(value[0], enum.Enum):
             value = [getattr(member, "value", member) for member in value]
-        if field is None or field.datatype is None:
-            tensor = _undeclared(value)
-        else:
-            tensor = from_nested(value, field.datatype)
+        tensor = from_nested(value, field.datatype) if field and field.datatype else _undeclared(value)
         if field is not None:
             _check(tensor, field)
     except BadValue as error:

@@ -12,9 +12,9 @@ def sample_instances(signature: Signature) -> list[Any]:
     """The `instances` of a request to the `/v1` route."""
     sole = sole_input(signature)
     required = [field for field in signature.inputs if not field.optional]
-    if sole is not None and not signature.open_inputs and (sole.kind != "json" or not required):
-        if sole in signature.inputs or len(required) > 12:
-            return _rows(sole)
+    # A few columns read best by name, and many as a list.
+    if sole and sole.kind != "json" and not signature.open_inputs and (sole in required or len(required) > 12):
+        return _rows(sole)
     columns = {field.name: _rows(field) for field in required}
     if signature.open_inputs:
         columns["column"] = [1.0]

@@ -67,6 +67,7 @@ async def _serve(options: _Options) -> None:
         if await _unless_signalled(service.engine.start(), signals):
             click.echo(banner(service.engine, addresses))
             gc.freeze()  # What start-up made lives for good, and need not be walked by every collection.
+            gc.set_threshold(20_000)  # Requests in flight are no garbage, and 700 objects is a few dozen of them.
             await signals.get()
         logger.info("stopping once the accepted requests are answered; signal again to stop now")
     finally:

@@ -4,6 +4,7 @@ A `RawTensor` holds its elements in wire form, so the front can check, queue and
 building an array, and a batch is joined and split by slicing bytes.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import chain
@@ -57,7 +58,8 @@ class RawTensor(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     missing: Sequence[int] = ()
 
 
-def count_elements(datatype: str, shape: Sequence[int]) -> int:
+@functools.lru_cache(maxsize=256)
+def count_elements(datatype: str, shape: Shape) -> int:
     """Check a caller's datatype and shape, before anything is allocated for them."""
     if datatype not in ITEM_SIZES and datatype != "BYTES":
         raise BadValue(f"unknown datatype {show(datatype)}; {suggest(datatype, DATATYPES)}")

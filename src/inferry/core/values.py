@@ -33,6 +33,10 @@ _PACK_CODES = {
     **{"UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q"},
     **{"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q"},
 }
+#: A memoryview lists these faster than NumPy does, but only in the machine's own byte order.
+_VIEW_CODES: dict[str, Any] = {
+    datatype: code for datatype, code in _PACK_CODES.items() if code != "e" and sys.byteorder == "little"
+}
 #: The Python types that `struct` packs into each datatype without changing their meaning.
 _PACKABLE: dict[str, set[type]] = {
     datatype: {bool} if datatype == "BOOL" else {int, float} if datatype in FLOATS else {int}
@@ -112,7 +116,12 @@ def cast(tensor: RawTensor, datatype: str) -> RawTensor:
 
 def to_flat(tensor: RawTensor) -> list[Any]:
     """The elements as Python values: numbers, `bytes`, and `None` for a missing one."""
-    values: list[Any] = list(tensor.data) if tensor.datatype == "BYTES" else numbers(tensor).tolist()
+    datatype = tensor.datatype
+    values: list[Any]
+    if datatype in _VIEW_CODES and len(tensor.data):
+        values = memoryview(tensor.data).cast(_VIEW_CODES[datatype]).tolist()
+    else:
+        values = list(tensor.data) if datatype == "BYTES" else numbers(tensor).tolist()
     for index in tensor.missing:
         values[index] = None
     return values

@@ -12,66 +12,70 @@ from inferry.core.errors import Error, TooLarge, Unavailable
 from inferry.net.limits import MIN_PROGRESS, BodyMemory, StallWatch
 from inferry.net.status import TooSlow
 
-#: Bodies up to this size pass even when the memory for bodies is spent, so probes and small requests do.
-_ALWAYS_ALLOWED = 64 * 1024
+#: Bodies up to this size are not counted against the memory for bodies, so probes and small requests pass.
+_UNCOUNTED = 64 * 1024
 
 
 class Body:
-    __slots__ = (
-        *("_chunks", "_error", "_filled", "_held", "_memory", "_patient", "_received", "_target", "_waiter"),
-        *("_watch", "buffered", "demand", "ended", "length"),
-    )
+    # Most bodies come whole and at once, and never change these.
+    ended = False
+    #: Bytes that have come and that no reader has asked for: `_next`, and then `_later`.
+    buffered = 0
+    #: Whether a reader is waiting for more than has come.
+    wanted = False
+    _next: bytes | memoryview = b""
+    _later: deque[bytes | memoryview] | None = None
+    #: What is still to be filled of the buffer that a reader waits for.
+    window: memoryview | None = None
+    _filled = 0
+    _counted = 0
+    _received = 0
+    _waiter: asyncio.Future[None]
+    _patient = False
+    _watch: StallWatch | None = None
+    _error: Error | None = None
 
     def __init__(self, memory: BodyMemory, length: int | None, demand: Callable[[], None] | None) -> None:
+        self._memory = memory
         #: The announced size, if there is one.
         self.length = length
         #: Called when the reader has to wait, so that the connection lets the client send more.
         self.demand = demand
-        self.ended = False
-        #: Bytes that have come and that no reader has asked for.
-        self.buffered = 0
-        self._memory = memory
-        self._chunks: deque[bytes | memoryview] = deque()
-        self._target: memoryview | None = None
-        self._filled = 0
-        self._held = 0
-        self._received = 0
-        self._waiter: asyncio.Future[None] | None = None
-        self._patient = False
-        self._watch: StallWatch | None = None
-        self._error: Error | None = None
 
     # The handler's side.
+
+    def read_whole(self, limit: int) -> bytes | memoryview | None:
+        """All of the body, if it is small and has come in one piece. That saves most requests a coroutine."""
+        data = self._next
+        if not self.ended or self._later or self._counted or self._error is not None or len(data) > limit:
+            return None
+        self._next, self.buffered = b"", 0
+        return data
 
     async def read(self, size: int, *, patient: bool = False) -> bytes | memoryview:
         """The next `size` bytes, or fewer if the body ends first.
 
         `patient` lets the client take as long as it likes, as it may between a stream's messages.
         """
-        chunks = self._chunks
-        if chunks and len(chunks[0]) >= size:
-            return self._take(size)
         self._raise_if_failed()
-        if not size or (self.ended and not chunks):
-            return b""
-        if size > _ALWAYS_ALLOWED and self._memory.used - self._held + size > self._memory.capacity:
-            raise _busy()
-        target = self._memory.allocate(size)
-        self._filled = 0
-        while chunks and self._filled < size:
-            piece = self._take(size - self._filled)
-            target[self._filled : self._filled + len(piece)] = piece
-            self._filled += len(piece)
-        if self._filled < size:
-            self._hold(self._filled)
-            self._target = target
-            try:
-                while self._target is not None and not self.ended:
-                    await self._wait(patient)
-            finally:
-                self._target = None
-                self._hold(-min(self._filled, self._held))
-        return target[: self._filled]
+        try:
+            if len(self._next) >= size or (self.ended and not self._later):
+                return self._take(size)
+            if size > _UNCOUNTED and self._memory.used - self._counted + size > self._memory.capacity:
+                raise _busy()
+            target = self._memory.allocate(size)
+            while self._next and self._filled < size:
+                piece = self._take(size - self._filled)
+                target[self._filled : self._filled + len(piece)] = piece
+                self._filled += len(piece)
+            self.window = target[self._filled :] or None
+            while self.window is not None and not self.ended:
+                await self._wait(patient)
+            return target[: self._filled]
+        finally:
+            self.window, self._filled = None, 0
+            if self._counted:
+                self._account()
 
     async def read_all(self, limit: int) -> bytes | memoryview:
         if self.length is not None:
@@ -86,47 +90,52 @@ class Body:
 
     # The connection's side.
 
-    @property
-    def wanted(self) -> bool:
-        """Whether a reader is waiting for more than has come."""
-        return self._waiter is not None and not self._waiter.done()
-
     def feed(self, data: bytes | memoryview) -> None:
-        if self._error is not None:
+        if (window := self.window) is not None:
+            size = len(data)
+            if size <= len(window):
+                window[:size] = data
+                self.advance(size)
+                return
+            window[:] = memoryview(data)[: len(window)]
+            self.advance(len(window))
+            data = memoryview(data)[len(window) :]
+        if self._error is not None or not data:
             return
-        if (window := self.window()) is not None:
-            size = min(len(window), len(data))
-            window[:size] = memoryview(data)[:size]
-            self.advance(size)
-            data = memoryview(data)[size:]
-        if data and self._error is None:
-            self._chunks.append(data)
-            self.buffered += len(data)
-            self._count(len(data))
+        if not self._next:
+            self._next = data
+        elif self._later is None:
+            self._later = deque([data])
+        else:
+            self._later.append(data)
+        self.buffered += len(data)
+        if self.wanted or self.buffered > _UNCOUNTED:
+            self._received += len(data)
+            self._account()
             self._wake()
-
-    def window(self) -> memoryview | None:
-        """Where the next bytes belong, for a connection that can read them there and then call `advance`."""
-        return None if self._target is None else self._target[self._filled :]
 
     def advance(self, size: int) -> None:
+        """`size` bytes have been put at the start of `window`."""
+        assert self.window is not None
+        self._received += size
         self._filled += size
-        if self._target is not None and self._filled == len(self._target):
-            self._target = None
+        self.window = self.window[size:] or None
+        if self.window is None:
             self._wake()
-        self._count(size)
+        elif self._filled - self._counted > _UNCOUNTED:
+            self._account()
 
     def end(self) -> None:
         self.ended = True
-        self._wake()
+        if self.wanted:
+            self._wake()
 
     def fail(self, error: Error) -> None:
         """Drop what has come and what is still to come. A reader gets `error`."""
         self._error = self._error or error
-        self._chunks.clear()
-        self._target = self.demand = None
-        self.buffered = 0
-        self._hold(-self._held)
+        self._later = self.window = self.demand = None
+        self._next, self.buffered, self._filled = b"", 0, 0
+        self._account()
         self._wake()
 
     def check_pace(self, now: float, timeout: float) -> None:
@@ -138,28 +147,26 @@ class Body:
             self.fail(TooSlow(f"the body stalled: under {MIN_PROGRESS} bytes came in {timeout:g} s"))
 
     def _take(self, size: int) -> bytes | memoryview:
-        chunk = self._chunks.popleft()
+        chunk = self._next
         if len(chunk) > size:
             view = memoryview(chunk)
-            self._chunks.appendleft(view[size:])
-            chunk = view[:size]
+            chunk, self._next = view[:size], view[size:]
+        else:
+            self._next = self._later.popleft() if self._later else b""
         self.buffered -= len(chunk)
-        self._hold(-len(chunk))
         return chunk
 
-    def _count(self, size: int) -> None:
-        self._received += size
-        self._hold(size)
-        if self._held > _ALWAYS_ALLOWED and self._memory.used > self._memory.capacity:
+    def _account(self) -> None:
+        held = self.buffered + self._filled
+        growth = (held if held > _UNCOUNTED else 0) - self._counted
+        self._counted += growth
+        self._memory.used += growth
+        if growth > 0 and self._memory.used > self._memory.capacity:
             self.fail(_busy())
-
-    def _hold(self, size: int) -> None:
-        self._held += size
-        self._memory.used += size
 
     async def _wait(self, patient: bool) -> None:
         if self._error is None:
-            self._patient = patient
+            self.wanted, self._patient = True, patient
             self._waiter = asyncio.get_running_loop().create_future()
             if self.demand is not None:
                 self.demand()
@@ -171,8 +178,10 @@ class Body:
             raise type(self._error)(*self._error.args)
 
     def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+        if self.wanted:
+            self.wanted = False
+            if not self._waiter.done():
+                self._waiter.set_result(None)
 
 
 def too_large(what: str, limit: int) -> TooLarge:

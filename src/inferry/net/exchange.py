@@ -1,7 +1,6 @@
 """One request and its response, whichever version of HTTP carries them."""
 
 import abc
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
@@ -9,6 +8,7 @@ import msgspec
 
 from inferry.core.errors import Error, Unauthenticated, Unavailable
 from inferry.net.body import Body
+from inferry.net.fiber import Fiber
 from inferry.net.status import MethodNotAllowed, for_caller, http_status
 
 Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
@@ -20,15 +20,17 @@ _FINISHED = Unavailable("the exchange has ended")
 
 
 class Exchange(abc.ABC):
-    """A handler gets one, in a task of its own that is cancelled if the client leaves.
+    """A handler gets one, in a fiber of its own that is cancelled if the client leaves.
 
     It answers with `respond`, or with `start`, any number of `write`s and `finish`.
     """
 
-    __slots__ = ("body", "finished", "headers", "method", "path", "query", "started", "task")
-
     #: Whether trailers and two-way streams work, as gRPC needs.
     multiplexed = False
+    started = False
+    finished = False
+    #: Runs the handler, from when it is this exchange's turn until the handler returns.
+    fiber: Fiber | None = None
 
     def __init__(self, method: bytes, target: bytes, headers: dict[bytes, bytes], body: Body) -> None:
         self.method = method
@@ -37,9 +39,6 @@ class Exchange(abc.ABC):
         #: By lower-case name. The values of a repeated header are joined with commas.
         self.headers = headers
         self.body = body
-        self.started = False
-        self.finished = False
-        self.task: asyncio.Task[None] | None = None
 
     @abc.abstractmethod
     def respond(self, status: int, headers: Headers, parts: Sequence[Part] = (), trailers: Headers = ()) -> None:
@@ -72,7 +71,11 @@ class Exchange(abc.ABC):
             headers += ((b"www-authenticate", b'Basic realm="inferry"'),)
         self.respond(http_status(error), headers, [msgspec.json.encode({"error": str(error)})])
 
-    async def run(self, handler: Handler) -> None:
+    def run(self, handler: Handler) -> None:
+        self.fiber = Fiber(self._run(handler))
+        self.fiber.step()
+
+    async def _run(self, handler: Handler) -> None:
         try:
             await handler(self)
             if not self.finished:
@@ -81,14 +84,15 @@ class Exchange(abc.ABC):
             if not self.finished:
                 self.refuse(for_caller(error))
         finally:
-            self.task = None
+            self.fiber = None
 
     def abandon(self) -> None:
         """The client has left."""
-        if not self.finished and self.task is not None:
-            self.task.cancel()
+        if not self.finished and self.fiber is not None:
+            self.fiber.cancel()
         self._close()
 
     def _close(self) -> None:
         self.started = self.finished = True
-        self.body.fail(_FINISHED)
+        if self.body.buffered or not self.body.ended:
+            self.body.fail(_FINISHED)

@@ -50,41 +50,51 @@ class GrpcCall:
 
     async def serve(self, method: Method) -> None:
         exchange = self._exchange
+        timer = None
         try:
+            headers = _HEADERS
             if self._encoding is not None:
                 compression.require_known(self._encoding)
-            if (timeout := exchange.headers.get(b"grpc-timeout")) is None:
-                await self._run(method)
+                headers = (*_HEADERS, (b"grpc-encoding", self._encoding))
+            if (timeout := exchange.headers.get(b"grpc-timeout")) is not None:
+                seconds = _seconds(timeout)
+                self.deadline = time.monotonic() + seconds
+                timer = asyncio.get_running_loop().call_later(seconds, self._expire, seconds)
+            request = self._messages() if method.client_streams else self._whole() or await self._only_message()
+            if not method.server_streams:
+                parts = await method.handler(request, self)
+                exchange.respond(200, headers, await self._compress(parts) if self._encoding else _frame(parts), _OK)
                 return
-            seconds = _seconds(timeout)
-            self.deadline = time.monotonic() + seconds
-            try:
-                async with asyncio.timeout(seconds):
-                    await self._run(method)
-            except TimeoutError:
-                raise DeadlineExceeded(f"the call's deadline of {seconds:.3g} s has passed") from None
+            exchange.start(200, headers)
+            async with contextlib.aclosing(method.handler(request, self)) as responses:
+                async for parts in responses:
+                    await exchange.write(await self._compress(parts) if self._encoding else _frame(parts))
+            exchange.finish(_OK)
         except Exception as error:
             refuse(exchange, for_caller(error))
+        finally:
+            if timer is not None:
+                timer.cancel()
 
-    async def _run(self, method: Method) -> None:
-        exchange = self._exchange
-        request: Any
-        if method.client_streams:
-            request = self._messages()
-        else:
-            request = await self._receive(patient=False)
-            body = exchange.body
-            if request is None or ((body.buffered or not body.ended) and await body.read(1)):
-                raise InvalidInput(f"expected one request message, got {'none' if request is None else 'more'}")
-        headers = _HEADERS if self._encoding is None else (*_HEADERS, (b"grpc-encoding", self._encoding))
-        if not method.server_streams:
-            exchange.respond(200, headers, await self._frame(await method.handler(request, self)), _OK)
-            return
-        exchange.start(200, headers)
-        async with contextlib.aclosing(method.handler(request, self)) as responses:
-            async for response in responses:
-                await exchange.write(await self._frame(response))
-        exchange.finish(_OK)
+    def _expire(self, seconds: float) -> None:
+        if (fiber := self._exchange.fiber) is not None:
+            fiber.cancel()
+        refuse(self._exchange, DeadlineExceeded(f"the call's deadline of {seconds:.3g} s has passed"))
+
+    def _whole(self) -> Part | None:
+        """The call's one message, if it has come already, plain and in one piece."""
+        body = self._exchange.body
+        if (data := body.read_whole(self._limit)) is not None:
+            if len(data) > _PREFIX.size and _PREFIX.unpack_from(data) == (0, len(data) - _PREFIX.size):
+                return data[_PREFIX.size :]
+            body.feed(data)
+        return None
+
+    async def _only_message(self) -> Part:
+        message = await self._receive(patient=False)
+        if message is None or await self._exchange.body.read(1):
+            raise InvalidInput(f"expected one request message, got {'none' if message is None else 'more'}")
+        return message
 
     async def _messages(self) -> AsyncIterator[Part]:
         while (message := await self._receive(patient=True)) is not None:
@@ -109,11 +119,15 @@ class GrpcCall:
             raise InvalidInput("a message is marked as compressed, but the call names no grpc-encoding")
         return await compression.decompress(message, self._encoding, self._limit)
 
-    async def _frame(self, parts: Sequence[Part]) -> list[Part]:
+    async def _compress(self, parts: Sequence[Part]) -> list[Part]:
         """A client that compresses its requests gets its answers compressed the same way."""
-        if self._encoding is not None and (packed := await compression.compress(parts, self._encoding)):
-            return [_PREFIX.pack(1, len(packed)), packed]
-        return [_PREFIX.pack(0, sum(map(len, parts))), *parts]
+        assert self._encoding is not None
+        packed = await compression.compress(parts, self._encoding)
+        return _frame(parts) if packed is None else [_PREFIX.pack(1, len(packed)), packed]
+
+
+def _frame(parts: Sequence[Part]) -> list[Part]:
+    return [_PREFIX.pack(0, sum(map(len, parts))), *parts]
 
 
 def is_grpc(exchange: Exchange) -> bool:

@@ -23,9 +23,10 @@ from inferry.net.session import Session, Site
 from inferry.net.status import HeadersTooLarge, TooSlow
 
 #: Small, so that most of a large body bypasses the parser.
-_READ_AHEAD = 32 * 1024
+_READ_AHEAD = 16 * 1024
 _MAX_PIPELINED = 16
 _LINGER_S = 5.0
+_SLASH = ord("/")
 
 
 class Http1Session(Session):
@@ -57,7 +58,7 @@ class Http1Session(Session):
 
     def buffer(self) -> memoryview:
         if self._incoming is not None and self._remaining and not self._discarding:
-            window = self._incoming.body.window()
+            window = self._incoming.body.window
             # llhttp cannot be told of bytes it did not see, so only the whole rest of a body bypasses it.
             if window is not None and len(window) == self._remaining:
                 self._window = window
@@ -93,6 +94,8 @@ class Http1Session(Session):
                 self._reject(InvalidInput(f"malformed HTTP request: {error}"))
             if self._unaccounted > MAX_HEADER_BYTES:
                 self._reject(_headers_too_large())
+            # Only now, so that the handler finds as much of its body as has come.
+            self._run_next()
             if self._incoming is not None or len(self._exchanges) > 1:
                 self._pace_reading()
             return
@@ -150,15 +153,14 @@ class Http1Session(Session):
             if coding.strip().lower() != b"chunked":
                 raise Unsupported(f"Transfer-Encoding {show(coding.decode('latin-1'))} is not supported")
             length = None
-        if target.startswith((b"http://", b"https://")):  # As a client writes it for a proxy.
+        if target[0] != _SLASH and target.startswith((b"http://", b"https://")):  # As a client writes it for a proxy.
             target = b"/" + target.partition(b"//")[2].partition(b"/")[2]
         exchange = _Exchange(parser.get_method(), target, headers, Body(self.site.memory, length, self._demand))
         exchange.session = self
-        exchange.keep_alive = parser.should_keep_alive()
-        exchange.legacy = parser.get_http_version() != "1.1"
+        if not parser.should_keep_alive() or b"connection" in headers:  # As every HTTP/1.0 request does or has.
+            exchange.keep_alive, exchange.legacy = parser.should_keep_alive(), parser.get_http_version() != "1.1"
         self._incoming, self._remaining = exchange, length or 0
         self._exchanges.append(exchange)
-        self._run_next()
 
     def on_body(self, data: bytes) -> None:
         self._unaccounted = 0
@@ -190,7 +192,7 @@ class Http1Session(Session):
         self._exchanges.popleft()
         if exchange.keep_alive:
             if self._exchanges:
-                self._run_next()
+                self.loop.call_soon(self._run_next)
             if self._paused:
                 self._pace_reading()
             return
@@ -209,8 +211,8 @@ class Http1Session(Session):
     def _run_next(self) -> None:
         if self._exchanges and not self.congested:
             exchange = self._exchanges[0]
-            if exchange.task is None and not exchange.started:
-                exchange.task = self.loop.create_task(exchange.run(exchange.handler or self.site.handler))
+            if exchange.fiber is None and not exchange.started:
+                exchange.run(exchange.handler or self.site.handler)
 
     def _demand(self) -> None:
         exchange = self._exchanges[0]
@@ -245,7 +247,7 @@ class Http1Session(Session):
             exchange.refuse(error)
 
         exchange = _Exchange(b"", b"", {}, Body(self.site.memory, 0, None))
-        exchange.session, exchange.keep_alive, exchange.legacy, exchange.handler = self, False, False, refuse
+        exchange.session, exchange.keep_alive, exchange.handler = self, False, refuse
         self._exchanges.append(exchange)
         self._run_next()
 
@@ -263,9 +265,9 @@ class Http1Session(Session):
 
 class _Exchange(Exchange):
     session: Http1Session
-    keep_alive: bool
+    keep_alive = True
     #: HTTP/1.0, which has no chunks.
-    legacy: bool
+    legacy = False
     handler: Handler | None = None
 
     def respond(self, status: int, headers: Headers, parts: Sequence[Part] = (), trailers: Headers = ()) -> None:

@@ -70,7 +70,8 @@ class Http2Session(Session):
             self.transport.abort()
             return
         self._handle_events()
-        self.flush_soon()
+        if self.frames.want_write:
+            self.flush_soon()
 
     def writable(self) -> None:
         self.flush_soon()
@@ -125,20 +126,21 @@ class Http2Session(Session):
                 self.written += len(data)
                 self.transport.write(data)
             self._handle_events()
-            if not data:
+            if len(data) < _WRITE_SIZE and not (self._open and self.frames.want_write and data):
                 break
-        for stream_id, waiter in self.writers.items() if self._open else ():
+        for stream_id, waiter in self.writers.items() if self.writers and self._open else ():
             if not waiter.done() and self.frames.queued_body_size(stream_id) <= _QUEUE_LIMIT:
                 waiter.set_result(None)
 
     def _handle_events(self) -> None:
         streams = self._streams
+        opened = []
         for event in self.frames.events():
             if type(event) is ngh2.DataReceived:
                 if (stream := streams.get(event.stream_id)) is not None:
                     stream.received(event.data, event.end_stream)
             elif type(event) is ngh2.RequestReceived:
-                self._open_stream(event)
+                opened.append(self._open_stream(event))
             elif type(event) is ngh2.StreamClosed:
                 if (stream := streams.pop(event.stream_id, None)) is not None:
                     stream.acknowledge()
@@ -153,8 +155,12 @@ class Http2Session(Session):
             elif type(event) is ngh2.ConnectionClosed:
                 self.lost()
                 self.transport.close()
+        # Only now, so that each handler finds as much of its body as has come.
+        for stream in opened:
+            if not stream.finished:
+                stream.run(self.site.handler)
 
-    def _open_stream(self, event: ngh2.RequestReceived) -> None:
+    def _open_stream(self, event: ngh2.RequestReceived) -> "_Stream":
         headers = dict(event.headers)
         if len(headers) < len(event.headers):
             headers = {name: b",".join([v for n, v in event.headers if n == name]) for name in headers}
@@ -169,7 +175,7 @@ class Http2Session(Session):
         else:
             body.demand = stream.demand
         self._streams[stream.id] = stream
-        stream.task = self.loop.create_task(stream.run(self.site.handler))
+        return stream
 
 
 class _Stream(Exchange):
@@ -186,7 +192,7 @@ class _Stream(Exchange):
         self.body.feed(data)
         if last:
             self.body.end()
-        elif wanted:
+        elif wanted and self._unacknowledged >= _STREAM_WINDOW // 4:
             self.acknowledge()
 
     def acknowledge(self) -> None:
@@ -207,9 +213,11 @@ class _Stream(Exchange):
         if self.finished:
             return
         if trailers and parts:
-            self.start(status, headers)
+            frames = self.session.frames
+            frames.send_response(self.id, ((b":status", b"%d" % status), *headers))
             self._queue(parts)
-            self.finish(trailers)
+            frames.send_trailers(self.id, trailers)
+            self._done()
             return
         # With no body, trailers join the headers: the form in which gRPC reports an early error.
         extra = trailers or ((b"content-length", b"%d" % sum(map(len, parts))),)

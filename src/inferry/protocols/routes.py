@@ -55,7 +55,7 @@ class Routes:
 
     def __call__(self, exchange: Exchange) -> Awaitable[None]:
         try:
-            if not grpc.is_grpc(exchange):
+            if not (exchange.multiplexed and grpc.is_grpc(exchange)):
                 handler, fields = self._resolve(exchange.method, exchange.path)
                 return handler(exchange, *fields)
             if (method := self.grpc.get(exchange.path)) is None:
@@ -69,7 +69,7 @@ class Routes:
         limit = self.limits.max_request_bytes
         encoding = exchange.headers.get(b"content-encoding")
         if encoding is None or (encoding := encoding.strip().lower()) == b"identity":
-            return await exchange.body.read_all(limit)
+            return exchange.body.read_whole(limit) or await exchange.body.read_all(limit)
         compression.require_known(encoding)
         return await compression.decompress(await exchange.body.read_all(limit), encoding, limit)
 

@@ -131,7 +131,7 @@ def encode_response(response: Response, binary: Binary) -> list[Buffer]:
             outputs.append(_Output(name, tensor.datatype, tensor.shape, _to_json(name, tensor)))
     message = _Response(model_name=response.model, model_version=response.version, id=response.id, outputs=outputs)
     text = _encode(message)
-    if b"null" in text:  # msgspec writes NaN and infinity so; the protocol's clients read the literals.
+    if text.find(b"null") >= 0:  # msgspec writes NaN and infinity so; the protocol's clients read the literals.
         for output in outputs:
             if output.datatype in FLOATS and output.data:
                 output.data = msgspec.Raw(json.dumps(output.data, separators=(",", ":")).encode())

@@ -123,6 +123,10 @@ def main() -> None:
     channel_fd, arena_fd, parent = map(int, sys.argv[1:4])
     del sys.argv[1:]
     _die_with(parent)
+    if hasattr(os, "SCHED_BATCH"):
+        # On a shared core, being woken then does not interrupt the front, which reads on and fills the next batch.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # A service manager signals every process of a service; the front decides when a worker stops.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
