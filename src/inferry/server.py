@@ -147,10 +147,10 @@ class Server:
 
 async def _call(model: ModelVersion, request: Request, timeout: float | None) -> Response:
     if timeout is None:
-        return await model.submit(request).response()
+        return await model.submit(request)
     request.deadline = time.monotonic() + timeout
     try:
         async with asyncio.timeout(timeout):
-            return await model.submit(request).response()
+            return await model.submit(request)
     except TimeoutError:
         raise DeadlineExceeded(f"no answer within {timeout:g} s") from None

@@ -56,11 +56,11 @@ class Method:
             description=summary,
         )
         self._refuse_ambiguity()
-        self._validating = [found for found in self._inputs if found.validates]
+        self.validating = [found for found in self._inputs if found.validates]
 
     def check(self, tensors: Tensors) -> None:
         """Validate one request's structured values, before it joins a batch."""
-        for found in self._validating:
+        for found in self.validating:
             if found.name in tensors:
                 found.read(tensors)
 

@@ -1,5 +1,6 @@
 """The one form that every protocol turns a call into, and the one it reads back."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -18,8 +19,8 @@ class Request(msgspec.Struct, gc=False):
     """A call as it came, not yet checked against a signature."""
 
     inputs: dict[str, RawTensor]
-    #: The model's options and the server's controls, by name.
-    parameters: dict[str, Any] | None = None
+    #: The model's options and the server's controls, by name. Requests may share one.
+    parameters: Mapping[str, Any] | None = None
     #: The outputs wanted, in order. None named means the model's default ones.
     outputs: tuple[str, ...] = ()
     #: The caller's own name for this request.

@@ -7,7 +7,7 @@ building an array, and a batch is joined and split by slicing bytes.
 import functools
 import math
 from collections.abc import Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -119,16 +119,14 @@ def split(tensor: RawTensor, counts: Sequence[int]) -> list[RawTensor]:
     width = math.prod(trailing)
     stride = width * ITEM_SIZES.get(datatype, 1)
     data = tensor.data if datatype == "BYTES" else memoryview(tensor.data)
-    parts = []
-    start = 0
-    for count in counts:
-        stop = start + count
-        part = RawTensor(datatype, (count, *trailing), data[start * stride : stop * stride], content)
-        if tensor.missing:
-            low, high = start * width, stop * width
-            part.missing = [index - low for index in tensor.missing if low <= index < high]
-        parts.append(part)
-        start = stop
+    ends = list(accumulate(counts))
+    parts = [
+        RawTensor(datatype, (count, *trailing), data[(end - count) * stride : end * stride], content)
+        for count, end in zip(counts, ends, strict=True)
+    ]
+    for part, end in zip(parts, ends, strict=True) if tensor.missing else ():
+        low, high = (end - part.shape[0]) * width, end * width
+        part.missing = [index - low for index in tensor.missing if low <= index < high] or ()
     return parts
 
 

@@ -4,10 +4,11 @@ Every protocol, the model handle and a model's results convert here, under one r
 wrapped, truncated or guessed. Floats may be rounded to a narrower float, but may not overflow it.
 """
 
+import functools
 import math
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -51,15 +52,15 @@ def from_flat(values: Sequence[Any], datatype: str, shape: Shape) -> RawTensor:
         return _from_strings(values, shape)
     if datatype == "BF16":
         return cast(from_flat(values, "FP32", shape), "BF16")
-    layout = f"<{len(values)}{_PACK_CODES[datatype]}"
+    pack = _packer(datatype, len(values))
     if _PACKABLE[datatype].issuperset(map(type, values)):
         try:
-            return RawTensor(datatype, shape, struct.pack(layout, *values))
+            return RawTensor(datatype, shape, pack(*values))
         except (struct.error, OverflowError):
             pass  # The slow way names the element.
     checked = [_number(value, datatype, index) for index, value in enumerate(values)]
     missing = [] if datatype in FLOATS else [i for i, value in enumerate(values) if value is None]
-    return RawTensor(datatype, shape, struct.pack(layout, *checked), missing=missing or ())
+    return RawTensor(datatype, shape, pack(*checked), missing=missing or ())
 
 
 def from_nested(value: Any, datatype: str | None = None) -> RawTensor:
@@ -119,7 +120,8 @@ def to_flat(tensor: RawTensor) -> list[Any]:
     datatype = tensor.datatype
     values: list[Any]
     if datatype in _VIEW_CODES and len(tensor.data):
-        values = memoryview(tensor.data).cast(_VIEW_CODES[datatype]).tolist()
+        view: Any = memoryview(tensor.data)
+        values = view.cast(_VIEW_CODES[datatype]).tolist()
     else:
         values = list(tensor.data) if datatype == "BYTES" else numbers(tensor).tolist()
     for index in tensor.missing:
@@ -171,6 +173,11 @@ def flatten(value: Any) -> tuple[list[Any], Shape]:
         shape.append(size)
         level = list(chain.from_iterable(level))
     return level, tuple(shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _packer(datatype: str, count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}{_PACK_CODES[datatype]}").pack
 
 
 def _infer_datatype(values: Sequence[Any]) -> str:

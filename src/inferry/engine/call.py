@@ -1,76 +1,56 @@
 """One request's life in the engine, and the way its caller waits for it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from typing import Any
+
+import msgspec
 
 from inferry.core.errors import Error
 from inferry.core.request import Response
-from inferry.engine.checks import Checked
+from inferry.core.tensors import RawTensor
+from inferry.engine.checks import Form
 
 
-class Call:
+class Call(msgspec.Struct, eq=False):
     """Ends exactly once: with a response, with an error, or because its caller left.
 
-    Read it as an async iterator of responses, or await `response()`. Cancelling the task that waits
-    withdraws the request.
+    Await it for the response. Cancelling that wait withdraws the request.
     """
 
-    __slots__ = ("_outcome", "_read", "_withdraw", "alone", "arrived", "checked", "deaths", "id", "label", "timer")
-
-    def __init__(
-        self,
-        number: int,
-        label: str,
-        checked: Checked,
-        arrived: float,
-        outcome: "asyncio.Future[Response | Error]",
-        withdraw: Callable[["Call"], None],
-    ) -> None:
-        self.id = number
-        #: The caller's own id for the request.
-        self.label = label
-        self.checked = checked
-        self.arrived = arrived
-        #: Set once the request is suspected of having killed or hung a worker.
-        self.alone = False
-        #: Workers that died while running only this request.
-        self.deaths = 0
-        #: Limits its time in the queue.
-        self.timer: asyncio.TimerHandle | None = None
-        self._outcome = outcome
-        self._withdraw = withdraw
-        self._read = False
+    id: int
+    #: The caller's own id for the request.
+    label: str
+    inputs: dict[str, RawTensor]
+    form: Form
+    arrived: float
+    outcome: "asyncio.Future[Response | Error]"
+    withdraw: Callable[["Call"], None]
+    #: Set once the request is suspected of having killed or hung a worker.
+    alone: bool = False
+    #: Workers that died while running only this request.
+    deaths: int = 0
+    #: Limits its time in the queue.
+    timer: asyncio.TimerHandle | None = None
 
     @property
     def ended(self) -> bool:
-        return self._outcome.done()
+        return self.outcome.done()
 
     def end(self, outcome: Response | Error) -> None:
         """A late outcome, for a call that has ended, is discarded."""
-        if not self._outcome.done():
-            self._outcome.set_result(outcome)
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
 
-    def cancel(self) -> None:
-        self._outcome.cancel()
-        self._withdraw(self)
-
-    async def response(self) -> Response:
+    def __await__(self) -> Generator[Any, None, Response]:
         try:
-            outcome = await self._outcome
+            outcome = yield from self.outcome.__await__()
         except asyncio.CancelledError:
-            self.cancel()
+            self.withdraw(self)
             raise
-        if isinstance(outcome, Error):
-            # A fresh one: raising the stored error would tie its traceback, this call and the request's
-            # shared memory into a cycle that only the garbage collector frees.
-            raise type(outcome)(*outcome.args)
-        return outcome
-
-    def __aiter__(self) -> "Call":
-        return self
-
-    async def __anext__(self) -> Response:
-        if self._read:
-            raise StopAsyncIteration
-        self._read = True
-        return await self.response()
+        if type(outcome) is Response:
+            return outcome
+        assert isinstance(outcome, Error)
+        # A fresh one: raising the stored error would tie its traceback, this call and the request's
+        # shared memory into a cycle that only the garbage collector frees.
+        raise type(outcome)(*outcome.args)

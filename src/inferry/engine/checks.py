@@ -15,13 +15,14 @@ from inferry.core.values import cast, to_flat, to_texts
 
 #: Parameters that other servers' clients add by themselves.
 _IGNORED = frozenset({"content_type", "headers"})
+_REMEMBERED = 256
+_MAX_OUTLINED = 32
 
 
-class Checked(msgspec.Struct, gc=False):
-    """A request that fits its signature, with its inputs in their declared form."""
+class Form(msgspec.Struct, frozen=True, gc=False):
+    """All that scheduling needs to know of a request that fits its signature."""
 
     method: str
-    inputs: dict[str, RawTensor]
     options: dict[str, Any]
     outputs: tuple[str, ...]
     rows: int
@@ -39,9 +40,31 @@ class Checker:
         self._options = {option.name: option for option in signature.options}
         self._outputs = {field.name for field in signature.outputs}
         self._default_outputs = tuple(field.name for field in signature.outputs if not field.optional)
+        self._passed: dict[Hashable, Form] = {}
 
-    def check(self, request: Request) -> Checked:
-        """Raises `InvalidInput`, naming the input, what was expected and what came."""
+    def check(self, request: Request) -> tuple[dict[str, RawTensor], Form]:
+        """The inputs in their declared form. Raises `InvalidInput`, naming the input, what was expected and what came.
+
+        Numbers that pass unconverted are judged by their names, datatypes and shapes alone. Most requests repeat
+        those, so that verdict is remembered.
+        """
+        inputs, parameters = request.inputs, request.parameters
+        if self._options or len(inputs) > _MAX_OUTLINED:
+            return self._check(request)
+        outline: Any = (request.outputs, *parameters) if parameters else request.outputs
+        for name, tensor in inputs.items():
+            outline = (outline, name, tensor.datatype, tensor.shape, not tensor.missing)
+        if (form := self._passed.get(outline)) is not None:
+            return inputs, form
+        checked, form = self._check(request)
+        unchanged = list(checked) == list(inputs) and all(checked[name] is inputs[name] for name in checked)
+        if unchanged and all(tensor.datatype != "BYTES" for tensor in inputs.values()):
+            if len(self._passed) >= _REMEMBERED:
+                self._passed.clear()
+            self._passed[outline] = form
+        return checked, form
+
+    def _check(self, request: Request) -> tuple[dict[str, RawTensor], Form]:
         signature = self._signature
         given = request.inputs
         options: dict[str, Any] = {}
@@ -69,7 +92,7 @@ class Checker:
         outputs = self._check_outputs(request.outputs) if request.outputs else self._default_outputs
         # A model may treat no rows as a case of its own, so an empty request never hides in a batch.
         max_rows = signature.max_batch_size if rows else 0
-        return Checked(signature.method, inputs, options, outputs, rows, size, max_rows, tuple(key))
+        return inputs, Form(signature.method, options, outputs, rows, size, max_rows, tuple(key))
 
     def _match(self, given: Mapping[str, RawTensor]) -> dict[str, Field]:
         """The field of each given input, in the signature's order."""

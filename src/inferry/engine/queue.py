@@ -15,61 +15,63 @@ class BatchQueue:
 
     def __init__(self, max_wait: float = 0) -> None:
         self._max_wait = max_wait
-        self._calls: OrderedDict[Call, None] = OrderedDict()
+        self.calls: OrderedDict[Call, None] = OrderedDict()
         self.rows = 0
         self.size = 0
 
     def __len__(self) -> int:
-        return len(self._calls)
+        return len(self.calls)
 
     def __iter__(self) -> Iterator[Call]:
-        return iter(self._calls)
+        return iter(self.calls)
 
     def add(self, call: Call) -> None:
-        self._calls[call] = None
-        self.rows += call.checked.rows
-        self.size += call.checked.size
+        self.calls[call] = None
+        self.rows += call.form.rows
+        self.size += call.form.size
 
     def put_back(self, calls: Sequence[Call]) -> None:
         """Return requests to the head of the queue, in their order."""
         for call in reversed(calls):
             self.add(call)
-            self._calls.move_to_end(call, last=False)
+            self.calls.move_to_end(call, last=False)
 
     def remove(self, call: Call) -> bool:
-        if call not in self._calls:
+        if call not in self.calls:
             return False
-        del self._calls[call]
-        self.rows -= call.checked.rows
-        self.size -= call.checked.size
+        del self.calls[call]
+        self.rows -= call.form.rows
+        self.size -= call.form.size
         return True
 
     @property
     def due(self) -> float:
         """When the head stops waiting for its batch to fill."""
-        return next(iter(self._calls)).arrived + self._max_wait
+        return next(iter(self.calls)).arrived + self._max_wait
 
     def take(self, now: float) -> list[Call]:
         """The next batch. It is empty if the queue is, or if the head may still wait until `due`."""
-        calls = islice(self._calls, _LOOKAHEAD)
+        calls = islice(self.calls, _LOOKAHEAD)
         head = next(calls, None)
         if head is None:
             return []
         batch = [head]
-        key, room = head.checked.key, head.checked.max_rows - head.checked.rows
-        if head.checked.max_rows and room > 0 and not head.alone:
+        form = head.form
+        key, rows, size, limit = form.key, form.rows, form.size, form.max_rows
+        if rows < limit and not head.alone:
             for call in calls:
-                checked = call.checked
-                if checked.key == key and checked.rows and not call.alone:
-                    if checked.rows > room:
+                form = call.form
+                if form.key == key and form.rows and not call.alone:
+                    if rows + form.rows > limit:
                         break
                     batch.append(call)
-                    room -= checked.rows
-                    if not room:
-                        break
+                    rows += form.rows
+                    size += form.size
             else:
-                if now < head.arrived + self._max_wait:
+                if rows < limit and now < head.arrived + self._max_wait:
                     return []
         for call in batch:
-            self.remove(call)
+            del self.calls[call]
+        self.rows -= rows
+        self.size -= size
         return batch

@@ -16,11 +16,12 @@ from collections import deque
 from collections.abc import Sequence
 
 from inferry.core.errors import ERRORS_BY_NAME, DeadlineExceeded, Error, ModelError, Unavailable, show
-from inferry.core.request import Response
+from inferry.core.request import Request, Response
 from inferry.core.settings import ModelSpec
+from inferry.core.tensors import RawTensor
 from inferry.core.worker import Answer, Batch, Failure, Work, Worker
 from inferry.engine.call import Call
-from inferry.engine.checks import Checked
+from inferry.engine.checks import Form
 from inferry.engine.queue import BatchQueue
 
 logger = logging.getLogger("inferry")
@@ -73,13 +74,17 @@ class Scheduler:
     def has_waiting(self) -> bool:
         return bool(self._queue)
 
-    def submit(self, checked: Checked, label: str, deadline: float | None, queue_timeout: float | None) -> Call:
-        """Queue a request, or refuse it at once with `Unavailable`."""
-        now = time.monotonic()
-        if self._queue:
-            self._admit(checked, None if deadline is None else deadline - now, queue_timeout)
-        call = Call(next(self._numbers), label, checked, now, self._loop.create_future(), self._withdraw)
-        self._queue.add(call)
+    def submit(self, request: Request, inputs: dict[str, RawTensor], form: Form, queue_timeout: float | None) -> Call:
+        """Queue a checked request, or refuse it at once with `Unavailable`."""
+        now, queue = time.monotonic(), self._queue
+        if len(queue.calls) >= self._settings.max_queue:
+            raise self._full(f"{self._settings.max_queue} requests (max_queue)")
+        if queue.size + form.size > self._settings.max_queue_mb << 20 and queue.calls:
+            raise self._full(f"{self._settings.max_queue_mb} MB (max_queue_mb)")
+        if request.deadline is not None or queue_timeout is not None:
+            self._check_time(form, None if request.deadline is None else request.deadline - now, queue_timeout)
+        call = Call(next(self._numbers), request.id, inputs, form, now, self._loop.create_future(), self._withdraw)
+        queue.add(call)
         if queue_timeout is not None:
             call.timer = self._loop.call_later(queue_timeout, self._expire, call, queue_timeout)
         if self._idle and not self._dispatch_is_due:
@@ -152,15 +157,9 @@ class Scheduler:
             self._emptied.clear()
             await self._emptied.wait()
 
-    def _admit(self, checked: Checked, time_left: float | None, queue_timeout: float | None) -> None:
-        queue, settings = self._queue, self._settings
-        if len(queue) >= settings.max_queue:
-            raise self._full(f"{settings.max_queue} requests (max_queue)")
-        if queue.size + checked.size > settings.max_queue_mb << 20:
-            raise self._full(f"{settings.max_queue_mb} MB (max_queue_mb)")
-        if time_left is None and queue_timeout is None:
-            return
-        ahead = min(len(queue), queue.rows // checked.max_rows) if checked.max_rows else len(queue)
+    def _check_time(self, form: Form, time_left: float | None, queue_timeout: float | None) -> None:
+        queue = self._queue
+        ahead = min(len(queue), queue.rows // form.max_rows) if form.max_rows else len(queue)
         if not ahead:
             return
         # One more batch is running now. Requests admitted with no margin would all end just too late.
@@ -206,9 +205,9 @@ class Scheduler:
                 if call.timer is not None:
                     call.timer.cancel()
                 seat.calls[call.id] = call
-                checked = call.checked
-                work.append(Work(call.id, checked.inputs, checked.outputs, checked.rows))
-            messages.append(Batch(checked.method, checked.options, work))
+                form = call.form
+                work.append(Work(call.id, call.inputs, form.outputs, form.rows))
+            messages.append(Batch(form.method, form.options, work))
         seat.batches = [[call.id for call in batch] for batch in batches]
         seat.given_at = seat.heard_at = now
         if seat.watchdog is None:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -55,7 +55,7 @@ class ModelVersion:
             raise Unavailable(f"model {show(self.spec.name)} is not ready: {self.not_ready}")
         return self._description
 
-    def signature(self, parameters: dict[str, Any] | None = None) -> Signature:
+    def signature(self, parameters: Mapping[str, Any] | None = None) -> Signature:
         """The signature of the method that a request with these parameters calls."""
         signatures = self.description.signatures
         method = parameters.get("method", "predict") if parameters else "predict"
@@ -66,9 +66,11 @@ class ModelVersion:
     def submit(self, request: Request) -> Call:
         """Check and queue a request. Whatever this raises, the request has not run."""
         parameters = request.parameters
-        checked = self._checkers[self.signature(parameters).method].check(request)
-        queue_timeout = _queue_timeout(parameters["timeout"]) if parameters and "timeout" in parameters else None
-        return self._scheduler.submit(checked, request.id, request.deadline, queue_timeout)
+        if not parameters and self.not_ready is None:
+            inputs, form = self._checkers["predict"].check(request)
+            return self._scheduler.submit(request, inputs, form, None)
+        inputs, form = self._checkers[self.signature(parameters).method].check(request)
+        return self._scheduler.submit(request, inputs, form, _queue_timeout((parameters or {}).get("timeout", 0)))
 
     async def start(self) -> None:
         """Start the workers, and wait until each has loaded or failed once."""

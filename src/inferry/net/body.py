@@ -6,7 +6,7 @@ straight into the buffer that `read` will return.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from inferry.core.errors import Error, TooLarge, Unavailable
 from inferry.net.limits import MIN_PROGRESS, BodyMemory, StallWatch
@@ -35,12 +35,13 @@ class Body:
     _watch: StallWatch | None = None
     _error: Error | None = None
 
-    def __init__(self, memory: BodyMemory, length: int | None, demand: Callable[[], None] | None) -> None:
+    #: Called when the reader has to wait, so that the connection lets the client send more.
+    demand: Callable[[], None] | None = None
+
+    def __init__(self, memory: BodyMemory, length: int | None) -> None:
         self._memory = memory
         #: The announced size, if there is one.
         self.length = length
-        #: Called when the reader has to wait, so that the connection lets the client send more.
-        self.demand = demand
 
     # The handler's side.
 
@@ -64,13 +65,12 @@ class Body:
             if size > _UNCOUNTED and self._memory.used - self._counted + size > self._memory.capacity:
                 raise _busy()
             target = self._memory.allocate(size)
-            while self._next and self._filled < size:
-                piece = self._take(size - self._filled)
-                target[self._filled : self._filled + len(piece)] = piece
-                self._filled += len(piece)
-            self.window = target[self._filled :] or None
+            chunks = [self._next, *(self._later or ())]
+            self.window, self._next, self._later, self.buffered = target, b"", None, 0
+            self.feed(chunks)
             while self.window is not None and not self.ended:
                 await self._wait(patient)
+            self._raise_if_failed()
             return target[: self._filled]
         finally:
             self.window, self._filled = None, 0
@@ -90,29 +90,26 @@ class Body:
 
     # The connection's side.
 
-    def feed(self, data: bytes | memoryview) -> None:
-        if (window := self.window) is not None:
-            size = len(data)
-            if size <= len(window):
-                window[:size] = data
-                self.advance(size)
-                return
-            window[:] = memoryview(data)[: len(window)]
-            self.advance(len(window))
-            data = memoryview(data)[len(window) :]
-        if self._error is not None or not data:
+    def feed_whole(self, data: bytes | memoryview) -> None:
+        """The first and last that comes of the body."""
+        self._next, self.buffered, self.ended = data, len(data), True
+
+    def feed(self, chunks: Sequence[bytes | memoryview]) -> None:
+        if self.window is not None:
+            chunks = self._fill(self.window, chunks)
+        if self._error is not None or not chunks:
             return
-        if not self._next:
-            self._next = data
-        elif self._later is None:
-            self._later = deque([data])
-        else:
-            self._later.append(data)
-        self.buffered += len(data)
-        if self.wanted or self.buffered > _UNCOUNTED:
-            self._received += len(data)
-            self._account()
-            self._wake()
+        for chunk in filter(None, chunks):
+            if not self._next:
+                self._next = chunk
+            elif self._later is None:
+                self._later = deque([chunk])
+            else:
+                self._later.append(chunk)
+            self.buffered += len(chunk)
+            self._received += len(chunk)
+        self._account()
+        self._wake()
 
     def advance(self, size: int) -> None:
         """`size` bytes have been put at the start of `window`."""
@@ -126,7 +123,7 @@ class Body:
             self._account()
 
     def end(self) -> None:
-        self.ended = True
+        self.ended, self.demand = True, None
         if self.wanted:
             self._wake()
 
@@ -145,6 +142,21 @@ class Body:
             self._watch = StallWatch(self._received, now)
         elif self._watch.stalled(self._received, now, timeout):
             self.fail(TooSlow(f"the body stalled: under {MIN_PROGRESS} bytes came in {timeout:g} s"))
+
+    def _fill(self, window: memoryview, chunks: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
+        """Copy what fits into the window, and return the rest."""
+        start, room = 0, len(window)
+        for index, chunk in enumerate(chunks):
+            stop = start + len(chunk)
+            if stop > room:
+                view = memoryview(chunk)
+                window[start:] = view[: room - start]
+                self.advance(room)
+                return [view[room - start :], *chunks[index + 1 :]]
+            window[start:stop] = chunk
+            start = stop
+        self.advance(start)
+        return []
 
     def _take(self, size: int) -> bytes | memoryview:
         chunk = self._next

@@ -1,7 +1,7 @@
 """One request and its response, whichever version of HTTP carries them."""
 
 import abc
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import msgspec
@@ -32,13 +32,14 @@ class Exchange(abc.ABC):
     #: Runs the handler, from when it is this exchange's turn until the handler returns.
     fiber: Fiber | None = None
 
-    def __init__(self, method: bytes, target: bytes, headers: dict[bytes, bytes], body: Body) -> None:
-        self.method = method
-        #: Both still percent-encoded.
-        self.path, _, self.query = target.partition(b"?")
-        #: By lower-case name. The values of a repeated header are joined with commas.
-        self.headers = headers
-        self.body = body
+    _continued = False
+
+    method: bytes
+    #: The path and any query, still percent-encoded.
+    target: bytes
+    #: By lower-case name. The values of a repeated header are joined with commas.
+    headers: Mapping[bytes, bytes]
+    body: Body
 
     @abc.abstractmethod
     def respond(self, status: int, headers: Headers, parts: Sequence[Part] = (), trailers: Headers = ()) -> None:
@@ -85,6 +86,13 @@ class Exchange(abc.ABC):
                 self.refuse(for_caller(error))
         finally:
             self.fiber = None
+
+    def awaits_continue(self) -> bool:
+        """True once, if the client holds back its body until it is told `100 Continue`."""
+        if self._continued or self.started or self.headers.get(b"expect", b"").lower() != b"100-continue":
+            return False
+        self._continued = True
+        return True
 
     def abandon(self) -> None:
         """The client has left."""

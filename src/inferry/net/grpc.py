@@ -87,7 +87,7 @@ class GrpcCall:
         if (data := body.read_whole(self._limit)) is not None:
             if len(data) > _PREFIX.size and _PREFIX.unpack_from(data) == (0, len(data) - _PREFIX.size):
                 return data[_PREFIX.size :]
-            body.feed(data)
+            body.feed_whole(data)
         return None
 
     async def _only_message(self) -> Part:

@@ -47,7 +47,7 @@ class Http2Session(Session):
         self.writers: dict[int, asyncio.Future[None]] = {}
         self._streams: dict[int, _Stream] = {}
         self._flush_is_due = False
-        self._open = True
+        self.is_open = True
 
     @property
     def busy(self) -> bool:
@@ -60,7 +60,7 @@ class Http2Session(Session):
         self.feed(self.site.scratch[:size])
 
     def feed(self, data: bytes | memoryview) -> None:
-        if not self._open:
+        if not self.is_open:
             return
         self.active = True
         try:
@@ -93,21 +93,21 @@ class Http2Session(Session):
 
     def drain(self) -> None:
         # The ping's echo shows that the client has seen the notice, and that its last requests are here.
-        if self._open:
+        if self.is_open:
             self.frames.send_shutdown_notice()
             self._flush()
-        if self._open:
+        if self.is_open:
             self.frames.ping(_DRAIN_PING)
             self._flush()
 
     def close(self) -> None:
-        if self._open:
+        if self.is_open:
             self.frames.terminate_connection()
             self._flush()
         super().close()
 
     def lost(self) -> None:
-        self._open = False
+        self.is_open = False
         while self._streams:
             self._streams.popitem()[1].abandon()
 
@@ -119,95 +119,103 @@ class Http2Session(Session):
 
     def _flush(self) -> None:
         self._flush_is_due = False
-        while self._open and not self.congested and not self.transport.is_closing():
+        while self.is_open and not self.congested and not self.transport.is_closing():
             data = self.frames.data_to_send(_WRITE_SIZE)
             if data:
                 self.active = True
                 self.written += len(data)
                 self.transport.write(data)
             self._handle_events()
-            if len(data) < _WRITE_SIZE and not (self._open and self.frames.want_write and data):
+            if not data or not (self.is_open and self.frames.want_write):
                 break
-        for stream_id, waiter in self.writers.items() if self.writers and self._open else ():
+        for stream_id, waiter in self.writers.items() if self.writers and self.is_open else ():
             if not waiter.done() and self.frames.queued_body_size(stream_id) <= _QUEUE_LIMIT:
                 waiter.set_result(None)
 
     def _handle_events(self) -> None:
         streams = self._streams
         opened = []
+        #: The frames of a large body are handed over together, which costs far less than one by one.
+        arrived: dict[int, list[bytes]] = {}
+        ended = set()
         for event in self.frames.events():
             if type(event) is ngh2.DataReceived:
-                if (stream := streams.get(event.stream_id)) is not None:
-                    stream.received(event.data, event.end_stream)
+                arrived.setdefault(event.stream_id, []).append(event.data)
+                if event.end_stream:
+                    ended.add(event.stream_id)
             elif type(event) is ngh2.RequestReceived:
-                opened.append(self._open_stream(event))
+                stream = streams[event.stream_id] = _Stream(self, event)
+                opened.append(stream)
             elif type(event) is ngh2.StreamClosed:
-                if (stream := streams.pop(event.stream_id, None)) is not None:
-                    stream.acknowledge()
-                    if not stream.finished:
-                        stream.abandon()
+                if (closed := streams.pop(event.stream_id, None)) is not None:
+                    closed.acknowledge()
+                    if not closed.finished:
+                        closed.abandon()
             elif type(event) is ngh2.TrailersReceived:
-                if (stream := streams.get(event.stream_id)) is not None:
-                    stream.body.end()
+                arrived.setdefault(event.stream_id, [])
+                ended.add(event.stream_id)
             elif type(event) is ngh2.PingAcknowledged:
                 if event.opaque_data == _DRAIN_PING:
                     self.frames.send_goaway()
             elif type(event) is ngh2.ConnectionClosed:
                 self.lost()
                 self.transport.close()
+        for stream_id, chunks in arrived.items():
+            if stream_id in streams:
+                streams[stream_id].received(chunks, stream_id in ended)
+            elif self.is_open:  # Bytes of a stream that has closed still took from the connection's window.
+                self.frames.acknowledge_received_data(sum(map(len, chunks)), stream_id)
         # Only now, so that each handler finds as much of its body as has come.
         for stream in opened:
+            if not stream.body.ended:
+                stream.body.demand = stream.demand
             if not stream.finished:
                 stream.run(self.site.handler)
-
-    def _open_stream(self, event: ngh2.RequestReceived) -> "_Stream":
-        headers = dict(event.headers)
-        if len(headers) < len(event.headers):
-            headers = {name: b",".join([v for n, v in event.headers if n == name]) for name in headers}
-        if b":authority" in headers:
-            headers[b"host"] = headers[b":authority"]
-        length = headers.get(b"content-length")
-        body = Body(self.site.memory, None if length is None else int(length), None)
-        stream = _Stream(headers[b":method"], headers.get(b":path", b""), headers, body)
-        stream.session, stream.id = self, event.stream_id
-        if event.end_stream:
-            body.end()
-        else:
-            body.demand = stream.demand
-        self._streams[stream.id] = stream
-        return stream
 
 
 class _Stream(Exchange):
     multiplexed = True
-    session: Http2Session
-    id: int
     written = 0
     watch: StallWatch | None = None
     _unacknowledged = 0
 
-    def received(self, data: bytes, last: bool) -> None:
-        self._unacknowledged += len(data)
-        wanted = self.body.wanted or self.finished
-        self.body.feed(data)
-        if last:
+    def __init__(self, session: Http2Session, event: ngh2.RequestReceived) -> None:
+        self.session = session
+        self.id = event.stream_id
+        headers = self.headers = dict(event.headers)
+        if len(headers) < len(event.headers):
+            headers.update({name: b",".join([v for n, v in event.headers if n == name]) for name in headers})
+        self.method, self.target = headers[b":method"], headers.get(b":path", b"")
+        length = headers.get(b"content-length")
+        self.body = Body(session.site.memory, None if length is None else int(length[-19:]))
+        if event.end_stream:
             self.body.end()
-        elif wanted and self._unacknowledged >= _STREAM_WINDOW // 4:
+
+    def received(self, chunks: list[bytes], last: bool) -> None:
+        body = self.body
+        if last and len(chunks) == 1 and self.fiber is None and not self.finished:
+            self._unacknowledged = len(chunks[0])
+            body.feed_whole(chunks[0])
+            return
+        self._unacknowledged += sum(map(len, chunks))
+        wanted = body.wanted or self.finished
+        body.feed(chunks)
+        if last:
+            body.end()
+        elif wanted:
             self.acknowledge()
 
     def acknowledge(self) -> None:
-        if self._unacknowledged:
-            try:  # noqa: SIM105 (every request would pay for the context manager)
-                self.session.frames.acknowledge_received_data(self._unacknowledged, self.id)
-            except ngh2.NGH2Error:
-                pass  # The stream or the connection has closed, and took its window with it.
+        if self._unacknowledged and self.session.is_open:
+            self.session.frames.acknowledge_received_data(self._unacknowledged, self.id)
             self._unacknowledged = 0
 
     def demand(self) -> None:
-        if self.headers.pop(b"expect", b"").lower() == b"100-continue" and not self.started:
+        if self.awaits_continue():
             self.session.frames.send_informational_response(self.id, [(b":status", b"100")])
         self.acknowledge()
-        self.session.flush_soon()
+        if self.session.frames.want_write:
+            self.session.flush_soon()
 
     def respond(self, status: int, headers: Headers, parts: Sequence[Part] = (), trailers: Headers = ()) -> None:
         if self.finished:

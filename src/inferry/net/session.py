@@ -47,7 +47,7 @@ class Session(abc.ABC):
         """`size` bytes have been read into `buffer()`."""
 
     @abc.abstractmethod
-    def feed(self, data: bytes | memoryview) -> None: ...
+    def feed(self, data: bytes) -> None: ...
 
     @abc.abstractmethod
     def writable(self) -> None:

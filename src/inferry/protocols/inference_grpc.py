@@ -19,7 +19,7 @@ def register(routes: Routes, engine: Engine) -> None:
     async def infer(data: Buffer, call: GrpcCall) -> list[Buffer]:
         name, version, request = inference_grpc.decode_request(data)
         request.deadline = call.deadline
-        return inference_grpc.encode_response(await engine.model(name, version).submit(request).response())
+        return inference_grpc.encode_response(await engine.model(name, version).submit(request))
 
     routes.add_unary(f"{SERVICE}.ServerLive", lambda _: {"live": True})
     routes.add_unary(f"{SERVICE}.ServerReady", lambda _: {"ready": engine.ready})

@@ -34,7 +34,7 @@ def register(routes: Routes, engine: Engine) -> None:
         respond_json(exchange, metadata.of_model(name, model.spec.version, model.description))
 
     async def infer(exchange: Exchange, name: str, version: str = "") -> None:
-        body = await routes.read_body(exchange)
+        body = routes.small_body(exchange) or await routes.read_body(exchange)
         model = engine.model(name, version)
         json_size = _json_size(exchange.headers[_JSON_SIZE]) if _JSON_SIZE in exchange.headers else None
         binary: inference_http.Binary
@@ -43,7 +43,7 @@ def register(routes: Routes, engine: Engine) -> None:
         else:
             request, binary = inference_http.decode_request(body, json_size)
         del body
-        parts: list[Buffer] = inference_http.encode_response(await model.submit(request).response(), binary)
+        parts: list[Buffer] = inference_http.encode_response(await model.submit(request), binary)
         headers = JSON if len(parts) == 1 else (_BINARY, (_JSON_SIZE, b"%d" % len(parts[0])))
         accepted = exchange.headers.get(b"accept-encoding")
         encoding = compression.negotiate(accepted) if accepted else None

@@ -9,12 +9,12 @@ from inferry.wire import instances
 
 def register(routes: Routes, engine: Engine) -> None:
     async def predict(exchange: Exchange, name: str, version: str = "") -> None:
-        body = await routes.read_body(exchange)
+        body = routes.small_body(exchange) or await routes.read_body(exchange)
         model = engine.model(name, version)
         message = instances.decode(body)
         request = instances.to_request(message, model.signature(message.parameters))
         del body, message  # As Python objects, they are many times the size that the queue accounts for.
-        exchange.respond(200, JSON, [instances.encode_response(await model.submit(request).response())])
+        exchange.respond(200, JSON, [instances.encode_response(await model.submit(request))])
 
     async def models(exchange: Exchange) -> None:
         respond_json(exchange, {"models": engine.names})

@@ -56,25 +56,34 @@ class Routes:
     def __call__(self, exchange: Exchange) -> Awaitable[None]:
         try:
             if not (exchange.multiplexed and grpc.is_grpc(exchange)):
-                handler, fields = self._resolve(exchange.method, exchange.path)
+                handler, fields = self._resolve(exchange.method, exchange.target)
                 return handler(exchange, *fields)
-            if (method := self.grpc.get(exchange.path)) is None:
-                raise Unsupported(f"there is no gRPC method {show(exchange.path.decode('latin-1'))}")
+            if (method := self.grpc.get(exchange.target)) is None:
+                raise Unsupported(f"there is no gRPC method {show(exchange.target.decode('latin-1'))}")
             return grpc.GrpcCall(exchange, self.limits.max_request_bytes).serve(method)
         except Error as error:
             return _refuse(exchange, error.with_traceback(None))
+
+    def small_body(self, exchange: Exchange) -> Buffer | None:
+        """The body, if it is there to be had without `read_body`'s coroutine, as that of a small request is."""
+        if b"content-encoding" in exchange.headers:
+            return None
+        return exchange.body.read_whole(self.limits.max_request_bytes)
 
     async def read_body(self, exchange: Exchange) -> Buffer:
         """The whole body, decompressed. Its content type is never looked at: clients send any, or none."""
         limit = self.limits.max_request_bytes
         encoding = exchange.headers.get(b"content-encoding")
         if encoding is None or (encoding := encoding.strip().lower()) == b"identity":
-            return exchange.body.read_whole(limit) or await exchange.body.read_all(limit)
+            return await exchange.body.read_all(limit)
         compression.require_known(encoding)
         return await compression.decompress(await exchange.body.read_all(limit), encoding, limit)
 
-    def _match(self, method: bytes, path: bytes) -> tuple[HttpHandler, list[str]]:
-        wanted, text = "GET" if method == b"HEAD" else method.decode("latin-1"), path.decode(errors="replace")
+    def _match(self, method: bytes, target: bytes) -> tuple[HttpHandler, list[str]]:
+        wanted, text = (
+            "GET" if method == b"HEAD" else method.decode("latin-1"),
+            target.partition(b"?")[0].decode(errors="replace"),
+        )
         allowed: list[str] = []
         for route in self.http:
             pattern = re.sub(r"\\{\w+\\}", "([^/]+)", re.escape(route.template)).replace(":", "(?::|%3[Aa])")

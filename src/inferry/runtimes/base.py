@@ -2,8 +2,8 @@
 
 import abc
 import importlib
-from collections.abc import Mapping, Sequence
-from types import ModuleType
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType, ModuleType
 from typing import Any
 
 from inferry.authoring.results import Outputs
@@ -18,9 +18,9 @@ class Runtime(abc.ABC):
     """A loaded model. It is made, called and closed on the worker's main thread."""
 
     description: Description
-
-    def check(self, method: str, inputs: Mapping[str, RawTensor]) -> None:  # noqa: B027
-        """Raise `InvalidInput` for a request that fits the signature and is still unfit to join a batch."""
+    #: By method, where the signature cannot say all: raises `InvalidInput` for one request's inputs, so that
+    #: they never join a batch.
+    checks: Mapping[str, Callable[[Mapping[str, RawTensor]], None]] = MappingProxyType({})
 
     @abc.abstractmethod
     def run(

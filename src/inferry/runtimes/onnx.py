@@ -1,7 +1,7 @@
 """ONNX graphs, run by ONNX Runtime under their own tensor names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,14 +42,8 @@ class OnnxRuntime(Runtime):
         about = self._session.get_modelmeta().description
         signature = Signature("predict", tuple(inputs), tuple(outputs), (), batch_size, description=about)
         self.description = Description("onnx", {"predict": signature})
-
-    def check(self, method: str, inputs: Any) -> None:
-        for name, tensor in inputs.items():
-            if tensor.datatype == "BYTES":
-                try:
-                    to_texts(tensor)
-                except BadValue as error:
-                    raise InvalidInput(f"input {show(name)}: {error}") from None
+        if any(field.datatype == "BYTES" for field in inputs):
+            self.checks = {"predict": _check_text}
 
     def run(
         self, method: str, inputs: dict[str, RawTensor], options: dict[str, Any], outputs: Sequence[str], rows: int
@@ -83,6 +77,15 @@ class OnnxRuntime(Runtime):
                             f"input {show(node.name)}: expected {expected} along axis {show(axis)}, "
                             f"as in {show(other)}, got {size}"
                         ) from None
+
+
+def _check_text(inputs: Mapping[str, RawTensor]) -> None:
+    for name, tensor in inputs.items():
+        try:
+            if tensor.datatype == "BYTES":
+                to_texts(tensor)
+        except BadValue as error:
+            raise InvalidInput(f"input {show(name)}: {error}") from None
 
 
 def _field(node: Any, role: str) -> Field:

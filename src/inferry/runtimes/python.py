@@ -4,7 +4,7 @@ import importlib.machinery
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -44,13 +44,11 @@ class PythonRuntime(Runtime):
                 raise LoadError("max_batch_size is set, but predict is not marked @inferry.batched")
             signature = replace(signature, max_batch_size=size)
         self.description = Description("python", {"predict": signature})
+        self.checks = {name: method.check for name, method in self._methods.items() if method.validating}
         if self._model is not None:
             self._model.directory = path.parent
             self._model.settings = spec.settings.settings
             self._resolve(self._model.load())
-
-    def check(self, method: str, inputs: Mapping[str, RawTensor]) -> None:
-        self._methods[method].check(inputs)
 
     def run(
         self, method: str, inputs: dict[str, RawTensor], options: dict[str, Any], outputs: Sequence[str], rows: int

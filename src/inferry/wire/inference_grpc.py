@@ -1,7 +1,7 @@
 """Inference requests and responses of the Open Inference Protocol over gRPC."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from inferry.core.errors import InvalidInput, show
 from inferry.core.request import Request, Response
@@ -15,6 +15,7 @@ _Response = message_class("inference.ModelInferResponse")
 _ID, _RAW_OUTPUTS, _RAW_INPUTS = 3, 6, 7
 #: Below this size, the parser's copies cost less than scanning in Python.
 _LIFT_FROM = 16 * 1024
+_MAX_REMEMBERED = 2048
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -27,40 +28,67 @@ _CONTENTS = {
 }
 
 
+class _Outline(NamedTuple):
+    """A request without its id and its raw tensors."""
+
+    model: str
+    version: str
+    parameters: dict[str, Any]
+    outputs: tuple[str, ...]
+    #: Each input's name, datatype and shape, and whether it has typed contents.
+    inputs: list[tuple[str, str, Shape, bool]]
+
+
 def decode_request(data: Buffer) -> tuple[str, str, Request]:
     """The model's name, its version, and the request."""
     raws: Any = None
     if len(data) >= _LIFT_FROM:
         data, raws = lift_field(data, _RAW_INPUTS)
     message = parse(_Request, data)
-    raws = raws or message.raw_input_contents
-    entries = message.inputs
+    label, raws = message.id, raws or message.raw_input_contents[:]
+    if raws:
+        # Reading a message's fields from Python is slow, and callers repeat all but the id and the tensors.
+        message.ClearField("raw_input_contents")
+        if label:
+            message.ClearField("id")
+        rest = message.SerializeToString()
+    model, version, parameters, outputs, entries = (
+        _remembered_outline(rest) if raws and len(rest) <= _MAX_REMEMBERED else _outline(message)
+    )
+    if raws and len(raws) != len(entries):
+        raise InvalidInput(f"expected {len(entries)} raw_input_contents, one an input, got {len(raws)}")
     inputs: dict[str, RawTensor] = {}
-    for index, entry in enumerate(entries):
-        name = entry.name
+    for index, (name, datatype, shape, typed) in enumerate(entries):
         try:
             if name in inputs:
                 raise BadValue("expected it once, got it twice")
-            if entry.parameters:
-                raw.refuse_extensions("input", name, entry.parameters)
             if not raws:
-                inputs[name] = _from_contents(entry)
-            elif len(raws) != len(entries):
-                raise InvalidInput(f"expected {len(entries)} raw_input_contents, one an input, got {len(raws)}")
-            elif entry.HasField("contents") and entry.contents.ListFields():
+                inputs[name] = _from_contents(datatype, shape, message.inputs[index].contents)
+            elif typed:
                 raise BadValue("expected contents or raw_input_contents, got both")
             else:
-                inputs[name] = raw.decode(entry.datatype, tuple(entry.shape[:]), raws[index])
+                inputs[name] = raw.decode(datatype, shape, raws[index])
         except BadValue as error:
             raise InvalidInput(f"input {show(name)}: {error}") from None
-    request = Request(inputs, None, (), message.id)
-    if parameters := message.parameters:
-        request.parameters = {key: _value(parameters[key]) for key in parameters}
-    if outputs := message.outputs:
-        request.outputs = tuple([output.name for output in outputs])
-        for output in outputs:
-            raw.refuse_extensions("output", output.name, output.parameters)
-    return message.model_name, message.model_version, request
+    return model, version, Request(inputs, parameters, outputs, label)
+
+
+def _outline(message: Any) -> _Outline:
+    for role, entries in (("input", message.inputs), ("output", message.outputs)):
+        for entry in entries:
+            raw.refuse_extensions(role, entry.name, entry.parameters)
+    return _Outline(
+        message.model_name,
+        message.model_version,
+        {key: _value(parameter) for key, parameter in message.parameters.items()},
+        tuple(output.name for output in message.outputs),
+        [(each.name, each.datatype, tuple(each.shape), bool(each.contents.ListFields())) for each in message.inputs],
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _remembered_outline(data: bytes) -> _Outline:
+    return _outline(parse(_Request, data))
 
 
 def encode_response(response: Response) -> list[Buffer]:
@@ -87,14 +115,13 @@ def _encode_output(name: str, datatype: str, shape: Shape, size: int) -> bytes:
     return bytes(described.SerializeToString()) + field_header(_RAW_OUTPUTS, size)
 
 
-def _from_contents(entry: Any) -> RawTensor:
-    datatype, shape = entry.datatype, tuple(entry.shape)
+def _from_contents(datatype: str, shape: Shape, contents: Any) -> RawTensor:
     count = count_elements(datatype, shape)
     field = _CONTENTS.get(datatype)
     if field is None and count:
         raise BadValue(f"expected {datatype} in raw_input_contents, since it has no typed contents")
-    values = getattr(entry.contents, field) if field else []
-    others = [f"{len(found)} in {other.name}" for other, found in entry.contents.ListFields() if other.name != field]
+    values = getattr(contents, field) if field else []
+    others = [f"{len(found)} in {other.name}" for other, found in contents.ListFields() if other.name != field]
     if len(values) != count or others:
         got = " and ".join([str(len(values)), *others])
         raise BadValue(f"expected {count} values in {field} for shape {list(shape)}, got {got}")

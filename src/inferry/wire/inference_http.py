@@ -128,7 +128,8 @@ def encode_response(response: Response, binary: Binary) -> list[Buffer]:
             outputs.append(_Output(name, datatype, tensor.shape, None, {"binary_data_size": len(data)}))
             tails.append(data)
         else:
-            outputs.append(_Output(name, tensor.datatype, tensor.shape, _to_json(name, tensor)))
+            values = _texts(name, tensor) if tensor.datatype == "BYTES" else to_flat(tensor)
+            outputs.append(_Output(name, tensor.datatype, tensor.shape, values))
     message = _Response(model_name=response.model, model_version=response.version, id=response.id, outputs=outputs)
     text = _encode(message)
     if text.find(b"null") >= 0:  # msgspec writes NaN and infinity so; the protocol's clients read the literals.
@@ -151,9 +152,7 @@ def _from_json(entry: _Input) -> RawTensor:
     return from_flat(values, entry.datatype, entry.shape)
 
 
-def _to_json(name: str, tensor: RawTensor) -> list[Any]:
-    if tensor.datatype != "BYTES":
-        return to_flat(tensor)
+def _texts(name: str, tensor: RawTensor) -> list[Any]:
     try:
         return to_texts(tensor)
     except BadValue:

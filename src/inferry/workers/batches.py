@@ -23,15 +23,17 @@ class BatchRunner:
         self._repeatable = repeatable
 
     def run(self, batch: Batch) -> None:
-        fit, refused = [], []
-        for work in batch.work:
-            try:
-                self._runtime.check(batch.method, work.inputs)
-                fit.append(work)
-            except Exception as error:
-                refused.append(Answer(work.id, failure=describe(error)))
-        if refused:
-            self._report(refused)
+        fit = batch.work
+        if (check := self._runtime.checks.get(batch.method)) is not None:
+            fit, refused = [], []
+            for work in batch.work:
+                try:
+                    check(work.inputs)
+                    fit.append(work)
+                except Exception as error:
+                    refused.append(Answer(work.id, failure=describe(error)))
+            if refused:
+                self._report(refused)
         if fit:
             self._attempt(batch, fit)
 
@@ -68,7 +70,10 @@ class BatchRunner:
         answers = []
         for index, work in enumerate(group):
             try:
-                own = {name: _join_rows(name, parts[name][index]) for name in work.outputs or parts}
+                own = {}
+                for name in work.outputs or parts:
+                    part = parts[name][index]
+                    own[name] = _join_rows(name, part) if isinstance(part, list) else part
                 answers.append(Answer(work.id, own))
             except KeyError as error:
                 answers.append(Answer(work.id, failure=self._absent(batch.method, error.args[0], list(parts))))
@@ -134,9 +139,7 @@ def _share_out(output: RawTensor | list[RawTensor], counts: list[int]) -> Sequen
     return [[next(rows) for _ in range(count)] for count in counts]
 
 
-def _join_rows(name: str, rows: RawTensor | list[RawTensor]) -> RawTensor:
-    if not isinstance(rows, list):
-        return rows
+def _join_rows(name: str, rows: list[RawTensor]) -> RawTensor:
     forms = list(dict.fromkeys(f"{row.datatype}{list(row.shape[1:])}" for row in rows))
     if len(forms) > 1:
         raise ModelError(f"output {show(name)}: the rows of one request must be alike, got {forms[0]} and {forms[1]}")
