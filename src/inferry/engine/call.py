@@ -1,8 +1,9 @@
 """One request's life in the engine, and the way its caller waits for it."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -12,45 +13,85 @@ from inferry.core.tensors import RawTensor
 from inferry.engine.checks import Form
 
 
+class Owner(Protocol):
+    def withdraw(self, call: "Call") -> None:
+        """Drop a call whose caller has left."""
+
+    def wake_soon(self, call: "Call") -> None:
+        """Run `call.wake` on a later turn of the loop."""
+
+
 class Call(msgspec.Struct, eq=False):
     """Ends exactly once: with a response, with an error, or because its caller left.
 
-    Await it for the response. Cancelling that wait withdraws the request.
+    Await it for the response; cancelling that wait withdraws the request. It is a future of its own kind,
+    for one waiter, so that a single callback of the loop wakes all the callers of a batch.
     """
 
+    owner: Owner
     id: int
     #: The caller's own id for the request.
     label: str
     inputs: dict[str, RawTensor]
     form: Form
     arrived: float
-    outcome: "asyncio.Future[Response | Error]"
-    withdraw: Callable[["Call"], None]
+    outcome: Response | Error | asyncio.CancelledError | None = None
     #: Set once the request is suspected of having killed or hung a worker.
     alone: bool = False
     #: Workers that died while running only this request.
     deaths: int = 0
     #: Limits its time in the queue.
     timer: asyncio.TimerHandle | None = None
+    _waiter: Callable[["Call"], None] | None = None
+    _context: contextvars.Context | None = None
+    _asyncio_future_blocking: bool = False
 
     @property
     def ended(self) -> bool:
-        return self.outcome.done()
+        return self.outcome is not None
 
-    def end(self, outcome: Response | Error) -> None:
+    def end(self, outcome: Response | Error | asyncio.CancelledError) -> None:
         """A late outcome, for a call that has ended, is discarded."""
-        if not self.outcome.done():
-            self.outcome.set_result(outcome)
+        if self.outcome is None:
+            self.outcome = outcome
+            self.owner.wake_soon(self)
+
+    def wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is None:
+            return
+        if self._context is None:
+            waiter(self)
+        else:
+            self._context.run(waiter, self)
 
     def __await__(self) -> Generator[Any, None, Response]:
-        try:
-            outcome = yield from self.outcome.__await__()
-        except asyncio.CancelledError:
-            self.withdraw(self)
-            raise
-        if type(outcome) is Response:
-            return outcome
-        assert isinstance(outcome, Error)
-        # A fresh one: raising the stored error would tie its traceback, this call and the request's
-        # shared memory into a cycle that only the garbage collector frees.
-        raise type(outcome)(*outcome.args)
+        if self.outcome is None:
+            self._asyncio_future_blocking = True
+            yield self
+        return self.outcome if type(self.outcome) is Response else self.result()
+
+    # The rest is what asyncio asks of a future.
+
+    def result(self) -> Response:
+        if isinstance(self.outcome, BaseException):
+            # A fresh one: raising the stored error would tie its traceback, this call and the request's
+            # shared memory into a cycle that only the garbage collector frees.
+            raise type(self.outcome)(*self.outcome.args)
+        assert self.outcome is not None
+        return self.outcome
+
+    def cancel(self, msg: object = None) -> bool:
+        if self.outcome is not None:
+            return False
+        self.end(asyncio.CancelledError())
+        self.owner.withdraw(self)
+        return True
+
+    def add_done_callback(
+        self, waiter: Callable[["Call"], None], *, context: contextvars.Context | None = None
+    ) -> None:
+        self._waiter, self._context = waiter, context
+
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()

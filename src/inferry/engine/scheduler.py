@@ -40,8 +40,8 @@ class Seat:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.calls: dict[int, Call] = {}
-        #: The ids in each batch of the last handful, in the order that they run.
-        self.batches: list[list[int]] = []
+        #: The last handful, in the order that it runs.
+        self.batches: list[list[Call]] = []
         self.given_at = 0.0
         self.heard_at = 0.0
         self.watchdog: asyncio.TimerHandle | None = None
@@ -50,7 +50,7 @@ class Seat:
         self.has_answered = False
 
     def running(self) -> list[int]:
-        unanswered = ([number for number in batch if number in self.calls] for batch in self.batches)
+        unanswered = ([call.id for call in batch if call.id in self.calls] for batch in self.batches)
         return next(filter(None, unanswered), [])
 
 
@@ -68,6 +68,7 @@ class Scheduler:
         #: Recent seconds a batch, hop included. Their median shrugs off one slow call.
         self._timings: deque[float] = deque(maxlen=9)
         self._batch_seconds = 0.0
+        self._to_wake: list[Call] = []
         self._emptied = asyncio.Event()
 
     @property
@@ -83,7 +84,7 @@ class Scheduler:
             raise self._full(f"{self._settings.max_queue_mb} MB (max_queue_mb)")
         if request.deadline is not None or queue_timeout is not None:
             self._check_time(form, None if request.deadline is None else request.deadline - now, queue_timeout)
-        call = Call(next(self._numbers), request.id, inputs, form, now, self._loop.create_future(), self._withdraw)
+        call = Call(self, next(self._numbers), request.id, inputs, form, now)
         queue.add(call)
         if queue_timeout is not None:
             call.timer = self._loop.call_later(queue_timeout, self._expire, call, queue_timeout)
@@ -111,6 +112,7 @@ class Scheduler:
         if not seat.calls and seat.hung is None:
             self._timings.append((now - seat.given_at) / len(seat.batches))
             self._batch_seconds = sorted(self._timings)[(len(self._timings) - 1) // 2]
+            seat.batches = []
             self._idle.append(seat)
             self._dispatch()
 
@@ -136,9 +138,21 @@ class Scheduler:
                     failure = Failure("ModelError", f"the worker {ending} while running this request")
                 call.end(self._error(call, failure))
         self._queue.put_back([call for call in seat.calls.values() if not call.ended])
-        seat.calls.clear()
+        seat.calls, seat.batches = {}, []
         self._dispatch()
         return bool(running)
+
+    def withdraw(self, call: Call) -> None:
+        if not self._dequeue(call):
+            for seat in self.seats:
+                if call.id in seat.calls and len(seat.batches) > 1:  # A lone batch has started already.
+                    seat.worker.cancel(call.id)
+        self._emptied.set()
+
+    def wake_soon(self, call: Call) -> None:
+        if not self._to_wake:
+            self._loop.call_soon(self._wake)
+        self._to_wake.append(call)
 
     def fail_waiting(self, error: Error) -> None:
         for call in list(self._queue):
@@ -198,21 +212,16 @@ class Scheduler:
             self._emptied.set()
 
     def _give(self, seat: Seat, batches: list[list[Call]], now: float) -> None:
-        messages = []
         for batch in batches:
-            work = []
             for call in batch:
+                seat.calls[call.id] = call
                 if call.timer is not None:
                     call.timer.cancel()
-                seat.calls[call.id] = call
-                form = call.form
-                work.append(Work(call.id, call.inputs, form.outputs, form.rows))
-            messages.append(Batch(form.method, form.options, work))
-        seat.batches = [[call.id for call in batch] for batch in batches]
+        seat.batches = batches
         seat.given_at = seat.heard_at = now
         if seat.watchdog is None:
             self._watch(seat)
-        seat.worker.run(messages)
+        seat.worker.run([_as_batch(batch) for batch in batches])
 
     def _watch(self, seat: Seat) -> None:
         """One timer a worker, moved on when it fires, costs less than one a batch."""
@@ -227,21 +236,19 @@ class Scheduler:
         seat.hung = seat.running()
         seat.worker.kill()
 
+    def _wake(self) -> None:
+        calls, self._to_wake = self._to_wake, []
+        for call in calls:
+            call.wake()
+
     def _dequeue(self, call: Call) -> bool:
         if call.timer is not None:
             call.timer.cancel()
         return self._queue.remove(call)
 
-    def _withdraw(self, call: Call) -> None:
-        if not self._dequeue(call):
-            for seat in self.seats:
-                if call.id in seat.calls and len(seat.batches) > 1:  # A lone batch has started already.
-                    seat.worker.cancel(call.id)
-        self._emptied.set()
-
     def _expire(self, call: Call, timeout: float) -> None:
         call.end(DeadlineExceeded(f"Request timeout expired after {timeout:g} s in the queue"))
-        self._withdraw(call)
+        self.withdraw(call)
 
     def _error(self, call: Call, failure: Failure) -> Error:
         kind = ERRORS_BY_NAME.get(failure.error, ModelError)
@@ -252,3 +259,8 @@ class Scheduler:
         detail = "".join(f"\n    {line}" for line in (failure.traceback or failure.message).splitlines())
         logger.error("model %s failed request %s:%s", show(self._spec.name), request_id, detail)
         return ModelError(f"{failure.message} (request {request_id})")
+
+
+def _as_batch(calls: list[Call]) -> Batch:
+    work = [Work(call.id, call.inputs, call.form.outputs, call.form.rows) for call in calls]
+    return Batch(calls[0].form.method, calls[0].form.options, work)

@@ -1,8 +1,8 @@
 """One request and its response, whichever version of HTTP carries them."""
 
 import abc
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -13,7 +13,7 @@ from inferry.net.status import MethodNotAllowed, for_caller, http_status
 
 Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 Part: TypeAlias = bytes | bytearray | memoryview
-Handler: TypeAlias = Callable[["Exchange"], Awaitable[None]]
+Handler: TypeAlias = Callable[["Exchange"], Coroutine[Any, Any, None]]
 
 JSON: Headers = ((b"content-type", b"application/json"),)
 _FINISHED = Unavailable("the exchange has ended")
@@ -73,19 +73,8 @@ class Exchange(abc.ABC):
         self.respond(http_status(error), headers, [msgspec.json.encode({"error": str(error)})])
 
     def run(self, handler: Handler) -> None:
-        self.fiber = Fiber(self._run(handler))
+        self.fiber = Fiber(handler(self), self._handled)
         self.fiber.step()
-
-    async def _run(self, handler: Handler) -> None:
-        try:
-            await handler(self)
-            if not self.finished:
-                raise RuntimeError("the handler did not finish its response")
-        except Exception as error:
-            if not self.finished:
-                self.refuse(for_caller(error))
-        finally:
-            self.fiber = None
 
     def awaits_continue(self) -> bool:
         """True once, if the client holds back its body until it is told `100 Continue`."""
@@ -99,6 +88,13 @@ class Exchange(abc.ABC):
         if not self.finished and self.fiber is not None:
             self.fiber.cancel()
         self._close()
+
+    def _handled(self, error: Exception | None) -> None:
+        self.fiber = None
+        if not self.finished:
+            self.refuse(for_caller(error or RuntimeError("the handler did not finish its response")))
+        elif error is not None:
+            for_caller(error)
 
     def _close(self) -> None:
         self.started = self.finished = True

@@ -9,15 +9,16 @@ fiber cancels that task.
 """
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 
 class Fiber:
-    __slots__ = ("_cancelled", "_coroutine", "_waiting_for")
+    __slots__ = ("_cancelled", "_coroutine", "_on_end", "_waiting_for")
 
-    def __init__(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        """The coroutine must deal with its own exceptions."""
+    def __init__(self, coroutine: Coroutine[Any, Any, None], on_end: Callable[[Exception | None], None]) -> None:
+        """`on_end` gets the exception that ended the coroutine, if one other than a cancellation did."""
+        self._on_end = on_end
         self._coroutine = coroutine
         self._waiting_for: asyncio.Future[Any] | None = None
         self._cancelled = False
@@ -32,6 +33,10 @@ class Fiber:
             else:
                 future = self._coroutine.send(None)
         except (StopIteration, asyncio.CancelledError):
+            self._on_end(None)
+            return
+        except Exception as error:
+            self._on_end(error)
             return
         if future is None:  # `asyncio.sleep(0)`
             asyncio.get_running_loop().call_soon(self.step)

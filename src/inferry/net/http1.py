@@ -214,7 +214,7 @@ class _Exchange(Exchange):
     def respond(self, status: int, headers: Headers, parts: Sequence[Part] = (), trailers: Headers = ()) -> None:
         if not self.finished:
             size = sum(map(len, parts))
-            head = b"%bcontent-length: %d\r\n\r\n" % (self._head(status, headers), size)
+            head = self._head(status, headers, size)
             if self.method == b"HEAD":
                 parts, size = (), 0
             self._session.send([head, *parts], len(head) + size)
@@ -224,7 +224,7 @@ class _Exchange(Exchange):
     def start(self, status: int, headers: Headers) -> None:
         if not self.finished:
             self.keep_alive &= not self._legacy
-            head = self._head(status, headers) + (b"\r\n" if self._legacy else b"transfer-encoding: chunked\r\n\r\n")
+            head = self._head(status, headers, None)
             self._session.send([head], len(head))
 
     async def write(self, parts: Sequence[Part]) -> None:
@@ -247,19 +247,23 @@ class _Exchange(Exchange):
             self._close()
             self._session.answered(keep_alive=False)
 
-    def _head(self, status: int, headers: Headers) -> bytes:
+    def _head(self, status: int, headers: Headers, size: int | None) -> bytes:
         self.started = True
         if self._session.draining or not self.body.ended:
             self.keep_alive = False
-        return _head(status, headers, b"close" if not self.keep_alive else b"keep-alive" if self._legacy else None)
+        return _head(status, headers, size, self.keep_alive, self._legacy)
 
 
-@functools.lru_cache(maxsize=256)
-def _head(status: int, headers: Headers, connection: bytes | None) -> bytes:
+@functools.lru_cache(maxsize=1024)
+def _head(status: int, headers: Headers, size: int | None, keep_alive: bool, legacy: bool) -> bytes:
     lines = [b"HTTP/1.1 %d %b" % (status, http.HTTPStatus(status).phrase.encode())]
     lines += [b"%b: %b" % header for header in headers]
-    if connection:
-        lines.append(b"connection: " + connection)
+    if legacy or not keep_alive:
+        lines.append(b"connection: keep-alive" if keep_alive else b"connection: close")
+    if size is not None:
+        lines.append(b"content-length: %d" % size)
+    elif not legacy:
+        lines.append(b"transfer-encoding: chunked")
     if any(b"\r" in line or b"\n" in line for line in lines):
         raise ValueError("a line break in a response header")
-    return b"\r\n".join(lines) + b"\r\n"
+    return b"\r\n".join(lines) + b"\r\n\r\n"

@@ -18,7 +18,7 @@ from inferry.net.session import Session, Site
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
-_STREAM_WINDOW = 1 << 20
+_STREAM_WINDOW = 4 << 20
 _WRITE_SIZE = 256 * 1024
 _QUEUE_LIMIT = 64 * 1024
 _DRAIN_PING = b"draining"
@@ -32,7 +32,7 @@ _CONFIGURATION = ngh2.Configuration(
 _SETTINGS = {
     ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
     ngh2.Setting.INITIAL_WINDOW_SIZE: _STREAM_WINDOW,
-    ngh2.Setting.MAX_FRAME_SIZE: _STREAM_WINDOW // 4,
+    ngh2.Setting.MAX_FRAME_SIZE: 256 * 1024,
     ngh2.Setting.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
 }
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,7 +16,7 @@ from inferry.net.status import MethodNotAllowed
 from inferry.wire.protobuf import POOL, message_class, parse
 
 #: Gets the exchange, and then the values of its template's fields in order.
-HttpHandler = Callable[..., Awaitable[None]]
+HttpHandler = Callable[..., Coroutine[Any, Any, None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Routes:
 
         self.add_grpc(name, handler)
 
-    def __call__(self, exchange: Exchange) -> Awaitable[None]:
+    def __call__(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
         try:
             if not (exchange.multiplexed and grpc.is_grpc(exchange)):
                 handler, fields = self._resolve(exchange.method, exchange.target)

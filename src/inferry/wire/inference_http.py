@@ -44,11 +44,11 @@ class _Output(msgspec.Struct, omit_defaults=True, gc=False):
     parameters: dict[str, int] | None = None
 
 
-class _Response(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
+class _Response(msgspec.Struct, omit_defaults=True, gc=False):
     model_name: str
     model_version: str
-    id: str = ""
     outputs: list[_Output]
+    id: str = ""
 
 
 #: Which outputs go as binary: all, none, or those named.
@@ -130,7 +130,7 @@ def encode_response(response: Response, binary: Binary) -> list[Buffer]:
         else:
             values = _texts(name, tensor) if tensor.datatype == "BYTES" else to_flat(tensor)
             outputs.append(_Output(name, tensor.datatype, tensor.shape, values))
-    message = _Response(model_name=response.model, model_version=response.version, id=response.id, outputs=outputs)
+    message = _Response(response.model, response.version, outputs, response.id)
     text = _encode(message)
     if text.find(b"null") >= 0:  # msgspec writes NaN and infinity so; the protocol's clients read the literals.
         for output in outputs:

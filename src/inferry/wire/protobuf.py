@@ -76,6 +76,8 @@ def lift_field(data: Buffer, number: int) -> tuple[Buffer, list[memoryview]]:
 
 
 def _varint(view: memoryview, position: int) -> tuple[int, int]:
+    if (value := view[position]) < 0x80:
+        return value, position + 1
     value = 0
     for index in range(10):
         byte = view[position + index]

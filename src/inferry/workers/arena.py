@@ -9,11 +9,14 @@ reused while anyone may read it, and there is no release to forget.
 """
 
 import bisect
+import ctypes
+import functools
 import mmap
 import os
 import tempfile
 import weakref
 from collections import deque
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +24,7 @@ import numpy as np
 SHARE_FROM = 32 * 1024
 #: Blocks are taken from the bottom. Pages above this mark go back to the system when they are freed.
 _RESIDENT = 64 * 1024 * 1024
+_BYTE = np.dtype(np.uint8)
 
 
 class Arena:
@@ -35,7 +39,9 @@ class Arena:
         self._base = _address(memoryview(self._memory))
         #: Free ranges as (start, stop), sorted and never adjacent.
         self._free = [(0, size)]
-        #: Filled by finalisers, which may run on any thread and in the middle of `allocate`.
+        #: Each block in use, by its start. The callback of its weak reference frees it.
+        self._taken: dict[int, weakref.ref[Any]] = {}
+        #: Filled by those callbacks, which may run on any thread and in the middle of `allocate`.
         self._returned: deque[tuple[int, int]] = deque()
 
     def allocate(self, size: int) -> memoryview:
@@ -47,21 +53,22 @@ class Arena:
             for index, (start, stop) in enumerate(self._free):
                 if stop - start >= length:
                     self._free[index : index + 1] = [(start + length, stop)] if stop - start > length else []
-                    block = np.frombuffer(self._memory, np.uint8, size, start)
-                    weakref.finalize(block, self._release, start, start + length).atexit = False
+                    block = np.ndarray(size, _BYTE, self._memory, start)
+                    self._taken[start] = weakref.ref(block, functools.partial(self._release, start, start + length))
                     return block.data
         return np.empty(size, np.uint8).data
 
     def offset_of(self, data: memoryview) -> int | None:
         """Where `data` lies in the shared memory, if it does."""
-        offset = _address(data) - self._base
+        offset = -1 if data.readonly else _address(data) - self._base
         return offset if 0 <= offset < len(self._memory) else None
 
     def close(self) -> None:
         """The mapping itself goes with the last reference to it."""
         os.close(self.descriptor)
 
-    def _release(self, start: int, stop: int) -> None:
+    def _release(self, start: int, stop: int, _: object) -> None:
+        del self._taken[start]
         if stop > _RESIDENT and hasattr(mmap, "MADV_REMOVE"):
             low = max(start, _RESIDENT)
             self._memory.madvise(mmap.MADV_REMOVE, low, stop - low)
@@ -80,5 +87,4 @@ class Arena:
 
 
 def _address(data: memoryview) -> int:
-    address: int = np.frombuffer(data, np.uint8).__array_interface__["data"][0]
-    return address
+    return ctypes.addressof(ctypes.c_char.from_buffer(data))
