@@ -4,14 +4,17 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOS := src/inferry/wire/protos
 
-.PHONY: demo test lint format bench protos constraints clean
+.PHONY: demo test test-integrations faults fuzz lint format bench protos constraints clean
 
 demo: .venv/.base  ## Train the digits example, serve it, and show a prediction
 	$(BIN)/python examples/digits/train.py
 	$(BIN)/python examples/digits/demo.py
 
 test: .venv/.dev  ## Run the tests
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --ignore tests/integrations
+
+test-integrations: .venv/.dev  ## Run the tests that download models, build the package, or need curl and grpcurl
+	$(BIN)/python -m pytest tests/integrations
 
 lint: .venv/.dev  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -25,6 +28,13 @@ format: .venv/.dev
 
 bench: .venv/.dev  ## Measure Inferry beside Triton; see docs/benchmarks.md
 	$(BIN)/python -m bench $(ARGS)
+
+faults: .venv/.dev  ## Crash, hang, flood and stop a server under load; see docs/failures.md
+	$(BIN)/python -m faults $(ARGS)
+
+fuzz: .venv/.dev  ## Fuzz every parser written here
+	$(PIP) --group fuzz
+	$(BIN)/python -m fuzz $(ARGS)
 
 protos: .venv/.dev  ## Compile the .proto files
 	$(BIN)/python -m grpc_tools.protoc -I $(PROTOS) --descriptor_set_out=$(PROTOS)/descriptors.binpb \

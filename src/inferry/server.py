@@ -6,7 +6,7 @@ import concurrent.futures
 import os
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from typing import Any, Self, TypeVar
 
 import uvloop
@@ -15,8 +15,8 @@ from inferry.client.handle import AsyncModelHandle, ModelHandle
 from inferry.core.errors import DeadlineExceeded, Unavailable
 from inferry.core.request import Request, Response
 from inferry.engine.version import ModelVersion
-from inferry.net.limits import Limits
-from inferry.service import Addresses, Service
+from inferry.net.tls import File
+from inferry.service import Addresses, Network, Service
 
 _T = TypeVar("_T")
 
@@ -38,7 +38,7 @@ class AsyncServer:
     async def start(self) -> Self:
         """Load the models. Raises `LoadError` if none loads; one that fails beside others is logged."""
         if self._service is None and not self._closed:
-            self._service = Service(self._paths, Limits())
+            self._service = Service(self._paths)
             try:
                 await self._service.engine.start()
             except BaseException:
@@ -46,10 +46,21 @@ class AsyncServer:
                 raise
         return self
 
-    async def listen(self, host: str = "127.0.0.1", http_port: int = 8000, grpc_port: int = 8001) -> Addresses:
-        """Also serve over the network, and return the two URLs. Port 0 takes any free one."""
+    async def listen(
+        self,
+        host: str = "127.0.0.1",
+        http_port: int = 8000,
+        grpc_port: int = 8001,
+        *,
+        allow_hosts: Sequence[str] = (),
+        tls_cert: File | None = None,
+        tls_key: File | None = None,
+        tls_client_ca: File | None = None,
+    ) -> Addresses:
+        """Also serve over the network, and return the two URLs. The arguments are `inferry serve`'s flags."""
+        network = Network(host, http_port, grpc_port, allow_hosts, tls_cert, tls_key, tls_client_ca)
         await self.start()
-        return await self._running().listen(host, http_port, grpc_port)
+        return await self._running().listen(network)
 
     def model(self, name: str, *, version: str | int = "", timeout: float | None = None) -> AsyncModelHandle:
         """A handle to a model. `timeout` is the most seconds that each of its calls may take."""
@@ -103,9 +114,20 @@ class Server:
                     raise
         return self
 
-    def listen(self, host: str = "127.0.0.1", http_port: int = 8000, grpc_port: int = 8001) -> Addresses:
-        """Also serve over the network, and return the two URLs. Port 0 takes any free one."""
-        return self.start()._submit(self._server.listen(host, http_port, grpc_port)).result()
+    def listen(
+        self,
+        host: str = "127.0.0.1",
+        http_port: int = 8000,
+        grpc_port: int = 8001,
+        *,
+        allow_hosts: Sequence[str] = (),
+        tls_cert: File | None = None,
+        tls_key: File | None = None,
+        tls_client_ca: File | None = None,
+    ) -> Addresses:
+        """Also serve over the network, and return the two URLs. The arguments are `inferry serve`'s flags."""
+        network = Network(host, http_port, grpc_port, allow_hosts, tls_cert, tls_key, tls_client_ca)
+        return self.start()._submit(self._server._running().listen(network)).result()
 
     def model(self, name: str, *, version: str | int = "", timeout: float | None = None) -> ModelHandle:
         """A handle to a model. `timeout` is the most seconds that each of its calls may take."""

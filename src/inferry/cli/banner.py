@@ -1,20 +1,22 @@
 """What `inferry serve` prints once its models have loaded."""
 
 import json
+import os
 import shlex
 from urllib.parse import quote
 
 from inferry.cli.samples import is_guess, sample_instances, sample_size
 from inferry.core.about import __version__
+from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.signature import Signature
 from inferry.engine.engine import Engine
-from inferry.service import Addresses
+from inferry.service import Addresses, Network
 
 #: A sample of more values than this is written as Python that prints it.
 _INLINE_VALUES = 100
 
 
-def banner(engine: Engine, addresses: Addresses) -> str:
+def banner(engine: Engine, network: Network, addresses: Addresses) -> str:
     lines = [f"Inferry {__version__}", ""]
     failures = engine.failures
     signatures: dict[str, Signature] = {}
@@ -34,14 +36,20 @@ def banner(engine: Engine, addresses: Addresses) -> str:
             signatures, key=lambda name: (is_guess(signatures[name]), sample_size(signatures[name]) > _INLINE_VALUES)
         )
         note = " (the model does not declare its input fully, so put in your own)" * is_guess(signatures[name])
-        lines += [f"Try it{note}:", f"  {_curl(addresses.http, name, signatures[name])}", ""]
+        lines += [f"Try it{note}:", f"  {_curl(network, addresses.http, name, signatures[name])}", ""]
     return "\n".join(lines)
 
 
-def _curl(address: str, name: str, signature: Signature) -> str:
+def _curl(network: Network, address: str, name: str, signature: Signature) -> str:
     address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     url = f"{address}/v1/models/{quote(name)}:predict"
     command = f"curl {shlex.quote(url)}"
+    if network.tls_cert is not None:
+        command += f" --cacert {shlex.quote(str(network.tls_cert))}"
+    if network.tls_client_ca is not None:
+        command += " --cert CLIENT_CERT --key CLIENT_KEY"
+    if API_KEY_VARIABLE in os.environ:
+        command += f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"'
     body = {"instances": sample_instances(signature)}
     if sample_size(signature) <= _INLINE_VALUES:
         return f"{command} -d {shlex.quote(json.dumps(body, ensure_ascii=False))}"

@@ -7,6 +7,9 @@ from msgspec import Meta
 
 RuntimeName: TypeAlias = Literal["python", "onnx", "sklearn", "xgboost", "lightgbm"]
 
+API_KEY_VARIABLE = "INFERRY_API_KEY"
+ADMIN_KEY_VARIABLE = "INFERRY_ADMIN_KEY"
+
 _Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**31)]
 _Seconds: TypeAlias = Annotated[float, Meta(gt=0)]
 

@@ -239,7 +239,10 @@ class Scheduler:
     def _wake(self) -> None:
         calls, self._to_wake = self._to_wake, []
         for call in calls:
-            call.wake()
+            try:
+                call.wake()
+            except Exception:  # One caller's fault must not leave the rest of its batch waiting.
+                logger.exception("internal error")
 
     def _dequeue(self, call: Call) -> bool:
         if call.timer is not None:

@@ -135,6 +135,11 @@ class Body:
         self._account()
         self._wake()
 
+    @property
+    def idle(self) -> bool:
+        """Whether the reader waits for something that the client has not begun, and need never send."""
+        return self.wanted and self._patient and not self._filled
+
     def check_pace(self, now: float, timeout: float) -> None:
         if not self.wanted or self._patient:
             self._watch = None

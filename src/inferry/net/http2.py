@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import ngh2
 
+from inferry.core.errors import Unavailable
 from inferry.net.body import Body
 from inferry.net.exchange import Exchange, Headers, Part
 from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT, MAX_STREAMS, StallWatch
@@ -47,6 +48,7 @@ class Http2Session(Session):
         self.writers: dict[int, asyncio.Future[None]] = {}
         self._streams: dict[int, _Stream] = {}
         self._flush_is_due = False
+        self._said_goodbye = False
         self.is_open = True
 
     @property
@@ -79,6 +81,8 @@ class Http2Session(Session):
     def check_pace(self, now: float) -> None:
         timeout = self.site.limits.client_timeout_s
         for stream in list(self._streams.values()):
+            if self._said_goodbye and stream.body.idle:  # It would hold up the drain for ever.
+                stream.body.fail(Unavailable("the server is stopping"))
             stream.body.check_pace(now, timeout)
             queued = self.frames.queued_body_size(stream.id)
             # Either it reads nothing, or it keeps open a stream that has been answered.
@@ -156,6 +160,7 @@ class Http2Session(Session):
                 ended.add(event.stream_id)
             elif type(event) is ngh2.PingAcknowledged:
                 if event.opaque_data == _DRAIN_PING:
+                    self._said_goodbye = True
                     self.frames.send_goaway()
             elif type(event) is ngh2.ConnectionClosed:
                 self.lost()

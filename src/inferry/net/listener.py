@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import os
 import ssl
 import time
 from typing import cast
@@ -17,6 +18,8 @@ from inferry.net.session import Session, Site
 #: In a drain, how long an idle connection stays open for a request that is already on its way.
 _DRAIN_IDLE_S = 0.2
 _DRAIN_TICK_S = 0.02
+#: How long a closing connection waits for TLS's own goodbye, which an idle client never sends.
+_TLS_CLOSE_S = 5.0
 
 
 class Listener:
@@ -31,14 +34,19 @@ class Listener:
 
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> int:
         """Open a port and return its number, which the system picks if `port` is 0."""
-        server = await asyncio.get_running_loop().create_server(
-            lambda: _Connection(self),
-            host,
-            port,
-            backlog=4096,
-            ssl=tls,
-            ssl_handshake_timeout=self.site.limits.client_timeout_s if tls else None,
-        )
+        try:
+            server = await asyncio.get_running_loop().create_server(
+                lambda: _Connection(self),
+                host,
+                port,
+                backlog=4096,
+                ssl=tls,
+                ssl_handshake_timeout=self.site.limits.client_timeout_s if tls else None,
+                ssl_shutdown_timeout=_TLS_CLOSE_S if tls else None,
+            )
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise Unavailable(f"cannot listen on {host}, port {port}: {cause}") from None
         self._servers.append(server)
         if self._timer is None:
             self._tick()

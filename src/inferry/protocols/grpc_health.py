@@ -8,6 +8,7 @@ from inferry.core.errors import NotFound, show
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.net.grpc import GrpcCall
+from inferry.protocols.access import Level
 from inferry.protocols.inference_grpc import SERVICE
 from inferry.protocols.routes import Routes
 from inferry.wire.protobuf import message_class, parse
@@ -41,5 +42,5 @@ def register(routes: Routes, engine: Engine) -> None:
                 return
             await asyncio.sleep(_WATCH_INTERVAL_S)
 
-    routes.add_unary("grpc.health.v1.Health.Check", check)
-    routes.add_grpc("grpc.health.v1.Health.Watch", watch)
+    routes.add_unary("grpc.health.v1.Health.Check", check, Level.PROBE)
+    routes.add_grpc("grpc.health.v1.Health.Watch", watch, Level.PROBE)

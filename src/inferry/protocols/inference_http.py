@@ -7,6 +7,7 @@ from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.net import compression
 from inferry.net.exchange import JSON, Exchange
+from inferry.protocols.access import Level
 from inferry.protocols.routes import Routes
 from inferry.wire import inference_http, metadata
 
@@ -52,11 +53,11 @@ def register(routes: Routes, engine: Engine) -> None:
         exchange.respond(200, headers, parts)
 
     routes.add("GET", "/v2", server_metadata)
-    routes.add("GET", "/v2/health/live", live)
-    routes.add("GET", "/v2/health/ready", ready)
+    routes.add("GET", "/v2/health/live", live, Level.PROBE)
+    routes.add("GET", "/v2/health/ready", ready, Level.PROBE)
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         routes.add("GET", model, model_metadata)
-        routes.add("GET", f"{model}/ready", model_ready)
+        routes.add("GET", f"{model}/ready", model_ready, Level.PROBE)
         routes.add("POST", f"{model}/infer", infer)
 
 

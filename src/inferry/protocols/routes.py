@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,10 +13,12 @@ from inferry.net import compression, grpc
 from inferry.net.exchange import Exchange
 from inferry.net.limits import Limits
 from inferry.net.status import MethodNotAllowed
+from inferry.protocols.access import Access, Level
 from inferry.wire.protobuf import POOL, message_class, parse
 
 #: Gets the exchange, and then the values of its template's fields in order.
 HttpHandler = Callable[..., Coroutine[Any, Any, None]]
+_MAX_REMEMBERED = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,26 +26,30 @@ class Route:
     method: str
     template: str
     handler: HttpHandler
+    level: Level
 
 
 class Routes:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, access: Access) -> None:
         self.limits = limits
+        self._access = access
         self.http: list[Route] = []
-        self.grpc: dict[bytes, grpc.Method] = {}
+        self.grpc: dict[bytes, tuple[grpc.Method, Level]] = {}
         self._resolve = functools.lru_cache(maxsize=512)(self._match)
 
-    def add(self, method: str, template: str, handler: HttpHandler) -> None:
+    def add(self, method: str, template: str, handler: HttpHandler, level: Level = Level.API) -> None:
         """`{name}` in a template matches one segment of a path. The first route that matches wins."""
-        self.http.append(Route(method, template, handler))
+        self.http.append(Route(method, template, handler, level))
 
-    def add_grpc(self, name: str, handler: Callable[..., Any], *, served_as: str = "") -> None:
+    def add_grpc(
+        self, name: str, handler: Callable[..., Any], level: Level = Level.API, *, served_as: str = ""
+    ) -> None:
         """Serve the method `package.Service.Method` of our descriptors, with a handler of bare bytes."""
         described = POOL.FindMethodByName(name)
         path = "/{}/{}".format(*(served_as or name).rsplit(".", 1))
-        self.grpc[path.encode()] = grpc.Method(handler, described.client_streaming, described.server_streaming)
+        self.grpc[path.encode()] = (grpc.Method(handler, described.client_streaming, described.server_streaming), level)
 
-    def add_unary(self, name: str, answer: Callable[[Any], dict[str, Any]]) -> None:
+    def add_unary(self, name: str, answer: Callable[[Any], dict[str, Any]], level: Level = Level.API) -> None:
         """Serve a unary method by a function from its request message to its response's fields."""
         described = POOL.FindMethodByName(name)
         request, response = (message_class(kind.full_name) for kind in (described.input_type, described.output_type))
@@ -51,14 +57,18 @@ class Routes:
         async def handler(data: Buffer, call: grpc.GrpcCall) -> list[bytes]:
             return [response(**answer(parse(request, data))).SerializeToString()]
 
-        self.add_grpc(name, handler)
+        self.add_grpc(name, handler, level)
 
     def __call__(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
         try:
             if not (exchange.multiplexed and grpc.is_grpc(exchange)):
-                handler, fields = self._resolve(exchange.method, exchange.target)
+                resolve = self._resolve if len(exchange.target) <= _MAX_REMEMBERED else self._match
+                handler, level, fields = resolve(exchange.method, exchange.target)
+                self._access.check(exchange.headers, level)
                 return handler(exchange, *fields)
-            if (method := self.grpc.get(exchange.target)) is None:
+            method, level = self.grpc.get(exchange.target) or (None, Level.API)
+            self._access.check(exchange.headers, level)
+            if method is None:
                 raise Unsupported(f"there is no gRPC method {show(exchange.target.decode('latin-1'))}")
             return grpc.GrpcCall(exchange, self.limits.max_request_bytes).serve(method)
         except Error as error:
@@ -79,21 +89,19 @@ class Routes:
         compression.require_known(encoding)
         return await compression.decompress(await exchange.body.read_all(limit), encoding, limit)
 
-    def _match(self, method: bytes, target: bytes) -> tuple[HttpHandler, list[str]]:
-        wanted, text = (
-            "GET" if method == b"HEAD" else method.decode("latin-1"),
-            target.partition(b"?")[0].decode(errors="replace"),
-        )
+    def _match(self, method: bytes, target: bytes) -> tuple[HttpHandler, Level, Sequence[object]]:
+        """A miss has a handler too, so that a caller with no key learns nothing of what exists."""
+        wanted = "GET" if method == b"HEAD" else method.decode("latin-1")
+        text = target.partition(b"?")[0].decode(errors="replace")
         allowed: list[str] = []
         for route in self.http:
             pattern = re.sub(r"\\{\w+\\}", "([^/]+)", re.escape(route.template)).replace(":", "(?::|%3[Aa])")
             if match := re.fullmatch(f"{pattern}/?", text):
                 if route.method == wanted:
-                    return route.handler, [unquote(field) for field in match.groups()]
-                allowed = allowed or [route.method]
-        if allowed:
-            raise MethodNotAllowed(wanted, allowed)
-        raise NotFound(f"there is no route {show(text)}")
+                    return route.handler, route.level, [unquote(field) for field in match.groups()]
+                allowed += {route.method} - {*allowed}
+        miss = MethodNotAllowed(wanted, allowed) if allowed else NotFound(f"there is no route {show(text)}")
+        return _refuse, Level.API, [miss]
 
 
 async def _refuse(exchange: Exchange, error: Error) -> None:

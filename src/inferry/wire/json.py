@@ -4,15 +4,26 @@ import json
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 
-from inferry.core.errors import InvalidInput
+from inferry.core.errors import InvalidInput, TooLarge
 from inferry.core.tensors import Buffer
 
 _T = TypeVar("_T")
 
+MAX_DEPTH = 256
+#: Each value becomes a Python object of up to thirty times the size of its text.
+MAX_VALUES = 2**24
+
+_SLICE = 1 << 20
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
+_DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int32)
+
 
 def decode(decoder: msgspec.json.Decoder[_T], data: Buffer) -> _T:
     try:
+        if len(data) > 2 * MAX_DEPTH:
+            _check_bulk(data)
         try:
             return decoder.decode(data)
         except msgspec.ValidationError:
@@ -22,15 +33,43 @@ def decode(decoder: msgspec.json.Decoder[_T], data: Buffer) -> _T:
             return value
     except msgspec.ValidationError as error:
         raise InvalidInput(f"malformed request: {str(error)[:500]}") from None
-    except RecursionError:
-        raise InvalidInput("the request's JSON is nested too deeply") from None
     except ValueError as error:
         raise InvalidInput(f"the request is not valid JSON: {str(error)[:500]}") from None
 
 
+def _check_bulk(data: Buffer) -> None:
+    """Measure a text's nesting and count its values, before a parser builds anything of them."""
+    if len(data) < _SLICE and (text := bytes(data)).count(b"[") + text.count(b"{") <= MAX_DEPTH:
+        return
+    view = memoryview(data)
+    depth = values = in_string = 0
+    escape = b""
+    for start in range(0, len(view), _SLICE):
+        text = escape + view[start : start + _SLICE]
+        if b"\\" in text:
+            text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if text.endswith(b"\\") else b""
+        marks = np.frombuffer(text.translate(None, _NOT_STRUCTURE), np.uint8)
+        quotes = marks == ord('"')
+        if in_string or quotes.any():
+            inside = np.logical_xor.accumulate(quotes) ^ bool(in_string)
+            in_string = (in_string + int(quotes.sum())) % 2
+            marks = marks[~(inside | quotes)]
+        steps = _DEPTH_STEPS[marks[marks != ord(",")]]
+        if depth + steps.cumsum().max(initial=0) > MAX_DEPTH:
+            raise InvalidInput(f"the request's JSON is nested too deeply: over {MAX_DEPTH} levels")
+        depth += int(steps.sum())
+        values += len(marks) - int((steps < 0).sum())
+        if values > MAX_VALUES:
+            raise TooLarge(f"the request's JSON has over {MAX_VALUES} values; send large tensors in binary")
+
+
 def _decode_leniently(data: bytes) -> object:
     """Also takes a byte-order mark and UTF-16, in which Windows tools save a request's file."""
-    value = json.loads(data.decode(json.detect_encoding(data)))
-    if b"\\" in data:
+    text = data.decode(encoding := json.detect_encoding(data))
+    if encoding != "utf-8":
+        _check_bulk(text.encode())
+    value = json.loads(text)
+    if "\\" in text:
         json.dumps(value, ensure_ascii=False).encode()  # Refuses half a surrogate pair, as msgspec does.
     return value

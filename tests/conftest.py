@@ -1,0 +1,14 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("support")
+
+# The same examples on every run, and no verdict that depends on the machine's speed.
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("seeded")
+
+os.environ["no_proxy"] = "127.0.0.1,localhost"
+for _name in [name for name in os.environ if name.startswith("INFERRY_")]:
+    del os.environ[_name]
