@@ -105,6 +105,8 @@ class Scheduler:
         name, version = self._spec.name, self._spec.version
         for answer in answers:
             call = seat.calls.pop(answer.id)
+            if call.timer is not None:
+                call.timer.cancel()
             if answer.failure is None:
                 call.end(Response(name, version, call.label, answer.outputs or {}))
             else:
@@ -126,6 +128,8 @@ class Scheduler:
         running = seat.running()
         hung = running == seat.hung
         for call in [seat.calls[number] for number in running]:
+            if call.timer is not None:
+                call.timer.cancel()
             call.alone = True
             call.deaths += len(running) == 1
             guilty = len(running) == 1 and (hung or call.deaths >= _DEATHS_TO_BLAME)
@@ -215,8 +219,6 @@ class Scheduler:
         for batch in batches:
             for call in batch:
                 seat.calls[call.id] = call
-                if call.timer is not None:
-                    call.timer.cancel()
         seat.batches = batches
         seat.given_at = seat.heard_at = now
         if seat.watchdog is None:
@@ -250,6 +252,9 @@ class Scheduler:
         return self._queue.remove(call)
 
     def _expire(self, call: Call, timeout: float) -> None:
+        # Waiting behind another batch of the same handful is time in the queue too.
+        if any(call.id in seat.calls and call.id in seat.running() for seat in self.seats):
+            return
         call.end(DeadlineExceeded(f"Request timeout expired after {timeout:g} s in the queue"))
         self.withdraw(call)
 
