@@ -32,6 +32,7 @@ _HANDFUL = 0.002
 _MAX_HANDFUL = 64
 #: A request that was alone in this many dying workers is the cause.
 _DEATHS_TO_BLAME = 2
+_LAST_LOOK_S = 0.05
 
 
 class Seat:
@@ -225,7 +226,7 @@ class Scheduler:
             self._watch(seat)
         seat.worker.run([_as_batch(batch) for batch in batches])
 
-    def _watch(self, seat: Seat) -> None:
+    def _watch(self, seat: Seat, overdue: bool = False) -> None:
         """One timer a worker, moved on when it fires, costs less than one a batch."""
         seat.watchdog = None
         if not seat.calls:
@@ -233,6 +234,9 @@ class Scheduler:
         left = seat.heard_at + self._settings.timeout_s - time.monotonic()
         if left > 0:
             seat.watchdog = self._loop.call_later(min(left + 0.001, 3600), self._watch, seat)
+            return
+        if not overdue:  # If it was the front that was held up, the answer is waiting to be read.
+            seat.watchdog = self._loop.call_later(_LAST_LOOK_S, self._watch, seat, True)
             return
         logger.error("model %s ran past timeout_s (%g s)", show(self._spec.name), self._settings.timeout_s)
         seat.hung = seat.running()
