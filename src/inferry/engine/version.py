@@ -144,7 +144,7 @@ class ModelVersion:
             async with asyncio.timeout(min(limit, 1e9)):
                 description = await seat.worker.start(functools.partial(self._scheduler.answered, seat))
         except TimeoutError:
-            raise WorkerDied(f"did not load the model within {limit:g} s (load_timeout_s)") from None
+            raise LoadError(f"its worker did not load the model within {limit:g} s (load_timeout_s)") from None
         if msgspec.msgpack.encode(description) != msgspec.msgpack.encode(self._description):
             if self._scheduler.seats:
                 raise LoadError("its files have changed, and give another signature than its other workers serve")
