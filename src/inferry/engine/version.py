@@ -115,7 +115,7 @@ class ModelVersion:
                 ending = await seat.worker.ended()
                 explained = self._scheduler.detach(seat, ending)
                 if self._stopping and not self._scheduler.has_waiting:
-                    return
+                    break
                 if seat.has_answered or time.monotonic() - loaded_at > _HEALTHY_S:
                     deaths, backoff = 0, _FIRST_BACKOFF_S
                 deaths += not explained
@@ -137,6 +137,7 @@ class ModelVersion:
             self._fail(place, reason)
             await asyncio.sleep(backoff)
             backoff = min(2 * backoff, _MAX_BACKOFF_S)
+        self._failing.add(place)  # It stays empty, so no request may be left to wait for it.
 
     async def _load(self, seat: Seat) -> None:
         limit = self.spec.settings.load_timeout_s
