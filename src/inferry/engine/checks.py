@@ -89,6 +89,8 @@ class Checker:
                 raise InvalidInput(f"input {show(name)}: {error}") from None
             size += byte_size(tensor)
             key.append((field.name, tensor.datatype, tensor.shape[1:]))
+        if options:
+            size += sum(len(value) for value in options.values() if isinstance(value, str | bytes))
         outputs = self._check_outputs(request.outputs) if request.outputs else self._default_outputs
         # A model may treat no rows as a case of its own, so an empty request never hides in a batch.
         max_rows = signature.max_batch_size if rows else 0
