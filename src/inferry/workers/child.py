@@ -5,6 +5,7 @@ Started as `python -m inferry.workers.child CHANNEL_FD ARENA_FD PARENT_PID`.
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import signal
@@ -129,7 +130,9 @@ def main() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # A service manager signals every process of a service; the front decides when a worker stops.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
+        usual = signal.signal(number, lambda *_: None)
+        # But a pool that the model forks ends its processes with a signal, and waits for them.
+        os.register_at_fork(after_in_child=functools.partial(signal.signal, number, usual))
     shared = memoryview(mmap.mmap(arena_fd, 0, access=mmap.ACCESS_READ))
     os.close(arena_fd)
     os.set_inheritable(channel_fd, False)
