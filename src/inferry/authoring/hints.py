@@ -8,12 +8,12 @@ import sys
 import types
 import typing
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypeVar, Union
 
 import msgspec
 import numpy as np
 
-from inferry.authoring.markers import Tensor
+from inferry.authoring.markers import Columns, Tensor
 from inferry.core.signature import Field, Kind
 from inferry.core.tensors import datatype_of
 
@@ -82,7 +82,12 @@ class Hint(NamedTuple):
         else:
             return None
         hints = typing.get_type_hints(kind, include_extras=True)
-        return {name: unwrap(hints.get(name, Any)) for name in names} or None
+        members = {name: unwrap(hints.get(name, Any)) for name in names}
+        for name in names:
+            # A TypedDict does not see a NotRequired that is written as text, as postponed annotations are.
+            if name in getattr(kind, "__optional_keys__", ()) or typing.get_origin(hints.get(name)) is NotRequired:
+                members[name] = members[name]._replace(allows_none=True)
+        return members or None
 
     @property
     def checked_type(self) -> Any:
@@ -103,9 +108,14 @@ def unwrap(hint: Any) -> Hint:
         return unwrap(hint.__value__)
     if type(origin).__name__ == "TypeAliasType" and origin.__name__ == "NDArray":
         return unwrap(origin.__value__[arguments])
-    if origin in (Annotated, typing.Required, typing.NotRequired):
+    if origin in (Annotated, typing.Required, NotRequired):
         inner = unwrap(arguments[0])
-        return inner._replace(markers=(*inner.markers, *arguments[1:]))
+        inner = inner._replace(markers=(*inner.markers, *arguments[1:]))
+        if inner.marker(Tensor) and not inner.is_array:
+            raise HintError(f"Tensor() describes an np.ndarray, and this is {inner}")
+        if inner.marker(Columns) and not inner.is_frame:
+            raise HintError(f"Columns() describes a pd.DataFrame, and this is {inner}")
+        return inner
     if origin in (Union, types.UnionType) and type(None) in arguments:
         others = tuple(argument for argument in arguments if argument is not type(None))
         return unwrap(Union[others])._replace(allows_none=True)  # noqa: UP007

@@ -1,5 +1,6 @@
 """One method of a Python model: its signature, and the way to call it with tensors."""
 
+import functools
 import inspect
 import typing
 from collections import Counter
@@ -20,28 +21,31 @@ class Method:
     def __init__(self, name: str, function: Callable[..., Any], resolve: Callable[[Any], Any]) -> None:
         self._function = function
         self._resolve = resolve
-        batch_size: int = getattr(function, BATCH_SIZE_ATTRIBUTE, 0)
+        inner = function.func if isinstance(function, functools.partial) else function
+        batch_size: int = getattr(function, BATCH_SIZE_ATTRIBUTE, getattr(inner, BATCH_SIZE_ATTRIBUTE, 0))
         self._batched = batch_size > 0
         self._inputs: list[Input] = []
         self._options: dict[str, OptionParameter] = {}
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise LoadError(f"{name} must return its result, not yield it")
-        summary, descriptions = read_docstring(function)
+        summary, descriptions = read_docstring(inner)
         subject = "its type hints"
         try:
-            hinted = function if inspect.isroutine(function) else type(function).__call__
-            hints = {key: unwrap(hint) for key, hint in typing.get_type_hints(hinted, include_extras=True).items()}
+            hinted = inner if inspect.isroutine(inner) else type(inner).__call__
+            hints = typing.get_type_hints(hinted, include_extras=True)
             for key, parameter in inspect.signature(function).parameters.items():
                 subject = f"parameter {key!r}"
-                found = read_parameter(parameter, hints.get(key), descriptions.get(key, ""), batched=self._batched)
+                hint = unwrap(hints[key]) if key in hints else None
+                found = read_parameter(parameter, hint, descriptions.get(key, ""), batched=self._batched)
                 if isinstance(found, Input):
                     self._inputs.append(found)
                 else:
                     self._options[key] = found
             subject = "its result"
             self._by_row = any(found.by_row for found in self._inputs)
-            self._results = Results(hints.get("return"), batched=self._batched, by_row=self._by_row)
-        except (HintError, NameError) as error:
+            hint = unwrap(hints["return"]) if "return" in hints else None
+            self._results = Results(hint, batched=self._batched, by_row=self._by_row)
+        except (HintError, NameError, AttributeError, TypeError, ValueError) as error:
             raise LoadError(f"{name} cannot be served because of {subject}: {error}") from None
         fields = tuple(field for found in self._inputs for field in found.fields)
         self._declared = {field.name for field in fields}

@@ -1,7 +1,6 @@
 """A method's result: the outputs that its hint declares, and the tensors made of what it returned."""
 
 import dataclasses
-import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from inferry.authoring.hints import SCALARS, Hint, array_field, json_schema
 from inferry.authoring.markers import Columns
+from inferry.core.binding import plain
 from inferry.core.errors import ModelError, show
 from inferry.core.signature import Field, shape_fits
 from inferry.core.tensors import BadValue, RawTensor
@@ -36,13 +36,16 @@ class Results:
         #: Whether the result is one output, and not one a field. `None`: the result will tell.
         self._single: bool | None = False
         self.fields: dict[str, Field] = {}
+        #: What a result that leaves these fields out is taken to hold.
+        self._gaps: dict[str, None] = {}
         if hint is None:
             self._single = None
         elif hint.is_frame:
             self.fields = {field.name: field for field in getattr(hint.marker(Columns), "_fields", ())}
-        elif members := hint.members:
+        elif (members := hint.members) and not hint.allows_none:  # `None` has no fields to make outputs of.
             self.fields = {name: self._field(name, member, columnar) for name, member in members.items()}
-        elif not hint.is_mapping:
+            self._gaps = dict.fromkeys(name for name, member in members.items() if member.allows_none)
+        elif hint.allows_none or not hint.is_mapping:
             self._single = True
             self.fields = {_UNNAMED: self._field(_UNNAMED, hint, columnar)}
 
@@ -103,7 +106,7 @@ class Results:
             return {_UNNAMED: result}
         parts: Mapping[Any, Any]
         if isinstance(result, Mapping):
-            parts = {str(name): value for name, value in result.items()}
+            parts = self._gaps | {str(name): value for name, value in result.items()}
         elif is_frame(result):
             try:
                 parts = frame_columns(result)
@@ -113,7 +116,9 @@ class Results:
             parts = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
         elif isinstance(result, tuple) and hasattr(result, "_asdict"):
             parts = result._asdict()
-        elif self._single is None and result is not None:
+        elif result is None:
+            raise ModelError("the model returned None; return a value, or allow None in its hint")
+        elif self._single is None:
             return {_UNNAMED: result}
         else:
             raise ModelError(f"the model returned {type(result).__name__}, which does not match its hint")
@@ -124,8 +129,7 @@ def _tensor(name: str, value: Any, field: Field | None) -> RawTensor:
     try:
         if field is not None and field.kind == "json":
             return from_json_values(value)
-        if isinstance(value, list) and value and isinstance(value[0], enum.Enum):
-            value = [getattr(member, "value", member) for member in value]
+        value = plain(value)
         tensor = from_nested(value, field.datatype) if field and field.datatype else _undeclared(value)
         if field is not None:
             _check(tensor, field)

@@ -1,13 +1,17 @@
 """Matches a caller's plain Python values to a signature, where the protocol has no tensors of its own."""
 
 import contextlib
+import enum
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
 
 from inferry.core.errors import InvalidInput, show
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import BadValue, RawTensor
-from inferry.core.values import from_json_values, from_nested
+from inferry.core.values import frame_columns, from_json_values, from_nested
 
 
 def bind(signature: Signature, columns: Mapping[str, Any]) -> dict[str, RawTensor]:
@@ -35,6 +39,22 @@ def sole_input(signature: Signature) -> Field | None:
     return candidates[0] if len(candidates) == 1 else None
 
 
+def plain(value: Any) -> Any:
+    """Take an Enum, an array of no axes or a pandas Series, whose gaps NumPy would lose, down to its values."""
+    if isinstance(value, list):
+        wrapped = any(issubclass(kind, enum.Enum) or hasattr(kind, "ndim") for kind in set(map(type, value)))
+        return [_plain_element(element) for element in value] if wrapped else value
+    if hasattr(value, "to_frame") and value.ndim == 1:
+        return plain(*frame_columns(value.to_frame()).values())
+    return value.value if isinstance(value, enum.Enum) else value
+
+
+def _plain_element(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.value
+    return value.item() if getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic) else value
+
+
 def _convert(value: Any, field: Field | None) -> RawTensor:
     if field is None:
         return from_nested(value)
@@ -43,9 +63,12 @@ def _convert(value: Any, field: Field | None) -> RawTensor:
     if field.kind == "features" and hasattr(value, "dtype") and value.dtype.kind in "biuf":
         return from_nested(value)  # An estimator may round differently in float32; let it see what came.
     try:
-        return from_nested(value, field.datatype)
+        tensor = from_nested(value, field.datatype)
     except BadValue:
         if field.nullable:  # A table's column of numbers also takes booleans; the engine's check decides.
             with contextlib.suppress(BadValue):
                 return from_nested(value, "BOOL")
         raise
+    if field.shape == (-1, 1) and len(tensor.shape) == 1:  # How an exported pipeline declares a column.
+        return replace(tensor, shape=(*tensor.shape, 1))
+    return tensor
