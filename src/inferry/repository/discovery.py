@@ -61,7 +61,10 @@ def _models_at(path: Path) -> Iterator[Path]:
 def _read(name: str, place: Path) -> ModelSpec | LoadError:
     try:
         if not place.is_dir():
-            return _spec(name, "1", place, None, read_settings(place.with_suffix(".toml")))
+            beside = place.with_suffix(".toml")
+            if place.stem == "model" and not beside.exists():  # The file of a model's folder, given by itself.
+                beside = place.with_name(_SETTINGS_FILE)
+            return _spec(name, "1", place, None, read_settings(beside))
         settings = read_settings(place / _SETTINGS_FILE)
         # The highest version that has a model file: one that is still being copied may have none yet.
         for version, directory in (*_versions(place), ("1", place)):
@@ -80,6 +83,7 @@ def _read(name: str, place: Path) -> ModelSpec | LoadError:
 
 
 def _spec(name: str, version: str, file: Path, folder: Path | None, settings: Settings) -> ModelSpec:
+    file.stat()
     runtime = settings.runtime or runtime_of(file)
     if runtime is None:
         raise LoadError(f"{file.name} is not a model file of a known kind ({_SUFFIXES})")
@@ -96,21 +100,26 @@ def _versions(folder: Path) -> list[tuple[str, Path]]:
     return [(entry.name, entry) for entry in sorted(numbered, key=lambda entry: -int(entry.name))]
 
 
+def _is_file(path: Path) -> bool:
+    """A link to a model file that is gone counts, so that it fails by name and is not passed over."""
+    return path.is_file() or (path.suffix.lower() in RUNTIME_BY_SUFFIX and path.is_symlink() and not path.exists())
+
+
 def _is_model_file(file: Path) -> bool:
-    runtime = runtime_of(file) if file.is_file() else None
-    return runtime is not None and (runtime != "python" or defines_model(file))
+    runtime = runtime_of(file) if _is_file(file) else None
+    return runtime is not None and (runtime != "python" or not file.exists() or defines_model(file))
 
 
 def _is_model_folder(folder: Path) -> bool:
     if (folder / _SETTINGS_FILE).is_file() or any(_model_files(path) for _, path in _versions(folder)):
         return True
-    return any(entry.stem == "model" and entry.is_file() and runtime_of(entry) for entry in _entries(folder))
+    return any(entry.stem == "model" and _is_file(entry) and runtime_of(entry) for entry in _entries(folder))
 
 
 def _model_files(directory: Path, *, any_suffix: bool = False) -> list[Path]:
     """The candidates in one folder: `model.py`, else files named `model`, else any model file."""
-    if (directory / "model.py").is_file():
+    if _is_file(directory / "model.py"):
         return [directory / "model.py"]
-    files = [entry for entry in _entries(directory) if entry.is_file()]
+    files = [entry for entry in _entries(directory) if _is_file(entry)]
     named = [file for file in files if file.stem == "model" and (any_suffix or runtime_of(file))]
     return named or [file for file in files if _is_model_file(file)]

@@ -1,6 +1,7 @@
 """Tells which runtime a file is for, without running any of it."""
 
 import ast
+import codecs
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,8 +18,8 @@ RUNTIME_BY_SUFFIX: dict[str, RuntimeName] = {
 #: Many things end like this, so only the first bytes tell.
 SHARED_SUFFIXES = (".json", ".txt", ".model")
 _OPENINGS: dict[RuntimeName, re.Pattern[bytes]] = {
-    "xgboost": re.compile(rb'\s*\{\s*"learner"\s*:|\{L\0{7}\x07learner'),
-    "lightgbm": re.compile(rb"tree\r?\nversion="),
+    "xgboost": re.compile(rb'\s*\{\s*("version"\s*:[][\d\s,]+)?"learner"\s*:|\{L\0{7}\x07learner'),
+    "lightgbm": re.compile(rb"\s*tree[\r\n]+version="),
 }
 
 
@@ -27,7 +28,9 @@ def runtime_of(file: Path) -> RuntimeName | None:
     if suffix not in SHARED_SUFFIXES:
         return RUNTIME_BY_SUFFIX.get(suffix)
     with file.open("rb") as stream:
-        opening = stream.read(256).removeprefix(b"\xef\xbb\xbf")
+        opening = stream.read(256).removeprefix(codecs.BOM_UTF8)
+    if opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        opening = opening.decode("utf-16", "ignore").encode()
     return next((runtime for runtime, pattern in _OPENINGS.items() if pattern.match(opening)), None)
 
 

@@ -1,6 +1,7 @@
 """What a worker asks of a model format. Each format's module has a `load(spec)` that gives a `Runtime`."""
 
 import abc
+import codecs
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType, ModuleType
@@ -11,7 +12,7 @@ from inferry.core.errors import LoadError
 from inferry.core.signature import Description
 from inferry.core.tensors import RawTensor
 
-__all__ = ["Outputs", "Runtime", "require"]
+__all__ = ["Outputs", "Runtime", "decode", "require"]
 
 
 class Runtime(abc.ABC):
@@ -30,6 +31,12 @@ class Runtime(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release the model."""
+
+
+def decode(raw: bytes) -> str:
+    """A file's text, however it was saved. PowerShell's `>` writes UTF-16."""
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return raw.decode("utf-16" if utf16 else "utf-8-sig", "replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def require(module: str, extra: str) -> ModuleType:

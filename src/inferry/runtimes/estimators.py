@@ -50,8 +50,11 @@ def rows_are_independent(estimator: object) -> bool:
         owner = part.__module__ if isinstance(part, type | types.FunctionType) else type(part).__module__
         if (owner or "").partition(".")[0] not in _LIBRARIES:
             return False
-        if _is(part, "FunctionTransformer") and not isinstance(part.func, np.ufunc | None):
-            return False
+        if _is(part, "FunctionTransformer"):
+            # Histogram gradient boosting passes its numeric columns through a partial of check_array.
+            only_checks = getattr(getattr(part.func, "func", None), "__name__", "") == "check_array"
+            if not (only_checks or isinstance(part.func, np.ufunc | None)):
+                return False
     return True
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from inferry.core.errors import LoadError
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Array
-from inferry.runtimes.base import require
+from inferry.runtimes.base import decode, require
 from inferry.runtimes.tabular import Column, TabularRuntime, booster_outputs, classify
 
 
@@ -19,7 +19,9 @@ class LightGBMRuntime(TabularRuntime):
     def __init__(self, spec: ModelSpec, booster: Any = None) -> None:
         if booster is None:
             # Read as text: LightGBM finds its trees by byte offsets, which Windows line ends would shift.
-            text = Path(spec.file).read_text("utf-8-sig")
+            text = decode(Path(spec.file).read_bytes()).strip() + "\n"
+            if "\nend of trees" not in text:
+                raise LoadError("the file is cut short, or is not one that LightGBM's save_model wrote")
             booster = require("lightgbm", "tabular").Booster(model_str=text)
         self._booster = booster
         self._threads = spec.settings.threads or 0

@@ -1,13 +1,15 @@
 """Prepares a worker for a model's files, and loads them with the right runtime."""
 
 import importlib
+import re
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from inferry.core.errors import LoadError
 from inferry.core.settings import ModelSpec
-from inferry.runtimes.base import Runtime
+from inferry.runtimes.base import Runtime, decode
 
 
 def load(spec: ModelSpec) -> Runtime:
@@ -32,15 +34,12 @@ def _check_requirements(path: Path) -> None:
 
     from packaging.requirements import InvalidRequirement, Requirement
 
-    raw = path.read_bytes()
-    # `pip freeze > requirements.txt` writes UTF-16 in PowerShell.
-    text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
     unmet = []
-    for line in text.splitlines():
+    for line in _requirement_lines(path, set()):
         try:
-            wanted = Requirement(line.split(" #")[0].split(" --")[0].rstrip("\\ "))
+            wanted = Requirement(re.split(r"\s--", line)[0].strip())
         except InvalidRequirement:
-            continue  # A comment, a pip option, a path or a URL: nothing names a package to look for.
+            continue  # A pip option, a path or a URL: nothing names a package to look for.
         if wanted.marker is not None and not wanted.marker.evaluate():
             continue
         installed = None
@@ -52,3 +51,15 @@ def _check_requirements(path: Path) -> None:
             unmet.append(f"{wanted} ({installed} is installed)")
     if unmet:
         raise LoadError(f"it needs {', '.join(unmet)}; run: pip install -r {shlex.quote(str(path))}")
+
+
+def _requirement_lines(path: Path, seen: set[Path]) -> Iterator[str]:
+    """The lines as pip reads them: without comments, joined after a backslash, and with those of each `-r` file."""
+    if path.resolve() in seen or not path.is_file():
+        return
+    seen.add(path.resolve())
+    for line in re.sub(r"(?<!\S)#.*", "", decode(path.read_bytes())).replace("\\\n", "").splitlines():
+        if included := re.fullmatch(r"(?:-r|--requirement=?)\s*(.+)", line.strip()):
+            yield from _requirement_lines(path.parent / included[1], seen)
+        else:
+            yield line

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from inferry.core.errors import InvalidInput, LoadError
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Array
-from inferry.runtimes.base import require
+from inferry.runtimes.base import decode, require
 from inferry.runtimes.tabular import Column, TabularRuntime, booster_outputs, classify
 
 
@@ -23,7 +24,7 @@ class XGBoostRuntime(TabularRuntime):
     def __init__(self, spec: ModelSpec, booster: Any = None) -> None:
         self._xgboost = require("xgboost", "tabular")
         if booster is None:
-            booster = self._xgboost.Booster(model_file=bytearray(Path(spec.file).read_bytes()))
+            booster = self._read(Path(spec.file))
         self._booster = booster
         booster.set_param({"nthread": spec.settings.threads or 0})
         learner = json.loads(booster.save_config())["learner"]
@@ -31,24 +32,42 @@ class XGBoostRuntime(TabularRuntime):
         self._objective = learner["objective"]["name"]
         self._linear = learner["gradient_booster"]["name"] == "gblinear"
         targets = int(sizes["num_target"])
-        binary = self._objective == "binary:logistic" and targets == 1
+        binary = self._objective == "binary:logistic"
         self._classes = 2 if binary else int(sizes["num_class"])
+        self._multilabel = binary and targets > 1
         # XGBClassifier and XGBRegressor stop at their best round; a plain Booster uses all its trees.
         best = booster.attr("best_iteration") if booster.attr("scikit_learn") else None
         self._rounds = (0, 0 if best is None else int(best) + 1)
         outputs = booster_outputs(self._classes, targets, "FP32")
+        if self._multilabel:
+            outputs = [replace(field, shape=(-1, targets)) for field in outputs]
         self._describe(spec, columns_of(booster), booster.num_features(), outputs)
+
+    def _read(self, path: Path) -> Any:
+        raw = path.read_bytes()
+        try:
+            # XGBoost reads JSON only as it writes it: with no mark or space at the start, and no \u escapes.
+            if not raw.startswith((b"{L", b'{"')) or (raw.startswith(b'{"') and b"\\u" in raw):
+                raw = json.dumps(json.loads(decode(raw)), ensure_ascii=False).encode()
+            return self._xgboost.Booster(model_file=bytearray(raw))
+        except ValueError as error:  # After its first line comes a native stack trace.
+            raise LoadError(f"XGBoost cannot read {path.name}: {str(error).partition(chr(10))[0]}") from None
 
     def _predict(self, rows: Array | dict[str, Array], outputs: Sequence[str]) -> Mapping[str, Any]:
         matrix = self._matrix(rows)
         if matrix.dtype.kind == "f" and np.isinf(matrix).any():
             raise InvalidInput("expected finite numbers or missing values, got infinity")
+        margin = self._objective == "multi:softmax"
         if self._linear:
-            scores = self._booster.predict(self._xgboost.DMatrix(matrix), validate_features=False)
-            return classify(scores) if self._objective != "multi:softmax" and self._classes else {"predict": scores}
-        kind = "margin" if self._objective == "multi:softmax" else "value"
-        scores = self._booster.inplace_predict(matrix, self._rounds, kind, validate_features=False)
-        if kind == "margin":
+            scores = self._booster.predict(self._xgboost.DMatrix(matrix), output_margin=margin, validate_features=False)
+        else:
+            kind = "margin" if margin else "value"
+            scores = self._booster.inplace_predict(
+                matrix, iteration_range=self._rounds, predict_type=kind, validate_features=False
+            )
+        if self._multilabel:
+            return {"predict": (scores > 0.5).astype(np.int64), "predict_proba": scores}
+        if margin:
             scores = np.exp(scores - scores.max(axis=1, keepdims=True))
             scores /= scores.sum(axis=1, keepdims=True)
         return classify(scores) if self._classes else {"predict": scores}
