@@ -33,17 +33,19 @@ class AsyncServer:
             raise TypeError("give the path of a model or of a repository")
         self._paths = paths
         self._service: Service | None = None
+        self._starting = asyncio.Lock()
         self._closed = False
 
     async def start(self) -> Self:
         """Load the models. Raises `LoadError` if none loads; one that fails beside others is logged."""
-        if self._service is None and not self._closed:
-            self._service = Service(self._paths)
-            try:
-                await self._service.engine.start()
-            except BaseException:
-                await self.close()
-                raise
+        async with self._starting:
+            if self._service is None and not self._closed:
+                self._service = Service(self._paths)
+                try:
+                    await self._service.engine.start()
+                except BaseException:
+                    await self.close()
+                    raise
         return self
 
     async def listen(

@@ -1,13 +1,12 @@
 """The Python values that a handle's caller gives and gets, to and from tensors."""
 
-import enum
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from inferry.core.binding import bind, sole_input
+from inferry.core.binding import bind, plain, sole_input
 from inferry.core.errors import InvalidInput, Unsupported, show
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array, BadValue, RawTensor, elements, to_array
@@ -35,12 +34,14 @@ def to_tensors(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Raw
     columns: dict[str, Any] = {}
     for name, value in inputs.items():
         field = fields.get(name)
+        if value is None and field is not None and field.optional:
+            continue
         if field is None and is_frame(value):
             columns |= name_inputs(signature, value)
         elif field is not None and field.kind == "json":
-            columns[name] = value if _holds_rows(value, field.schema or {}) else [value]
-        elif value is not None or field is None or not field.optional:
-            columns[name] = value
+            columns[name] = plain(value) if _holds_rows(plain(value), field.schema or {}) else [value]
+        else:
+            columns[name] = plain(value)
     return bind(signature, columns)
 
 
@@ -48,22 +49,24 @@ def to_arrays(outputs: Mapping[str, RawTensor]) -> dict[str, Array]:
     return {name: _to_array(name, tensor) for name, tensor in outputs.items()}
 
 
-def plain(value: Any) -> Any:
+def to_option(value: Any) -> Any:
     """An option's value as a built-in type."""
-    return value.item() if isinstance(value, np.generic) else value.value if isinstance(value, enum.Enum) else value
+    return value.item() if isinstance(value, np.generic) else plain(value)
 
 
 def _holds_rows(value: Any, schema: dict[str, Any]) -> bool:
     """Whether a value is a list of rows: nested one deeper than the schema of one row allows."""
-    while isinstance(value, list | tuple | np.ndarray):
-        if not schema.keys() & {"type", "$ref", "enum"} and "anyOf" not in schema:
+    definitions = schema.get("$defs", {})
+    while isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        if not schema.keys() & {"type", "$ref", "enum", "anyOf"}:
             return False
-        branches = [branch for branch in schema.get("anyOf", [schema]) if branch.get("type") == "array"]
-        if not branches:
+        branches = [definitions.get(one.get("$ref", "").split("/")[-1], one) for one in schema.get("anyOf", [schema])]
+        array = next((branch for branch in branches if branch.get("type") == "array"), None)
+        if array is None:
             return not hasattr(value, "_fields")  # A NamedTuple is one value.
-        if not len(value):
-            return False
-        value, schema = value[0], branches[0].get("items") or {}
+        index, value = next(((index, item) for index, item in enumerate(value) if item is not None), (0, None))
+        schemas = array.get("prefixItems") or [array.get("items") or {}]
+        schema = schemas[index % len(schemas)]
     return False
 
 

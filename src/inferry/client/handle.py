@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
-from inferry.client.arguments import name_inputs, plain, to_arrays, to_tensors
+from inferry.client.arguments import name_inputs, to_arrays, to_option, to_tensors
 from inferry.core.errors import InvalidInput, show
 from inferry.core.request import Request, Response
 from inferry.core.signature import Signature
@@ -82,7 +82,7 @@ class _Handle(Generic[_Pending]):
         return f"<inferry model {self.name!r}>"
 
     def _infer(self, inputs: Any, parameters: Mapping[str, Any] | None, outputs: Sequence[str], id: str) -> _Pending:
-        values = {name: plain(value) for name, value in (parameters or {}).items()}
+        values = {name: to_option(value) for name, value in (parameters or {}).items()}
         signature = self._signature(values)
         named = inputs if isinstance(inputs, Mapping) else name_inputs(signature, inputs)
         wanted = (outputs,) if isinstance(outputs, str) else tuple(outputs)

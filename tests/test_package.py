@@ -1,0 +1,50 @@
+import subprocess
+import sys
+
+import pytest
+from support.server import REPOSITORY
+
+import inferry
+
+PROTOS = REPOSITORY / "src/inferry/wire/protos"
+
+
+def python(*arguments):
+    ended = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False, timeout=120)
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout
+
+
+def test_the_public_names_are_these():
+    errors = {"Conflict", "DeadlineExceeded", "Error", "Forbidden", "InvalidInput", "LoadError", "ModelError"}
+    errors |= {"NotFound", "TooLarge", "Unauthenticated", "Unavailable", "Unsupported"}
+    others = {"AsyncServer", "Columns", "Model", "Server", "Tensor", "__version__", "batched"}
+    assert set(inferry.__all__) == errors | others
+    assert all(issubclass(getattr(inferry, name), inferry.Error) for name in errors)
+    assert all(hasattr(inferry, name) for name in others)
+    assert not hasattr(inferry, "Absent")
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [
+        ("inferry", {"asyncio", "click", "google.protobuf", "inferry.engine", "ngh2", "uvloop"}),
+        ("inferry.workers.child", {"asyncio", "click", "google.protobuf", "inferry.engine", "ngh2", "uvloop"}),
+        ("inferry.cli.main", {"grpc", "inferry.runtimes"}),
+    ],
+)
+def test_importing_stays_light(module, unwanted):
+    imported = set(python("-c", f"import sys, {module}; print(*sys.modules)").split())
+    assert module in imported
+    assert not imported & (unwanted | {"lightgbm", "onnxruntime", "pandas", "sklearn", "xgboost"})
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_tritonclient_and_inferry_import_together_in_either_order(order):
+    python("-c", "; ".join(["import tritonclient.grpc, tritonclient.http", "from inferry import Server"][::order]))
+
+
+def test_the_compiled_descriptors_match_the_proto_files(tmp_path):
+    sources = sorted(path.name for path in PROTOS.glob("*.proto"))
+    python("-m", "grpc_tools.protoc", f"-I{PROTOS}", f"--descriptor_set_out={tmp_path / 'fresh'}", *sources)
+    assert (tmp_path / "fresh").read_bytes() == (PROTOS / "descriptors.binpb").read_bytes(), "run: make protos"
