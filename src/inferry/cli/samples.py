@@ -13,11 +13,13 @@ def sample_instances(signature: Signature) -> list[Any]:
     sole = sole_input(signature)
     required = [field for field in signature.inputs if not field.optional]
     # A few columns read best by name, and many as a list.
-    if sole and sole.kind != "json" and not signature.open_inputs and (sole in required or len(required) > 12):
-        return _rows(sole)
-    columns = {field.name: _rows(field) for field in required}
+    many = len(required) > 12 and not any(field.schema for field in required)
+    if sole and sole.kind != "json" and not signature.open_inputs and (sole in required or many):
+        return _rows(sole, 1)
+    count = max([1, *(field.shape[0] for field in required if field.shape)])
+    columns = {field.name: _rows(field, count) for field in required}
     if signature.open_inputs:
-        columns["column"] = [1.0]
+        columns["column"] = [1.0] * count
     return [dict(zip(columns, row, strict=False)) for row in zip(*columns.values(), strict=False)] or [{}]
 
 
@@ -32,7 +34,8 @@ def sample_size(signature: Signature) -> int:
     return sum(abs(math.prod(field.shape or ())) for field in signature.inputs if not field.optional)
 
 
-def _rows(field: Field) -> list[Any]:
+def _rows(field: Field, count: int) -> list[Any]:
+    """`count` rows, unless the field fixes their number."""
     value: Any
     if field.schema is not None:
         value = _from_schema(field.schema, field.schema.get("$defs", {}), 0)
@@ -40,9 +43,10 @@ def _rows(field: Field) -> list[Any]:
         value = "hello"
     else:
         value = True if field.datatype == "BOOL" else 1.0 if (field.datatype or "FP64") in FLOATS else 1
-    for size in reversed(field.shape or (1, 3)):
+    rows, *trailing = field.shape or (-1, 3)
+    for size in reversed(trailing):
         value = [value] * (1 if size == -1 else size)
-    return list(value)
+    return [value] * (count if rows == -1 else rows)
 
 
 def _from_schema(schema: dict[str, Any], definitions: dict[str, Any], depth: int) -> Any:
@@ -61,6 +65,11 @@ def _from_schema(schema: dict[str, Any], definitions: dict[str, Any], depth: int
         items = schema.get("prefixItems") or [schema.get("items", {})] * schema.get("minItems", int(depth <= 4))
         return [_from_schema(item, definitions, depth + 1) for item in items]
     if kind in ("integer", "number"):
-        low = schema.get("minimum", schema.get("exclusiveMinimum", -1) + 1)
-        return min(max(low, 1), schema.get("maximum", schema.get("exclusiveMaximum", math.inf) - 1))
-    return {"boolean": True, "null": None}.get(kind or "", "hello")
+        low = schema.get("minimum", schema.get("exclusiveMinimum", -math.inf))
+        high = schema.get("maximum", schema.get("exclusiveMaximum", math.inf))
+        if low < 1 < high:
+            return 1
+        value = high - 1 if low == -math.inf else low + 1 if high == math.inf else (low + high) / 2
+        return value if kind == "number" else math.ceil(value) - (math.ceil(value) == schema.get("exclusiveMaximum"))
+    text = "hello".ljust(schema.get("minLength", 0), "o")[: schema.get("maxLength")]
+    return {"boolean": True, "null": None}.get(kind or "", text)

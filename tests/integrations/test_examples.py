@@ -1,0 +1,70 @@
+"""The examples, run as their docstrings say."""
+
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import joblib
+import numpy as np
+import onnxruntime
+import pytest
+from huggingface_hub import hf_hub_download
+from sklearn.datasets import load_digits
+from support.server import REPOSITORY, serve
+from support.tables import ROUTES, ask, assert_same
+from tokenizers import Tokenizer
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+TEXTS = ["A cat sits on the mat.", "A kitten rests on a rug.", "Interest rates rose again.", "", "naïve 日本語 " * 20]
+
+
+def run(script):
+    return subprocess.run([sys.executable, script], stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def test_digits_trains_shows_a_right_prediction_and_serves(tmp_path):
+    folder = shutil.copytree(REPOSITORY / "examples/digits", tmp_path / "digits", ignore=lambda *_: ["model.joblib"])
+    run(folder / "train.py")
+    assert re.search(r"Predicted (\d) with probability .* It is a \1\.", run(folder / "demo.py"))
+    pixels, forest = load_digits().data[:200], joblib.load(folder / "model.joblib")
+    with serve(folder) as server:
+        for route in ROUTES:
+            for output, got in ask(server, route, "digits", {"pixels": pixels}, ["predict", "predict_proba"]).items():
+                assert_same(got, getattr(forest, output)(pixels))
+
+
+@pytest.fixture(scope="module")
+def expected():
+    """Each text by itself, so with no padding: the mean of its tokens' vectors, scaled to length 1."""
+    tokenizer = Tokenizer.from_pretrained(MINILM)
+    tokenizer.padding = tokenizer.truncation = None
+    encode = tokenizer.compile().encode
+    session = onnxruntime.InferenceSession(hf_hub_download(MINILM, "onnx/model.onnx"))
+    means = []
+    for text in TEXTS:
+        ids = np.array([encode(text).ids], np.int64)
+        feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        means.append(session.run(["last_hidden_state"], feeds)[0][0].mean(axis=0))
+    return means / np.linalg.norm(means, axis=1, keepdims=True)
+
+
+@pytest.fixture(scope="module")
+def embed():
+    with serve(REPOSITORY / "examples/embed") as server:
+        yield lambda route, texts: ask(server, route, "embed", {"text": np.array(texts, object)}, ["output"])["output"]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_embed_equals_a_direct_computation_alone_and_in_a_batch(embed, expected, route):
+    np.testing.assert_allclose(embed(route, TEXTS), expected, atol=1e-5)
+    np.testing.assert_allclose([embed(route, [text])[0] for text in TEXTS], expected, atol=1e-5)
+    with ThreadPoolExecutor(len(TEXTS)) as pool:
+        np.testing.assert_allclose(list(pool.map(lambda text: embed(route, [text])[0], TEXTS)), expected, atol=1e-5)
+
+
+def test_embed_puts_like_texts_together_and_cuts_long_ones_short(embed):
+    cat, kitten, rates, long, longer = embed("v1", [*TEXTS[:3], "word " * 300, "word " * 300 + "cat " * 1000])
+    assert cat @ kitten > 0.5 > 0.2 > cat @ rates
+    np.testing.assert_allclose(long, longer, atol=1e-5)
