@@ -56,7 +56,7 @@ class Body:
     async def read(self, size: int, *, patient: bool = False) -> bytes | memoryview:
         """The next `size` bytes, or fewer if the body ends first.
 
-        `patient` lets the client take as long as it likes, as it may between a stream's messages.
+        `patient` lets the client take as long as it likes to begin, as it may between a stream's messages.
         """
         self._raise_if_failed()
         try:
@@ -141,7 +141,7 @@ class Body:
         return self.wanted and self._patient and not self._filled
 
     def check_pace(self, now: float, timeout: float) -> None:
-        if not self.wanted or self._patient:
+        if not self.wanted or self.idle:
             self._watch = None
         elif self._watch is None:
             self._watch = StallWatch(self._received, now)
@@ -202,7 +202,8 @@ class Body:
 
 
 def too_large(what: str, limit: int) -> TooLarge:
-    return TooLarge(f"{what} is over the limit of {limit} bytes (--max-request-mb)")
+    flag = " (--max-request-mb)" if limit >= 1 << 20 else ""  # It cannot be what set a lower one.
+    return TooLarge(f"{what} is over the limit of {limit} bytes{flag}")
 
 
 def _busy() -> Unavailable:

@@ -17,6 +17,7 @@ from inferry.net.status import for_caller, grpc_code
 
 _PREFIX = struct.Struct(">BI")
 _HEADERS: Headers = ((b"content-type", b"application/grpc"), (b"grpc-accept-encoding", b"gzip,deflate"))
+_CONTENT_TYPES = (b"application/grpc", b"application/grpc+", b"application/grpc;")
 _OK: Headers = ((b"grpc-status", b"0"),)
 _SECONDS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _UNESCAPED = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
@@ -133,7 +134,7 @@ def _frame(parts: Sequence[Part]) -> list[Part]:
 def is_grpc(exchange: Exchange) -> bool:
     if not exchange.multiplexed:
         return False
-    return exchange.headers.get(b"content-type", b"").partition(b"+")[0] == b"application/grpc"
+    return exchange.headers.get(b"content-type", b"")[:17] in _CONTENT_TYPES
 
 
 def refuse(exchange: Exchange, error: Error) -> None:

@@ -17,10 +17,10 @@ from collections.abc import Sequence
 from inferry.core.errors import Error
 from inferry.net.body import Body
 from inferry.net.exchange import Exchange, Headers, Part
-from inferry.net.http1_parsing import ChunkedParser, Head, check_unfinished_head, headers_too_large, parse_head
+from inferry.net.http1_parsing import ChunkedParser, Head, check_unfinished_head, parse_head
 from inferry.net.limits import MAX_HEADER_BYTES
 from inferry.net.session import Session, Site
-from inferry.net.status import TooSlow
+from inferry.net.status import TooSlow, headers_too_large
 
 #: Small, so that most of a large body is read straight into its own buffer.
 _READ_SIZE = 16 * 1024
@@ -144,7 +144,8 @@ class Http1Session(Session):
         if end < 4:
             if len(data) > MAX_HEADER_BYTES:
                 raise headers_too_large()
-            if not self._unparsed or data.endswith(b"\n\n"):
+            # When it is first seen, or has waited its turn. To check at every read would take quadratic time.
+            if len(self._unparsed) in (0, len(data)) or data.endswith(b"\n\n"):
                 check_unfinished_head(data)
             self._unparsed = data
             return
@@ -210,6 +211,9 @@ class _Exchange(Exchange):
         self.method, self.target, self.headers, _, self.keep_alive, self._legacy = head
         self.body = body
         self._session = session
+
+    def awaits_continue(self) -> bool:
+        return not self._legacy and super().awaits_continue()
 
     def respond(self, status: int, headers: Headers, parts: Sequence[Part] = (), trailers: Headers = ()) -> None:
         if not self.finished:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import httptools
 
-from inferry.core.errors import Error, InvalidInput, Unsupported, show
+from inferry.core.errors import InvalidInput, Unsupported, show
 from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT
-from inferry.net.status import HeadersTooLarge
+from inferry.net.status import headers_too_large
 
 _MAX_REMEMBERED = 2048
 #: A chunked body can end only here, or in the first two bytes of a read, where this may have been cut.
@@ -39,10 +39,6 @@ def parse_head(data: bytes) -> Head:
 def check_unfinished_head(data: bytes) -> None:
     """Refuse what can never become a head, such as a TLS handshake, without waiting for its end."""
     _HeadParser().feed(data)
-
-
-def headers_too_large() -> Error:
-    return HeadersTooLarge(f"the request's headers are over {MAX_HEADER_BYTES} bytes or {MAX_HEADER_COUNT} fields")
 
 
 class _HeadParser:

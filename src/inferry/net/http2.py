@@ -7,15 +7,19 @@ queue is long.
 """
 
 import asyncio
+import math
+import time
 from collections.abc import Sequence
 
 import ngh2
 
 from inferry.core.errors import Unavailable
+from inferry.net import grpc
 from inferry.net.body import Body
 from inferry.net.exchange import Exchange, Headers, Part
 from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT, MAX_STREAMS, StallWatch
 from inferry.net.session import Session, Site
+from inferry.net.status import headers_too_large
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
@@ -23,12 +27,15 @@ _STREAM_WINDOW = 4 << 20
 _WRITE_SIZE = 256 * 1024
 _QUEUE_LIMIT = 64 * 1024
 _DRAIN_PING = b"draining"
+#: An idle client may not be reading at all, and so never echoes that ping.
+_DRAIN_PING_S = 1.0
 _CONFIGURATION = ngh2.Configuration(
     auto_window_update=False,
     # Callers that give up, as they do in numbers under overload, reset their streams. That is no attack.
     stream_reset_rate_limit=(100_000, 20_000),
-    max_inbound_header_list_size=MAX_HEADER_BYTES,
-    max_inbound_header_count=MAX_HEADER_COUNT,
+    # Past these the whole connection is dropped. Short of them, only the one request is refused, and told why.
+    max_inbound_header_list_size=2 * MAX_HEADER_BYTES,
+    max_inbound_header_count=2 * MAX_HEADER_COUNT,
 )
 _SETTINGS = {
     ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
@@ -48,6 +55,7 @@ class Http2Session(Session):
         self.writers: dict[int, asyncio.Future[None]] = {}
         self._streams: dict[int, _Stream] = {}
         self._flush_is_due = False
+        self._goodbye_at = math.inf
         self._said_goodbye = False
         self.is_open = True
 
@@ -80,6 +88,8 @@ class Http2Session(Session):
 
     def check_pace(self, now: float) -> None:
         timeout = self.site.limits.client_timeout_s
+        if now > self._goodbye_at:
+            self._say_goodbye()
         for stream in list(self._streams.values()):
             if self._said_goodbye and stream.body.idle:  # It would hold up the drain for ever.
                 stream.body.fail(Unavailable("the server is stopping"))
@@ -88,15 +98,18 @@ class Http2Session(Session):
             # Either it reads nothing, or it keeps open a stream that has been answered.
             if not queued and not stream.finished:
                 stream.watch = None
+            elif self._said_goodbye and not (queued or stream.body.ended or self.frames.want_write):
+                self._reset(stream, ngh2.ErrorCode.NO_ERROR)
             elif stream.watch is None:
                 stream.watch = StallWatch(stream.written - queued, now)
             elif stream.watch.stalled(stream.written - queued, now, timeout):
-                self.frames.reset_stream(stream.id, ngh2.ErrorCode.CANCEL if queued else ngh2.ErrorCode.NO_ERROR)
-                stream.abandon()
-                self.flush_soon()
+                self._reset(stream, ngh2.ErrorCode.CANCEL if queued else ngh2.ErrorCode.NO_ERROR)
 
     def drain(self) -> None:
         # The ping's echo shows that the client has seen the notice, and that its last requests are here.
+        if self._goodbye_at < math.inf:
+            return
+        self._goodbye_at = time.monotonic() + _DRAIN_PING_S
         if self.is_open:
             self.frames.send_shutdown_notice()
             self._flush()
@@ -108,6 +121,7 @@ class Http2Session(Session):
         if self.is_open:
             self.frames.terminate_connection()
             self._flush()
+        self.lost()
         super().close()
 
     def lost(self) -> None:
@@ -120,6 +134,17 @@ class Http2Session(Session):
         if not self._flush_is_due:
             self._flush_is_due = True
             self.loop.call_soon(self._flush)
+
+    def _say_goodbye(self) -> None:
+        if self.is_open and not self._said_goodbye:
+            self._said_goodbye = True
+            self.frames.send_goaway()
+            self.flush_soon()
+
+    def _reset(self, stream: "_Stream", code: ngh2.ErrorCode) -> None:
+        self.frames.reset_stream(stream.id, code)
+        stream.abandon()
+        self.flush_soon()
 
     def _flush(self) -> None:
         self._flush_is_due = False
@@ -137,12 +162,18 @@ class Http2Session(Session):
                 waiter.set_result(None)
 
     def _handle_events(self) -> None:
+        if not (events := self.frames.events()):
+            return
+        if type(events[-1]) is ngh2.ConnectionClosed:  # Nothing that came before it can be answered now.
+            self.lost()
+            super().close()
+            return
         streams = self._streams
-        opened = []
+        opened, oversized = [], []
         #: The frames of a large body are handed over together, which costs far less than one by one.
         arrived: dict[int, list[bytes]] = {}
         ended = set()
-        for event in self.frames.events():
+        for event in events:
             if type(event) is ngh2.DataReceived:
                 arrived.setdefault(event.stream_id, []).append(event.data)
                 if event.end_stream:
@@ -150,6 +181,8 @@ class Http2Session(Session):
             elif type(event) is ngh2.RequestReceived:
                 stream = streams[event.stream_id] = _Stream(self, event)
                 opened.append(stream)
+                if len(event.headers) > MAX_HEADER_COUNT or sum(map(len, stream.headers.values())) > MAX_HEADER_BYTES:
+                    oversized.append(stream)
             elif type(event) is ngh2.StreamClosed:
                 if (closed := streams.pop(event.stream_id, None)) is not None:
                     closed.acknowledge()
@@ -158,18 +191,15 @@ class Http2Session(Session):
             elif type(event) is ngh2.TrailersReceived:
                 arrived.setdefault(event.stream_id, [])
                 ended.add(event.stream_id)
-            elif type(event) is ngh2.PingAcknowledged:
-                if event.opaque_data == _DRAIN_PING:
-                    self._said_goodbye = True
-                    self.frames.send_goaway()
-            elif type(event) is ngh2.ConnectionClosed:
-                self.lost()
-                self.transport.close()
+            elif type(event) is ngh2.PingAcknowledged and event.opaque_data == _DRAIN_PING:
+                self._say_goodbye()
         for stream_id, chunks in arrived.items():
             if stream_id in streams:
                 streams[stream_id].received(chunks, stream_id in ended)
-            elif self.is_open:  # Bytes of a stream that has closed still took from the connection's window.
+            else:  # Bytes of a stream that has closed still took from the connection's window.
                 self.frames.acknowledge_received_data(sum(map(len, chunks)), stream_id)
+        for stream in oversized:
+            grpc.refuse(stream, headers_too_large())
         # Only now, so that each handler finds as much of its body as has come.
         for stream in opened:
             if not stream.body.ended:
@@ -273,8 +303,9 @@ class _Stream(Exchange):
         self._done()
 
     def abort(self) -> None:
-        self.session.frames.reset_stream(self.id, ngh2.ErrorCode.INTERNAL_ERROR)
-        self._done()
+        if not self.finished:
+            self.session.frames.reset_stream(self.id, ngh2.ErrorCode.INTERNAL_ERROR)
+            self._done()
 
     def _queue(self, parts: Sequence[Part]) -> None:
         data = b"".join(parts)

@@ -1,6 +1,7 @@
 """Accepts connections, tells HTTP/2 from HTTP/1.1 by their first bytes, and closes them in good order."""
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 import ssl
@@ -10,16 +11,18 @@ from typing import cast
 from inferry.core.errors import Unavailable
 from inferry.net import grpc
 from inferry.net.exchange import Exchange
+from inferry.net.fiber import Fiber
 from inferry.net.http1 import Http1Session
 from inferry.net.http2 import PREFACE, Http2Session
 from inferry.net.limits import IDLE_TIMEOUT_S, StallWatch
 from inferry.net.session import Session, Site
+from inferry.net.status import for_caller
 
 #: In a drain, how long an idle connection stays open for a request that is already on its way.
 _DRAIN_IDLE_S = 0.2
 _DRAIN_TICK_S = 0.02
-#: How long a closing connection waits for TLS's own goodbye, which an idle client never sends.
-_TLS_CLOSE_S = 5.0
+#: For the loop's own timers on TLS, which cannot tell a slow client from a stalled one. `check` does their work.
+_NEVER_S = 1e7
 
 
 class Listener:
@@ -35,15 +38,8 @@ class Listener:
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> int:
         """Open a port and return its number, which the system picks if `port` is 0."""
         try:
-            server = await asyncio.get_running_loop().create_server(
-                lambda: _Connection(self),
-                host,
-                port,
-                backlog=4096,
-                ssl=tls,
-                ssl_handshake_timeout=self.site.limits.client_timeout_s if tls else None,
-                ssl_shutdown_timeout=_TLS_CLOSE_S if tls else None,
-            )
+            loop = asyncio.get_running_loop()
+            server = await loop.create_server(lambda: _Connection(self, tls), host, port, backlog=4096)
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise Unavailable(f"cannot listen on {host}, port {port}: {cause}") from None
@@ -74,7 +70,7 @@ class Listener:
         for server in self._servers:
             server.close()
         for connection in list(self.connections):
-            connection.transport.abort()
+            connection.socket.abort()
 
     def _tick(self) -> None:
         """One timer looks at every connection, so that requests need none of their own."""
@@ -89,9 +85,14 @@ class Listener:
 
 
 class _Connection(asyncio.BufferedProtocol):
-    transport: asyncio.Transport
+    """Starts TLS itself, so as to keep hold of the transport below it, where a large answer waits to be sent."""
 
-    def __init__(self, listener: Listener) -> None:
+    socket: asyncio.Transport
+    #: `socket`, or the TLS on top of it once the handshake is done.
+    _transport: asyncio.Transport | None = None
+
+    def __init__(self, listener: Listener, tls: ssl.SSLContext | None) -> None:
+        self._tls = tls
         self._listener = listener
         self._site = listener.site
         self._session: Session | None = None
@@ -101,12 +102,16 @@ class _Connection(asyncio.BufferedProtocol):
         self._over_limit = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+        self.socket = cast(asyncio.Transport, transport)
         excess = len(self._listener.connections) + 1 - self._site.limits.max_connections
         self._listener.connections.add(self)
         self._over_limit = excess > 0
         if excess > 128:  # A few stay long enough to be told why.
-            self.transport.abort()
+            self.socket.abort()
+        elif self._tls is None:
+            self._transport = self.socket
+        else:  # At once, before the first bytes can be read as plain ones.
+            Fiber(self._shake_hands(self._tls), self._shaken).step()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._site.scratch[:4096] if self._session is None else self._session.buffer()
@@ -116,15 +121,7 @@ class _Connection(asyncio.BufferedProtocol):
             self._session.received(nbytes)
             return
         self._opening += self._site.scratch[:nbytes]
-        if len(self._opening) < len(PREFACE) and PREFACE.startswith(self._opening):
-            return
-        site = self._site
-        if self._over_limit:
-            site = dataclasses.replace(site, handler=self._refuse)
-        self._session = (Http2Session if self._opening.startswith(PREFACE) else Http1Session)(site, self.transport)
-        self._session.feed(self._opening)
-        if self._listener.draining or self._over_limit:
-            self.drain()
+        self._open()
 
     def eof_received(self) -> None:
         """The transport now closes. A client that stops sending cannot be told from one that has left."""
@@ -155,16 +152,21 @@ class _Connection(asyncio.BufferedProtocol):
             idle_timeout = min(idle_timeout, 1.0)
         if session is None:
             if now - self._active_at > min(timeout, idle_timeout):
-                self.transport.abort()
+                self.socket.abort()
             return
-        if unsent := self.transport.get_write_buffer_size():
+        unsent = self.socket.get_write_buffer_size()
+        if self._tls is not None and not self.socket.is_closing():
+            unsent += session.transport.get_write_buffer_size()
+        if unsent:
             self._reading = self._reading or StallWatch(session.written - unsent, now)
             if self._reading.stalled(session.written - unsent, now, timeout):
-                self.transport.abort()
+                self.socket.abort()
                 return
         else:
             self._reading = None
-        if self.transport.is_closing():
+        if session.transport.is_closing() or self.socket.is_closing():
+            if not unsent:  # TLS would wait for the client's own goodbye, which an idle client never sends.
+                self.socket.close()
             return
         session.check_pace(now)
         if session.active or session.busy:
@@ -172,6 +174,37 @@ class _Connection(asyncio.BufferedProtocol):
         elif now - self._active_at > idle_timeout:
             session.close()
 
+    async def _shake_hands(self, tls: ssl.SSLContext) -> None:
+        with contextlib.suppress(OSError):
+            self._transport = await asyncio.get_running_loop().start_tls(
+                self.socket, self, tls, server_side=True, ssl_handshake_timeout=_NEVER_S, ssl_shutdown_timeout=_NEVER_S
+            )
+
+    def _shaken(self, error: Exception | None) -> None:
+        if error is not None:
+            for_caller(error)
+        if self._transport is None or self.socket.is_closing():
+            self.socket.abort()
+            self.connection_lost(None)  # The loop does not report a connection that ends in its handshake.
+        else:
+            self._active_at = time.monotonic()
+            self._open()
+
+    def _open(self) -> None:
+        """Start a session, once the first bytes tell which kind."""
+        opening = self._opening
+        if self._transport is None or (len(opening) < len(PREFACE) and PREFACE.startswith(opening)):
+            return
+        site = self._site
+        if self._over_limit:
+            site = dataclasses.replace(site, handler=self._refuse)
+        self._session = (Http2Session if opening.startswith(PREFACE) else Http1Session)(site, self._transport)
+        self._opening = b""
+        self._session.feed(opening)
+        if self._listener.draining:
+            self.drain()
+
     async def _refuse(self, exchange: Exchange) -> None:
+        self.drain()  # No sooner: a gRPC client that gets GOAWAY before it has called reconnects without end.
         limit = self._site.limits.max_connections
         grpc.refuse(exchange, Unavailable(f"the server has its limit of {limit} connections (--max-connections)"))

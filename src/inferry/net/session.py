@@ -66,4 +66,5 @@ class Session(abc.ABC):
         """The connection has closed."""
 
     def close(self) -> None:
-        self.transport.close()
+        if not self.transport.is_closing():  # asyncio's TLS transport is unusable after a second close.
+            self.transport.close()

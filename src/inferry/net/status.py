@@ -4,6 +4,7 @@ import logging
 
 from inferry.core import errors
 from inferry.core.errors import Error
+from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT
 
 logger = logging.getLogger("inferry")
 
@@ -37,6 +38,10 @@ _STATUSES: dict[type, tuple[int, int]] = {
     errors.Unavailable: (503, 14),  # UNAVAILABLE
     errors.DeadlineExceeded: (504, 4),  # DEADLINE_EXCEEDED
 }
+
+
+def headers_too_large() -> Error:
+    return HeadersTooLarge(f"the request's headers are over {MAX_HEADER_BYTES} bytes or {MAX_HEADER_COUNT} fields")
 
 
 def http_status(error: Error) -> int:
