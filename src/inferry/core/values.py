@@ -43,7 +43,6 @@ _PACKABLE: dict[str, set[type]] = {
     datatype: {bool} if datatype == "BOOL" else {int, float} if datatype in FLOATS else {int}
     for datatype in _PACK_CODES
 }
-_NESTED = (list, tuple, np.ndarray)
 
 
 def from_flat(values: Sequence[Any], datatype: str, shape: Shape) -> RawTensor:
@@ -51,7 +50,8 @@ def from_flat(values: Sequence[Any], datatype: str, shape: Shape) -> RawTensor:
     if datatype == "BYTES":
         return _from_strings(values, shape)
     if datatype == "BF16":
-        return cast(from_flat(values, "FP32", shape), "BF16")
+        floats = [_number(value, datatype, index) for index, value in enumerate(values)]
+        return cast(from_flat(floats, "FP32", shape), datatype)
     pack = _packer(datatype, len(values))
     if _PACKABLE[datatype].issuperset(map(type, values)):
         try:
@@ -162,17 +162,21 @@ def flatten(value: Any) -> tuple[list[Any], Shape]:
     """The leaves and the shape of evenly nested lists."""
     level = [value]
     shape: list[int] = []
-    while level and isinstance(level[0], _NESTED):
+    while level and _is_nested(level[0]):
         if len(shape) == MAX_RANK:
             raise BadValue(f"expected lists nested at most {MAX_RANK} deep")
         size = len(level[0])
         for item in level:
-            if not isinstance(item, _NESTED) or len(item) != size:
-                found = f"a list of {len(item)}" if isinstance(item, _NESTED) else show(item)
+            if not (type(item) is list or _is_nested(item)) or len(item) != size:
+                found = f"a list of {len(item)}" if _is_nested(item) else show(item)
                 raise BadValue(f"expected lists of equal length, got a list of {size} and then {found}")
         shape.append(size)
         level = list(chain.from_iterable(level))
     return level, tuple(shape)
+
+
+def _is_nested(value: object) -> bool:
+    return isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 @functools.lru_cache(maxsize=256)
@@ -181,7 +185,7 @@ def _packer(datatype: str, count: int) -> Callable[..., bytes]:
 
 
 def _infer_datatype(values: Sequence[Any]) -> str:
-    kinds = {type(value) for value in values} - {type(None)}
+    kinds = {value.dtype.type if type(value) is np.ndarray else type(value) for value in values} - {type(None)}
     if any(issubclass(kind, str | bytes | bytearray) for kind in kinds):
         return "BYTES"
     if len(kinds) == 1 and issubclass(kind := next(iter(kinds)), np.generic):
@@ -213,7 +217,7 @@ def _from_strings(values: Sequence[Any], shape: Shape) -> RawTensor:
 
 
 def _number(value: Any, datatype: str, index: int) -> Any:
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
         value = value.item()
     if value is None:
         return math.nan if datatype in FLOATS else 0
@@ -227,7 +231,7 @@ def _number(value: Any, datatype: str, index: int) -> Any:
     if not fits:
         raise BadValue(f"expected {expected}, got {show(value)} at element {index}")
     try:
-        struct.pack(f"<{_PACK_CODES[datatype]}", value)
+        _packer("FP32" if datatype == "BF16" else datatype, 1)(value)
     except (struct.error, OverflowError):
         raise _out_of_range(value, datatype, index) from None
     return value

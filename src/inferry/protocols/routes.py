@@ -19,6 +19,8 @@ from inferry.wire.protobuf import POOL, message_class, parse
 #: Gets the exchange, and then the values of its template's fields in order.
 HttpHandler = Callable[..., Coroutine[Any, Any, None]]
 _MAX_REMEMBERED = 1024
+#: Probes need no key, and so must not be a way to take up the memory for bodies.
+_MAX_PROBE_BYTES = 16 * 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Routes:
         self._resolve = functools.lru_cache(maxsize=512)(self._match)
 
     def add(self, method: str, template: str, handler: HttpHandler, level: Level = Level.API) -> None:
-        """`{name}` in a template matches one segment of a path. The first route that matches wins."""
+        """`{name}` in a template matches one segment of a path. The first template that matches wins."""
         self.http.append(Route(method, template, handler, level))
 
     def add_grpc(
@@ -70,7 +72,8 @@ class Routes:
             self._access.check(exchange.headers, level)
             if method is None:
                 raise Unsupported(f"there is no gRPC method {show(exchange.target.decode('latin-1'))}")
-            return grpc.GrpcCall(exchange, self.limits.max_request_bytes).serve(method)
+            limit = _MAX_PROBE_BYTES if level is Level.PROBE else self.limits.max_request_bytes
+            return grpc.GrpcCall(exchange, limit).serve(method)
         except Error as error:
             return _refuse(exchange, error.with_traceback(None))
 
@@ -94,9 +97,11 @@ class Routes:
         wanted = "GET" if method == b"HEAD" else method.decode("latin-1")
         text = target.partition(b"?")[0].decode(errors="replace")
         allowed: list[str] = []
+        template = ""
         for route in self.http:
             pattern = re.sub(r"\\{\w+\\}", "([^/]+)", re.escape(route.template)).replace(":", "(?::|%3[Aa])")
-            if match := re.fullmatch(f"{pattern}/?", text):
+            if template in ("", route.template) and (match := re.fullmatch(f"{pattern}/?", text)):
+                template = route.template
                 if route.method == wanted:
                     return route.handler, route.level, [unquote(field) for field in match.groups()]
                 allowed += {route.method} - {*allowed}

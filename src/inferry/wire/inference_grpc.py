@@ -8,6 +8,7 @@ from inferry.core.request import Request, Response
 from inferry.core.tensors import BadValue, Buffer, RawTensor, Shape, count_elements
 from inferry.core.values import from_flat
 from inferry.wire import raw
+from inferry.wire.json import MAX_VALUES
 from inferry.wire.protobuf import field_header, lift_field, message_class, parse
 
 _Request = message_class("inference.ModelInferRequest")
@@ -125,6 +126,8 @@ def _from_contents(datatype: str, shape: Shape, contents: Any) -> RawTensor:
     if len(values) != count or others:
         got = " and ".join([str(len(values)), *others])
         raise BadValue(f"expected {count} values in {field} for shape {list(shape)}, got {got}")
+    if count > MAX_VALUES:  # As in JSON, each becomes a Python object many times its size on the wire.
+        raise BadValue(f"expected at most {MAX_VALUES} values in {field}, got {count}; use raw_input_contents")
     return from_flat(values[:], datatype, shape)
 
 

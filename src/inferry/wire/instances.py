@@ -7,22 +7,24 @@ from typing import Any
 import msgspec
 
 from inferry.core.binding import bind, sole_input
-from inferry.core.errors import InvalidInput, show
+from inferry.core.errors import InvalidInput, TooLarge, show
 from inferry.core.request import Request, Response
-from inferry.core.signature import Signature
+from inferry.core.signature import Field, Signature
 from inferry.core.tensors import Buffer, RawTensor, elements
 from inferry.core.values import to_flat
+from inferry.wire.json import MAX_VALUES
 from inferry.wire.json import decode as decode_json
 
 
 class Instances(msgspec.Struct, gc=False):
     instances: list[Any]
     parameters: dict[str, Any] | None = None
-    outputs: tuple[str, ...] = ()
-    id: str = ""
+    outputs: tuple[str, ...] | None = None
+    id: str | None = None
 
 
 _DECODER = msgspec.json.Decoder(Instances)
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def decode(body: Buffer) -> Instances:
@@ -35,7 +37,7 @@ def to_request(message: Instances, signature: Signature) -> Request:
     for name, values in columns.items():
         if name not in structured and any(type(value) is dict for value in values):
             columns[name] = [_unwrap_bytes(name, value) for value in values]
-    return Request(bind(signature, columns), message.parameters, message.outputs, message.id)
+    return Request(bind(signature, columns), message.parameters, message.outputs or (), message.id or "")
 
 
 def encode_response(response: Response) -> bytes:
@@ -66,7 +68,12 @@ def _columns(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
         for index, row in enumerate(rows):
             if type(row) is not dict:
                 raise InvalidInput(f"instance {index}: expected an object, like instance 0, got {show(row)}")
-        return {name: [row.get(name) for row in rows] for name in {name: None for row in rows for name in row}}
+        keys = {name: None for row in rows for name in row}
+        if len(rows) * len(keys) > MAX_VALUES:  # A key that one row has takes a cell in every row.
+            raise TooLarge(f"{len(rows)} instances with {len(keys)} different keys make over {MAX_VALUES} values")
+        if sum(map(len, rows)) < len(rows) * len(keys):
+            _refuse_gaps(rows, [field for field in signature.inputs if field.name in keys])
+        return {name: [row.get(name) for row in rows] for name in keys}
     names = [field.name for field in signature.inputs]
     is_table = bool(names) and all(field.nullable for field in signature.inputs)
     if is_table and type(first) is list and not (signature.features and _only_numbers(rows)):
@@ -82,6 +89,14 @@ def _columns(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
     return {sole.name: rows}
 
 
+def _refuse_gaps(rows: list[dict[str, Any]], fields: list[Field]) -> None:
+    """A key left out of a row counts as null, which a required float would silently take for NaN."""
+    for field in fields:
+        for index, row in enumerate(() if field.nullable or field.optional else rows):
+            if field.name not in row:
+                raise InvalidInput(f"instance {index}: missing input {show(field.name)} ({field})")
+
+
 def _only_numbers(rows: list[Any]) -> bool:
     return all(type(row) is list and {int, float, type(None)}.issuperset(map(type, row)) for row in rows)
 
@@ -92,11 +107,12 @@ def _properties(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unwrap_bytes(name: str, value: Any) -> Any:
-    """TensorFlow Serving's way to put bytes in JSON."""
+    """TensorFlow Serving's way to put bytes in JSON. Tools write base64 in lines, in its URL-safe form, or unpadded."""
     if type(value) is not dict or value.keys() != {"b64"}:
         return value
     try:
-        return base64.b64decode(value["b64"], validate=True)
+        text = str.encode(value["b64"]).translate(_URL_SAFE, b" \t\r\n")
+        return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
     except (ValueError, TypeError):
         raise InvalidInput(f"input {show(name)}: expected base64, got {show(value['b64'])}") from None
 

@@ -1,12 +1,13 @@
 """Reads request bodies as JSON, with the `NaN` and `Infinity` that Python clients write."""
 
 import json
+import math
 from typing import TypeVar
 
 import msgspec
 import numpy as np
 
-from inferry.core.errors import InvalidInput, TooLarge
+from inferry.core.errors import InvalidInput, TooLarge, show
 from inferry.core.tensors import Buffer
 
 _T = TypeVar("_T")
@@ -22,7 +23,7 @@ _DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256
 
 def decode(decoder: msgspec.json.Decoder[_T], data: Buffer) -> _T:
     try:
-        if len(data) > 2 * MAX_DEPTH:
+        if len(data) > 2 * MAX_DEPTH and json.detect_encoding(bytes(data[:4])) == "utf-8":
             _check_bulk(data)
         try:
             return decoder.decode(data)
@@ -33,6 +34,9 @@ def decode(decoder: msgspec.json.Decoder[_T], data: Buffer) -> _T:
             return value
     except msgspec.ValidationError as error:
         raise InvalidInput(f"malformed request: {str(error)[:500]}") from None
+    except json.JSONDecodeError as error:
+        found = show(error.doc[error.pos : error.pos + 20]) if error.pos < len(error.doc) else "its end"
+        raise InvalidInput(f"the request is not valid JSON: {error}, got {found}") from None
     except ValueError as error:
         raise InvalidInput(f"the request is not valid JSON: {str(error)[:500]}") from None
 
@@ -69,7 +73,13 @@ def _decode_leniently(data: bytes) -> object:
     text = data.decode(encoding := json.detect_encoding(data))
     if encoding != "utf-8":
         _check_bulk(text.encode())
-    value = json.loads(text)
+    value = json.loads(text, parse_float=_finite)
     if "\\" in text:
         json.dumps(value, ensure_ascii=False).encode()  # Refuses half a surrogate pair, as msgspec does.
     return value
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise msgspec.ValidationError(f"Number out of range: {show(text)}")
+    return number

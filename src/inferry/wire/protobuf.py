@@ -10,14 +10,14 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from inferry.core.errors import InvalidInput
+from inferry.core.errors import InvalidInput, TooLarge
 from inferry.core.tensors import Buffer
 
 _COMPILED = Path(__file__).with_name("protos") / "descriptors.binpb"
 _LENGTH_DELIMITED = 2
 _FIXED_SIZES = {1: 8, 5: 4}
-#: A message of more fields than this is left to the native parser.
-_MAX_SCANNED = 10_000
+#: Of a message's own fields. Each may take two bytes on the wire, and a hundred once parsed.
+MAX_FIELDS = 2**17
 
 POOL: Any = descriptor_pool.DescriptorPool()
 for _file in descriptor_pb2.FileDescriptorSet.FromString(_COMPILED.read_bytes()).file:
@@ -54,7 +54,7 @@ def lift_field(data: Buffer, number: int) -> tuple[Buffer, list[memoryview]]:
     values: list[memoryview] = []
     position = 0
     try:
-        for _ in range(_MAX_SCANNED):
+        for _ in range(MAX_FIELDS + 1):
             if position == len(view):
                 return b"".join(rest), values
             start = position
@@ -71,8 +71,8 @@ def lift_field(data: Buffer, number: int) -> tuple[Buffer, list[memoryview]]:
             else:
                 rest.append(view[start:position])
     except LookupError:
-        pass
-    return data, []
+        return data, []
+    raise TooLarge(f"the message has over {MAX_FIELDS} fields")
 
 
 def _varint(view: memoryview, position: int) -> tuple[int, int]:
