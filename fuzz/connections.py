@@ -165,6 +165,7 @@ _MESSAGE = struct.pack(">BI", 0, 2) + b"hi"
     _call("/e", [("content-length", "4"), ("expect", "100-continue")], [b"he", b"ya"]),
     _call("/c", [("a", "1"), ("a", "2")], [b"he", b"ya"], WAIT, "trailers"),
     _call("/c", [], [b"he"], FALL_BEHIND, "reset") + CATCH_UP,
+    _call("/c", [], [b"he"], FALL_BEHIND) + READ,  # It is closed while its GOAWAY cannot leave.
     _call("/u", [*_GRPC, ("grpc-timeout", "1n")], [_MESSAGE], b""),
     _call("/u", [*_GRPC, ("grpc-encoding", "gzip")], [struct.pack(">BI", 1, len(_PACKED)), _PACKED]),
     _call("/b", _GRPC, [_MESSAGE, _MESSAGE * 2], DRAIN) + WAIT + WAIT,
