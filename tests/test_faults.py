@@ -1,0 +1,59 @@
+"""A short form of each scenario of `make faults`. Only counts are judged here, never time or memory."""
+
+import random
+
+import pytest
+
+from faults.clients import Reply
+from faults.harness import Result, make_row
+from faults.models.invert import CRASH, HANG, RAISE
+from faults.scenarios import run
+
+
+def passed(name, **scale):
+    results = run(name, seed=1, **scale)
+    for result in results:
+        assert (result.wrong, result.missed_counts) == (0, []), result
+        assert result.answered
+    return results
+
+
+def test_no_request_fails_while_workers_are_killed():
+    [result] = passed("kills", count=3)
+    assert result.answered == result.sent
+
+
+def test_only_the_requests_that_raise_crash_or_hang_fail():
+    [result] = passed("poison", requests=1000, crashes=1, hangs=1)
+    assert (result.sent, result.failed) == (1000, {500: 21, 504: 1})
+
+
+def test_callers_that_disconnect_harm_nobody_else():
+    [result] = passed("disconnects", requests=1500)
+    assert result.answered == result.sent < 1500
+
+
+def test_sigterm_loses_no_accepted_request():
+    [result] = passed("sigterm", rounds=1)
+    assert result.answered == result.sent
+
+
+def test_a_flood_is_answered_or_refused_while_probes_and_other_models_are_served():
+    for result in passed("overload", seconds=1, max_queue=32):
+        assert result.answered + result.failed[503] + result.failed[504] == result.sent
+
+
+@pytest.mark.parametrize(
+    ("fate", "reply"),
+    [
+        (0, Reply(200, bytes(16))),
+        (0, Reply(500, b"request 00 asked for this")),
+        (RAISE, Reply(500, b"request ffffffffffffffff asked for this")),
+        (CRASH, Reply(500, b"SIGKILL")),
+        (HANG, Reply(500, b"timeout_s")),
+    ],
+)
+def test_the_harness_notices_a_wrong_answer(fate, reply):
+    result = Result("")
+    result.judge(make_row(random.Random(1), 16, fate), reply)
+    assert result.missed == ["no wrong answer"]
