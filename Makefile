@@ -13,7 +13,7 @@ demo: .venv/.base  ## Train the digits example, serve it, and show a prediction
 test: .venv/.dev  ## Run the tests
 	$(BIN)/python -m pytest --ignore tests/integrations
 
-test-integrations: .venv/.dev  ## Run the tests that download models, build the package, or need curl and grpcurl
+test-integrations: .venv/.integrations  ## Run the tests that download models, build the package, or need curl and grpcurl
 	$(BIN)/python -m pytest tests/integrations
 
 lint: .venv/.dev  ## Check style, types and the direction of imports
@@ -40,7 +40,7 @@ protos: .venv/.dev  ## Compile the .proto files
 	$(BIN)/python -m grpc_tools.protoc -I $(PROTOS) --descriptor_set_out=$(PROTOS)/descriptors.binpb \
 		$(sort $(notdir $(wildcard $(PROTOS)/*.proto)))
 
-constraints: .venv/.dev  ## Pin the versions that are installed now
+constraints: .venv/.integrations  ## Pin the versions that are installed now
 	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
 
 clean:
@@ -53,5 +53,9 @@ clean:
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(PIP) --editable '.[onnx,tabular]' --group dev
+	$(PIP) --editable '.[grpc,media,onnx,tabular]' --group dev
+	touch $@
+
+.venv/.integrations: .venv/.dev
+	$(PIP) --editable '.[hf,torch]'
 	touch $@

@@ -91,7 +91,7 @@ def test_any_other_authorization_is_refused_and_not_repeated(server, authorizati
 
 def test_only_the_probes_are_open_of_all_routes_and_methods(server):
     async def table():
-        engine = Engine({})
+        engine = Engine({}, fetcher=None)
         await engine.kill()
         return build_routes(engine, Limits(), Access("127.0.0.1"))
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support.fake_workers import CRASHES, FINE, HANGS, RAISES, Adder, rows_of, simulate
 
 from inferry.core.errors import DeadlineExceeded, LoadError, ModelError, Unavailable
+from inferry.core.link import run_now
 from inferry.core.tensors import RawTensor, to_array
 from inferry.core.values import from_array
 from inferry.core.worker import Batch, Work
@@ -145,7 +146,7 @@ def test_a_batch_is_joined_and_split_so_that_each_request_is_answered_once_with_
     arrays = [rows_of(number, rows, fate=RAISES * raises) for number, (rows, raises) in enumerate(shapes)]
     work = [Work(number, {"x": from_array(x)}, ("y",), len(x)) for number, x in enumerate(arrays)]
     runtime, answers = Adder(limit), []
-    BatchRunner(runtime, answers.extend, repeatable=repeatable).run(Batch("predict", {}, work))
+    run_now(BatchRunner(runtime, answers.extend, repeatable=repeatable).run(Batch("predict", {}, work)))
     assert [answer.id for answer in answers] == list(range(len(arrays)))
     for answer, x, (_, raises) in zip(answers, arrays, shapes, strict=True):
         assert bool(answer.failure) == (raises if repeatable else any(raises for _, raises in shapes))
@@ -166,7 +167,7 @@ def test_text_and_missing_cells_stay_with_their_rows(requests):
         return RawTensor("BYTES", (len(cells),), [value for value, _ in cells], missing=missing or ())
 
     work, answers = [Work(0, {"x": tensor(cells)}, ("y",), len(cells)) for cells in requests], []
-    BatchRunner(Echo(4), answers.extend, repeatable=True).run(Batch("predict", {}, work))
+    run_now(BatchRunner(Echo(4), answers.extend, repeatable=True).run(Batch("predict", {}, work)))
     assert [answer.outputs["y"] for answer in answers] == [*map(tensor, requests)]
 
 

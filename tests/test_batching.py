@@ -248,7 +248,7 @@ def test_requests_that_the_arena_has_no_room_for_are_answered_too_and_it_ends_up
 
     async def main():
         spec = ModelSpec("greedy", "1", "python", str(file), None, Settings())
-        version = ModelVersion(spec, lambda spec: ProcessWorker(spec, arena))
+        version = ModelVersion(spec, lambda spec: ProcessWorker(spec, arena), peers=None, fetcher=None)
         await version.start()
         try:
             calls = [version.submit(Request({"x": from_array(x)})) for x in arrays]

@@ -255,7 +255,7 @@ def test_descriptions_come_from_the_docstring_and_from_tensor():
         ({"takes": Annotated[np.ndarray, inferry.Tensor(None, (3,))], "batched": True}, "'x': .* must be -1"),
         ({"takes": int, "default": 1, "batched": True}, "needs a required input"),
         ({"takes": str, "gives": Opaque}, "its result: .*Opaque cannot be served"),
-        ({"takes": str, "gives": Iterator[str]}, "its result: .* cannot be served"),
+        ({"takes": str, "gives": Iterator[str]}, "name a method that streams generate"),
     ],
 )
 def test_a_hint_that_cannot_be_served_fails_the_load_by_name(hints, message):

@@ -267,7 +267,9 @@ def test_the_bodies_being_read_have_one_bound_that_small_requests_pass():
             second.send(announce)
             site.settle()
             first.send(announce + bytes(2 * MIB - 1))
-            wait_for(lambda: site.memory.used > 1.9 * MIB)
+            wait_for(
+                lambda: site.memory.used >= 2 * MIB - 2**16 - 1
+            )  # What is left of it is not counted until its end.
             second.send(bytes(2 * MIB))
             third.send(announce)
             why = "the server is reading too many large requests at once"

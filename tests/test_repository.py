@@ -114,7 +114,7 @@ def test_a_file_given_by_itself_has_its_settings(tmp_path, file, beside):
         ("workers = 0", "workers: Expected `int` >= 1"),
         ("threads = '2'", "threads: Expected `int`, got `str`"),
         ("timeout_s = nan", "timeout_s: Expected `float` > 0"),
-        ("runtime = 'torch'", "runtime: Invalid enum value 'torch'"),
+        ("runtime = 'tensorrt'", "runtime: Invalid enum value 'tensorrt'"),
         ("workers = 1\nthreads: 2", "line 2"),
         ("workers = 1\n# é".encode("cp1252"), "line 2: this is not UTF-8"),
     ],
@@ -240,7 +240,7 @@ def test_the_command_fails_if_no_model_loads(tmp_path):
     ended = run_inferry("serve", "--http-port=0", "--grpc-port=0", write_files(tmp_path, files))
     assert ended.returncode == 1
     assert ended.stderr.partition("no model could be loaded\n")[2].splitlines() == [
-        "  empty: model.py defines no predict(); write one as a function or in an inferry.Model",
+        "  empty: model.py defines no predict(), generate() or stream(); write one as a function or in an inferry.Model",
         "  exits: SystemExit: 3 (exits.py, line 2: sys.exit(3))",
         "  two: expected one subclass of inferry.Model, got ['A', 'B']",
         "  unmarked: max_batch_size is set, but predict is not marked @inferry.batched",

@@ -10,7 +10,7 @@ from typing import Annotated
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import inferry
 
@@ -22,10 +22,9 @@ Embeddings = Annotated[np.ndarray, inferry.Tensor("float32", (-1, 384))]
 
 class Embedder(inferry.Model):
     def load(self) -> None:
-        tokenizer = Tokenizer.from_pretrained(REPOSITORY)
-        tokenizer.padding = Padding()
-        tokenizer.truncation = Truncation(max_length=MAX_TOKENS)
-        self.tokenizer = tokenizer.compile()
+        self.tokenizer = Tokenizer.from_pretrained(REPOSITORY)
+        self.tokenizer.enable_padding()
+        self.tokenizer.enable_truncation(MAX_TOKENS)
         options = onnxruntime.SessionOptions()
         # The worker's share of the CPUs. ONNX Runtime, unlike most libraries, has to be told.
         options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0"))

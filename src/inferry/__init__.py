@@ -3,11 +3,13 @@
 The names in `__all__` are the public interface. Every module below this one is private.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from inferry.authoring.markers import Columns, Tensor, batched
 from inferry.authoring.model import Model
 from inferry.core.about import __version__
+from inferry.core.concepts import Concept, Region
 from inferry.core.errors import (
     Conflict,
     DeadlineExceeded,
@@ -22,37 +24,56 @@ from inferry.core.errors import (
     Unavailable,
     Unsupported,
 )
+from inferry.core.media import Audio, Image, Video
 
 if TYPE_CHECKING:
+    from inferry.client.client import AsyncClient, Client
+    from inferry.client.plugins import BasicAuth, BearerAuth
+    from inferry.pipelines import async_model, model
     from inferry.server import AsyncServer, Server
 
 __all__ = [
+    "AsyncClient",
     "AsyncServer",
+    "Audio",
+    "BasicAuth",
+    "BearerAuth",
+    "Client",
     "Columns",
+    "Concept",
     "Conflict",
     "DeadlineExceeded",
     "Error",
     "Forbidden",
+    "Image",
     "InvalidInput",
     "LoadError",
     "Model",
     "ModelError",
     "NotFound",
+    "Region",
     "Server",
     "Tensor",
     "TooLarge",
     "Unauthenticated",
     "Unavailable",
     "Unsupported",
+    "Video",
     "__version__",
+    "async_model",
     "batched",
+    "model",
 ]
+#: Every worker imports this package, and few of them need these.
+_ON_FIRST_USE = {
+    **dict.fromkeys(("Server", "AsyncServer"), "server"),
+    **dict.fromkeys(("Client", "AsyncClient"), "client.client"),
+    **dict.fromkeys(("BasicAuth", "BearerAuth"), "client.plugins"),
+    **dict.fromkeys(("model", "async_model"), "pipelines"),
+}
 
 
 def __getattr__(name: str) -> object:
-    # Every worker imports this package, and none of them needs the server.
-    if name in ("Server", "AsyncServer"):
-        from inferry import server
-
-        return getattr(server, name)
+    if name in _ON_FIRST_USE:
+        return getattr(importlib.import_module(f"inferry.{_ON_FIRST_USE[name]}"), name)
     raise AttributeError(f"module 'inferry' has no attribute {name!r}")

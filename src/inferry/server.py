@@ -3,17 +3,18 @@
 import asyncio
 import atexit
 import concurrent.futures
+import contextlib
+import functools
 import os
 import threading
-import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Self, TypeVar
 
 import uvloop
 
 from inferry.client.handle import AsyncModelHandle, ModelHandle
-from inferry.core.errors import DeadlineExceeded, Unavailable
-from inferry.core.request import Request, Response
+from inferry.core.errors import Unavailable
+from inferry.embedded import LoopLink, OpenStreams, ThreadLink
 from inferry.engine.version import ModelVersion
 from inferry.net.tls import File
 from inferry.service import Addresses, Network, Service
@@ -25,13 +26,16 @@ class AsyncServer:
     """Serves the models at `paths` from the running event loop. It opens no port until `listen`.
 
     Each path is a model's file, a model's folder, or a repository of those. The models run in worker
-    processes, as they do under `inferry serve`.
+    processes, as they do under `inferry serve`, whose flags the keywords are.
     """
 
-    def __init__(self, *paths: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, *paths: str | os.PathLike[str], device: str | None = None, allow_url_hosts: Sequence[str] = ()
+    ) -> None:
         if not paths:
             raise TypeError("give the path of a model or of a repository")
-        self._paths = paths
+        self._make_service = functools.partial(Service, paths, device=device, url_hosts=allow_url_hosts)
+        self._streams = OpenStreams()
         self._service: Service | None = None
         self._starting = asyncio.Lock()
         self._closed = False
@@ -40,7 +44,7 @@ class AsyncServer:
         """Load the models. Raises `LoadError` if none loads; one that fails beside others is logged."""
         async with self._starting:
             if self._service is None and not self._closed:
-                self._service = Service(self._paths)
+                self._service = self._make_service()
                 try:
                     await self._service.engine.start()
                 except BaseException:
@@ -64,16 +68,17 @@ class AsyncServer:
         await self.start()
         return await self._running().listen(network)
 
-    def model(self, name: str, *, version: str | int = "", timeout: float | None = None) -> AsyncModelHandle:
+    def model(
+        self, name: str, *, version: str | int = "", timeout: float | None = None, priority: int = 0
+    ) -> AsyncModelHandle:
         """A handle to a model. `timeout` is the most seconds that each of its calls may take."""
-        model = self._model(name, version)
-        return AsyncModelHandle(
-            name, model.signature, lambda request: asyncio.create_task(_call(model, request, timeout))
-        )
+        return AsyncModelHandle(name, self._link(name, version), timeout, priority)
 
     async def close(self) -> None:
-        """Answer the requests already accepted, close the models, and end their workers."""
+        """Answer the plain calls already accepted, end the handles' streams, and close the models."""
+        await asyncio.sleep(0)  # For the calls that were made just now, and whose tasks have yet to begin.
         service, self._service, self._closed = self._service, None, True
+        self._streams.abort()
         if service is not None:
             await service.stop()
 
@@ -83,8 +88,12 @@ class AsyncServer:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _model(self, name: str, version: str | int) -> ModelVersion:
-        return self._running().engine.model(name, str(version))
+    def _link(self, name: str, version: str | int) -> LoopLink:
+        def find() -> ModelVersion:
+            return self._running().engine.model(name, str(version))
+
+        find()
+        return LoopLink(find, self._streams)
 
     def _running(self) -> Service:
         if self._service is None:
@@ -95,8 +104,10 @@ class AsyncServer:
 class Server:
     """`AsyncServer` for ordinary code. It runs on a thread of its own, and any thread may use it."""
 
-    def __init__(self, *paths: str | os.PathLike[str]) -> None:
-        self._server = AsyncServer(*paths)
+    def __init__(
+        self, *paths: str | os.PathLike[str], device: str | None = None, allow_url_hosts: Sequence[str] = ()
+    ) -> None:
+        self._server = AsyncServer(*paths, device=device, allow_url_hosts=allow_url_hosts)
         self._lock = threading.RLock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
@@ -131,13 +142,15 @@ class Server:
         network = Network(host, http_port, grpc_port, allow_hosts, tls_cert, tls_key, tls_client_ca)
         return self.start()._submit(self._server._running().listen(network)).result()
 
-    def model(self, name: str, *, version: str | int = "", timeout: float | None = None) -> ModelHandle:
+    def model(
+        self, name: str, *, version: str | int = "", timeout: float | None = None, priority: int = 0
+    ) -> ModelHandle:
         """A handle to a model. `timeout` is the most seconds that each of its calls may take."""
-        model = self.start()._server._model(name, version)
-        return ModelHandle(name, model.signature, lambda request: self._submit(_call(model, request, timeout)))
+        link = ThreadLink(self.start()._server._link(name, version), self._submit, self._call_soon)
+        return ModelHandle(name, link, timeout, priority)
 
     def close(self) -> None:
-        """Answer the requests already accepted, close the models, and end their workers."""
+        """Answer the plain calls already accepted, end the handles' streams, and close the models."""
         with self._lock:
             loop, self._loop, self._closed = self._loop, None, True
         if loop is None:
@@ -168,13 +181,8 @@ class Server:
                 raise Unavailable("the server is closed")
             return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-
-async def _call(model: ModelVersion, request: Request, timeout: float | None) -> Response:
-    if timeout is None:
-        return await model.submit(request)
-    request.deadline = time.monotonic() + timeout
-    try:
-        async with asyncio.timeout(timeout):
-            return await model.submit(request)
-    except TimeoutError:
-        raise DeadlineExceeded(f"no answer within {timeout:g} s") from None
+    def _call_soon(self, callback: Callable[[], None]) -> None:
+        """It takes no lock, since the collector may call it from within any code."""
+        if (loop := self._loop) is not None:
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(callback)

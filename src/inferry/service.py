@@ -4,16 +4,21 @@ import asyncio
 import dataclasses
 import logging
 import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from inferry.core.settings import API_KEY_VARIABLE
+from msgspec.structs import replace
+
+from inferry.core.errors import InvalidInput, show
+from inferry.core.settings import API_KEY_VARIABLE, DEVICE_PATTERN, ModelSpec
 from inferry.engine.engine import Engine
+from inferry.fetch import UrlFetcher
 from inferry.net import tls
 from inferry.net.limits import BodyMemory, Limits
 from inferry.net.listener import Listener
 from inferry.net.session import Site
-from inferry.protocols import grpc_health, grpc_reflection, inference_grpc, inference_http, instances
+from inferry.protocols import generate, grpc_health, grpc_reflection, inference_grpc, inference_http, instances
 from inferry.protocols.access import Access, is_loopback
 from inferry.protocols.routes import Routes
 from inferry.repository.discovery import discover
@@ -48,15 +53,29 @@ class Network:
 
 def build_routes(engine: Engine, limits: Limits, access: Access) -> Routes:
     routes = Routes(limits, access)
-    for protocol in (inference_http, inference_grpc, instances, grpc_health):
+    for protocol in (inference_http, inference_grpc, generate, instances, grpc_health):
         protocol.register(routes, engine)
     grpc_reflection.register(routes)
     return routes
 
 
 class Service:
-    def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
-        self.engine = Engine(discover(paths))
+    def __init__(
+        self,
+        paths: Iterable[str | os.PathLike[str]],
+        *,
+        device: str | None = None,
+        url_hosts: Iterable[str] = (),
+        max_download_bytes: int = Limits.max_request_bytes,
+    ) -> None:
+        """`device` is for the models whose settings name none."""
+        if device is not None and not re.fullmatch(DEVICE_PATTERN, device):
+            raise InvalidInput(f"device: expected cpu, mps, cuda or cuda:N, got {show(device)}")
+        found = discover(paths)
+        for name, spec in found.items():
+            if isinstance(spec, ModelSpec) and spec.settings.device is None:
+                found[name] = replace(spec, settings=replace(spec.settings, device=device))
+        self.engine = Engine(found, UrlFetcher(url_hosts, max_download_bytes))
         self._listeners: list[Listener] = []
 
     async def listen(self, network: Network) -> Addresses:

@@ -39,12 +39,12 @@ def test_digits_trains_shows_a_right_prediction_and_serves(tmp_path):
 def expected():
     """Each text by itself, so with no padding: the mean of its tokens' vectors, scaled to length 1."""
     tokenizer = Tokenizer.from_pretrained(MINILM)
-    tokenizer.padding = tokenizer.truncation = None
-    encode = tokenizer.compile().encode
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
     session = onnxruntime.InferenceSession(hf_hub_download(MINILM, "onnx/model.onnx"))
     means = []
     for text in TEXTS:
-        ids = np.array([encode(text).ids], np.int64)
+        ids = np.array([tokenizer.encode(text).ids], np.int64)
         feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         means.append(session.run(["last_hidden_state"], feeds)[0][0].mean(axis=0))
     return means / np.linalg.norm(means, axis=1, keepdims=True)

@@ -47,7 +47,7 @@ class FakeWorker:
         self._ending = asyncio.get_running_loop().create_future()
         self.batches = deque()
 
-    async def start(self, on_answers):
+    async def start(self, on_answers, on_event):
         self._world.loads.append(self._world.now)
         if self._world.load_faults:
             await self._world.load_faults.pop()()
@@ -132,7 +132,7 @@ def simulate(scenario, limit=4, **settings):
 
     async def main():
         asyncio.get_running_loop().set_exception_handler(lambda _, context: faults.append(context))
-        world.version = ModelVersion(world.spec, lambda spec: FakeWorker(world, spec))
+        world.version = ModelVersion(world.spec, lambda spec: FakeWorker(world, spec), peers=None, fetcher=None)
         await world.version.start()
         try:
             await scenario(world)

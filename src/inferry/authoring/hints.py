@@ -1,5 +1,6 @@
 """Takes type hints and docstrings apart."""
 
+import collections.abc
 import dataclasses
 import enum
 import inspect
@@ -14,6 +15,8 @@ import msgspec
 import numpy as np
 
 from inferry.authoring.markers import Columns, Tensor
+from inferry.core.concepts import Concept, Region
+from inferry.core.media import MEDIA, Media, MediaKind
 from inferry.core.signature import Field, Kind
 from inferry.core.tensors import datatype_of
 
@@ -26,6 +29,10 @@ SCALARS: dict[Any, tuple[Kind, str]] = {
     int: ("scalar", "INT64"),
     float: ("scalar", "FP64"),
 }
+#: Dataclasses that are one value, and not one output a field.
+WHOLE_VALUES = (Media, Concept, Region)
+_ITERATORS = (collections.abc.Iterator, collections.abc.Iterable, collections.abc.Generator)
+_ASYNC_ITERATORS = (collections.abc.AsyncIterator, collections.abc.AsyncIterable, collections.abc.AsyncGenerator)
 
 
 class HintError(Exception):
@@ -63,6 +70,26 @@ class Hint(NamedTuple):
         return unwrap(next(iter(typing.get_args(self.type)), Any))
 
     @property
+    def yielded(self) -> "Hint | None":
+        """The hint of an iterator's items, or `None` if this is no iterator."""
+        if self.origin not in _ITERATORS and not self.is_async_iterator:
+            return None
+        return unwrap(next(iter(typing.get_args(self.type)), Any))
+
+    @property
+    def is_async_iterator(self) -> bool:
+        return self.origin in _ASYNC_ITERATORS
+
+    @property
+    def media(self) -> MediaKind | None:
+        return self.type.kind if self.type in MEDIA.values() else None
+
+    @property
+    def holds(self) -> Literal["", "concept", "region"]:
+        kind = (self.item or self).type
+        return "concept" if kind is Concept else "region" if kind is Region else ""
+
+    @property
     def choices(self) -> tuple[Any, ...]:
         """The values of a Literal or an Enum."""
         if isinstance(self.type, enum.EnumMeta):
@@ -73,7 +100,7 @@ class Hint(NamedTuple):
     def members(self) -> "dict[str, Hint] | None":
         """The fields of a TypedDict, dataclass or NamedTuple."""
         kind = self.type
-        if not isinstance(kind, type):
+        if not isinstance(kind, type) or issubclass(kind, WHOLE_VALUES):
             return None
         if dataclasses.is_dataclass(kind):
             names = [field.name for field in dataclasses.fields(kind)]
@@ -139,7 +166,7 @@ def json_schema(hint: Hint) -> dict[str, Any]:
         return msgspec.json.schema(hint.checked_type)
     except TypeError:
         raise HintError(
-            f"{hint} cannot be served; use an array, a DataFrame, str, bytes, int, float, bool, or a list, "
+            f"{hint} cannot be served; use an array, a DataFrame, str, bytes, int, float, bool, media, or a list, "
             "dict, TypedDict, dataclass, Literal or Enum of JSON values"
         ) from None
 

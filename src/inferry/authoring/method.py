@@ -4,47 +4,45 @@ import functools
 import inspect
 import typing
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator, Mapping
 from typing import Any
 
-from inferry.authoring.hints import HintError, read_docstring, unwrap
+from inferry.authoring.hints import Hint, HintError, read_docstring, unwrap
 from inferry.authoring.markers import BATCH_SIZE_ATTRIBUTE
-from inferry.authoring.parameters import Input, OptionParameter, Tensors, read_parameter
+from inferry.authoring.parameters import Input, OptionParameter, Tensors, read_parameter, read_streamed
 from inferry.authoring.results import Outputs, Results
-from inferry.core.errors import LoadError
+from inferry.core.errors import LoadError, ModelError
 from inferry.core.signature import Signature
 
 
 class Method:
-    """Wraps a function or bound method. `resolve` turns what it returns into a value, by awaiting it."""
+    """Wraps a function or bound method. `wait_for` runs a coroutine that a sync one turns out to return."""
 
-    def __init__(self, name: str, function: Callable[..., Any], resolve: Callable[[Any], Any]) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], wait_for: Callable[[Any], Any]) -> None:
         self._function = function
-        self._resolve = resolve
+        self._wait_for = wait_for
         inner = function.func if isinstance(function, functools.partial) else function
         batch_size: int = getattr(function, BATCH_SIZE_ATTRIBUTE, getattr(inner, BATCH_SIZE_ATTRIBUTE, 0))
         self._batched = batch_size > 0
         self._inputs: list[Input] = []
+        self._streamed: list[Input] = []
         self._options: dict[str, OptionParameter] = {}
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise LoadError(f"{name} must return its result, not yield it")
+        hinted = inner if inspect.isroutine(inner) else type(inner).__call__
+        layers = (hinted, inspect.unwrap(hinted))  # A decorator's wrapper may be plain, and hand on what it gets.
+        yields = any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in layers)
+        is_async = inspect.iscoroutinefunction(hinted) or any(map(inspect.isasyncgenfunction, layers))
         summary, descriptions = read_docstring(inner)
         subject = "its type hints"
         try:
-            hinted = inner if inspect.isroutine(inner) else type(inner).__call__
             hints = typing.get_type_hints(hinted, include_extras=True)
             for key, parameter in inspect.signature(function).parameters.items():
                 subject = f"parameter {key!r}"
-                hint = unwrap(hints[key]) if key in hints else None
-                found = read_parameter(parameter, hint, descriptions.get(key, ""), batched=self._batched)
-                if isinstance(found, Input):
-                    self._inputs.append(found)
-                else:
-                    self._options[key] = found
+                self._add(name, parameter, unwrap(hints[key]) if key in hints else None, descriptions.get(key, ""))
             subject = "its result"
-            self._by_row = any(found.by_row for found in self._inputs)
+            self._by_row = any(found.by_row for found in (*self._inputs, *self._streamed))
             hint = unwrap(hints["return"]) if "return" in hints else None
-            self._results = Results(hint, batched=self._batched, by_row=self._by_row)
+            is_async |= hint is not None and hint.is_async_iterator
+            self._results = Results(_one_result(name, hint, yields), batched=self._batched, by_row=self._by_row)
         except (HintError, NameError, AttributeError, TypeError, ValueError) as error:
             raise LoadError(f"{name} cannot be served because of {subject}: {error}") from None
         fields = tuple(field for found in self._inputs for field in found.fields)
@@ -58,17 +56,67 @@ class Method:
             open_inputs=any(not found.fields for found in self._inputs),
             open_outputs=not self._results.fields,
             description=summary,
+            streamed=self._streamed[0].fields[0] if self._streamed else None,
+            is_async=is_async,
         )
         self._refuse_ambiguity()
         self.validating = [found for found in self._inputs if found.validates]
 
     def check(self, tensors: Tensors) -> None:
-        """Validate one request's structured values, before it joins a batch."""
+        """Validate one request's structured values and media, before it joins a batch."""
         for found in self.validating:
             if found.name in tensors:
                 found.read(tensors)
 
-    def call(self, tensors: Tensors, options: Mapping[str, Any], rows: int) -> Outputs:
+    def call(self, tensors: Tensors, options: Mapping[str, Any], rows: int) -> Outputs | Coroutine[Any, Any, Outputs]:
+        """A coroutine, if the method is async."""
+        calls = self._calls(tensors, options, rows)
+        if self.signature.is_async:
+            return self._call_async(calls)
+        results = []
+        for arguments in calls:
+            result = self._function(**arguments)
+            results.append(self._wait_for(result) if inspect.iscoroutine(result) else result)
+        return self._outputs(results)
+
+    def chunks(
+        self, tensors: Tensors, options: Mapping[str, Any], source: Iterator[Tensors]
+    ) -> Generator[Tensors, None, None]:
+        [arguments] = self._calls(tensors, options, 1)
+        for found in self._streamed:
+            arguments[found.name] = (item for piece in source for item in found.read(piece))
+        results = self._function(**arguments)
+        if isinstance(results, str | bytes | Mapping) or not hasattr(results, "__iter__"):
+            raise self._no_iterator(results)
+        try:
+            for result in results:
+                yield self._results.of_chunk(result)
+        finally:
+            if hasattr(results, "close"):
+                results.close()
+
+    async def async_chunks(
+        self, tensors: Tensors, options: Mapping[str, Any], source: AsyncIterator[Tensors]
+    ) -> AsyncGenerator[Tensors, None]:
+        [arguments] = self._calls(tensors, options, 1)
+        for found in self._streamed:
+            arguments[found.name] = (item async for piece in source for item in found.read(piece))
+        results = self._function(**arguments)
+        results = await results if inspect.iscoroutine(results) else results
+        if not hasattr(results, "__aiter__"):
+            raise self._no_iterator(results)
+        try:
+            async for result in results:
+                yield self._results.of_chunk(result)
+        finally:
+            if hasattr(results, "aclose"):
+                await results.aclose()
+
+    async def _call_async(self, calls: list[dict[str, Any]]) -> Outputs:
+        return self._outputs([await self._function(**arguments) for arguments in calls])
+
+    def _calls(self, tensors: Tensors, options: Mapping[str, Any], rows: int) -> list[dict[str, Any]]:
+        """The arguments of each call to be made."""
         arguments = {key: self._options[key].convert(value) for key, value in options.items()}
         by_row: dict[str, Any] = {}
         for found in self._inputs:
@@ -77,20 +125,52 @@ class Method:
                 given = {key: tensor for key, tensor in tensors.items() if key not in self._declared}
             if found.optional and not (found.fields[0].name in tensors if found.fields else given):
                 continue
-            (by_row if found.by_row else arguments)[found.name] = found.read(given)
+            (by_row if found.by_row and not self._batched else arguments)[found.name] = found.read(given)
+        if not by_row:
+            return [arguments]
+        return [arguments | {key: values[row] for key, values in by_row.items()} for row in range(rows)]
+
+    def _outputs(self, results: list[Any]) -> Outputs:
         if self._batched:
-            return self._results.of_batch(self._resolve(self._function(**arguments, **by_row)))
-        if not self._by_row:
-            return self._results.of_call(self._resolve(self._function(**arguments)))
-        calls = [{key: values[row] for key, values in by_row.items()} for row in range(rows if by_row else 1)]
-        return self._results.of_rows([self._resolve(self._function(**arguments, **row)) for row in calls])
+            return self._results.of_batch(results[0])
+        return self._results.of_rows(results) if self._by_row else self._results.of_call(results[0])
+
+    def _no_iterator(self, result: object) -> ModelError:
+        kind = "an async iterator" if self.signature.is_async else "an iterator"
+        return ModelError(f"{self.signature.method} must yield or return {kind}, got {type(result).__name__}")
+
+    def _add(self, method: str, parameter: inspect.Parameter, hint: Hint | None, description: str) -> None:
+        if hint is not None and (item := hint.yielded) is not None:
+            if method != "stream":
+                raise HintError("only a method named stream reads from an iterator")
+            self._streamed.append(read_streamed(parameter, item, description))
+        elif isinstance(found := read_parameter(parameter, hint, description, batched=self._batched), Input):
+            self._inputs.append(found)
+        else:
+            self._options[parameter.name] = found
 
     def _refuse_ambiguity(self) -> None:
         method = self.signature.method
-        names = Counter([*(field.name for field in self.signature.inputs), *self._options])
+        names = Counter([*(field.name for field in self.signature.all_inputs), *self._options])
         if twice := [name for name, count in names.items() if count > 1]:
             raise LoadError(f"{method} has two inputs or columns named {twice[0]!r}")
         if len(tables := [found.name for found in self._inputs if not found.fields]) > 1:
             raise LoadError(f"{method} takes the tables {tables}; declare their columns with inferry.Columns")
+        if self._batched and method != "predict":
+            raise LoadError(f"{method} cannot be @batched: each of its calls is one caller's stream")
         if self._batched and all(found.optional for found in self._inputs):
             raise LoadError(f"{method} is @batched, and so needs a required input to count rows by")
+        if method == "stream" and len(self._streamed) != 1:
+            raise LoadError(f"stream needs one parameter hinted as Iterator[...], and has {len(self._streamed)}")
+
+
+def _one_result(method: str, hint: Hint | None, yields: bool) -> Hint | None:
+    """The hint of `predict`'s result, or of one of a stream's chunks."""
+    chunk = None if hint is None else hint.yielded
+    if method == "predict":
+        if yields or chunk is not None:
+            raise LoadError("predict must return its result, not yield it; name a method that streams generate")
+        return hint
+    if hint is not None and chunk is None:
+        raise HintError(f"it streams, so write Iterator[{hint}] and yield; or, if it is a helper, rename it")
+    return chunk

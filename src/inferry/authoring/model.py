@@ -7,17 +7,17 @@ from typing import Any
 
 
 class Model:
-    """A model with state. Subclass it once in `model.py` and give it a `predict` method.
+    """A model with state. Subclass it once in `model.py` and give it `predict`, `generate` or `stream`.
 
     The server makes one instance in each worker, with no arguments, sets the attributes below, and
-    calls `load`. It then calls the model from one thread. Any method may be `async`.
+    calls `load`. No two calls of sync methods run at the same time. Async ones overlap, on one loop.
     """
 
     #: The folder of this version's files.
     directory: Path = Path()
     #: The `[settings]` table of `inferry.toml`.
     settings: Mapping[str, Any] = MappingProxyType({})
-    #: Where this worker should compute.
+    #: Where this worker should compute: "cpu", "mps" or "cuda:0" and the like.
     device: str = "cpu"
 
     def load(self) -> Awaitable[None] | None:

@@ -13,6 +13,7 @@ from inferry.authoring.frames import to_frame
 from inferry.authoring.hints import SCALARS, Hint, HintError, array_field, json_schema
 from inferry.authoring.markers import Columns
 from inferry.core.errors import InvalidInput, show
+from inferry.core.media import Media
 from inferry.core.request import is_control
 from inferry.core.signature import Field, Option, open_column
 from inferry.core.tensors import BadValue, RawTensor, to_array
@@ -60,6 +61,17 @@ def read_parameter(
     return dataclasses.replace(found, fields=fields, optional=optional)
 
 
+def read_streamed(parameter: inspect.Parameter, item: Hint, description: str) -> Input:
+    """The iterator that `stream` reads. `read` gives the items of one piece of input."""
+    name = parameter.name
+    if item.is_array or item.type is Any:
+        field = array_field(name, item, a_row=False)
+        found = Input(name, (field,), lambda tensors: [to_array(tensors[name])])
+    else:
+        found = _row_input(name, item)
+    return dataclasses.replace(found, fields=(replace(found.fields[0], description=description),))
+
+
 def _option(name: str, hint: Hint, default: Any, description: str) -> OptionParameter:
     if is_control(name):
         raise HintError("that name belongs to one of the server's own request parameters; rename the option")
@@ -103,6 +115,9 @@ def _row_input(name: str, hint: Hint) -> Input:
     if hint.is_array:
         field = array_field(name, hint, a_row=True)
         return Input(name, (field,), lambda tensors: list(to_array(tensors[name])), by_row=True)
+    if (media := hint.media) is not None:
+        field = Field(name, media, "BYTES", (-1,), nullable=hint.allows_none)
+        return _validated(field, to_flat, lambda data: None if data is None else _checked(hint.type(data)))
     checked = hint.checked_type | None if hint.allows_none else hint.checked_type
     if hint.type in SCALARS:
         kind, datatype = SCALARS[hint.type]
@@ -113,11 +128,16 @@ def _row_input(name: str, hint: Hint) -> Input:
         if not constrained:
             return Input(name, (field,), lambda tensors: values(tensors[name]), by_row=True)
         return _validated(field, values, lambda value: msgspec.convert(value, checked))
-    field = Field(name, "json", "BYTES", (-1,), schema=json_schema(hint))
+    field = Field(name, "json", "BYTES", (-1,), schema=json_schema(hint), holds=hint.holds)
     decode = msgspec.json.Decoder(checked).decode
     # A tensor may hold a Literal's or an Enum's text as it is, with no JSON quotes round it.
     bare = {choice.encode(): msgspec.json.encode(choice) for choice in hint.choices if isinstance(choice, str)}
     return _validated(field, to_flat, lambda text: decode(bare.get(text, text)))
+
+
+def _checked(media: Media) -> Media:
+    media._check()
+    return media
 
 
 def _validated(field: Field, values: Callable[[RawTensor], list[Any]], convert: Callable[[Any], Any]) -> Input:
@@ -126,7 +146,7 @@ def _validated(field: Field, values: Callable[[RawTensor], list[Any]], convert: 
         try:
             for value in values(tensors[field.name]):
                 rows.append(convert(value))
-        except (msgspec.DecodeError, BadValue, UnicodeDecodeError, RecursionError) as error:
+        except (msgspec.DecodeError, BadValue, InvalidInput, UnicodeDecodeError, RecursionError) as error:
             raise InvalidInput(f"input {show(field.name)}, row {len(rows)}: {str(error)[:500]}") from None
         return rows
 

@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from inferry.authoring.hints import SCALARS, Hint, array_field, json_schema
+from inferry.authoring.hints import SCALARS, WHOLE_VALUES, Hint, array_field, json_schema
 from inferry.authoring.markers import Columns
 from inferry.core.binding import plain
 from inferry.core.errors import ModelError, show
+from inferry.core.media import MEDIA, Media, file_of
 from inferry.core.signature import Field, shape_fits
 from inferry.core.tensors import BadValue, RawTensor
 from inferry.core.values import frame_columns, from_json_values, from_nested, is_frame
@@ -48,20 +49,23 @@ class Results:
         elif hint.allows_none or not hint.is_mapping:
             self._single = True
             self.fields = {_UNNAMED: self._field(_UNNAMED, hint, columnar)}
+        self._takes_text = hint is None or hint.type is str
 
     def _field(self, name: str, hint: Hint, columnar: bool) -> Field:
         if columnar and hint.item is not None:
             hint, columnar = hint.item, False
         if hint.is_array:
             return array_field(name, hint, a_row=self._by_row and not columnar)
+        if (media := hint.media) is not None:
+            return Field(name, media, "BYTES", (-1,), nullable=hint.allows_none)
         if hint.type is Any or hasattr(hint.type, "__array__"):
             return Field(name)
         kinds = {type(choice) for choice in hint.choices} or {hint.type}
         if len(kinds) == 1 and kinds <= SCALARS.keys():
             return Field(name, *SCALARS[kinds.pop()], (-1,), nullable=hint.allows_none)
-        return Field(name, "json", "BYTES", (-1,), schema=json_schema(hint))
+        return Field(name, "json", "BYTES", (-1,), schema=json_schema(hint), holds=hint.holds)
 
-    def of_call(self, result: Any) -> Outputs:
+    def of_call(self, result: Any) -> dict[str, RawTensor]:
         """The outputs of the one call that a request of whole tensors and tables makes."""
         outputs = {}
         for name, value in self._parts(result).items():
@@ -73,6 +77,12 @@ class Results:
                 whole = whole or field.shape is not None
             outputs[name] = _tensor(name, value if whole or is_frame(result) else [value], field)
         return outputs
+
+    def of_chunk(self, result: Any) -> Mapping[str, RawTensor]:
+        """The outputs of one thing that a stream has yielded."""
+        if type(result) is str and result.isascii() and self._takes_text:  # Tokens come by the thousand.
+            return {_UNNAMED: RawTensor("BYTES", (1,), [result.encode()], "text")}
+        return cast(Mapping[str, RawTensor], self.of_rows([result])) if self._by_row else self.of_call(result)
 
     def of_batch(self, result: Any) -> Outputs:
         """The outputs of a batched call, which gave a list of rows or else columns."""
@@ -112,7 +122,7 @@ class Results:
                 parts = frame_columns(result)
             except BadValue as error:
                 raise ModelError(f"the returned table: {error}") from None
-        elif dataclasses.is_dataclass(result):
+        elif dataclasses.is_dataclass(result) and not isinstance(result, WHOLE_VALUES):
             parts = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
         elif isinstance(result, tuple) and hasattr(result, "_asdict"):
             parts = result._asdict()
@@ -129,7 +139,9 @@ def _tensor(name: str, value: Any, field: Field | None) -> RawTensor:
     try:
         if field is not None and field.kind == "json":
             return from_json_values(value)
-        value = plain(value)
+        if field is None and isinstance(value, list) and value and isinstance(value[0], Media):
+            field = Field(name, value[0].kind, "BYTES", (-1,))
+        value = list(map(file_of, value)) if field is not None and field.kind in MEDIA else plain(value)
         tensor = from_nested(value, field.datatype) if field and field.datatype else _undeclared(value)
         if field is not None:
             _check(tensor, field)
@@ -154,5 +166,5 @@ def _check(tensor: RawTensor, field: Field) -> None:
         tensor.shape = (0, *(max(size, 0) for size in field.shape[1:]))  # No rows, so no shape was seen.
     if tensor.missing and field.one_a_row and not field.nullable:
         raise BadValue(f"expected a value, got None at row {tensor.missing[0]}")
-    if field.kind == "bytes":
-        tensor.content = "bytes"
+    if field.kind in ("bytes", "image", "audio", "video"):
+        tensor.content = field.kind

@@ -5,7 +5,7 @@ import os
 import shlex
 from urllib.parse import quote
 
-from inferry.cli.samples import is_guess, sample_instances, sample_size
+from inferry.cli.samples import is_guess, sample_instances, sample_keys, sample_size
 from inferry.core.about import __version__
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.signature import Signature
@@ -18,18 +18,8 @@ _INLINE_VALUES = 100
 
 def banner(engine: Engine, network: Network, addresses: Addresses) -> str:
     lines = [f"Inferry {__version__}", ""]
-    failures = engine.failures
-    signatures: dict[str, Signature] = {}
-    for name in engine.names:
-        if name in failures:
-            lines.append(f"  {name} FAILED: {failures[name]}")
-            continue
-        model = engine.model(name)
-        signatures[name] = model.signature()
-        size = signatures[name].max_batch_size
-        batching = f", batches of up to {size} rows" if size else ""
-        lines.append(f"  {name} (version {model.spec.version}, {model.spec.runtime}{batching})")
-        lines += [f"    {signature}" for signature in model.description.signatures.values()]
+    lines += [line for name in engine.names for line in describe(engine, name)]
+    signatures = {name: _to_try(engine, name) for name in engine.names if name not in engine.failures}
     lines += ["", f"  HTTP  {addresses.http}", f"  gRPC  {addresses.grpc}", ""]
     if signatures:
         name = min(
@@ -40,17 +30,36 @@ def banner(engine: Engine, network: Network, addresses: Addresses) -> str:
     return "\n".join(lines)
 
 
+def describe(engine: Engine, name: str) -> list[str]:
+    if name in engine.failures:
+        return [f"  {name} FAILED: {engine.failures[name]}"]
+    model = engine.model(name)
+    size = model.description.main.max_batch_size
+    batching = f", batches of up to {size} rows" if size else ""
+    heading = f"  {name} (version {model.spec.version}, {model.spec.runtime}{batching})"
+    return [heading, *(f"    {signature}" for signature in model.description.signatures.values())]
+
+
+def _to_try(engine: Engine, name: str) -> Signature:
+    description = engine.model(name).description
+    return description.signatures.get("generate", description.main)
+
+
 def _curl(network: Network, address: str, name: str, signature: Signature) -> str:
     address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-    url = f"{address}/v1/models/{quote(name)}:predict"
-    command = f"curl {shlex.quote(url)}"
+    body: object
+    if signature.method == "predict":
+        command = f"curl {shlex.quote(f'{address}/v1/models/{quote(name)}:predict')}"
+        body = {"instances": sample_instances(signature)}
+    else:
+        command = f"curl -N {shlex.quote(f'{address}/v2/models/{quote(name)}/generate_stream')}"
+        body = sample_keys(signature)
     if network.tls_cert is not None:
         command += f" --cacert {shlex.quote(str(network.tls_cert))}"
     if network.tls_client_ca is not None:
         command += " --cert CLIENT_CERT --key CLIENT_KEY"
     if API_KEY_VARIABLE in os.environ:
         command += f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"'
-    body = {"instances": sample_instances(signature)}
     if sample_size(signature) <= _INLINE_VALUES:
         return f"{command} -d {shlex.quote(json.dumps(body, ensure_ascii=False))}"
     program = f"import json; print(json.dumps({_as_python(body)}))"

@@ -2,6 +2,8 @@
 
 import click
 
+from inferry.cli.check import check
+from inferry.cli.infer import infer
 from inferry.cli.serve import serve
 from inferry.core.about import __version__
 
@@ -12,4 +14,5 @@ def main() -> None:
     """Serve machine-learning models over HTTP and gRPC."""
 
 
-main.add_command(serve)
+for command in (serve, check, infer):
+    main.add_command(command)

@@ -1,6 +1,11 @@
 """Makes up a value that fits a signature."""
 
+import base64
+import io
 import math
+import struct
+import wave
+import zlib
 from typing import Any
 
 from inferry.core.binding import sole_input
@@ -11,7 +16,7 @@ from inferry.core.tensors import FLOATS
 def sample_instances(signature: Signature) -> list[Any]:
     """The `instances` of a request to the `/v1` route."""
     sole = sole_input(signature)
-    required = [field for field in signature.inputs if not field.optional]
+    required = [field for field in signature.all_inputs if not field.optional]
     # A few columns read best by name, and many as a list.
     many = len(required) > 12 and not any(field.schema for field in required)
     if sole and sole.kind != "json" and not signature.open_inputs and (sole in required or many):
@@ -23,15 +28,23 @@ def sample_instances(signature: Signature) -> list[Any]:
     return [dict(zip(columns, row, strict=False)) for row in zip(*columns.values(), strict=False)] or [{}]
 
 
+def sample_keys(signature: Signature) -> dict[str, Any]:
+    """The body of a request to `/generate_stream`."""
+    required = [field for field in signature.all_inputs if not field.optional]
+    return {field.name: _rows(field, 1)[0] if field.one_a_row else _rows(field, 1) for field in required}
+
+
 def is_guess(signature: Signature) -> bool:
     """Whether the signature leaves too much open for a sample to be sure to work."""
     return signature.open_inputs or any(
-        field.shape is None or -1 in field.shape[2:] for field in signature.inputs if not field.optional
+        field.shape is None or field.kind == "video" or -1 in field.shape[2:]
+        for field in signature.all_inputs
+        if not field.optional
     )
 
 
 def sample_size(signature: Signature) -> int:
-    return sum(abs(math.prod(field.shape or ())) for field in signature.inputs if not field.optional)
+    return sum(abs(math.prod(field.shape or ())) for field in signature.all_inputs if not field.optional)
 
 
 def _rows(field: Field, count: int) -> list[Any]:
@@ -39,6 +52,8 @@ def _rows(field: Field, count: int) -> list[Any]:
     value: Any
     if field.schema is not None:
         value = _from_schema(field.schema, field.schema.get("$defs", {}), 0)
+    elif field.kind in ("image", "audio"):
+        value = base64.b64encode(_grey_image() if field.kind == "image" else _silence()).decode()
     elif field.datatype == "BYTES" or field.kind == "category":
         value = "hello"
     else:
@@ -47,6 +62,25 @@ def _rows(field: Field, count: int) -> list[Any]:
     for size in reversed(trailing):
         value = [value] * (1 if size == -1 else size)
     return [value] * (count if rows == -1 else rows)
+
+
+def _grey_image() -> bytes:
+    """An 8 by 8 PNG."""
+
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header, rows = struct.pack(">IIBBBBB", 8, 8, 8, 0, 0, 0, 0), zlib.compress((b"\0" + b"\x80" * 8) * 8)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+
+
+def _silence() -> bytes:
+    """A thirtieth of a second, which is the least that common speech models take."""
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 1, 8000, 0, "NONE", ""))
+        sound.writeframes(b"\x80" * 266)
+    return file.getvalue()
 
 
 def _from_schema(schema: dict[str, Any], definitions: dict[str, Any], depth: int) -> Any:

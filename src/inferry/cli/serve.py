@@ -6,21 +6,20 @@ import gc
 import logging
 import resource
 import signal
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Coroutine
+from typing import Any
 
 import click
 import uvloop
 
 from inferry.cli.banner import banner
+from inferry.cli.common import FILE, flag, log_to_stderr, model_flags, reporting_errors, split_commas
 from inferry.core.errors import Error
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.net.limits import Limits
 from inferry.service import Network, Service
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 _PORT = click.IntRange(0, 65535)
-_FILE = click.Path(dir_okay=False)
 
 logger = logging.getLogger("inferry")
 
@@ -29,39 +28,50 @@ def _seconds(least: float) -> click.FloatRange:
     return click.FloatRange(least, 86_400)
 
 
-def _flag(name: str, default: object, kind: Any, help: str, **more: Any) -> Callable[[_F], _F]:
-    variable = f"INFERRY_{name.upper().replace('-', '_')}"
-    more |= {"envvar": variable, "show_default": True, "show_envvar": True}
-    return click.option(f"--{name}", default=default, type=kind, help=help, **more)
-
-
 @click.command(epilog=f"Set {API_KEY_VARIABLE} to require a key of every caller but the health probes.")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
-@_flag("host", "127.0.0.1", str, "The address to listen on.")
-@_flag("http-port", 8000, _PORT, "0 takes any free port.")
-@_flag("grpc-port", 8001, _PORT, "0 takes any free port.")
-@_flag("allow-host", (), str, "A name that callers reach this server by, or whose pages may call it.", multiple=True)
-@_flag("tls-cert", None, _FILE, "The server's certificate chain, as PEM. Turns TLS on for both ports.")
-@_flag("tls-key", None, _FILE, "Its private key, unless that is in the same file.")
-@_flag("tls-client-ca", None, _FILE, "Require of each client a certificate that these have signed.")
-@_flag("max-request-mb", 256, click.IntRange(1, 2047), "The largest request, as sent and decompressed.")
-@_flag("max-connections", Limits.max_connections, click.IntRange(1), "The most that are open at one time.")
-@_flag("client-timeout-s", Limits.client_timeout_s, _seconds(0.1), "How long a client may stall, sending or reading.")
-@_flag("grace-s", 0, _seconds(0), "How long to keep serving after SIGTERM, while reporting unready.")
-def serve(paths: tuple[str, ...], grace_s: float, allow_host: tuple[str, ...], **flags: Any) -> None:
-    """Serve the models at each PATH: a model's file, a model's folder, or a folder of those."""
+@flag("host", "127.0.0.1", str, "The address to listen on.")
+@flag("http-port", 8000, _PORT, "0 takes any free port.")
+@flag("grpc-port", 8001, _PORT, "0 takes any free port.")
+@flag(
+    "allow-host",
+    (),
+    str,
+    "A name that callers reach this server by, or whose pages may call it.",
+    multiple=True,
+    callback=split_commas,
+)
+@flag("tls-cert", None, FILE, "The server's certificate chain, as PEM. Turns TLS on for both ports.")
+@flag("tls-key", None, FILE, "Its private key, unless that is in the same file.")
+@flag("tls-client-ca", None, FILE, "Require of each client a certificate that these have signed.")
+@flag("max-request-mb", 256, click.IntRange(1, 2047), "The largest request, as sent and decompressed.")
+@flag("max-connections", Limits.max_connections, click.IntRange(1), "The most that are open at one time.")
+@flag("client-timeout-s", Limits.client_timeout_s, _seconds(0.1), "How long a client may stall, sending or reading.")
+@flag("grace-s", 0, _seconds(0), "How long to keep serving after SIGTERM, while reporting unready.")
+@model_flags
+def serve(
+    paths: tuple[str, ...],
+    grace_s: float,
+    device: str | None,
+    allow_url_host: list[str],
+    allow_host: list[str],
+    **flags: Any,
+) -> None:
+    """Serve the models at each PATH: a model's file, a model's folder, a folder of those, or hf://ORG/NAME."""
     limits = Limits(flags.pop("max_request_mb") << 20, flags.pop("max_connections"), flags.pop("client_timeout_s"))
-    hosts = [host for entry in allow_host for host in entry.split(",") if host]
-    _log_to_stderr()
+    network = Network(allow_hosts=allow_host, limits=limits, **flags)
+    log_to_stderr()
     _allow_many_connections()
-    try:
-        uvloop.run(_serve(paths, Network(allow_hosts=hosts, limits=limits, **flags), grace_s))
-    except Error as error:
-        raise click.ClickException(str(error)) from None
+
+    async def run() -> None:
+        service = Service(paths, device=device, url_hosts=allow_url_host, max_download_bytes=limits.max_request_bytes)
+        await _serve(service, network, grace_s)
+
+    with reporting_errors():
+        uvloop.run(run())
 
 
-async def _serve(paths: tuple[str, ...], network: Network, grace_s: float) -> None:
-    service = Service(paths)
+async def _serve(service: Service, network: Network, grace_s: float) -> None:
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
@@ -93,13 +103,6 @@ async def _unless_signalled(work: Coroutine[Any, Any, None], signals: asyncio.Qu
     with contextlib.suppress(asyncio.CancelledError):
         await task
     return not task.cancelled()
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
 
 
 def _allow_many_connections() -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from inferry.core.binding import bind, plain, sole_input
 from inferry.core.errors import InvalidInput, Unsupported, show
+from inferry.core.media import MEDIA, file_of
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array, BadValue, RawTensor, elements, to_array
 from inferry.core.values import frame_columns, is_frame, to_flat, to_texts
@@ -30,7 +31,7 @@ def name_inputs(signature: Signature, inputs: Any) -> dict[str, Any]:
 
 
 def to_tensors(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, RawTensor]:
-    fields = {field.name: field for field in signature.inputs}
+    fields = {field.name: field for field in signature.all_inputs}
     columns: dict[str, Any] = {}
     for name, value in inputs.items():
         field = fields.get(name)
@@ -40,6 +41,8 @@ def to_tensors(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Raw
             columns |= name_inputs(signature, value)
         elif field is not None and field.kind == "json":
             columns[name] = plain(value) if _holds_rows(plain(value), field.schema or {}) else [value]
+        elif field is not None and (field.kind in MEDIA or (field.kind == "tensor" and field.datatype == "BYTES")):
+            columns[name] = _files(name, plain(value))
         else:
             columns[name] = plain(value)
     return bind(signature, columns)
@@ -49,9 +52,21 @@ def to_arrays(outputs: Mapping[str, RawTensor]) -> dict[str, Array]:
     return {name: _to_array(name, tensor) for name, tensor in outputs.items()}
 
 
-def to_option(value: Any) -> Any:
+def to_option(name: str, value: Any) -> Any:
     """An option's value as a built-in type."""
-    return value.item() if isinstance(value, np.generic) else plain(value)
+    value = value.item() if isinstance(value, np.generic) else plain(value)
+    if not isinstance(value, str | bytes | int | float | None) or (isinstance(value, int) and abs(value) >= 2**64):
+        raise InvalidInput(f"option {show(name)}: expected one value of at most 64 bits, got {show(value)}")
+    return value
+
+
+def _files(name: str, value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return elements(_files(name, value.ravel().tolist()), value.shape)
+    try:
+        return [_files(name, each) for each in value] if isinstance(value, list | tuple) else file_of(value)
+    except OSError as error:
+        raise InvalidInput(f"input {show(name)}: cannot read {value}: {error.strerror}") from None
 
 
 def _holds_rows(value: Any, schema: dict[str, Any]) -> bool:
@@ -75,6 +90,9 @@ def _to_array(name: str, tensor: RawTensor) -> Array:
         return elements([msgspec.json.decode(text) for text in tensor.data], tensor.shape)
     if tensor.content == "text":
         return elements(to_texts(tensor), tensor.shape)
+    if tensor.content in MEDIA:
+        kind = MEDIA[tensor.content]
+        return elements([None if data is None else kind(data) for data in to_flat(tensor)], tensor.shape)
     if tensor.missing:
         return elements(to_flat(tensor), tensor.shape)
     try:

@@ -1,19 +1,25 @@
-"""The model handle: what `server.model(name)` returns."""
+"""The model handle. It is the same for a model that is embedded, remote, or beside the one that calls it."""
 
-import asyncio
-import concurrent.futures
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, Self, TypeVar
+import time
+from collections.abc import AsyncIterable, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+from msgspec.structs import replace
 
 from inferry.client.arguments import name_inputs, to_arrays, to_option, to_tensors
-from inferry.core.errors import InvalidInput, show
+from inferry.client.config import ModelConfig, model_config
+from inferry.client.responses import AsyncResponses, Opened, Pieces, Responses
+from inferry.core.binding import fit
+from inferry.core.errors import InvalidInput, Unavailable, Unsupported, show
+from inferry.core.link import Link, Served, run_now
 from inferry.core.request import Request, Response
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
 
-_Pending = TypeVar("_Pending", concurrent.futures.Future[Response], asyncio.Future[Response])
 _NOTHING: Any = object()
+#: Chooses a method of the model, and makes the request for it.
+_Build: TypeAlias = Callable[[Served], tuple[Signature, Request]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,107 +31,159 @@ class InferResponse:
     outputs: dict[str, Array]
 
 
-class _Responses(Generic[_Pending]):
-    def __init__(self, pending: _Pending) -> None:
-        self._pending: _Pending | None = pending
-
-    def close(self) -> None:
-        """Withdraw the request, if it has not been answered."""
-        if self._pending is not None:
-            self._pending.cancel()
-            self._pending = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-class Responses(_Responses[concurrent.futures.Future[Response]]):
-    """The responses to one request."""
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> InferResponse:
-        if self._pending is None:
-            raise StopIteration
-        with self:
-            return _convert(self._pending.result())
-
-
-class AsyncResponses(_Responses[asyncio.Future[Response]]):
-    """The responses to one request."""
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> InferResponse:
-        if self._pending is None:
-            raise StopAsyncIteration
-        with self:
-            return _convert(await self._pending)
-
-
-class _Handle(Generic[_Pending]):
-    """Knows a model only through two functions: one that describes it, and one that sends it a request."""
-
-    def __init__(
-        self, name: str, signature: Callable[[dict[str, Any]], Signature], send: Callable[[Request], _Pending]
-    ) -> None:
+class _Handle:
+    def __init__(self, name: str, link: Link, timeout: float | None, priority: int) -> None:
         self.name = name
-        self._signature = signature
-        self._send: Callable[[Request], _Pending] = send
+        self._link = link
+        self._timeout = timeout
+        self._controls = {"priority": priority} if priority else {}
 
     def __repr__(self) -> str:
         return f"<inferry model {self.name!r}>"
 
-    def _infer(self, inputs: Any, parameters: Mapping[str, Any] | None, outputs: Sequence[str], id: str) -> _Pending:
-        values = {name: to_option(value) for name, value in (parameters or {}).items()}
-        signature = self._signature(values)
-        named = inputs if isinstance(inputs, Mapping) else name_inputs(signature, inputs)
-        wanted = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-        return self._send(Request(to_tensors(signature, named), values, wanted, id))
+    async def _served(self) -> Served:
+        return self._link.served or await self._link.describe()
 
-    def _predict(self, value: Any, keywords: dict[str, Any]) -> _Pending:
-        signature = self._signature({})
+    async def _predict(self, value: Any, keywords: dict[str, Any]) -> dict[str, Array]:
+        served = await self._served()
+        signature = served.description.choose(None, streamed=False)
+        return to_arrays((await self._link.call(self._from_keywords(served, signature, value, keywords))).outputs)
+
+    def _generate(self, value: Any, keywords: dict[str, Any]) -> Coroutine[Any, Any, Opened]:
+        def build(served: Served) -> tuple[Signature, Request]:
+            signature = served.description.choose(None, streamed=True)
+            return signature, self._from_keywords(served, signature, value, keywords)
+
+        return self._open(build, fed=False)
+
+    def _stream(self, pieces: Any, keywords: dict[str, Any]) -> Coroutine[Any, Any, Opened]:
+        if isinstance(pieces, str | bytes | Mapping) or not isinstance(pieces, Iterable | AsyncIterable):
+            raise TypeError(f"stream takes an iterable of pieces, not one {type(pieces).__name__}")
+
+        def build(served: Served) -> tuple[Signature, Request]:
+            if (signature := served.description.signatures.get("stream")) is None:
+                raise Unsupported(f"model {show(self.name)} has no stream method")
+            return signature, self._from_keywords(served, signature, _NOTHING, keywords)
+
+        return self._open(build, fed=True)
+
+    def _infer(
+        self, inputs: Any, parameters: Mapping[str, Any] | None, outputs: Sequence[str], id: str
+    ) -> Coroutine[Any, Any, Opened]:
+        def build(served: Served) -> tuple[Signature, Request]:
+            named = served.native and parameters and "method" in parameters
+            signature = served.description.choose(parameters, streamed=True) if named else served.description.main
+            columns = inputs if isinstance(inputs, Mapping) else name_inputs(signature, inputs)
+            request = self._request(served, signature, columns, parameters or {})
+            request.outputs, request.id = (outputs,) if isinstance(outputs, str) else tuple(outputs), id
+            return signature, request
+
+        return self._open(build, fed=False)
+
+    def _open(self, build: _Build, *, fed: bool) -> Coroutine[Any, Any, Opened]:
+        # The inputs are read now if they can be, before the caller has a chance to change them.
+        built = None if (known := self._link.served) is None else build(known)
+
+        async def opening() -> Opened:
+            signature, request = built or build(await self._served())
+            flow = await self._link.open(request)
+            if signature.streamed is not None and not fed:
+                await flow.send(None)
+            return flow, lambda piece: _piece(signature, piece)
+
+        return opening()
+
+    def _from_keywords(self, served: Served, signature: Signature, value: Any, keywords: dict[str, Any]) -> Request:
         options = {option.name: keywords.pop(option.name) for option in signature.options if option.name in keywords}
-        unnamed = {} if value is _NOTHING else name_inputs(signature, value)
-        if twice := unnamed.keys() & keywords.keys():
-            raise InvalidInput(f"input {show(min(twice))}: expected it once, got it twice")
-        return self._infer(unnamed | keywords, options, (), "")
+        if value is not _NOTHING:
+            unnamed = name_inputs(signature, value)
+            if twice := unnamed.keys() & keywords.keys():
+                raise InvalidInput(f"input {show(min(twice))}: expected it once, got it twice")
+            keywords |= unnamed
+        return self._request(served, signature, keywords, options)
+
+    def _request(
+        self, served: Served, signature: Signature, inputs: Mapping[str, Any], parameters: Mapping[str, Any]
+    ) -> Request:
+        tensors = to_tensors(signature, inputs)
+        if not served.native:
+            fields = {field.name: field for field in signature.inputs}
+            tensors = {name: fit(tensor, fields.get(name)) for name, tensor in tensors.items()}
+        values = self._controls | {name: to_option(name, value) for name, value in parameters.items()}
+        if signature.method != "predict":
+            values["method"] = signature.method
+        return Request(tensors, values, deadline=None if self._timeout is None else time.monotonic() + self._timeout)
 
 
-class ModelHandle(_Handle[concurrent.futures.Future[Response]]):
-    """Calls one model. It may be shared by threads, whose requests then share batches."""
+class ModelHandle(_Handle):
+    """Calls one model. Threads may share it, and their requests then share batches.
+
+    Inputs are arrays, lists or single values. A DataFrame, or a model's only input, needs no name.
+    """
+
+    @property
+    def config(self) -> ModelConfig:
+        return model_config(self.name, run_now(self._served()))
 
     def predict(self, value: Any = _NOTHING, /, **inputs_and_options: Any) -> dict[str, Array]:
-        """Run the model and return its outputs by name.
+        """Run the model and return its outputs by name."""
+        return run_now(self._predict(value, inputs_and_options))
 
-        Inputs are arrays, lists or single values. A DataFrame, or a model's only input, needs no name.
-        """
-        return next(Responses(self._predict(value, inputs_and_options))).outputs
+    def generate(self, value: Any = _NOTHING, /, **inputs_and_options: Any) -> Responses[dict[str, Array]]:
+        """The outputs of each chunk, as it comes. A model with only `predict` gives one."""
+        return Responses(self._generate(value, inputs_and_options), _outputs, None)
+
+    def stream(self, pieces: Iterable[Any], /, **inputs_and_options: Any) -> Responses[dict[str, Array]]:
+        """Feed the model's `stream` method, from a thread, while reading its chunks. The keywords go once, first."""
+        return Responses(self._stream(pieces, inputs_and_options), _outputs, pieces)
 
     def infer(
         self, inputs: Any, *, parameters: Mapping[str, Any] | None = None, outputs: Sequence[str] = (), id: str = ""
-    ) -> Responses:
-        """Send a request at once, and return an iterator of its responses."""
-        return Responses(self._infer(inputs, parameters, outputs, id))
+    ) -> Responses[InferResponse]:
+        """The general form, for any model. It sends the request at once, and returns an iterator of its responses."""
+        return Responses(self._infer(inputs, parameters, outputs, id), _response, None)
 
 
-class AsyncModelHandle(_Handle[asyncio.Future[Response]]):
-    """`ModelHandle` for asyncio."""
+class AsyncModelHandle(_Handle):
+    """`ModelHandle` for asyncio. Only `predict` is awaited; the other calls are read with `async for`."""
+
+    @property
+    def config(self) -> ModelConfig:
+        if (served := self._link.served) is None:
+            raise Unavailable(f"the description of model {show(self.name)} has not been read yet; await the handle")
+        return model_config(self.name, served)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Read the model's description now, and not at the first call."""
+        yield from self._served().__await__()
+        return self
 
     async def predict(self, value: Any = _NOTHING, /, **inputs_and_options: Any) -> dict[str, Array]:
-        return (await anext(AsyncResponses(self._predict(value, inputs_and_options)))).outputs
+        return await self._predict(value, inputs_and_options)
+
+    def generate(self, value: Any = _NOTHING, /, **inputs_and_options: Any) -> AsyncResponses[dict[str, Array]]:
+        return AsyncResponses(self._generate(value, inputs_and_options), _outputs, None)
+
+    def stream(self, pieces: Pieces, /, **inputs_and_options: Any) -> AsyncResponses[dict[str, Array]]:
+        return AsyncResponses(self._stream(pieces, inputs_and_options), _outputs, pieces)
 
     def infer(
         self, inputs: Any, *, parameters: Mapping[str, Any] | None = None, outputs: Sequence[str] = (), id: str = ""
-    ) -> AsyncResponses:
-        """A plain call, not awaited. Read its result with `async for`."""
-        return AsyncResponses(self._infer(inputs, parameters, outputs, id))
+    ) -> AsyncResponses[InferResponse]:
+        return AsyncResponses(self._infer(inputs, parameters, outputs, id), _response, None)
 
 
-def _convert(response: Response) -> InferResponse:
+def _piece(signature: Signature, piece: Any) -> Request:
+    """A piece of a stream's input is its value, or a dict of that under the input's name."""
+    assert signature.streamed is not None
+    name = signature.streamed.name
+    named = isinstance(piece, Mapping) and (signature.streamed.kind != "json" or piece.keys() == {name})
+    return Request(to_tensors(replace(signature, inputs=()), piece if named else {name: piece}))
+
+
+def _outputs(response: Response) -> dict[str, Array]:
+    return to_arrays(response.outputs)
+
+
+def _response(response: Response) -> InferResponse:
     return InferResponse(response.model, response.version, response.id, to_arrays(response.outputs))

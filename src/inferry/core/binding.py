@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ def bind(signature: Signature, columns: Mapping[str, Any]) -> dict[str, RawTenso
     A structured input is given as a list with one value a row. Names that the signature lacks are
     converted too, and left for the engine's check to take or refuse.
     """
-    fields = {field.name: field for field in signature.inputs}
+    fields = {field.name: field for field in signature.all_inputs}
     tensors = {}
     for name, value in columns.items():
         field = fields.get(name) or (signature.features if len(columns) == 1 else None)
@@ -33,10 +34,21 @@ def bind(signature: Signature, columns: Mapping[str, Any]) -> dict[str, RawTenso
 
 def sole_input(signature: Signature) -> Field | None:
     """The input that a value with no name is meant for."""
-    if signature.features:
-        return signature.features
+    if signature.features or signature.streamed:
+        return signature.features or signature.streamed
     candidates = [field for field in signature.inputs if not field.optional] or signature.inputs
     return candidates[0] if len(candidates) == 1 else None
+
+
+def fit(tensor: RawTensor, field: Field | None) -> RawTensor:
+    """Give a flat tensor its declared shape, as Triton does: the last free axis takes what the fixed ones leave."""
+    if field is None or field.one_a_row or not field.shape or len(tensor.shape) > 1:
+        return tensor
+    shape, count = [abs(size) for size in field.shape], math.prod(tensor.shape)
+    fixed: int = math.prod(shape)
+    if -1 in field.shape and fixed:
+        shape[len(shape) - 1 - field.shape[::-1].index(-1)] = count // fixed
+    return replace(tensor, shape=tuple(shape)) if math.prod(shape) == count else tensor
 
 
 def plain(value: Any) -> Any:

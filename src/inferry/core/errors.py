@@ -40,6 +40,10 @@ class Unavailable(Error):
     """The request was not run and may be sent again: a full queue, a model not ready, a server stopping."""
 
 
+class Interrupted(Unavailable):
+    """Unlike its base, the request had started. The wire leaves out the invitation to send it again."""
+
+
 class DeadlineExceeded(Error):
     """Time ran out."""
 
@@ -53,6 +57,11 @@ class LoadError(Error):
 
 
 ERRORS_BY_NAME: dict[str, type[Error]] = {kind.__name__: kind for kind in Error.__subclasses__()}
+
+
+def name_of(error: Error) -> str:
+    """The name of the public class that an error belongs to."""
+    return next((kind.__name__ for kind in type(error).__mro__ if kind in ERRORS_BY_NAME.values()), "ModelError")
 
 
 def show(value: object, limit: int = 80) -> str:

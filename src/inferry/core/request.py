@@ -12,7 +12,7 @@ _CONTROLS = frozenset({"method", "timeout", "priority", "binary_data_output"})
 
 
 def is_control(parameter: str) -> bool:
-    return parameter in _CONTROLS or parameter.startswith(("sequence_", "triton_"))
+    return parameter in _CONTROLS or parameter.startswith(("sequence_", "triton_", "inferry_"))
 
 
 class Request(msgspec.Struct, gc=False):
@@ -27,6 +27,8 @@ class Request(msgspec.Struct, gc=False):
     id: str = ""
     #: When the caller stops waiting, on the clock of `time.monotonic`.
     deadline: float | None = None
+    #: On the wire. A tensor that was read in place keeps all of that in memory, padding and all.
+    size: int = 0
 
 
 class Response(msgspec.Struct, gc=False):

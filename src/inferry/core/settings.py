@@ -5,12 +5,14 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta
 
-RuntimeName: TypeAlias = Literal["python", "onnx", "sklearn", "xgboost", "lightgbm"]
+RuntimeName: TypeAlias = Literal["python", "onnx", "sklearn", "xgboost", "lightgbm", "torch", "hf"]
 
 API_KEY_VARIABLE = "INFERRY_API_KEY"
 ADMIN_KEY_VARIABLE = "INFERRY_ADMIN_KEY"
 
 _Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**31)]
+DEVICE_PATTERN = r"^(cpu|mps|cuda(:[0-9]+)?)$"
+_Device: TypeAlias = Annotated[str, Meta(pattern=DEVICE_PATTERN)]
 _Seconds: TypeAlias = Annotated[float, Meta(gt=0)]
 
 
@@ -20,11 +22,15 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     workers: Annotated[int, Meta(ge=1, le=1024)] = 1
     #: Threads a worker. `None` shares the CPU quota among all workers.
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    #: A list gives the workers one each, in turn. `None` is the server's default.
+    device: _Device | Annotated[list[_Device], Meta(min_length=1)] | None = None
     #: Rows a batch. `None` leaves it to the runtime, and 0 turns batching off.
     max_batch_size: Annotated[int, Meta(ge=0, le=2**31)] | None = None
     max_wait_ms: Annotated[float, Meta(ge=0, le=60_000)] = 0
     max_queue: _Count = 1024
     max_queue_mb: _Count = 512
+    #: Open streams a worker, and likewise its overlapping calls of an async `predict`.
+    max_streams: _Count = 256
     timeout_s: _Seconds = 60
     load_timeout_s: _Seconds = 600
     #: Whether a request may be run again after its batch failed or its worker died.
@@ -44,3 +50,5 @@ class ModelSpec(msgspec.Struct, frozen=True):
     #: The model's own folder, which holds `file` or its version's folder. `None` for a lone file.
     folder: str | None
     settings: Settings
+    #: Which of the model's workers this is for, from 0.
+    place: int = 0

@@ -1,16 +1,19 @@
 """What a model takes and gives. A worker describes its model at load; the front checks requests by it."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 
+from inferry.core.errors import InvalidInput, Unsupported, show, suggest
+from inferry.core.media import MEDIA, MediaKind
 from inferry.core.tensors import Shape
 
 Scalar: TypeAlias = str | bytes | int | float | bool | None
 
 #: `tensor` is handed over whole and must have the declared datatype. `features` is a tabular model's
 #: rows, as any numbers. Each of the others has one element a row, and is converted to its datatype.
-Kind: TypeAlias = Literal["tensor", "features", "scalar", "text", "bytes", "json", "category"]
+Kind: TypeAlias = Literal["tensor", "features", "scalar", "text", "bytes", "json", "category", MediaKind]
 
 
 class Field(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -29,14 +32,16 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     description: str = ""
     #: The JSON Schema of one row's value, where more is known than its datatype.
     schema: dict[str, Any] | None = None
+    #: What a `json` field's value is, or is a list of, where protocols have a form of their own for it.
+    holds: Literal["", "concept", "region"] = ""
 
     @property
     def one_a_row(self) -> bool:
         return self.kind not in ("tensor", "features")
 
     def __str__(self) -> str:
-        if self.kind in ("text", "bytes", "json", "category"):
-            form: str = self.kind
+        if self.kind in ("text", "bytes", "json", "category", *MEDIA):
+            form: str = f"{self.holds}s" if self.holds else self.kind
         elif self.kind == "scalar":
             form = self.datatype or "any"
         else:
@@ -75,18 +80,50 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
     #: Whether the outputs are known only once the model has run.
     open_outputs: bool = False
     description: str = ""
+    #: The input of `stream` that keeps coming. The others come once, at the start.
+    streamed: Field | None = None
+    #: Whether the method is async, so that its calls overlap.
+    is_async: bool = False
+
+    @property
+    def all_inputs(self) -> tuple[Field, ...]:
+        return self.inputs if self.streamed is None else (self.streamed, *self.inputs)
 
     def __str__(self) -> str:
         inputs = [*_abridged(self.inputs), *["..."] * self.open_inputs, *map(str, self.options)]
         outputs = [*_abridged(self.outputs), *["..."] * self.open_outputs]
-        return f"{self.method}({', '.join(inputs)}) -> {', '.join(outputs)}"
+        if self.streamed is not None:
+            inputs.insert(0, f"stream of {self.streamed}")
+        many = "" if self.method == "predict" else "stream of "
+        return f"{self.method}({', '.join(inputs)}) -> {many}{', '.join(outputs)}"
 
 
 class Description(msgspec.Struct, frozen=True):
-    """A loaded model: the runtime that runs it, and its signatures by method."""
+    """A loaded model: the runtime that runs it, and its signatures in the order predict, generate, stream."""
 
     runtime: str
     signatures: dict[str, Signature]
+
+    @property
+    def main(self) -> Signature:
+        """The one to show where there is room for only one."""
+        return next(iter(self.signatures.values()))
+
+    def choose(self, parameters: Mapping[str, Any] | None, *, streamed: bool) -> Signature:
+        """The method that a request calls: the one that it names, or else the one that suits the kind of call."""
+        signatures = self.signatures
+        method = parameters.get("method") if parameters else None
+        if method is None:
+            order = ("generate", "stream", "predict") if streamed else signatures
+            method = next(name for name in order if name in signatures)
+        elif not isinstance(method, str) or method not in signatures:
+            raise InvalidInput(f"unknown method {show(method)}; {suggest(str(method), signatures)}")
+        if method != "predict" and not streamed:
+            raise Unsupported(
+                f"{method} answers with a stream, and a plain call doesn't support models with decoupled "
+                "transaction policy; use /generate_stream, ModelStreamInfer or the handle's generate"
+            )
+        return signatures[method]
 
 
 def open_column(name: str) -> Field:

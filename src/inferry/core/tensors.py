@@ -19,6 +19,7 @@ from inferry.core.errors import show, suggest
 Array: TypeAlias = NDArray[Any]
 Buffer: TypeAlias = bytes | bytearray | memoryview
 Shape: TypeAlias = tuple[int, ...]
+Content: TypeAlias = Literal["", "text", "bytes", "json", "image", "audio", "video"]
 
 #: How each fixed-size datatype is stored. NumPy has no bfloat16, so BF16 is kept as its bits.
 STORAGE: dict[str, np.dtype[Any]] = {
@@ -53,7 +54,7 @@ class RawTensor(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     #: A `Buffer` of little-endian, row-major elements; for BYTES, a flat list of `bytes`.
     data: Any
     #: What BYTES elements are known to hold. Encoders use it to give text, bytes or real JSON.
-    content: Literal["", "text", "bytes", "json"] = ""
+    content: Content = ""
     #: Flat indices of the elements that have no value. Floats use NaN and never need it.
     missing: Sequence[int] = ()
 

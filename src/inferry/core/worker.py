@@ -1,12 +1,24 @@
-"""What the engine asks of a worker, whatever and wherever that worker is."""
+"""What the engine asks of a worker, whatever and wherever that worker is, and what the two tell each other."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeAlias
 
 import msgspec
 
+from inferry.core.errors import ERRORS_BY_NAME, Error, ModelError, name_of
+from inferry.core.link import Served
+from inferry.core.request import Request, Response
 from inferry.core.signature import Description
-from inferry.core.tensors import RawTensor
+from inferry.core.tensors import RawTensor, byte_size
+
+#: Either side of a stream waits once this much of what it sent is unread: 64 small pieces, or one large one.
+WINDOW = 256 * 1024
+_LEAST_COST = 4096
+
+
+def cost(tensors: Mapping[str, RawTensor]) -> int:
+    """What one piece of a stream takes from the window."""
+    return max(_LEAST_COST, sum(map(byte_size, tensors.values())))
 
 
 class Work(msgspec.Struct, array_like=True, gc=False):
@@ -20,7 +32,7 @@ class Work(msgspec.Struct, array_like=True, gc=False):
 
 
 class Batch(msgspec.Struct, array_like=True, gc=False):
-    """Requests that may be joined into one call of the model."""
+    """Requests that may be joined into one call of the model. A stream is a batch of one."""
 
     method: str
     options: dict[str, Any]
@@ -34,35 +46,105 @@ class Failure(msgspec.Struct, array_like=True, gc=False):
     #: For the log, never for the caller.
     traceback: str = ""
 
+    @classmethod
+    def of(cls, error: Error) -> "Failure":
+        return cls(name_of(error), str(error))
+
+    def exception(self) -> Error:
+        return ERRORS_BY_NAME.get(self.error, ModelError)(self.message)
+
 
 class Answer(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """The end of one piece of work: its outputs, or why there are none."""
+    """The end of one piece of work: its outputs, or why there are none. A stream's has neither if all went well."""
 
     id: int
     outputs: dict[str, RawTensor] | None = None
     failure: Failure | None = None
 
 
+class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Chunk(Message):
+    """One of a stream's responses."""
+
+    id: int
+    outputs: dict[str, RawTensor]
+
+
+class Input(Message):
+    """More for a `stream` method to read. With no inputs it is the end: a good one, or else `failure`."""
+
+    id: int
+    inputs: dict[str, RawTensor] | None = None
+    failure: Failure | None = None
+
+
+class Credit(Message):
+    """The reader of a stream's chunks, or of its input, has got through this much more."""
+
+    id: int
+    amount: int
+
+
+class Turn(Message):
+    """The sync code that runs from now on is this stream's. `None`: it is the batches', in their order."""
+
+    id: int | None
+
+
+class Beat(Message):
+    """The event loop of the model's async methods is still turning."""
+
+
+class Ask(Message):
+    """A step of a model's call to another: the method of `Link` or `Flow` that `verb` names."""
+
+    id: int
+    verb: Literal["describe", "call", "open", "send", "receive", "close"]
+    model: str = ""
+    version: str = ""
+    request: Request | None = None
+    #: The work that the call is made for, if the worker can tell.
+    parents: tuple[int, ...] = ()
+    #: The id of the `open` that a later step belongs to.
+    flow: int = -1
+
+
+class Reply(Message):
+    id: int
+    served: Served | None = None
+    response: Response | None = None
+    failure: Failure | None = None
+
+
+Event: TypeAlias = Chunk | Credit | Turn | Beat | Ask
+
 #: Takes the answers that one call of the model gave. No answers: the call failed, and its batch is
 #: being tried again in parts.
 OnAnswers = Callable[[Sequence[Answer]], None]
+OnEvent = Callable[[Event], None]
 
 
 class Worker(Protocol):
     """Runs one model version. Every method is called on the engine's event loop.
 
-    A worker runs batches in the order given, and reports each one's answers before it starts the next.
-    So when it dies, the first batch with unanswered work is the one that was running.
+    A worker runs a sync `predict`'s batches in the order given, and reports each one's answers before it starts
+    the next. So when it dies, what was running is the stream of its last `Turn`, or else the first batch with
+    unanswered work; and any async work, which all overlaps.
     """
 
-    async def start(self, on_answers: OnAnswers) -> Description:
+    async def start(self, on_answers: OnAnswers, on_event: OnEvent) -> Description:
         """Load the model. Raises `LoadError` if the model refuses, and `WorkerDied` if the worker ends."""
 
     def run(self, batches: list[Batch]) -> None:
         """Hand over work. Each piece gets exactly one answer unless the worker ends first."""
 
+    def tell(self, message: Input | Credit | Reply) -> None: ...
+
     def cancel(self, work_id: int) -> None:
-        """Ask that a piece of work be skipped if it has not started. It is answered either way."""
+        """Ask that a piece of work be dropped: a stream, or what has not started. It is answered either way."""
 
     async def ended(self) -> str:
         """Wait for the worker's end, after its last answer, and say how: "was killed by SIGSEGV"."""

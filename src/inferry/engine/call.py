@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 from collections.abc import Callable, Generator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
@@ -11,6 +11,9 @@ from inferry.core.errors import Error
 from inferry.core.request import Response
 from inferry.core.tensors import RawTensor
 from inferry.engine.checks import Form
+
+if TYPE_CHECKING:
+    from inferry.engine.stream import Stream
 
 
 class Owner(Protocol):
@@ -35,6 +38,7 @@ class Call(msgspec.Struct, eq=False):
     inputs: dict[str, RawTensor]
     form: Form
     arrived: float
+    deadline: float | None = None
     outcome: Response | Error | asyncio.CancelledError | None = None
     #: Set once the request is suspected of having killed or hung a worker.
     alone: bool = False
@@ -42,6 +46,8 @@ class Call(msgspec.Struct, eq=False):
     deaths: int = 0
     #: Limits its time in the queue.
     timer: asyncio.TimerHandle | None = None
+    #: Takes the chunks of a streamed call, whose own response is empty.
+    stream: "Stream | None" = None
     _waiter: Callable[["Call"], None] | None = None
     _context: contextvars.Context | None = None
     _asyncio_future_blocking: bool = False
@@ -54,7 +60,17 @@ class Call(msgspec.Struct, eq=False):
         """A late outcome, for a call that has ended, is discarded."""
         if self.outcome is None:
             self.outcome = outcome
+            if self.timer is not None:
+                self.timer.cancel()
             self.owner.wake_soon(self)
+
+    def abort(self, error: Error | asyncio.CancelledError) -> bool:
+        """End it before its worker has. Says whether it had not ended yet."""
+        if self.outcome is not None:
+            return False
+        self.end(error)
+        self.owner.withdraw(self)
+        return True
 
     def wake(self) -> None:
         waiter, self._waiter = self._waiter, None
@@ -82,11 +98,7 @@ class Call(msgspec.Struct, eq=False):
         return self.outcome
 
     def cancel(self, msg: object = None) -> bool:
-        if self.outcome is not None:
-            return False
-        self.end(asyncio.CancelledError())
-        self.owner.withdraw(self)
-        return True
+        return self.abort(asyncio.CancelledError())
 
     def add_done_callback(
         self, waiter: Callable[["Call"], None], *, context: contextvars.Context | None = None

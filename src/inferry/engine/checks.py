@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from inferry.core.errors import InvalidInput, show, suggest
+from inferry.core.media import MEDIA
 from inferry.core.request import Request, is_control
 from inferry.core.signature import Field, Option, Signature, open_column, shape_fits
 from inferry.core.tensors import FLOATS, BadValue, RawTensor, byte_size
@@ -31,6 +32,7 @@ class Form(msgspec.Struct, frozen=True, gc=False):
     max_rows: int
     #: Equal for requests that may share a batch.
     key: Hashable
+    is_async: bool = False
 
 
 class Checker:
@@ -40,6 +42,8 @@ class Checker:
         self._options = {option.name: option for option in signature.options}
         self._outputs = {field.name for field in signature.outputs}
         self._default_outputs = tuple(field.name for field in signature.outputs if not field.optional)
+        #: The inputs that may come as base64 or as URLs.
+        self.media = [field.name for field in signature.inputs if field.kind in MEDIA]
         self._passed: dict[Hashable, Form] = {}
 
     def check(self, request: Request) -> tuple[dict[str, RawTensor], Form]:
@@ -89,12 +93,14 @@ class Checker:
                 raise InvalidInput(f"input {show(name)}: {error}") from None
             size += byte_size(tensor)
             key.append((field.name, tensor.datatype, tensor.shape[1:]))
+        if rows != 1 and signature.method != "predict":
+            raise InvalidInput(f"input {show(counted_by)}: {signature.method} takes one row, got {rows}")
         if options:
             size += sum(len(value) for value in options.values() if isinstance(value, str | bytes))
         outputs = self._check_outputs(request.outputs) if request.outputs else self._default_outputs
         # A model may treat no rows as a case of its own, so an empty request never hides in a batch.
         max_rows = signature.max_batch_size if rows else 0
-        return inputs, Form(signature.method, options, outputs, rows, size, max_rows, tuple(key))
+        return inputs, Form(signature.method, options, outputs, rows, size, max_rows, tuple(key), signature.is_async)
 
     def _match(self, given: Mapping[str, RawTensor]) -> dict[str, Field]:
         """The field of each given input, in the signature's order."""
@@ -173,7 +179,7 @@ def _conform_rows(tensor: RawTensor, field: Field) -> RawTensor:
         tensor = replace(tensor, datatype="UINT8")  # The libraries count a table's true and false as 1 and 0.
     if field.datatype is not None:
         tensor = cast(tensor, field.datatype)
-    if tensor.datatype == "BYTES" and field.kind != "bytes":
+    if tensor.datatype == "BYTES" and field.kind != "bytes" and field.kind not in MEDIA:
         if tensor.content != "text":
             to_texts(tensor)
         if field.kind == "category":  # Binary tensors have no null, so an empty cell stands for it.

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from inferry.core.errors import LoadError, NotFound, Unavailable, show
 from inferry.core.settings import ModelSpec
+from inferry.engine.media import Fetcher
+from inferry.engine.relay import Peers
 from inferry.engine.version import ModelVersion
 from inferry.workers.arena import Arena
 from inferry.workers.cpus import usable_cpus
@@ -19,14 +21,15 @@ logger = logging.getLogger("inferry")
 class Engine:
     """Made and used on one event loop. A request holds the version it was given until it ends."""
 
-    def __init__(self, found: Mapping[str, ModelSpec | LoadError]) -> None:
+    def __init__(self, found: Mapping[str, ModelSpec | LoadError], fetcher: Fetcher) -> None:
         self.arena = Arena()
         #: Cleared first in a shutdown, while requests are still served, so that balancers look elsewhere.
         self.in_service = True
         self._unreadable = {name: str(error) for name, error in found.items() if isinstance(error, LoadError)}
         specs = [spec for spec in found.values() if isinstance(spec, ModelSpec)]
+        peers = Peers(self.model)
         self._versions = {
-            spec.name: ModelVersion(spec, lambda spec: ProcessWorker(spec, self.arena))
+            spec.name: ModelVersion(spec, lambda spec: ProcessWorker(spec, self.arena), peers, fetcher)
             for spec in share_cpus(specs, usable_cpus())
         }
 
@@ -72,7 +75,10 @@ class Engine:
             raise LoadError(f"no model could be loaded{causes}")
 
     async def drain(self) -> None:
-        """Refuse new requests, finish the accepted ones, and let every model close."""
+        """Finish the accepted requests, and let every model close. Its callers must have stopped sending."""
+        # No model closes while another may still call it.
+        while busy := [version for version in self._versions.values() if version.has_callers]:
+            await busy[0].wait_until_idle()
         await asyncio.gather(*(version.drain() for version in self._versions.values()))
 
     async def kill(self) -> None:

@@ -1,9 +1,9 @@
 """Moves one model version's requests from its queue to its workers, and their answers back.
 
 Invariants:
-- A call that has not ended is in exactly one place: the queue, or one seat.
+- A call that has not ended is in exactly one place: a queue, or one seat.
 - A seat keeps a call until the worker answers it or dies, even if the caller has left.
-- A call runs a second time only if the model is repeatable.
+- A call runs a second time only if the model is repeatable and nothing of its answer has been sent.
 """
 
 import asyncio
@@ -13,16 +13,20 @@ import math
 import secrets
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from inferry.core.errors import ERRORS_BY_NAME, DeadlineExceeded, Error, ModelError, Unavailable, show
+from msgspec.structs import replace
+
+from inferry.core.errors import DeadlineExceeded, Error, Interrupted, ModelError, Unavailable, show
 from inferry.core.request import Request, Response
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import RawTensor
-from inferry.core.worker import Answer, Batch, Failure, Work, Worker
+from inferry.core.worker import Answer, Batch, Beat, Chunk, Credit, Failure, Turn, Work
+from inferry.engine.blame import condemned
 from inferry.engine.call import Call
 from inferry.engine.checks import Form
 from inferry.engine.queue import BatchQueue
+from inferry.engine.seat import Seat
 
 logger = logging.getLogger("inferry")
 
@@ -30,29 +34,11 @@ logger = logging.getLogger("inferry")
 #: keep requests from a worker that falls free sooner.
 _HANDFUL = 0.002
 _MAX_HANDFUL = 64
-#: A request that was alone in this many dying workers is the cause.
-_DEATHS_TO_BLAME = 2
+#: With no such limit, a worker would never be busy, and no batch would form.
+_MAX_OPEN_BATCHES = 4
+#: What a request may hold beside its tensors before that counts against `max_queue_mb`.
+_UNCOUNTED = 16 * 1024
 _LAST_LOOK_S = 0.05
-
-
-class Seat:
-    """A worker, and the calls that it has been given."""
-
-    def __init__(self, worker: Worker) -> None:
-        self.worker = worker
-        self.calls: dict[int, Call] = {}
-        #: The last handful, in the order that it runs.
-        self.batches: list[list[Call]] = []
-        self.given_at = 0.0
-        self.heard_at = 0.0
-        self.watchdog: asyncio.TimerHandle | None = None
-        #: The ids that were running when it was killed for hanging.
-        self.hung: list[int] | None = None
-        self.has_answered = False
-
-    def running(self) -> list[int]:
-        unanswered = ([call.id for call in batch if call.id in self.calls] for batch in self.batches)
-        return next(filter(None, unanswered), [])
 
 
 class Scheduler:
@@ -61,6 +47,10 @@ class Scheduler:
         self._settings = spec.settings
         self._loop = asyncio.get_running_loop()
         self._queue = BatchQueue(spec.settings.max_wait_ms / 1000)
+        #: Calls that overlap in a worker wait for room in one, and not for it to fall idle.
+        self._async_queue = BatchQueue(spec.settings.max_wait_ms / 1000)
+        self._stream_queue = BatchQueue()
+        self._queues = (self._queue, self._async_queue, self._stream_queue)
         self._numbers = itertools.count()
         self.seats: set[Seat] = set()
         self._idle: list[Seat] = []
@@ -74,22 +64,28 @@ class Scheduler:
 
     @property
     def has_waiting(self) -> bool:
-        return bool(self._queue)
+        return any(self._queues)
+
+    @property
+    def has_callers(self) -> bool:
+        return self.has_waiting or any(not call.ended for seat in self.seats for call in seat.held())
 
     def submit(self, request: Request, inputs: dict[str, RawTensor], form: Form, queue_timeout: float | None) -> Call:
         """Queue a checked request, or refuse it at once with `Unavailable`."""
-        now, queue = time.monotonic(), self._queue
+        now, queue = time.monotonic(), self._queue_for(form)
+        if request.size > form.size + _UNCOUNTED:
+            form = replace(form, size=request.size)
         if len(queue.calls) >= self._settings.max_queue:
             raise self._full(f"{self._settings.max_queue} requests (max_queue)")
         if queue.size + form.size > self._settings.max_queue_mb << 20 and queue.calls:
             raise self._full(f"{self._settings.max_queue_mb} MB (max_queue_mb)")
-        if request.deadline is not None or queue_timeout is not None:
+        if (request.deadline is not None or queue_timeout is not None) and queue is self._queue:
             self._check_time(form, None if request.deadline is None else request.deadline - now, queue_timeout)
-        call = Call(self, next(self._numbers), request.id, inputs, form, now)
+        call = Call(self, next(self._numbers), request.id, inputs, form, now, request.deadline)
         queue.add(call)
         if queue_timeout is not None:
             call.timer = self._loop.call_later(queue_timeout, self._expire, call, queue_timeout)
-        if self._idle and not self._dispatch_is_due:
+        if not self._dispatch_is_due and (self._idle or queue is not self._queue):
             # Not at once: the requests read in this turn of the loop go to the worker together.
             self._dispatch_is_due = True
             self._loop.call_soon(self._dispatch)
@@ -101,22 +97,55 @@ class Scheduler:
         self._dispatch()
 
     def answered(self, seat: Seat, answers: Sequence[Answer]) -> None:
-        now = seat.heard_at = time.monotonic()
+        now = time.monotonic()
         seat.has_answered = True
         name, version = self._spec.name, self._spec.version
+        in_order = bool(seat.calls) and (not answers or answers[0].id in seat.calls)
         for answer in answers:
-            call = seat.calls.pop(answer.id)
-            if call.timer is not None:
-                call.timer.cancel()
+            call = seat.calls.pop(answer.id) if in_order else seat.remove_overlapping(answer.id)
             if answer.failure is None:
                 call.end(Response(name, version, call.label, answer.outputs or {}))
-            else:
+            elif not call.ended:
                 call.end(self._error(call, answer.failure))
+        if seat.relay is not None:
+            seat.relay.drop_orphans()
+        if not in_order:
+            if not answers or call.form.is_async:
+                seat.beat_at = now
+            self._dispatch()
+            return
+        if seat.turn is None:
+            seat.heard_at = now
         if not seat.calls and seat.hung is None:
             self._timings.append((now - seat.given_at) / len(seat.batches))
             self._batch_seconds = sorted(self._timings)[(len(self._timings) - 1) // 2]
             seat.batches = []
             self._idle.append(seat)
+            self._dispatch()
+
+    def heard(self, seat: Seat, event: Chunk | Credit | Turn | Beat) -> None:
+        now = time.monotonic()
+        if isinstance(event, Beat):
+            seat.beat_at = now
+            return
+        if isinstance(event, Turn):
+            seat.turn, seat.heard_at = event.id, now
+            if seat.watchdog is None:
+                self._watch(seat)
+            return
+        if (call := seat.overlapping.get(event.id)) is None:
+            return
+        if call.form.is_async:
+            seat.beat_at = now
+        elif seat.turn == event.id:
+            seat.heard_at = now
+        seat.has_answered = True
+        if call.stream is not None and isinstance(event, Chunk):
+            call.stream.received(Response(self._spec.name, self._spec.version, call.label, event.outputs))
+        elif call.stream is not None and isinstance(event, Credit):
+            call.stream.credited(event.amount)
+        if call is seat.on_trial:
+            seat.on_trial = None
             self._dispatch()
 
     def detach(self, seat: Seat, ending: str) -> bool:
@@ -126,32 +155,24 @@ class Scheduler:
             self._idle.remove(seat)
         if seat.watchdog is not None:
             seat.watchdog.cancel()
-        running = seat.running()
-        hung = running == seat.hung
-        for call in [seat.calls[number] for number in running]:
-            if call.timer is not None:
-                call.timer.cancel()
-            call.alone = True
-            call.deaths += len(running) == 1
-            guilty = len(running) == 1 and (hung or call.deaths >= _DEATHS_TO_BLAME)
-            if guilty or not self._settings.repeatable:
-                if hung:
-                    failure = Failure(
-                        "DeadlineExceeded", f"the model ran past {self._settings.timeout_s:g} s (timeout_s)"
-                    )
-                else:
-                    failure = Failure("ModelError", f"the worker {ending} while running this request")
-                call.end(self._error(call, failure))
-        self._queue.put_back([call for call in seat.calls.values() if not call.ended])
-        seat.calls, seat.batches = {}, []
+        for call, failure in list(condemned(seat, ending, self._settings)):
+            call.end(self._error(call, failure))
+        for queue in self._queues:
+            queue.put_back([call for call in seat.held() if not call.ended and self._queue_for(call.form) is queue])
+        explained = bool(seat.running())
+        seat.calls, seat.overlapping, seat.batches = {}, {}, []
         self._dispatch()
-        return bool(running)
+        return explained
 
     def withdraw(self, call: Call) -> None:
         if not self._dequeue(call):
             for seat in self.seats:
-                if call.id in seat.calls and len(seat.batches) > 1:  # A lone batch has started already.
+                # A lone batch has started already, unless streams take turns with it.
+                waits = call.id in seat.calls and (len(seat.batches) > 1 or seat.streams)
+                if waits or call.id in seat.overlapping:
                     seat.worker.cancel(call.id)
+                if seat.relay is not None:
+                    seat.relay.drop_orphans()
         self._emptied.set()
 
     def wake_soon(self, call: Call) -> None:
@@ -160,21 +181,24 @@ class Scheduler:
         self._to_wake.append(call)
 
     def fail_waiting(self, error: Error) -> None:
-        for call in list(self._queue):
+        for call in [call for queue in self._queues for call in queue]:
             self._dequeue(call)
             call.end(error)
         self._emptied.set()
 
     def fail_running(self, error: Error) -> None:
         for seat in self.seats:
-            for call in seat.calls.values():
+            for call in seat.held():
                 call.end(error)
 
     async def drain(self) -> None:
         """Wait until no caller is waiting."""
-        while self._queue or any(not call.ended for seat in self.seats for call in seat.calls.values()):
+        while self.has_callers:
             self._emptied.clear()
             await self._emptied.wait()
+
+    def _queue_for(self, form: Form) -> BatchQueue:
+        return self._stream_queue if form.method != "predict" else self._async_queue if form.is_async else self._queue
 
     def _check_time(self, form: Form, time_left: float | None, queue_timeout: float | None) -> None:
         queue = self._queue
@@ -208,20 +232,49 @@ class Scheduler:
             while len(batches) < count and (batch := queue.take(now)):
                 batches.append(batch)
             if not batches:
-                if self._batch_timer is not None:
-                    self._batch_timer.cancel()
-                self._batch_timer = self._loop.call_later(max(queue.due - now, 0.001), self._dispatch)
-                return
+                self._dispatch_when_due(queue, now)
+                break
             self._give(self._idle.pop(), batches, now)
-        if not queue:
-            self._emptied.set()
+        if self._async_queue.calls:
+            self._fill(self._async_queue, lambda seat: len(seat.open_batches), now)
+        if self._stream_queue.calls:
+            self._fill(self._stream_queue, lambda seat: seat.streams, now)
+        self._emptied.set()
+
+    def _dispatch_when_due(self, queue: BatchQueue, now: float) -> None:
+        if self._batch_timer is not None:
+            self._batch_timer.cancel()
+        self._batch_timer = self._loop.call_later(max(queue.due - now, 0.001), self._dispatch)
 
     def _give(self, seat: Seat, batches: list[list[Call]], now: float) -> None:
         for batch in batches:
             for call in batch:
                 seat.calls[call.id] = call
         seat.batches = batches
-        seat.given_at = seat.heard_at = now
+        seat.given_at = now
+        if seat.turn is None:
+            seat.heard_at = now
+        self._hand_over(seat, batches)
+
+    def _fill(self, queue: BatchQueue, load: Callable[[Seat], int], now: float) -> None:
+        """Give calls that overlap to the least loaded workers, while those have room."""
+        while queue.calls:
+            room = self._settings.max_streams
+            if next(iter(queue)).form.max_rows:
+                room = min(room, _MAX_OPEN_BATCHES)
+            seats = [seat for seat in self.seats if load(seat) < room and seat.on_trial is None and seat.hung is None]
+            if not seats:
+                return
+            if not (batch := queue.take(now)):
+                self._dispatch_when_due(queue, now)
+                return
+            seat = min(seats, key=load)
+            seat.add_overlapping(batch, now)
+            self._hand_over(seat, [batch])
+            if batch[0].stream is not None:
+                batch[0].stream.seated(seat.worker)
+
+    def _hand_over(self, seat: Seat, batches: list[list[Call]]) -> None:
         if seat.watchdog is None:
             self._watch(seat)
         seat.worker.run([_as_batch(batch) for batch in batches])
@@ -229,17 +282,17 @@ class Scheduler:
     def _watch(self, seat: Seat, overdue: bool = False) -> None:
         """One timer a worker, moved on when it fires, costs less than one a batch."""
         seat.watchdog = None
-        if not seat.calls:
+        timeout, now = self._settings.timeout_s, time.monotonic()
+        if (due := seat.due(timeout)) is None or seat.hung is not None:
             return
-        left = seat.heard_at + self._settings.timeout_s - time.monotonic()
-        if left > 0:
-            seat.watchdog = self._loop.call_later(min(left + 0.001, 3600), self._watch, seat)
+        if due > now:
+            seat.watchdog = self._loop.call_later(min(due - now + 0.001, timeout, 3600), self._watch, seat)
             return
         if not overdue:  # If it was the front that was held up, the answer is waiting to be read.
             seat.watchdog = self._loop.call_later(_LAST_LOOK_S, self._watch, seat, True)
             return
-        logger.error("model %s ran past timeout_s (%g s)", show(self._spec.name), self._settings.timeout_s)
-        seat.hung = seat.running()
+        logger.error("model %s ran past timeout_s (%g s)", show(self._spec.name), timeout)
+        seat.hung = seat.stuck(now, timeout)
         seat.worker.kill()
 
     def _wake(self) -> None:
@@ -251,21 +304,18 @@ class Scheduler:
                 logger.exception("internal error")
 
     def _dequeue(self, call: Call) -> bool:
-        if call.timer is not None:
-            call.timer.cancel()
-        return self._queue.remove(call)
+        return self._queue_for(call.form).remove(call)
 
     def _expire(self, call: Call, timeout: float) -> None:
         # Waiting behind another batch of the same handful is time in the queue too.
-        if any(call.id in seat.calls and call.id in seat.running() for seat in self.seats):
-            return
-        call.end(DeadlineExceeded(f"Request timeout expired after {timeout:g} s in the queue"))
-        self.withdraw(call)
+        started = any(call.id in seat.overlapping or call.id in seat.running() for seat in self.seats)
+        if not (started or call.alone):
+            call.abort(DeadlineExceeded(f"Request timeout expired after {timeout:g} s in the queue"))
 
     def _error(self, call: Call, failure: Failure) -> Error:
-        kind = ERRORS_BY_NAME.get(failure.error, ModelError)
-        if kind is not ModelError:
-            return kind(failure.message)
+        error = failure.exception()
+        if not isinstance(error, ModelError):
+            return Interrupted(failure.message) if isinstance(error, Unavailable) else error
         request_id = show(call.label or secrets.token_hex(6))
         # Indented, so that a caller's text inside an exception cannot pass for a line of the log.
         detail = "".join(f"\n    {line}" for line in (failure.traceback or failure.message).splitlines())

@@ -23,6 +23,8 @@ class Body:
     buffered = 0
     #: Whether a reader is waiting for more than has come.
     wanted = False
+    #: Set while accepted work depends on what is still to come, so that a drain waits for it.
+    held = False
     _next: bytes | memoryview = b""
     _later: deque[bytes | memoryview] | None = None
     #: What is still to be filled of the buffer that a reader waits for.
@@ -135,13 +137,12 @@ class Body:
         self._account()
         self._wake()
 
-    @property
-    def idle(self) -> bool:
-        """Whether the reader waits for something that the client has not begun, and need never send."""
-        return self.wanted and self._patient and not self._filled
-
-    def check_pace(self, now: float, timeout: float) -> None:
-        if not self.wanted or self.idle:
+    def check_pace(self, now: float, timeout: float, *, stopping: bool = False) -> None:
+        # The reader may be waiting for something that the client has not begun, and need never send.
+        idle = self.wanted and self._patient and not self._filled
+        if idle and stopping and not self.held:
+            self.fail(Unavailable("the server is stopping"))
+        elif idle or not self.wanted:
             self._watch = None
         elif self._watch is None:
             self._watch = StallWatch(self._received, now)

@@ -53,7 +53,8 @@ class Exchange(abc.ABC):
         """Send more of the body at once, then wait while the client is behind."""
 
     @abc.abstractmethod
-    def finish(self, trailers: Headers = ()) -> None: ...
+    def finish(self, trailers: Headers = (), last: Part = b"") -> None:
+        """End the body, after its `last` bytes."""
 
     @abc.abstractmethod
     def abort(self) -> None:
@@ -64,7 +65,7 @@ class Exchange(abc.ABC):
             self.abort()
             return
         headers = JSON
-        if isinstance(error, Unavailable):
+        if type(error) is Unavailable:
             headers += ((b"retry-after", b"1"),)
         elif isinstance(error, MethodNotAllowed):
             headers += ((b"allow", ", ".join(error.allowed).encode()),)

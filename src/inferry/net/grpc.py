@@ -1,15 +1,19 @@
-"""gRPC over an exchange: message framing, the four call shapes, deadlines and compression."""
+"""gRPC over an exchange: message framing, the four call shapes, deadlines and compression.
+
+gRPC-Web is the same with its trailers in a last frame of the body, and so works over HTTP/1.1 too.
+"""
 
 import asyncio
 import contextlib
 import dataclasses
+import inspect
 import struct
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from inferry.core.errors import DeadlineExceeded, Error, InvalidInput, show
+from inferry.core.errors import DeadlineExceeded, Error, InvalidInput, Unavailable, show
 from inferry.net import compression
 from inferry.net.body import too_large
 from inferry.net.exchange import Exchange, Headers, Part
@@ -17,6 +21,8 @@ from inferry.net.status import for_caller, grpc_code
 
 _PREFIX = struct.Struct(">BI")
 _HEADERS: Headers = ((b"content-type", b"application/grpc"), (b"grpc-accept-encoding", b"gzip,deflate"))
+_WEB_HEADERS: Headers = ((b"content-type", b"application/grpc-web+proto"), (b"x-accel-buffering", b"no"))
+_WEB_TYPES = (b"application/grpc-web", b"application/grpc-web+proto")
 _CONTENT_TYPES = (b"application/grpc", b"application/grpc+", b"application/grpc;")
 _OK: Headers = ((b"grpc-status", b"0"),)
 _SECONDS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -29,8 +35,8 @@ _MAX_MESSAGE = 4096
 class Method:
     """`handler(request, call)` gets one message, or an async iterator of them if the client streams.
 
-    It returns one message, or is an async generator of them if the server streams. A message that it
-    gives is a sequence of parts, so that a large tensor need not be copied to be framed.
+    It returns one message. If the server streams, it is an async generator of them, or else uses `call.send`.
+    A message is a sequence of parts, so that a large tensor need not be copied to be framed.
     """
 
     handler: Callable[[Any, "GrpcCall"], Any]
@@ -39,7 +45,7 @@ class Method:
 
 
 class GrpcCall:
-    __slots__ = ("_encoding", "_exchange", "_limit", "deadline")
+    __slots__ = ("_encoding", "_exchange", "_limit", "_sending", "deadline")
 
     def __init__(self, exchange: Exchange, max_message_bytes: int) -> None:
         self._exchange = exchange
@@ -49,14 +55,28 @@ class GrpcCall:
         #: On the clock of `time.monotonic`.
         self.deadline: float | None = None
 
+    @property
+    def headers(self) -> Mapping[bytes, bytes]:
+        return self._exchange.headers
+
+    def hold(self, held: bool) -> None:
+        """Say whether accepted work needs the client's next messages. If not, a drain does not wait for them."""
+        self._exchange.body.held = held
+
+    async def send(self, parts: Sequence[Part]) -> None:
+        """Send one message of a stream, and wait while the client is behind. Several tasks may."""
+        async with self._sending:
+            await self._exchange.write(await self._compress(parts) if self._encoding else _frame(parts))
+
     async def serve(self, method: Method) -> None:
         exchange = self._exchange
         timer = None
         try:
-            headers = _HEADERS
+            web = _is_web(exchange)
+            headers = _WEB_HEADERS if web else _HEADERS
             if self._encoding is not None:
                 compression.require_known(self._encoding)
-                headers = (*_HEADERS, (b"grpc-encoding", self._encoding))
+                headers = (*headers, (b"grpc-encoding", self._encoding))
             if (timeout := exchange.headers.get(b"grpc-timeout")) is not None:
                 seconds = _seconds(timeout)
                 self.deadline = time.monotonic() + seconds
@@ -64,13 +84,22 @@ class GrpcCall:
             request = self._messages() if method.client_streams else self._whole() or await self._only_message()
             if not method.server_streams:
                 parts = await method.handler(request, self)
-                exchange.respond(200, headers, await self._compress(parts) if self._encoding else _frame(parts), _OK)
+                parts = await self._compress(parts) if self._encoding else _frame(parts)
+                if web:
+                    exchange.respond(200, headers, [*parts, _trailer_frame(_OK)])
+                else:
+                    exchange.respond(200, headers, parts, _OK)
                 return
             exchange.start(200, headers)
-            async with contextlib.aclosing(method.handler(request, self)) as responses:
-                async for parts in responses:
-                    await exchange.write(await self._compress(parts) if self._encoding else _frame(parts))
-            exchange.finish(_OK)
+            self._sending = asyncio.Lock()
+            responses = method.handler(request, self)
+            if inspect.iscoroutine(responses):
+                await responses
+            else:
+                async with contextlib.aclosing(responses):
+                    async for parts in responses:
+                        await self.send(parts)
+            _finish(exchange, _OK)
         except Exception as error:
             refuse(exchange, for_caller(error))
         finally:
@@ -131,10 +160,25 @@ def _frame(parts: Sequence[Part]) -> list[Part]:
     return [_PREFIX.pack(0, sum(map(len, parts))), *parts]
 
 
+def _trailer_frame(trailers: Headers) -> bytes:
+    lines = b"".join([b"%b:%b\r\n" % trailer for trailer in trailers])
+    return _PREFIX.pack(0x80, len(lines)) + lines
+
+
+def _finish(exchange: Exchange, trailers: Headers) -> None:
+    if _is_web(exchange):
+        exchange.finish(last=_trailer_frame(trailers))
+    else:
+        exchange.finish(trailers)
+
+
+def _is_web(exchange: Exchange) -> bool:
+    return exchange.headers.get(b"content-type") in _WEB_TYPES
+
+
 def is_grpc(exchange: Exchange) -> bool:
-    if not exchange.multiplexed:
-        return False
-    return exchange.headers.get(b"content-type", b"")[:17] in _CONTENT_TYPES
+    content_type = exchange.headers.get(b"content-type", b"")
+    return (exchange.multiplexed and content_type[:17] in _CONTENT_TYPES) or content_type in _WEB_TYPES
 
 
 def refuse(exchange: Exchange, error: Error) -> None:
@@ -145,9 +189,13 @@ def refuse(exchange: Exchange, error: Error) -> None:
     text = str(error)
     while len(message := quote(text, _UNESCAPED, errors="replace")) > _MAX_MESSAGE:
         text = text[: len(text) // 2] + "..."
-    trailers = ((b"grpc-status", b"%d" % grpc_code(error)), (b"grpc-message", message.strip().encode()))
+    trailers: Headers = ((b"grpc-status", b"%d" % grpc_code(error)), (b"grpc-message", message.strip().encode()))
+    if type(error) is Unavailable:  # As over HTTP, it tells a client that the request was not run.
+        trailers += ((b"retry-after", b"1"),)
     if exchange.started:
-        exchange.finish(trailers)
+        _finish(exchange, trailers)
+    elif _is_web(exchange):
+        exchange.respond(200, _WEB_HEADERS, [_trailer_frame(trailers)])
     else:
         exchange.respond(200, _HEADERS, (), trailers)
 

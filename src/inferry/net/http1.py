@@ -97,7 +97,7 @@ class Http1Session(Session):
             if now - self._closing_since > min(timeout, _LINGER_S):
                 self.close()
         elif self._body is not None:
-            self._body.check_pace(now, timeout)
+            self._body.check_pace(now, timeout, stopping=self.draining)
         elif self._unparsed and self._exchange is None and not self.congested:
             self._head_since = self._head_since or now
             if now - self._head_since > timeout:
@@ -232,15 +232,15 @@ class _Exchange(Exchange):
             self._session.send([head], len(head))
 
     async def write(self, parts: Sequence[Part]) -> None:
-        session, size = self._session, sum(map(len, parts))
-        if size and self.method != b"HEAD" and not self.finished:
-            session.send(parts if self._legacy else [b"%x\r\n" % size, *parts, b"\r\n"], size)
+        session = self._session
+        self._send_chunk(parts)
         while session.congested:
             session.caught_up.clear()
             await session.caught_up.wait()
 
-    def finish(self, trailers: Headers = ()) -> None:
+    def finish(self, trailers: Headers = (), last: Part = b"") -> None:
         if not self.finished:
+            self._send_chunk([last])
             if not self._legacy and self.method != b"HEAD":
                 self._session.send([b"0\r\n\r\n"], 5)
             self._close()
@@ -250,6 +250,10 @@ class _Exchange(Exchange):
         if not self.finished:
             self._close()
             self._session.answered(keep_alive=False)
+
+    def _send_chunk(self, parts: Sequence[Part]) -> None:
+        if (size := sum(map(len, parts))) and self.method != b"HEAD" and not self.finished:
+            self._session.send(parts if self._legacy else [b"%x\r\n" % size, *parts, b"\r\n"], size)
 
     def _head(self, status: int, headers: Headers, size: int | None) -> bytes:
         self.started = True

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 
 import ngh2
 
-from inferry.core.errors import Unavailable
 from inferry.net import grpc
 from inferry.net.body import Body
 from inferry.net.exchange import Exchange, Headers, Part
@@ -91,9 +90,7 @@ class Http2Session(Session):
         if now > self._goodbye_at:
             self._say_goodbye()
         for stream in list(self._streams.values()):
-            if self._said_goodbye and stream.body.idle:  # It would hold up the drain for ever.
-                stream.body.fail(Unavailable("the server is stopping"))
-            stream.body.check_pace(now, timeout)
+            stream.body.check_pace(now, timeout, stopping=self._said_goodbye)
             queued = self.frames.queued_body_size(stream.id)
             # Either it reads nothing, or it keeps open a stream that has been answered.
             if not queued and not stream.finished:
@@ -293,9 +290,11 @@ class _Stream(Exchange):
             finally:
                 del session.writers[self.id]
 
-    def finish(self, trailers: Headers = ()) -> None:
+    def finish(self, trailers: Headers = (), last: Part = b"") -> None:
         if self.finished:
             return
+        if last:
+            self._queue([last])
         if trailers:
             self.session.frames.send_trailers(self.id, trailers)
         else:

@@ -36,6 +36,7 @@ _STATUSES: dict[type, tuple[int, int]] = {
     HeadersTooLarge: (431, 8),  # RESOURCE_EXHAUSTED
     errors.Unsupported: (501, 12),  # UNIMPLEMENTED
     errors.Unavailable: (503, 14),  # UNAVAILABLE
+    errors.Interrupted: (503, 14),  # UNAVAILABLE
     errors.DeadlineExceeded: (504, 4),  # DEADLINE_EXCEEDED
 }
 

@@ -9,7 +9,7 @@ from inferry.net import compression
 from inferry.net.exchange import JSON, Exchange
 from inferry.protocols.access import Level
 from inferry.protocols.routes import Routes
-from inferry.wire import inference_http, metadata
+from inferry.wire import inference_http, metadata, raw
 
 _JSON_SIZE = b"inference-header-content-length"
 _BINARY = (b"content-type", b"application/octet-stream")
@@ -31,8 +31,8 @@ def register(routes: Routes, engine: Engine) -> None:
         respond_json(exchange, metadata.SERVER)
 
     async def model_metadata(exchange: Exchange, name: str, version: str = "") -> None:
-        model = engine.model(name, version)
-        respond_json(exchange, metadata.of_model(name, model.spec.version, model.description))
+        whole = metadata.DESCRIBE_HEADER in exchange.headers
+        respond_json(exchange, metadata.of_model(name, engine.model(name, version).served, whole=whole))
 
     async def infer(exchange: Exchange, name: str, version: str = "") -> None:
         body = routes.small_body(exchange) or await routes.read_body(exchange)
@@ -40,11 +40,12 @@ def register(routes: Routes, engine: Engine) -> None:
         json_size = _json_size(exchange.headers[_JSON_SIZE]) if _JSON_SIZE in exchange.headers else None
         binary: inference_http.Binary
         if json_size == 0:
-            request, binary = inference_http.decode_bare_request(body, model.signature()), True
+            request, binary = inference_http.decode_bare_request(body, model.description.main), True
         else:
             request, binary = inference_http.decode_request(body, json_size)
         del body
-        parts: list[Buffer] = inference_http.encode_response(await model.submit(request), binary)
+        exact = request.parameters is not None and raw.EXACT in request.parameters
+        parts: list[Buffer] = inference_http.encode_response(await model.submit(request), binary, exact)
         headers = JSON if len(parts) == 1 else (_BINARY, (_JSON_SIZE, b"%d" % len(parts[0])))
         accepted = exchange.headers.get(b"accept-encoding")
         encoding = compression.negotiate(accepted) if accepted else None

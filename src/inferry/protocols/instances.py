@@ -4,6 +4,7 @@ from inferry.engine.engine import Engine
 from inferry.net.exchange import JSON, Exchange
 from inferry.protocols.inference_http import respond_json
 from inferry.protocols.routes import Routes
+from inferry.protocols.uploads import read_upload
 from inferry.wire import instances
 
 
@@ -11,9 +12,13 @@ def register(routes: Routes, engine: Engine) -> None:
     async def predict(exchange: Exchange, name: str, version: str = "") -> None:
         body = routes.small_body(exchange) or await routes.read_body(exchange)
         model = engine.model(name, version)
-        message = instances.decode(body)
-        request = instances.to_request(message, model.signature(message.parameters))
-        del body, message  # As Python objects, they are many times the size that the queue accounts for.
+        request = read_upload(exchange, body, model.description.choose(None, streamed=False))
+        if request is None:
+            message = instances.decode(body)
+            request = instances.to_request(message, model.description.choose(message.parameters, streamed=False))
+            del message  # As Python objects, the rows are many times the size that the queue accounts for.
+        request.size = len(body)
+        del body
         exchange.respond(200, JSON, [instances.encode_response(await model.submit(request))])
 
     async def models(exchange: Exchange) -> None:

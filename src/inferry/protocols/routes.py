@@ -63,7 +63,7 @@ class Routes:
 
     def __call__(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
         try:
-            if not (exchange.multiplexed and grpc.is_grpc(exchange)):
+            if not ((exchange.multiplexed or exchange.target in self.grpc) and grpc.is_grpc(exchange)):
                 resolve = self._resolve if len(exchange.target) <= _MAX_REMEMBERED else self._match
                 handler, level, fields = resolve(exchange.method, exchange.target)
                 self._access.check(exchange.headers, level)

@@ -9,6 +9,7 @@ from pathlib import Path
 from inferry.core.errors import LoadError
 from inferry.core.settings import ModelSpec, Settings
 from inferry.repository.formats import RUNTIME_BY_SUFFIX, SHARED_SUFFIXES, defines_model, runtime_of
+from inferry.repository.hub import SCHEME, hub_spec
 from inferry.repository.settings_file import read_settings
 
 logger = logging.getLogger("inferry")
@@ -21,7 +22,11 @@ _SUFFIXES = ", ".join((*RUNTIME_BY_SUFFIX, *SHARED_SUFFIXES))
 def discover(paths: Iterable[str | os.PathLike[str]]) -> dict[str, ModelSpec | LoadError]:
     """Every model by name, or why it cannot be read. Raises `LoadError` for a path that holds none."""
     places: dict[str, Path] = {}
+    hub: list[ModelSpec] = []
     for given in paths:
+        if isinstance(given, str) and given.startswith(SCHEME):
+            hub.append(hub_spec(given))
+            continue
         # Links are not resolved: a model goes by the name that the user sees.
         path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
         try:
@@ -34,7 +39,11 @@ def discover(paths: Iterable[str | os.PathLike[str]]) -> dict[str, ModelSpec | L
             name = place.name if place.is_dir() else place.stem
             if places.setdefault(name, place) != place:
                 raise LoadError(f"two models are named {name!r}: {places[name]} and {place}")
-    return {name: _read(name, place) for name, place in sorted(places.items())}
+    models = {name: _read(name, place) for name, place in sorted(places.items())}
+    for spec in hub:
+        if models.setdefault(spec.name, spec) != spec:
+            raise LoadError(f"two models are named {spec.name!r}; give one of them a folder with an {_SETTINGS_FILE}")
+    return models
 
 
 def _models_at(path: Path) -> Iterator[Path]:
@@ -68,6 +77,8 @@ def _read(name: str, place: Path) -> ModelSpec | LoadError:
         settings = read_settings(place / _SETTINGS_FILE)
         # The highest version that has a model file: one that is still being copied may have none yet.
         for version, directory in (*_versions(place), ("1", place)):
+            if settings.runtime == "hf" or (settings.runtime is None and _is_pretrained(directory)):
+                return ModelSpec(name, version, "hf", str(directory), str(place), settings)
             files = _model_files(directory, any_suffix=settings.runtime is not None)
             if settings.runtime is not None and len(files) > 1:
                 files = [file for file in files if runtime_of(file) == settings.runtime] or files
@@ -110,7 +121,15 @@ def _is_model_file(file: Path) -> bool:
     return runtime is not None and (runtime != "python" or not file.exists() or defines_model(file))
 
 
+def _is_pretrained(directory: Path) -> bool:
+    """Whether transformers' `save_pretrained` wrote it, and no `model.py` takes charge of it."""
+    weights = any(directory.glob("*.safetensors"))
+    return weights and (directory / "config.json").is_file() and not _is_file(directory / "model.py")
+
+
 def _is_model_folder(folder: Path) -> bool:
+    if any(map(_is_pretrained, [folder, *(path for _, path in _versions(folder))])):
+        return True
     if (folder / _SETTINGS_FILE).is_file() or any(_model_files(path) for _, path in _versions(folder)):
         return True
     return any(entry.stem == "model" and _is_file(entry) and runtime_of(entry) for entry in _entries(folder))

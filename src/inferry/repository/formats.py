@@ -11,6 +11,7 @@ from inferry.core.settings import RuntimeName
 RUNTIME_BY_SUFFIX: dict[str, RuntimeName] = {
     ".py": "python",
     ".onnx": "onnx",
+    **dict.fromkeys((".pt2", ".pt", ".pth", ".torchscript"), "torch"),
     **dict.fromkeys((".joblib", ".skops", ".pkl", ".pickle"), "sklearn"),
     **dict.fromkeys((".ubj", ".xgb", ".bst"), "xgboost"),
     **dict.fromkeys((".lgb", ".lgbm"), "lightgbm"),
@@ -45,6 +46,10 @@ def defines_model(file: Path) -> bool:
         match node:
             case ast.FunctionDef(name="predict") | ast.AsyncFunctionDef(name="predict"):
                 return True
+            case ast.FunctionDef(name="generate" | "stream") | ast.AsyncFunctionDef(name="generate" | "stream") if (
+                _streams(node)
+            ):
+                return True
             case ast.Name(id="predict") | ast.alias(name="predict", asname=None) | ast.alias(asname="predict"):
                 return True
             case ast.ClassDef(bases=bases, body=body):
@@ -52,6 +57,14 @@ def defines_model(file: Path) -> bool:
                 if any(ast.unparse(base).endswith("Model") for base in bases) and (predicts or b"inferry" in source):
                     return True
     return False
+
+
+def _streams(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    """Scripts that make data have a `generate` too, but seldom one that yields and has its hints."""
+    yields = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(function))
+    returns = "" if function.returns is None else ast.unparse(function.returns)
+    hinted = any(argument.annotation for argument in function.args.args)
+    return bool(re.search("Iterator|Iterable|Generator", returns)) or (yields and hinted)
 
 
 def _module_level(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:

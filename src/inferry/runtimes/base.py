@@ -3,20 +3,25 @@
 import abc
 import codecs
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 from inferry.authoring.results import Outputs
-from inferry.core.errors import LoadError
-from inferry.core.signature import Description
+from inferry.core.errors import LoadError, Unsupported
+from inferry.core.signature import Description, Field
 from inferry.core.tensors import RawTensor
 
-__all__ = ["Outputs", "Runtime", "decode", "require"]
+__all__ = ["Chunks", "Outputs", "Runtime", "Source", "Tensors", "decode", "require", "require_free_first_axis"]
+
+Tensors: TypeAlias = Mapping[str, RawTensor]
+#: A stream's input and its output. They are async where the method is.
+Source: TypeAlias = Iterator[Tensors] | AsyncIterator[Tensors]
+Chunks: TypeAlias = Iterator[Tensors] | AsyncIterator[Tensors]
 
 
 class Runtime(abc.ABC):
-    """A loaded model. It is made, called and closed on the worker's main thread."""
+    """A loaded model. It is made and closed on the worker's main thread, which also runs a sync `predict`."""
 
     description: Description
     #: By method, where the signature cannot say all: raises `InvalidInput` for one request's inputs, so that
@@ -26,8 +31,15 @@ class Runtime(abc.ABC):
     @abc.abstractmethod
     def run(
         self, method: str, inputs: dict[str, RawTensor], options: dict[str, Any], outputs: Sequence[str], rows: int
-    ) -> Outputs:
-        """Call the model on inputs that are its own to change or keep. It may give more than `outputs`."""
+    ) -> Outputs | Coroutine[Any, Any, Outputs]:
+        """Call the model on inputs that are its own to change or keep. It may give more than `outputs`.
+
+        It gives a coroutine if, and only if, the method's signature says that it is async.
+        """
+
+    def stream(self, method: str, inputs: Tensors, options: dict[str, Any], source: Source) -> Chunks:
+        """The generator of a call to `generate` or `stream`."""
+        raise Unsupported(f"this runtime has no {method}")
 
     def close(self) -> None:  # noqa: B027
         """Release the model."""
@@ -37,6 +49,12 @@ def decode(raw: bytes) -> str:
     """A file's text, however it was saved. PowerShell's `>` writes UTF-16."""
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return raw.decode("utf-16" if utf16 else "utf-8-sig", "replace").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def require_free_first_axis(fields: Iterable[Field]) -> None:
+    for field in fields:
+        if field.shape is not None and field.shape[:1] != (-1,):
+            raise LoadError(f"max_batch_size needs a first axis of any size, and {field} has none")
 
 
 def require(module: str, extra: str) -> ModuleType:

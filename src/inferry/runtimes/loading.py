@@ -14,7 +14,9 @@ from inferry.runtimes.base import Runtime, decode
 
 def load(spec: ModelSpec) -> Runtime:
     directory = str(Path(spec.file).parent)
-    if spec.folder is None:
+    if spec.runtime == "hf":
+        pass  # None of its files is code to be run.
+    elif spec.folder is None:
         # A lone file's neighbours are other models, and one called json.py must not shadow a library.
         sys.path.append(directory)
     else:

@@ -12,8 +12,10 @@ from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description, Field, Signature
 from inferry.core.tensors import BadValue, RawTensor, datatype_of, elements, to_array
 from inferry.core.values import from_array, to_texts
-from inferry.runtimes.base import Outputs, Runtime, require
+from inferry.runtimes.base import Outputs, Runtime, require, require_free_first_axis
+from inferry.runtimes.devices import device_of
 
+_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "mps": "CoreMLExecutionProvider"}
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 #: A tensor, or the list of maps in which scikit-learn's exporter gives class probabilities.
 _TYPE = re.compile(r"(?P<optional>optional\()?(?P<maps>seq\(map\(\w+,)?tensor\((?P<element>\w+)\)+")
@@ -29,15 +31,14 @@ class OnnxRuntime(Runtime):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = spec.settings.threads or 0
         options.log_severity_level = 4  # Errors arrive as exceptions, and are reported once.
-        self._session = onnxruntime.InferenceSession(spec.file, options, providers=["CPUExecutionProvider"])
+        self._session = _session(onnxruntime, spec.file, options, device_of(spec))
         self._refusal = onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument
         inputs = [_field(node, "input") for node in self._session.get_inputs()]
         outputs = [_field(node, "output") for node in self._session.get_outputs()]
         # A graph does not say whether its rows are independent, so only the settings can.
         batch_size = spec.settings.max_batch_size or 0
-        for field in (*inputs, *outputs) if batch_size else ():
-            if field.shape is not None and field.shape[:1] != (-1,):
-                raise LoadError(f"max_batch_size needs a first axis of any size, and {field} has none")
+        if batch_size:
+            require_free_first_axis([*inputs, *outputs])
         outputs = [replace(field, optional=False) for field in outputs]
         about = self._session.get_modelmeta().description
         signature = Signature("predict", tuple(inputs), tuple(outputs), (), batch_size, description=about)
@@ -77,6 +78,17 @@ class OnnxRuntime(Runtime):
                             f"input {show(node.name)}: expected {expected} along axis {show(axis)}, "
                             f"as in {show(other)}, got {size}"
                         ) from None
+
+
+def _session(onnxruntime: Any, file: str, options: Any, device: str) -> Any:
+    kind, _, index = device.partition(":")
+    provider = _PROVIDERS[kind]
+    if provider in onnxruntime.get_available_providers():
+        session = onnxruntime.InferenceSession(file, options, [(provider, {"device_id": index} if index else {})])
+        if provider in session.get_providers():  # Where a GPU's libraries fail to load, it falls back to the CPU.
+            return session
+    advice = "; it needs onnxruntime-gpu in place of onnxruntime, and CUDA's libraries" * (kind == "cuda")
+    raise LoadError(f"device is {device!r}, but ONNX Runtime has no working {provider}{advice}")
 
 
 def _check_text(inputs: Mapping[str, RawTensor]) -> None:

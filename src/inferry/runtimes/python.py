@@ -1,13 +1,13 @@
-"""Models written in Python: a `predict` function, or a subclass of `inferry.Model`."""
+"""Models written in Python: plain functions, or a subclass of `inferry.Model`."""
 
 import importlib.machinery
 import importlib.util
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,57 +17,78 @@ from inferry.core.errors import LoadError
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description
 from inferry.core.tensors import RawTensor
-from inferry.runtimes.base import Outputs, Runtime
+from inferry.runtimes.base import Chunks, Outputs, Runtime, Source, Tensors
+from inferry.runtimes.devices import device_of
 
-if TYPE_CHECKING:
-    import asyncio
+_METHODS = ("predict", "generate", "stream")
 
 
 def load(spec: ModelSpec) -> "PythonRuntime":
-    return PythonRuntime(spec)
+    path = Path(spec.file)
+    module = _import(path)
+    model = _instantiate(module)
+    return PythonRuntime(spec, module, path.name) if model is None else PythonRuntime(spec, model, type(model).__name__)
 
 
 class PythonRuntime(Runtime):
-    def __init__(self, spec: ModelSpec) -> None:
-        self._loop: asyncio.AbstractEventLoop | None = None
-        path = Path(spec.file)
-        module = _import(path)
-        self._model = _instantiate(module)
-        function = getattr(module if self._model is None else self._model, "predict", None)
-        if not callable(function):
-            owner = path.name if self._model is None else type(self._model).__name__
-            raise LoadError(f"{owner} defines no predict(); write one as a function or in an inferry.Model")
-        self._methods = {"predict": Method("predict", function, self._resolve)}
-        signature = self._methods["predict"].signature
+    def __init__(self, spec: ModelSpec, owner: Model | ModuleType, label: str) -> None:
+        self._model = owner if isinstance(owner, Model) else None
+        self._methods = {name: Method(name, function, _wait_for) for name, function in _methods_of(owner).items()}
+        if not self._methods:
+            raise LoadError(
+                f"{label} defines no predict(), generate() or stream(); write one as a function or in an inferry.Model"
+            )
+        signatures = {name: method.signature for name, method in self._methods.items()}
         if (size := spec.settings.max_batch_size) is not None:
-            if size and not signature.max_batch_size:
+            if size and not any(signature.max_batch_size for signature in signatures.values()):
                 raise LoadError("max_batch_size is set, but predict is not marked @inferry.batched")
-            signature = replace(signature, max_batch_size=size)
-        self.description = Description("python", {"predict": signature})
+            if "predict" in signatures:
+                signatures["predict"] = replace(signatures["predict"], max_batch_size=size)
+        self.description = Description(spec.runtime, signatures)
         self.checks = {name: method.check for name, method in self._methods.items() if method.validating}
         if self._model is not None:
-            self._model.directory = path.parent
+            self._model.directory = Path(spec.file).parent
             self._model.settings = spec.settings.settings
-            self._resolve(self._model.load())
+            self._model.device = device_of(spec)
+            _wait_for(self._model.load())
 
     def run(
         self, method: str, inputs: dict[str, RawTensor], options: dict[str, Any], outputs: Sequence[str], rows: int
-    ) -> Outputs:
+    ) -> Outputs | Coroutine[Any, Any, Outputs]:
         return self._methods[method].call(inputs, options, rows)
+
+    def stream(self, method: str, inputs: Tensors, options: dict[str, Any], source: Source) -> Chunks:
+        if isinstance(source, AsyncIterator):
+            return self._methods[method].async_chunks(inputs, options, source)
+        return self._methods[method].chunks(inputs, options, source)
 
     def close(self) -> None:
         if self._model is not None:
-            self._resolve(self._model.close())
+            _wait_for(self._model.close())
 
-    def _resolve(self, result: Any) -> Any:
-        """Await what an async method returned. All of them share one loop, so `load` can open sessions."""
-        if not inspect.iscoroutine(result):
-            return result
-        if self._loop is None:
-            import asyncio
 
-            self._loop = asyncio.new_event_loop()
-        return self._loop.run_until_complete(result)
+def _wait_for(result: Any) -> Any:
+    if not inspect.iscoroutine(result):
+        return result
+    from inferry.runtimes.loop import wait_for  # Most workers never need asyncio.
+
+    return wait_for(result)
+
+
+def _methods_of(owner: Model | ModuleType) -> dict[str, Callable[..., Any]]:
+    methods = {}
+    for name in _METHODS:
+        function = getattr(owner, name, None)
+        # A library's `generate` or `stream`, imported to be used, is not the model's own.
+        imported = isinstance(owner, ModuleType) and getattr(function, "__module__", None) != owner.__name__
+        yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        if callable(function) and (name == "predict" or not imported or (yields and not _is_library(function))):
+            methods[name] = function
+    return methods
+
+
+def _is_library(function: Any) -> bool:
+    return "site-packages" in Path(inspect.getfile(function)).parts
 
 
 def _import(path: Path) -> ModuleType:
@@ -91,7 +112,7 @@ def _instantiate(module: ModuleType) -> Model | None:
         if isinstance(value, type) and issubclass(value, Model) and value is not Model
     }
     own = {kind for kind in found if kind.__module__ == module.__name__}
-    if not own and hasattr(module, "predict"):
+    if not own and _methods_of(module):
         return None
     candidates = own or found
     leaves = [kind for kind in candidates if not any(kind in other.__mro__[1:] for other in candidates)]

@@ -3,7 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
-from inferry.core.errors import InvalidInput, show
+from inferry.core.errors import Error, InvalidInput, show
 from inferry.core.request import Request, Response
 from inferry.core.tensors import BadValue, Buffer, RawTensor, Shape, count_elements
 from inferry.core.values import from_flat
@@ -13,6 +13,12 @@ from inferry.wire.protobuf import field_header, lift_field, message_class, parse
 
 _Request = message_class("inference.ModelInferRequest")
 _Response = message_class("inference.ModelInferResponse")
+_StreamResponse = message_class("inference.ModelStreamInferResponse")
+_INFER_RESPONSE = 2
+_FINAL = {
+    final: _Response(parameters={"triton_final_response": {"bool_param": final}}).SerializeToString()
+    for final in (False, True)
+}
 _ID, _RAW_OUTPUTS, _RAW_INPUTS = 3, 6, 7
 #: Below this size, the parser's copies cost less than scanning in Python.
 _LIFT_FROM = 16 * 1024
@@ -36,13 +42,14 @@ class _Outline(NamedTuple):
     version: str
     parameters: dict[str, Any]
     outputs: tuple[str, ...]
-    #: Each input's name, datatype and shape, and whether it has typed contents.
-    inputs: list[tuple[str, str, Shape, bool]]
+    #: Each input's name, datatype and shape, whether it has typed contents, and its note of gaps.
+    inputs: list[tuple[str, str, Shape, bool, Any]]
 
 
 def decode_request(data: Buffer) -> tuple[str, str, Request]:
     """The model's name, its version, and the request."""
     raws: Any = None
+    whole = len(data)
     if len(data) >= _LIFT_FROM:
         data, raws = lift_field(data, _RAW_INPUTS)
     message = parse(_Request, data)
@@ -59,19 +66,21 @@ def decode_request(data: Buffer) -> tuple[str, str, Request]:
     if raws and len(raws) != len(entries):
         raise InvalidInput(f"expected {len(entries)} raw_input_contents, one an input, got {len(raws)}")
     inputs: dict[str, RawTensor] = {}
-    for index, (name, datatype, shape, typed) in enumerate(entries):
+    for index, (name, datatype, shape, typed, gaps) in enumerate(entries):
         try:
             if name in inputs:
                 raise BadValue("expected it once, got it twice")
             if not raws:
-                inputs[name] = _from_contents(datatype, shape, message.inputs[index].contents)
+                inputs[name] = from_contents(datatype, shape, message.inputs[index].contents)
             elif typed:
                 raise BadValue("expected contents or raw_input_contents, got both")
             else:
                 inputs[name] = raw.decode(datatype, shape, raws[index])
+            if gaps is not None:
+                inputs[name] = raw.with_gaps(inputs[name], gaps)
         except BadValue as error:
             raise InvalidInput(f"input {show(name)}: {error}") from None
-    return model, version, Request(inputs, parameters, outputs, label)
+    return model, version, Request(inputs, parameters, outputs, label, None, whole)
 
 
 def _outline(message: Any) -> _Outline:
@@ -81,9 +90,18 @@ def _outline(message: Any) -> _Outline:
     return _Outline(
         message.model_name,
         message.model_version,
-        {key: _value(parameter) for key, parameter in message.parameters.items()},
+        parameter_values(message.parameters),
         tuple(output.name for output in message.outputs),
-        [(each.name, each.datatype, tuple(each.shape), bool(each.contents.ListFields())) for each in message.inputs],
+        [
+            (
+                each.name,
+                each.datatype,
+                tuple(each.shape),
+                bool(each.contents.ListFields()),
+                parameter_values(each.parameters).get(raw.MISSING),
+            )
+            for each in message.inputs
+        ],
     )
 
 
@@ -92,7 +110,25 @@ def _remembered_outline(data: bytes) -> _Outline:
     return _outline(parse(_Request, data))
 
 
-def encode_response(response: Response) -> list[Buffer]:
+def request_id(data: Buffer) -> str:
+    """Of a request that `decode_request` has refused, if it has one to be read."""
+    try:
+        return str(parse(_Request, lift_field(data, _RAW_INPUTS)[0]).id)
+    except Error:
+        return ""
+
+
+def encode_stream_response(response: Response, *, final: bool, exact: bool) -> list[Buffer]:
+    parts = [*encode_response(response, exact), _FINAL[final]]
+    return [field_header(_INFER_RESPONSE, sum(map(len, parts))), *parts]
+
+
+def encode_stream_error(message: str, label: str) -> bytes:
+    inner = {"id": label, "parameters": {"triton_final_response": {"bool_param": True}}}
+    return bytes(_StreamResponse(error_message=message or "failed", infer_response=inner).SerializeToString())
+
+
+def encode_response(response: Response, exact: bool = False) -> list[Buffer]:
     """A `ModelInferResponse` in parts. Protobuf reads messages that follow one another as one."""
     parts: list[Buffer] = [_encode_model(response.model, response.version)]
     if response.id:
@@ -100,8 +136,9 @@ def encode_response(response: Response) -> list[Buffer]:
         parts += (field_header(_ID, len(label)), label)
     # Always raw, whatever the request used: tritonclient cannot read typed contents.
     for name, tensor in response.outputs.items():
-        datatype, data = raw.encode(name, tensor)
-        parts += (_encode_output(name, datatype, tensor.shape, len(data)), data)
+        datatype, data, notes = raw.encode_noted(name, tensor, exact=exact)
+        encode = _encode_output.__wrapped__ if raw.MISSING in notes else _encode_output
+        parts += (encode(name, datatype, tensor.shape, len(data), *notes.items()), data)
     return parts
 
 
@@ -111,12 +148,13 @@ def _encode_model(name: str, version: str) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
-def _encode_output(name: str, datatype: str, shape: Shape, size: int) -> bytes:
-    described = _Response(outputs=[{"name": name, "datatype": datatype, "shape": shape}])
+def _encode_output(name: str, datatype: str, shape: Shape, size: int, *notes: tuple[str, str]) -> bytes:
+    parameters = {key: {"string_param": note} for key, note in notes}
+    described = _Response(outputs=[{"name": name, "datatype": datatype, "shape": shape, "parameters": parameters}])
     return bytes(described.SerializeToString()) + field_header(_RAW_OUTPUTS, size)
 
 
-def _from_contents(datatype: str, shape: Shape, contents: Any) -> RawTensor:
+def from_contents(datatype: str, shape: Shape, contents: Any) -> RawTensor:
     count = count_elements(datatype, shape)
     field = _CONTENTS.get(datatype)
     if field is None and count:
@@ -129,6 +167,10 @@ def _from_contents(datatype: str, shape: Shape, contents: Any) -> RawTensor:
     if count > MAX_VALUES:  # As in JSON, each becomes a Python object many times its size on the wire.
         raise BadValue(f"expected at most {MAX_VALUES} values in {field}, got {count}; use raw_input_contents")
     return from_flat(values[:], datatype, shape)
+
+
+def parameter_values(parameters: Any) -> dict[str, Any]:
+    return {key: _value(parameter) for key, parameter in parameters.items()}
 
 
 def _value(parameter: Any) -> Any:

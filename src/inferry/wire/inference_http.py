@@ -41,7 +41,7 @@ class _Output(msgspec.Struct, omit_defaults=True, gc=False):
     datatype: str
     shape: tuple[int, ...]
     data: Any = None
-    parameters: dict[str, int] | None = None
+    parameters: dict[str, int | str] | None = None
 
 
 class _Response(msgspec.Struct, omit_defaults=True, gc=False):
@@ -61,6 +61,7 @@ _encode = msgspec.json.Encoder().encode
 def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
     """`json_size` is the `Inference-Header-Content-Length`, if the request has one."""
     tail: Buffer = b""
+    whole = len(body)
     if json_size is not None:
         if json_size > len(body):
             raise InvalidInput(f"Inference-Header-Content-Length is {json_size}, but the body has {len(body)} bytes")
@@ -83,12 +84,14 @@ def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary
             if type(size) is not int or not 0 <= size <= len(tail):
                 raise BadValue(f"binary_data_size is {show(size)}, but {len(tail)} bytes are left after the JSON")
             inputs[entry.name] = raw.decode(entry.datatype, entry.shape, tail[:size])
+            if entry.parameters and raw.MISSING in entry.parameters:
+                inputs[entry.name] = raw.with_gaps(inputs[entry.name], entry.parameters[raw.MISSING])
             tail = tail[size:]
         except BadValue as error:
             raise InvalidInput(f"input {show(entry.name)}: {error}") from None
     if tail:
         raise InvalidInput(f"the body has {len(tail)} bytes after its last binary input")
-    request = Request(inputs, message.parameters, (), message.id or "")
+    request = Request(inputs, message.parameters, (), message.id or "", None, whole)
     binary = _flag(message.parameters, "binary_data_output", False) if message.parameters else False
     if not message.outputs:
         return request, binary
@@ -118,14 +121,14 @@ def decode_bare_request(body: Buffer, signature: Signature) -> Request:
         raise InvalidInput(f"input {show(field.name)}: {error}") from None
 
 
-def encode_response(response: Response, binary: Binary) -> list[Buffer]:
+def encode_response(response: Response, binary: Binary, exact: bool = False) -> list[Buffer]:
     """The JSON, and then one part for each binary output."""
     outputs = []
     tails = []
     for name, tensor in response.outputs.items():
         if binary is True or (binary and name in binary):
-            datatype, data = raw.encode(name, tensor)
-            outputs.append(_Output(name, datatype, tensor.shape, None, {"binary_data_size": len(data)}))
+            datatype, data, notes = raw.encode_noted(name, tensor, exact=exact)
+            outputs.append(_Output(name, datatype, tensor.shape, None, {"binary_data_size": len(data), **notes}))
             tails.append(data)
         else:
             values = _texts(name, tensor) if tensor.datatype == "BYTES" else to_flat(tensor)

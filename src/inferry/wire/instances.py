@@ -33,10 +33,10 @@ def decode(body: Buffer) -> Instances:
 
 def to_request(message: Instances, signature: Signature) -> Request:
     columns = _columns(message.instances, signature)
-    structured = {field.name for field in signature.inputs if field.kind == "json"}
+    structured = {field.name for field in signature.all_inputs if field.kind == "json"}
     for name, values in columns.items():
         if name not in structured and any(type(value) is dict for value in values):
-            columns[name] = [_unwrap_bytes(name, value) for value in values]
+            columns[name] = [unwrap_bytes(name, value) for value in values]
     return Request(bind(signature, columns), message.parameters, message.outputs or (), message.id or "")
 
 
@@ -61,7 +61,7 @@ def _columns(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
     named = type(first) is dict and first.keys() != {"b64"}
     if named and sole is not None and sole.kind == "json":
         # The object may be the input's own value. It holds the inputs only if it names them and no more.
-        known = {field.name for field in signature.inputs} | {option.name for option in signature.options}
+        known = {field.name for field in signature.all_inputs} | {option.name for option in signature.options}
         own = sole.name in _properties(sole.schema or {})
         named = sole.name in first and first.keys() <= known and not (own and type(first[sole.name]) is not dict)
     if named:
@@ -72,10 +72,10 @@ def _columns(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
         if len(rows) * len(keys) > MAX_VALUES:  # A key that one row has takes a cell in every row.
             raise TooLarge(f"{len(rows)} instances with {len(keys)} different keys make over {MAX_VALUES} values")
         if sum(map(len, rows)) < len(rows) * len(keys):
-            _refuse_gaps(rows, [field for field in signature.inputs if field.name in keys])
+            _refuse_gaps(rows, [field for field in signature.all_inputs if field.name in keys])
         return {name: [row.get(name) for row in rows] for name in keys}
-    names = [field.name for field in signature.inputs]
-    is_table = bool(names) and all(field.nullable for field in signature.inputs)
+    names = [field.name for field in signature.all_inputs]
+    is_table = bool(names) and all(field.nullable for field in signature.all_inputs)
     if is_table and type(first) is list and not (signature.features and _only_numbers(rows)):
         for index, row in enumerate(rows):
             if type(row) is not list or len(row) != len(names):
@@ -106,7 +106,7 @@ def _properties(schema: dict[str, Any]) -> dict[str, Any]:
     return dict(target.get("properties", {}))
 
 
-def _unwrap_bytes(name: str, value: Any) -> Any:
+def unwrap_bytes(name: str, value: Any) -> Any:
     """TensorFlow Serving's way to put bytes in JSON. Tools write base64 in lines, in its URL-safe form, or unpadded."""
     if type(value) is not dict or value.keys() != {"b64"}:
         return value
@@ -117,17 +117,23 @@ def _unwrap_bytes(name: str, value: Any) -> Any:
         raise InvalidInput(f"input {show(name)}: expected base64, got {show(value['b64'])}") from None
 
 
-def _nested(tensor: RawTensor) -> Any:
+def json_values(tensor: RawTensor) -> list[Any]:
+    """The flat elements, as JSON holds them."""
     values = to_flat(tensor)
     if tensor.datatype == "BYTES":
-        values = [None if value is None else _string(value, tensor.content) for value in values]
+        return [None if value is None else _string(value, tensor.content) for value in values]
+    return values
+
+
+def _nested(tensor: RawTensor) -> Any:
+    values = json_values(tensor)
     return values if len(tensor.shape) == 1 else elements(values, tensor.shape).tolist()
 
 
 def _string(value: bytes, content: str) -> Any:
     if content == "json":
         return msgspec.Raw(value)
-    if content != "bytes":
+    if content in ("", "text"):
         with contextlib.suppress(UnicodeDecodeError):
             return value.decode()
     return {"b64": base64.b64encode(value).decode()}

@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -16,6 +16,7 @@ MAX_DEPTH = 256
 #: Each value becomes a Python object of up to thirty times the size of its text.
 MAX_VALUES = 2**24
 
+_ANY = msgspec.json.Decoder()
 _SLICE = 1 << 20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
 _DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int32)
@@ -39,6 +40,22 @@ def decode(decoder: msgspec.json.Decoder[_T], data: Buffer) -> _T:
         raise InvalidInput(f"the request is not valid JSON: {error}, got {found}") from None
     except ValueError as error:
         raise InvalidInput(f"the request is not valid JSON: {str(error)[:500]}") from None
+
+
+def decode_any(data: Buffer) -> Any:
+    return decode(_ANY, data)
+
+
+def decode_trusted(decoder: msgspec.json.Decoder[_T], data: Buffer) -> _T:
+    """For a server's answer, which may be as large as it likes. Raises `ValueError`."""
+    try:
+        try:
+            return decoder.decode(data)
+        except msgspec.DecodeError:
+            value: _T = msgspec.convert(json.loads(bytes(data)), decoder.type)
+            return value
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise ValueError(str(error)) from None
 
 
 def _check_bulk(data: Buffer) -> None:

@@ -1,22 +1,75 @@
 """A signature as the Open Inference Protocol's metadata, which has one form for HTTP and gRPC."""
 
+import base64
 from typing import Any
 
+import msgspec
+from msgspec.structs import replace
+
 from inferry.core.about import __version__
-from inferry.core.signature import Description, Field
+from inferry.core.link import Served
+from inferry.core.request import Request
+from inferry.core.signature import Description, Field, Signature
+from inferry.core.tensors import DATATYPES
+from inferry.wire.raw import unreadable
 
 SERVER = {"name": "inferry", "version": __version__, "extensions": ["binary_tensor_data", "parameters"]}
 
 
-def of_model(name: str, version: str, description: Description) -> dict[str, Any]:
-    signature = description.signatures["predict"]
+#: A request with this header gets the model's whole description too, as the property below.
+DESCRIBE_HEADER = b"inferry-describe"
+_PROPERTY = "inferry"
+
+
+def of_model(name: str, served: Served, *, whole: bool) -> dict[str, Any]:
+    signature = served.description.main
     return {
         "name": name,
-        "versions": [version],
-        "platform": description.runtime,
-        "inputs": [_tensor(field) for field in signature.inputs],
+        "versions": [served.version],
+        "platform": served.description.runtime,
+        "inputs": [_tensor(field) for field in signature.all_inputs],
         "outputs": [_tensor(field) for field in signature.outputs],
+        **({"properties": {_PROPERTY: base64.b64encode(msgspec.msgpack.encode(served)).decode()}} if whole else {}),
     }
+
+
+def read_own(metadata: dict[str, Any]) -> Served | None:
+    """The whole description, if Inferry wrote the metadata. It is MessagePack, since a default may be NaN or bytes."""
+    try:
+        if (packed := (metadata.get("properties") or {}).get(_PROPERTY)) is None:
+            return None
+        return msgspec.msgpack.decode(base64.b64decode(packed), type=Served)
+    except (ValueError, TypeError, AttributeError, msgspec.DecodeError) as error:
+        raise unreadable(error) from None
+
+
+def read_foreign(metadata: dict[str, Any], config: dict[str, Any], version: str) -> Served:
+    """A description made of another server's metadata, and of its configuration if it is Triton."""
+    try:
+        optional = {entry["name"] for entry in config.get("input", ()) if entry.get("optional")}
+        inputs, outputs = (
+            tuple(_field(entry, role == "inputs" and entry["name"] in optional) for entry in metadata.get(role) or ())
+            for role in ("inputs", "outputs")
+        )
+        method = "generate" if config.get("model_transaction_policy", {}).get("decoupled") else "predict"
+        size = int(config.get("max_batch_size", 0))
+        signature = Signature(method, inputs, outputs, (), size, open_inputs=not inputs, open_outputs=not outputs)
+        newest = max(map(str, metadata.get("versions") or [""]), key=lambda each: (len(each), each))
+    except (KeyError, ValueError, TypeError, AttributeError) as error:
+        raise unreadable(error) from None
+    return Served(version or newest, Description(metadata.get("platform") or "", {method: signature}), native=False)
+
+
+def without_method(request: Request) -> Request:
+    """Other servers have one method a model, and would hand the parameter on to it."""
+    return replace(
+        request, parameters={key: value for key, value in (request.parameters or {}).items() if key != "method"}
+    )
+
+
+def _field(entry: dict[str, Any], optional: bool) -> Field:
+    datatype = entry["datatype"] if entry.get("datatype") in DATATYPES else None
+    return Field(entry["name"], "tensor", datatype, tuple(map(int, entry.get("shape") or ())) or None, optional)
 
 
 def _tensor(field: Field) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from inferry.core.errors import InvalidInput, TooLarge
 from inferry.core.tensors import Buffer
 
 _COMPILED = Path(__file__).with_name("protos") / "descriptors.binpb"
-_LENGTH_DELIMITED = 2
+_LENGTH_DELIMITED, _GROUP = 2, 3
 _FIXED_SIZES = {1: 8, 5: 4}
 #: Of a message's own fields. Each may take two bytes on the wire, and a hundred once parsed.
 MAX_FIELDS = 2**17
@@ -63,6 +63,8 @@ def lift_field(data: Buffer, number: int) -> tuple[Buffer, list[memoryview]]:
                 size, position = _varint(view, position)
             elif tag & 7 == 0:
                 size, position = 0, _varint(view, position)[1]
+            elif tag & 7 == _GROUP:  # The parser would take it, and all that follows would go uncounted.
+                raise InvalidInput("the message holds a group, which proto3 does not have")
             else:
                 size = _FIXED_SIZES[tag & 7]
             position += size

@@ -1,13 +1,32 @@
 """The Open Inference Protocol's raw form of a tensor, which HTTP and gRPC share."""
 
+import contextlib
+import math
 import struct
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from typing import Any, get_args
 
 import numpy as np
+from msgspec.structs import replace
 
-from inferry.core.errors import InvalidInput, Unsupported, show
-from inferry.core.tensors import ITEM_SIZES, BadValue, Buffer, RawTensor, Shape, count_elements, numbers
+from inferry.core.errors import Error, InvalidInput, Unsupported, show
+from inferry.core.tensors import (
+    FLOATS,
+    ITEM_SIZES,
+    MAX_BYTES_ELEMENTS,
+    BadValue,
+    Buffer,
+    Content,
+    RawTensor,
+    Shape,
+    count_elements,
+    numbers,
+)
 
+#: Inferry's client sends this parameter. Tensors then carry notes of what the protocol has no place for.
+EXACT = "inferry_exact"
+MISSING = "inferry_missing"
+_CONTENT = "inferry_content"
 _LENGTH = struct.Struct("<I")
 
 
@@ -38,6 +57,46 @@ def encode(name: str, tensor: RawTensor) -> tuple[str, Buffer]:
         raise InvalidInput(f"output {show(name)} has gaps and large integers, which only JSON can carry together")
     floats[list(tensor.missing)] = np.nan
     return "FP64", floats.tobytes()
+
+
+def encode_noted(name: str, tensor: RawTensor, *, exact: bool) -> tuple[str, Buffer, dict[str, str]]:
+    """`encode`, and the tensor's notes if they are wanted."""
+    if not exact or not (tensor.missing or tensor.content):
+        return (*encode(name, tensor), {})
+    notes = {_CONTENT: tensor.content, MISSING: ",".join(map(str, tensor.missing))}
+    return (*encode(name, replace(tensor, missing=())), {key: note for key, note in notes.items() if note})
+
+
+def read_notes(tensor: RawTensor, parameters: Mapping[str, Any]) -> RawTensor:
+    """For a client. A server takes nobody's word for what bytes hold, and so reads only `with_gaps`."""
+    if tensor.datatype == "BYTES" and parameters.get(_CONTENT) in get_args(Content):
+        tensor.content = parameters[_CONTENT]
+    return with_gaps(tensor, parameters[MISSING]) if MISSING in parameters else tensor
+
+
+def with_gaps(tensor: RawTensor, note: object) -> RawTensor:
+    count = math.prod(tensor.shape)
+    if isinstance(note, str) and tensor.datatype not in FLOATS and note.count(",") < min(count, MAX_BYTES_ELEMENTS):
+        with contextlib.suppress(ValueError):
+            missing = sorted(set(map(int, note.split(","))))
+            if missing[0] >= 0 and missing[-1] < count:
+                return replace(tensor, missing=missing)
+    raise BadValue(f"expected {MISSING} to list elements of a tensor that is not floats, got {show(note)}")
+
+
+def with_byte_options(inputs: dict[str, RawTensor], parameters: dict[str, Any]) -> dict[str, RawTensor]:
+    """A parameter cannot be bytes, so such options move out of `parameters` and go as inputs."""
+    moved = [name for name, value in parameters.items() if isinstance(value, bytes)]
+    return inputs | {name: RawTensor("BYTES", (1,), [parameters.pop(name)]) for name in moved} if moved else inputs
+
+
+def check_count(tensor: RawTensor, count: int) -> None:
+    if count != count_elements(tensor.datatype, tensor.shape):
+        raise BadValue(f"{count} values for shape {list(tensor.shape)}")
+
+
+def unreadable(cause: object) -> Error:
+    return Error(f"the server's answer breaks the protocol: {cause}")
 
 
 def refuse_extensions(role: str, name: str, parameters: Container[str]) -> None:

@@ -1,28 +1,36 @@
 """Runs one batch in a worker: joins its requests, calls the model, and gives each request its own rows."""
 
 import traceback
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any
 
-from msgspec.structs import replace
-
-from inferry.core.errors import ERRORS_BY_NAME, Error, InvalidInput, ModelError, show, suggest
+from inferry.core.errors import InvalidInput, ModelError, show, suggest
 from inferry.core.tensors import RawTensor, concatenate, split
 from inferry.core.worker import Answer, Batch, Failure, Work
 from inferry.runtimes.base import Outputs, Runtime
-
-_OWN_CODE = str(Path(__file__).parents[1])
+from inferry.workers.failures import describe
 
 
 class BatchRunner:
-    """`report` gets the answers of each call of the model before the next call starts."""
+    """`report` gets the answers of each call of the model before the next call starts.
 
-    def __init__(self, runtime: Runtime, report: Callable[[list[Answer]], None], *, repeatable: bool) -> None:
+    `run` suspends only where the model's method is async. `limit` wraps each such call in its timeout.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        report: Callable[[list[Answer]], None],
+        *,
+        repeatable: bool,
+        limit: Callable[[Coroutine[Any, Any, Outputs]], Awaitable[Outputs]] = lambda call: call,
+    ) -> None:
+        self._limit = limit
         self._runtime = runtime
         self._report = report
         self._repeatable = repeatable
 
-    def run(self, batch: Batch) -> None:
+    async def run(self, batch: Batch) -> None:
         fit = batch.work
         if (check := self._runtime.checks.get(batch.method)) is not None:
             fit, refused = [], []
@@ -35,11 +43,11 @@ class BatchRunner:
             if refused:
                 self._report(refused)
         if fit:
-            self._attempt(batch, fit)
+            await self._attempt(batch, fit)
 
-    def _attempt(self, batch: Batch, group: list[Work]) -> None:
+    async def _attempt(self, batch: Batch, group: list[Work]) -> None:
         try:
-            answers = self._answers(batch, group)
+            answers = await self._answers(batch, group)
         except BaseException as error:  # A model's sys.exit() or cancelled task fails a request, not a worker.
             failure = describe(error)
             if len(group) > 1 and not self._repeatable:
@@ -50,10 +58,10 @@ class BatchRunner:
             answers = [] if halve else [Answer(work.id, failure=failure) for work in group]
         self._report(answers)
         if not answers:
-            self._attempt(batch, group[: len(group) // 2])
-            self._attempt(batch, group[len(group) // 2 :])
+            await self._attempt(batch, group[: len(group) // 2])
+            await self._attempt(batch, group[len(group) // 2 :])
 
-    def _answers(self, batch: Batch, group: list[Work]) -> list[Answer]:
+    async def _answers(self, batch: Batch, group: list[Work]) -> list[Answer]:
         limit = self._runtime.description.signatures[batch.method].max_batch_size
         wanted = list({name: None for work in group for name in work.outputs})
         # Joining is also the one copy out of shared memory: the model may change its inputs, or keep them.
@@ -61,9 +69,9 @@ class BatchRunner:
         counts = [work.rows for work in group]
         rows = sum(counts)
         if limit and rows > limit:
-            outputs = self._in_parts(batch, inputs, wanted, rows, limit)
+            outputs = await self._in_parts(batch, inputs, wanted, rows, limit)
         else:
-            outputs = self._runtime.run(batch.method, inputs, batch.options, wanted, rows)
+            outputs = await self._call(batch, inputs, wanted, rows)
         if limit:
             _count_rows(batch.method, outputs, rows)
         parts = {name: _share_out(output, counts) for name, output in outputs.items()}
@@ -81,7 +89,11 @@ class BatchRunner:
                 answers.append(Answer(work.id, failure=describe(error)))
         return answers
 
-    def _in_parts(
+    async def _call(self, batch: Batch, inputs: dict[str, RawTensor], wanted: list[str], rows: int) -> Outputs:
+        outputs = self._runtime.run(batch.method, inputs, batch.options, wanted, rows)
+        return await self._limit(outputs) if isinstance(outputs, Coroutine) else outputs
+
+    async def _in_parts(
         self, batch: Batch, inputs: dict[str, RawTensor], wanted: list[str], rows: int, limit: int
     ) -> Outputs:
         """Run a request that has more rows than one call may take."""
@@ -90,7 +102,7 @@ class BatchRunner:
         pieces: dict[str, list[RawTensor]] = {}
         for index, count in enumerate(counts):
             part = {name: tensors[index] for name, tensors in parts.items()}
-            outputs = self._runtime.run(batch.method, part, batch.options, wanted, count)
+            outputs = await self._call(batch, part, wanted, count)
             _count_rows(batch.method, outputs, count)
             for name, output in outputs.items():
                 pieces.setdefault(name, []).extend(output if isinstance(output, list) else [output])
@@ -100,26 +112,6 @@ class BatchRunner:
         if self._runtime.description.signatures[method].open_outputs:
             return describe(InvalidInput(f"unexpected inference output {show(name)}; {suggest(name, given)}"))
         return describe(ModelError(f"{method} returned no {show(name)}, which its signature declares"))
-
-
-def describe(error: BaseException) -> Failure:
-    """What a caller is told of an exception, and what only the log is."""
-    if isinstance(error, Error):
-        kind = next((kind.__name__ for kind in type(error).__mro__ if kind in ERRORS_BY_NAME.values()), "ModelError")
-        failure = Failure(kind, str(error))
-    else:
-        summary = traceback.TracebackException.from_exception(error)
-        summary.stack[:] = [frame for frame in summary.stack if _is_authors(frame.filename)]
-        failure = Failure("ModelError", f"{type(error).__name__}: {error}", "".join(summary.format()))
-    return replace(failure, message=_printable(failure.message[:2000]), traceback=_printable(failure.traceback))
-
-
-def _is_authors(filename: str) -> bool:
-    return not filename.startswith((_OWN_CODE, "<frozen "))
-
-
-def _printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _count_rows(method: str, outputs: Outputs, rows: int) -> None:

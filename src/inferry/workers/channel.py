@@ -13,7 +13,7 @@ import msgspec
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description
 from inferry.core.tensors import Buffer
-from inferry.core.worker import Answer, Batch, Failure
+from inferry.core.worker import Answer, Batch, Credit, Event, Failure, Input, Message, Reply
 
 _M = TypeVar("_M")
 _LENGTH = struct.Struct("<Q")
@@ -21,40 +21,36 @@ _PLACE = struct.Struct("<QQ")
 _ENCODER = msgspec.msgpack.Encoder()
 
 
-class _Message(msgspec.Struct, array_like=True, tag=True, gc=False):
-    pass
-
-
-class Load(_Message):
+class Load(Message):
     spec: ModelSpec
 
 
-class Run(_Message):
+class Run(Message):
     batches: list[Batch]
 
 
-class Cancel(_Message):
+class Cancel(Message):
     id: int
 
 
-class Stop(_Message):
+class Stop(Message):
     pass
 
 
-class Loaded(_Message):
+class Loaded(Message):
     description: Description
 
 
-class LoadFailed(_Message):
+class LoadFailed(Message):
     failure: Failure
 
 
-class Answers(_Message):
+class Answers(Message):
     answers: list[Answer]
 
 
-ToWorker: TypeAlias = Load | Run | Cancel | Stop
-ToFront: TypeAlias = Loaded | LoadFailed | Answers
+ToWorker: TypeAlias = Load | Run | Cancel | Stop | Input | Credit | Reply
+ToFront: TypeAlias = Loaded | LoadFailed | Answers | Event
 
 
 def encode(message: ToWorker | ToFront) -> bytearray:

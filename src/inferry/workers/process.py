@@ -16,7 +16,7 @@ from inferry.core.errors import LoadError
 from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, ModelSpec
 from inferry.core.signature import Description
 from inferry.core.tensors import RawTensor
-from inferry.core.worker import Batch, OnAnswers, WorkerDied
+from inferry.core.worker import Batch, Credit, Input, OnAnswers, OnEvent, Reply, WorkerDied
 from inferry.workers import channel
 from inferry.workers.arena import SHARE_FROM, Arena
 from inferry.workers.cpus import thread_variables
@@ -38,8 +38,8 @@ class ProcessWorker(asyncio.Protocol):
         #: The shared memory that the child may be reading, by work id.
         self._lent: dict[int, list[memoryview]] = {}
 
-    async def start(self, on_answers: OnAnswers) -> Description:
-        self._on_answers = on_answers
+    async def start(self, on_answers: OnAnswers, on_event: OnEvent) -> Description:
+        self._on_answers, self._on_event = on_answers, on_event
         ours, theirs = socket.socketpair()
         try:
             with theirs:
@@ -75,6 +75,9 @@ class ProcessWorker(asyncio.Protocol):
                         break
         self._send(channel.Run(batches))
 
+    def tell(self, message: Input | Credit | Reply) -> None:
+        self._send(message)
+
     def cancel(self, work_id: int) -> None:
         self._send(channel.Cancel(work_id))
 
@@ -103,6 +106,8 @@ class ProcessWorker(asyncio.Protocol):
                     for answer in message.answers:
                         self._lent.pop(answer.id, None)
                 self._on_answers(message.answers)
+            elif not isinstance(message, channel.Loaded | channel.LoadFailed):
+                self._on_event(message)
             elif not self._greeting.done():
                 self._greeting.set_result(message)
 

@@ -1,0 +1,91 @@
+"""`inferry check`."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import click
+import msgspec
+import numpy as np
+
+from inferry.cli.banner import describe
+from inferry.cli.common import (
+    VALUES_HELP,
+    log_to_stderr,
+    model_flags,
+    print_responses,
+    read_arguments,
+    reporting_errors,
+)
+from inferry.cli.infer import method_to_call
+from inferry.cli.samples import is_guess, sample_instances
+from inferry.client.arguments import to_arrays
+from inferry.client.handle import ModelHandle
+from inferry.core.errors import Error, InvalidInput
+from inferry.core.signature import Signature
+from inferry.core.tensors import Array
+from inferry.wire import instances
+
+#: A made-up call may stream for ever.
+_MAX_CHUNKS = 100
+_MAX_SHOWN = 20
+
+
+@click.command(epilog=f"With no values, each method is tried on a made-up input. {VALUES_HELP}")
+@click.argument("path")
+@click.argument("values", metavar="[NAME=VALUE]...", nargs=-1)
+@click.option("--method", type=click.Choice(["predict", "generate", "stream"]), help="Try only this one.")
+@model_flags
+def check(
+    path: str, values: tuple[str, ...], method: str | None, device: str | None, allow_url_host: list[str]
+) -> None:
+    """Load the models at PATH, print their signatures and try them, with no port open."""
+    from inferry.server import Server
+
+    log_to_stderr()
+    with reporting_errors(), Server(path, device=device, allow_url_hosts=allow_url_host) as server:
+        engine = server._server._running().engine
+        failed = set(engine.failures)
+        for name in engine.names:
+            click.echo("\n".join(line.removeprefix("  ") for line in describe(engine, name)))
+            if name in failed:
+                continue
+            description = engine.model(name).description
+            signatures = [method_to_call(description, method)] if values or method else description.signatures.values()
+            for signature in signatures:
+                if not _works(server.model(name), signature, values):
+                    failed.add(name)
+    if failed:
+        raise click.ClickException(f"failed: {', '.join(sorted(failed))}")
+
+
+def _works(model: ModelHandle, signature: Signature, values: tuple[str, ...]) -> bool:
+    click.echo(f"\n{signature.method}, on {'your' if values else 'a made-up'} input:")
+    try:
+        inputs, parameters = read_arguments(values, signature) if values else (_made_up(signature), {})
+        with model.infer(inputs, parameters=parameters | {"method": signature.method}) as responses:
+            chunks = (response.outputs for response in responses)
+            print_responses(chunks if values else _abridged(chunks), streamed=signature.method != "predict")
+    except Error as error:
+        # A model is right to refuse what was made up, and may well trip over a guess.
+        excused = not values and (isinstance(error, InvalidInput) or is_guess(signature))
+        advice = "\nThat input was only a guess. Give a real one as NAME=VALUE." * excused
+        click.echo(f"{'Refused' if excused else 'FAILED'}: {error}{advice}")
+        return excused
+    finally:
+        click.echo()
+    return True
+
+
+def _made_up(signature: Signature) -> dict[str, Any]:
+    message = instances.decode(msgspec.json.encode({"instances": sample_instances(signature)}))
+    tensors = instances.to_request(message, signature).inputs
+    return {name: array.tolist() if array.dtype == object else array for name, array in to_arrays(tensors).items()}
+
+
+def _abridged(chunks: Iterator[Mapping[str, Array]]) -> Iterator[Mapping[str, Any]]:
+    for outputs in itertools.islice(chunks, _MAX_CHUNKS):
+        yield {
+            name: array if array.size <= _MAX_SHOWN else np.array(f"{array.dtype}{list(array.shape)}", object)
+            for name, array in outputs.items()
+        }

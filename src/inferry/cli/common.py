@@ -1,0 +1,129 @@
+"""What the commands share: their flags' form, their log, and the reading and showing of values."""
+
+import base64
+import contextlib
+import io
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import numpy as np
+
+from inferry.core.errors import Error, InvalidInput, show
+from inferry.core.media import Media
+from inferry.core.signature import Signature
+from inferry.core.tensors import Array
+from inferry.wire.forms import read_values
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+FILE = click.Path(dir_okay=False)
+VALUES_HELP = (
+    "Each NAME=VALUE is an input or an option, read as its declared type: text, a number, or JSON for lists and "
+    "structures. NAME=@FILE reads a file (@- is standard input, a .npy file is an array, and @@ is a plain @). "
+    "Repeat a name for several rows."
+)
+
+
+def flag(name: str, default: object, kind: Any, help: str, **more: Any) -> Callable[[_F], _F]:
+    variable = f"INFERRY_{name.upper().replace('-', '_')}"
+    more |= {"envvar": variable, "show_default": True, "show_envvar": True}
+    return click.option(f"--{name}", default=default, type=kind, help=help, **more)
+
+
+def model_flags(command: _F) -> _F:
+    """The flags of a command that loads models."""
+    hosts = "A host that media may be downloaded from. * is any public address."
+    command = flag("allow-url-host", (), str, hosts, multiple=True, callback=split_commas)(command)
+    return flag("device", None, str, "cpu, cuda, cuda:N or mps, for models whose settings name none.")(command)
+
+
+def split_commas(context: object, parameter: object, entries: Sequence[str]) -> list[str]:
+    return [host for entry in entries for host in entry.split(",") if host]
+
+
+def log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger = logging.getLogger("inferry")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise click.ClickException(_harmless(str(error), sys.stderr)) from None
+
+
+def read_arguments(arguments: Iterable[str], signature: Signature) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The inputs and the parameters that `NAME=VALUE` arguments give."""
+    pairs, arrays = [], {}
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        if not (name and equals):
+            raise InvalidInput(f"expected NAME=VALUE, got {show(argument)}; the model is {signature}")
+        if not value.startswith("@") or value.startswith("@@"):
+            pairs.append((name, value.removeprefix("@").encode(errors="surrogateescape")))
+            continue
+        try:
+            data = sys.stdin.buffer.read() if value == "@-" else Path(value[1:]).expanduser().read_bytes()
+            if data.startswith(b"\x93NUMPY"):
+                arrays[name] = np.load(io.BytesIO(data), allow_pickle=False)
+            else:
+                pairs.append((name, data))
+        except (OSError, ValueError) as error:
+            raise InvalidInput(f"cannot read {value[1:]}: {getattr(error, 'strerror', None) or error}") from None
+    inputs, parameters = read_values(pairs, signature)
+    for field in signature.all_inputs:
+        if field.kind == "json" and len(inputs.get(field.name, ())) == 1:
+            [inputs[field.name]] = inputs[field.name]
+    return inputs | arrays, parameters
+
+
+def print_responses(responses: Iterable[Mapping[str, Array]], *, streamed: bool, as_json: bool = False) -> None:
+    """Text as it is, with a stream's run together; anything else as one line of JSON a response."""
+    in_line = False
+    try:
+        for outputs in responses:
+            values = [value for array in outputs.values() for value in array.flat[:2]]
+            if not as_json and len(outputs) == len(values) == 1 and isinstance(text := _text(values[0]), str):
+                click.echo(_harmless(text, sys.stdout), nl=not streamed, color=True)
+                in_line = streamed and not text.endswith("\n") if text else in_line
+                continue
+            line = json.dumps(dict(outputs), default=_jsonable, ensure_ascii=False)
+            click.echo("\n" * in_line + _harmless(line, sys.stdout), color=True)
+            in_line = False
+    finally:
+        if in_line:
+            click.echo()
+
+
+def _text(value: Any) -> Any:
+    """Other servers do not say which bytes are text."""
+    with contextlib.suppress(UnicodeDecodeError):
+        return value.decode() if isinstance(value, bytes) else value
+    return value
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.itemsize < 8:
+        return value.astype(str).astype(float).tolist()  # 0.1, and not 0.10000000149011612.
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    data = value.data if isinstance(value, Media) else _text(value)
+    return data if isinstance(data, str) else {"b64": base64.b64encode(data).decode()}
+
+
+def _harmless(text: str, stream: Any) -> str:
+    """A model's text must not be able to command a terminal."""
+    if not stream.isatty():
+        return text
+    controls = [*range(9), *range(11, 32), *range(127, 160)]
+    return text.translate({code: f"\\u{code:04x}" for code in controls})

@@ -1,0 +1,119 @@
+"""What the client asks of HTTP and of gRPC, and what the two share."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+
+from inferry.core import errors
+from inferry.core.errors import Error, Interrupted, InvalidInput, Unavailable, show
+from inferry.core.link import Flow, Served
+from inferry.core.request import Request, Response
+
+SERVICE = "/inference.GRPCInferenceService/"
+#: Asks Inferry to add its own description to a model's metadata.
+DESCRIBE = {"inferry-describe": "1"}
+#: Has an error end a stream with its own status, where otherwise only its text would come.
+STREAM_ERRORS = {"triton_grpc_error": "true"}
+
+_PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
+_KINDS: list[tuple[type[Error], tuple[int, ...], tuple[int, ...]]] = [
+    (errors.InvalidInput, (400, 415, 422), (3, 11)),
+    (errors.Unauthenticated, (401,), (16,)),
+    (errors.Forbidden, (403,), (7,)),
+    (errors.NotFound, (404,), (5,)),
+    (errors.Conflict, (409,), (6,)),
+    (errors.TooLarge, (413, 431), (8,)),
+    (errors.Unsupported, (405, 501), (12,)),
+    (errors.DeadlineExceeded, (408, 504), (4,)),
+    (errors.Unavailable, (429, 502, 503), (1, 14)),
+    (errors.ModelError, (500,), (2, 13)),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Where a server is, and how to reach it."""
+
+    scheme: str
+    host: str
+    port: int
+    #: What a proxy puts before the server's own paths.
+    prefix: str
+    tls_ca: str | None
+    tls_cert: str | None
+    tls_key: str | None
+
+    @classmethod
+    def parse(cls, url: str, *files: Any) -> "Target":
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+        except ValueError:
+            host = ""
+        if not host or parts.scheme not in _PORTS or parts.username or parts.query or re.search(r"\s", url):
+            raise InvalidInput(
+                f"expected a URL such as http://localhost:8000 or grpc://localhost:8001, got {show(url)}"
+            )
+        if any(files) and not parts.scheme.endswith("s"):
+            raise InvalidInput(f"TLS files are given, but the URL is {parts.scheme}://; use {parts.scheme}s://")
+        paths = [None if file is None else str(file) for file in files]
+        return cls(parts.scheme, host, port or _PORTS[parts.scheme], parts.path.rstrip("/"), *paths)
+
+    @property
+    def secure(self) -> bool:
+        return self.scheme.endswith("s")
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}{self.prefix}"
+
+
+#: Gives the headers of one request: the client's own, as its plugin has edited them.
+HeaderSource = Callable[[], dict[str, str]]
+
+
+class Transport(Protocol):
+    """It raises `Unavailable` itself only where the request is known not to have started, and else `Interrupted`."""
+
+    async def is_ready(self, name: str, version: str, deadline: float | None) -> bool:
+        """The server's readiness, if `name` is empty."""
+
+    async def describe(self, name: str, version: str, deadline: float | None) -> Served: ...
+
+    async def call(self, name: str, version: str, served: Served, request: Request) -> Response: ...
+
+    async def open(self, name: str, version: str, served: Served, request: Request) -> Flow: ...
+
+    async def close(self) -> None: ...
+
+
+def http_error(status: int, message: str, *, may_retry: bool) -> Error:
+    return _error(next((kind for kind, statuses, _ in _KINDS if status in statuses), Error), message, may_retry)
+
+
+def grpc_error(code: int, message: str, *, may_retry: bool) -> Error:
+    return _error(next((kind for kind, _, codes in _KINDS if code in codes), Error), message, may_retry)
+
+
+def _error(kind: type[Error], message: str, may_retry: bool) -> Error:
+    if message.startswith("Request for unknown model"):  # Older Tritons give it as a 400.
+        kind = errors.NotFound
+    if kind is Unavailable and not (may_retry or message.startswith("Exceeds maximum queue size")):
+        kind = Interrupted
+    return kind(message)
+
+
+def piece(opening: Request, request: Request | None) -> Request:
+    """A later request of a call to `stream`, or the one that ends its input."""
+    if request is None:
+        return Request({}, {"method": "stream", "sequence_end": True}, deadline=opening.deadline)
+    return Request(request.inputs, {"method": "stream"}, deadline=opening.deadline)
+
+
+def takes_input(request: Request) -> bool:
+    return (request.parameters or {}).get("method") == "stream"

@@ -1,0 +1,145 @@
+"""Images, audio and video, as a model gets them and as a caller may give them."""
+
+import dataclasses
+import io
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
+
+import numpy as np
+
+from inferry.core.errors import InvalidInput, Unsupported, show
+from inferry.core.tensors import Array
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+MediaKind: TypeAlias = Literal["image", "audio", "video"]
+
+#: About 200 MB once decoded, however small the file.
+MAX_PIXELS = 64_000_000
+#: Pillow knows many more, among them PostScript, which it hands to another program.
+_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_CONTAINERS = rb"OggS|\x1aE\xdf\xa3|....(?:ftyp|moov|mdat|wide|free|styp)|0&\xb2u"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Media:
+    #: The file's bytes, still encoded.
+    data: bytes
+
+    kind: ClassVar[MediaKind]
+    _opening: ClassVar[re.Pattern[bytes]]
+    _expected: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, bytes):
+            raise TypeError(f"{type(self).__name__} takes a file's bytes, not {type(self.data).__name__}")
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        return cls(Path(path).read_bytes())
+
+    def __repr__(self) -> str:
+        return f"<inferry.{type(self).__name__} of {len(self.data)} bytes>"
+
+    def _check(self) -> None:
+        """Refuse what is no such file, by its first bytes. Decoding it is the model's affair."""
+        if not self._opening.match(self.data):
+            raise InvalidInput(f"expected {self._expected}, got {show(self.data, 30)}")
+
+
+class Image(Media):
+    """An image file. `to_pil` and `to_numpy` decode it, and need the `media` extra."""
+
+    kind = "image"
+    _opening = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8|BM|II[*+]\0|MM\0[*+]|....ftyp|P[1-6]\s", re.DOTALL)
+    _expected = "an image (JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or PPM)"
+
+    @classmethod
+    def from_pil(cls, image: "PIL.Image.Image", format: str = "PNG") -> Self:
+        file = io.BytesIO()
+        image.save(file, format)
+        return cls(file.getvalue())
+
+    def to_pil(self, mode: str | None = "RGB") -> "PIL.Image.Image":
+        """Turned upright, as its EXIF data says. `None` keeps the file's own mode."""
+        image = self._open()
+        from PIL import ImageOps
+
+        try:
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            if mode in ("RGB", "RGBA", "L") and image.mode.startswith("I;16"):  # Pillow would clip, not scale.
+                image = _pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        except Exception as error:  # Its decoders raise whatever they like.
+            raise InvalidInput(f"the image cannot be decoded: {error}") from None
+        return image if mode in (None, image.mode) else image.convert(mode)
+
+    def to_numpy(self, mode: str | None = "RGB") -> Array:
+        """`to_pil` as an array: height by width by 3 of uint8, for RGB."""
+        return np.array(self.to_pil(mode))
+
+    def _check(self) -> None:
+        super()._check()
+        try:
+            self._open()
+        except Unsupported:  # With no Pillow, the model must have a decoder of its own.
+            return
+
+    def _open(self) -> "PIL.Image.Image":
+        """Reads only the header."""
+        pillow = _pillow()
+        pillow.init()
+        try:
+            image: PIL.Image.Image = pillow.open(
+                io.BytesIO(self.data), formats=[name for name in _IMAGE_FORMATS if name in pillow.OPEN]
+            )
+        except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
+            raise InvalidInput(f"expected an image of at most {MAX_PIXELS} pixels, got a far larger one") from None
+        except Exception:
+            raise InvalidInput(f"expected {self._expected}, got {show(self.data, 30)}") from None
+        if image.width * image.height > MAX_PIXELS:
+            raise InvalidInput(f"expected an image of at most {MAX_PIXELS} pixels, got {image.width}x{image.height}")
+        return image
+
+
+class Audio(Media):
+    """An audio file."""
+
+    kind = "audio"
+    _opening = re.compile(
+        rb"(?:RIF[FX]|RF64)....WAVE|fLaC|ID3|\xff[\xe0-\xff]|FORM....AIF|#!AMR|caff|\.snd|" + _CONTAINERS, re.DOTALL
+    )
+    _expected = "an audio file (WAV, FLAC, MP3, AAC, Ogg, MP4, WebM, AIFF, AMR, CAF, AU or WMA)"
+
+
+class Video(Media):
+    """A video file."""
+
+    kind = "video"
+    _opening = re.compile(rb"RIFF....AVI |FLV\x01|GIF8|\0\0\x01[\xba\xb3]|G.{187}G|" + _CONTAINERS, re.DOTALL)
+    _expected = "a video file (MP4, QuickTime, WebM, Matroska, AVI, MPEG, Ogg, FLV, WMV or GIF)"
+
+
+MEDIA: dict[str, type[Media]] = {kind.kind: kind for kind in (Image, Audio, Video)}
+
+
+def file_of(value: Any) -> Any:
+    """The bytes of a `Media`, a path or a Pillow image. Anything else stays as it is."""
+    if isinstance(value, Media):
+        return value.data
+    if isinstance(value, os.PathLike):
+        return Path(value).read_bytes()
+    if hasattr(value, "getbands"):
+        return Image.from_pil(value if value.mode not in ("CMYK", "YCbCr", "HSV") else value.convert("RGB")).data
+    return value
+
+
+def _pillow() -> Any:
+    try:
+        import PIL.Image
+    except ImportError:
+        raise Unsupported("decoding an image needs Pillow; run: pip install 'inferry[media]'") from None
+    return PIL.Image

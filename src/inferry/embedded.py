@@ -1,0 +1,89 @@
+"""The embedded server's links to its models: for its own loop, and for ordinary code on other threads."""
+
+import concurrent.futures
+import weakref
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from inferry.core.errors import Interrupted
+from inferry.core.link import Flow, Served
+from inferry.core.request import Request, Response
+from inferry.engine.link import EngineLink
+from inferry.engine.stream import Single, Stream
+from inferry.engine.version import ModelVersion
+
+_T = TypeVar("_T")
+#: Runs a coroutine on the server's loop.
+Submit = Callable[[Coroutine[Any, Any, Any]], concurrent.futures.Future[Any]]
+
+
+class OpenStreams:
+    """The program that closes the server is also their reader, so closing cannot wait for them to be read."""
+
+    def __init__(self) -> None:
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+
+    def add(self, flow: Stream | Single) -> None:
+        if isinstance(flow, Stream):
+            self._streams.add(flow)
+
+    def abort(self) -> None:
+        for stream in list(self._streams):
+            stream.abort(Interrupted("the server was closed before this stream had ended"))
+
+
+class LoopLink(EngineLink):
+    def __init__(self, find: Callable[[], ModelVersion], streams: OpenStreams) -> None:
+        super().__init__(find)
+        self._streams = streams
+
+    async def open(self, request: Request) -> Stream | Single:
+        flow = await super().open(request)
+        self._streams.add(flow)
+        return flow
+
+
+class ThreadLink:
+    """Each step runs on the server's loop, while the calling thread waits."""
+
+    def __init__(self, link: LoopLink, submit: Submit, call_soon: Callable[[Callable[[], None]], None]) -> None:
+        self._link = link
+        self._submit = submit
+        self.call_soon = call_soon
+
+    @property
+    def served(self) -> Served:
+        return self._link.served
+
+    async def describe(self) -> Served:
+        return self.wait_for(self._link.describe())
+
+    async def call(self, request: Request) -> Response:
+        return self.wait_for(self._link.call(request))
+
+    async def open(self, request: Request) -> Flow:
+        return _ThreadFlow(self.wait_for(self._link.open(request)), self)
+
+    def wait_for(self, step: Coroutine[Any, Any, _T]) -> _T:
+        pending: concurrent.futures.Future[_T] = self._submit(step)
+        try:
+            return pending.result()
+        finally:
+            pending.cancel()  # After Ctrl-C.
+
+
+class _ThreadFlow:
+    def __init__(self, flow: Stream | Single, link: ThreadLink) -> None:
+        self._flow = flow
+        self._link = link
+
+    async def send(self, request: Request | None) -> None:
+        self._link.wait_for(self._flow.send(request))
+
+    async def receive(self) -> Response | None:
+        if self._flow.ended:  # What is left needs no loop, and can be read after the server has closed.
+            return self._flow.take()
+        return self._link.wait_for(self._flow.receive())
+
+    def close(self) -> None:
+        self._link.call_soon(self._flow.close)

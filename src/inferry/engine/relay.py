@@ -1,0 +1,128 @@
+"""Makes the calls that one worker's model asks of other models. They queue and batch like any others."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from inferry.core.errors import Error, ModelError, Unavailable
+from inferry.core.link import Flow
+from inferry.core.worker import Ask, Failure, Reply
+from inferry.engine.call import Call
+from inferry.engine.link import EngineLink
+from inferry.engine.seat import Seat
+
+if TYPE_CHECKING:
+    from inferry.engine.version import ModelVersion
+
+_ORPHANED = Failure.of(Unavailable("the request that this call was made for has ended"))
+
+
+class Peers:
+    """The models of one engine, and who is calling whom just now."""
+
+    def __init__(self, find: Callable[[str, str], "ModelVersion"]) -> None:
+        self.find = find
+        self._calls: Counter[tuple[str, str]] = Counter()
+
+    @contextlib.contextmanager
+    def calling(self, caller: str, callee: str) -> Iterator[None]:
+        """Refuses to close a cycle, even one made of different requests: each would wait for the other's worker."""
+        if way_back := self._way(callee, caller):
+            raise ModelError(f"models may not call one another in a cycle: {' -> '.join([caller, *way_back])}")
+        self._calls[caller, callee] += 1
+        try:
+            yield
+        finally:
+            self._calls -= Counter([(caller, callee)])
+
+    def _way(self, start: str, goal: str) -> list[str]:
+        if start == goal:
+            return [goal]
+        onward = (self._way(callee, goal) for caller, callee in self._calls if caller == start)
+        return next(([start, *way] for way in onward if way), [])
+
+
+@dataclasses.dataclass
+class _Errand:
+    """One call to another model, from its first step to its end."""
+
+    parents: list[Call]
+    exits: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+    flow: Flow | None = None
+    steps: dict[int, asyncio.Task[None]] = dataclasses.field(default_factory=dict)
+
+
+class Relay:
+    def __init__(self, name: str, seat: Seat, peers: Peers) -> None:
+        self._name = name
+        self._seat = seat
+        self._peers = peers
+        self._errands: dict[int, _Errand] = {}
+
+    def asked(self, ask: Ask) -> None:
+        """Each ask but `close` gets exactly one reply."""
+        if ask.verb == "close":
+            self._finish(ask.flow)
+            return
+        if ask.flow < 0:
+            held = (self._seat.calls.get(id) or self._seat.overlapping.get(id) for id in ask.parents)
+            self._errands[ask.id] = _Errand([call for call in held if call is not None])
+        errand = self._errands.get(ask.id if ask.flow < 0 else ask.flow)
+        if errand is None:
+            self._seat.worker.tell(Reply(ask.id, failure=_ORPHANED))
+            return
+        errand.steps[ask.id] = asyncio.create_task(self._step(ask, errand))
+        if ask.flow < 0 and errand.parents and all(call.ended for call in errand.parents):
+            self._finish(ask.id)
+
+    def drop_orphans(self) -> None:
+        """Withdraw the calls that were made only for requests that have ended."""
+        for key, errand in list(self._errands.items()):
+            if errand.parents and all(call.ended for call in errand.parents):
+                self._finish(key)
+
+    def close(self) -> None:
+        for key in list(self._errands):
+            self._finish(key)
+
+    async def _step(self, ask: Ask, errand: _Errand) -> None:
+        reply = Reply(ask.id)
+        try:
+            if errand.flow is None:
+                await self._begin(ask, errand, reply)
+            elif ask.verb == "send":
+                await errand.flow.send(ask.request)
+            else:
+                reply.response = await errand.flow.receive()
+        except Error as error:
+            reply.failure = Failure.of(error)
+        del errand.steps[ask.id]
+        self._seat.worker.tell(reply)
+        if errand.flow is None:
+            self._finish(ask.id)
+
+    async def _begin(self, ask: Ask, errand: _Errand, reply: Reply) -> None:
+        errand.exits.enter_context(self._peers.calling(self._name, ask.model))
+        link = EngineLink(lambda: self._peers.find(ask.model, ask.version))
+        if (request := ask.request) is None:
+            reply.served = await link.describe()
+            return
+        # A batch goes on for as long as any of its callers waits.
+        inherited = [call.deadline for call in errand.parents if call.deadline is not None]
+        if inherited and len(inherited) == len(errand.parents):
+            request.deadline = min(max(inherited), request.deadline or max(inherited))
+        if ask.verb == "call":
+            reply.response = await link.call(request)
+        else:
+            errand.flow = await link.open(request)
+            errand.exits.callback(errand.flow.close)
+
+    def _finish(self, key: int) -> None:
+        if (errand := self._errands.pop(key, None)) is not None:
+            errand.exits.close()
+            for ask_id, step in errand.steps.items():
+                step.cancel()
+                self._seat.worker.tell(Reply(ask_id, failure=_ORPHANED))

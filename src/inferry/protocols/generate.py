@@ -1,0 +1,77 @@
+"""`/generate` and `/generate_stream`: flat JSON in, and one JSON object or server-sent events out."""
+
+import contextlib
+from collections.abc import Callable
+
+import msgspec
+
+from inferry.core.errors import Error, TooLarge
+from inferry.core.request import Request, Response
+from inferry.core.signature import Description, Signature
+from inferry.core.worker import cost
+from inferry.engine.engine import Engine
+from inferry.engine.stream import Single, Stream
+from inferry.net.exchange import JSON, Exchange, Headers
+from inferry.protocols.routes import Routes
+from inferry.protocols.uploads import read_upload
+from inferry.wire import generate
+
+_EVENTS: Headers = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx would hold the events back.
+)
+
+
+def register(routes: Routes, engine: Engine) -> None:
+    async def begin(
+        exchange: Exchange, name: str, version: str, usual: Callable[[Description], Signature]
+    ) -> Stream | Single:
+        body = routes.small_body(exchange) or await routes.read_body(exchange)
+        model = engine.model(name, version)
+        signature = usual(model.description)
+        request: Request | None = read_upload(exchange, body, signature)
+        if request is None:
+            keys = generate.decode(body)
+            if "method" in keys and all(field.name != "method" for field in signature.all_inputs):
+                signature = model.description.choose(keys, streamed=True)
+            request = generate.to_request(keys, signature)
+        request.parameters = {"method": signature.method, **(request.parameters or {})}
+        request.size = len(body)
+        flow = await model.open(request)
+        await flow.send(None)
+        return flow
+
+    async def whole(exchange: Exchange, name: str, version: str = "") -> None:
+        chunks, size = [], 0
+        with contextlib.closing(await begin(exchange, name, version, lambda model: model.main)) as flow:
+            while (chunk := await flow.receive()) is not None:
+                chunks.append(chunk)
+                size += cost(chunk.outputs)
+                if size > routes.limits.max_request_bytes and len(chunks) > 1:
+                    raise TooLarge(f"the answer is too long to join, at {len(chunks)} chunks; use /generate_stream")
+        head = chunks[0] if chunks else Response(name, engine.model(name, version).spec.version, "", {})
+        exchange.respond(
+            200, JSON, [generate.encode(Response(head.model, head.version, head.id, generate.join(chunks)))]
+        )
+
+    async def streamed(exchange: Exchange, name: str, version: str = "") -> None:
+        flow = await begin(exchange, name, version, lambda model: model.choose(None, streamed=True))
+        with contextlib.closing(flow):
+            chunk = await flow.receive()  # An error before the first chunk still gets its own status.
+            exchange.start(200, _EVENTS)
+            events = []
+            try:
+                while chunk is not None:
+                    events.append(generate.event(generate.encode(chunk)))
+                    if not flow.has_chunk:  # Those that came together leave together.
+                        await exchange.write(events)
+                        events = []
+                    chunk = await flow.receive()
+            except Error as error:
+                await exchange.write([generate.event(msgspec.json.encode({"error": str(error)}))])
+            exchange.finish()
+
+    for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+        routes.add("POST", f"{model}/generate", whole)
+        routes.add("POST", f"{model}/generate_stream", streamed)

@@ -1,0 +1,177 @@
+"""PyTorch's own files: programs from `torch.export`, and TorchScript."""
+
+import abc
+import dataclasses
+import re
+import warnings
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from inferry.core.errors import InvalidInput, LoadError, ModelError, show
+from inferry.core.settings import ModelSpec
+from inferry.core.signature import Description, Field, Option, Signature
+from inferry.core.tensors import STORAGE, RawTensor, datatype_of
+from inferry.core.values import from_array
+from inferry.runtimes.base import Outputs, Runtime, require, require_free_first_axis
+from inferry.runtimes.devices import device_of
+
+#: How PyTorch says that its inputs have the wrong shape or datatype. It has no class for that.
+_MISFIT = re.compile(
+    r"Guard failed|cannot be multiplied|same dtype|scalar type|[Ii]nput type|must match the size|out of range"
+    r"|is invalid for input of size|[Ee]xpected (\w+ )?(\(\w+\) or \w+ \(\w+\) )?input"
+)
+_OPTION_TYPES = ("int", "float", "bool", "str")
+
+
+def load(spec: ModelSpec) -> Runtime:
+    torch = require("torch", "torch")
+    members: list[str] = []
+    if zipfile.is_zipfile(spec.file):
+        with zipfile.ZipFile(spec.file) as archive:
+            members = [name.rpartition("/")[2] for name in archive.namelist()]
+    if "constants.pkl" in members:
+        return ScriptRuntime(spec, torch)
+    if "archive_format" in members or "serialized_exported_program.json" in members:
+        return ExportRuntime(spec, torch)
+    raise LoadError(
+        "the file is neither a whole torch.export program nor TorchScript. What torch.save wrote needs the model's "
+        "code too: load it in a model.py, or save it again with torch.export.save"
+    )
+
+
+def torch_device(spec: ModelSpec, torch: Any) -> str:
+    device = device_of(spec)
+    if device != "cpu" and not (torch.backends.mps if device == "mps" else torch.cuda).is_available():
+        raise LoadError(f"device is {device!r}, which PyTorch {torch.__version__} cannot use here")
+    return device
+
+
+class _TorchRuntime(Runtime):
+    def __init__(self, spec: ModelSpec, torch: Any) -> None:
+        self._torch = torch
+        self._device = torch_device(spec, torch)
+
+    @abc.abstractmethod
+    def _forward(self, tensors: dict[str, Any], options: dict[str, Any]) -> Any: ...
+
+    def run(
+        self, method: str, inputs: dict[str, RawTensor], options: dict[str, Any], outputs: Sequence[str], rows: int
+    ) -> Outputs:
+        tensors = {name: self._to_torch(name, tensor) for name, tensor in inputs.items()}
+        try:
+            with self._torch.inference_mode():
+                result = self._forward(tensors, options)
+        except (RuntimeError, AssertionError, IndexError, self._torch.jit.Error) as error:
+            # TorchScript puts the model's source before the cause, and that is not for callers.
+            cause = str(error).strip().rpartition("\n")[2]
+            if _MISFIT.search(cause):
+                raise InvalidInput(f"the model refused its inputs: {cause}") from None
+            raise ModelError(f"{type(error).__name__}: {cause}") from None
+        return {name: self._from_torch(value) for name, value in _leaves(result).items()}
+
+    def _describe(
+        self, spec: ModelSpec, inputs: Sequence[Field], outputs: Sequence[Field], options: Sequence[Option] = ()
+    ) -> None:
+        # A file does not say whether its rows are independent, so only the settings can.
+        if size := spec.settings.max_batch_size or 0:
+            require_free_first_axis([*inputs, *outputs])
+        signature = Signature("predict", tuple(inputs), tuple(outputs), tuple(options), size, open_outputs=not outputs)
+        self.description = Description("torch", {"predict": signature})
+
+    def _to_torch(self, name: str, tensor: RawTensor) -> Any:
+        if tensor.datatype == "BYTES":
+            raise InvalidInput(f"input {show(name)}: expected numbers, got BYTES")
+        value = self._torch.from_numpy(np.ndarray(tensor.shape, STORAGE[tensor.datatype], tensor.data))
+        return (value.view(self._torch.bfloat16) if tensor.datatype == "BF16" else value).to(self._device)
+
+    def _from_torch(self, value: Any) -> RawTensor:
+        if not isinstance(value, self._torch.Tensor):
+            return from_array(np.asarray(value))
+        if value.dtype == self._torch.bfloat16:
+            return RawTensor("BF16", tuple(value.shape), value.cpu().view(self._torch.int16).numpy().tobytes())
+        return from_array(value.numpy(force=True))
+
+
+class ExportRuntime(_TorchRuntime):
+    """The program knows each input's datatype and shape. A plain argument was fixed when it was exported."""
+
+    def __init__(self, spec: ModelSpec, torch: Any) -> None:
+        super().__init__(spec, torch)
+        with open(spec.file, "rb") as file:  # noqa: PTH123 (by its path, it would insist on the suffix)
+            program = torch.export.load(file)
+        program = require("torch.export.passes", "torch").move_to_device_pass(program, self._device)
+        self._module, self._arguments = program.module(), program.call_spec.in_spec
+        examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
+        described = program.graph_signature
+        self._leaves = [entry.arg for entry in described.input_specs if entry.kind.name == "USER_INPUT"]
+        inputs = [self._field(leaf.name, examples[leaf.name]) for leaf in self._leaves if not hasattr(leaf, "value")]
+        results = [entry.arg for entry in described.output_specs if entry.kind.name == "USER_OUTPUT"]
+        shaped = program.call_spec.out_spec.unflatten(
+            [leaf.value if hasattr(leaf, "value") else examples[leaf.name] for leaf in results]
+        )
+        self._describe(spec, inputs, [self._field(name, example) for name, example in _leaves(shaped).items()])
+
+    def _forward(self, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
+        leaves = [leaf.value if hasattr(leaf, "value") else tensors[leaf.name] for leaf in self._leaves]
+        arguments, keywords = self._arguments.unflatten(leaves)
+        return self._module(*arguments, **keywords)
+
+    @staticmethod
+    def _field(name: str, example: Any) -> Field:
+        if not hasattr(example, "dtype"):
+            return Field(name)
+        dtype = str(example.dtype).removeprefix("torch.")
+        shape = tuple(size if isinstance(size, int) else -1 for size in example.shape)
+        return Field(name, "tensor", "BF16" if dtype == "bfloat16" else datatype_of(np.dtype(dtype)), shape)
+
+
+class ScriptRuntime(_TorchRuntime):
+    """TorchScript keeps its arguments' names, but neither datatypes nor shapes."""
+
+    def __init__(self, spec: ModelSpec, torch: Any) -> None:
+        super().__init__(spec, torch)
+        with warnings.catch_warnings(action="ignore"):  # That the format is deprecated is no news to its user.
+            self._module = torch.jit.load(spec.file, map_location=self._device).eval()
+        self._floats = next((each.dtype for each in self._module.parameters() if each.is_floating_point()), None)
+        schema = self._module.forward.schema
+        inputs, options = [], []
+        for argument in schema.arguments[1:]:
+            kind, optional = str(argument.type), argument.has_default_value()
+            if kind in ("Tensor", "Optional[Tensor]"):
+                inputs.append(Field(argument.name, optional=optional))
+            elif kind in _OPTION_TYPES and optional:
+                options.append(Option(argument.name, kind, argument.default_value))  # type: ignore[arg-type]
+            elif not optional:
+                raise LoadError(f"forward's argument {argument.name!r} is a {kind}; serve it from a model.py")
+        single = str(schema.returns[0].type) == "Tensor"
+        self._describe(spec, inputs, [Field("output")] if single else [], options)
+
+    def _forward(self, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
+        """JSON's numbers come as FP64 or INT64, so floats take the weights' dtype, and whole numbers if they must."""
+        if self._floats is None:
+            return self._module(**tensors, **options)
+        tensors = {name: each.to(self._floats) if each.is_floating_point() else each for name, each in tensors.items()}
+        try:
+            return self._module(**tensors, **options)
+        except RuntimeError as error:
+            if len(tensors) > 1 or not re.search(r"(?i)\blong", str(error).strip().rpartition("\n")[2]):
+                raise
+        return self._module(**{name: each.to(self._floats) for name, each in tensors.items()}, **options)
+
+
+def _leaves(result: Any, name: str = "") -> dict[str, Any]:
+    """A result's tensors by name: `output`, or their keys, or `output_0`, `output_1` and so on."""
+    if hasattr(result, "_asdict"):
+        result = result._asdict()
+    elif dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
+        result = vars(result)
+    if isinstance(result, Mapping):
+        parts = {f"{name}_{key}" if name else str(key): value for key, value in result.items()}
+    elif isinstance(result, list | tuple):
+        parts = {f"{name or 'output'}_{index}": value for index, value in enumerate(result)}
+    else:
+        return {} if result is None else {name or "output": result}
+    return {key: leaf for part, value in parts.items() for key, leaf in _leaves(value, part).items()}

@@ -1,0 +1,98 @@
+"""A client's side of the Open Inference Protocol over gRPC: writes requests, and reads responses."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from inferry.core.errors import InvalidInput, ModelError, show
+from inferry.core.request import Request, Response
+from inferry.core.tensors import BadValue, Buffer, Shape
+from inferry.wire import raw
+from inferry.wire.inference_grpc import from_contents, parameter_values
+from inferry.wire.protobuf import field_header, message_class, parse
+
+_Request = message_class("inference.ModelInferRequest")
+_Response = message_class("inference.ModelInferResponse")
+_StreamResponse = message_class("inference.ModelStreamInferResponse")
+_ID, _RAW_INPUTS = 3, 7
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param", float: "double_param"}
+
+
+def encode_request(model: str, version: str, request: Request, *, exact: bool) -> bytes:
+    """`exact` adds Inferry's own notes, and asks for them back."""
+    parameters = dict(request.parameters or ())
+    inputs = raw.with_byte_options(request.inputs, parameters)
+    if exact:
+        parameters[raw.EXACT] = True
+    typed: Any = tuple((name, type(value), value) for name, value in parameters.items())
+    parts: list[Buffer] = [_encode_head(model, version, typed, request.outputs)]
+    if request.id:
+        label = request.id.encode()
+        parts += (field_header(_ID, len(label)), label)
+    for name, tensor in inputs.items():
+        datatype, data, notes = raw.encode_noted(name, tensor, exact=exact)
+        parts += (_encode_input(name, datatype, tensor.shape, len(data), tuple(notes.items())), data)
+    return b"".join(parts)
+
+
+def decode_response(data: Buffer) -> Response:
+    try:
+        return _response(parse(_Response, data))
+    except (BadValue, InvalidInput) as error:
+        raise raw.unreadable(error) from None
+
+
+def decode_stream_response(data: Buffer) -> Response | None:
+    """`None` for a message that only marks the end."""
+    try:
+        message = parse(_StreamResponse, data)
+        if message.error_message:
+            raise ModelError(message.error_message)
+        inner = message.infer_response
+        final = not inner.outputs and parameter_values(inner.parameters).get("triton_final_response")
+        return None if final else _response(inner)
+    except (BadValue, InvalidInput) as error:
+        raise raw.unreadable(error) from None
+
+
+def _response(message: Any) -> Response:
+    outputs = {}
+    raws = message.raw_output_contents
+    for index, entry in enumerate(message.outputs):
+        shape = tuple(entry.shape)
+        if index < len(raws):
+            tensor = raw.decode(entry.datatype, shape, raws[index])
+        else:
+            tensor = from_contents(entry.datatype, shape, entry.contents)
+        outputs[entry.name] = raw.read_notes(tensor, parameter_values(entry.parameters)) if entry.parameters else tensor
+    return Response(message.model_name, message.model_version, message.id, outputs)
+
+
+@functools.lru_cache(maxsize=64)
+def _encode_head(model: str, version: str, parameters: tuple[tuple[str, type, Any], ...], outputs: Any) -> bytes:
+    """The types are part of the key, since 1, 1.0 and True are equal."""
+    message = _Request(
+        model_name=model,
+        model_version=version,
+        parameters=_parameters({name: value for name, _, value in parameters}),
+        outputs=[{"name": name} for name in outputs],
+    )
+    return bytes(message.SerializeToString())
+
+
+@functools.lru_cache(maxsize=256)
+def _encode_input(name: str, datatype: str, shape: Shape, size: int, notes: tuple[tuple[str, str], ...]) -> bytes:
+    entry = {"name": name, "datatype": datatype, "shape": shape, "parameters": _parameters(dict(notes))}
+    return bytes(_Request(inputs=[entry]).SerializeToString()) + field_header(_RAW_INPUTS, size)
+
+
+def _parameters(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    encoded = {}
+    for name, value in values.items():
+        field = _PARAMETER_FIELDS.get(type(value))
+        if field == "int64_param" and not -(2**63) <= value < 2**63:
+            field = "uint64_param" if 0 < value < 2**64 else None
+        if field is None and value is not None:
+            raise InvalidInput(f"option {show(name)}: expected text, a 64-bit number or a bool, got {show(value)}")
+        encoded[name] = {} if field is None else {field: value}
+    return encoded

@@ -1,0 +1,118 @@
+"""A client's side of the Open Inference Protocol over HTTP: writes requests, and reads responses."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from inferry.core.binding import fit
+from inferry.core.errors import InvalidInput, ModelError, show
+from inferry.core.request import Request, Response
+from inferry.core.signature import Field, Signature
+from inferry.core.tensors import BadValue, Buffer, RawTensor
+from inferry.core.values import flatten, from_flat, from_nested, to_flat, to_texts
+from inferry.wire import raw
+from inferry.wire.json import decode_trusted
+
+
+class _Output(msgspec.Struct, gc=False):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Any = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Response(msgspec.Struct, gc=False):
+    outputs: list[_Output] = []
+    model_name: str = ""
+    model_version: str | None = None
+    id: str | None = None
+
+
+_DECODER = msgspec.json.Decoder(_Response)
+_encode = msgspec.json.Encoder().encode
+
+
+def encode_request(request: Request, *, binary: bool, exact: bool) -> list[Buffer]:
+    """The JSON, and then each binary tensor. `exact` adds Inferry's own notes, and asks for them back."""
+    parameters = dict(request.parameters or ())
+    inputs: list[dict[str, Any]] = []
+    tails = []
+    for name, tensor in raw.with_byte_options(request.inputs, parameters).items():
+        entry: dict[str, Any] = {"name": name, "datatype": tensor.datatype, "shape": tensor.shape}
+        if binary:
+            entry["datatype"], data, notes = raw.encode_noted(name, tensor, exact=exact)
+            entry["parameters"] = {"binary_data_size": len(data), **notes}
+            tails.append(data)
+        else:
+            entry["data"] = msgspec.Raw(json.dumps(_values(name, tensor)))
+        inputs.append(entry)
+    if exact:
+        parameters[raw.EXACT] = True
+    message: dict[str, Any] = {"inputs": inputs}
+    if request.outputs:
+        wish = {"parameters": {"binary_data": True}} if binary else {}
+        message["outputs"] = [{"name": name, **wish} for name in request.outputs]
+    elif binary:
+        parameters["binary_data_output"] = True
+    if request.id:
+        message["id"] = request.id
+    if parameters:  # The standard library writes NaN and infinity as servers read them.
+        floats = float in map(type, parameters.values())
+        message["parameters"] = msgspec.Raw(json.dumps(parameters)) if floats else parameters
+    return [_encode(message), *tails]
+
+
+def decode_response(body: bytes, json_size: bytes | None) -> Response:
+    view = memoryview(body)
+    try:
+        position = len(body) if json_size is None else int(json_size)
+        message = decode_trusted(_DECODER, view[:position])
+        outputs = {}
+        for entry in message.outputs:
+            notes = entry.parameters or {}
+            if (size := notes.get("binary_data_size")) is None:
+                values = flatten(entry.data or [])[0]
+                tensor = from_flat(values, entry.datatype, entry.shape)
+                tensor.content = ""
+                raw.check_count(tensor, len(values))
+            else:
+                tensor = raw.decode(entry.datatype, entry.shape, view[position : position + size])
+                position += size
+            outputs[entry.name] = raw.read_notes(tensor, notes)
+    except (ValueError, TypeError, KeyError, InvalidInput) as error:
+        raise raw.unreadable(error) from None
+    return Response(message.model_name, message.model_version or "", message.id or "", outputs)
+
+
+def encode_generate(request: Request) -> bytes:
+    """For another server's `/generate_stream`, which takes no binary data."""
+    keys = {name: _values(name, tensor) for name, tensor in request.inputs.items()}
+    return json.dumps({**keys, **(request.parameters or {})}).encode()
+
+
+def decode_event(data: bytes, request: Request, signature: Signature) -> Response:
+    """An event has neither datatypes nor shapes, so those come from the model's metadata."""
+    try:
+        keys = json.loads(data)
+        if "error" in keys:
+            raise ModelError(str(keys["error"]))
+        wanted = [field for field in signature.outputs if field.name in (request.outputs or keys)]
+        outputs = {field.name: _event_tensor(keys[field.name], field) for field in wanted if field.name in keys}
+        return Response(keys.get("model_name", ""), keys.get("model_version", ""), request.id, outputs)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise raw.unreadable(error) from None
+
+
+def _event_tensor(value: Any, field: Field) -> RawTensor:
+    tensor = from_nested(value if isinstance(value, list) else [value], field.datatype)
+    tensor.content = ""
+    return fit(tensor, field)
+
+
+def _values(name: str, tensor: RawTensor) -> list[Any]:
+    try:
+        return to_texts(tensor) if tensor.datatype == "BYTES" else to_flat(tensor)
+    except BadValue as error:
+        raise InvalidInput(f"input {show(name)}: {error}; this call takes only JSON, so use gRPC") from None

@@ -1,0 +1,128 @@
+"""Requests whose values are text and files: a multipart form, a raw body with a query, a command line."""
+
+import email.message
+import email.utils
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import parse_qsl
+
+from inferry.core.binding import bind, sole_input
+from inferry.core.errors import InvalidInput, TooLarge, show
+from inferry.core.media import MEDIA
+from inferry.core.request import Request, is_control
+from inferry.core.signature import Field, Signature
+from inferry.core.tensors import Buffer
+from inferry.wire.json import decode_any
+
+MAX_PARTS = 1024
+_MAX_PART_HEAD = 4096
+#: With a byte-order mark or in UTF-16 too.
+_JSON_OBJECT = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{")
+
+
+def is_json(body: Buffer) -> bool:
+    """Clients label their bodies in any way, or not at all, so the first bytes decide."""
+    return _JSON_OBJECT.match(body) is not None
+
+
+def upload(body: Buffer, content_type: bytes, query: bytes, signature: Signature) -> Request | None:
+    """A multipart form, or a file for the model's one input with its options in the query. `None` if it is neither."""
+    pairs = [(name, value.encode()) for name, value in parse_qsl(query.decode("latin-1"), keep_blank_values=True)]
+    sole = sole_input(signature)
+    media_type = content_type.partition(b";")[0].strip().lower()
+    if media_type == b"multipart/form-data":
+        pairs += read_multipart(bytes(body), content_type)
+    elif sole and (sole.kind in MEDIA or (sole.kind == "bytes" and media_type == b"application/octet-stream")):
+        pairs.append((sole.name, bytes(body)))
+    else:
+        return None
+    inputs, parameters = read_values(pairs, signature)
+    return Request(bind(signature, inputs), parameters)
+
+
+def read_values(pairs: Iterable[tuple[str, bytes]], signature: Signature) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Inputs and parameters, each read as its declared type. A name that is repeated gives several rows."""
+    fields = {field.name: field for field in signature.all_inputs}
+    options = {option.name: option.type for option in signature.options}
+    rows: dict[str, list[Any]] = {}
+    parameters: dict[str, Any] = {}
+    for name, data in pairs:
+        if name in fields or not (name in options or is_control(name)):
+            rows.setdefault(name, []).append(_input_value(name, data, fields.get(name)))
+        elif name in parameters:
+            raise InvalidInput(f"option {show(name)}: expected it once, got it twice")
+        elif options.get(name) == "bytes":
+            parameters[name] = data
+        else:
+            parameters[name] = _text(name, data) if options.get(name) == "str" else _literal(name, data)
+    inputs: dict[str, Any] = {}
+    for name, values in rows.items():
+        field = fields.get(name)
+        whole = len(values) == 1 and isinstance(values[0], list) and (field is None or field.kind != "json")
+        inputs[name] = values[0] if whole else values
+    return inputs, parameters
+
+
+def read_multipart(body: bytes, content_type: bytes) -> list[tuple[str, bytes]]:
+    boundary = _header_parameter(content_type, "boundary", "latin-1").encode("latin-1", "replace")
+    if not boundary:
+        raise InvalidInput("a multipart form needs a boundary in its Content-Type")
+    pieces = (b"\r\n" + body).split(b"\r\n--" + boundary, MAX_PARTS + 1)[1:]
+    parts: list[tuple[str, bytes]] = []
+    for piece in pieces:
+        if piece.startswith(b"--"):
+            return parts
+        if len(parts) == MAX_PARTS:
+            raise TooLarge(f"the form has over {MAX_PARTS} parts")
+        end = piece.find(b"\r\n\r\n", 0, _MAX_PART_HEAD)
+        disposition = re.search(rb"\r\ncontent-disposition:([^\r\n]*)", piece[: max(end, 0)], re.IGNORECASE)
+        if not disposition or not (name := _header_parameter(disposition[1], "name", "utf-8")):
+            raise InvalidInput(f"part {len(parts)} of the form has no Content-Disposition with a name")
+        parts.append((name, piece[end + 4 :]))
+    raise InvalidInput("the multipart form is cut short: it has no closing boundary")
+
+
+def _header_parameter(header: bytes, name: str, encoding: str) -> str:
+    message = email.message.Message()
+    try:
+        message["content-type"] = header[:_MAX_PART_HEAD].decode(encoding, "replace")
+        return email.utils.collapse_rfc2231_value(message.get_param(name, ""))
+    except (ValueError, TypeError):
+        return ""
+
+
+def _input_value(name: str, data: bytes, field: Field | None) -> Any:
+    if field is not None and (field.kind == "bytes" or field.kind in MEDIA):
+        return data
+    if field is None or (field.kind == "tensor" and field.datatype == "BYTES"):
+        try:
+            data.decode()
+        except UnicodeDecodeError:
+            return data
+    if field is not None and field.datatype == "BYTES" and field.kind != "json":
+        return _text(name, data)
+    return None if not data and (field is None or field.nullable) else _literal(name, data)
+
+
+def _literal(name: str, data: bytes) -> Any:
+    """JSON, or else plain text, which the signature's check then takes or refuses."""
+    text = _text(name, data)
+    if text.lstrip().startswith(("[", "{")):
+        try:
+            return decode_any(text.encode())
+        except InvalidInput as error:
+            raise InvalidInput(f"{show(name)}: {error}") from None
+    try:
+        value = json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return text
+    return decode_any(text.encode()) if isinstance(value, str) else value
+
+
+def _text(name: str, data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{show(name)}: expected UTF-8 text, got {show(data, 30)}") from None

@@ -1,0 +1,83 @@
+"""The flat JSON of `/generate` and `/generate_stream`: one key an input, an option or an output."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from inferry.core.binding import bind, fit
+from inferry.core.errors import InvalidInput, Unsupported, show
+from inferry.core.request import Request, Response, is_control
+from inferry.core.signature import Signature
+from inferry.core.tensors import Buffer, RawTensor
+from inferry.wire.instances import json_values, unwrap_bytes
+from inferry.wire.json import decode as decode_json
+
+_DECODER = msgspec.json.Decoder(dict[str, Any])
+_encode = msgspec.json.Encoder().encode
+
+
+def decode(body: Buffer) -> dict[str, Any]:
+    """The keys of a `parameters` object count as any others."""
+    keys = decode_json(_DECODER, body)
+    if isinstance(keys.get("parameters"), dict):
+        inner = keys.pop("parameters")
+        if twice := inner.keys() & keys.keys():
+            raise InvalidInput(f"{show(min(twice))}: expected it once, got it twice")
+        keys |= inner
+    return keys
+
+
+def to_request(keys: dict[str, Any], signature: Signature) -> Request:
+    fields = {field.name: field for field in signature.all_inputs}
+    options = {option.name for option in signature.options}
+    columns: dict[str, Any] = {}
+    parameters: dict[str, Any] = {}
+    label = ""
+    for key, value in keys.items():
+        field = fields.get(key)
+        if field is not None and field.kind == "json":
+            columns[key] = [value]
+        elif field is None and (key in options or is_control(key)):
+            parameters[key] = value
+        elif field is None and key == "id" and isinstance(value, str):
+            label = value
+        elif value is not None or field is None or not field.optional:
+            columns[key] = [unwrap_bytes(key, each) for each in (value if type(value) is list else [value])]
+    inputs = {name: fit(tensor, fields.get(name)) for name, tensor in bind(signature, columns).items()}
+    return Request(inputs, parameters, (), label)
+
+
+def encode(response: Response) -> bytes:
+    """An output of one element is a single value, and any other a flat list."""
+    message: dict[str, Any] = {"model_name": response.model, "model_version": response.version}
+    if response.id:
+        message["id"] = response.id
+    for name, tensor in response.outputs.items():
+        values = json_values(tensor)
+        message[name] = values[0] if len(values) == 1 else values
+    return _encode(message)
+
+
+def event(data: bytes) -> bytes:
+    """A server-sent event. JSON as written here has no line break."""
+    return b"data: " + data + b"\n\n"
+
+
+def join(chunks: Sequence[Response]) -> dict[str, RawTensor]:
+    """A whole stream as one answer: its text run together, and each output that came once as it is."""
+    tensors: dict[str, list[RawTensor]] = {}
+    for chunk in chunks:
+        for name, tensor in chunk.outputs.items():
+            tensors.setdefault(name, []).append(tensor)
+    outputs = {}
+    for name, parts in tensors.items():
+        if len(parts) == 1:
+            outputs[name] = parts[0]
+        elif all(part.content == "text" and len(part.data) == 1 for part in parts):
+            outputs[name] = RawTensor("BYTES", (1,), [b"".join(part.data[0] for part in parts)], "text")
+        else:
+            raise Unsupported(
+                f"output {show(name)} came in {len(parts)} chunks that are not text; use /generate_stream"
+            )
+    return outputs

@@ -1,0 +1,46 @@
+"""Turns a model's exceptions into what its callers are told and what its log shows."""
+
+import traceback
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from inferry.core.errors import Error
+from inferry.core.settings import ModelSpec
+from inferry.core.worker import Failure
+
+_OWN_CODE = str(Path(__file__).parents[1])
+
+
+def describe(error: BaseException) -> Failure:
+    """What a caller is told of an exception, and what only the log is."""
+    if isinstance(error, Error):
+        failure = Failure.of(error)
+    else:
+        summary = traceback.TracebackException.from_exception(error)
+        summary.stack[:] = [frame for frame in summary.stack if _is_authors(frame.filename)]
+        failure = Failure("ModelError", f"{type(error).__name__}: {error}", "".join(summary.format()))
+    return replace(failure, message=_printable(failure.message[:2000]), traceback=_printable(failure.traceback))
+
+
+def describe_load(error: BaseException, spec: ModelSpec) -> Failure:
+    """Name the cause, and the last line of the model's own code that ran."""
+    failure = describe(error)
+    root = Path(spec.folder or Path(spec.file).parent)
+    places = [(frame.filename, frame.lineno, frame.line) for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError):
+        failure.message = f"{type(error).__name__}: {error.msg}"
+        places.append((error.filename or "", error.lineno, (error.text or "").strip()))
+    for filename, number, line in reversed(places):
+        if Path(filename).is_relative_to(root) and "site-packages" not in Path(filename).relative_to(root).parts:
+            failure.message += f" ({Path(filename).relative_to(root)}, line {number}: {line})"
+            break
+    return failure
+
+
+def _is_authors(filename: str) -> bool:
+    return not filename.startswith((_OWN_CODE, "<frozen "))
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

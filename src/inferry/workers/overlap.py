@@ -1,0 +1,196 @@
+"""Runs a model's async methods, many calls at once, on the worker's one event loop.
+
+A call that awaits past `timeout_s` is cancelled here, and fails alone. Only one that blocks the loop costs the
+worker its life: the front notices that the beats have stopped.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Any, cast
+
+from inferry.core.errors import DeadlineExceeded, Unavailable
+from inferry.core.worker import Answer, Batch, Chunk, Credit, Failure
+from inferry.runtimes.base import Outputs, Runtime, Tensors
+from inferry.runtimes.loop import model_loop
+from inferry.workers import errands
+from inferry.workers.batches import BatchRunner
+from inferry.workers.failures import describe
+from inferry.workers.streams import Job, Stream
+from inferry.workers.turns import SLICE_S
+
+
+class Overlap:
+    def __init__(self, timeout_s: float, beat: Callable[[], None]) -> None:
+        self.loop = model_loop()
+        self.timeout_s = min(timeout_s, 1e9)
+        self._send_beat = beat
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._beating = False
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """From any thread."""
+        self.loop.call_soon_threadsafe(self._spawn, work)
+
+    def too_slow(self) -> DeadlineExceeded:
+        return DeadlineExceeded(f"the model ran past {self.timeout_s:g} s (timeout_s)")
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self.loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        if not self._beating:
+            self._beat(first=True)
+
+    def _beat(self, *, first: bool = False) -> None:
+        self._beating = bool(self._tasks)
+        if self._beating:
+            if not first:
+                self._send_beat()
+            self.loop.call_later(min(self.timeout_s / 8, 1), self._beat)
+
+
+class AsyncBatch(Job):
+    def __init__(
+        self,
+        runtime: Runtime,
+        batch: Batch,
+        report: Callable[[list[Answer]], None],
+        overlap: Overlap,
+        *,
+        repeatable: bool,
+    ) -> None:
+        self._batch = batch
+        self._overlap = overlap
+        self._runner = BatchRunner(runtime, report, repeatable=repeatable, limit=self._limit)
+        self._wanted = {work.id for work in batch.work}
+        self._attempt: asyncio.Task[Outputs | BaseException] | None = None
+
+    def start(self) -> None:
+        self._overlap.spawn(self._run())
+
+    def cancel(self, work_id: int) -> None:
+        self._overlap.loop.call_soon_threadsafe(self._cancel, work_id)
+
+    async def _run(self) -> None:
+        errands.PARENTS.set(self._batch.work)
+        await self._runner.run(self._batch)
+
+    def _cancel(self, work_id: int) -> None:
+        self._wanted.discard(work_id)
+        if not self._wanted and self._attempt is not None:
+            self._attempt.cancel()
+
+    async def _limit(self, call: Coroutine[Any, Any, Outputs]) -> Outputs:
+        """In a task of its own, so that the caller is answered even if the model ignores its cancellation."""
+        if not self._wanted:
+            call.close()
+            raise Unavailable("the request was cancelled")
+        attempt = self._attempt = asyncio.create_task(_outcome(call))
+        if not (await asyncio.wait([attempt], timeout=self._overlap.timeout_s))[0]:
+            attempt.cancel()
+            raise self._overlap.too_slow()
+        call.close()  # In case it was cancelled before it began.
+        if isinstance(outcome := attempt.result(), BaseException):
+            raise outcome
+        return outcome
+
+
+class AsyncStream(Stream):
+    def __init__(
+        self,
+        runtime: Runtime,
+        batch: Batch,
+        send: Callable[[Chunk | Credit], None],
+        end: Callable[[Answer], None],
+        overlap: Overlap,
+    ) -> None:
+        super().__init__(runtime, batch, send, end)
+        self._overlap = overlap
+        self._changed = asyncio.Event()
+        self._task: asyncio.Task[Any] | None = None
+        #: When the model began on its next chunk. `None` while it waits for its caller.
+        self._since: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._ended = False
+
+    def start(self) -> None:
+        self._overlap.spawn(self._run())
+
+    def cancel(self, work_id: int) -> None:
+        self._overlap.loop.call_soon_threadsafe(self._cancel)
+
+    async def _run(self) -> None:
+        self._task = asyncio.current_task()
+        self._watch()
+        try:
+            if not self._cancelled:
+                await self._produce()
+        except BaseException as error:
+            self._finish(describe(error))
+        self._finish(None)
+
+    async def _produce(self) -> None:
+        chunks = cast(AsyncGenerator[Tensors, None], self._open(self._source()))
+        self._since = shared_at = time.monotonic()
+        async with contextlib.aclosing(chunks):
+            async for outputs in chunks:
+                if self._cancelled:  # The model has swallowed its cancellation.
+                    return
+                self._emit(outputs)
+                if not self._has_credit():
+                    await self._wait_for(self._has_credit)
+                elif time.monotonic() - shared_at > SLICE_S:  # A generator that never awaits would keep the loop.
+                    self._since = None
+                    await asyncio.sleep(0)
+                    shared_at = time.monotonic()
+                self._since = time.monotonic()
+
+    async def _source(self) -> AsyncIterator[Tensors]:
+        while True:
+            await self._wait_for(self._has_input)
+            if (inputs := self._take_input()) is None:
+                return
+            yield inputs
+
+    async def _wait_for(self, condition: Callable[[], bool]) -> None:
+        self._since = None
+        try:
+            while not condition():
+                self._changed.clear()
+                await self._changed.wait()
+        finally:
+            self._since = time.monotonic()
+
+    def _watch(self) -> None:
+        """One timer a stream, moved on when it fires, costs less than one a chunk."""
+        left = self._overlap.timeout_s - (0 if self._since is None else time.monotonic() - self._since)
+        if left > 0:
+            self._timer = self._overlap.loop.call_later(left + 0.001, self._watch)
+        else:
+            self._finish(Failure.of(self._overlap.too_slow()))
+            self._cancel()
+
+    def _cancel(self) -> None:
+        self._cancelled = True
+        if self._task is not None:
+            self._task.cancel()
+
+    def _finish(self, failure: Failure | None) -> None:
+        if not self._ended:
+            self._ended = True
+            if self._timer is not None:
+                self._timer.cancel()
+            self._end(Answer(self._work.id, failure=failure))
+
+    def _wake(self) -> None:
+        self._overlap.loop.call_soon_threadsafe(self._changed.set)
+
+
+async def _outcome(call: Awaitable[Outputs]) -> Outputs | BaseException:
+    """A `sys.exit()` that escaped its task would stop the loop."""
+    try:
+        return await call
+    except BaseException as error:
+        return error

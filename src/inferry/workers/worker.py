@@ -1,0 +1,192 @@
+"""What a worker process does: loads one model version, then runs what the front sends until it says stop.
+
+The main thread loads the model and runs a sync `predict`. Where that is all there is, it also reads the channel,
+which saves every batch a change of threads. Streams, async methods and calls to other models need messages while
+the model's code runs, and for them a thread takes over the reading.
+"""
+
+import contextlib
+import os
+import socket
+import threading
+import traceback
+from collections import deque
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from inferry.core.link import run_now
+from inferry.core.settings import ModelSpec
+from inferry.core.worker import Answer, Batch, Beat, Credit, Failure, Input, Reply, Turn
+from inferry.runtimes import loading
+from inferry.runtimes.base import Runtime
+from inferry.workers import channel
+from inferry.workers.batches import BatchRunner
+from inferry.workers.errands import PARENTS, Errands
+from inferry.workers.failures import describe_load
+from inferry.workers.streams import Job, SyncStream
+from inferry.workers.turns import Turns
+
+if TYPE_CHECKING:
+    from inferry.workers.overlap import Overlap
+
+_SKIPPED = Failure("Unavailable", "the request was cancelled")
+
+
+class Worker:
+    _spec: ModelSpec
+    _runtime: Runtime
+
+    def __init__(self, connection: socket.socket, shared: memoryview) -> None:
+        self._connection = connection
+        decoder = msgspec.msgpack.Decoder(
+            channel.ToWorker, ext_hook=lambda _, place: channel.dereference(shared, place)
+        )
+        self._reader: channel.Reader[channel.ToWorker] = channel.Reader(decoder)
+        self._scratch = memoryview(bytearray(256 * 1024))
+        #: Reentrant, since the collector may close a call from within any code.
+        self._sending = threading.RLock()
+        #: Held by the main thread while it reads, and taken for good by the thread that relieves it.
+        self._reading = threading.Lock()
+        self._listener_started = threading.Lock()
+        #: Guards the three below.
+        self._changed = threading.Condition()
+        self._batches: deque[Batch] = deque()
+        self._jobs: dict[int, Job] = {}
+        self._stopping = False
+        self._turns = Turns(lambda stream: self._send(Turn(stream)))
+        self._overlap: Overlap | None = None
+        self._errands = Errands.current = Errands(self._send, self._listen, self._turns)
+
+    def serve(self) -> None:
+        while not hasattr(self, "_spec"):
+            self._receive()
+        try:
+            self._runtime = loading.load(self._spec)
+        except BaseException as error:
+            self._send(channel.LoadFailed(describe_load(error, self._spec)))
+            return
+        signatures = self._runtime.description.signatures.values()
+        overlaps = any(signature.is_async or signature.method != "predict" for signature in signatures)
+        if overlaps:
+            self._listen()
+        self._send(channel.Loaded(self._runtime.description))
+        runner = BatchRunner(self._runtime, self._report, repeatable=self._spec.settings.repeatable)
+        while self._wait_for_batch():
+            if overlaps:
+                self._turns.take(None)
+            with self._changed:
+                batch = self._batches.popleft()
+            PARENTS.set(batch.work)
+            run_now(runner.run(batch))
+            if overlaps:
+                self._turns.give()
+        PARENTS.set(())
+        with self._changed:
+            self._changed.wait_for(lambda: not self._jobs)
+        self._runtime.close()
+
+    def _wait_for_batch(self) -> bool:
+        """False once the front has said stop. Cancellations are looked for before each batch."""
+        while self._reading.acquire(blocking=False):
+            try:
+                if self._batches:
+                    with contextlib.suppress(BlockingIOError):
+                        self._receive(socket.MSG_DONTWAIT)
+                elif not self._stopping:
+                    self._receive()
+            finally:
+                self._reading.release()
+            if self._batches or self._stopping:
+                return bool(self._batches)
+        with self._changed:
+            self._changed.wait_for(lambda: self._batches or self._stopping)
+        return bool(self._batches)
+
+    def _listen(self) -> None:
+        if self._listener_started.acquire(blocking=False):
+            threading.Thread(target=self._read_for_good, name="inferry-channel", daemon=True).start()
+
+    def _read_for_good(self) -> None:
+        self._reading.acquire()
+        try:
+            while True:
+                self._receive()
+                with self._changed:
+                    if self._batches or self._stopping:
+                        self._changed.notify()
+        except OSError:  # The front has gone, or the main thread has closed the channel and is about to exit.
+            if not self._stopping:
+                os._exit(1)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    def _receive(self, flags: int = 0) -> None:
+        size = self._connection.recv_into(self._scratch, 0, flags)
+        if not size:
+            raise ConnectionResetError
+        for message in self._reader.feed(self._scratch[:size]):
+            match message:
+                case channel.Run(batches):
+                    for batch in batches:
+                        self._accept(batch)
+                case Credit() | Input():
+                    if (job := self._jobs.get(message.id)) is not None:
+                        job.receive(message)
+                case Reply():
+                    self._errands.replied(message)
+                case channel.Cancel(work_id):
+                    self._cancel(work_id)
+                case channel.Load(spec):
+                    self._spec = spec
+                case channel.Stop():
+                    self._stopping = True
+
+    def _accept(self, batch: Batch) -> None:
+        job: Job
+        if self._runtime.description.signatures[batch.method].is_async:
+            job = self._async_job(batch)
+        elif batch.method != "predict":
+            job = SyncStream(self._runtime, batch, self._send, lambda answer: self._end([answer]), self._turns)
+        else:
+            self._batches.append(batch)
+            return
+        self._jobs.update({work.id: job for work in batch.work})
+        job.start()
+
+    def _async_job(self, batch: Batch) -> Job:
+        from inferry.workers import overlap  # Most workers never need asyncio.
+
+        settings = self._spec.settings
+        self._overlap = self._overlap or overlap.Overlap(settings.timeout_s, lambda: self._send(Beat()))
+        if batch.method == "predict":
+            return overlap.AsyncBatch(self._runtime, batch, self._end, self._overlap, repeatable=settings.repeatable)
+        return overlap.AsyncStream(self._runtime, batch, self._send, lambda answer: self._end([answer]), self._overlap)
+
+    def _cancel(self, work_id: int) -> None:
+        if (job := self._jobs.get(work_id)) is not None:
+            job.cancel(work_id)
+            return
+        with self._changed:
+            for batch in self._batches:
+                kept = [work for work in batch.work if work.id != work_id]
+                if len(kept) < len(batch.work):
+                    batch.work = kept
+                    self._report([Answer(work_id, failure=_SKIPPED)])
+
+    def _end(self, answers: list[Answer]) -> None:
+        self._report(answers)
+        with self._changed:
+            for answer in answers:
+                del self._jobs[answer.id]
+            if self._stopping:
+                self._changed.notify()
+
+    def _report(self, answers: list[Answer]) -> None:
+        self._send(channel.Answers(answers))
+
+    def _send(self, message: channel.ToFront) -> None:
+        frame = channel.encode(message)
+        with self._sending:
+            self._connection.sendall(frame)
