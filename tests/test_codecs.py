@@ -153,14 +153,18 @@ fields = st.one_of(
     st.tuples(st.sampled_from([3, 7, 7, 15]), st.text(max_size=200).map(str.encode)).map(
         lambda field: field_header(field[0], len(field[1])) + field[1]
     ),
-    st.sampled_from([b"\x38\x81\x01", b"\x3d1234", b"\x7912345678", b"\x7b\x3a\x00\x7c", b"\xba\x00\x81\x00a"]),
+    st.sampled_from([b"\x38\x81\x01", b"\x3d1234", b"\x7912345678", b"\xba\x00\x81\x00a"]),
 )
 
 
 @given(st.lists(fields).map(b"".join), st.binary(max_size=3))
 def test_lifting_a_field_agrees_with_the_real_parser(data, tail):
     for each in (data, data + tail, data[:-1]):
-        rest, values = lift_field(each, 7)
+        try:
+            rest, values = lift_field(each, 7)
+        except InvalidInput:
+            assert each != data  # Only the tail can begin a group.
+            continue
         try:
             whole = Request.FromString(each)
         except DecodeError:
@@ -171,6 +175,11 @@ def test_lifting_a_field_agrees_with_the_real_parser(data, tail):
             assert not (values and joined.raw_input_contents)
             joined.raw_input_contents.extend(map(bytes, values))
             assert joined == whole
+
+
+def test_a_group_cannot_hide_fields_from_their_count():
+    with pytest.raises(InvalidInput, match="holds a group"):
+        lift_field(b"\x7b\x3a\x00\x7c" + b"\x2a\x00" * 10, 7)
 
 
 def test_a_lifted_field_is_not_copied():

@@ -240,7 +240,8 @@ def test_the_command_fails_if_no_model_loads(tmp_path):
     ended = run_inferry("serve", "--http-port=0", "--grpc-port=0", write_files(tmp_path, files))
     assert ended.returncode == 1
     assert ended.stderr.partition("no model could be loaded\n")[2].splitlines() == [
-        "  empty: model.py defines no predict(), generate() or stream(); write one as a function or in an inferry.Model",
+        "  empty: model.py defines no predict(), generate() or stream(); "
+        "write one as a function or in an inferry.Model",
         "  exits: SystemExit: 3 (exits.py, line 2: sys.exit(3))",
         "  two: expected one subclass of inferry.Model, got ['A', 'B']",
         "  unmarked: max_batch_size is set, but predict is not marked @inferry.batched",

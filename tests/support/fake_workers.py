@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 
+from inferry.core.link import run_now
 from inferry.core.request import Request
 from inferry.core.settings import ModelSpec, Settings
 from inferry.core.signature import Description, Field, Option, Signature
@@ -66,7 +67,8 @@ class FakeWorker:
             if CRASHES in fates:
                 self.die("was killed by SIGSEGV")
             elif HANGS not in fates:
-                BatchRunner(self._world.runtime, self._report, repeatable=self._repeatable).run(self.batches.popleft())
+                runner = BatchRunner(self._world.runtime, self._report, repeatable=self._repeatable)
+            run_now(runner.run(self.batches.popleft()))
 
     def cancel(self, work_id):
         for batch in list(self.batches)[1:]:
