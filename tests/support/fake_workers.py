@@ -68,7 +68,7 @@ class FakeWorker:
                 self.die("was killed by SIGSEGV")
             elif HANGS not in fates:
                 runner = BatchRunner(self._world.runtime, self._report, repeatable=self._repeatable)
-            run_now(runner.run(self.batches.popleft()))
+                run_now(runner.run(self.batches.popleft()))
 
     def cancel(self, work_id):
         for batch in list(self.batches)[1:]:
