@@ -52,19 +52,14 @@ def inferry(workload, core, scratch):
     return _serve(command, os.environ, workload, core, scratch)
 
 
-def triton(workload, core, scratch, *, batching):
+def triton(workload, core, scratch, setting):
     environment = install_triton()
-    repository = scratch / f"triton-{workload.name}-{batching}"
+    file, config = workload.triton_settings[setting]
+    repository = scratch / f"triton-{workload.name}-{setting}".replace(" ", "-")
     (repository / workload.name / "1").mkdir(parents=True, exist_ok=True)
-    shutil.copy(MODELS / "triton" / f"{workload.name}.py", repository / workload.name / "1/model.py")
-    (repository / workload.name / "config.pbtxt").write_text(f"""
-        backend: "python"
-        max_batch_size: 64
-        input {{ name: "x" data_type: TYPE_FP32 dims: {list(workload.dims)} }}
-        output {{ name: "output" data_type: TYPE_FP32 dims: {workload.kept} }}
-        instance_group {{ kind: KIND_CPU }}
-        {"dynamic_batching {}" if batching else ""}
-    """)
+    shutil.copy(MODELS / "triton" / f"{file}.py", repository / workload.name / "1/model.py")
+    common = 'backend: "python" instance_group { kind: KIND_CPU }'
+    (repository / workload.name / "config.pbtxt").write_text(f"{common}\n{config}")
     home = _triton_home(environment)
     command = [home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={home}/backends"]
     command += ["--allow-metrics=false", "--http-address=127.0.0.1", "--grpc-address=127.0.0.1"]
@@ -88,12 +83,12 @@ def _serve(command, variables, workload, core, scratch):
         ports = {"http": first.getsockname()[1], "grpc": second.getsockname()[1]}
     command = pinned(core, [*command, f"--http-port={ports['http']}", f"--grpc-port={ports['grpc']}"])
     body, headers = workload.http_request()
-    log = scratch / "server.log"
+    log = scratch / f"server-{ports['http']}.log"
     with log.open("w") as output:
         started = time.monotonic()
         process = subprocess.Popen(command, env=variables, stdout=output, stderr=output)
     try:
-        while not _answers(ports["http"], workload.name, body, headers):
+        while not _answers(ports["http"], workload.path, body, headers):
             if process.poll() is not None or time.monotonic() - started > 120:
                 sys.exit(f"The server did not start:\n{log.read_text()}")
             time.sleep(0.005)
@@ -107,11 +102,12 @@ def _serve(command, variables, workload, core, scratch):
             process.wait()
 
 
-def _answers(port, name, body, headers):
+def _answers(port, path, body, headers):
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as connection:
         try:
-            connection.request("POST", f"/v2/models/{name}/infer", body, headers)
-            return connection.getresponse().status == 200
+            connection.request("POST", path, body, headers)
+            response = connection.getresponse()
+            return response.status == 200 and bool(response.read())
         except OSError:
             return False
 
