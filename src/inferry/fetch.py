@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import functools
 import ipaddress
+import re
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -27,6 +28,8 @@ _AT_ONCE = (16, 512)
 _LARGEST_AT_ONCE = 4
 #: IPv6 ranges that lead to an IPv4 address held in their last 32 bits.
 _TRANSLATED = [ipaddress.ip_network(network) for network in ("64:ff9b::/96", "::/96", "::ffff:0:0/96")]
+#: `is_global` also holds for what lies outside this, such as the old site-local range.
+_PUBLIC_IPV6 = ipaddress.ip_network("2000::/3")
 
 Resolver = Callable[[str, int], Awaitable[list[Address]]]
 
@@ -101,7 +104,7 @@ class UrlFetcher:
             raise InvalidInput(f"expected an http or https URL, got {_shown(url)}")
         if "@" in parts.netloc:
             raise InvalidInput("expected a URL with no user name or password in it")
-        host = parts.hostname.encode("idna").decode().removesuffix(".")
+        host = _host(parts.hostname)
         addresses = await self._allowed_addresses(host, parts.port or (443 if parts.scheme == "https" else 80))
         connection = await connect(addresses, host, _tls() if parts.scheme == "https" else None, None, blocking=False)
         with contextlib.closing(connection):
@@ -123,8 +126,9 @@ class UrlFetcher:
         allowed = []
         for family, address in await self._resolver(host, port):
             ip = _destination(address[0])
+            public = ip.is_global and not ip.is_multicast and (ip.version == 4 or ip in _PUBLIC_IPV6)
             # A name may lead to a private address, but only a rule that spells it out to a cloud's own services.
-            if (ip.is_global and not ip.is_multicast) or (named and (not ip.is_link_local or str(ip) in rules)):
+            if public or (named and (not ip.is_link_local or str(ip) in rules)):
                 allowed.append((family, address))
         if not allowed:
             raise Forbidden(f"{show(host)} is not at a public address; see --allow-url-host")
@@ -134,11 +138,22 @@ class UrlFetcher:
 def _rule(text: str) -> tuple[str, int | None]:
     try:
         parts = urlsplit("//" + (f"[{text}]" if text.count(":") > 1 and "[" not in text else text))
-        if parts.hostname and not (parts.path or parts.query or parts.username) and "*" not in parts.hostname[1:]:
-            return parts.hostname.encode("idna").decode().removesuffix("."), parts.port
+        if (name := parts.hostname) and not (parts.path or parts.query or parts.fragment or "@" in parts.netloc):
+            domain = name.removeprefix("*.")
+            return name if name == "*" else name.removesuffix(domain) + _host(domain), parts.port
     except ValueError:
         pass
     raise InvalidInput(f"--allow-url-host: expected HOST, HOST:PORT, *.DOMAIN or *, got {show(text)}")
+
+
+def _host(text: str) -> str:
+    """Resolvers read more than names: to glibc `*` is this machine, and a NUL, a space or a `%` may end an address."""
+    if re.fullmatch(r"[0-9a-f.]*:[0-9a-f.:]+", text):
+        return str(ipaddress.IPv6Address(text))
+    host = text.encode("idna").decode().removesuffix(".")
+    if not re.fullmatch(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*", host):
+        raise ValueError("its host is neither a name nor an address")
+    return host
 
 
 def _destination(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
@@ -153,7 +168,7 @@ def _destination(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
 def _request(parts: SplitResult, host: str) -> bytes:
     """Nothing of the caller's own request goes into it."""
     target = quote((parts.path or "/") + (f"?{parts.query}" if parts.query else ""), "%/?:@!$&'()*+,;=[]")
-    authority = quote(f"[{host}]" if ":" in host else host, "[]:") + (f":{parts.port}" if parts.port else "")
+    authority = (f"[{host}]" if ":" in host else host) + (f":{parts.port}" if parts.port else "")
     headers = f"host: {authority}\r\nuser-agent: inferry/{__version__}\r\naccept-encoding: identity\r\naccept: */*"
     return f"GET {target} HTTP/1.1\r\n{headers}\r\nconnection: close\r\n\r\n".encode()
 
