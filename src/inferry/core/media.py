@@ -71,7 +71,8 @@ class Image(Media):
         try:
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
-            if mode in ("RGB", "RGBA", "L") and image.mode.startswith("I;16"):  # Pillow would clip, not scale.
+            deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+            if deep and mode in ("RGB", "RGBA", "L"):  # Pillow would clip 16 bits, not scale them.
                 image = _pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
         except Exception as error:  # Its decoders raise whatever they like.
             raise InvalidInput(f"the image cannot be decoded: {error}") from None

@@ -11,7 +11,7 @@ API_KEY_VARIABLE = "INFERRY_API_KEY"
 ADMIN_KEY_VARIABLE = "INFERRY_ADMIN_KEY"
 
 _Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**31)]
-DEVICE_PATTERN = r"^(cpu|mps|cuda(:[0-9]+)?)$"
+DEVICE_PATTERN = r"^(cpu|mps|cuda(:[0-9]{1,4})?)\Z"
 _Device: TypeAlias = Annotated[str, Meta(pattern=DEVICE_PATTERN)]
 _Seconds: TypeAlias = Annotated[float, Meta(gt=0)]
 

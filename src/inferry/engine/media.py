@@ -65,7 +65,7 @@ def _decode(value: bytes) -> bytes:
         value = unquote_to_bytes(value) if b"%" in value else value
         if not uri[1].lower().endswith(b";base64"):
             return value
-    elif not _BASE64.fullmatch(value, 0, 1024) or re.match(rb"P[1-3]\s", value):  # No other format is all text.
+    elif not _BASE64.fullmatch(value, 0, 1024) or re.match(rb"P[1-6]\s", value):  # Only PPM can pass for text.
         return value
     letters = value.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)

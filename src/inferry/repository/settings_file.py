@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from inferry.core.errors import LoadError, show, suggest
-from inferry.core.settings import Settings
+from inferry.core.settings import DEVICE_PATTERN, Settings
 
 
 def read_settings(path: Path) -> Settings:
@@ -36,5 +36,6 @@ def read_settings(path: Path) -> Settings:
         table = msgspec.msgpack.decode(msgspec.msgpack.encode(msgspec.to_builtins(table)))
         return msgspec.convert(table, Settings)
     except (msgspec.ValidationError, OverflowError) as error:
-        problem = re.sub(r"(.*) - at `\$\.(\w+)`", r"\2: \1", str(error)).replace(" | null", "")
+        problem = re.sub(r"(.*) - at `\$\.(.+)`", r"\2: \1", str(error)).replace(" | null", "")
+        problem = problem.replace(f"`str` matching regex {DEVICE_PATTERN!r}", "cpu, mps, cuda or cuda:N")
         raise LoadError(f"{path.name}: {problem}") from None

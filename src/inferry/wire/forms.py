@@ -29,7 +29,8 @@ def is_json(body: Buffer) -> bool:
 
 def upload(body: Buffer, content_type: bytes, query: bytes, signature: Signature) -> Request | None:
     """A multipart form, or a file for the model's one input with its options in the query. `None` if it is neither."""
-    pairs = [(name, value.encode()) for name, value in parse_qsl(query.decode("latin-1"), keep_blank_values=True)]
+    quoted = parse_qsl(query.decode("latin-1"), keep_blank_values=True, encoding="latin-1")  # A character a byte.
+    pairs = [(name.encode("latin-1").decode(errors="replace"), value.encode("latin-1")) for name, value in quoted]
     sole = sole_input(signature)
     media_type = content_type.partition(b";")[0].strip().lower()
     if media_type == b"multipart/form-data":
@@ -95,7 +96,8 @@ def _header_parameter(header: bytes, name: str, encoding: str) -> str:
 
 def _input_value(name: str, data: bytes, field: Field | None) -> Any:
     if field is not None and (field.kind == "bytes" or field.kind in MEDIA):
-        return data
+        # A browser sends a file that was not chosen as an empty one.
+        return None if not data and field.nullable and field.kind in MEDIA else data
     if field is None or (field.kind == "tensor" and field.datatype == "BYTES"):
         try:
             data.decode()

@@ -1,0 +1,128 @@
+"""The `device` setting and `--device`. No test here needs a GPU, and those that a machine has are hidden."""
+
+import types
+
+import onnx.parser
+import onnxruntime
+import pytest
+from support.server import run_inferry, serve, write_files
+
+from inferry.core.errors import LoadError
+from inferry.core.settings import ModelSpec, Settings
+from inferry.repository.settings_file import read_settings
+from inferry.runtimes import devices
+from inferry.runtimes.onnx import load
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+MODEL = """
+    import os
+    import inferry
+
+    class Where(inferry.Model):
+        def load(self):
+            (self.directory / f"{os.getpid()}.{self.device}").touch()
+
+        def predict(self, x: int) -> str:
+            return self.device
+"""
+GRAPH = onnx.parser.parse_model(
+    '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Neg(x) }'
+).SerializeToString()
+
+
+def spec(device, place=0, file=""):
+    return ModelSpec("m", "1", "onnx", str(file), None, Settings(device=device), place)
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setattr(devices, "gpu_count", lambda: 2)
+
+
+@pytest.fixture
+def graph(tmp_path):
+    return write_files(tmp_path, {"net.onnx": GRAPH}) / "net.onnx"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    files = {
+        **{f"{name}/model.py": MODEL for name in ("unset", "own", "listed", "missing")},
+        "own/inferry.toml": 'device = "cpu"',
+        "listed/inferry.toml": 'workers = 3\ndevice = ["cpu", "mps"]',
+        "missing/inferry.toml": 'device = "cuda:1"',
+        "net.onnx": GRAPH,
+        "net.toml": 'device = "cuda"',
+    }
+    return write_files(tmp_path_factory.mktemp("models"), files)
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with serve(folder, "--device=mps", env=NO_GPU) as server:  # To a Python model, it is only a name.
+        yield server
+
+
+def test_the_flag_is_for_models_whose_settings_name_no_device(server):
+    assert [server.predict(name, [1]).json["predictions"] for name in ("unset", "own")] == [["mps"], ["cpu"]]
+
+
+def test_a_list_goes_to_the_workers_in_turn(server, folder):
+    assert sorted(file.suffix for file in folder.glob("listed/[0-9]*")) == [".cpu", ".cpu", ".mps"]
+
+
+@pytest.mark.parametrize(("name", "device"), [("missing", "cuda:1"), ("net", "cuda")])
+def test_a_missing_gpu_fails_the_load_with_its_cause(server, name, device):
+    reply = server.predict(name, [1])
+    assert reply.status == 503
+    assert f"device is '{device}', but this process can see 0 NVIDIA GPUs" in reply.error
+
+
+def test_an_unknown_device_stops_the_server_from_starting(folder):
+    result = run_inferry("serve", folder, "--http-port=0", "--grpc-port=0", env={"INFERRY_DEVICE": "gpu"})
+    assert result.returncode != 0
+    assert "expected cpu, mps, cuda or cuda:N, got 'gpu'" in result.stderr
+
+
+@pytest.mark.parametrize("value", ['"gpu"', '"cuda:"', '"cuda:-1"', '"cpu\\n"', "0", "[]", '["cpu", "tpu"]'])
+def test_an_unknown_device_in_the_settings_is_refused_by_its_key(tmp_path, value):
+    with pytest.raises(LoadError, match=r"inferry\.toml: device(\[1\])?: Expected (?!.*regex)"):
+        read_settings(write_files(tmp_path, {"inferry.toml": f"device = {value}"}) / "inferry.toml")
+
+
+@pytest.mark.parametrize(
+    ("setting", "given"),
+    [
+        (None, ["cpu", "cpu", "cpu"]),
+        ("cuda", ["cuda:0", "cuda:1", "cuda:0"]),
+        ("cuda:1", ["cuda:1", "cuda:1", "cuda:1"]),
+        (["cuda:1", "cpu"], ["cuda:1", "cpu", "cuda:1"]),
+    ],
+)
+def test_a_plain_cuda_spreads_the_workers_and_a_numbered_one_does_not(two_gpus, setting, given):
+    assert [devices.device_of(spec(setting, place)) for place in range(3)] == given
+
+
+def test_a_gpu_beyond_the_last_is_refused(two_gpus):
+    with pytest.raises(LoadError, match="'cuda:2', but this process can see 2 NVIDIA GPUs"):
+        devices.device_of(spec("cuda:2"))
+
+
+def test_onnx_runtime_built_for_the_cpu_is_refused_a_gpu_with_advice(two_gpus, graph, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    with pytest.raises(LoadError, match="it needs onnxruntime-gpu"):
+        load(spec("cuda", file=graph))
+
+
+def test_onnx_runtime_is_asked_for_the_workers_gpu_and_may_not_fall_back_to_the_cpu(two_gpus, graph, monkeypatch):
+    asked = []
+
+    def session(file, options, providers):
+        asked.extend(providers)
+        return types.SimpleNamespace(get_providers=lambda: ["CPUExecutionProvider"])
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    with pytest.raises(LoadError, match="no working CUDAExecutionProvider"):
+        load(spec("cuda", 1, graph))
+    assert asked == [("CUDAExecutionProvider", {"device_id": "1"})]
