@@ -21,7 +21,7 @@ from inferry.runtimes.devices import device_of
 #: How PyTorch says that its inputs have the wrong shape or datatype. It has no class for that.
 _MISFIT = re.compile(
     r"Guard failed|cannot be multiplied|same dtype|scalar type|[Ii]nput type|must match the size|out of range"
-    r"|is invalid for input of size|[Ee]xpected (\w+ )?(\(\w+\) or \w+ \(\w+\) )?input"
+    r"|is invalid for input of size|than actual input size|[Ee]xpected ([\w-]+ )?(\(\w+\) or \w+ \(\w+\) )?input"
 )
 _OPTION_TYPES = ("int", "float", "bool", "str")
 
@@ -66,7 +66,7 @@ class _TorchRuntime(Runtime):
                 result = self._forward(tensors, options)
         except (RuntimeError, AssertionError, IndexError, self._torch.jit.Error) as error:
             # TorchScript puts the model's source before the cause, and that is not for callers.
-            cause = str(error).strip().rpartition("\n")[2]
+            cause = str(error).strip().rpartition("\n")[2].removeprefix("RuntimeError: ")
             if _MISFIT.search(cause):
                 raise InvalidInput(f"the model refused its inputs: {cause}") from None
             raise ModelError(f"{type(error).__name__}: {cause}") from None
@@ -107,7 +107,15 @@ class ExportRuntime(_TorchRuntime):
         examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
         described = program.graph_signature
         self._leaves = [entry.arg for entry in described.input_specs if entry.kind.name == "USER_INPUT"]
-        inputs = [self._field(leaf.name, examples[leaf.name]) for leaf in self._leaves if not hasattr(leaf, "value")]
+        self._names = [leaf.name for leaf in self._leaves]
+        # The graph has them in lower case, which will do only for a tensor inside an argument.
+        arguments, keywords = self._arguments.unflatten(range(len(self._leaves)))
+        spelled = program.module_call_graph[0].signature.forward_arg_names or ()
+        for name, place in (*zip(spelled, arguments, strict=False), *keywords.items()):
+            if isinstance(place, int):
+                self._names[place] = name
+        named = zip(self._names, self._leaves, strict=True)
+        inputs = [self._field(name, examples[leaf.name]) for name, leaf in named if not hasattr(leaf, "value")]
         results = [entry.arg for entry in described.output_specs if entry.kind.name == "USER_OUTPUT"]
         shaped = program.call_spec.out_spec.unflatten(
             [leaf.value if hasattr(leaf, "value") else examples[leaf.name] for leaf in results]
@@ -115,7 +123,8 @@ class ExportRuntime(_TorchRuntime):
         self._describe(spec, inputs, [self._field(name, example) for name, example in _leaves(shaped).items()])
 
     def _forward(self, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
-        leaves = [leaf.value if hasattr(leaf, "value") else tensors[leaf.name] for leaf in self._leaves]
+        named = zip(self._names, self._leaves, strict=True)
+        leaves = [leaf.value if hasattr(leaf, "value") else tensors[name] for name, leaf in named]
         arguments, keywords = self._arguments.unflatten(leaves)
         return self._module(*arguments, **keywords)
 
@@ -138,8 +147,11 @@ class ScriptRuntime(_TorchRuntime):
         self._floats = next((each.dtype for each in self._module.parameters() if each.is_floating_point()), None)
         schema = self._module.forward.schema
         inputs, options = [], []
+        self._absent: dict[str, None] = {}
         for argument in schema.arguments[1:]:
             kind, optional = str(argument.type), argument.has_default_value()
+            if kind == "Optional[Tensor]" and not optional:
+                self._absent[argument.name], optional = None, True
             if kind in ("Tensor", "Optional[Tensor]"):
                 inputs.append(Field(argument.name, optional=optional))
             elif kind in _OPTION_TYPES and optional:
@@ -150,16 +162,25 @@ class ScriptRuntime(_TorchRuntime):
         self._describe(spec, inputs, [Field("output")] if single else [], options)
 
     def _forward(self, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
-        """JSON's numbers come as FP64 or INT64, so floats take the weights' dtype, and whole numbers if they must."""
-        if self._floats is None:
-            return self._module(**tensors, **options)
-        tensors = {name: each.to(self._floats) if each.is_floating_point() else each for name, each in tensors.items()}
+        """JSON's numbers come as FP64 or INT64, so floats take the weights' dtype, and whole numbers if they must.
+
+        A frozen or quantised module shows no weights, so its inputs stay as they are unless it refuses them.
+        """
+
+        def call(floats: Any, *, whole: bool) -> Any:
+            given = {
+                name: x.to(floats or x.dtype) if whole or x.is_floating_point() else x for name, x in tensors.items()
+            }
+            return self._module(**self._absent | given, **options)
+
         try:
-            return self._module(**tensors, **options)
+            return call(self._floats, whole=False)
         except RuntimeError as error:
-            if len(tensors) > 1 or not re.search(r"(?i)\blong", str(error).strip().rpartition("\n")[2]):
+            cause = str(error).strip().rpartition("\n")[2].lower()
+            whole = len(tensors) == 1 and bool(re.search(r"\blong", cause))
+            if not whole and "double" not in cause:
                 raise
-        return self._module(**{name: each.to(self._floats) for name, each in tensors.items()}, **options)
+        return call(self._floats or self._torch.float32, whole=whole)
 
 
 def _leaves(result: Any, name: str = "") -> dict[str, Any]:
