@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import subprocess
 from typing import Any, TypedDict
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from inferry.authoring.markers import batched
 from inferry.authoring.model import Model
 from inferry.core.concepts import Concept, Region
-from inferry.core.errors import InvalidInput, LoadError, show, suggest
+from inferry.core.errors import InvalidInput, LoadError, Unsupported, show, suggest
 from inferry.core.media import Audio, Image
 from inferry.core.settings import ModelSpec
 from inferry.runtimes.base import Runtime, require
@@ -19,6 +19,10 @@ from inferry.runtimes.python import PythonRuntime
 from inferry.runtimes.torch import torch_device
 
 _SETTINGS = ("model", "revision", "task", "dtype")
+#: Most processors scale an image's shorter side up, so a thin strip would fill the memory.
+_MAX_ASPECT = 200
+#: The shortest and the longest recording. Hours of silence fit in a small file.
+_SECONDS = (0.1, 3600)
 
 
 class Entity(TypedDict):
@@ -32,6 +36,9 @@ class Entity(TypedDict):
 class _Task(Model):
     def __init__(self, pipeline: Any) -> None:
         self._pipeline = pipeline
+        positions = getattr(pipeline.model.config, "max_position_embeddings", None) or 0
+        if positions > 0 and (tokenizer := pipeline.tokenizer) is not None:  # Not every tokenizer knows the limit.
+            tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
 
     def _run(self, rows: list[Any], **options: Any) -> list[Any]:
         """One result a row. Texts that cannot be padded run one by one."""
@@ -39,13 +46,28 @@ class _Task(Model):
         size = len(rows) if tokenizer is None or tokenizer.pad_token_id is not None else 1
         return list(self._pipeline(rows, batch_size=size, **options)) if rows else []
 
-    def _require_short(self, texts: list[str]) -> None:
+    def _require_short(self, texts: list[str], pairs: list[str] | None = None) -> None:
         """To cut a text short would give an answer about another text."""
-        limit = getattr(self._pipeline.model.config, "max_position_embeddings", None) or 2**31
-        limit = min(limit, self._pipeline.tokenizer.model_max_length)
-        for tokens in self._pipeline.tokenizer(texts, verbose=False)["input_ids"] if texts else ():
+        limit = self._pipeline.tokenizer.model_max_length
+        for tokens in self._pipeline.tokenizer(texts, pairs, verbose=False)["input_ids"] if texts else ():
             if len(tokens) > limit:
                 raise InvalidInput(f"input 'text': expected at most {limit} tokens, got {len(tokens)}")
+
+    def _samples(self, audio: Audio) -> np.ndarray:
+        """The pipeline's own call of ffmpeg has no limit, and cannot seek to the index at the end of an MP4."""
+        rate, (least, most) = self._pipeline.feature_extractor.sampling_rate, _SECONDS
+        source = "-protocol_whitelist cache,pipe -read_ahead_limit -1 -i cache:pipe:0"
+        command = f"ffmpeg -loglevel quiet {source} -t {most + 1} -ac 1 -ar {rate} -f f32le pipe:1"
+        try:
+            decoded = subprocess.run(command.split(), input=audio.data, capture_output=True, check=False).stdout
+        except FileNotFoundError:
+            raise Unsupported("decoding audio needs ffmpeg, which is not on the server's PATH") from None
+        samples = np.frombuffer(decoded, "<f4", len(decoded) // 4)
+        if not samples.size:
+            raise InvalidInput("input 'audio': ffmpeg cannot decode it")
+        if not least <= samples.size / rate <= most:
+            raise InvalidInput(f"input 'audio': expected a recording of between {least} and {most} s")
+        return samples.copy()
 
 
 class TextClassification(_Task):
@@ -62,6 +84,7 @@ class ZeroShotClassification(_Task):
         """How well each of the labels suits the text."""
         if not text or not labels:
             raise InvalidInput("expected a text and at least one label")
+        self._require_short([text] * len(labels), [f"This example is {label}." for label in labels])  # As it asks.
         found = self._pipeline(text, candidate_labels=labels, multi_label=multi_label)
         return [Concept(label, score) for label, score in zip(found["labels"], found["scores"], strict=True)]
 
@@ -116,14 +139,14 @@ class ImageClassification(_Task):
     @batched(max_size=16)
     def predict(self, image: list[Image], top_k: int = 5) -> list[list[Concept]]:
         """The likeliest labels of each image."""
-        return [_concepts(found) for found in self._run([one.to_pil() for one in image], top_k=_positive(top_k))]
+        return [_concepts(found) for found in self._run([_picture(one) for one in image], top_k=_positive(top_k))]
 
 
 class ObjectDetection(_Task):
     # Not batched: images are padded to one size, which changes what is found in them.
     def predict(self, image: Image, threshold: float = 0.5) -> list[Region]:
         """The objects in the image."""
-        picture, regions = image.to_pil(), []
+        picture, regions = _picture(image), []
         for found in self._pipeline(picture, threshold=threshold):
             box = np.divide([found["box"][side] for side in ("xmin", "ymin", "xmax", "ymax")], picture.size * 2)
             regions.append(Region(tuple(box.clip(0, 1)), _concepts([found])))
@@ -134,15 +157,13 @@ class SpeechRecognition(_Task):
     def predict(self, audio: Audio) -> str:
         """What is said."""
         options = {"return_timestamps": True} if self._pipeline.type == "seq2seq_whisper" else {}  # For over 30 s.
-        with _decoding_audio():
-            return str(self._pipeline(audio.data, **options)["text"])
+        return str(self._pipeline(self._samples(audio), **options)["text"])
 
 
 class AudioClassification(_Task):
     def predict(self, audio: Audio, top_k: int = 5) -> list[Concept]:
         """The likeliest labels of the recording."""
-        with _decoding_audio():
-            return _concepts(self._pipeline(audio.data, top_k=_positive(top_k)))
+        return _concepts(self._pipeline(self._samples(audio), top_k=_positive(top_k)))
 
 
 _TASKS: dict[str, Any] = {
@@ -164,7 +185,7 @@ _HEADS = {
     **{"ForSequenceClassification": "text-classification", "ForTokenClassification": "token-classification"},
     **{"ForImageClassification": "image-classification", "ForObjectDetection": "object-detection"},
     **{"ForCTC": "automatic-speech-recognition", "WhisperForConditionalGeneration": "automatic-speech-recognition"},
-    **{"ForAudioClassification": "audio-classification", "Model": "feature-extraction"},
+    **{"Model": "feature-extraction"},
 }
 
 
@@ -197,17 +218,17 @@ def _task_of(source: str, revision: str | None, transformers: Any) -> str:
                 return str(task)
     config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
     architecture = (config.architectures or [""])[0]
+    if architecture in transformers.models.auto.modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES.values():
+        return "audio-classification"  # Most of them are named as the classifiers of text are.
     return next((task for head, task in _HEADS.items() if architecture.endswith(head)), architecture)
 
 
-@contextlib.contextmanager
-def _decoding_audio() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if "malformed" not in str(error):  # Or else ffmpeg is missing, which is no fault of the caller's.
-            raise
-        raise InvalidInput("input 'audio': ffmpeg cannot decode it") from None
+def _picture(image: Image) -> Any:
+    picture = image.to_pil()
+    if max(picture.size) > _MAX_ASPECT * min(picture.size):
+        got = f"{picture.width}x{picture.height}"
+        raise InvalidInput(f"input 'image': expected one side at most {_MAX_ASPECT} times the other, got {got}")
+    return picture
 
 
 def _concepts(found: list[dict[str, Any]], key: str = "label") -> list[Concept]:
