@@ -17,11 +17,12 @@ def condemned(seat: Seat, ending: str, settings: Settings) -> Iterator[tuple[Cal
     # If what hung was answered just before the kill, what ran next is innocent.
     hung = seat.hung is not None and set(seat.hung) <= set(running)
     suspects = set(seat.hung or ()) if hung else set(running)
+    # Sync and async work overlap, so under steady traffic a suspect that runs again is never quite alone.
+    prime = {call.id for call in seat.held() if call.alone and call.id in suspects} or suspects
     for call in seat.held():
-        if call.id in suspects:
-            call.alone = True
-            call.deaths += len(suspects) == 1
-        guilty = suspects == {call.id} and (hung or call.deaths >= _DEATHS_TO_BLAME)
+        call.alone |= call.id in suspects
+        call.deaths += prime == {call.id}
+        guilty = (hung and suspects == {call.id}) or (prime == {call.id} and call.deaths >= _DEATHS_TO_BLAME)
         started = call.id in suspects or call.id in running or call.id in seat.overlapping
         committed = call.stream is not None and call.stream.committed
         if not guilty and not (started and (committed or not settings.repeatable)):
@@ -29,6 +30,10 @@ def condemned(seat: Seat, ending: str, settings: Settings) -> Iterator[tuple[Cal
         if call.id not in suspects:
             cause = "was killed because another request hung" if hung else ending
             yield call, Failure("Unavailable", f"this request's worker {cause}, and it cannot be run again")
+        elif not guilty and len(suspects) > 1 and call.id in seat.overlapping:
+            cause = "was killed because one of them hung" if hung else ending
+            message = f"this request ran beside others in a worker that {cause}, and it cannot be run again"
+            yield call, Failure("Unavailable", message)
         elif hung:
             yield call, Failure("DeadlineExceeded", f"the model ran past {settings.timeout_s:g} s (timeout_s)")
         else:

@@ -45,6 +45,12 @@ class Seat:
     def held(self) -> list[Call]:
         return [*self.calls.values(), *self.overlapping.values()]
 
+    def takes_overlapping(self) -> bool:
+        """Not while a suspect of either kind is on trial, or it could not be told from the newcomer."""
+        if self.on_trial is not None or self.hung is not None:
+            return False
+        return not any(batch[0].alone and batch[0].id in self.calls for batch in self.batches)
+
     def add_overlapping(self, batch: list[Call], now: float) -> None:
         head = batch[0]
         if not self._async:
