@@ -110,8 +110,10 @@ class AsyncStream(Stream):
         self._overlap = overlap
         self._changed = asyncio.Event()
         self._task: asyncio.Task[Any] | None = None
-        #: When the model began on its next chunk. `None` while it waits for its caller.
-        self._since: float | None = None
+        #: When the model began on its next chunk, and when it last let the loop turn.
+        self._since = self._shared_at = 0.0
+        #: The waits for its caller. There may be two, if the model reads its input in another task.
+        self._waits = 0
         self._timer: asyncio.TimerHandle | None = None
         self._ended = False
 
@@ -123,6 +125,7 @@ class AsyncStream(Stream):
 
     async def _run(self) -> None:
         self._task = asyncio.current_task()
+        self._since = self._shared_at = time.monotonic()
         self._watch()
         try:
             if not self._cancelled:
@@ -133,39 +136,42 @@ class AsyncStream(Stream):
 
     async def _produce(self) -> None:
         chunks = cast(AsyncGenerator[Tensors, None], self._open(self._source()))
-        self._since = shared_at = time.monotonic()
         async with contextlib.aclosing(chunks):
             async for outputs in chunks:
                 if self._cancelled:  # The model has swallowed its cancellation.
                     return
                 self._emit(outputs)
-                if not self._has_credit():
-                    await self._wait_for(self._has_credit)
-                elif time.monotonic() - shared_at > SLICE_S:  # A generator that never awaits would keep the loop.
-                    self._since = None
-                    await asyncio.sleep(0)
-                    shared_at = time.monotonic()
                 self._since = time.monotonic()
+                if not self._has_credit() or self._since - self._shared_at > SLICE_S:
+                    await self._wait_for(self._has_credit)
 
     async def _source(self) -> AsyncIterator[Tensors]:
         while True:
-            await self._wait_for(self._has_input)
+            self._since = time.monotonic()
+            if self._cancelled or not self._has_input() or self._since - self._shared_at > SLICE_S:
+                await self._wait_for(self._has_input)
             if (inputs := self._take_input()) is None:
                 return
             yield inputs
 
     async def _wait_for(self, condition: Callable[[], bool]) -> None:
-        self._since = None
+        """It lets the loop turn in any case, which a generator that never awaits would not."""
+        self._waits += 1
         try:
-            while not condition():
+            if condition():
+                await asyncio.sleep(0)
+            while not (condition() or self._cancelled):
                 self._changed.clear()
                 await self._changed.wait()
         finally:
-            self._since = time.monotonic()
+            self._waits -= 1
+            self._since = self._shared_at = time.monotonic()
+        if self._cancelled:  # For another task of the model's, or one that has swallowed its cancellation.
+            raise asyncio.CancelledError
 
     def _watch(self) -> None:
         """One timer a stream, moved on when it fires, costs less than one a chunk."""
-        left = self._overlap.timeout_s - (0 if self._since is None else time.monotonic() - self._since)
+        left = self._overlap.timeout_s - (0 if self._waits else time.monotonic() - self._since)
         if left > 0:
             self._timer = self._overlap.loop.call_later(left + 0.001, self._watch)
         else:
@@ -173,13 +179,15 @@ class AsyncStream(Stream):
             self._cancel()
 
     def _cancel(self) -> None:
-        self._cancelled = True
         if self._task is not None:
             self._task.cancel()
+        self._cancelled = True
+        self._changed.set()
 
     def _finish(self, failure: Failure | None) -> None:
         if not self._ended:
-            self._ended = True
+            self._ended = self._cancelled = True
+            self._changed.set()
             if self._timer is not None:
                 self._timer.cancel()
             self._end(Answer(self._work.id, failure=failure))

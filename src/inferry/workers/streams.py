@@ -2,6 +2,7 @@
 
 import abc
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from typing import cast
@@ -13,6 +14,9 @@ from inferry.runtimes.base import Chunks, Runtime, Source, Tensors
 from inferry.workers import errands
 from inferry.workers.failures import describe
 from inferry.workers.turns import Turns
+
+#: A credit also tells the front that a stream is getting through its input, and has not hung.
+_CREDIT_EVERY_S = 0.02
 
 
 class Job(abc.ABC):
@@ -43,6 +47,7 @@ class Stream(Job):
         self._granted, self._spent = WINDOW, 0
         self._inputs: deque[Input] = deque()
         self._read = 0
+        self._credited_at = time.monotonic()
         self._cancelled = False
 
     def receive(self, message: Input | Credit) -> None:
@@ -87,9 +92,10 @@ class Stream(Job):
             return None
         self._inputs.popleft()
         self._read += cost(message.inputs)
-        if self._read >= WINDOW // 2:
+        now = time.monotonic()
+        if self._read >= WINDOW // 2 or now - self._credited_at > _CREDIT_EVERY_S:
             self._send(Credit(self._work.id, self._read))
-            self._read = 0
+            self._read, self._credited_at = 0, now
         return _own(message.inputs)
 
 
@@ -140,6 +146,7 @@ class SyncStream(Stream):
             if (inputs := self._take_input()) is None:
                 return
             yield inputs
+            self._turns.share()
         raise GeneratorExit  # The caller has left, and that must not look like the end of its input.
 
     def _wait_for(self, condition: Callable[[], bool]) -> bool:

@@ -50,7 +50,7 @@ class Turns:
                 self._taken = False
 
     def share(self) -> None:
-        """Called by the stream whose turn it is, between two chunks."""
+        """Called by the stream whose turn it is, between two chunks or two pieces of its input."""
         if self._waiting and time.monotonic() - self._since > SLICE_S:
             with self.given_up():
                 pass
