@@ -54,6 +54,11 @@ class Stream:
     def ended(self) -> bool:
         return self._call.ended
 
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether `send` would wait for the call to leave the queue."""
+        return self._worker is None and self._credit <= 0
+
     async def receive(self) -> Response | None:
         while not (self._chunks or self._call.ended):
             await self._change()

@@ -9,19 +9,22 @@ stream, which ends at `sequence_end`, or when the client stops sending.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Hashable, Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Coroutine, Hashable, Mapping
+from typing import Any, TypeAlias
 
-from inferry.core.errors import Error, Interrupted, InvalidInput, Unavailable
+from inferry.core.errors import Error, Interrupted, InvalidInput, Unavailable, show
 from inferry.core.request import Request
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.engine.stream import Single, Stream
+from inferry.engine.version import ModelVersion
 from inferry.net.grpc import GrpcCall
 from inferry.wire import inference_grpc, raw
 
 #: Past this many unanswered requests, the call is not read until one ends.
 _MAX_IN_FLIGHT = 1024
+#: A model's name, its version and a `sequence_id`.
+_Key: TypeAlias = tuple[str, str, Hashable]
 
 
 async def serve(engine: Engine, messages: AsyncIterator[Buffer], call: GrpcCall) -> None:
@@ -33,13 +36,20 @@ class _Conversation:
         self._engine = engine
         self._call = call
         self._ends_on_error = call.headers.get(b"triton_grpc_error", b"").lower() == b"true"
-        self._room = asyncio.Semaphore(_MAX_IN_FLIGHT)
+        #: A moment late, so that the call ends with its own status, and not with an error message and then OK.
+        self._deadline = None if call.deadline is None else call.deadline + 0.005
+        self._in_flight = 0
+        self._answered = asyncio.Event()
         self._count = 0
         self._tasks = asyncio.TaskGroup()
         self._open: set[Stream | Single] = set()
         self._last_plain: asyncio.Task[None] | None = None
         #: The streams whose input has not ended. `None` for one that has failed, whose later pieces are dropped.
-        self._fed: dict[Hashable, Stream | Single | None] = {}
+        self._fed: dict[_Key, Stream | Single | None] = {}
+
+    @property
+    def _is_feeding(self) -> bool:
+        return any(flow in self._open for flow in self._fed.values())
 
     async def run(self, messages: AsyncIterator[Buffer]) -> None:
         try:
@@ -57,43 +67,51 @@ class _Conversation:
         """The error that ends the call once the accepted requests are answered, if there is one."""
         try:
             async for data in messages:
-                await self._room.acquire()
+                if self._in_flight >= _MAX_IN_FLIGHT:
+                    await self._wait_for_room()
                 self._count += 1
                 await self._accept(data)
-                self._call.hold(any(flow in self._open for flow in self._fed.values()))
+                self._call.hold(self._is_feeding)
         except Error as error:
-            if self._fed:
-                raise
             # Requests of this call have run, so the client must not take it for one that it may send again.
-            return Interrupted(*error.args) if isinstance(error, Unavailable) else error
+            ending = Interrupted(*error.args) if isinstance(error, Unavailable) else error
+            for flow in self._fed.values():
+                if isinstance(flow, Stream):
+                    flow.abort(ending)
+            return ending
         for flow in self._fed.values():
             if flow is not None:
                 await flow.send(None)
         return None
 
+    async def _wait_for_room(self) -> None:
+        """Not where only streams are left, which may all be waiting for pieces that have yet to be read."""
+        while self._in_flight >= _MAX_IN_FLIGHT:
+            if self._is_feeding and (self._last_plain is None or self._last_plain.done()):
+                return
+            self._answered.clear()
+            await self._answered.wait()
+
     async def _accept(self, data: Buffer) -> None:
         request: Request | None = None
         try:
             name, version, request = inference_grpc.decode_request(data)
-            request.deadline = self._call.deadline
+            request.deadline = self._deadline
             model, parameters = self._engine.model(name, version), request.parameters or {}
             key = (name, version, parameters.get("sequence_id") or 0)
             follows = key in self._fed and not parameters.get("sequence_start")
             if not (follows and key[2]) and model.description.choose(parameters, streamed=True).method != "stream":
-                self._answer(await model.open(request), request)
+                await self._begin(model, request)
                 return
             if follows:
-                self._room.release()
-                if (flow := self._fed[key]) is not None and request.inputs:
-                    await flow.send(request)
+                await self._feed(key, request)
             else:
                 await self._end_input(key)
                 if len(self._fed) >= _MAX_IN_FLIGHT:
                     raise InvalidInput(f"this call has {len(self._fed)} streams with no sequence_end")
                 self._fed[key] = None
                 try:
-                    flow = self._fed[key] = await model.open(request)
-                    self._answer(flow, request)
+                    self._fed[key] = await self._begin(model, request)
                 except Error as error:
                     self._refuse(error, request.id)
             if parameters.get("sequence_end"):
@@ -101,26 +119,48 @@ class _Conversation:
         except Error as error:
             self._refuse(error, inference_grpc.request_id(data) if request is None else request.id)
 
-    async def _end_input(self, key: Hashable) -> None:
+    async def _feed(self, key: _Key, request: Request) -> None:
+        if not isinstance(flow := self._fed[key], Stream) or not request.inputs:
+            return
+        if flow.is_backed_up:
+            await asyncio.sleep(0)  # It may have been queued in this very turn of the loop.
+        # To wait would hold up the pieces of the streams that it is queued behind, and so for ever.
+        others = (other for each, other in self._fed.items() if each[0] == key[0] and other is not flow)
+        if flow.is_backed_up and any(other in self._open for other in others):
+            flow.abort(Unavailable(f"model {show(key[0])} has no room for another stream of this call (max_streams)"))
+        await flow.send(request)
+
+    async def _end_input(self, key: _Key) -> None:
         if (flow := self._fed.pop(key, None)) is not None:
             await flow.send(None)
 
-    def _answer(self, flow: Stream | Single, request: Request) -> None:
-        parameters = request.parameters or {}
+    async def _begin(self, model: ModelVersion, request: Request) -> Stream | Single:
+        if self._in_flight >= _MAX_IN_FLIGHT:
+            raise Unavailable(f"this call has its limit of {_MAX_IN_FLIGHT} open streams")
+        flow, parameters = await model.open(request), request.parameters or {}
         self._open.add(flow)
         if isinstance(flow, Single):
-            self._last_plain = self._tasks.create_task(self._relay(flow, request.id, parameters, self._last_plain))
+            self._last_plain = self._spawn(self._relay(flow, request.id, parameters, self._last_plain))
         else:
-            self._tasks.create_task(self._relay(flow, request.id, parameters, None))
+            self._spawn(self._relay(flow, request.id, parameters, None))
+        return flow
+
+    def _spawn(self, answering: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._in_flight += 1
+        return self._tasks.create_task(answering)
+
+    def _make_room(self) -> None:
+        self._in_flight -= 1
+        self._answered.set()
 
     def _refuse(self, error: Error, label: str) -> None:
         async def in_turn(previous: asyncio.Task[None] | None) -> None:
             if previous is not None:
                 await asyncio.wait([previous])
             await self._report(error, label)
-            self._room.release()
+            self._make_room()
 
-        self._last_plain = self._tasks.create_task(in_turn(self._last_plain))
+        self._last_plain = self._spawn(in_turn(self._last_plain))
 
     async def _relay(
         self, flow: Stream | Single, label: str, parameters: Mapping[str, Any], previous: asyncio.Task[None] | None
@@ -137,8 +177,8 @@ class _Conversation:
         except Error as error:
             await self._report(error, label)
         self._open.discard(flow)
-        self._call.hold(any(each in self._open for each in self._fed.values()))
-        self._room.release()
+        self._call.hold(self._is_feeding)
+        self._make_room()
 
     async def _report(self, error: Error, label: str) -> None:
         if self._ends_on_error:
