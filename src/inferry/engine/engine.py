@@ -76,9 +76,8 @@ class Engine:
 
     async def drain(self) -> None:
         """Finish the accepted requests, and let every model close. Its callers must have stopped sending."""
-        # No model closes while another may still call it.
-        while busy := [version for version in self._versions.values() if version.has_callers]:
-            await busy[0].wait_until_idle()
+        # No model closes while an accepted request may still call it.
+        await asyncio.gather(*[version.finish_accepted() for version in self._versions.values()])
         await asyncio.gather(*(version.drain() for version in self._versions.values()))
 
     async def kill(self) -> None:

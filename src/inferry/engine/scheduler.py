@@ -191,6 +191,14 @@ class Scheduler:
             for call in seat.held():
                 call.end(error)
 
+    async def finish_accepted(self) -> None:
+        """Wait for the plain calls accepted so far. Another model's own threads may never stop calling, or reading."""
+        held = (call for seat in self.seats for call in seat.held())
+        for call in [*self._queue, *self._async_queue, *held]:
+            while not call.ended and call.form.method == "predict":
+                self._emptied.clear()
+                await self._emptied.wait()
+
     async def drain(self) -> None:
         """Wait until no caller is waiting."""
         while self.has_callers:
@@ -262,7 +270,7 @@ class Scheduler:
             room = self._settings.max_streams
             if next(iter(queue)).form.max_rows:
                 room = min(room, _MAX_OPEN_BATCHES)
-            seats = [seat for seat in self.seats if load(seat) < room and seat.on_trial is None and seat.hung is None]
+            seats = [seat for seat in self.seats if load(seat) < room and seat.takes_overlapping()]
             if not seats:
                 return
             if not (batch := queue.take(now)):

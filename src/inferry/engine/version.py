@@ -74,10 +74,6 @@ class ModelVersion:
     def served(self) -> Served:
         return Served(self.spec.version, self.description)
 
-    @property
-    def has_callers(self) -> bool:
-        return self._scheduler.has_callers
-
     def submit(self, request: Request) -> Call | asyncio.Task[Response]:
         """Check and queue a plain call. Whatever this raises, the request has not run."""
         if self._plain is not None and not request.parameters and self.not_ready is None:
@@ -123,8 +119,8 @@ class ModelVersion:
         for event in self._tried:
             await event.wait()
 
-    async def wait_until_idle(self) -> None:
-        await self._scheduler.drain()
+    async def finish_accepted(self) -> None:
+        await self._scheduler.finish_accepted()
 
     async def drain(self) -> None:
         """Refuse new requests, finish the accepted ones, and let the model close."""
