@@ -41,7 +41,10 @@ class Method:
             subject = "its result"
             self._by_row = any(found.by_row for found in (*self._inputs, *self._streamed))
             hint = unwrap(hints["return"]) if "return" in hints else None
-            is_async |= hint is not None and hint.is_async_iterator
+            if hint is not None and hint.is_async_iterator:
+                if yields and not is_async:
+                    raise HintError("a plain def yields an Iterator; write async def for an AsyncIterator")
+                is_async = True
             self._results = Results(_one_result(name, hint, yields), batched=self._batched, by_row=self._by_row)
         except (HintError, NameError, AttributeError, TypeError, ValueError) as error:
             raise LoadError(f"{name} cannot be served because of {subject}: {error}") from None
