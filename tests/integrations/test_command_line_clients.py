@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support.net import MODELS, model, tensor
 from support.server import environment, serve, write_files
+from support.streaming import streaming, unique
 
 X = np.random.default_rng(0).random((3, 2), np.float32)
 SERVICE = "inference.GRPCInferenceService"
@@ -16,8 +17,13 @@ each_version = pytest.mark.parametrize("version", ["--http1.0", "--http1.1", "--
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with serve(write_files(tmp_path_factory.mktemp("models"), MODELS), "--max-request-mb=8") as server:
+def models(tmp_path_factory):
+    return write_files(tmp_path_factory.mktemp("models"), MODELS | streaming("writer", "Sync"))
+
+
+@pytest.fixture(scope="module")
+def server(models):
+    with serve(models, "--max-request-mb=8") as server:
         yield server
 
 
@@ -53,6 +59,18 @@ def test_curl_sends_a_large_body_and_is_told_of_one_too_large(server, flags):
     assert curl(server, "/v1/models/echo:predict", {"instances": rows}, *flags) == (200, {"predictions": rows})
     status, answer = curl(server, "/v1/models/echo:predict", {"instances": rows * 3}, *flags)
     assert (status, answer["error"].endswith("(--max-request-mb)")) == (413, True)
+
+
+@each_version
+def test_curl_prints_each_event_as_it_is_made(server, models, version):
+    wait, url = unique("wait"), f"http://{server.http}/v2/models/writer/generate_stream"
+    command = ["curl", "-q", "-sS", "-N", version, "-d", json.dumps({"word": f"a {wait} b refuse"}), url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment()) as process:
+        first = process.stdout.readline()
+        (models / "writer" / wait).touch()
+        events = [json.loads(line.removeprefix("data: ")) for line in (first, *process.stdout) if line != "\n"]
+    assert [event.get("output") or event["error"] for event in events] == ["A", "B", "will not take refuse"]
+    assert process.returncode == 0
 
 
 def test_the_command_in_the_banner_works(server):
