@@ -20,7 +20,7 @@ MB = 1 << 20
 SIZES = (16,) * 12 + (1000,) * 3 + (100_000,)
 
 _INVERTED = bytes(range(255, -1, -1))
-_MODEL = Path(__file__).with_name("models") / "invert.py"
+_MODELS = Path(__file__).with_name("models")
 _NUMBERS = itertools.count()
 
 
@@ -75,11 +75,11 @@ class Result:
 
 
 @contextlib.contextmanager
-def serving(*flags, **settings):
-    """A server with one model for each keyword, whose value is that model's `inferry.toml`."""
+def serving(*flags, source="invert.py", **settings):
+    """A server with a copy of `source` for each keyword, whose value is that model's `inferry.toml`."""
     with tempfile.TemporaryDirectory() as scratch:
         for name, text in settings.items():
-            write_files(Path(scratch, name), {"model.py": _MODEL.read_bytes(), "inferry.toml": text})
+            write_files(Path(scratch, name), {"model.py": (_MODELS / source).read_bytes(), "inferry.toml": text})
         with serve(scratch, *flags) as server:
             server.models = Path(scratch)
             yield server
@@ -124,6 +124,10 @@ def processes(server):
 def memory(server):
     """Resident megabytes of all the server's processes. A shared page counts once for each that has touched it."""
     return sum(process.memory_info().rss for process in processes(server)) / MB
+
+
+def threads(server):
+    return sum(process.num_threads() for process in processes(server))
 
 
 def descriptors(server):

@@ -8,8 +8,9 @@ from faults.failures import disconnects, kills, poison, sigterm
 from faults.overload import overload
 from faults.sizes import sizes
 from faults.soak import soak
+from faults.streams import streams
 
-SCENARIOS = {scenario.__name__: scenario for scenario in (kills, poison, disconnects, sigterm, overload, soak, sizes)}
+SCENARIOS = {each.__name__: each for each in (kills, poison, disconnects, streams, sigterm, overload, soak, sizes)}
 
 
 def run(name, seed, **scale):

@@ -33,6 +33,11 @@ def test_callers_that_disconnect_harm_nobody_else():
     assert result.answered == result.sent < 1500
 
 
+def test_streams_stay_right_and_are_all_closed_while_callers_leave_and_workers_are_killed():
+    [result] = passed("streams", count=1000, kills=2)
+    assert result.sent < 1000
+
+
 def test_sigterm_loses_no_accepted_request():
     [result] = passed("sigterm", rounds=1)
     assert result.answered == result.sent
