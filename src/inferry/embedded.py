@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from inferry.core.errors import Interrupted
+from inferry.core.errors import Interrupted, Unavailable
 from inferry.core.link import Flow, Served
 from inferry.core.request import Request, Response
 from inferry.engine.link import EngineLink
@@ -22,12 +22,16 @@ class OpenStreams:
 
     def __init__(self) -> None:
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._closed = False
 
     def add(self, flow: Stream | Single) -> None:
         if isinstance(flow, Stream):
             self._streams.add(flow)
+            if self._closed:  # It was still opening then.
+                self.abort()
 
     def abort(self) -> None:
+        self._closed = True
         for stream in list(self._streams):
             stream.abort(Interrupted("the server was closed before this stream had ended"))
 
@@ -48,7 +52,7 @@ class ThreadLink:
 
     def __init__(self, link: LoopLink, submit: Submit, call_soon: Callable[[Callable[[], None]], None]) -> None:
         self._link = link
-        self._submit = submit
+        self.submit = submit
         self.call_soon = call_soon
 
     @property
@@ -65,11 +69,8 @@ class ThreadLink:
         return _ThreadFlow(self.wait_for(self._link.open(request)), self)
 
     def wait_for(self, step: Coroutine[Any, Any, _T]) -> _T:
-        pending: concurrent.futures.Future[_T] = self._submit(step)
-        try:
-            return pending.result()
-        finally:
-            pending.cancel()  # After Ctrl-C.
+        pending: concurrent.futures.Future[_T] = self.submit(step)
+        return _result(pending)
 
 
 class _ThreadFlow:
@@ -77,13 +78,28 @@ class _ThreadFlow:
         self._flow = flow
         self._link = link
 
+    @property
+    def ended(self) -> bool:
+        return self._flow.ended
+
     async def send(self, request: Request | None) -> None:
         self._link.wait_for(self._flow.send(request))
 
     async def receive(self) -> Response | None:
-        if self._flow.ended:  # What is left needs no loop, and can be read after the server has closed.
+        if isinstance(self._flow, Stream) and self.ended:  # A `Single` has a timer, which is the loop's.
             return self._flow.take()
-        return self._link.wait_for(self._flow.receive())
+        try:
+            pending: concurrent.futures.Future[Response | None] = self._link.submit(self._flow.receive())
+        except Unavailable:  # The server has closed, and what it left can be read with no loop.
+            return self._flow.take()
+        return _result(pending)
 
     def close(self) -> None:
         self._link.call_soon(self._flow.close)
+
+
+def _result(pending: concurrent.futures.Future[_T]) -> _T:
+    try:
+        return pending.result()
+    finally:
+        pending.cancel()  # After Ctrl-C.

@@ -15,6 +15,7 @@ import uvloop
 from inferry.client.handle import AsyncModelHandle, ModelHandle
 from inferry.core.errors import Unavailable
 from inferry.embedded import LoopLink, OpenStreams, ThreadLink
+from inferry.engine.engine import Engine
 from inferry.engine.version import ModelVersion
 from inferry.net.tls import File
 from inferry.service import Addresses, Network, Service
@@ -152,13 +153,17 @@ class Server:
     def close(self) -> None:
         """Answer the plain calls already accepted, end the handles' streams, and close the models."""
         with self._lock:
-            loop, self._loop, self._closed = self._loop, None, True
+            loop, self._closed = None if self._closed else self._loop, True
         if loop is None:
             return
         atexit.unregister(self.close)
         try:
-            asyncio.run_coroutine_threadsafe(self._finish(), loop).result()
+            self._submit(self._server.close()).result()  # Meanwhile, other threads still read their answers.
+            with self._lock:
+                self._loop = None
+            asyncio.run_coroutine_threadsafe(_other_tasks(), loop).result()
         finally:
+            self._loop = None
             loop.call_soon_threadsafe(loop.stop)
             self._thread.join()
             loop.close()
@@ -168,11 +173,6 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    async def _finish(self) -> None:
-        await self._server.close()
-        # Their results reach the waiting threads only while the loop still runs.
-        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 
     def _submit(self, coroutine: Coroutine[Any, Any, _T]) -> concurrent.futures.Future[_T]:
         with self._lock:
@@ -186,3 +186,13 @@ class Server:
         if (loop := self._loop) is not None:
             with contextlib.suppress(RuntimeError):
                 loop.call_soon_threadsafe(callback)
+
+
+def engine_of(server: Server) -> Engine:
+    """For the commands, which show what loaded and what did not."""
+    return server._server._running().engine
+
+
+async def _other_tasks() -> None:
+    """Their results reach the waiting threads only while the loop still runs."""
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)

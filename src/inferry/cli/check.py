@@ -1,6 +1,7 @@
 """`inferry check`."""
 
 import itertools
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 from inferry.cli.banner import describe
 from inferry.cli.common import (
     VALUES_HELP,
+    as_rows,
+    harmless,
     log_to_stderr,
     model_flags,
     print_responses,
@@ -40,11 +43,11 @@ def check(
     path: str, values: tuple[str, ...], method: str | None, device: str | None, allow_url_host: list[str]
 ) -> None:
     """Load the models at PATH, print their signatures and try them, with no port open."""
-    from inferry.server import Server
+    from inferry.server import Server, engine_of
 
     log_to_stderr()
     with reporting_errors(), Server(path, device=device, allow_url_hosts=allow_url_host) as server:
-        engine = server._server._running().engine
+        engine = engine_of(server)
         failed = set(engine.failures)
         for name in engine.names:
             click.echo("\n".join(line.removeprefix("  ") for line in describe(engine, name)))
@@ -70,7 +73,7 @@ def _works(model: ModelHandle, signature: Signature, values: tuple[str, ...]) ->
         # A model is right to refuse what was made up, and may well trip over a guess.
         excused = not values and (isinstance(error, InvalidInput) or is_guess(signature))
         advice = "\nThat input was only a guess. Give a real one as NAME=VALUE." * excused
-        click.echo(f"{'Refused' if excused else 'FAILED'}: {error}{advice}")
+        click.echo(harmless(f"{'Refused' if excused else 'FAILED'}: {error}{advice}", sys.stdout))
         return excused
     finally:
         click.echo()
@@ -79,8 +82,8 @@ def _works(model: ModelHandle, signature: Signature, values: tuple[str, ...]) ->
 
 def _made_up(signature: Signature) -> dict[str, Any]:
     message = instances.decode(msgspec.json.encode({"instances": sample_instances(signature)}))
-    tensors = instances.to_request(message, signature).inputs
-    return {name: array.tolist() if array.dtype == object else array for name, array in to_arrays(tensors).items()}
+    arrays = to_arrays(instances.to_request(message, signature).inputs)
+    return as_rows({name: each.tolist() if each.dtype == object else each for name, each in arrays.items()}, signature)
 
 
 def _abridged(chunks: Iterator[Mapping[str, Array]]) -> Iterator[Mapping[str, Any]]:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import click
 import numpy as np
 
+from inferry.client.arguments import Rows
 from inferry.core.errors import Error, InvalidInput, show
 from inferry.core.media import Media
 from inferry.core.signature import Signature
@@ -59,12 +60,13 @@ def reporting_errors() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise click.ClickException(_harmless(str(error), sys.stderr)) from None
+        raise click.ClickException(harmless(str(error), sys.stderr)) from None
 
 
 def read_arguments(arguments: Iterable[str], signature: Signature) -> tuple[dict[str, Any], dict[str, Any]]:
     """The inputs and the parameters that `NAME=VALUE` arguments give."""
     pairs, arrays = [], {}
+    opaque = {field.name for field in signature.all_inputs if field.kind == "bytes"}
     for argument in arguments:
         name, equals, value = argument.partition("=")
         if not (name and equals):
@@ -74,17 +76,19 @@ def read_arguments(arguments: Iterable[str], signature: Signature) -> tuple[dict
             continue
         try:
             data = sys.stdin.buffer.read() if value == "@-" else Path(value[1:]).expanduser().read_bytes()
-            if data.startswith(b"\x93NUMPY"):
+            if data.startswith(b"\x93NUMPY") and name not in opaque:
                 arrays[name] = np.load(io.BytesIO(data), allow_pickle=False)
             else:
                 pairs.append((name, data))
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, EOFError, RuntimeError) as error:
             raise InvalidInput(f"cannot read {value[1:]}: {getattr(error, 'strerror', None) or error}") from None
     inputs, parameters = read_values(pairs, signature)
-    for field in signature.all_inputs:
-        if field.kind == "json" and len(inputs.get(field.name, ())) == 1:
-            [inputs[field.name]] = inputs[field.name]
-    return inputs | arrays, parameters
+    return as_rows(inputs, signature) | arrays, parameters
+
+
+def as_rows(columns: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
+    structured = {field.name for field in signature.all_inputs if field.kind == "json"}
+    return {name: Rows(column) if name in structured else column for name, column in columns.items()}
 
 
 def print_responses(responses: Iterable[Mapping[str, Array]], *, streamed: bool, as_json: bool = False) -> None:
@@ -94,11 +98,11 @@ def print_responses(responses: Iterable[Mapping[str, Array]], *, streamed: bool,
         for outputs in responses:
             values = [value for array in outputs.values() for value in array.flat[:2]]
             if not as_json and len(outputs) == len(values) == 1 and isinstance(text := _text(values[0]), str):
-                click.echo(_harmless(text, sys.stdout), nl=not streamed, color=True)
+                click.echo(harmless(text, sys.stdout), nl=not streamed, color=True)
                 in_line = streamed and not text.endswith("\n") if text else in_line
                 continue
             line = json.dumps(dict(outputs), default=_jsonable, ensure_ascii=False)
-            click.echo("\n" * in_line + _harmless(line, sys.stdout), color=True)
+            click.echo("\n" * in_line + harmless(line, sys.stdout), color=True)
             in_line = False
     finally:
         if in_line:
@@ -121,7 +125,7 @@ def _jsonable(value: Any) -> Any:
     return data if isinstance(data, str) else {"b64": base64.b64encode(data).decode()}
 
 
-def _harmless(text: str, stream: Any) -> str:
+def harmless(text: str, stream: Any) -> str:
     """A model's text must not be able to command a terminal."""
     if not stream.isatty():
         return text

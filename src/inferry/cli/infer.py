@@ -6,7 +6,6 @@ from typing import Any
 import click
 
 from inferry.cli.common import FILE, VALUES_HELP, print_responses, read_arguments, reporting_errors
-from inferry.core.link import run_now
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.signature import Description, Signature
 
@@ -37,12 +36,16 @@ def infer(
 ) -> None:
     """Call MODEL on the server at URL, and print its answer as it comes."""
     from inferry.client.client import Client  # `inferry serve` has no use for it.
+    from inferry.client.handle import served_by
 
     with reporting_errors(), Client(url, api_key=os.environ.get(API_KEY_VARIABLE) or None, **connection) as client:
         handle = client.model(model, version=model_version)
-        signature = method_to_call(run_now(handle._served()).description, method)
+        served = served_by(handle)
+        signature = method_to_call(served.description, method)
         inputs, parameters = read_arguments(values, signature)
-        with handle.infer(inputs, parameters=parameters | {"method": signature.method}, outputs=outputs) as responses:
+        if served.native:
+            parameters["method"] = signature.method
+        with handle.infer(inputs, parameters=parameters, outputs=outputs) as responses:
             chunks = (response.outputs for response in responses)
             print_responses(chunks, streamed=signature.method != "predict", as_json=as_json)
 

@@ -1,5 +1,6 @@
 """The Python values that a handle's caller gives and gets, to and from tensors."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,12 @@ from inferry.core.media import MEDIA, file_of
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array, BadValue, RawTensor, elements, to_array
 from inferry.core.values import frame_columns, is_frame, to_flat, to_texts
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Rows(list[Any]):
+    """The rows of a structured input, where its schema could not tell them from one value that is a list."""
 
 
 def name_inputs(signature: Signature, inputs: Any) -> dict[str, Any]:
@@ -40,7 +47,8 @@ def to_tensors(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Raw
         if field is None and is_frame(value):
             columns |= name_inputs(signature, value)
         elif field is not None and field.kind == "json":
-            columns[name] = plain(value) if _holds_rows(plain(value), field.schema or {}) else [value]
+            many = isinstance(value, Rows) or _holds_rows(plain(value), field.schema or {})
+            columns[name] = plain(value) if many else [value]
         elif field is not None and (field.kind in MEDIA or (field.kind == "tensor" and field.datatype == "BYTES")):
             columns[name] = _files(name, plain(value))
         else:
@@ -57,6 +65,8 @@ def to_option(name: str, value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else plain(value)
     if not isinstance(value, str | bytes | int | float | None) or (isinstance(value, int) and abs(value) >= 2**64):
         raise InvalidInput(f"option {show(name)}: expected one value of at most 64 bits, got {show(value)}")
+    if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+        raise InvalidInput(f"option {show(name)}: expected Unicode text, got {show(value)}")
     return value
 
 

@@ -72,7 +72,8 @@ class Connection:
     @property
     def is_quiet(self) -> bool:
         """Whether an idle connection is still of use: a server that has closed it makes it readable."""
-        return not self._closed and not self._poll(writing=False, timeout_ms=0)
+        with self._lock:
+            return not self._closed and not self._poll(writing=False, timeout_ms=0)
 
     async def establish(self, address: Any, host: str, tls: ssl.SSLContext | None, deadline: float) -> None:
         if (code := self._socket.connect_ex(address)) == errno.EINPROGRESS:
@@ -94,6 +95,8 @@ class Connection:
         """No bytes: the other side has closed."""
         if type(self._socket) is socket.socket:  # An answer is seldom there already. Under TLS it may be, unseen.
             await self._wait(False, deadline)
+        elif deadline is not None and time.monotonic() >= deadline:
+            raise DeadlineExceeded("the call's deadline has passed")
         return await self._when_ready(functools.partial(self._socket.recv, _READ_SIZE), False, deadline)
 
     def close(self) -> None:

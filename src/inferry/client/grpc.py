@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import functools
 import queue
 import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from google.protobuf.json_format import MessageToDict
@@ -20,13 +20,13 @@ from inferry.client.transport import (
     HeaderSource,
     Target,
     grpc_error,
+    method_of,
     piece,
-    takes_input,
 )
-from inferry.core.errors import Error, Interrupted, InvalidInput, NotFound, Unavailable, Unsupported
-from inferry.core.link import Flow, Served
+from inferry.core.errors import Forbidden, Interrupted, InvalidInput, NotFound, Unavailable, Unsupported
+from inferry.core.link import Flow, Served, run_now
 from inferry.core.request import Request, Response
-from inferry.wire import client_grpc, metadata
+from inferry.wire import client_grpc, metadata, raw
 from inferry.wire.protobuf import message_class, parse
 
 _OPTIONS = [
@@ -40,6 +40,11 @@ _OPTIONS = [
 ]
 #: How grpcio says that a call found no connection to be sent on.
 _NOT_SENT = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
+#: What grpcio raises for a call, and besides, what it raises for one on a channel that has been closed.
+_FAILURES = (grpc.RpcError, ValueError, grpc.aio.UsageError, asyncio.CancelledError)
+#: The status that `grpc.aio` makes up when a write meets the end of its call, before or after it sets the real one.
+_WRITE_FAILED = "Internal error from Core"
+_STATUS_WAIT_S = 5.0
 
 
 class GrpcTransport:
@@ -51,6 +56,8 @@ class GrpcTransport:
         self._lock = threading.Lock()
         self._channel: Any = None
         self._methods: dict[str, Any] = {}
+        #: An asyncio channel that closes cancels only the calls that a task is waiting on.
+        self._unwatched: weakref.WeakSet[Any] = weakref.WeakSet()
         self._closed = False
 
     async def is_ready(self, name: str, version: str, deadline: float | None) -> bool:
@@ -64,7 +71,7 @@ class GrpcTransport:
         if served := metadata.read_own(described):
             return served
         config = {}
-        with contextlib.suppress(NotFound, Unsupported):  # Only Triton has one.
+        with contextlib.suppress(NotFound, Unsupported, Forbidden):  # Only Triton has one.
             config = (await self._ask("ModelConfig", {"name": name, "version": version}, {}, deadline)).get(
                 "config", {}
             )
@@ -75,27 +82,36 @@ class GrpcTransport:
         return client_grpc.decode_response(await self._unary("ModelInfer", data, {}, request.deadline))
 
     async def open(self, name: str, version: str, served: Served, request: Request) -> Flow:
-        plain = (request.parameters or {}).get("method", "predict") == "predict"
-        sent = request if served.native else metadata.without_method(request)
-        data = client_grpc.encode_request(name, version, sent, exact=served.native)
-        method = self._method("ModelInfer" if plain else "ModelStreamInfer", "stream_stream")
-        start = functools.partial(method, **self._arguments({} if plain else STREAM_ERRORS, request.deadline))
-        flow = (_BlockingFlow if self._blocking else _AsyncFlow)(self, (name, version), request, plain)
-        await flow.start(start, data)
+        method = method_of(served, request)
+        plain, fed = method == "predict", method == "stream"
+        data = client_grpc.encode_request(name, version, request, exact=served.native)
+        start = self._method("ModelInfer" if plain else "ModelStreamInfer", "stream_stream" if fed else "unary_stream")
+        arguments = self._arguments({} if plain else STREAM_ERRORS, request.deadline)
+        flow = (_BlockingFlow if self._blocking else _AsyncFlow)(self, (name, version), request, method)
+        try:
+            flow.call = flow.begin(start, data, arguments) if fed else start(data, **arguments)
+        except _FAILURES as error:
+            raise self.error(error) from None
+        if not self._blocking:
+            self._unwatched.add(flow.call)
         return flow
 
     async def close(self) -> None:
         with self._lock:
             channel, self._channel, self._closed = self._channel, None, True
             self._methods = {}
+        for call in list(self._unwatched):
+            call.cancel()
         if channel is not None and (closing := channel.close()) is not None:
             await closing
 
-    def error(self, failed: Any) -> Error:
-        """Our own error for one of grpcio's."""
-        code, message = failed.code().value[0], failed.details() or failed.code().name
-        if self._closed:
+    def error(self, failed: Any) -> BaseException:
+        """Our own error for one of `_FAILURES`, if the call or the channel is its cause."""
+        if self._closed and not _is_callers_own(failed):
             return Interrupted("the client is closed")
+        if not isinstance(failed, grpc.RpcError):
+            return cast(BaseException, failed)
+        code, message = failed.code().value[0], failed.details() or failed.code().name
         if failed.code() is grpc.StatusCode.UNAVAILABLE and message.startswith(_NOT_SENT):
             return Unavailable(f"cannot connect to {self._target}: {message.rpartition('last error: ')[2]}")
         trailers = [*(failed.trailing_metadata() or ())]
@@ -103,16 +119,19 @@ class GrpcTransport:
 
     async def _ask(self, method: str, fields: Any, headers: dict[str, str], deadline: float | None) -> dict[str, Any]:
         request = message_class(f"inference.{method}Request")(**fields).SerializeToString()
-        answer = parse(
-            message_class(f"inference.{method}Response"), await self._unary(method, request, headers, deadline)
-        )
+        data = await self._unary(method, request, headers, deadline)
+        try:
+            answer = parse(message_class(f"inference.{method}Response"), data)
+        except InvalidInput as error:
+            raise raw.unreadable(error) from None
         return MessageToDict(answer, preserving_proto_field_name=True)
 
     async def _unary(self, method: str, data: bytes, headers: dict[str, str], deadline: float | None) -> bytes:
+        call, arguments = self._method(method, "unary_unary"), self._arguments(headers, deadline)
         try:
-            answer = self._method(method, "unary_unary")(data, **self._arguments(headers, deadline))
+            answer = call(data, **arguments)
             result: bytes = answer if self._blocking else await answer
-        except grpc.RpcError as error:
+        except _FAILURES as error:
             raise self.error(error) from None
         return result
 
@@ -127,7 +146,7 @@ class GrpcTransport:
             if self._closed:
                 raise Interrupted("the client is closed")
             if self._channel is None:  # Not sooner: an asyncio channel belongs to the loop that makes it.
-                module, authority = grpc if self._blocking else grpc.aio, self._target.authority
+                module, authority = grpc if self._blocking else grpc.aio, f"dns:///{self._target.authority}"
                 if self._credentials is None:
                     self._channel = module.insecure_channel(authority, _OPTIONS)
                 else:
@@ -136,49 +155,49 @@ class GrpcTransport:
 
 
 class _Flow:
-    """On the wire a plain call is a stream of one each way, so every call is made as a two-way stream."""
+    """On the wire a plain answer is a stream of one, so every call's answer is read as a stream."""
 
-    _call: Any
+    call: Any
 
-    def __init__(self, transport: GrpcTransport, model: tuple[str, str], request: Request, plain: bool) -> None:
+    def __init__(self, transport: GrpcTransport, model: tuple[str, str], request: Request, method: str) -> None:
         self._transport = transport
         self._model = model
         self._request = request
-        self._decode = client_grpc.decode_response if plain else client_grpc.decode_stream_response
+        self._decode = client_grpc.decode_response if method == "predict" else client_grpc.decode_stream_response
+        self._feeding = method == "stream"
         self._closed = False
 
-    async def start(self, call: Any, first: bytes) -> None:
-        self._begin(call)
-        try:
-            await self._write(first, last=not takes_input(self._request))
-        except BaseException:
-            self.close()
-            raise
+    @property
+    def ended(self) -> bool:
+        return bool(self.call.done())
+
+    def begin(self, start: Any, first: bytes, arguments: dict[str, Any]) -> Any:
+        """Start a call that takes more input."""
+        raise NotImplementedError
 
     async def send(self, request: Request | None) -> None:
         data = client_grpc.encode_request(*self._model, piece(self._request, request), exact=True)
         await self._write(data, last=request is None)
+        self._feeding = request is not None
 
     async def receive(self) -> Response | None:
         try:
             while (data := await self._read()) is not None:
                 if (response := self._decode(data)) is not None:
                     return response
-        except (grpc.RpcError, asyncio.CancelledError) as error:
-            if self._closed:
+                if self._feeding:  # The model has ended before its input has.
+                    self.close()
+                    break
+        except _FAILURES as error:
+            if self._closed and not _is_callers_own(error):
                 return None
             self.close()
-            if isinstance(error, grpc.RpcError):
-                raise self._transport.error(error) from None
-            raise
+            raise self._transport.error(error) from None
         return None
 
     def close(self) -> None:
         self._closed = True
-        self._call.cancel()
-
-    def _begin(self, call: Any) -> None:
-        raise NotImplementedError
+        self.call.cancel()
 
     async def _write(self, data: bytes, *, last: bool) -> None:
         """A call that has ended drops what is written. Whoever reads finds the cause."""
@@ -189,10 +208,11 @@ class _Flow:
 
 
 class _BlockingFlow(_Flow):
-    def _begin(self, call: Any) -> None:
+    def begin(self, start: Any, first: bytes, arguments: dict[str, Any]) -> Any:
         # grpcio takes the messages on a thread of its own, as fast as the server lets it.
         outbox = self._outbox = queue.SimpleQueue[bytes | None]()
-        room = self._room = threading.Semaphore(2)
+        room = self._room = threading.Semaphore(1)
+        outbox.put(first)
 
         def messages() -> Iterator[bytes]:
             while (data := outbox.get()) is not None:
@@ -203,39 +223,80 @@ class _BlockingFlow(_Flow):
             outbox.put(None)
             room.release()
 
-        self._call = call(messages())
-        self._call.add_done_callback(ended)
+        call = start(messages(), **arguments)
+        call.add_done_callback(ended)
+        return call
 
     async def _write(self, data: bytes, *, last: bool) -> None:
-        if not self._call.done():
+        if not self.ended:
             self._room.acquire()
             self._outbox.put(data)
         if last:
             self._outbox.put(None)
 
     async def _read(self) -> bytes | None:
-        data: bytes | None = next(self._call, None)
+        data: bytes | None = next(self.call, None)
         return data
 
 
 class _AsyncFlow(_Flow):
-    def _begin(self, call: Any) -> None:
-        self._call = call()
+    #: The first status of a call that takes input, once it has one.
+    _statuses: Sequence[Any] = ()
+
+    def begin(self, start: Any, first: bytes, arguments: dict[str, Any]) -> Any:
+        outbox = self._outbox = asyncio.Queue[bytes | None]()
+        room = self._room = asyncio.Semaphore(1)
+        statuses = self._statuses = list[Any]()
+
+        async def messages() -> AsyncIterator[bytes]:
+            yield first
+            while (data := await outbox.get()) is not None:
+                room.release()
+                yield data
+
+        def ended(call: Any) -> None:
+            outbox.put_nowait(None)
+            room.release()
+            statuses.append(_status(call))
+
+        call = start(messages(), **arguments)
+        call.add_done_callback(ended)
+        return call
 
     async def _write(self, data: bytes, *, last: bool) -> None:
-        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
-            await self._call.write(data)
-            if last:
-                await self._call.done_writing()
+        if not self.ended:
+            await self._room.acquire()
+            self._outbox.put_nowait(data)
+        if last:
+            self._outbox.put_nowait(None)
 
     async def _read(self) -> bytes | None:
-        data = await self._call.read()
-        return None if data is grpc.aio.EOF else bytes(data)
+        try:  # Not `read`, which drops the unread messages of a call that has a status.
+            data: bytes | None = await anext(aiter(self.call), None)
+        except grpc.aio.AioRpcError as error:
+            if error.details() != _WRITE_FAILED or not self._statuses:
+                raise
+            status, limit = self._statuses[0], time.monotonic() + _STATUS_WAIT_S
+            while status.details() == _WRITE_FAILED and time.monotonic() < limit:
+                await asyncio.sleep(0.001)  # Nothing tells of a second status.
+                status = _status(self.call)
+            raise status from None
+        return data
+
+
+def _status(call: Any) -> Any:
+    """Of an asyncio call that has ended, as an error."""
+    trailers = run_now(call.trailing_metadata())
+    return grpc.aio.AioRpcError(run_now(call.code()), trailers, trailers, run_now(call.details()))
+
+
+def _is_callers_own(error: BaseException) -> bool:
+    """grpcio raises `CancelledError` for a call that was cancelled, as asyncio does for a task."""
+    task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
+    return task is not None and task.cancelling() > 0
 
 
 def _credentials(target: Target) -> Any:
+    target.tls_context()  # grpcio would take files that it cannot use, and then only fail to connect.
     files = (target.tls_ca, target.tls_key or target.tls_cert, target.tls_cert)
-    try:
-        return grpc.ssl_channel_credentials(*(None if file is None else Path(file).read_bytes() for file in files))
-    except OSError as error:
-        raise InvalidInput(f"cannot use the TLS file {error.filename}: {error.strerror}") from None
+    return grpc.ssl_channel_credentials(*(None if file is None else Path(file).read_bytes() for file in files))

@@ -18,6 +18,8 @@ from inferry.core.signature import Signature
 from inferry.core.tensors import Array
 
 _NOTHING: Any = object()
+#: Three years. Timers and the wire overflow on much more, infinity above all.
+_FOREVER_S = 10**8 - 1
 #: Chooses a method of the model, and makes the request for it.
 _Build: TypeAlias = Callable[[Served], tuple[Signature, Request]]
 
@@ -35,7 +37,7 @@ class _Handle:
     def __init__(self, name: str, link: Link, timeout: float | None, priority: int) -> None:
         self.name = name
         self._link = link
-        self._timeout = timeout
+        self._timeout = None if timeout is not None and timeout >= _FOREVER_S else timeout
         self._controls = {"priority": priority} if priority else {}
 
     def __repr__(self) -> str:
@@ -110,7 +112,7 @@ class _Handle:
             fields = {field.name: field for field in signature.inputs}
             tensors = {name: fit(tensor, fields.get(name)) for name, tensor in tensors.items()}
         values = self._controls | {name: to_option(name, value) for name, value in parameters.items()}
-        if signature.method != "predict":
+        if signature.method != "predict" and served.native:
             values["method"] = signature.method
         return Request(tensors, values, deadline=None if self._timeout is None else time.monotonic() + self._timeout)
 
@@ -135,6 +137,8 @@ class ModelHandle(_Handle):
 
     def stream(self, pieces: Iterable[Any], /, **inputs_and_options: Any) -> Responses[dict[str, Array]]:
         """Feed the model's `stream` method, from a thread, while reading its chunks. The keywords go once, first."""
+        if isinstance(pieces, AsyncIterable) and not isinstance(pieces, Iterable):
+            raise TypeError("only an async handle can stream from an async iterable")
         return Responses(self._stream(pieces, inputs_and_options), _outputs, pieces)
 
     def infer(
@@ -173,11 +177,18 @@ class AsyncModelHandle(_Handle):
         return AsyncResponses(self._infer(inputs, parameters, outputs, id), _response, None)
 
 
+def served_by(handle: ModelHandle) -> Served:
+    """The whole description, of which `config` is a summary."""
+    return run_now(handle._served())
+
+
 def _piece(signature: Signature, piece: Any) -> Request:
     """A piece of a stream's input is its value, or a dict of that under the input's name."""
     assert signature.streamed is not None
     name = signature.streamed.name
-    named = isinstance(piece, Mapping) and (signature.streamed.kind != "json" or piece.keys() == {name})
+    named = isinstance(piece, Mapping) and (
+        piece.keys() == {name} if signature.streamed.kind == "json" else bool(piece)
+    )
     return Request(to_tensors(replace(signature, inputs=()), piece if named else {name: piece}))
 
 

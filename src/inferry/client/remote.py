@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from inferry.client.transport import Transport, takes_input
+from inferry.client.transport import Transport, method_of
 from inferry.core.errors import Unavailable
 from inferry.core.link import Flow, Served
 from inferry.core.request import Request, Response
@@ -55,7 +55,7 @@ class RemoteLink:
         self.served: Served | None = None
 
     async def describe(self) -> Served:
-        deadline = None if self._timeout is None else time.monotonic() + max(self._timeout, 10)
+        deadline = None if self._timeout is None else time.monotonic() + min(max(self._timeout, 10), 86_400)
         served = await self._retries.run(lambda: self._transport.describe(*self._model, deadline), deadline)
         self.served = served
         return served
@@ -72,7 +72,8 @@ class RemoteLink:
 
         flow = await self._retries.run(start, request.deadline)
         # What a caller's iterator has given cannot be given again.
-        return flow if takes_input(request) else _RetriedFlow(flow, start, self._retries, request.deadline)
+        fed = method_of(served, request) == "stream"
+        return flow if fed else _RetriedFlow(flow, start, self._retries, request.deadline)
 
 
 class _RetriedFlow:
@@ -101,6 +102,8 @@ class _RetriedFlow:
             flow.close()
 
     async def _first(self) -> Response | None:
+        if self._closed:  # During the pause.
+            return None
         flow = self._flow = self._flow or await self._start()
         if self._closed:
             flow.close()

@@ -29,28 +29,30 @@ class _Reading:
     async def open(self, opening: Coroutine[Any, Any, Opened]) -> Callable[[Any], Request] | None:
         """A refusal is kept for the reader, which is where a remote one would arrive."""
         try:
-            self.flow, to_request = await opening
+            flow, to_request = await opening
         except Error as error:
             self.fail(error)
             return None
+        self.flow = flow
         if self.closed:
-            self.flow.close()
+            self.close()
         return to_request
 
-    async def feed(self, pieces: Pieces, to_request: Callable[[Any], Request]) -> None:
-        assert self.flow is not None
+    async def feed(self, pieces: AsyncGenerator[Any, None], to_request: Callable[[Any], Request]) -> None:
+        if (flow := self.flow) is None:
+            return
         try:
-            async with contextlib.aclosing(_each(pieces)) as each:
-                async for piece in each:
-                    if self.closed or not await self._send(self.flow, to_request(piece)):
+            async with contextlib.aclosing(pieces):
+                async for piece in pieces:
+                    if self.closed or not await self._send(flow, to_request(piece)):
                         return
-            await self._send(self.flow, None)
+            await self._send(flow, None)
         except BaseException as error:  # The caller's own iterator raised it, or gave what cannot be sent.
             self.fail(error)
 
     async def next(self) -> Response | None:
         try:
-            response = None if self.closed or self.flow is None else await self.flow.receive()
+            response = None if (flow := self.flow) is None else await flow.receive()
         except BaseException as error:
             closed_elsewhere = self.closed and isinstance(error, Error)
             self.close()
@@ -70,16 +72,16 @@ class _Reading:
             self.close()
 
     def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            if self.flow is not None:
-                self.flow.close()
+        self.closed = True
+        if (flow := self.flow) is not None:
+            self.flow = None  # grpcio keeps a connection for as long as any of its calls is held.
+            flow.close()
 
     @staticmethod
     async def _send(flow: Flow, request: Request | None) -> bool:
         with contextlib.suppress(Error):  # The call has ended, and its reader is told why.
             await flow.send(request)
-            return True
+            return not getattr(flow, "ended", False)  # Some flows know that before their reader has got so far.
         return False
 
 
@@ -111,7 +113,7 @@ class Responses(_Responses[_T]):
         reading = self._reading
         to_request = run_now(reading.open(opening))
         if pieces is not None and to_request is not None:
-            arguments = (run_now, reading.feed(pieces, to_request))
+            arguments = (run_now, reading.feed(_each(pieces), to_request))
             threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
 
     def __iter__(self) -> Self:
@@ -132,6 +134,7 @@ class AsyncResponses(_Responses[_T]):
         super().__init__(convert)
         reading = self._reading
         opened = self._opened = asyncio.Event()
+        self._thread = threading.get_ident()
 
         async def run() -> None:
             try:
@@ -141,7 +144,7 @@ class AsyncResponses(_Responses[_T]):
                 return
             opened.set()
             if pieces is not None and to_request is not None:
-                await reading.feed(pieces, to_request)
+                await reading.feed(_in_turns(pieces), to_request)
 
         def finished(_: object) -> None:
             opening.close()  # In case it was cancelled before it began.
@@ -152,10 +155,15 @@ class AsyncResponses(_Responses[_T]):
 
     def close(self) -> None:
         """Withdraw what is left of the call. A generator that is serving it is closed."""
-        super().close()
-        if self._task is not None and not self._task.done():
-            with contextlib.suppress(RuntimeError):  # Its loop has closed.
-                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+        if self._task is None:
+            return
+        loop = self._task.get_loop()
+        with contextlib.suppress(RuntimeError):  # Its loop has closed.
+            if threading.get_ident() != self._thread and loop.is_running():  # The collector runs on any thread.
+                loop.call_soon_threadsafe(self.close)
+                return
+            super().close()
+            self._task.cancel()
 
     async def aclose(self) -> None:
         self.close()
@@ -180,10 +188,13 @@ class AsyncResponses(_Responses[_T]):
         self.close()
 
 
-async def _each(pieces: Pieces) -> AsyncGenerator[Any, None]:
-    if isinstance(pieces, AsyncIterable):
-        async for piece in pieces:
-            yield piece
-    else:
-        for piece in pieces:
-            yield piece
+async def _each(pieces: Iterable[Any]) -> AsyncGenerator[Any, None]:
+    for piece in pieces:
+        yield piece
+
+
+async def _in_turns(pieces: Pieces) -> AsyncGenerator[Any, None]:
+    """Neither the pieces nor their sending need ever wait, and the reader must still get to run."""
+    async for piece in pieces if isinstance(pieces, AsyncIterable) else _each(pieces):
+        yield piece
+        await asyncio.sleep(0)

@@ -2,9 +2,10 @@
 
 import dataclasses
 import re
+import ssl
 from collections.abc import Callable
 from typing import Any, Protocol
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from inferry.core import errors
 from inferry.core.errors import Error, Interrupted, InvalidInput, Unavailable, show
@@ -47,19 +48,24 @@ class Target:
 
     @classmethod
     def parse(cls, url: str, *files: Any) -> "Target":
+        if re.match(r"(\w+://)?[^/]*@", url):  # Unquoted: it holds a password.
+            raise InvalidInput("a URL cannot hold a user name or a password; use api_key or inferry.BasicAuth")
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+            prefix = quote(parts.path.rstrip("/"), "/%:@!$&'()*+,;=")
         except ValueError:
             host = ""
-        if not host or parts.scheme not in _PORTS or parts.username or parts.query or re.search(r"\s", url):
+        if not host or parts.scheme not in _PORTS or port == 0 or re.search(r"[\s?#]", url):
             raise InvalidInput(
                 f"expected a URL such as http://localhost:8000 or grpc://localhost:8001, got {show(url)}"
             )
+        if prefix and parts.scheme.startswith("grpc"):
+            raise InvalidInput(f"a gRPC URL has no path, got {show(url)}")
         if any(files) and not parts.scheme.endswith("s"):
             raise InvalidInput(f"TLS files are given, but the URL is {parts.scheme}://; use {parts.scheme}s://")
         paths = [None if file is None else str(file) for file in files]
-        return cls(parts.scheme, host, port or _PORTS[parts.scheme], parts.path.rstrip("/"), *paths)
+        return cls(parts.scheme, host, port or _PORTS[parts.scheme], prefix, *paths)
 
     @property
     def secure(self) -> bool:
@@ -71,6 +77,18 @@ class Target:
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.authority}{self.prefix}"
+
+    def tls_context(self) -> ssl.SSLContext:
+        if self.tls_key is not None and self.tls_cert is None:
+            raise InvalidInput("tls_key is given with no tls_cert")
+        try:
+            context = ssl.create_default_context(cafile=self.tls_ca)
+            if self.tls_cert is not None:
+                context.load_cert_chain(self.tls_cert, self.tls_key, password=b"")
+        except OSError as error:
+            files = ", ".join(filter(None, (self.tls_ca, self.tls_cert, self.tls_key)))
+            raise InvalidInput(f"cannot use the TLS files {files}: {error.strerror}") from None
+        return context
 
 
 #: Gives the headers of one request: the client's own, as its plugin has edited them.
@@ -115,5 +133,6 @@ def piece(opening: Request, request: Request | None) -> Request:
     return Request(request.inputs, {"method": "stream"}, deadline=opening.deadline)
 
 
-def takes_input(request: Request) -> bool:
-    return (request.parameters or {}).get("method") == "stream"
+def method_of(served: Served, request: Request) -> str:
+    """Other servers have one method a model, and to them `method` is a parameter like any other."""
+    return (request.parameters or {}).get("method", "predict") if served.native else served.description.main.method

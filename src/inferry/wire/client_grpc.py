@@ -24,6 +24,8 @@ def encode_request(model: str, version: str, request: Request, *, exact: bool) -
     inputs = raw.with_byte_options(request.inputs, parameters)
     if exact:
         parameters[raw.EXACT] = True
+        if parameters.get("method") == "stream":  # Or nothing would tell of a model that ends before its input does.
+            parameters["triton_enable_empty_final_response"] = True
     typed: Any = tuple((name, type(value), value) for name, value in parameters.items())
     parts: list[Buffer] = [_encode_head(model, version, typed, request.outputs)]
     if request.id:
@@ -31,7 +33,8 @@ def encode_request(model: str, version: str, request: Request, *, exact: bool) -
         parts += (field_header(_ID, len(label)), label)
     for name, tensor in inputs.items():
         datatype, data, notes = raw.encode_noted(name, tensor, exact=exact)
-        parts += (_encode_input(name, datatype, tensor.shape, len(data), tuple(notes.items())), data)
+        encode = _encode_input.__wrapped__ if raw.MISSING in notes else _encode_input
+        parts += (encode(name, datatype, tensor.shape, len(data), tuple(notes.items())), data)
     return b"".join(parts)
 
 
@@ -46,13 +49,14 @@ def decode_stream_response(data: Buffer) -> Response | None:
     """`None` for a message that only marks the end."""
     try:
         message = parse(_StreamResponse, data)
-        if message.error_message:
-            raise ModelError(message.error_message)
-        inner = message.infer_response
-        final = not inner.outputs and parameter_values(inner.parameters).get("triton_final_response")
-        return None if final else _response(inner)
+        if not message.error_message:
+            inner = message.infer_response
+            final = not inner.outputs and parameter_values(inner.parameters).get("triton_final_response")
+            return None if final else _response(inner)
     except (BadValue, InvalidInput) as error:
         raise raw.unreadable(error) from None
+    # It has no status. This is how Triton begins its objections to a request.
+    raise (InvalidInput if message.error_message.startswith("[request id: ") else ModelError)(message.error_message)
 
 
 def _response(message: Any) -> Response:

@@ -101,7 +101,7 @@ def decode_event(data: bytes, request: Request, signature: Signature) -> Respons
         wanted = [field for field in signature.outputs if field.name in (request.outputs or keys)]
         outputs = {field.name: _event_tensor(keys[field.name], field) for field in wanted if field.name in keys}
         return Response(keys.get("model_name", ""), keys.get("model_version", ""), request.id, outputs)
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise raw.unreadable(error) from None
 
 

@@ -4,11 +4,9 @@ import base64
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from inferry.core.about import __version__
 from inferry.core.link import Served
-from inferry.core.request import Request
 from inferry.core.signature import Description, Field, Signature
 from inferry.core.tensors import DATATYPES
 from inferry.wire.raw import unreadable
@@ -58,13 +56,6 @@ def read_foreign(metadata: dict[str, Any], config: dict[str, Any], version: str)
     except (KeyError, ValueError, TypeError, AttributeError) as error:
         raise unreadable(error) from None
     return Served(version or newest, Description(metadata.get("platform") or "", {method: signature}), native=False)
-
-
-def without_method(request: Request) -> Request:
-    """Other servers have one method a model, and would hand the parameter on to it."""
-    return replace(
-        request, parameters={key: value for key, value in (request.parameters or {}).items() if key != "method"}
-    )
 
 
 def _field(entry: dict[str, Any], optional: bool) -> Field:
