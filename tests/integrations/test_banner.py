@@ -22,7 +22,7 @@ import dataclasses, enum
 from typing import *
 import numpy as np
 from msgspec import Meta
-from inferry import Columns, Tensor, batched
+from inferry import Audio, Columns, Image, Tensor, batched
 
 class Message(TypedDict):
     role: Literal["it's me", "you"]
@@ -47,12 +47,16 @@ PARAMETERS = [
     "above: Annotated[int, Meta(gt=9)], below: Annotated[int, Meta(ge=0, lt=1)]",
     "table: Annotated[__import__('pandas').DataFrame, Columns(amount=float, country='category')]",
     "table: __import__('pandas').DataFrame",
+    "image: Image",
+    "image: Image, sound: Audio, text: str",
 ]
 
 
 def paste(server, **variables):
     command = server.output.partition("Try it")[2].splitlines()[1]
     ended = subprocess.run(command, shell=True, capture_output=True, env=environment(**variables), check=True)
+    if ended.stdout.startswith(b"data: "):
+        return [json.loads(event.removeprefix(b"data: ")).get("output") for event in ended.stdout.split(b"\n\n")[:-1]]
     answer = json.loads(ended.stdout)
     assert "predictions" in answer, (command, answer)
     return answer["predictions"]
@@ -66,6 +70,32 @@ def python_model(folder, parameters="text: str", name="m"):
 def test_it_calls_a_python_model(tmp_path, parameters):
     with serve(python_model(tmp_path, parameters)) as server:
         assert set(paste(server)) == {"ok"}
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "generate()",
+        "generate(prompt: str, data: bytes, max_tokens: int = 1)",
+        "generate(messages: list[Message], image: Image, sound: Audio)",
+        "generate(x: Annotated[np.ndarray, Tensor('uint8', (-1, 3, 224, 224))], y: np.ndarray)",
+        "stream(chunk: Iterator[bytes], message: Message)",
+    ],
+)
+def test_it_reads_the_events_of_a_model_that_streams(tmp_path, method):
+    with serve(write_files(tmp_path, {"m.py": f"{IMPORTS}\ndef {method} -> Iterator[str]: yield from 'ok'"})) as server:
+        assert paste(server) == ["o", "k"]
+
+
+def test_its_made_up_media_can_be_decoded(tmp_path):
+    source = """
+        import inferry, io, wave
+
+        def predict(image: inferry.Image, sound: inferry.Audio) -> list[int]:
+            return [*image.to_numpy().shape, wave.open(io.BytesIO(sound.data)).getnchannels()]
+    """
+    with serve(write_files(tmp_path, {"m.py": source})) as server:
+        assert paste(server) == [[8, 8, 3, 1]]
 
 
 @pytest.mark.parametrize("kind", ["matrix", "pipeline", "wide", "xgboost", "onnx"])
