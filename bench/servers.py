@@ -94,6 +94,8 @@ def _serve(command, variables, workload, core, scratch):
             time.sleep(0.005)
         yield Running(process.pid, ports, time.monotonic() - started)
     finally:
+        if process.poll() is not None:
+            print(f"{command[3]} ended with status {process.returncode}:\n{log.read_text()[-1500:]}", file=sys.stderr)
         process.terminate()
         try:
             process.wait(40)

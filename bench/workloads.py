@@ -105,13 +105,13 @@ class Tokens:
         return _framed(service_pb2.ModelInferRequest(model_name=self.name, inputs=inputs, raw_input_contents=raws))
 
     def check(self, protocol, port):
-        """Fail unless every chunk comes. Over gRPC, return the size of them all, framed."""
+        """Fail unless every chunk comes, and return the size of them all."""
         if protocol == "http":
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
                 connection.request("POST", self.path, *self.http_request())
-                events = connection.getresponse().read().split(b"data: ")[1:]
-            assert [json.loads(event)["output"] for event in events] == ["token"] * self.answers
-            return None
+                body = connection.getresponse().read()
+            assert [json.loads(event)["output"] for event in body.split(b"data: ")[1:]] == ["token"] * self.answers
+            return len(body)
         with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
             request = service_pb2.ModelInferRequest.FromString(self.grpc_request()[5:])
             chunks = list(service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]), 60))
