@@ -1,5 +1,6 @@
 """Load from wrk and h2load. A run in which any request fails is an error, not a figure."""
 
+import functools
 import re
 import subprocess
 
@@ -8,14 +9,15 @@ from bench.servers import pinned
 
 def answers_a_second(workload, protocol, port, core, seconds, scratch):
     answer_size = workload.check(protocol, port)
-    streams = workload.answers > 1
-    if protocol == "http" and not streams:
-        rate = _wrk(workload, port, core, seconds, scratch)
+    h2load = functools.partial(_h2load, workload, protocol, port, core, scratch=scratch, answer_size=answer_size)
+    if protocol == "grpc":
+        # By count, since Triton may crash when the clock cuts gRPC calls short. A trial says how many fill the time.
+        trial = h2load(f"-n{max(400 // workload.answers, workload.callers)}") / workload.answers
+        rate = h2load(f"-n{max(int(trial * seconds), workload.callers)}")
+    elif workload.answers > 1:
+        rate = h2load(f"-D{seconds}")  # By time, since under load some of Triton's event streams never end.
     else:
-        # Triton's gRPC does not survive a hundred streams cut short, and under load some of its event streams never
-        # end. So the first are given a count, and the second a time.
-        extent = f"-n{2 * seconds * workload.callers}" if streams and protocol == "grpc" else f"-D{seconds}"
-        rate = _h2load(workload, protocol, port, core, extent, scratch, answer_size)
+        rate = _wrk(workload, port, core, seconds, scratch)
     workload.check(protocol, port)
     return rate
 

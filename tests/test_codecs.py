@@ -1,6 +1,7 @@
 """Properties of the codecs."""
 
 import asyncio
+import base64
 import contextlib
 import json
 from unittest import mock
@@ -15,14 +16,16 @@ from hypothesis.extra import numpy as npst
 from support.net import Request, infer_message, tensor
 
 from fuzz.registry import load
-from inferry.core.errors import InvalidInput, TooLarge
+from inferry.core.errors import Error, InvalidInput, TooLarge
+from inferry.core.link import Served
 from inferry.core.request import Response
+from inferry.core.signature import Description
 from inferry.core.tensors import STORAGE, BadValue, RawTensor, concatenate, split, to_array
 from inferry.core.values import cast, from_array, from_flat, from_nested, to_flat
 from inferry.net.body import Body
 from inferry.net.http1_parsing import ChunkedParser
 from inferry.net.limits import BodyMemory
-from inferry.wire import inference_grpc, inference_http, instances, raw
+from inferry.wire import inference_grpc, inference_http, instances, metadata, raw
 from inferry.wire import json as wire_json
 from inferry.wire.protobuf import field_header, lift_field, message_class
 
@@ -238,3 +241,11 @@ def test_damaged_input_raises_only_our_own_errors(name, data):
         start = data.draw(st.integers(0, len(damaged)))
         damaged[start : start + data.draw(st.integers(0, 4))] = data.draw(st.binary(max_size=4))
     TARGETS[name].run(bytes(damaged))
+
+
+def test_metadata_that_no_model_could_have_is_refused():
+    packed = base64.b64encode(msgspec.msgpack.encode(Served("1", Description("python", {})))).decode()
+    with pytest.raises(Error, match="no method"):
+        metadata.read_own({"properties": {"inferry": packed}})
+    with pytest.raises(Error, match="breaks the protocol"):
+        metadata.read_foreign({"inputs": [{"name": "x", "shape": [float("inf")]}]}, {}, "")

@@ -254,6 +254,8 @@ def test_descriptions_come_from_the_docstring_and_from_tensor():
         ({"takes": str, "batched": True}, r"parameter 'x': .* write list\[str\]"),
         ({"takes": Annotated[np.ndarray, inferry.Tensor(None, (3,))], "batched": True}, "'x': .* must be -1"),
         ({"takes": int, "default": 1, "batched": True}, "needs a required input"),
+        ({"takes": list[inferry.Image]}, "parameter 'x': media cannot be inside"),
+        ({"takes": dict[str, list[inferry.Audio | None]]}, "parameter 'x': media cannot be inside"),
         ({"takes": str, "gives": Opaque}, "its result: .*Opaque cannot be served"),
         ({"takes": str, "gives": Iterator[str]}, "name a method that streams generate"),
     ],

@@ -122,6 +122,13 @@ class Hint(NamedTuple):
         constraints = [marker for marker in self.markers if isinstance(marker, msgspec.Meta)]
         return Annotated[self.type, *constraints] if constraints else self.type
 
+    def holds_media(self, outer: tuple[Any, ...] = ()) -> bool:
+        """At any depth."""
+        if self.type in outer or self.origin is Literal:
+            return False
+        inner = [*map(unwrap, typing.get_args(self.type)), *(self.members or {}).values()]
+        return self.media is not None or any(hint.holds_media((*outer, self.type)) for hint in inner)
+
     def marker(self, kind: "typing.Type[_M]") -> _M | None:  # noqa: UP006 (`type` is a field here)
         return next((marker for marker in self.markers if isinstance(marker, kind)), None)
 

@@ -128,6 +128,8 @@ def _row_input(name: str, hint: Hint) -> Input:
         if not constrained:
             return Input(name, (field,), lambda tensors: values(tensors[name]), by_row=True)
         return _validated(field, values, lambda value: msgspec.convert(value, checked))
+    if hint.holds_media():
+        raise HintError("media cannot be inside a list or a structure; make it a parameter of its own, one file a row")
     field = Field(name, "json", "BYTES", (-1,), schema=json_schema(hint), holds=hint.holds)
     decode = msgspec.json.Decoder(checked).decode
     # A tensor may hold a Literal's or an Enum's text as it is, with no JSON quotes round it.

@@ -79,6 +79,8 @@ class RemoteLink:
 class _RetriedFlow:
     """A refusal comes in place of the first response."""
 
+    ended = True
+
     def __init__(
         self, flow: Flow, start: Callable[[], Awaitable[Flow]], retries: Retries, deadline: float | None
     ) -> None:

@@ -81,7 +81,7 @@ class _Reading:
     async def _send(flow: Flow, request: Request | None) -> bool:
         with contextlib.suppress(Error):  # The call has ended, and its reader is told why.
             await flow.send(request)
-            return not getattr(flow, "ended", False)  # Some flows know that before their reader has got so far.
+            return not flow.ended
         return False
 
 

@@ -27,6 +27,10 @@ class Served(msgspec.Struct, frozen=True):
 class Flow(Protocol):
     """A call under way. One thread or task may send while another receives."""
 
+    @property
+    def ended(self) -> bool:
+        """True once more input is known to be of no use, which may be before the reader has got so far."""
+
     async def send(self, request: Request | None) -> None:
         """Give a `stream` method more input, or `None` for its end. Waits while the model is behind."""
 

@@ -15,8 +15,9 @@ class Site:
     handler: Handler
     limits: Limits
     memory: BodyMemory
-    #: Each read is parsed before the next begins, so one buffer serves every connection.
-    scratch: memoryview = dataclasses.field(default_factory=lambda: memoryview(bytearray(256 * 1024)))
+    #: Each read is parsed before the next begins, so one buffer serves every connection. It is small enough
+    #: that a read is still in the processor's cache while HTTP/2 copies it out.
+    scratch: memoryview = dataclasses.field(default_factory=lambda: memoryview(bytearray(128 * 1024)))
 
 
 class Session(abc.ABC):

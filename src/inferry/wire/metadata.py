@@ -36,9 +36,12 @@ def read_own(metadata: dict[str, Any]) -> Served | None:
     try:
         if (packed := (metadata.get("properties") or {}).get(_PROPERTY)) is None:
             return None
-        return msgspec.msgpack.decode(base64.b64decode(packed), type=Served)
-    except (ValueError, TypeError, AttributeError, msgspec.DecodeError) as error:
+        served = msgspec.msgpack.decode(base64.b64decode(packed), type=Served)
+    except (ValueError, TypeError, AttributeError, RecursionError, msgspec.DecodeError) as error:
         raise unreadable(error) from None
+    if not served.description.signatures.keys() & {"predict", "generate", "stream"}:
+        raise unreadable("it describes a model with no method")
+    return served
 
 
 def read_foreign(metadata: dict[str, Any], config: dict[str, Any], version: str) -> Served:
@@ -53,7 +56,7 @@ def read_foreign(metadata: dict[str, Any], config: dict[str, Any], version: str)
         size = int(config.get("max_batch_size", 0))
         signature = Signature(method, inputs, outputs, (), size, open_inputs=not inputs, open_outputs=not outputs)
         newest = max(map(str, metadata.get("versions") or [""]), key=lambda each: (len(each), each))
-    except (KeyError, ValueError, TypeError, AttributeError) as error:
+    except (KeyError, ValueError, OverflowError, TypeError, AttributeError) as error:
         raise unreadable(error) from None
     return Served(version or newest, Description(metadata.get("platform") or "", {method: signature}), native=False)
 

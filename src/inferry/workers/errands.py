@@ -101,6 +101,8 @@ class ErrandLink:
 
 
 class _Flow:
+    ended = False
+
     def __init__(self, number: int, *, blocking: bool) -> None:
         self._number = number
         self._blocking = blocking
