@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import time
 
+import msgspec
+
 from faults.clients import Grpc, Http
 from faults.harness import Result, connect_all, make_row, memory, run_callers, serving
 
@@ -19,9 +21,10 @@ _MAX_GROWTH_MB = 64
 
 async def overload(random, seconds=10, max_queue=1024):
     """Once with deadlines, which decide who is refused, and once without, where the queue's bound does."""
-    with serving(slow=_SLOW.format(max_queue), other="") as server:
+    with serving(slow=_SLOW.format(max_queue), flooded="", other="") as server:
         peak = await _peak(server, random, seconds / 3)
-        return [await _flood(server, random, peak, seconds, deadlines) for deadlines in (True, False)]
+        floods = [await _flood(server, random, peak, seconds, deadlines) for deadlines in (True, False)]
+        return [*floods, await _json_flood(server, random, seconds)]
 
 
 async def _peak(server, random, seconds):
@@ -56,24 +59,8 @@ async def _flood(server, random, peak, seconds, deadlines):
         if reply.status == 200 and now < start + seconds and (not deadlines or now - due <= _IN_TIME_S):
             in_time.append(now - due)
 
-    async def watch(kind, ask):
-        """The longest that a bystander waited. Each of its requests must succeed."""
-        client, longest = await kind.connect(server), 0
-        while not longest or time.monotonic() < start + seconds:
-            began = time.monotonic()
-            status = (await ask(client)).status
-            longest = max(longest, time.monotonic() - began)
-            result.expect(status == 200, f"no {status} for a probe or the other model")
-            await asyncio.sleep(0.02)
-        client.close()
-        return longest * 1000
-
     start, count = time.monotonic(), round(5 * peak * seconds)
-    bystanders = asyncio.gather(
-        watch(Http, lambda client: client.send("/v2/health/ready")),
-        watch(Grpc, lambda client: client.send("ServerReady")),
-        watch(Http, lambda client: client.infer("other", make_row(random, 16))),
-    )
+    bystanders = asyncio.create_task(_bystand(server, random, result, start + seconds))
     async with asyncio.TaskGroup() as calls:
         for index, client in zip(range(count), itertools.cycle(clients)):
             due = start + seconds * index / count
@@ -83,7 +70,7 @@ async def _flood(server, random, peak, seconds, deadlines):
             if index % 1000 == 999:
                 memories.append(memory(server))
         offered = count / (time.monotonic() - start) / peak
-    *probes, other = await bystanders
+    await bystanders
     for client in clients + spare:
         client.close()
 
@@ -93,6 +80,44 @@ async def _flood(server, random, peak, seconds, deadlines):
     result.measure(f"{offered:.1f} times {peak:.0f} a second offered", offered >= 4.9, "five times the peak")
     result.measure(f"{share:.0%} of peak answered{' in time' * deadlines}", share >= 0.8, "at least 80%")
     result.measure(f"memory +{growth:.0f} MB", growth < _MAX_GROWTH_MB, f"under {_MAX_GROWTH_MB} MB")
+    return result
+
+
+async def _json_flood(server, random, seconds):
+    """Here it is the front that cannot keep up: each request is as many numbers in JSON as an image has."""
+    result, end = Result("a flood of large JSON"), time.monotonic() + seconds
+    row = make_row(random, 3 * 224 * 224)
+    tensor = {"name": "x", "datatype": "UINT8", "shape": [1, len(row)], "data": list(row)}
+    body = msgspec.json.encode({"inputs": [tensor], "parameters": {"binary_data_output": True}})
+
+    async def caller(client):
+        while not result.sent or time.monotonic() < end:
+            result.judge(row, await client.send("/v2/models/flooded/infer", [body]))
+
+    clients = [await Http.connect(server) for _ in range(32)]
+    await asyncio.gather(run_callers(clients, caller), _bystand(server, random, result, end))
+    result.expect(result.answered == result.sent, "all answered")
+    return result
+
+
+async def _bystand(server, random, result, end):
+    """Measure the longest wait of the probes and of another model's caller. Each of their requests must succeed."""
+
+    async def watch(kind, ask):
+        client, longest = await kind.connect(server), 0
+        while not longest or time.monotonic() < end:
+            began = time.monotonic()
+            status = (await ask(client)).status
+            longest = max(longest, time.monotonic() - began)
+            result.expect(status == 200, f"no {status} for a probe or the other model")
+            await asyncio.sleep(0.02)
+        client.close()
+        return longest * 1000
+
+    *probes, other = await asyncio.gather(
+        watch(Http, lambda client: client.send("/v2/health/ready")),
+        watch(Grpc, lambda client: client.send("ServerReady")),
+        watch(Http, lambda client: client.infer("other", make_row(random, 16))),
+    )
     result.measure(f"slowest probe {max(probes):.0f} ms", max(probes) < 100, "under 100 ms")
     result.measure(f"slowest call of another model {other:.0f} ms", other < 100, "under 100 ms")
-    return result

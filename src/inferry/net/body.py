@@ -72,6 +72,8 @@ class Body:
             self.feed(chunks)
             while self.window is not None and not self.ended:
                 await self._wait(patient)
+            if size > _UNCOUNTED:  # Here, so that the body still counts against the bound while it waits.
+                await self._memory.pacer.wait_for_turn()
             self._raise_if_failed()
             return target[: self._filled]
         finally:

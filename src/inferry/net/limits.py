@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 
+from inferry.net.pacing import Pacer
+
 MAX_HEADER_BYTES = 64 * 1024
 MAX_HEADER_COUNT = 128
 MAX_STREAMS = 1024
@@ -28,6 +30,7 @@ class BodyMemory:
         self.capacity = capacity
         #: Bytes received and not yet handed to a handler. What a client only announces costs nothing.
         self.used = 0
+        self.pacer = Pacer()
 
 
 class StallWatch:
