@@ -13,7 +13,7 @@ demo: .venv/.base  ## Train the digits example, serve it, and show a prediction
 test: .venv/.dev  ## Run the tests
 	$(BIN)/python -m pytest --ignore tests/integrations
 
-test-integrations: .venv/.integrations  ## Run the tests that download models, build the package, or need curl and grpcurl
+test-integrations: .venv/.integrations  ## Run the tests that download models or Triton, or need curl, grpcurl, ffmpeg or git
 	$(BIN)/python -m pytest tests/integrations
 
 lint: .venv/.dev  ## Check style, types and the direction of imports

@@ -39,6 +39,7 @@ from inferry.service import Network, Service, build_routes
 API_KEY, ADMIN_KEY = "test-api:key", "test-admin-key"
 KEYS = {"INFERRY_API_KEY": f"{API_KEY}\n", "INFERRY_ADMIN_KEY": ADMIN_KEY}
 PROBES = {
+    "/",
     "/v2/health/live",
     "/v2/health/ready",
     "/v2/models/{name}/ready",

@@ -248,6 +248,23 @@ def test_a_load_that_runs_past_load_timeout_s_makes_the_model_unready_the_first_
     simulate(scenario)
 
 
+def test_a_model_whose_replacement_is_slow_to_load_reports_unready_and_still_takes_requests():
+    async def scenario(world):
+        loaded = asyncio.Event()
+        world.load_faults = [loaded.wait]
+        world.workers[0].kill()
+        await world.settle()
+        assert world.version.is_ready
+        await world.settle(6)
+        assert not world.version.is_ready
+        task = world.submit(rows_of(1))
+        loaded.set()
+        await world.step()
+        assert (task.result(), world.version.is_ready) == ([[100, 101, 100]], True)
+
+    simulate(scenario)
+
+
 def test_a_model_is_ready_while_any_of_its_workers_can_load():
     async def scenario(world):
         world.load_faults = [refuse] * 100

@@ -160,7 +160,7 @@ def test_check_prints_each_signature_and_tries_each_method_on_a_made_up_input(fo
     assert "repeat (version 1, python)\n  predict(text: text, repeat: int = 1) -> output: text\n" in result.stdout
     assert "generate, on a made-up input:\nhello\n\n\nstream, on a made-up input:\nhello\n" in result.stdout
     assert result.stdout.count("on a made-up input") == 11
-    assert "Refused" not in result.stdout
+    assert "Not verified" not in result.stdout
 
 
 def test_check_tries_given_values_with_no_port_open(tmp_path):
@@ -178,9 +178,15 @@ def test_check_tries_given_values_with_no_port_open(tmp_path):
     ("source", "values", "status", "printed"),
     [
         ("def predict(n: int) -> int: return 1 // 0", [], 1, "FAILED: ZeroDivisionError"),
-        ("def predict(n: int) -> int: raise inferry.InvalidInput('no')", [], 0, "Refused: no\nThat input was only"),
+        (
+            "def predict(n: int) -> int: raise inferry.InvalidInput('no')",
+            [],
+            0,
+            "Not verified: no\nThat input was only",
+        ),
         ("def predict(n: int) -> int: raise inferry.InvalidInput('no')", ["n=1"], 1, "FAILED: no"),
-        ("def predict(x): return x[5]", [], 0, "Refused: IndexError"),
+        ("def predict(x): return undefined", [], 1, "FAILED: NameError"),
+        ("def predict(x): return x[5]", [], 0, "Not verified: IndexError"),
         ("def predict(bag: list) -> str: return repr(bag)", [], 0, "\n['hello']\n"),
         ("def predict() -> np.ndarray: return np.zeros((1, 99))", [], 0, "float64[1, 99]"),
         ("def generate() -> Iterator[str]:\n while True: yield 'x'", [], 0, f"\n{'x' * 100}\n"),

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -190,10 +191,10 @@ def test_calls_from_threads_and_tasks_share_the_callees_batches_with_outside_req
     [
         ("refuse", "sync", 400, "InvalidInput", "will not take refuse"),
         ("raise", "sync", 500, "ModelError", "ValueError: cannot take raise"),
-        ("a", "absent", 404, "NotFound", "unknown model: 'absent'"),
+        ("a", "absent", 500, "ModelError", "caller' called 'absent': Request for unknown model"),
     ],
 )
-def test_errors_keep_their_class(named, word, to, status, kind, text):
+def test_errors_keep_their_class_unless_they_are_the_pipelines_own_mistake(named, word, to, status, kind, text):
     for name in ("caller", "async-caller"):
         for call in (named(name).predict(word, to=to), named(name).generate(word, to=to)):
             got, said = call.result()
@@ -203,7 +204,8 @@ def test_errors_keep_their_class(named, word, to, status, kind, text):
 
 def test_an_error_in_mid_stream_comes_after_the_chunks_before_it(caller):
     for call in (caller.generate("a b refuse"), caller.stream("a", "b", "refuse")):
-        assert [call.read() for _ in range(3)] == ["A", "B", "error: will not take refuse"]
+        assert [call.read() for _ in range(2)] == ["A", "B"]
+    assert re.fullmatch("error: '.*caller' called 'sync': will not take refuse", call.read())
 
 
 def test_a_handles_timeout_raises_in_the_model_that_set_it(named):

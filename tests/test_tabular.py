@@ -230,8 +230,7 @@ def test_a_text_pipeline_takes_plain_texts(load, tmp_path):
     model = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(TEXTS.text, LABELS)
     runtime = load(save(model, tmp_path / "m.joblib"))
     assert_same(call(runtime, [*TEXTS.text, ""])["predict"], model.predict([*TEXTS.text, ""]))
-    with pytest.raises(inferry.InvalidInput):
-        call(runtime, ["a", None])
+    assert_same(call(runtime, ["a", None])["predict"], model.predict(["a", ""]))
 
 
 def test_xgboost_stops_at_its_best_round(load, tmp_path):

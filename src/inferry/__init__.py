@@ -28,12 +28,14 @@ from inferry.core.media import Audio, Image, Video
 
 if TYPE_CHECKING:
     from inferry.client.client import AsyncClient, Client
+    from inferry.client.handle import AsyncModelHandle, ModelHandle
     from inferry.client.plugins import BasicAuth, BearerAuth
     from inferry.pipelines import async_model, model
     from inferry.server import AsyncServer, Server
 
 __all__ = [
     "AsyncClient",
+    "AsyncModelHandle",
     "AsyncServer",
     "Audio",
     "BasicAuth",
@@ -50,6 +52,7 @@ __all__ = [
     "LoadError",
     "Model",
     "ModelError",
+    "ModelHandle",
     "NotFound",
     "Region",
     "Server",
@@ -68,6 +71,7 @@ __all__ = [
 _ON_FIRST_USE = {
     **dict.fromkeys(("Server", "AsyncServer"), "server"),
     **dict.fromkeys(("Client", "AsyncClient"), "client.client"),
+    **dict.fromkeys(("ModelHandle", "AsyncModelHandle"), "client.handle"),
     **dict.fromkeys(("BasicAuth", "BearerAuth"), "client.plugins"),
     **dict.fromkeys(("model", "async_model"), "pipelines"),
 }

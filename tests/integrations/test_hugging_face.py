@@ -4,6 +4,8 @@ import base64
 import contextlib
 import http.client
 import json
+import re
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,12 +20,15 @@ from support.origin import origin
 from support.server import run_inferry, serve, write_files
 
 import inferry
+from inferry.cli.samples import sample_instances
+from inferry.core.signature import Field, Signature
 from inferry.runtimes.hf_generation import TextGeneration
 
 pytestmark = pytest.mark.timeout(600)
 
 GPT, RESNET = "distilbert/distilgpt2", "microsoft/resnet-50"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+WHISPER = "openai/whisper-tiny"
 FLOWER = PIL.Image.fromarray(load_sample_image("flower.jpg"))
 WORDS = ["the", "a", "cat", "dog", "sat", "on", "mat", "ran", "this", "example", "is", "."]
 TEXTS = ["the cat", "a dog sat on the mat", "ran"]
@@ -294,3 +299,18 @@ def test_a_classifier_of_sounds_is_not_taken_for_one_of_text_and_says_that_it_ne
     reply = server.post("/v1/models/sounds:predict", b"RIFF\0\0\0\0WAVE")
     assert reply.status == 501
     assert "needs ffmpeg" in reply.error
+
+
+def test_speech_is_recognised_as_by_the_pipeline_and_its_download_is_shown(tmp_path):
+    sound = tmp_path / "tones.flac"
+    subprocess.run(["ffmpeg", "-v", "error", "-f", "lavfi", "-i", "sine=440:r=16000:b=2:d=3", sound], check=True)
+    direct = transformers.pipeline("automatic-speech-recognition", WHISPER)(sound.read_bytes(), return_timestamps=True)
+    with serve(f"hf://{WHISPER}", env={"HF_HUB_CACHE": str(tmp_path / "cache")}) as server:
+        assert re.search(r"model\.safetensors: +\d+%", server.output)
+        assert server.post("/v1/models/whisper-tiny:predict", sound.read_bytes()).json["predictions"] == [
+            direct["text"]
+        ]
+        assert server.post("/v1/models/whisper-tiny:predict", b"fLaC and no more").status == 400
+        predictions(
+            server, "whisper-tiny", sample_instances(Signature("predict", (Field("a", "audio", shape=(-1,)),), ()))
+        )

@@ -231,3 +231,10 @@ def test_a_file_that_cannot_be_served_fails_with_advice_and_is_never_unpickled(
         pass
     assert cause in str(caught.value)
     assert not (folder / "unpickled").exists()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_program_exported_in_training_mode_is_warned_of(tmp_path, training):
+    torch.export.save(torch.export.export(nn.Dropout().train(training), (X,)), tmp_path / "drop.pt2")
+    with serve(tmp_path) as server:
+        assert ("drop was exported in training mode" in server.output) == training

@@ -1,10 +1,13 @@
 """Tables: one tensor a column, to and from a pandas DataFrame."""
 
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from inferry.authoring.markers import DATETIME
+from inferry.core.errors import InvalidInput, show
 from inferry.core.signature import Field
 from inferry.core.tensors import Array, RawTensor, elements, numbers
 from inferry.core.values import to_flat, to_texts
@@ -33,6 +36,8 @@ def to_frame(tensors: Mapping[str, RawTensor], fields: Sequence[Field]) -> "pd.D
         tensor = tensors[field.name]
         if field.kind == "category":
             columns[field.name] = pd.Categorical(to_column(tensor, field))
+        elif field.schema == DATETIME:
+            columns[field.name] = _dates(to_texts(tensor), field.name)
         elif tensor.missing and tensor.datatype != "BYTES":  # Integers and booleans keep their type.
             column = pd.array(numbers(tensor))
             column[list(tensor.missing)] = pd.NA
@@ -40,3 +45,17 @@ def to_frame(tensors: Mapping[str, RawTensor], fields: Sequence[Field]) -> "pd.D
         else:
             columns[field.name] = to_column(tensor, field)
     return pd.DataFrame(columns)
+
+
+def _dates(texts: list[str | None], name: str) -> Array:
+    """Always with no zone, so that a column's dtype does not depend on its batch. An offset is converted to UTC."""
+    dates = []
+    for text in texts:
+        try:
+            date = datetime.fromisoformat(text) if text else None
+            dates.append(date.astimezone(UTC).replace(tzinfo=None) if date and date.tzinfo else date)
+        except (ValueError, OverflowError):
+            raise InvalidInput(
+                f"input {show(name)}: expected an ISO date such as 2025-01-31, got {show(text)}"
+            ) from None
+    return np.array(dates, "datetime64[us]")

@@ -11,6 +11,8 @@ from inferry.core.tensors import DATATYPES, datatype_of
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 BATCH_SIZE_ATTRIBUTE = "_inferry_max_batch_size"
+#: The schema of a column that travels as ISO text.
+DATETIME = {"type": "string", "format": "date-time", "examples": ["2025-01-31T12:00:00"]}
 
 
 class Tensor:
@@ -33,7 +35,7 @@ class Tensor:
 class Columns:
     """Declares a table: `Annotated[pd.DataFrame, inferry.Columns(amount=float, country="category")]`.
 
-    A column's type is `float`, `int`, `bool`, `str`, `bytes`, "category" or a NumPy dtype.
+    A column's type is `float`, `int`, `bool`, `str`, `bytes`, "category", "datetime" or a NumPy dtype.
     """
 
     def __init__(self, /, **columns: Any) -> None:
@@ -75,6 +77,8 @@ def _datatype(dtype: Any) -> str:
 def _column(name: str, kind: Any) -> Field:
     if isinstance(kind, str) and kind == "category":
         return Field(name, "category", None, (-1,), nullable=True)
+    if isinstance(kind, str) and kind == "datetime":
+        return Field(name, "text", "BYTES", (-1,), nullable=True, schema=DATETIME)
     datatype = _datatype(kind)
     if datatype != "BYTES":
         return Field(name, "scalar", datatype, (-1,), nullable=True)

@@ -37,7 +37,9 @@ class Method:
             hints = typing.get_type_hints(hinted, include_extras=True)
             for key, parameter in inspect.signature(function).parameters.items():
                 subject = f"parameter {key!r}"
-                self._add(name, parameter, unwrap(hints[key]) if key in hints else None, descriptions.get(key, ""))
+                self._add(
+                    name, is_async, parameter, unwrap(hints[key]) if key in hints else None, descriptions.get(key, "")
+                )
             subject = "its result"
             self._by_row = any(found.by_row for found in (*self._inputs, *self._streamed))
             hint = unwrap(hints["return"]) if "return" in hints else None
@@ -49,6 +51,7 @@ class Method:
         except (HintError, NameError, AttributeError, TypeError, ValueError) as error:
             raise LoadError(f"{name} cannot be served because of {subject}: {error}") from None
         fields = tuple(field for found in self._inputs for field in found.fields)
+        self._unhinted = [found.name for found in self._inputs if found.name not in hints]
         self._declared = {field.name for field in fields}
         self.signature = Signature(
             name,
@@ -78,7 +81,12 @@ class Method:
             return self._call_async(calls)
         results = []
         for arguments in calls:
-            result = self._function(**arguments)
+            try:
+                result = self._function(**arguments)
+            except AttributeError as error:
+                if unhinted := [name for name in self._unhinted if arguments.get(name) is error.obj]:
+                    error.args = (f"{error}; with no hint, {unhinted[0]} is an array: try `{unhinted[0]}: str`",)
+                raise
             results.append(self._wait_for(result) if inspect.iscoroutine(result) else result)
         return self._outputs(results)
 
@@ -142,10 +150,14 @@ class Method:
         kind = "an async iterator" if self.signature.is_async else "an iterator"
         return ModelError(f"{self.signature.method} must yield or return {kind}, got {type(result).__name__}")
 
-    def _add(self, method: str, parameter: inspect.Parameter, hint: Hint | None, description: str) -> None:
+    def _add(
+        self, method: str, is_async: bool, parameter: inspect.Parameter, hint: Hint | None, description: str
+    ) -> None:
         if hint is not None and (item := hint.yielded) is not None:
             if method != "stream":
                 raise HintError("only a method named stream reads from an iterator")
+            if is_async and not hint.is_async_iterator:
+                raise HintError("an async method gets an AsyncIterator, to read with async for")
             self._streamed.append(read_streamed(parameter, item, description))
         elif isinstance(found := read_parameter(parameter, hint, description, batched=self._batched), Input):
             self._inputs.append(found)

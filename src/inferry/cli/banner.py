@@ -3,13 +3,14 @@
 import json
 import os
 import shlex
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from inferry.cli.samples import is_guess, sample_instances, sample_keys, sample_size
 from inferry.core.about import __version__
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.signature import Signature
 from inferry.engine.engine import Engine
+from inferry.protocols.access import is_loopback
 from inferry.service import Addresses, Network
 
 #: A sample of more values than this is written as Python that prints it.
@@ -55,7 +56,9 @@ def _curl(network: Network, address: str, name: str, signature: Signature) -> st
         command = f"curl -N {shlex.quote(f'{address}/v2/models/{quote(name)}/generate_stream')}"
         body = sample_keys(signature)
     if network.tls_cert is not None:
-        command += f" --cacert {shlex.quote(str(network.tls_cert))}"
+        # A certificate bears names, and seldom this address. On loopback there is nobody in between to fear.
+        on_loopback = is_loopback(urlsplit(address).hostname or "")
+        command += " --insecure" if on_loopback else f" --cacert {shlex.quote(str(network.tls_cert))}"
     if network.tls_client_ca is not None:
         command += " --cert CLIENT_CERT --key CLIENT_KEY"
     if API_KEY_VARIABLE in os.environ:

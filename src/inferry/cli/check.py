@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import click
@@ -24,7 +25,7 @@ from inferry.cli.infer import method_to_call
 from inferry.cli.samples import is_guess, sample_instances
 from inferry.client.arguments import to_arrays
 from inferry.client.handle import ModelHandle
-from inferry.core.errors import Error, InvalidInput
+from inferry.core.errors import Error, InvalidInput, ModelError
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
 from inferry.wire import instances
@@ -32,24 +33,30 @@ from inferry.wire import instances
 #: A made-up call may stream for ever.
 _MAX_CHUNKS = 100
 _MAX_SHOWN = 20
+#: What an array of the wrong shape or datatype leads to, unlike a misspelt name or a missing package.
+_ABOUT_INPUT = ("ValueError", "IndexError", "KeyError", "TypeError", "AxisError", "RuntimeError", "AssertionError")
 
 
 @click.command(epilog=f"With no values, each method is tried on a made-up input. {VALUES_HELP}")
-@click.argument("path")
-@click.argument("values", metavar="[NAME=VALUE]...", nargs=-1)
+@click.argument("arguments", metavar="PATH... [NAME=VALUE]...", nargs=-1, required=True)
+@click.option("--model", help="Try only this one. The others are loaded for it to call.")
 @click.option("--method", type=click.Choice(["predict", "generate", "stream"]), help="Try only this one.")
 @model_flags
 def check(
-    path: str, values: tuple[str, ...], method: str | None, device: str | None, allow_url_host: list[str]
+    arguments: tuple[str, ...], model: str | None, method: str | None, device: str | None, allow_url_host: list[str]
 ) -> None:
-    """Load the models at PATH, print their signatures and try them, with no port open."""
+    """Load the models at each PATH, print their signatures and try them, with no port open."""
     from inferry.server import Server, engine_of
 
+    count = next((index for index, each in enumerate(arguments) if index and _is_value(each)), len(arguments))
+    paths, values = arguments[:count], arguments[count:]
     log_to_stderr()
-    with reporting_errors(), Server(path, device=device, allow_url_hosts=allow_url_host) as server:
+    with reporting_errors(), Server(*paths, device=device, allow_url_hosts=allow_url_host) as server:
         engine = engine_of(server)
         failed = set(engine.failures)
-        for name in engine.names:
+        if model is not None:
+            engine.model(model)
+        for name in engine.names if model is None else [model]:
             click.echo("\n".join(line.removeprefix("  ") for line in describe(engine, name)))
             if name in failed:
                 continue
@@ -62,6 +69,10 @@ def check(
         raise click.ClickException(f"failed: {', '.join(sorted(failed))}")
 
 
+def _is_value(argument: str) -> bool:
+    return "=" in argument and not argument.startswith("hf://") and not Path(argument).exists()
+
+
 def _works(model: ModelHandle, signature: Signature, values: tuple[str, ...]) -> bool:
     click.echo(f"\n{signature.method}, on {'your' if values else 'a made-up'} input:")
     try:
@@ -71,9 +82,10 @@ def _works(model: ModelHandle, signature: Signature, values: tuple[str, ...]) ->
             print_responses(chunks if values else _abridged(chunks), streamed=signature.method != "predict")
     except Error as error:
         # A model is right to refuse what was made up, and may well trip over a guess.
-        excused = not values and (isinstance(error, InvalidInput) or is_guess(signature))
+        tripped = is_guess(signature) and isinstance(error, ModelError) and str(error).startswith(_ABOUT_INPUT)
+        excused = not values and (isinstance(error, InvalidInput) or tripped)
         advice = "\nThat input was only a guess. Give a real one as NAME=VALUE." * excused
-        click.echo(harmless(f"{'Refused' if excused else 'FAILED'}: {error}{advice}", sys.stdout))
+        click.echo(harmless(f"{'Not verified' if excused else 'FAILED'}: {error}{advice}", sys.stdout))
         return excused
     finally:
         click.echo()

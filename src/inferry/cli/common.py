@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ import numpy as np
 
 from inferry.client.arguments import Rows
 from inferry.core.errors import Error, InvalidInput, show
-from inferry.core.media import Media
+from inferry.core.media import MEDIA, Media
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
 from inferry.wire.forms import read_values
@@ -71,6 +72,9 @@ def read_arguments(arguments: Iterable[str], signature: Signature) -> tuple[dict
         name, equals, value = argument.partition("=")
         if not (name and equals):
             raise InvalidInput(f"expected NAME=VALUE, got {show(argument)}; the model is {signature}")
+        is_media = any(field.name == name and field.kind in MEDIA for field in signature.all_inputs)
+        if is_media and os.path.isfile(value):  # noqa: PTH113
+            raise InvalidInput(f"to send the file, write {name}=@{value}")
         if not value.startswith("@") or value.startswith("@@"):
             pairs.append((name, value.removeprefix("@").encode(errors="surrogateescape")))
             continue

@@ -9,8 +9,12 @@ import zlib
 from typing import Any
 
 from inferry.core.binding import sole_input
+from inferry.core.media import MEDIA
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import FLOATS
+
+#: A GIF of one pixel, the shortest thing that video decoders read.
+_ONE_FRAME = bytes.fromhex("47494638396101000100800000808080ffffff2c00000000010001000002024401003b")
 
 
 def sample_instances(signature: Signature) -> list[Any]:
@@ -52,8 +56,10 @@ def _rows(field: Field, count: int) -> list[Any]:
     value: Any
     if field.schema is not None:
         value = _from_schema(field.schema, field.schema.get("$defs", {}), 0)
-    elif field.kind in ("image", "audio"):
-        value = base64.b64encode(_grey_image() if field.kind == "image" else _silence()).decode()
+    elif field.kind in MEDIA:
+        value = base64.b64encode(
+            {"image": _grey_image(), "audio": _silence(), "video": _ONE_FRAME}[field.kind]
+        ).decode()
     elif field.datatype == "BYTES" or field.kind == "category":
         value = "hello"
     else:
@@ -75,11 +81,11 @@ def _grey_image() -> bytes:
 
 
 def _silence() -> bytes:
-    """A thirtieth of a second, which is the least that common speech models take."""
+    """A tenth of a second, which is the least that speech models take."""
     file = io.BytesIO()
     with wave.open(file, "wb") as sound:
         sound.setparams((1, 1, 8000, 0, "NONE", ""))
-        sound.writeframes(b"\x80" * 266)
+        sound.writeframes(b"\x80" * 808)
     return file.getvalue()
 
 

@@ -1,5 +1,6 @@
 """The Python values that a handle's caller gives and gets, to and from tensors."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -50,7 +51,7 @@ def to_tensors(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Raw
             many = isinstance(value, Rows) or _holds_rows(plain(value), field.schema or {})
             columns[name] = plain(value) if many else [value]
         elif field is not None and (field.kind in MEDIA or (field.kind == "tensor" and field.datatype == "BYTES")):
-            columns[name] = _files(name, plain(value))
+            columns[name] = _files(name, plain(value), field.kind in MEDIA)
         else:
             columns[name] = plain(value)
     return bind(signature, columns)
@@ -70,11 +71,15 @@ def to_option(name: str, value: Any) -> Any:
     return value
 
 
-def _files(name: str, value: Any) -> Any:
+def _files(name: str, value: Any, media: bool) -> Any:
     if isinstance(value, np.ndarray) and value.dtype == object:
-        return elements(_files(name, value.ravel().tolist()), value.shape)
+        return elements(_files(name, value.ravel().tolist(), media), value.shape)
+    if media and isinstance(value, np.ndarray) and value.dtype.kind not in "SU":
+        raise InvalidInput(f"input {show(name)}: expected a file, got an array; for pixels, use PIL.Image.fromarray")
+    if media and isinstance(value, str) and len(value) < 1000 and os.path.isfile(value):  # noqa: PTH113
+        raise InvalidInput(f"input {show(name)}: text is a URL or base64; to send the file, give Path({value!r})")
     try:
-        return [_files(name, each) for each in value] if isinstance(value, list | tuple) else file_of(value)
+        return [_files(name, each, media) for each in value] if isinstance(value, list | tuple) else file_of(value)
     except OSError as error:
         raise InvalidInput(f"input {show(name)}: cannot read {value}: {error.strerror}") from None
 

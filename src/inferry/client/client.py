@@ -7,10 +7,10 @@ from typing import ClassVar, Self
 
 from inferry.client.handle import AsyncModelHandle, ModelHandle
 from inferry.client.http import HttpTransport
-from inferry.client.plugins import BearerAuth, Plugin, headers_from
+from inferry.client.plugins import BearerAuth, Plugin, headers_from, require_plain_function
 from inferry.client.remote import RemoteLink, Retries
 from inferry.client.transport import Target, Transport
-from inferry.core.errors import Conflict, DeadlineExceeded, NotFound, Unavailable, Unsupported, show
+from inferry.core.errors import Conflict, DeadlineExceeded, Error, NotFound, Unavailable, Unsupported, show
 from inferry.core.link import run_now
 
 _File = str | os.PathLike[str]
@@ -58,8 +58,7 @@ class _Client:
 
     def register_plugin(self, plugin: Plugin) -> None:
         """Have `plugin(request)` edit `request.headers` before each request. There is room for one."""
-        if not callable(plugin):
-            raise TypeError(f"a plugin is called with each request, and {show(plugin)} cannot be")
+        require_plain_function(plugin, "a plugin is")
         with self._lock:
             if self._plugin is not None:
                 raise Conflict("a plugin is already registered; unregister it first")
@@ -92,6 +91,11 @@ class _Client:
         deadline = time.monotonic() + timeout
         while reason := await self._why_not_ready(model, version, max(min(timeout, _PROBE_TIMEOUT_S), 0.1)):
             if time.monotonic() >= deadline:
+                try:  # Readiness gives no reason, and metadata does.
+                    if model:
+                        await self._transport.describe(model, str(version), time.monotonic() + 1)
+                except Error as error:
+                    reason = str(error)
                 subject = f"model {show(model)}" if model else "the server"
                 raise DeadlineExceeded(f"{subject} was not ready within {timeout:g} s: {reason}")
             await self._retries.sleep(_PROBE_INTERVAL_S)

@@ -97,6 +97,12 @@ class _Handle:
 
     def _from_keywords(self, served: Served, signature: Signature, value: Any, keywords: dict[str, Any]) -> Request:
         options = {option.name: keywords.pop(option.name) for option in signature.options if option.name in keywords}
+        if (
+            "outputs" in keywords
+            and not signature.open_inputs
+            and all(f.name != "outputs" for f in signature.all_inputs)
+        ):
+            raise InvalidInput("keywords are inputs and options; to choose outputs, call infer(inputs, outputs=[...])")
         if value is not _NOTHING:
             unnamed = name_inputs(signature, value)
             if twice := unnamed.keys() & keywords.keys():

@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import inspect
 import re
 from collections.abc import Callable
 from typing import TypeAlias
@@ -25,6 +26,8 @@ class BearerAuth:
     """Sends `Authorization: Bearer TOKEN`. A function is asked for its token before each request."""
 
     def __init__(self, token: str | Callable[[], str]) -> None:
+        if not isinstance(token, str):
+            require_plain_function(token, "a token is text, or")
         self._token = token
 
     def __call__(self, request: OutgoingRequest) -> None:
@@ -42,6 +45,13 @@ class BasicAuth:
 
     def __call__(self, request: OutgoingRequest) -> None:
         request.headers["authorization"] = self._value
+
+
+def require_plain_function(value: object, subject: str) -> None:
+    """Calling a class or an async function would do nothing, and the request would go without its header."""
+    is_async = inspect.iscoroutinefunction(value) or inspect.iscoroutinefunction(type(value).__call__)
+    if not callable(value) or isinstance(value, type) or is_async:
+        raise TypeError(f"{subject} a plain function or an object that can be called, and not {show(value)}")
 
 
 def headers_from(*plugins: Plugin | None) -> dict[str, str]:

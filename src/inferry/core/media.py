@@ -128,11 +128,13 @@ MEDIA: dict[str, type[Media]] = {kind.kind: kind for kind in (Image, Audio, Vide
 
 
 def file_of(value: Any) -> Any:
-    """The bytes of a `Media`, a path or a Pillow image. Anything else stays as it is."""
+    """The bytes of a `Media`, a path, an open file or a Pillow image. Anything else stays as it is."""
     if isinstance(value, Media):
         return value.data
     if isinstance(value, os.PathLike):
         return Path(value).read_bytes()
+    if hasattr(value, "read"):
+        return value.read()
     if hasattr(value, "getbands"):
         return Image.from_pil(value if value.mode not in ("CMYK", "YCbCr", "HSV") else value.convert("RGB")).data
     return value

@@ -80,6 +80,8 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
     #: Whether the outputs are known only once the model has run.
     open_outputs: bool = False
     description: str = ""
+    #: Whether a space in an input's name stands for `_`, which is how LightGBM keeps its columns' names.
+    underscored: bool = False
     #: The input of `stream` that keeps coming. The others come once, at the start.
     streamed: Field | None = None
     #: Whether the method is async, so that its calls overlap.
@@ -117,7 +119,9 @@ class Description(msgspec.Struct, frozen=True):
             order = ("generate", "stream", "predict") if streamed else signatures
             method = next(name for name in order if name in signatures)
         elif not isinstance(method, str) or method not in signatures:
-            raise InvalidInput(f"unknown method {show(method)}; {suggest(str(method), signatures)}")
+            is_output = any(field.name == method for field in self.main.outputs)
+            advice = "that is an output, so ask for it under outputs" if is_output else suggest(str(method), signatures)
+            raise InvalidInput(f"unknown method {show(method)}; {advice}")
         if method != "predict" and not streamed:
             raise Unsupported(
                 f"{method} answers with a stream, and a plain call doesn't support models with decoupled "

@@ -146,15 +146,17 @@ def is_frame(value: object) -> bool:
 
 
 def frame_columns(frame: Any) -> dict[str, Any]:
-    """A DataFrame's columns as arrays, or as lists with `None` where NumPy has no such dtype."""
+    """A DataFrame's columns as arrays, or as lists with `None` where no tensor has such a dtype. Dates are ISO text."""
     columns = {}
     for label, series in frame.items():
         if str(label) in columns:
             raise BadValue(f"expected columns with different names, got {show(label)} twice")
-        if isinstance(series.dtype, np.dtype) and series.dtype.kind != "O":
+        if isinstance(series.dtype, np.dtype) and series.dtype.kind not in "OMm":
             columns[str(label)] = series.to_numpy()
         else:
-            columns[str(label)] = series.astype(object).where(series.notna(), None).tolist()
+            cells = series.astype(object).where(series.notna(), None).tolist()
+            dated = any(hasattr(kind, "isoformat") for kind in set(map(type, cells)))
+            columns[str(label)] = [_iso(cell) for cell in cells] if dated else cells
     return columns
 
 
@@ -182,6 +184,10 @@ def _is_nested(value: object) -> bool:
 @functools.lru_cache(maxsize=256)
 def _packer(datatype: str, count: int) -> Callable[..., bytes]:
     return struct.Struct(f"<{count}{_PACK_CODES[datatype]}").pack
+
+
+def _iso(cell: Any) -> Any:
+    return cell.isoformat() if hasattr(cell, "isoformat") else cell
 
 
 def _infer_datatype(values: Sequence[Any]) -> str:

@@ -75,6 +75,8 @@ class Checker:
         if request.parameters or self._options:
             options = self._read_options(request)
             given = {name: tensor for name, tensor in given.items() if name not in self._options}
+        if signature.underscored and len(renamed := {key.replace(" ", "_"): given[key] for key in given}) == len(given):
+            given = renamed
         fields = self._inputs if given.keys() == self._inputs.keys() and given else self._match(given)
         inputs = {}
         key: list[Hashable] = [signature.method, *options.items()]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from inferry.core.errors import LoadError, NotFound, Unavailable, show
+from inferry.core.errors import LoadError, NotFound, Unavailable, show, suggest
 from inferry.core.settings import ModelSpec
 from inferry.engine.media import Fetcher
 from inferry.engine.relay import Peers
@@ -36,7 +36,7 @@ class Engine:
     @property
     def ready(self) -> bool:
         """One model that failed does not take the others out of service."""
-        return self.in_service and any(version.not_ready is None for version in self._versions.values())
+        return self.in_service and any(version.is_ready for version in self._versions.values())
 
     @property
     def names(self) -> list[str]:
@@ -53,17 +53,17 @@ class Engine:
         if found is None:
             if name in self._unreadable:
                 raise Unavailable(f"model {show(name)} is not ready: {self._unreadable[name]}")
-            raise NotFound(f"Request for unknown model: {show(name)} is not found")
+            advice = suggest(name, self.names)
+            advice = f"; {advice}" if advice.endswith("?") else ""
+            raise NotFound(f"Request for unknown model: {show(name)} is not found{advice}")
         if version and version != found.spec.version:
             shown = version if version.isdecimal() and len(version) < 20 else show(version)
             raise NotFound(f"Request for unknown model: {show(name)} version {shown} is not found")
         return found
 
     def is_ready(self, name: str, version: str = "") -> bool:
-        try:
-            return self.in_service and self.model(name, version).not_ready is None
-        except (NotFound, Unavailable):
-            return False
+        found = self._versions.get(name)
+        return self.in_service and found is not None and version in ("", found.spec.version) and found.is_ready
 
     async def start(self) -> None:
         """Load every model. Raises `LoadError` only if none can serve."""

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from inferry.core.errors import Error, ModelError, Unavailable
+from inferry.core.errors import Error, ModelError, Unavailable, show
 from inferry.core.link import Flow
 from inferry.core.worker import Ask, Failure, Reply
 from inferry.engine.call import Call
@@ -18,6 +18,14 @@ if TYPE_CHECKING:
     from inferry.engine.version import ModelVersion
 
 _ORPHANED = Failure.of(Unavailable("the request that this call was made for has ended"))
+#: A wrong name is in the calling model's code, whatever its own caller sent.
+_WRONG_NAME = (
+    "Request for unknown model",
+    "unexpected inference",
+    "missing input",
+    "unknown parameter",
+    "unknown method",
+)
 
 
 class Peers:
@@ -49,6 +57,7 @@ class Peers:
 class _Errand:
     """One call to another model, from its first step to its end."""
 
+    callee: str
     parents: list[Call]
     exits: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
     flow: Flow | None = None
@@ -69,7 +78,7 @@ class Relay:
             return
         if ask.flow < 0:
             held = (self._seat.calls.get(id) or self._seat.overlapping.get(id) for id in ask.parents)
-            self._errands[ask.id] = _Errand([call for call in held if call is not None])
+            self._errands[ask.id] = _Errand(ask.model, [call for call in held if call is not None])
         errand = self._errands.get(ask.id if ask.flow < 0 else ask.flow)
         if errand is None:
             self._seat.worker.tell(Reply(ask.id, failure=_ORPHANED))
@@ -98,7 +107,7 @@ class Relay:
             else:
                 reply.response = await errand.flow.receive()
         except Error as error:
-            reply.failure = Failure.of(error)
+            reply.failure = _failure(error, self._name, errand.callee)
         del errand.steps[ask.id]
         self._seat.worker.tell(reply)
         if errand.flow is None:
@@ -126,3 +135,8 @@ class Relay:
             for ask_id, step in errand.steps.items():
                 step.cancel()
                 self._seat.worker.tell(Reply(ask_id, failure=_ORPHANED))
+
+
+def _failure(error: Error, caller: str, callee: str) -> Failure:
+    kind = ModelError if str(error).startswith(_WRONG_NAME) else type(error)
+    return Failure.of(kind(f"{show(caller)} called {show(callee)}: {error}"))

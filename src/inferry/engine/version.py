@@ -31,6 +31,8 @@ logger = logging.getLogger("inferry")
 _DEATHS_TO_FAIL = 3
 #: A worker that lived this long was healthy, even if it never got a request.
 _HEALTHY_S = 10.0
+#: How long a version with no worker still reports ready.
+_VACANCY_S = 5.0
 _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 30.0
 _CLOSE_TIMEOUT_S = 30.0
@@ -40,7 +42,7 @@ _STOPPING = "the server is stopping"
 class ModelVersion:
     """Ready from its first load until every worker's place is failing, and again when one recovers.
 
-    While a worker is merely being replaced the version stays ready: requests wait, and are then served.
+    While a worker is merely being replaced the version still takes requests, which wait and are then served.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class ModelVersion:
         self._tried = [asyncio.Event() for _ in range(spec.settings.workers)]
         self._keepers: list[asyncio.Task[None]] = []
         self._failing: set[int] = set()
+        self._vacated_at = 0.0
         self._stopping = False
 
     @property
@@ -69,6 +72,12 @@ class ModelVersion:
         self._require_ready()
         assert self._description is not None
         return self._description
+
+    @property
+    def is_ready(self) -> bool:
+        """For probes. If a replacement is slow to load, balancers had better send their requests elsewhere."""
+        vacant = not self._scheduler.seats and time.monotonic() - self._vacated_at > _VACANCY_S
+        return self.not_ready is None and not vacant
 
     @property
     def served(self) -> Served:
@@ -185,7 +194,7 @@ class ModelVersion:
                 loaded_at = time.monotonic()
                 self._scheduler.attach(seat)
                 ending = await seat.worker.ended()
-                explained = self._scheduler.detach(seat, ending)
+                explained, self._vacated_at = self._scheduler.detach(seat, ending), time.monotonic()
                 if self._stopping and not self._scheduler.has_waiting:
                     break
                 if seat.has_answered or time.monotonic() - loaded_at > _HEALTHY_S:

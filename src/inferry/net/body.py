@@ -73,6 +73,8 @@ class Body:
             while self.window is not None and not self.ended:
                 await self._wait(patient)
             if size > _UNCOUNTED:  # Here, so that the body still counts against the bound while it waits.
+                self._account()
+                self._raise_if_failed()
                 await self._memory.pacer.wait_for_turn()
             self._raise_if_failed()
             return target[: self._filled]

@@ -13,7 +13,7 @@ from inferry.engine.engine import Engine
 from inferry.engine.stream import Single, Stream
 from inferry.net.exchange import JSON, Exchange, Headers
 from inferry.protocols.routes import Routes
-from inferry.protocols.uploads import read_upload
+from inferry.protocols.uploads import read_upload, with_query_options
 from inferry.wire import generate
 
 _EVENTS: Headers = (
@@ -35,7 +35,7 @@ def register(routes: Routes, engine: Engine) -> None:
             keys = generate.decode(body)
             if "method" in keys and all(field.name != "method" for field in signature.all_inputs):
                 signature = model.description.choose(keys, streamed=True)
-            request = generate.to_request(keys, signature)
+            request = with_query_options(exchange, generate.to_request(keys, signature), signature)
         request.parameters = {"method": signature.method, **(request.parameters or {})}
         request.size = len(body)
         flow = await model.open(request)

@@ -2,9 +2,10 @@
 
 from inferry.engine.engine import Engine
 from inferry.net.exchange import JSON, Exchange
+from inferry.protocols.access import Level
 from inferry.protocols.inference_http import respond_json
 from inferry.protocols.routes import Routes
-from inferry.protocols.uploads import read_upload
+from inferry.protocols.uploads import read_upload, with_query_options
 from inferry.wire import instances
 
 
@@ -15,11 +16,15 @@ def register(routes: Routes, engine: Engine) -> None:
         request = read_upload(exchange, body, model.description.choose(None, streamed=False))
         if request is None:
             message = instances.decode(body)
-            request = instances.to_request(message, model.description.choose(message.parameters, streamed=False))
+            signature = model.description.choose(message.parameters, streamed=False)
+            request = with_query_options(exchange, instances.to_request(message, signature), signature)
             del message  # As Python objects, the rows are many times the size that the queue accounts for.
         request.size = len(body)
         del body
         exchange.respond(200, JSON, [instances.encode_response(await model.submit(request))])
+
+    async def alive(exchange: Exchange) -> None:
+        respond_json(exchange, {"status": "alive"})
 
     async def models(exchange: Exchange) -> None:
         respond_json(exchange, {"models": engine.names})
@@ -31,5 +36,6 @@ def register(routes: Routes, engine: Engine) -> None:
 
     routes.add("POST", "/v1/models/{name}:predict", predict)
     routes.add("POST", "/v1/models/{name}/versions/{version}:predict", predict)
+    routes.add("GET", "/", alive, Level.PROBE)
     routes.add("GET", "/v1/models", models)
     routes.add("GET", "/v1/models/{name}", status)

@@ -1,5 +1,6 @@
 """Finds the models under the paths a user gives: files, models' folders, and repositories of both."""
 
+import contextlib
 import logging
 import os
 import re
@@ -32,7 +33,9 @@ def discover(paths: Iterable[str | os.PathLike[str]]) -> dict[str, ModelSpec | L
         try:
             found = list(_models_at(path))
         except OSError as error:
-            raise LoadError(f"cannot read {given}: {error.strerror}") from None
+            like_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(given)) and not path.parent.exists()
+            advice = f"; a Hugging Face model is {SCHEME}{given}" if like_hub else ""
+            raise LoadError(f"cannot read {given}: {error.strerror}{advice}") from None
         if not found:
             raise LoadError(f"no model in {given}; expected a model.py, or files that end in {_SUFFIXES}")
         for place in found:
@@ -40,6 +43,9 @@ def discover(paths: Iterable[str | os.PathLike[str]]) -> dict[str, ModelSpec | L
             if places.setdefault(name, place) != place:
                 raise LoadError(f"two models are named {name!r}: {places[name]} and {place}")
     models = {name: _read(name, place) for name, place in sorted(places.items())}
+    for name, model in models.items():
+        if isinstance(model, ModelSpec) and model.folder is not None:
+            _name_those_passed_over(places[name], model)
     for spec in hub:
         if models.setdefault(spec.name, spec) != spec:
             raise LoadError(f"two models are named {spec.name!r}; give one of them a folder with an {_SETTINGS_FILE}")
@@ -62,7 +68,10 @@ def _models_at(path: Path) -> Iterator[Path]:
         if wanted:
             yield entry
         elif entry.suffix == ".py":
-            logger.info("%s is not served: it defines no predict() and no inferry.Model", entry.name)
+            logger.info(
+                "%s is not served: it defines no predict(), no inferry.Model and no hinted generator",
+                entry.name,
+            )
         elif entry.is_dir() and _model_files(entry):
             logger.info("%s/ is not served: it holds several model files, and none is named model", entry.name)
 
@@ -70,10 +79,9 @@ def _models_at(path: Path) -> Iterator[Path]:
 def _read(name: str, place: Path) -> ModelSpec | LoadError:
     try:
         if not place.is_dir():
-            beside = place.with_suffix(".toml")
-            if place.stem == "model" and not beside.exists():  # The file of a model's folder, given by itself.
-                beside = place.with_name(_SETTINGS_FILE)
-            return _spec(name, "1", place, None, read_settings(beside))
+            own_folder = (place.parent / _SETTINGS_FILE).is_file() and _model_files(place.parent) == [place]
+            files = [place.with_suffix(".toml"), *[place.parent / _SETTINGS_FILE] * own_folder]
+            return _spec(name, "1", place, None, _only_settings(files))
         settings = read_settings(place / _SETTINGS_FILE)
         # The highest version that has a model file: one that is still being copied may have none yet.
         for version, directory in (*_versions(place), ("1", place)):
@@ -83,14 +91,38 @@ def _read(name: str, place: Path) -> ModelSpec | LoadError:
             if settings.runtime is not None and len(files) > 1:
                 files = [file for file in files if runtime_of(file) == settings.runtime] or files
             if len(files) > 1:
-                raise LoadError(f"cannot tell which file is the model: {', '.join(file.name for file in files)}")
+                why = f" (its {_SETTINGS_FILE} makes the folder one model)" * (place / _SETTINGS_FILE).is_file()
+                raise LoadError(f"cannot tell which file is the model: {', '.join(file.name for file in files)}{why}")
             if files:
+                settings = _only_settings(
+                    [place / _SETTINGS_FILE, directory / _SETTINGS_FILE, files[0].with_suffix(".toml")]
+                )
                 return _spec(name, version, files[0], place, settings)
         raise LoadError(f"{place} holds no model file")
     except OSError as error:
         return LoadError(f"cannot read {error.filename}: {error.strerror}")
     except LoadError as error:
         return error
+
+
+def _only_settings(candidates: list[Path]) -> Settings:
+    """Wherever a user may have put them. To pass over a file would drop such settings as `repeatable = false`."""
+    found = [path for path in dict.fromkeys(candidates) if path.exists()]
+    if len(found) > 1:
+        raise LoadError(f"expected one settings file, got {found[0]} and {found[1]}")
+    return read_settings(found[0]) if found else Settings()
+
+
+def _name_those_passed_over(folder: Path, spec: ModelSpec) -> None:
+    """One stray entry can make a repository look like a model's folder. A `model.py` has data files beside it."""
+    if spec.runtime in ("python", "hf") and Path(spec.file).name in ("model.py", folder.name, spec.version):
+        return
+    with contextlib.suppress(OSError):
+        for entry in _entries(folder):
+            is_model = _is_model_file(entry) or (entry.is_dir() and _model_files(entry))
+            if is_model and entry != Path(spec.file) and not _VERSION.fullmatch(entry.name):
+                served = Path(spec.file).relative_to(folder)
+                logger.warning("%s is not served: %s makes %s/ one model", entry.name, served, folder.name)
 
 
 def _spec(name: str, version: str, file: Path, folder: Path | None, settings: Settings) -> ModelSpec:

@@ -4,6 +4,7 @@ An estimator keeps its columns' names but not their types, so those come from th
 touches each column: an encoder's categories, an imputer's fill values, a text vectoriser.
 """
 
+import dataclasses
 import functools
 import types
 from collections.abc import Iterator, Sequence
@@ -102,16 +103,33 @@ def columns_of(steps: Sequence[Any], names: Sequence[str]) -> list[Column]:
     if _is(step, "ColumnTransformer"):
         return _transformed_columns(step, names)
     if reads_text(step):
-        return [Column(name, "text", "BYTES") for name in names]
+        return [Column(name, "text", "BYTES", prose=True) for name in names]
     if getattr(step, "_preprocessor", None) is not None:  # Histogram gradient boosting, with categories.
         return _transformed_columns(step._preprocessor, names, passed_on="FP64")
     if len(getattr(step, "categories_", ())) == len(names):
-        return [Column.categorical(name, values) for name, values in zip(names, step.categories_, strict=True)]
+        closed = getattr(step, "handle_unknown", None) == "error"
+        return [
+            Column.categorical(name, values, closed=closed)
+            for name, values in zip(names, step.categories_, strict=True)
+        ]
     if _is(step, "SimpleImputer") and step.statistics_.dtype == object:
         if getattr(rest[0] if rest else None, "n_features_in_", None) == len(names):
-            return columns_of(rest, names)
+            return [dataclasses.replace(column, closed=False) for column in columns_of(rest, names)]
         return [Column.categorical(name, [value]) for name, value in zip(names, step.statistics_, strict=True)]
     return [Column(name) for name in names]
+
+
+def dropped_columns(estimator: Any, names: Sequence[str]) -> set[str]:
+    """Those that a pipeline's first step gives to no transformer."""
+    estimator = getattr(estimator, "best_estimator_", estimator)
+    if not _is(estimator, "Pipeline") or not _is(first := estimator.steps[0][1], "ColumnTransformer"):
+        return set()
+    kept = [key for key, step, _ in first.transformers_ if not (isinstance(step, str) and step == "drop")]
+    return {*names} - {names[index] for key in kept for index in first._transformer_to_input_indices.get(key, ())}
+
+
+def reads_dicts(step: object) -> bool:
+    return _is(step, "DictVectorizer") or _is(step, "FeatureHasher")
 
 
 def _transformed_columns(transformer: Any, names: Sequence[str], passed_on: str | None = None) -> list[Column]:

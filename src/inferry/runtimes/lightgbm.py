@@ -29,7 +29,7 @@ class LightGBMRuntime(TabularRuntime):
         width = booster.num_model_per_iteration()
         self._classes = 2 if objective == "binary" else width if objective.startswith("multiclass") else 0
         outputs = booster_outputs(self._classes, width, "FP64")
-        self._describe(spec, columns_of(booster), booster.num_feature(), outputs)
+        self._describe(spec, columns_of(booster), booster.num_feature(), outputs, underscored=True)
 
     def _predict(self, rows: Array | dict[str, Array], outputs: Sequence[str]) -> Mapping[str, Any]:
         scores = self._booster.predict(self._matrix(rows), num_threads=self._threads)

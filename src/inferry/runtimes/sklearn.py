@@ -1,5 +1,6 @@
 """scikit-learn estimators and pipelines, saved with joblib, pickle or skops."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -56,18 +57,23 @@ class SklearnRuntime(TabularRuntime):
             elif estimators.library_of(part) == "sklearn" and "n_jobs" in getattr(part, "__dict__", ()):
                 part.n_jobs = None
         steps = estimators.first_steps(estimator)
+        if estimators.reads_dicts(steps[0]):
+            raise LoadError(f"its {type(steps[0]).__name__} takes no table; call it from a model.py")
         self._text = estimators.reads_text(steps[0])
         boosted = estimators.booster_columns(steps[0])
         self._coded = boosted is not None
         names = ["text"] if self._text else [str(name) for name in getattr(estimator, "feature_names_in_", ())]
         columns = estimators.columns_of(steps, names) if boosted is None and names else boosted or []
+        dropped = estimators.dropped_columns(estimator, names) if names else set()
+        columns = [dataclasses.replace(column, unused=column.name in dropped) for column in columns]
         width = len(columns) or getattr(estimator, "n_features_in_", -1)
         self._named = bool(columns)
         if not columns and width > 0:  # Fitted on an array, which may still have held text.
             unnamed: list[Column] = estimators.columns_of(steps, [f"x{index}" for index in range(width)])
             columns = unnamed if any(column.datatype == "BYTES" for column in unnamed) else []
         self._dtype = getattr(getattr(estimator, "cluster_centers_", None), "dtype", None)
-        self._describe(spec, columns, width, _outputs(estimator), batch=estimators.rows_are_independent(estimator))
+        batch, underscored = estimators.rows_are_independent(estimator), estimators.library_of(steps[0]) == "lightgbm"
+        self._describe(spec, columns, width, _outputs(estimator), batch=batch, underscored=underscored)
 
     def _predict(self, rows: Array | dict[str, Array], outputs: Sequence[str]) -> Mapping[str, Any]:
         try:
@@ -84,17 +90,19 @@ class SklearnRuntime(TabularRuntime):
         if not isinstance(rows, dict) and not any(self._codes.values()):
             return self._pandas.DataFrame(rows, columns=list(self._codes))
         columns: dict[str, Any] = dict(self._by_name(rows))
-        if self._text:
-            return columns["text"]
         for column in self._columns:
             values = columns[column.name]
+            if column.closed and not self._coded:
+                self._encode(column, values)  # The encoder would name an unknown category's column by its number.
             if self._coded and column.categories:
                 codes = self._encode(column, values)
                 columns[column.name] = self._pandas.Categorical.from_codes(codes, list(column.categories))
             elif values.dtype == object:
                 # Left to itself, pandas would type a column by what else is in the batch.
-                gap = None if None in column.categories else np.nan
+                gap = "" if column.prose else None if None in column.categories else np.nan
                 columns[column.name] = self._pandas.Series(np.where(values != values, gap, values), dtype=object)
+        if self._text:
+            return columns["text"]
         frame = self._pandas.DataFrame(columns)
         return frame if self._named else frame.to_numpy(object)
 

@@ -32,6 +32,10 @@ class Column:
     categories: tuple[Any, ...] = ()
     #: Whether a value outside `categories` is an error.
     closed: bool = False
+    #: Whether an empty cell is the empty text, as it is to a vectoriser.
+    prose: bool = False
+    #: Whether the model drops it, so that callers need not send it.
+    unused: bool = False
 
     @classmethod
     def categorical(cls, name: str, categories: Sequence[Any], *, closed: bool = False) -> "Column":
@@ -47,12 +51,19 @@ class Column:
     def field(self) -> Field:
         known = [value for value in self.categories[:8] if isinstance(value, str | int | float) and value == value]
         schema = {"examples": known} if known else None
-        return Field(self.name, self.kind, self.datatype, (-1,), nullable=True, schema=schema)
+        return Field(self.name, self.kind, self.datatype, (-1,), self.unused, nullable=True, schema=schema)
 
 
 class TabularRuntime(Runtime):
     def _describe(
-        self, spec: ModelSpec, columns: Sequence[Column], width: int, outputs: Sequence[Field], *, batch: bool = True
+        self,
+        spec: ModelSpec,
+        columns: Sequence[Column],
+        width: int,
+        outputs: Sequence[Field],
+        *,
+        batch: bool = True,
+        underscored: bool = False,
     ) -> None:
         """`columns` is empty for a model fitted without names, and `width` is -1 where it is unknown."""
         self._columns = columns
@@ -71,6 +82,7 @@ class TabularRuntime(Runtime):
             tuple(outputs),
             max_batch_size=_BATCH_SIZE * batch if size is None else size,
             features=features,
+            underscored=underscored,
         )
         self.description = Description(spec.runtime, {"predict": signature})
 
@@ -88,7 +100,10 @@ class TabularRuntime(Runtime):
         if features := inputs.get(self._features):
             data = numbers(features).reshape(features.shape)
         else:
-            data = {field.name: to_column(inputs[field.name], field) for field in self._fields}
+            data = {
+                field.name: to_column(inputs[field.name], field) if field.name in inputs else np.full(rows, np.nan)
+                for field in self._fields
+            }
         results = self._predict(data, outputs)
         return {name: from_array(np.asarray(results[name]), self._outputs[name].datatype) for name in outputs}
 

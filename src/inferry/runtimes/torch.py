@@ -104,6 +104,8 @@ class ExportRuntime(_TorchRuntime):
             program = torch.export.load(file)
         program = require("torch.export.passes", "torch").move_to_device_pass(program, self._device)
         self._module, self._arguments = program.module(), program.call_spec.in_spec
+        if any(map(_is_training, program.graph.nodes)):
+            warnings.warn(f"{spec.name} was exported in training mode; call .eval() before exporting", stacklevel=1)
         examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
         described = program.graph_signature
         self._leaves = [entry.arg for entry in described.input_specs if entry.kind.name == "USER_INPUT"]
@@ -181,6 +183,13 @@ class ScriptRuntime(_TorchRuntime):
             if not whole and "double" not in cause:
                 raise
         return call(self._floats or self._torch.float32, whole=whole)
+
+
+def _is_training(node: Any) -> bool:
+    """Whether a step is dropout or batch normalisation, and does what it does in training."""
+    names = [argument.name for argument in getattr(getattr(node.target, "_schema", None), "arguments", ())]
+    arguments = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    return (arguments.get("train") or arguments.get("training")) is True and arguments.get("p") != 0
 
 
 def _leaves(result: Any, name: str = "") -> dict[str, Any]:

@@ -29,8 +29,7 @@ def is_json(body: Buffer) -> bool:
 
 def upload(body: Buffer, content_type: bytes, query: bytes, signature: Signature) -> Request | None:
     """A multipart form, or a file for the model's one input with its options in the query. `None` if it is neither."""
-    quoted = parse_qsl(query.decode("latin-1"), keep_blank_values=True, encoding="latin-1")  # A character a byte.
-    pairs = [(name.encode("latin-1").decode(errors="replace"), value.encode("latin-1")) for name, value in quoted]
+    pairs = read_query(query)
     sole = sole_input(signature)
     media_type = content_type.partition(b";")[0].strip().lower()
     if media_type == b"multipart/form-data":
@@ -41,6 +40,11 @@ def upload(body: Buffer, content_type: bytes, query: bytes, signature: Signature
         return None
     inputs, parameters = read_values(pairs, signature)
     return Request(bind(signature, inputs), parameters)
+
+
+def read_query(query: bytes) -> list[tuple[str, bytes]]:
+    quoted = parse_qsl(query.decode("latin-1"), keep_blank_values=True, encoding="latin-1")  # A character a byte.
+    return [(name.encode("latin-1").decode(errors="replace"), value.encode("latin-1")) for name, value in quoted]
 
 
 def read_values(pairs: Iterable[tuple[str, bytes]], signature: Signature) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -24,7 +24,8 @@ class ResponseParser:
         if not data:
             sized = b"content-length" in self.headers or b"transfer-encoding" in self.headers
             if not self.status or sized:
-                raise Interrupted("the connection closed before the answer was whole")
+                silent = "; a server that wants TLS does so" * (not self.status and not self._unproductive)
+                raise Interrupted(f"the connection closed before the answer was whole{silent}")
             self.complete, self.keep_alive = True, False
             return
         self._unproductive += len(data)

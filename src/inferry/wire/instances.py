@@ -16,11 +16,13 @@ from inferry.wire.json import MAX_VALUES
 from inferry.wire.json import decode as decode_json
 
 
-class Instances(msgspec.Struct, gc=False):
+class Instances(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     instances: list[Any]
     parameters: dict[str, Any] | None = None
     outputs: tuple[str, ...] | None = None
     id: str | None = None
+    #: TensorFlow Serving's clients send it.
+    signature_name: str | None = None
 
 
 _DECODER = msgspec.json.Decoder(Instances)
@@ -28,7 +30,13 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def decode(body: Buffer) -> Instances:
-    return decode_json(_DECODER, body)
+    try:
+        return decode_json(_DECODER, body)
+    except InvalidInput as error:
+        if not str(error).startswith("malformed"):
+            raise
+        form = '{"instances": [...]}, with "parameters" and "outputs" if you like'
+        raise InvalidInput(f"{error}; send {form}") from None
 
 
 def to_request(message: Instances, signature: Signature) -> Request:

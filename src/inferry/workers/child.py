@@ -5,6 +5,7 @@ Started as `python -m inferry.workers.child CHANNEL_FD ARENA_FD PARENT_PID`.
 
 import contextlib
 import ctypes
+import faulthandler
 import functools
 import mmap
 import os
@@ -38,6 +39,7 @@ def main() -> None:
     channel_fd, arena_fd, parent = map(int, sys.argv[1:4])
     del sys.argv[1:]
     _die_with(parent)
+    faulthandler.enable()  # A crash in native code leaves the model's Python stack in the log.
     if hasattr(os, "SCHED_BATCH"):
         # On a shared core, being woken then does not interrupt the front, which reads on and fills the next batch.
         with contextlib.suppress(OSError):

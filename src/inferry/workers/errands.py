@@ -3,10 +3,12 @@
 import contextlib
 import contextvars
 import itertools
+import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from inferry.core.errors import InvalidInput, Unsupported
+from inferry.core.errors import InvalidInput, ModelError, Unsupported
 from inferry.core.link import Served
 from inferry.core.request import Request, Response
 from inferry.core.worker import Ask, Reply, Work
@@ -43,6 +45,8 @@ class Errands:
             self._listen()
             self._send(ask)
             if blocking:
+                if threading.current_thread().name == "inferry-loop":
+                    warnings.warn("inferry.model() blocks every async call; use inferry.async_model()", stacklevel=1)
                 with self._turns.given_up():
                     reply = future.result()
             else:
@@ -95,7 +99,7 @@ class ErrandLink:
         name, version = self._key
         try:
             return await _errands().ask(verb, blocking=self._blocking, model=name, version=version, request=request)
-        except InvalidInput:
+        except (InvalidInput, ModelError):
             _errands().known.pop(self._key, None)  # Its signature may have changed.
             raise
 
