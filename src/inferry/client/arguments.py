@@ -12,7 +12,7 @@ from inferry.core.binding import bind, plain, sole_input
 from inferry.core.errors import InvalidInput, Unsupported, show
 from inferry.core.media import MEDIA, file_of
 from inferry.core.signature import Signature
-from inferry.core.tensors import Array, BadValue, RawTensor, elements, to_array
+from inferry.core.tensors import STORAGE, Array, BadValue, RawTensor, elements, to_array
 from inferry.core.values import frame_columns, is_frame, to_flat, to_texts
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -39,6 +39,8 @@ def name_inputs(signature: Signature, inputs: Any) -> dict[str, Any]:
 
 
 def to_tensors(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, RawTensor]:
+    if (ready := _as_they_are(signature, inputs)) is not None:
+        return ready
     fields = {field.name: field for field in signature.all_inputs}
     columns: dict[str, Any] = {}
     for name, value in inputs.items():
@@ -69,6 +71,19 @@ def to_option(name: str, value: Any) -> Any:
     if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
         raise InvalidInput(f"option {show(name)}: expected Unicode text, got {show(value)}")
     return value
+
+
+def _as_they_are(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, RawTensor] | None:
+    """The commonest call: an array of the declared datatype and rank for each input, with nothing to convert."""
+    tensors = {}
+    for field in signature.inputs:
+        array, datatype = inputs.get(field.name), field.datatype
+        if type(array) is not np.ndarray or datatype is None or datatype == "BF16" or field.kind != "tensor":
+            return None
+        if datatype not in STORAGE or array.dtype != STORAGE[datatype] or array.ndim != len(field.shape or array.shape):
+            return None
+        tensors[field.name] = RawTensor(datatype, array.shape, array.tobytes())
+    return tensors if len(tensors) == len(inputs) else None
 
 
 def _files(name: str, value: Any, media: bool) -> Any:

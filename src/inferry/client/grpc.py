@@ -151,7 +151,9 @@ class GrpcTransport:
                     self._channel = module.insecure_channel(authority, _OPTIONS)
                 else:
                     self._channel = module.secure_channel(authority, self._credentials, _OPTIONS)
-            return self._methods.setdefault(name + shape, getattr(self._channel, shape)(SERVICE + name))
+            return self._methods.setdefault(
+                name + shape, getattr(self._channel, shape)(SERVICE + name, _registered_method=True)
+            )
 
 
 class _Flow:

@@ -2,19 +2,20 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from inferry.core.errors import InvalidInput, ModelError, show
+from inferry.core.errors import InvalidInput, ModelError, TooLarge, show
 from inferry.core.request import Request, Response
 from inferry.core.tensors import BadValue, Buffer, Shape
 from inferry.wire import raw
 from inferry.wire.inference_grpc import from_contents, parameter_values
-from inferry.wire.protobuf import field_header, message_class, parse
+from inferry.wire.protobuf import field_header, lift_field, message_class, parse
 
 _Request = message_class("inference.ModelInferRequest")
 _Response = message_class("inference.ModelInferResponse")
 _StreamResponse = message_class("inference.ModelStreamInferResponse")
-_ID, _RAW_INPUTS = 3, 7
+_ID, _RAW_OUTPUTS, _RAW_INPUTS = 3, 6, 7
+_MAX_REMEMBERED = 2048
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param", float: "double_param"}
 
 
@@ -40,8 +41,16 @@ def encode_request(model: str, version: str, request: Request, *, exact: bool) -
 
 def decode_response(data: Buffer) -> Response:
     try:
-        return _response(parse(_Response, data))
-    except (BadValue, InvalidInput) as error:
+        # Reading a message's fields from Python is slow, and servers repeat all but the tensors.
+        rest, raws = lift_field(data, _RAW_OUTPUTS)
+        if not raws or len(rest) > _MAX_REMEMBERED or len(raws) != len((outline := _outline(bytes(rest))).outputs):
+            return _response(parse(_Response, data))
+        outputs = {}
+        for (name, datatype, shape, notes), part in zip(outline.outputs, raws, strict=True):
+            tensor = raw.decode(datatype, shape, part)
+            outputs[name] = raw.read_notes(tensor, notes) if notes else tensor
+        return Response(outline.model, outline.version, outline.id, outputs)
+    except (BadValue, InvalidInput, TooLarge) as error:
         raise raw.unreadable(error) from None
 
 
@@ -57,6 +66,22 @@ def decode_stream_response(data: Buffer) -> Response | None:
         raise raw.unreadable(error) from None
     # It has no status. This is how Triton begins its objections to a request.
     raise (InvalidInput if message.error_message.startswith("[request id: ") else ModelError)(message.error_message)
+
+
+class _Outline(NamedTuple):
+    model: str
+    version: str
+    id: str
+    outputs: list[tuple[str, str, Shape, dict[str, Any]]]
+
+
+@functools.lru_cache(maxsize=256)
+def _outline(data: bytes) -> _Outline:
+    message = parse(_Response, data)
+    outputs = [
+        (each.name, each.datatype, tuple(each.shape), parameter_values(each.parameters)) for each in message.outputs
+    ]
+    return _Outline(message.model_name, message.model_version, message.id, outputs)
 
 
 def _response(message: Any) -> Response:
