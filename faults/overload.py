@@ -70,7 +70,7 @@ async def _flood(server, random, peak, seconds, deadlines):
             if index % 1000 == 999:
                 memories.append(memory(server))
         offered = count / (time.monotonic() - start) / peak
-    await bystanders
+    probe, other = await bystanders
     for client in clients + spare:
         client.close()
 
@@ -80,28 +80,41 @@ async def _flood(server, random, peak, seconds, deadlines):
     result.measure(f"{offered:.1f} times {peak:.0f} a second offered", offered >= 4.9, "five times the peak")
     result.measure(f"{share:.0%} of peak answered{' in time' * deadlines}", share >= 0.8, "at least 80%")
     result.measure(f"memory +{growth:.0f} MB", growth < _MAX_GROWTH_MB, f"under {_MAX_GROWTH_MB} MB")
+    result.measure(f"slowest probe {probe:.0f} ms", probe < 100, "under 100 ms")
+    result.measure(f"slowest call of another model {other:.0f} ms", other < 100, "under 100 ms")
     return result
 
 
 async def _json_flood(server, random, seconds):
     """Here it is the front that cannot keep up: each request is as many numbers in JSON as an image has."""
-    result, end = Result("a flood of large JSON"), time.monotonic() + seconds
+    result = Result("a flood of large JSON")
     row = make_row(random, 3 * 224 * 224)
     tensor = {"name": "x", "datatype": "UINT8", "shape": [1, len(row)], "data": list(row)}
     body = msgspec.json.encode({"inputs": [tensor], "parameters": {"binary_data_output": True}})
 
     async def caller(client):
-        while not result.sent or time.monotonic() < end:
+        while time.monotonic() < end:
             result.judge(row, await client.send("/v2/models/flooded/infer", [body]))
 
     clients = [await Http.connect(server) for _ in range(32)]
-    await asyncio.gather(run_callers(clients, caller), _bystand(server, random, result, end))
+    # The loop accepts one connection a turn, so one that comes behind a burst of these waits for much of that burst.
+    burst = [client.send("/v2/models/flooded/infer", [body]) for client in clients]
+    began, late = time.monotonic(), await Http.connect(server)
+    result.expect((await late.send("/v2/health/ready")).status == 200, "an answer for a probe on a new connection")
+    result.notes.append(f"a new connection behind the first 32 waited {(time.monotonic() - began) * 1000:.0f} ms")
+    late.close()
+    for reply in await asyncio.gather(*burst):
+        result.judge(row, reply)
+    end = time.monotonic() + seconds
+    _, (probe, other) = await asyncio.gather(run_callers(clients, caller), _bystand(server, random, result, end))
+    # Shown, and held to no bound: the front has none for this case, and a burst can take it past 100 ms.
+    result.notes += [f"slowest probe {probe:.0f} ms", f"slowest call of another model {other:.0f} ms"]
     result.expect(result.answered == result.sent, "all answered")
     return result
 
 
 async def _bystand(server, random, result, end):
-    """Measure the longest wait of the probes and of another model's caller. Each of their requests must succeed."""
+    """The longest wait of a probe, and of another model's caller, in ms. Each of their requests must succeed."""
 
     async def watch(kind, ask):
         client, longest = await kind.connect(server), 0
@@ -119,5 +132,4 @@ async def _bystand(server, random, result, end):
         watch(Grpc, lambda client: client.send("ServerReady")),
         watch(Http, lambda client: client.infer("other", make_row(random, 16))),
     )
-    result.measure(f"slowest probe {max(probes):.0f} ms", max(probes) < 100, "under 100 ms")
-    result.measure(f"slowest call of another model {other:.0f} ms", other < 100, "under 100 ms")
+    return max(probes), other

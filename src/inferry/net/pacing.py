@@ -10,8 +10,8 @@ from collections import deque
 
 #: The time that such handlers may take in one turn, not counting the last of them.
 _SHARE_S = 0.005
-#: How long everything else then has the loop to itself.
-_GAP_S = 0.001
+#: How long everything else then has the loop to itself: enough for a small request to reach its worker and return.
+_GAP_S = 0.003
 
 
 class Pacer:
