@@ -4,6 +4,7 @@ Every protocol, the model handle and a model's results convert here, under one r
 wrapped, truncated or guessed. Floats may be rounded to a narrower float, but may not overflow it.
 """
 
+import base64
 import functools
 import math
 import struct
@@ -43,6 +44,7 @@ _PACKABLE: dict[str, set[type]] = {
     datatype: {bool} if datatype == "BOOL" else {int, float} if datatype in FLOATS else {int}
     for datatype in _PACK_CODES
 }
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def from_flat(values: Sequence[Any], datatype: str, shape: Shape) -> RawTensor:
@@ -92,6 +94,12 @@ def from_json_values(values: Sequence[Any]) -> RawTensor:
     except (TypeError, ValueError, RecursionError) as error:
         raise BadValue(f"cannot be written as JSON: {error}") from None
     return RawTensor("BYTES", (len(texts),), texts, "json")
+
+
+def from_base64(text: bytes) -> bytes:
+    """Tools write it in lines, in its URL-safe form, or unpadded. Raises `binascii.Error`."""
+    letters = text.translate(_URL_SAFE, b" \t\r\n")
+    return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
 
 
 def cast(tensor: RawTensor, datatype: str) -> RawTensor:

@@ -1,7 +1,6 @@
 """Turns the media of a request into files' bytes before it is queued, so that no worker waits for a download."""
 
 import asyncio
-import base64
 import binascii
 import re
 from collections.abc import Awaitable, Callable, Sequence
@@ -11,6 +10,7 @@ from urllib.parse import unquote_to_bytes
 
 from inferry.core.errors import Error, InvalidInput, show
 from inferry.core.tensors import RawTensor
+from inferry.core.values import from_base64
 
 #: Given the number of a request's URLs, lends the function that downloads each of them.
 Fetcher: TypeAlias = Callable[[int], AbstractContextManager[Callable[[str], Awaitable[bytes]]]]
@@ -18,7 +18,6 @@ Fetcher: TypeAlias = Callable[[int], AbstractContextManager[Callable[[str], Awai
 _URL = re.compile(rb"\s*[a-zA-Z][a-zA-Z0-9+.-]{0,15}://")
 _DATA_URI = re.compile(rb"\s*data:([^,]{0,256}),", re.IGNORECASE)
 _BASE64 = re.compile(rb"[\w+/=\s-]+")
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def decode(inputs: dict[str, RawTensor], names: Sequence[str]) -> tuple[dict[str, RawTensor], list[tuple[str, int]]]:
@@ -67,5 +66,4 @@ def _decode(value: bytes) -> bytes:
             return value
     elif not _BASE64.fullmatch(value, 0, 1024) or re.match(rb"P[1-6]\s", value):  # Only PPM can pass for text.
         return value
-    letters = value.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
+    return from_base64(value.rstrip(b"= \t\r\n"))

@@ -1,7 +1,7 @@
 """A client's side of the Open Inference Protocol over gRPC: writes requests, and reads responses."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from inferry.core.errors import InvalidInput, ModelError, TooLarge, show
@@ -43,13 +43,11 @@ def decode_response(data: Buffer) -> Response:
     try:
         # Reading a message's fields from Python is slow, and servers repeat all but the tensors.
         rest, raws = lift_field(data, _RAW_OUTPUTS)
-        if not raws or len(rest) > _MAX_REMEMBERED or len(raws) != len((outline := _outline(bytes(rest))).outputs):
-            return _response(parse(_Response, data))
-        outputs = {}
-        for (name, datatype, shape, notes), part in zip(outline.outputs, raws, strict=True):
-            tensor = raw.decode(datatype, shape, part)
-            outputs[name] = raw.read_notes(tensor, notes) if notes else tensor
-        return Response(outline.model, outline.version, outline.id, outputs)
+        if raws and len(rest) <= _MAX_REMEMBERED:
+            outline = _remembered_outline(bytes(rest))
+            if len(raws) == len(outline.outputs):
+                return _assemble(outline, raws)
+        return _response(parse(_Response, data))
     except (BadValue, InvalidInput, TooLarge) as error:
         raise raw.unreadable(error) from None
 
@@ -76,8 +74,11 @@ class _Outline(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _outline(data: bytes) -> _Outline:
-    message = parse(_Response, data)
+def _remembered_outline(data: bytes) -> _Outline:
+    return _outline(parse(_Response, data))
+
+
+def _outline(message: Any) -> _Outline:
     outputs = [
         (each.name, each.datatype, tuple(each.shape), parameter_values(each.parameters)) for each in message.outputs
     ]
@@ -85,16 +86,19 @@ def _outline(data: bytes) -> _Outline:
 
 
 def _response(message: Any) -> Response:
+    return _assemble(_outline(message), message.raw_output_contents, message.outputs)
+
+
+def _assemble(outline: _Outline, raws: Sequence[Buffer], entries: Sequence[Any] = ()) -> Response:
+    """An output past the last of `raws` has typed contents, in its entry."""
     outputs = {}
-    raws = message.raw_output_contents
-    for index, entry in enumerate(message.outputs):
-        shape = tuple(entry.shape)
+    for index, (name, datatype, shape, notes) in enumerate(outline.outputs):
         if index < len(raws):
-            tensor = raw.decode(entry.datatype, shape, raws[index])
+            tensor = raw.decode(datatype, shape, raws[index])
         else:
-            tensor = from_contents(entry.datatype, shape, entry.contents)
-        outputs[entry.name] = raw.read_notes(tensor, parameter_values(entry.parameters)) if entry.parameters else tensor
-    return Response(message.model_name, message.model_version, message.id, outputs)
+            tensor = from_contents(datatype, shape, entries[index].contents)
+        outputs[name] = raw.read_notes(tensor, notes) if notes else tensor
+    return Response(outline.model, outline.version, outline.id, outputs)
 
 
 @functools.lru_cache(maxsize=64)

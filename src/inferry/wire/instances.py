@@ -11,7 +11,7 @@ from inferry.core.errors import InvalidInput, TooLarge, show
 from inferry.core.request import Request, Response
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import Buffer, RawTensor, elements
-from inferry.core.values import to_flat
+from inferry.core.values import from_base64, to_flat
 from inferry.wire.json import MAX_VALUES
 from inferry.wire.json import decode as decode_json
 
@@ -26,7 +26,6 @@ class Instances(msgspec.Struct, gc=False, forbid_unknown_fields=True):
 
 
 _DECODER = msgspec.json.Decoder(Instances)
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def decode(body: Buffer) -> Instances:
@@ -115,12 +114,11 @@ def _properties(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def unwrap_bytes(name: str, value: Any) -> Any:
-    """TensorFlow Serving's way to put bytes in JSON. Tools write base64 in lines, in its URL-safe form, or unpadded."""
+    """TensorFlow Serving's way to put bytes in JSON."""
     if type(value) is not dict or value.keys() != {"b64"}:
         return value
     try:
-        text = str.encode(value["b64"]).translate(_URL_SAFE, b" \t\r\n")
-        return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+        return from_base64(str.encode(value["b64"]))
     except (ValueError, TypeError):
         raise InvalidInput(f"input {show(name)}: expected base64, got {show(value['b64'])}") from None
 
