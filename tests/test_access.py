@@ -29,12 +29,11 @@ from support.net import (
 from support.server import run_inferry, serve, wait_for, write_files
 
 from inferry.core.errors import Forbidden, InvalidInput
-from inferry.engine.engine import Engine
 from inferry.net.limits import Limits
 from inferry.net.listener import Listener
 from inferry.net.tls import server_context
 from inferry.protocols.access import Access, Level
-from inferry.service import Network, Service, build_routes
+from inferry.service import Network, Policy, Service
 
 API_KEY, ADMIN_KEY = "test-api:key", "test-admin-key"
 KEYS = {"INFERRY_API_KEY": f"{API_KEY}\n", "INFERRY_ADMIN_KEY": ADMIN_KEY}
@@ -92,9 +91,9 @@ def test_any_other_authorization_is_refused_and_not_repeated(server, authorizati
 
 def test_only_the_probes_are_open_of_all_routes_and_methods(server):
     async def table():
-        engine = Engine({}, fetcher=None)
-        await engine.kill()
-        return build_routes(engine, Limits(), Access("127.0.0.1"))
+        service = Service([], Policy())
+        await service.stop()
+        return service.routes(Limits(), Access("127.0.0.1"))
 
     routes, answered = asyncio.run(table()), set()
     with Http2(server.port) as client:
@@ -213,7 +212,7 @@ def test_listening_beyond_loopback_with_no_key_is_warned_of(echo, monkeypatch, c
         return port
 
     async def main():
-        service = Service([echo])
+        service = Service([echo], Policy())
         await service.listen(Network(host, 8000, 8001))
         await service.stop()
 

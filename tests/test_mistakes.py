@@ -5,10 +5,10 @@ import io
 import numpy as np
 import PIL.Image
 import pytest
+from support.discovery import discover
 from support.server import run_inferry, serve, write_files
 
 import inferry
-from inferry.repository.discovery import discover
 
 SHOUT = "def predict(text: str, repeat: int = 1) -> str:\n    return text.upper() * repeat"
 ONCE = "repeatable = false"

@@ -20,7 +20,7 @@ def test_the_public_names_are_these():
     errors |= {"NotFound", "TooLarge", "Unauthenticated", "Unavailable", "Unsupported"}
     others = {"AsyncServer", "Columns", "Model", "Server", "Tensor", "__version__", "batched"}
     others |= {"AsyncClient", "BasicAuth", "BearerAuth", "Client", "async_model", "model"}
-    others |= {"AsyncModelHandle", "ModelHandle", "Audio", "Concept", "Image", "Region", "Video"}
+    others |= {"AsyncJob", "Job", "AsyncModelHandle", "ModelHandle", "Audio", "Concept", "Image", "Region", "Video"}
     assert set(inferry.__all__) == errors | others
     assert all(issubclass(getattr(inferry, name), inferry.Error) for name in errors)
     assert all(hasattr(inferry, name) for name in others)

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 import pytest
+from support.discovery import discover
 from support.server import run_inferry, serve, write_files
 
 from inferry import LoadError
 from inferry.core.settings import ModelSpec, Settings
 from inferry.engine.engine import share_cpus
-from inferry.repository.discovery import discover
 from inferry.runtimes import loading
 from inferry.workers import cpus
 

@@ -21,6 +21,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler, TargetEncoder
+from support.discovery import discover
 from support.server import serve, write_files
 from support.tables import ROUTES, ask, assert_same, customers
 
@@ -28,7 +29,6 @@ import inferry
 from inferry.client.arguments import name_inputs, to_arrays, to_tensors
 from inferry.core.request import Request
 from inferry.engine.checks import Checker
-from inferry.repository.discovery import discover
 from inferry.runtimes import loading
 
 TABLE, LABELS = customers()

@@ -29,12 +29,14 @@ from inferry.core.media import Audio, Image, Video
 if TYPE_CHECKING:
     from inferry.client.client import AsyncClient, Client
     from inferry.client.handle import AsyncModelHandle, ModelHandle
+    from inferry.client.jobs import AsyncJob, Job
     from inferry.client.plugins import BasicAuth, BearerAuth
     from inferry.pipelines import async_model, model
     from inferry.server import AsyncServer, Server
 
 __all__ = [
     "AsyncClient",
+    "AsyncJob",
     "AsyncModelHandle",
     "AsyncServer",
     "Audio",
@@ -49,6 +51,7 @@ __all__ = [
     "Forbidden",
     "Image",
     "InvalidInput",
+    "Job",
     "LoadError",
     "Model",
     "ModelError",
@@ -72,6 +75,7 @@ _ON_FIRST_USE = {
     **dict.fromkeys(("Server", "AsyncServer"), "server"),
     **dict.fromkeys(("Client", "AsyncClient"), "client.client"),
     **dict.fromkeys(("ModelHandle", "AsyncModelHandle"), "client.handle"),
+    **dict.fromkeys(("Job", "AsyncJob"), "client.jobs"),
     **dict.fromkeys(("BasicAuth", "BearerAuth"), "client.plugins"),
     **dict.fromkeys(("model", "async_model"), "pipelines"),
 }

@@ -6,8 +6,10 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from inferry.core.errors import Interrupted, Unavailable
+from inferry.core.jobs import JobStatus
 from inferry.core.link import Flow, Served
 from inferry.core.request import Request, Response
+from inferry.engine.jobs import Jobs
 from inferry.engine.link import EngineLink
 from inferry.engine.stream import Single, Stream
 from inferry.engine.version import ModelVersion
@@ -37,14 +39,27 @@ class OpenStreams:
 
 
 class LoopLink(EngineLink):
-    def __init__(self, find: Callable[[], ModelVersion], streams: OpenStreams) -> None:
+    def __init__(
+        self, find: Callable[[], ModelVersion], streams: OpenStreams, jobs: Callable[[], Jobs], name: str, version: str
+    ) -> None:
         super().__init__(find)
         self._streams = streams
+        self._jobs = jobs
+        self._name, self._version = name, version
 
     async def open(self, request: Request) -> Stream | Single:
         flow = await super().open(request)
         self._streams.add(flow)
         return flow
+
+    async def put_job(self, id: str, request: Request) -> JobStatus:
+        return await self._jobs().put(self._name, self._version, id, "tensors", request)
+
+    async def get_job(self, id: str, wait_s: float) -> JobStatus:
+        return await self._jobs().get(self._name, id, wait_s)
+
+    async def cancel_job(self, id: str) -> JobStatus:
+        return await self._jobs().cancel(self._name, id)
 
 
 class ThreadLink:
@@ -67,6 +82,15 @@ class ThreadLink:
 
     async def open(self, request: Request) -> Flow:
         return _ThreadFlow(self.wait_for(self._link.open(request)), self)
+
+    async def put_job(self, id: str, request: Request) -> JobStatus:
+        return self.wait_for(self._link.put_job(id, request))
+
+    async def get_job(self, id: str, wait_s: float) -> JobStatus:
+        return self.wait_for(self._link.get_job(id, wait_s))
+
+    async def cancel_job(self, id: str) -> JobStatus:
+        return self.wait_for(self._link.cancel_job(id))
 
     def wait_for(self, step: Coroutine[Any, Any, _T]) -> _T:
         pending: concurrent.futures.Future[_T] = self.submit(step)

@@ -8,6 +8,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import uvloop
@@ -18,7 +19,7 @@ from inferry.embedded import LoopLink, OpenStreams, ThreadLink
 from inferry.engine.engine import Engine
 from inferry.engine.version import ModelVersion
 from inferry.net.tls import File
-from inferry.service import Addresses, Network, Service
+from inferry.service import Addresses, Network, Policy, Service
 
 _T = TypeVar("_T")
 
@@ -27,15 +28,23 @@ class AsyncServer:
     """Serves the models at `paths` from the running event loop. It opens no port until `listen`.
 
     Each path is a model's file, a model's folder, or a repository of those. The models run in worker
-    processes, as they do under `inferry serve`, whose flags the keywords are.
+    processes, as they do under `inferry serve`, whose flags the keywords are. It takes jobs only with a `state_dir`.
     """
 
     def __init__(
-        self, *paths: str | os.PathLike[str], device: str | None = None, allow_url_hosts: Sequence[str] = ()
+        self,
+        *paths: str | os.PathLike[str],
+        device: str | None = None,
+        allow_url_hosts: Sequence[str] = (),
+        watch: bool = False,
+        state_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         if not paths:
             raise TypeError("give the path of a model or of a repository")
-        self._make_service = functools.partial(Service, paths, device=device, url_hosts=allow_url_hosts)
+        state = None if state_dir is None else Path(state_dir).expanduser().absolute()
+        self._make_service = functools.partial(
+            Service, paths, Policy(device, allow_url_hosts, watch=watch, state_dir=state)
+        )
         self._streams = OpenStreams()
         self._service: Service | None = None
         self._starting = asyncio.Lock()
@@ -47,7 +56,7 @@ class AsyncServer:
             if self._service is None and not self._closed:
                 self._service = self._make_service()
                 try:
-                    await self._service.engine.start()
+                    await self._service.start()
                 except BaseException:
                     await self.close()
                     raise
@@ -94,7 +103,7 @@ class AsyncServer:
             return self._running().engine.model(name, str(version))
 
         find()
-        return LoopLink(find, self._streams)
+        return LoopLink(find, self._streams, lambda: self._running().jobs, name, str(version))
 
     def _running(self) -> Service:
         if self._service is None:
@@ -106,9 +115,16 @@ class Server:
     """`AsyncServer` for ordinary code. It runs on a thread of its own, and any thread may use it."""
 
     def __init__(
-        self, *paths: str | os.PathLike[str], device: str | None = None, allow_url_hosts: Sequence[str] = ()
+        self,
+        *paths: str | os.PathLike[str],
+        device: str | None = None,
+        allow_url_hosts: Sequence[str] = (),
+        watch: bool = False,
+        state_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._server = AsyncServer(*paths, device=device, allow_url_hosts=allow_url_hosts)
+        self._server = AsyncServer(
+            *paths, device=device, allow_url_hosts=allow_url_hosts, watch=watch, state_dir=state_dir
+        )
         self._lock = threading.RLock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False

@@ -6,22 +6,37 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from inferry.core.errors import InvalidInput, show
-from inferry.core.settings import API_KEY_VARIABLE, DEVICE_PATTERN, ModelSpec
+from inferry.core.settings import API_KEY_VARIABLE, DEVICE_PATTERN
 from inferry.engine.engine import Engine
+from inferry.engine.jobs import MAX_BYTES, TTL_S, Jobs
+from inferry.engine.management import ModelManager
+from inferry.engine.staffing import WorkerManager
+from inferry.engine.watch import Watcher
 from inferry.fetch import UrlFetcher
 from inferry.net import tls
 from inferry.net.limits import BodyMemory, Limits
 from inferry.net.listener import Listener
 from inferry.net.session import Site
-from inferry.protocols import generate, grpc_health, grpc_reflection, inference_grpc, inference_http, instances
+from inferry.protocols import (
+    admin,
+    admin_bundles,
+    generate,
+    grpc_health,
+    grpc_reflection,
+    inference_grpc,
+    inference_http,
+    instances,
+    jobs,
+    triton_repository,
+)
 from inferry.protocols.access import Access, is_loopback
 from inferry.protocols.routes import Routes
-from inferry.repository.discovery import discover
+from inferry.repository import store
+from inferry.repository.catalog import Catalog
 
 logger = logging.getLogger("inferry")
 
@@ -51,41 +66,69 @@ class Network:
     limits: Limits = dataclasses.field(default_factory=Limits)
 
 
-def build_routes(engine: Engine, limits: Limits, access: Access) -> Routes:
-    routes = Routes(limits, access)
-    for protocol in (inference_http, inference_grpc, generate, instances, grpc_health):
-        protocol.register(routes, engine)
-    grpc_reflection.register(routes)
-    return routes
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """Which models are loaded, and how they and their jobs are kept."""
+
+    #: For the models whose settings name none.
+    device: str | None = None
+    url_hosts: Sequence[str] = ()
+    max_download_bytes: int = Limits.max_request_bytes
+    watch: bool = False
+    #: In explicit mode, the models to start with, where `*` is all. `None` is the usual mode.
+    load_models: Sequence[str] | None = None
+    #: Whether someone can add and mend models while the server runs, so that it may start with none.
+    administered: bool = False
+    state_dir: Path | None = None
+    job_ttl_s: float = TTL_S
+    max_jobs_bytes: int = MAX_BYTES
+    max_bundle_bytes: int = store.MAX_BYTES
+
+    @property
+    def is_managed(self) -> bool:
+        return self.administered or self.watch or self.load_models is not None
 
 
 class Service:
-    def __init__(
-        self,
-        paths: Iterable[str | os.PathLike[str]],
-        *,
-        device: str | None = None,
-        url_hosts: Iterable[str] = (),
-        max_download_bytes: int = Limits.max_request_bytes,
-    ) -> None:
-        """`device` is for the models whose settings name none."""
-        if device is not None and not re.fullmatch(DEVICE_PATTERN, device):
-            raise InvalidInput(f"device: expected cpu, mps, cuda or cuda:N, got {show(device)}")
-        found = discover(paths)
-        for name, spec in found.items():
-            if isinstance(spec, ModelSpec) and spec.settings.device is None:
-                found[name] = replace(spec, settings=replace(spec.settings, device=device))
-        self.engine = Engine(found, UrlFetcher(url_hosts, max_download_bytes))
+    def __init__(self, paths: Iterable[str | os.PathLike[str]], policy: Policy) -> None:
+        if policy.device is not None and not re.fullmatch(DEVICE_PATTERN, policy.device):
+            raise InvalidInput(f"device: expected cpu, mps, cuda or cuda:N, got {show(policy.device)}")
+        catalog = Catalog(paths, device=policy.device, state_dir=policy.state_dir)
+        plans = catalog.survey(policy.load_models, may_be_empty=policy.is_managed)
+        self.engine = Engine(catalog, plans, UrlFetcher(policy.url_hosts, policy.max_download_bytes))
+        self.jobs = Jobs(self.engine, policy.state_dir, policy.job_ttl_s, policy.max_jobs_bytes)
+        self._policy = policy
         self._listeners: list[Listener] = []
+        self._watching: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Load the models. Raises `LoadError` if none can serve, and nobody could mend that."""
+        if self._policy.watch:
+            watcher = Watcher(self.engine, loads_new=self._policy.load_models is None)
+            self._watching = self.engine.spawn(watcher.run())
+        self.jobs.resume()
+        await self.engine.start(managed=self._policy.is_managed)
+
+    def routes(self, limits: Limits, access: Access) -> Routes:
+        engine, routes = self.engine, Routes(limits, access)
+        models = ModelManager(engine, self._policy.max_bundle_bytes)
+        for protocol in (inference_http, inference_grpc, generate, instances, grpc_health):
+            protocol.register(routes, engine)
+        jobs.register(routes, engine, self.jobs)
+        triton_repository.register(routes, engine, models)
+        admin.register(routes, models, WorkerManager(engine))
+        admin_bundles.register(routes, models)
+        grpc_reflection.register(routes)
+        return routes
 
     async def listen(self, network: Network) -> Addresses:
         """Both ports speak both protocols, so they may be the same one."""
         host, limits = network.host, network.limits
-        access = Access(host, network.allow_hosts)
+        access = Access(host, network.allow_hosts, explicit=self._policy.load_models is not None)
         context = tls.server_context(network.tls_cert, network.tls_key, network.tls_client_ca)
         capacity = max(_LARGEST_BODIES_AT_ONCE * limits.max_request_bytes, _BODY_MEMORY_FLOOR)
         memory = BodyMemory(self.engine.arena.allocate, capacity)
-        listener = Listener(Site(build_routes(self.engine, limits, access), limits, memory))
+        listener = Listener(Site(self.routes(limits, access), limits, memory))
         try:
             http = await listener.listen(host, network.http_port, context)
             shared = network.grpc_port == network.http_port != 0
@@ -105,11 +148,16 @@ class Service:
         Cancelling this drops the connections and kills the workers.
         """
         self.engine.in_service = False
+        if self._watching is not None:
+            self._watching.cancel()
         try:
             await asyncio.sleep(grace_s)
+            self.jobs.stop()
             await asyncio.gather(*(listener.drain() for listener in self._listeners))
+            await self.jobs.drain()
             await self.engine.drain()
         finally:
             for listener in self._listeners:
                 listener.abort()
             await self.engine.kill()
+            self.jobs.close()

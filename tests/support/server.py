@@ -73,7 +73,8 @@ class ServerProcess:
         self._log = log
         command = [INFERRY, "serve", "--http-port=0", "--grpc-port=0", *map(str, arguments)]
         with log.open("wb") as output:
-            self.process = subprocess.Popen(command, stdout=output, stderr=output, env=environment(**env))
+            variables = environment(**{"XDG_STATE_HOME": str(log.parent), **env})
+            self.process = subprocess.Popen(command, stdout=output, stderr=output, env=variables)
 
     @property
     def output(self):

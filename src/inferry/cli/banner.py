@@ -19,7 +19,7 @@ _INLINE_VALUES = 100
 
 def banner(engine: Engine, network: Network, addresses: Addresses) -> str:
     lines = [f"Inferry {__version__}", ""]
-    lines += [line for name in engine.names for line in describe(engine, name)]
+    lines += [line for name in engine.names for line in describe(engine, name)] or ["  No model is loaded yet."]
     signatures = {name: _to_try(engine, name) for name in engine.names if name not in engine.failures}
     lines += ["", f"  HTTP  {addresses.http}", f"  gRPC  {addresses.grpc}", ""]
     if signatures:
@@ -38,7 +38,8 @@ def describe(engine: Engine, name: str) -> list[str]:
     size = model.description.main.max_batch_size
     batching = f", batches of up to {size} rows" if size else ""
     heading = f"  {name} (version {model.spec.version}, {model.spec.runtime}{batching})"
-    return [heading, *(f"    {signature}" for signature in model.description.signatures.values())]
+    setback = [f"    FAILED: {failure}"] if (failure := engine.models[name].failure) else []
+    return [heading, *(f"    {signature}" for signature in model.description.signatures.values()), *setback]
 
 
 def _to_try(engine: Engine, name: str) -> Signature:

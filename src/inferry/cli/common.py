@@ -44,6 +44,13 @@ def model_flags(command: _F) -> _F:
     return flag("device", None, str, "cpu, cuda, cuda:N or mps, for models whose settings name none.")(command)
 
 
+def tls_flags(command: _F) -> _F:
+    """The flags of a command that calls a server."""
+    command = click.option("--tls-key", type=FILE, help="Its private key.")(command)
+    command = click.option("--tls-cert", type=FILE, help="This client's certificate, for mutual TLS.")(command)
+    return click.option("--tls-ca", type=FILE, help="The authorities to trust, in place of the system's.")(command)
+
+
 def split_commas(context: object, parameter: object, entries: Sequence[str]) -> list[str]:
     return [host for entry in entries for host in entry.split(",") if host]
 

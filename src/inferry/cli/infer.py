@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from inferry.cli.common import FILE, VALUES_HELP, print_responses, read_arguments, reporting_errors
+from inferry.cli.common import VALUES_HELP, print_responses, read_arguments, reporting_errors, tls_flags
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.signature import Description, Signature
 
@@ -21,9 +21,7 @@ from inferry.core.signature import Description, Signature
 @click.option("--output", "-o", "outputs", multiple=True, help="An output to ask for, in place of the default ones.")
 @click.option("--json", "as_json", is_flag=True, help="Print text as JSON too: one line a response.")
 @click.option("--timeout", type=click.FloatRange(0, min_open=True), default=600, show_default=True, help="In seconds.")
-@click.option("--tls-ca", type=FILE, help="The authorities to trust, in place of the system's.")
-@click.option("--tls-cert", type=FILE, help="This client's certificate, for mutual TLS.")
-@click.option("--tls-key", type=FILE, help="Its private key.")
+@tls_flags
 def infer(
     url: str,
     model: str,

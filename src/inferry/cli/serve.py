@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 import gc
+import hashlib
 import logging
+import os
 import resource
 import signal
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,9 +18,12 @@ import uvloop
 from inferry.cli.banner import banner
 from inferry.cli.common import FILE, flag, log_to_stderr, model_flags, reporting_errors, split_commas
 from inferry.core.errors import Error
-from inferry.core.settings import API_KEY_VARIABLE
+from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
+from inferry.engine.jobs import MAX_BYTES, TTL_S
 from inferry.net.limits import Limits
-from inferry.service import Network, Service
+from inferry.repository import store
+from inferry.repository.hub import SCHEME
+from inferry.service import Network, Policy, Service
 
 _PORT = click.IntRange(0, 65535)
 
@@ -28,7 +34,10 @@ def _seconds(least: float) -> click.FloatRange:
     return click.FloatRange(least, 86_400)
 
 
-@click.command(epilog=f"Set {API_KEY_VARIABLE} to require a key of every caller but the health probes.")
+@click.command(
+    epilog=f"Set {API_KEY_VARIABLE} to require a key of every caller but the health probes, "
+    f"and {ADMIN_KEY_VARIABLE} to turn management on."
+)
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @flag("host", "127.0.0.1", str, "The address to listen on.")
 @flag("http-port", 8000, _PORT, "0 takes any free port.")
@@ -48,27 +57,58 @@ def _seconds(least: float) -> click.FloatRange:
 @flag("max-connections", Limits.max_connections, click.IntRange(1), "The most that are open at one time.")
 @flag("client-timeout-s", Limits.client_timeout_s, _seconds(0.1), "How long a client may stall, sending or reading.")
 @flag("grace-s", 0, _seconds(0), "How long to keep serving after SIGTERM, while reporting unready.")
+@flag("watch", False, bool, "Follow the paths: load edits and new versions, and unload what is removed.", is_flag=True)
+@flag(
+    "model-control-mode",
+    "none",
+    click.Choice(["none", "explicit", "poll"], case_sensitive=False),
+    "explicit starts with only --load-model, and lets callers load and unload. poll is --watch.",
+)
+@flag("load-model", (), str, "In explicit mode, a model to start with. * is all.", multiple=True, callback=split_commas)
+@flag("state-dir", None, click.Path(file_okay=False), "Where jobs are kept.  [default: under ~/.local/state/inferry]")
+@flag("job-ttl-s", TTL_S, click.FloatRange(0.1, 1e9), "How long a job is kept after its end.")
+@flag("max-jobs-mb", MAX_BYTES >> 20, click.IntRange(1), "New jobs are refused while the stored ones take this much.")
+@flag("max-bundle-mb", store.MAX_BYTES >> 20, click.IntRange(1), "The largest model to be imported, unpacked.")
 @model_flags
-def serve(
-    paths: tuple[str, ...],
-    grace_s: float,
-    device: str | None,
-    allow_url_host: list[str],
-    allow_host: list[str],
-    **flags: Any,
-) -> None:
+def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], **flags: Any) -> None:
     """Serve the models at each PATH: a model's file, a model's folder, a folder of those, or hf://ORG/NAME."""
     limits = Limits(flags.pop("max_request_mb") << 20, flags.pop("max_connections"), flags.pop("client_timeout_s"))
+    policy = _policy(flags, paths[0], limits)
     network = Network(allow_hosts=allow_host, limits=limits, **flags)
     log_to_stderr()
     _allow_many_connections()
 
     async def run() -> None:
-        service = Service(paths, device=device, url_hosts=allow_url_host, max_download_bytes=limits.max_request_bytes)
-        await _serve(service, network, grace_s)
+        await _serve(Service(paths, policy), network, grace_s)
 
     with reporting_errors():
         uvloop.run(run())
+
+
+def _policy(flags: dict[str, Any], first_path: str, limits: Limits) -> Policy:
+    """Takes its own out of `flags`."""
+    mode, names, state_dir = flags.pop("model_control_mode"), flags.pop("load_model"), flags.pop("state_dir")
+    if names and mode != "explicit":
+        raise click.UsageError("--load-model needs --model-control-mode=explicit")
+    return Policy(
+        device=flags.pop("device"),
+        url_hosts=flags.pop("allow_url_host"),
+        max_download_bytes=limits.max_request_bytes,
+        watch=flags.pop("watch") or mode == "poll",
+        load_models=names if mode == "explicit" else None,
+        administered=ADMIN_KEY_VARIABLE in os.environ,
+        state_dir=Path(state_dir).expanduser().absolute() if state_dir else _usual_state_dir(first_path),
+        job_ttl_s=flags.pop("job_ttl_s"),
+        max_jobs_bytes=flags.pop("max_jobs_mb") << 20,
+        max_bundle_bytes=flags.pop("max_bundle_mb") << 20,
+    )
+
+
+def _usual_state_dir(path: str) -> Path:
+    """Named for what is served, so that a restart finds it from any folder, and servers of other models do not."""
+    whole = path if path.startswith(SCHEME) else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
+    return Path(home, "inferry", f"{Path(whole).name[:40]}-{hashlib.sha256(os.fsencode(whole)).hexdigest()[:12]}")
 
 
 async def _serve(service: Service, network: Network, grace_s: float) -> None:
@@ -79,7 +119,7 @@ async def _serve(service: Service, network: Network, grace_s: float) -> None:
     try:
         # The ports open first, so that probes are answered and quick models serve while slow ones load.
         addresses = await service.listen(network)
-        if await _unless_signalled(service.engine.start(), signals):
+        if await _unless_signalled(service.start(), signals):
             click.echo(banner(service.engine, network, addresses))
             gc.freeze()  # What start-up made lives for good, and need not be walked by every collection.
             gc.set_threshold(20_000)  # Requests in flight are no garbage, and 700 objects is a few dozen of them.

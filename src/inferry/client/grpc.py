@@ -29,6 +29,7 @@ from inferry.core.request import Request, Response
 from inferry.wire import client_grpc, metadata, raw
 from inferry.wire.protobuf import message_class, parse
 
+_INFER, _STREAM = f"{SERVICE}ModelInfer", f"{SERVICE}ModelStreamInfer"
 _OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -79,13 +80,13 @@ class GrpcTransport:
 
     async def call(self, name: str, version: str, served: Served, request: Request) -> Response:
         data = client_grpc.encode_request(name, version, request, exact=served.native)
-        return client_grpc.decode_response(await self._unary("ModelInfer", data, {}, request.deadline))
+        return client_grpc.decode_response(await self.unary(_INFER, data, {}, request.deadline))
 
     async def open(self, name: str, version: str, served: Served, request: Request) -> Flow:
         method = method_of(served, request)
         plain, fed = method == "predict", method == "stream"
         data = client_grpc.encode_request(name, version, request, exact=served.native)
-        start = self._method("ModelInfer" if plain else "ModelStreamInfer", "stream_stream" if fed else "unary_stream")
+        start = self._method(_INFER if plain else _STREAM, "stream_stream" if fed else "unary_stream")
         arguments = self._arguments({} if plain else STREAM_ERRORS, request.deadline)
         flow = (_BlockingFlow if self._blocking else _AsyncFlow)(self, (name, version), request, method)
         try:
@@ -119,15 +120,15 @@ class GrpcTransport:
 
     async def _ask(self, method: str, fields: Any, headers: dict[str, str], deadline: float | None) -> dict[str, Any]:
         request = message_class(f"inference.{method}Request")(**fields).SerializeToString()
-        data = await self._unary(method, request, headers, deadline)
+        data = await self.unary(SERVICE + method, request, headers, deadline)
         try:
             answer = parse(message_class(f"inference.{method}Response"), data)
         except InvalidInput as error:
             raise raw.unreadable(error) from None
         return MessageToDict(answer, preserving_proto_field_name=True)
 
-    async def _unary(self, method: str, data: bytes, headers: dict[str, str], deadline: float | None) -> bytes:
-        call, arguments = self._method(method, "unary_unary"), self._arguments(headers, deadline)
+    async def unary(self, path: str, data: bytes, headers: dict[str, str], deadline: float | None) -> bytes:
+        call, arguments = self._method(path, "unary_unary"), self._arguments(headers, deadline)
         try:
             answer = call(data, **arguments)
             result: bytes = answer if self._blocking else await answer
@@ -139,8 +140,8 @@ class GrpcTransport:
         timeout = None if deadline is None else deadline - time.monotonic()
         return {"timeout": timeout, "metadata": (*self._headers().items(), *headers.items())}
 
-    def _method(self, name: str, shape: str) -> Any:
-        if (method := self._methods.get(name + shape)) is not None:
+    def _method(self, path: str, shape: str) -> Any:
+        if (method := self._methods.get(path + shape)) is not None:
             return method
         with self._lock:
             if self._closed:
@@ -151,9 +152,7 @@ class GrpcTransport:
                     self._channel = module.insecure_channel(authority, _OPTIONS)
                 else:
                     self._channel = module.secure_channel(authority, self._credentials, _OPTIONS)
-            return self._methods.setdefault(
-                name + shape, getattr(self._channel, shape)(SERVICE + name, _registered_method=True)
-            )
+            return self._methods.setdefault(path + shape, getattr(self._channel, shape)(path, _registered_method=True))
 
 
 class _Flow:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+import uuid
 from collections.abc import AsyncIterable, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -9,10 +10,12 @@ from msgspec.structs import replace
 
 from inferry.client.arguments import name_inputs, to_arrays, to_option, to_tensors
 from inferry.client.config import ModelConfig, model_config
+from inferry.client.jobs import AsyncJob, Job
 from inferry.client.responses import AsyncResponses, Opened, Pieces, Responses
 from inferry.core.binding import fit
 from inferry.core.errors import InvalidInput, Unavailable, Unsupported, show
-from inferry.core.link import Link, Served, run_now
+from inferry.core.jobs import check_job_id
+from inferry.core.link import JobLink, Link, Served, run_now
 from inferry.core.request import Request, Response
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
@@ -72,15 +75,26 @@ class _Handle:
     def _infer(
         self, inputs: Any, parameters: Mapping[str, Any] | None, outputs: Sequence[str], id: str
     ) -> Coroutine[Any, Any, Opened]:
-        def build(served: Served) -> tuple[Signature, Request]:
-            named = served.native and parameters and "method" in parameters
-            signature = served.description.choose(parameters, streamed=True) if named else served.description.main
-            columns = inputs if isinstance(inputs, Mapping) else name_inputs(signature, inputs)
-            request = self._request(served, signature, columns, parameters or {})
-            request.outputs, request.id = (outputs,) if isinstance(outputs, str) else tuple(outputs), id
-            return signature, request
+        return self._open(lambda served: self._general(served, inputs, parameters, outputs, id), fed=False)
 
-        return self._open(build, fed=False)
+    async def _submit(self, inputs: Any, parameters: Mapping[str, Any] | None, outputs: Sequence[str], id: str) -> str:
+        _, request = self._general(await self._served(), inputs, parameters, outputs, "")
+        return (await self._job_link().put_job(check_job_id(id or uuid.uuid4().hex), request)).id
+
+    def _job_link(self) -> JobLink:
+        if not isinstance(self._link, JobLink):
+            raise Unsupported("a model cannot hand in jobs through inferry.model(); use a Client")
+        return self._link
+
+    def _general(
+        self, served: Served, inputs: Any, parameters: Mapping[str, Any] | None, outputs: Sequence[str], id: str
+    ) -> tuple[Signature, Request]:
+        named = served.native and parameters and "method" in parameters
+        signature = served.description.choose(parameters, streamed=True) if named else served.description.main
+        columns = inputs if isinstance(inputs, Mapping) else name_inputs(signature, inputs)
+        request = self._request(served, signature, columns, parameters or {})
+        request.outputs, request.id = (outputs,) if isinstance(outputs, str) else tuple(outputs), id
+        return signature, request
 
     def _open(self, build: _Build, *, fed: bool) -> Coroutine[Any, Any, Opened]:
         # The inputs are read now if they can be, before the caller has a chance to change them.
@@ -153,9 +167,19 @@ class ModelHandle(_Handle):
         """The general form, for any model. It sends the request at once, and returns an iterator of its responses."""
         return Responses(self._infer(inputs, parameters, outputs, id), _response, None)
 
+    def submit(
+        self, inputs: Any, *, parameters: Mapping[str, Any] | None = None, outputs: Sequence[str] = (), id: str = ""
+    ) -> Job:
+        """`infer` as a job, which is on the server's disk when this returns. With the same `id` it is the same job."""
+        return self.job(run_now(self._submit(inputs, parameters, outputs, id)))
+
+    def job(self, id: str) -> Job:
+        """A job that was handed in earlier."""
+        return Job(self._job_link(), id)
+
 
 class AsyncModelHandle(_Handle):
-    """`ModelHandle` for asyncio. Only `predict` is awaited; the other calls are read with `async for`."""
+    """`ModelHandle` for asyncio. `predict` and `submit` are awaited; the other calls are read with `async for`."""
 
     @property
     def config(self) -> ModelConfig:
@@ -181,6 +205,14 @@ class AsyncModelHandle(_Handle):
         self, inputs: Any, *, parameters: Mapping[str, Any] | None = None, outputs: Sequence[str] = (), id: str = ""
     ) -> AsyncResponses[InferResponse]:
         return AsyncResponses(self._infer(inputs, parameters, outputs, id), _response, None)
+
+    async def submit(
+        self, inputs: Any, *, parameters: Mapping[str, Any] | None = None, outputs: Sequence[str] = (), id: str = ""
+    ) -> AsyncJob:
+        return self.job(await self._submit(inputs, parameters, outputs, id))
+
+    def job(self, id: str) -> AsyncJob:
+        return AsyncJob(self._job_link(), id)
 
 
 def served_by(handle: ModelHandle) -> Served:

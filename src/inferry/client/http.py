@@ -15,7 +15,17 @@ from typing import Any
 from urllib.parse import quote
 
 from inferry.client.connection import Connection, connect, resolve
-from inferry.client.http_flows import JSON_SIZE, EventFlow, GrpcWebFlow, HttpFlow, PlainFlow, answer, framed, refusal
+from inferry.client.http_flows import (
+    JSON_SIZE,
+    EventFlow,
+    GrpcWebFlow,
+    HttpFlow,
+    PlainFlow,
+    answer,
+    framed,
+    refusal,
+    unframed,
+)
 from inferry.client.transport import DESCRIBE, SERVICE, STREAM_ERRORS, HeaderSource, Target, method_of
 from inferry.core.errors import Error, Forbidden, Interrupted, InvalidInput, NotFound, Unavailable, Unsupported
 from inferry.core.link import Flow, Served
@@ -27,6 +37,7 @@ from inferry.wire.http_response import ResponseParser
 #: Less than the time for which common proxies keep an idle connection, so that it is never closed under a request.
 _MAX_IDLE_S = 50.0
 _MAX_IDLE = 256
+_GRPC_WEB = {"content-type": "application/grpc-web+proto"}
 
 
 class HttpTransport:
@@ -77,7 +88,7 @@ class HttpTransport:
         elif served.native:
             fed = method == "stream"
             parts = framed(client_grpc.encode_request(name, version, request, exact=True), chunked=fed)
-            headers = {"content-type": "application/grpc-web+proto", **STREAM_ERRORS}
+            headers = _GRPC_WEB | STREAM_ERRORS
             if request.deadline is not None:  # For the calls that the model makes in turn.
                 left_ms = max(int((request.deadline - time.monotonic()) * 1000), 0) + 1
                 headers["grpc-timeout"] = f"{left_ms}m" if left_ms < 10**8 else f"{left_ms // 1000}S"
@@ -94,6 +105,9 @@ class HttpTransport:
             flow.close()
             raise
         return flow
+
+    async def unary(self, path: str, data: bytes, headers: dict[str, str], deadline: float | None) -> bytes:
+        return unframed(await self._exchange("POST", path, _GRPC_WEB | headers, framed(data, chunked=False), deadline))
 
     async def close(self) -> None:
         self._closed = True

@@ -1,15 +1,14 @@
 """The calls over HTTP/1.1 whose answers are read as they come."""
 
 import contextlib
-import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from inferry.client.connection import Connection
-from inferry.client.transport import grpc_error, http_error, piece
-from inferry.core.errors import Error, Interrupted, show
+from inferry.client.transport import grpc_error, http_refusal, piece
+from inferry.core.errors import Error, Interrupted
 from inferry.core.link import Served
 from inferry.core.request import Request, Response
 from inferry.core.tensors import Buffer
@@ -114,17 +113,9 @@ class GrpcWebFlow(HttpFlow):
         )
 
     def _next(self) -> Response | None:
-        buffer = self._unread()
-        while len(buffer) >= _PREFIX.size:
-            flags, size = _PREFIX.unpack_from(buffer)
-            if len(buffer) < _PREFIX.size + size:
-                break
-            message = bytes(buffer[_PREFIX.size : _PREFIX.size + size])
-            del buffer[: _PREFIX.size + size]
-            if flags & _TRAILERS:
-                self._trailers = {
-                    name: value for name, _, value in (line.partition(b":") for line in message.splitlines())
-                }
+        for message in _frames(self._unread()):
+            if isinstance(message, dict):
+                self._trailers = message
             elif (response := client_grpc.decode_stream_response(message)) is not None:
                 return response
             elif not self._sent_all:  # The model has ended before its input has.
@@ -134,13 +125,7 @@ class GrpcWebFlow(HttpFlow):
 
     def _finish(self) -> None:
         super()._finish()
-        trailers = self._response.headers | self._trailers
-        status = trailers.get(b"grpc-status", b"").strip()
-        if not status.isdigit():
-            raise Interrupted("the stream ended with no status")
-        if int(status):
-            message = unquote(trailers.get(b"grpc-message", b"").strip())
-            raise grpc_error(int(status), message, may_retry=b"retry-after" in trailers)
+        _require_ok(self._response.headers | self._trailers)
 
 
 class EventFlow(HttpFlow):
@@ -172,13 +157,39 @@ def framed(message: bytes, *, chunked: bool) -> list[Buffer]:
     return [b"%x\r\n" % (_PREFIX.size + len(message)), *parts, b"\r\n"] if chunked else parts
 
 
+def unframed(response: ResponseParser) -> bytes:
+    """The one message of a gRPC-Web answer."""
+    if response.status != 200:
+        raise refusal(response)
+    frames = list(_frames(bytearray().join(response.chunks)))
+    _require_ok(response.headers | next((frame for frame in frames if isinstance(frame, dict)), {}))
+    if len(messages := [frame for frame in frames if isinstance(frame, bytes)]) != 1:
+        raise raw.unreadable(f"expected one message, got {len(messages)}")
+    return messages[0]
+
+
+def _frames(buffer: bytearray) -> Iterator[bytes | dict[bytes, bytes]]:
+    """Takes the whole ones out of the buffer: messages, and at the end the trailers."""
+    while len(buffer) >= _PREFIX.size:
+        flags, size = _PREFIX.unpack_from(buffer)
+        if len(buffer) < _PREFIX.size + size:
+            return
+        message = bytes(buffer[_PREFIX.size : _PREFIX.size + size])
+        del buffer[: _PREFIX.size + size]
+        yield dict(line.partition(b":")[::2] for line in message.splitlines()) if flags & _TRAILERS else message
+
+
+def _require_ok(trailers: dict[bytes, bytes]) -> None:
+    status = trailers.get(b"grpc-status", b"").strip()
+    if not status.isdigit():
+        raise Interrupted("the stream ended with no status")
+    if int(status):
+        message = unquote(trailers.get(b"grpc-message", b"").strip())
+        raise grpc_error(int(status), message, may_retry=b"retry-after" in trailers)
+
+
 def refusal(response: ResponseParser) -> Error:
-    body = b"".join(response.chunks)
-    try:
-        message = str(json.loads(body)["error"])
-    except (ValueError, TypeError, KeyError, RecursionError):
-        message = f"status {response.status}: {show(body.decode(errors='replace'), 200)}"
-    return http_error(response.status, message, may_retry=b"retry-after" in response.headers)
+    return http_refusal(response.status, b"".join(response.chunks), may_retry=b"retry-after" in response.headers)
 
 
 def answer(response: ResponseParser) -> Response:

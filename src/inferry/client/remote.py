@@ -1,15 +1,21 @@
 """The `core.link.Link` to a model on a server. It sends again only what is known not to have started."""
 
 import asyncio
+import contextlib
+import functools
 import random
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from inferry.client.transport import Transport, method_of
-from inferry.core.errors import Unavailable
+from msgspec.structs import replace
+
+from inferry.client.transport import DESCRIBE, Transport, method_of
+from inferry.core.errors import Error, Unavailable
+from inferry.core.jobs import JobStatus
 from inferry.core.link import Flow, Served
 from inferry.core.request import Request, Response
+from inferry.wire import jobs
 
 _T = TypeVar("_T")
 
@@ -22,14 +28,16 @@ class Retries:
         self._count = count
         self._blocking = blocking
 
-    async def run(self, attempt: Callable[[], Awaitable[_T]], deadline: float | None) -> _T:
+    async def run(
+        self, attempt: Callable[[], Awaitable[_T]], deadline: float | None, *, idempotent: bool = False
+    ) -> _T:
         tries = 0
         while True:
             try:
                 return await attempt()
             except Unavailable as error:
                 tries += 1
-                await self.pause_or_raise(error, tries, deadline)
+                await self.pause_or_raise(Unavailable(*error.args) if idempotent else error, tries, deadline)
 
     async def pause_or_raise(self, error: Unavailable, tries: int, deadline: float | None) -> None:
         # Uneven, so that callers who were refused together do not come back together.
@@ -62,7 +70,14 @@ class RemoteLink:
 
     async def call(self, request: Request) -> Response:
         served = self.served or await self.describe()
-        return await self._retries.run(lambda: self._transport.call(*self._model, served, request), request.deadline)
+        response = await self._retries.run(
+            lambda: self._transport.call(*self._model, served, request), request.deadline
+        )
+        if response.version != served.version and served.native and self.served is served:
+            self.served = replace(served, version=response.version)  # So that only one caller asks.
+            with contextlib.suppress(Error):
+                await self.describe()
+        return response
 
     async def open(self, request: Request) -> Flow:
         served = self.served or await self.describe()
@@ -74,6 +89,24 @@ class RemoteLink:
         # What a caller's iterator has given cannot be given again.
         fed = method_of(served, request) == "stream"
         return flow if fed else _RetriedFlow(flow, start, self._retries, request.deadline)
+
+    async def put_job(self, id: str, request: Request) -> JobStatus:
+        return await self._ask_jobs("PutJob", jobs.encode_put(*self._model, id, request), 0)
+
+    async def get_job(self, id: str, wait_s: float) -> JobStatus:
+        message = jobs.GetRequest(model_name=self._model[0], id=id, wait_seconds=wait_s)
+        return await self._ask_jobs("GetJob", message.SerializeToString(), wait_s)
+
+    async def cancel_job(self, id: str) -> JobStatus:
+        return await self._ask_jobs(
+            "CancelJob", jobs.CancelRequest(model_name=self._model[0], id=id).SerializeToString(), 0
+        )
+
+    async def _ask_jobs(self, method: str, message: bytes, wait_s: float) -> JobStatus:
+        """Any of these may be sent twice, so a lost connection is reason enough to try again."""
+        deadline = None if self._timeout is None else time.monotonic() + min(self._timeout + wait_s, 86_400)
+        call = functools.partial(self._transport.unary, f"/{jobs.SERVICE}/{method}", message, DESCRIBE, deadline)
+        return jobs.decode_job(await self._retries.run(call, deadline, idempotent=True))
 
 
 class _RetriedFlow:

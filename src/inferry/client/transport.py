@@ -1,6 +1,7 @@
 """What the client asks of HTTP and of gRPC, and what the two share."""
 
 import dataclasses
+import json
 import re
 import ssl
 from collections.abc import Callable
@@ -26,6 +27,7 @@ _KINDS: list[tuple[type[Error], tuple[int, ...], tuple[int, ...]]] = [
     (errors.NotFound, (404,), (5,)),
     (errors.Conflict, (409,), (6,)),
     (errors.TooLarge, (413, 431), (8,)),
+    (errors.LoadError, (424,), (9,)),
     (errors.Unsupported, (405, 501), (12,)),
     (errors.DeadlineExceeded, (408, 504), (4,)),
     (errors.Unavailable, (429, 502, 503), (1, 14)),
@@ -107,10 +109,17 @@ class Transport(Protocol):
 
     async def open(self, name: str, version: str, served: Served, request: Request) -> Flow: ...
 
+    async def unary(self, path: str, data: bytes, headers: dict[str, str], deadline: float | None) -> bytes:
+        """A gRPC method of one message each way."""
+
     async def close(self) -> None: ...
 
 
-def http_error(status: int, message: str, *, may_retry: bool) -> Error:
+def http_refusal(status: int, body: bytes, *, may_retry: bool) -> Error:
+    try:
+        message = str(json.loads(body)["error"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        message = f"status {status}: {show(body.decode(errors='replace'), 200)}"
     return _error(next((kind for kind, statuses, _ in _KINDS if status in statuses), Error), message, may_retry)
 
 

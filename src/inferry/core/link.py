@@ -5,12 +5,15 @@ on a link is written once, and ordinary code runs it with `run_now`.
 """
 
 from collections.abc import Coroutine
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 import msgspec
 
 from inferry.core.request import Request, Response
 from inferry.core.signature import Description
+
+if TYPE_CHECKING:
+    from inferry.core.jobs import JobStatus
 
 _T = TypeVar("_T")
 
@@ -54,6 +57,17 @@ class Link(Protocol):
 
     async def open(self, request: Request) -> Flow:
         """Start a call of any method. A plain one is a stream of one."""
+
+
+@runtime_checkable
+class JobLink(Protocol):
+    """What a link has besides, if its server keeps jobs."""
+
+    async def put_job(self, id: str, request: Request) -> "JobStatus": ...
+
+    async def get_job(self, id: str, wait_s: float) -> "JobStatus": ...
+
+    async def cancel_job(self, id: str) -> "JobStatus": ...
 
 
 def run_now(coroutine: Coroutine[Any, Any, _T]) -> _T:

@@ -9,6 +9,8 @@ from inferry.core.tensors import RawTensor
 
 #: Request parameters that belong to the server or to a protocol, and so cannot name a model's option.
 _CONTROLS = frozenset({"method", "timeout", "priority", "binary_data_output"})
+#: The rank of work that yields to every caller who is waiting, and takes none of their room in a queue.
+BACKGROUND = 2**62
 
 
 def is_control(parameter: str) -> bool:
@@ -29,6 +31,8 @@ class Request(msgspec.Struct, gc=False):
     deadline: float | None = None
     #: On the wire. A tensor that was read in place keeps all of that in memory, padding and all.
     size: int = 0
+    #: The lower goes first in a queue.
+    rank: int = 0
 
 
 class Response(msgspec.Struct, gc=False):

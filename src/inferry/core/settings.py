@@ -1,5 +1,6 @@
 """A model's settings, and the description of a model on disk that a worker is started from."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
@@ -14,12 +15,15 @@ _Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**31)]
 DEVICE_PATTERN = r"^(cpu|mps|cuda(:[0-9]{1,4})?)\Z"
 _Device: TypeAlias = Annotated[str, Meta(pattern=DEVICE_PATTERN)]
 _Seconds: TypeAlias = Annotated[float, Meta(gt=0)]
+#: The bounds keep out NaN and infinity.
+Threshold: TypeAlias = Annotated[float, Meta(ge=-1e308, le=1e308)]
+MAX_WORKERS = 1024
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The keys of `inferry.toml`."""
 
-    workers: Annotated[int, Meta(ge=1, le=1024)] = 1
+    workers: Annotated[int, Meta(ge=1, le=MAX_WORKERS)] = 1
     #: Threads a worker. `None` shares the CPU quota among all workers.
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
     #: A list gives the workers one each, in turn. `None` is the server's default.
@@ -38,6 +42,12 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     runtime: RuntimeName | None = None
     #: For the model's own code.
     settings: dict[str, Any] = msgspec.field(default_factory=dict)
+    #: By the model's own label, the least value that a concept needs to be reported. `*` is every other label.
+    thresholds: dict[str, Threshold] = msgspec.field(default_factory=dict)
+    #: By the model's own label, the one that callers see.
+    rename: dict[str, str] = msgspec.field(default_factory=dict)
+    #: Requests, as inputs and options by name, that each worker answers before it takes a caller's.
+    warmup: tuple[dict[str, Any], ...] = ()
 
 
 class ModelSpec(msgspec.Struct, frozen=True):
@@ -52,3 +62,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     settings: Settings
     #: Which of the model's workers this is for, from 0.
     place: int = 0
+
+    @property
+    def directory(self) -> Path:
+        """The folder of this version's files."""
+        return Path(self.file) if self.runtime == "hf" else Path(self.file).parent

@@ -33,7 +33,8 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     #: The JSON Schema of one row's value, where more is known than its datatype.
     schema: dict[str, Any] | None = None
     #: What a `json` field's value is, or is a list of, where protocols have a form of their own for it.
-    holds: Literal["", "concept", "region"] = ""
+    #: `label` marks the class that a classifier has chosen, in a field of any kind.
+    holds: Literal["", "concept", "region", "label"] = ""
 
     @property
     def one_a_row(self) -> bool:
@@ -41,7 +42,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         if self.kind in ("text", "bytes", "json", "category", *MEDIA):
-            form: str = f"{self.holds}s" if self.holds else self.kind
+            form: str = f"{self.holds}s" if self.holds and self.kind == "json" else self.kind
         elif self.kind == "scalar":
             form = self.datatype or "any"
         else:

@@ -135,6 +135,10 @@ class Worker(Protocol):
     unanswered work; and any async work, which all overlaps.
     """
 
+    @property
+    def pid(self) -> int | None:
+        """Of its process, while it has one on this machine."""
+
     async def start(self, on_answers: OnAnswers, on_event: OnEvent) -> Description:
         """Load the model. Raises `LoadError` if the model refuses, and `WorkerDied` if the worker ends."""
 

@@ -8,17 +8,21 @@ from typing import TYPE_CHECKING, Any, Protocol
 import msgspec
 
 from inferry.core.errors import Error
-from inferry.core.request import Response
+from inferry.core.request import Request, Response
 from inferry.core.tensors import RawTensor
 from inferry.engine.checks import Form
 
 if TYPE_CHECKING:
+    from inferry.engine.seat import Seat
     from inferry.engine.stream import Stream
 
 
 class Owner(Protocol):
     def withdraw(self, call: "Call") -> None:
         """Drop a call whose caller has left."""
+
+    def is_waiting(self, call: "Call") -> bool:
+        """Whether it has yet to be given to a worker."""
 
     def wake_soon(self, call: "Call") -> None:
         """Run `call.wake` on a later turn of the loop."""
@@ -39,6 +43,9 @@ class Call(msgspec.Struct, eq=False):
     form: Form
     arrived: float
     deadline: float | None = None
+    rank: int = 0
+    #: The one worker that may run it. It then ends with that worker.
+    seat: "Seat | None" = None
     outcome: Response | Error | asyncio.CancelledError | None = None
     #: Set once the request is suspected of having killed or hung a worker.
     alone: bool = False
@@ -55,6 +62,10 @@ class Call(msgspec.Struct, eq=False):
     @property
     def ended(self) -> bool:
         return self.outcome is not None
+
+    def as_request(self) -> Request:
+        """For another version to check. Options and outputs that were left to their defaults take that one's."""
+        return Request(self.inputs, self.form.options, self.form.outputs if self.form.chose_outputs else (), self.label)
 
     def end(self, outcome: Response | Error | asyncio.CancelledError) -> None:
         """A late outcome, for a call that has ended, is discarded."""

@@ -33,6 +33,7 @@ class Form(msgspec.Struct, frozen=True, gc=False):
     #: Equal for requests that may share a batch.
     key: Hashable
     is_async: bool = False
+    chose_outputs: bool = False
 
 
 class Checker:
@@ -102,7 +103,8 @@ class Checker:
         outputs = self._check_outputs(request.outputs) if request.outputs else self._default_outputs
         # A model may treat no rows as a case of its own, so an empty request never hides in a batch.
         max_rows = signature.max_batch_size if rows else 0
-        return inputs, Form(signature.method, options, outputs, rows, size, max_rows, tuple(key), signature.is_async)
+        method, chose = signature.method, bool(request.outputs)
+        return inputs, Form(method, options, outputs, rows, size, max_rows, tuple(key), signature.is_async, chose)
 
     def _match(self, given: Mapping[str, RawTensor]) -> dict[str, Field]:
         """The field of each given input, in the signature's order."""

@@ -1,89 +1,175 @@
 """The models of one server, by name."""
 
 import asyncio
+import contextlib
+import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from inferry.core.errors import LoadError, NotFound, Unavailable, show, suggest
+from inferry.core.errors import Error, LoadError, NotFound, Unavailable, show, suggest
 from inferry.core.settings import ModelSpec
 from inferry.engine.media import Fetcher
+from inferry.engine.model import Model
 from inferry.engine.relay import Peers
-from inferry.engine.version import ModelVersion
+from inferry.engine.version import ModelVersion, Origin
+from inferry.repository.catalog import Catalog, Plan, versions_at
 from inferry.workers.arena import Arena
 from inferry.workers.cpus import usable_cpus
 from inferry.workers.process import ProcessWorker
 
 logger = logging.getLogger("inferry")
 
+_T = TypeVar("_T")
+
 
 class Engine:
     """Made and used on one event loop. A request holds the version it was given until it ends."""
 
-    def __init__(self, found: Mapping[str, ModelSpec | LoadError], fetcher: Fetcher) -> None:
+    def __init__(self, catalog: Catalog, plans: Mapping[str, Plan | str], fetcher: Fetcher) -> None:
+        """`plans` are the models to start with, or why each cannot be read."""
+        self.catalog = catalog
         self.arena = Arena()
         #: Cleared first in a shutdown, while requests are still served, so that balancers look elsewhere.
         self.in_service = True
-        self._unreadable = {name: str(error) for name, error in found.items() if isinstance(error, LoadError)}
-        specs = [spec for spec in found.values() if isinstance(spec, ModelSpec)]
-        peers = Peers(self.model)
-        self._versions = {
-            spec.name: ModelVersion(spec, lambda spec: ProcessWorker(spec, self.arena), peers, fetcher)
-            for spec in share_cpus(specs, usable_cpus())
-        }
+        #: Every model that has been asked to load, whether or not it is loaded now.
+        self.models: dict[str, Model] = {}
+        #: Called whenever the versions that serve may have changed.
+        self.on_switch: Callable[[], None] = lambda: None
+        self._fetcher = fetcher
+        self._peers = Peers(self.model)
+        self._worker_ids = itertools.count(1)
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._cpus = usable_cpus()
+        self._starting = [source.spec for plan in plans.values() if not isinstance(plan, str) for source in plan]
+        for name, plan in plans.items():
+            self.record(name).install(plan)
+        self._starting = []
 
     @property
     def ready(self) -> bool:
-        """One model that failed does not take the others out of service."""
-        return self.in_service and any(version.is_ready for version in self._versions.values())
+        """One model that failed does not take the others out of service. A server that is to have none is ready."""
+        wanted = [model for model in self.models.values() if model.wanted]
+        return self.in_service and (not wanted or any(model.latest and model.latest.is_ready for model in wanted))
 
     @property
     def names(self) -> list[str]:
-        return sorted([*self._versions, *self._unreadable])
+        return sorted(name for name, model in self.models.items() if model.wanted)
 
     @property
     def failures(self) -> dict[str, str]:
         """Why each model that is not ready is not."""
-        reasons = {name: version.not_ready for name, version in self._versions.items() if version.not_ready}
-        return self._unreadable | reasons
+        return {name: reason for name in self.names if (reason := self.models[name].not_ready)}
 
     def model(self, name: str, version: str = "") -> ModelVersion:
-        found = self._versions.get(name)
-        if found is None:
-            if name in self._unreadable:
-                raise Unavailable(f"model {show(name)} is not ready: {self._unreadable[name]}")
+        """Use it in the same turn of the loop: a version that has been swapped out takes no more requests."""
+        model = self.models.get(name)
+        if model is not None and (found := model.versions.get(version) if version else model.latest) is not None:
+            return found
+        unknown = f"Request for unknown model: {show(name)}"
+        if model is None:
             advice = suggest(name, self.names)
-            advice = f"; {advice}" if advice.endswith("?") else ""
-            raise NotFound(f"Request for unknown model: {show(name)} is not found{advice}")
-        if version and version != found.spec.version:
+            raise NotFound(f"{unknown} is not found{f'; {advice}' if advice.endswith('?') else ''}")
+        if model.latest is not None:
             shown = version if version.isdecimal() and len(version) < 20 else show(version)
-            raise NotFound(f"Request for unknown model: {show(name)} version {shown} is not found")
-        return found
+            raise NotFound(f"{unknown} version {shown} is not found")
+        if model.wanted or model.incoming:
+            raise Unavailable(f"model {show(name)} is not ready: {model.not_ready}")
+        raise NotFound(f"{unknown} has no available versions: {model.not_ready}")
 
     def is_ready(self, name: str, version: str = "") -> bool:
-        found = self._versions.get(name)
-        return self.in_service and found is not None and version in ("", found.spec.version) and found.is_ready
+        with contextlib.suppress(Error):
+            return self.in_service and self.model(name, version).is_ready
+        return False
 
-    async def start(self) -> None:
-        """Load every model. Raises `LoadError` only if none can serve."""
-        for name, reason in self._unreadable.items():
-            logger.error("model %s failed: %s", show(name), reason)
-        await asyncio.gather(*(version.start() for version in self._versions.values()))
-        if len(self.failures) == len(self.names):
+    def record(self, name: str) -> Model:
+        """The model of a name that is known to be on disk."""
+        if name not in self.models:
+            self.models[name] = Model(name, self)
+        return self.models[name]
+
+    def forget(self, model: Model) -> None:
+        """For one that has left the disk. Until its last requests have ended, it is kept as unloaded."""
+        if not (model.wanted or model.all_versions) and self.models.get(model.name) is model:
+            del self.models[model.name]
+
+    async def start(self, *, managed: bool = False) -> None:
+        """Load every model. Raises `LoadError` if none can serve, unless they can be mended while the server runs."""
+        await asyncio.gather(*(self._start(model, managed) for model in list(self.models.values())))
+        if not managed and self.names and len(self.failures) == len(self.names):
             causes = "".join(f"\n  {name}: {reason}" for name, reason in self.failures.items())
             raise LoadError(f"no model could be loaded{causes}")
 
     async def drain(self) -> None:
         """Finish the accepted requests, and let every model close. Its callers must have stopped sending."""
         # No model closes while an accepted request may still call it.
-        await asyncio.gather(*[version.finish_accepted() for version in self._versions.values()])
-        await asyncio.gather(*(version.drain() for version in self._versions.values()))
+        await asyncio.gather(*[version.scheduler.finish_accepted() for version in self._versions()])
+        await asyncio.gather(*(version.drain() for version in self._versions()))
 
     async def kill(self) -> None:
         """End whatever is left. The engine cannot be used again."""
-        await asyncio.gather(*(version.kill() for version in self._versions.values()))
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks)
+        await asyncio.gather(*(version.kill() for version in self._versions()))
         self.arena.close()
+
+    def spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        """Work that goes on if whoever asked for it leaves, and that ends with the engine."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def make_version(self, spec: ModelSpec, origin: Origin) -> ModelVersion:
+        others = [
+            each.spec for model in self.models.values() if model.name != spec.name for each in model.versions.values()
+        ]
+        specs = [
+            spec,
+            *(each for each in self._starting or others if (each.name, each.version) != (spec.name, spec.version)),
+        ]
+        threads = share_cpus(specs, self._cpus)[0].settings.threads
+
+        def make_worker(placed: ModelSpec) -> ProcessWorker:
+            return ProcessWorker(replace(placed, settings=replace(placed.settings, threads=threads)), self.arena)
+
+        return ModelVersion(spec, make_worker, self._peers, self._fetcher, origin, self._worker_ids)
+
+    def switched(self) -> None:
+        self.on_switch()
+
+    async def _start(self, model: Model, managed: bool) -> None:
+        async with model.lock:
+            await model.start()
+            if managed and model.not_ready is not None:
+                await self._fall_back(model)
+
+    async def _fall_back(self, model: Model) -> None:
+        """A version that failed in a swap is still on disk, and must not take the model down at the next start."""
+        attempted, failure = model.attempted, model.not_ready
+        with contextlib.suppress(Error):
+            versions = await asyncio.to_thread(lambda: versions_at(self.catalog.place(model.name)))
+            failed = model.latest.spec.version if model.latest else versions[0]
+            for version in (each for each in versions if int(each) < int(failed)):
+                with contextlib.suppress(LoadError):
+                    await model.swap(await model.read(version))
+                    failure = f"version {failed} failed to load: {failure}"
+                    break
+        if model.latest is None or model.not_ready is None:
+            model.failure = failure
+        model.attempted = attempted
+
+    def _versions(self) -> list[ModelVersion]:
+        return [version for model in self.models.values() for version in model.all_versions]
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and not isinstance(error := task.exception(), Error | None):
+            logger.error("internal error", exc_info=error)
 
 
 def share_cpus(specs: list[ModelSpec], cpus: int) -> list[ModelSpec]:

@@ -3,21 +3,26 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from operator import attrgetter
 
+from inferry.core.request import BACKGROUND
 from inferry.engine.call import Call
 
 #: How far past the head to look for requests that can share its batch.
 _LOOKAHEAD = 4096
+_RANK = attrgetter("rank")
 
 
 class BatchQueue:
-    """The oldest request always goes next, with as many later ones as fit beside it."""
+    """The oldest request of the lowest rank always goes next, with as many later ones as fit beside it."""
 
     def __init__(self, max_wait: float = 0) -> None:
         self._max_wait = max_wait
         self.calls: OrderedDict[Call, None] = OrderedDict()
-        self.rows = 0
-        self.size = 0
+        #: These three leave out work in the background, which holds nobody up.
+        self.count = self.rows = self.size = 0
+        #: How many have a rank. While none has, the order of arrival is the order.
+        self._ranked = 0
 
     def __len__(self) -> int:
         return len(self.calls)
@@ -27,6 +32,11 @@ class BatchQueue:
 
     def add(self, call: Call) -> None:
         self.calls[call] = None
+        if call.rank:
+            self._ranked += 1
+            if call.rank == BACKGROUND:
+                return
+        self.count += 1
         self.rows += call.form.rows
         self.size += call.form.size
 
@@ -40,18 +50,25 @@ class BatchQueue:
         if call not in self.calls:
             return False
         del self.calls[call]
-        self.rows -= call.form.rows
-        self.size -= call.form.size
+        self._ranked -= call.rank != 0
+        if call.rank != BACKGROUND:
+            self.count -= 1
+            self.rows -= call.form.rows
+            self.size -= call.form.size
         return True
+
+    @property
+    def head(self) -> Call:
+        return min(self.calls, key=_RANK) if self._ranked else next(iter(self.calls))
 
     @property
     def due(self) -> float:
         """When the head stops waiting for its batch to fill."""
-        return next(iter(self.calls)).arrived + self._max_wait
+        return self.head.arrived + self._max_wait
 
     def take(self, now: float) -> list[Call]:
         """The next batch. It is empty if the queue is, or if the head may still wait until `due`."""
-        calls = islice(self.calls, _LOOKAHEAD)
+        calls = islice(sorted(self.calls, key=_RANK) if self._ranked else self.calls, _LOOKAHEAD)
         head = next(calls, None)
         if head is None:
             return []
@@ -70,8 +87,11 @@ class BatchQueue:
             else:
                 if rows < limit and now < head.arrived + self._max_wait:
                     return []
+        if self._ranked:
+            return [call for call in batch if self.remove(call)]
         for call in batch:
             del self.calls[call]
+        self.count -= len(batch)
         self.rows -= rows
         self.size -= size
         return batch

@@ -1,7 +1,7 @@
 """Moves one model version's requests from its queue to its workers, and their answers back.
 
 Invariants:
-- A call that has not ended is in exactly one place: a queue, or one seat.
+- A call that has not ended is in exactly one place: a queue, which may be one seat's own, or one seat.
 - A seat keeps a call until the worker answers it or dies, even if the caller has left.
 - A call runs a second time only if the model is repeatable and nothing of its answer has been sent.
 """
@@ -39,6 +39,8 @@ _MAX_OPEN_BATCHES = 4
 #: What a request may hold beside its tensors before that counts against `max_queue_mb`.
 _UNCOUNTED = 16 * 1024
 _LAST_LOOK_S = 0.05
+#: One count for all versions, since a waiting call may pass from one to the next.
+_numbers = itertools.count()
 
 
 class Scheduler:
@@ -51,9 +53,12 @@ class Scheduler:
         self._async_queue = BatchQueue(spec.settings.max_wait_ms / 1000)
         self._stream_queue = BatchQueue()
         self._queues = (self._queue, self._async_queue, self._stream_queue)
-        self._numbers = itertools.count()
         self.seats: set[Seat] = set()
+        #: When a worker last left.
+        self.vacated_at = 0.0
         self._idle: list[Seat] = []
+        #: The seats whose own queues hold calls.
+        self._reserved: set[Seat] = set()
         self._dispatch_is_due = False
         self._batch_timer: asyncio.TimerHandle | None = None
         #: Recent seconds a batch, hop included. Their median shrugs off one slow call.
@@ -61,6 +66,10 @@ class Scheduler:
         self._batch_seconds = 0.0
         self._to_wake: list[Call] = []
         self._emptied = asyncio.Event()
+        #: Edits the outputs of each answer.
+        self.relabel: Callable[[Call, dict[str, RawTensor]], dict[str, RawTensor]] | None = None
+        #: Told of a call now and then that has been answered well.
+        self.observe: Callable[[Call], None] | None = None
 
     @property
     def has_waiting(self) -> bool:
@@ -68,33 +77,64 @@ class Scheduler:
 
     @property
     def has_callers(self) -> bool:
-        return self.has_waiting or any(not call.ended for seat in self.seats for call in seat.held())
+        return self.has_waiting or any(seat.has_callers for seat in self.seats)
 
     def submit(self, request: Request, inputs: dict[str, RawTensor], form: Form, queue_timeout: float | None) -> Call:
         """Queue a checked request, or refuse it at once with `Unavailable`."""
         now, queue = time.monotonic(), self._queue_for(form)
         if request.size > form.size + _UNCOUNTED:
             form = replace(form, size=request.size)
-        if len(queue.calls) >= self._settings.max_queue:
+        if queue.count >= self._settings.max_queue:
             raise self._full(f"{self._settings.max_queue} requests (max_queue)")
-        if queue.size + form.size > self._settings.max_queue_mb << 20 and queue.calls:
+        if queue.size + form.size > self._settings.max_queue_mb << 20 and queue.count:
             raise self._full(f"{self._settings.max_queue_mb} MB (max_queue_mb)")
         if (request.deadline is not None or queue_timeout is not None) and queue is self._queue:
             self._check_time(form, None if request.deadline is None else request.deadline - now, queue_timeout)
-        call = Call(self, next(self._numbers), request.id, inputs, form, now, request.deadline)
+        call = Call(self, next(_numbers), request.id, inputs, form, now, request.deadline, request.rank)
         queue.add(call)
         if queue_timeout is not None:
             call.timer = self._loop.call_later(queue_timeout, self._expire, call, queue_timeout)
         if not self._dispatch_is_due and (self._idle or queue is not self._queue):
-            # Not at once: the requests read in this turn of the loop go to the worker together.
-            self._dispatch_is_due = True
-            self._loop.call_soon(self._dispatch)
+            self._dispatch_soon()
         return call
+
+    def submit_to(self, seat: Seat, request: Request, inputs: dict[str, RawTensor], form: Form) -> Call:
+        """Queue a checked request for one worker, whether or not that is open."""
+        if seat not in self.seats:
+            raise Unavailable("the worker that this request needs has ended")
+        call = Call(self, next(_numbers), request.id, inputs, form, time.monotonic(), request.deadline, 0, seat)
+        seat.queue.add(call)
+        self._reserved.add(seat)
+        self._dispatch_soon()
+        return call
+
+    def take_waiting(self) -> list[Call]:
+        calls = [call for queue in self._queues for call in queue]
+        for call in calls:
+            self._dequeue(call)
+        self._emptied.set()
+        return calls
+
+    def adopt(self, call: Call) -> None:
+        """Take over a call that waited for another version. It was accepted there, so no limit applies."""
+        call.owner = self
+        self._queue_for(call.form).add(call)
+        self._dispatch_soon()
 
     def attach(self, seat: Seat) -> None:
         self.seats.add(seat)
-        self._idle.append(seat)
+
+    def open(self, seat: Seat) -> None:
+        seat.open = True
+        if not seat.calls:
+            self._idle.append(seat)
         self._dispatch()
+
+    def close(self, seat: Seat) -> None:
+        if seat.open:
+            seat.open, self.vacated_at = False, time.monotonic()
+        if seat in self._idle:
+            self._idle.remove(seat)
 
     def answered(self, seat: Seat, answers: Sequence[Answer]) -> None:
         now = time.monotonic()
@@ -104,9 +144,12 @@ class Scheduler:
         for answer in answers:
             call = seat.calls.pop(answer.id) if in_order else seat.remove_overlapping(answer.id)
             if answer.failure is None:
-                call.end(Response(name, version, call.label, answer.outputs or {}))
+                outputs = answer.outputs or {}
+                call.end(Response(name, version, call.label, self.relabel(call, outputs) if self.relabel else outputs))
             elif not call.ended:
                 call.end(self._error(call, answer.failure))
+        if self.observe is not None and answers and type(call.outcome) is Response:
+            self.observe(call)
         if seat.relay is not None:
             seat.relay.drop_orphans()
         if not in_order:
@@ -120,7 +163,8 @@ class Scheduler:
             self._timings.append((now - seat.given_at) / len(seat.batches))
             self._batch_seconds = sorted(self._timings)[(len(self._timings) - 1) // 2]
             seat.batches = []
-            self._idle.append(seat)
+            if seat.open:
+                self._idle.append(seat)
             self._dispatch()
 
     def heard(self, seat: Seat, event: Chunk | Credit | Turn | Beat) -> None:
@@ -141,7 +185,8 @@ class Scheduler:
             seat.heard_at = now
         seat.has_answered = True
         if call.stream is not None and isinstance(event, Chunk):
-            call.stream.received(Response(self._spec.name, self._spec.version, call.label, event.outputs))
+            outputs = self.relabel(call, event.outputs) if self.relabel else event.outputs
+            call.stream.received(Response(self._spec.name, self._spec.version, call.label, outputs))
         elif call.stream is not None and isinstance(event, Credit):
             call.stream.credited(event.amount)
         if call is seat.on_trial:
@@ -151,12 +196,16 @@ class Scheduler:
     def detach(self, seat: Seat, ending: str) -> bool:
         """Settle the calls of a worker that has ended. Says whether a request may have been the cause."""
         self.seats.discard(seat)
-        if seat in self._idle:
-            self._idle.remove(seat)
+        self._reserved.discard(seat)
+        self.close(seat)
         if seat.watchdog is not None:
             seat.watchdog.cancel()
         for call, failure in list(condemned(seat, ending, self._settings)):
             call.end(self._error(call, failure))
+        for call in [*seat.held(), *seat.queue]:
+            if call.seat is not None:
+                seat.queue.remove(call)
+                call.end(Interrupted(f"this request's worker {ending}, and no other can run it"))
         for queue in self._queues:
             queue.put_back([call for call in seat.held() if not call.ended and self._queue_for(call.form) is queue])
         explained = bool(seat.running())
@@ -175,33 +224,32 @@ class Scheduler:
                     seat.relay.drop_orphans()
         self._emptied.set()
 
+    def is_waiting(self, call: Call) -> bool:
+        return call in self._queue_for(call.form).calls
+
     def wake_soon(self, call: Call) -> None:
         if not self._to_wake:
             self._loop.call_soon(self._wake)
         self._to_wake.append(call)
 
     def fail_waiting(self, error: Error) -> None:
-        for call in [call for queue in self._queues for call in queue]:
-            self._dequeue(call)
+        for call in self.take_waiting():
             call.end(error)
-        self._emptied.set()
 
     def fail_running(self, error: Error) -> None:
         for seat in self.seats:
-            for call in seat.held():
+            for call in [*seat.held(), *seat.queue]:
                 call.end(error)
 
     async def finish_accepted(self) -> None:
         """Wait for the plain calls accepted so far. Another model's own threads may never stop calling, or reading."""
         held = (call for seat in self.seats for call in seat.held())
-        for call in [*self._queue, *self._async_queue, *held]:
-            while not call.ended and call.form.method == "predict":
-                self._emptied.clear()
-                await self._emptied.wait()
+        calls = [call for call in (*self._queue, *self._async_queue, *held) if call.form.method == "predict"]
+        await self.wait_until(lambda: all(call.ended or call.owner is not self for call in calls))
 
-    async def drain(self) -> None:
-        """Wait until no caller is waiting."""
-        while self.has_callers:
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        """For a condition on calls and seats. It is looked at whenever one may have ended, or a seat has opened."""
+        while not condition():
             self._emptied.clear()
             await self._emptied.wait()
 
@@ -210,7 +258,7 @@ class Scheduler:
 
     def _check_time(self, form: Form, time_left: float | None, queue_timeout: float | None) -> None:
         queue = self._queue
-        ahead = min(len(queue), queue.rows // form.max_rows) if form.max_rows else len(queue)
+        ahead = min(queue.count, queue.rows // form.max_rows) if form.max_rows else queue.count
         if not ahead:
             return
         # One more batch is running now. Requests admitted with no margin would all end just too late.
@@ -220,16 +268,24 @@ class Scheduler:
         ):
             raise Unavailable(
                 f"model {show(self._spec.name)} cannot meet this request's deadline: "
-                f"the {len(queue)} requests ahead need about {wait:.3g} s"
+                f"the {queue.count} requests ahead need about {wait:.3g} s"
             )
 
     def _full(self, bound: str) -> Unavailable:
         return Unavailable(f"Exceeds maximum queue size: model {show(self._spec.name)} holds at most {bound}")
 
+    def _dispatch_soon(self) -> None:
+        """Not at once: the requests read in this turn of the loop go to the worker together."""
+        if not self._dispatch_is_due:
+            self._dispatch_is_due = True
+            self._loop.call_soon(self._dispatch)
+
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
         queue = self._queue
         now = time.monotonic()
+        if self._reserved:
+            self._reserved = {seat for seat in self._reserved if self._give_own(seat, now)}
         while self._idle and queue:
             count = 1
             # Where nothing may run twice, a dead worker must leave no doubt about what had started.
@@ -264,11 +320,30 @@ class Scheduler:
             seat.heard_at = now
         self._hand_over(seat, batches)
 
+    def _give_own(self, seat: Seat, now: float) -> bool:
+        """Says whether calls are left in the seat's own queue."""
+        while seat.queue and seat.hung is None:
+            if self._queue_for(seat.queue.head.form) is not self._queue:
+                self._give_overlapping(seat, seat.queue.take(now), now)
+            elif seat.calls:
+                break
+            else:
+                if seat in self._idle:
+                    self._idle.remove(seat)
+                self._give(seat, [seat.queue.take(now)], now)
+        return bool(seat.queue)
+
+    def _give_overlapping(self, seat: Seat, batch: list[Call], now: float) -> None:
+        seat.add_overlapping(batch, now)
+        self._hand_over(seat, [batch])
+        if batch[0].stream is not None:
+            batch[0].stream.seated(seat.worker)
+
     def _fill(self, queue: BatchQueue, load: Callable[[Seat], int], now: float) -> None:
         """Give calls that overlap to the least loaded workers, while those have room."""
         while queue.calls:
             room = self._settings.max_streams
-            if next(iter(queue)).form.max_rows:
+            if queue.head.form.max_rows:
                 room = min(room, _MAX_OPEN_BATCHES)
             seats = [seat for seat in self.seats if load(seat) < room and seat.takes_overlapping()]
             if not seats:
@@ -276,11 +351,7 @@ class Scheduler:
             if not (batch := queue.take(now)):
                 self._dispatch_when_due(queue, now)
                 return
-            seat = min(seats, key=load)
-            seat.add_overlapping(batch, now)
-            self._hand_over(seat, [batch])
-            if batch[0].stream is not None:
-                batch[0].stream.seated(seat.worker)
+            self._give_overlapping(min(seats, key=load), batch, now)
 
     def _hand_over(self, seat: Seat, batches: list[list[Call]]) -> None:
         if seat.watchdog is None:
@@ -312,7 +383,7 @@ class Scheduler:
                 logger.exception("internal error")
 
     def _dequeue(self, call: Call) -> bool:
-        return self._queue_for(call.form).remove(call)
+        return (self._queue_for(call.form) if call.seat is None else call.seat.queue).remove(call)
 
     def _expire(self, call: Call, timeout: float) -> None:
         # Waiting behind another batch of the same handful is time in the queue too.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from inferry.core.worker import Worker
 from inferry.engine.call import Call
+from inferry.engine.queue import BatchQueue
 
 if TYPE_CHECKING:
     from inferry.engine.relay import Relay
@@ -17,6 +18,10 @@ _LOOP_PATIENCE = 1.25
 class Seat:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
+        #: Whether it takes from the queues that all workers share: not while it warms up, nor once it is to stop.
+        self.open = False
+        #: The calls that wait for this worker and no other.
+        self.queue = BatchQueue()
         #: Those of a sync `predict`, and their last handful of batches, in the order that it runs.
         self.calls: dict[int, Call] = {}
         self.batches: list[list[Call]] = []
@@ -42,12 +47,16 @@ class Seat:
         self._first_of: dict[int, int] = {}
         self._async = 0
 
+    @property
+    def has_callers(self) -> bool:
+        return any(not call.ended for call in (*self.held(), *self.queue))
+
     def held(self) -> list[Call]:
         return [*self.calls.values(), *self.overlapping.values()]
 
     def takes_overlapping(self) -> bool:
         """Not while a suspect of either kind is on trial, or it could not be told from the newcomer."""
-        if self.on_trial is not None or self.hung is not None:
+        if self.on_trial is not None or self.hung is not None or not self.open:
             return False
         return not any(batch[0].alone and batch[0].id in self.calls for batch in self.batches)
 

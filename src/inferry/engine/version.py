@@ -1,70 +1,92 @@
-"""One served version of a model: takes its requests, and keeps its workers alive."""
+"""One served version of a model: takes its requests, and says whether it can."""
 
 import asyncio
-import contextlib
 import functools
+import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Protocol
 
 import msgspec
 from msgspec.structs import replace
 
-from inferry.core.errors import Interrupted, InvalidInput, LoadError, Unavailable, show
+from inferry.core.errors import Error, Interrupted, InvalidInput, LoadError, Unavailable, show
 from inferry.core.link import Served
 from inferry.core.request import Request, Response
-from inferry.core.settings import ModelSpec
+from inferry.core.settings import ModelSpec, Settings
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import RawTensor, byte_size
 from inferry.core.worker import Ask, Event, Worker, WorkerDied
 from inferry.engine import media
 from inferry.engine.call import Call
 from inferry.engine.checks import Checker, Form
+from inferry.engine.keeper import Keeper
+from inferry.engine.labels import Labels
 from inferry.engine.relay import Peers, Relay
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.seat import Seat
 from inferry.engine.stream import Single, Stream
+from inferry.engine.warmup import warm_up
 
 logger = logging.getLogger("inferry")
 
-#: Deaths in a row that no request explains, before a worker's place counts as failing.
-_DEATHS_TO_FAIL = 3
-#: A worker that lived this long was healthy, even if it never got a request.
-_HEALTHY_S = 10.0
 #: How long a version with no worker still reports ready.
 _VACANCY_S = 5.0
-_FIRST_BACKOFF_S = 0.5
-_MAX_BACKOFF_S = 30.0
-_CLOSE_TIMEOUT_S = 30.0
 _STOPPING = "the server is stopping"
+_NO_WORKERS = "its workers have been stopped"
+
+
+class Origin(Protocol):
+    """Knows the files that a version was loaded from."""
+
+    async def require_whole(self, version: "ModelVersion") -> None:
+        """Raises `LoadError` if a worker that has just loaded may have read a mixture of old and new files."""
+
+    async def successor(self, version: "ModelVersion") -> "ModelVersion | None":
+        """`None` while its files are as they were. Otherwise the version that they now make, or `LoadError`."""
+
+    def recent_call(self) -> Call | None:
+        """One that the serving version has answered during this load."""
 
 
 class ModelVersion:
-    """Ready from its first load until every worker's place is failing, and again when one recovers.
+    """Ready from its first load until every worker has failed or been stopped, and again when one recovers.
 
     While a worker is merely being replaced the version still takes requests, which wait and are then served.
     """
 
     def __init__(
-        self, spec: ModelSpec, make_worker: Callable[[ModelSpec], Worker], peers: Peers, fetcher: media.Fetcher
+        self,
+        spec: ModelSpec,
+        make_worker: Callable[[ModelSpec], Worker],
+        peers: Peers,
+        fetcher: media.Fetcher,
+        origin: Origin | None = None,
+        worker_ids: Iterator[int] | None = None,
     ) -> None:
         self.spec = spec
         #: Why requests are refused, or `None` while the version is ready.
         self.not_ready: str | None = "it is loading"
+        self.scheduler = Scheduler(spec)
         self._make_worker = make_worker
         self._peers = peers
         self._fetcher = fetcher
-        self._scheduler = Scheduler(spec)
+        self._origin = origin
+        self._worker_ids = worker_ids or itertools.count(1)
+        #: As the workers gave it, and as callers see it.
+        self._loaded: Description | None = None
         self._description: Description | None = None
         self._checkers: dict[str, Checker] = {}
         #: The checker of the commonest request, which then needs no choosing.
         self._plain: Checker | None = None
         #: For what a `stream` method reads after its start.
         self._piece_checker: Checker | None = None
-        self._tried = [asyncio.Event() for _ in range(spec.settings.workers)]
-        self._keepers: list[asyncio.Task[None]] = []
-        self._failing: set[int] = set()
-        self._vacated_at = 0.0
+        self.keepers = [Keeper(self, next(self._worker_ids), place) for place in range(spec.settings.workers)]
+        #: The version that runs this one's waiting requests, once no worker can be started for them here.
+        self._heir: ModelVersion | None = None
+        #: The requests that were accepted, and whose media are still being fetched.
+        self._fetching: set[asyncio.Future[None]] = set()
         self._stopping = False
 
     @property
@@ -76,18 +98,27 @@ class ModelVersion:
     @property
     def is_ready(self) -> bool:
         """For probes. If a replacement is slow to load, balancers had better send their requests elsewhere."""
-        vacant = not self._scheduler.seats and time.monotonic() - self._vacated_at > _VACANCY_S
-        return self.not_ready is None and not vacant
+        if self.not_ready is not None:
+            return False
+        staffed = any(seat.open for seat in self.scheduler.seats)
+        return staffed or time.monotonic() - self.scheduler.vacated_at <= _VACANCY_S
 
     @property
     def served(self) -> Served:
         return Served(self.spec.version, self.description)
 
+    @property
+    def staff(self) -> list[Keeper]:
+        """The workers that have not been told to stop."""
+        return [keeper for keeper in self.keepers if keeper.is_staying]
+
+    # Requests.
+
     def submit(self, request: Request) -> Call | asyncio.Task[Response]:
         """Check and queue a plain call. Whatever this raises, the request has not run."""
         if self._plain is not None and not request.parameters and self.not_ready is None:
             inputs, form = self._plain.check(request)
-            return self._scheduler.submit(request, inputs, form, None)
+            return self.scheduler.submit(request, inputs, form, None)
         checker = self._checkers[self.description.choose(request.parameters, streamed=False).method]
         inputs, form = checker.check(request)
         if not checker.media:
@@ -96,7 +127,14 @@ class ModelVersion:
         async def with_media() -> Response:
             return await self._queue(request, await self._resolve(inputs, checker), form)
 
-        return asyncio.create_task(with_media())
+        task, fetching = asyncio.create_task(with_media()), self._begin_fetching()
+        task.add_done_callback(lambda _: self._end_fetching(fetching))
+        return task
+
+    def check(self, request: Request) -> None:
+        """Raise what `submit` would for a mistake in the request."""
+        checker = self._checkers[self.description.choose(request.parameters, streamed=False).method]
+        media.decode(checker.check(request)[0], checker.media)
 
     async def open(self, request: Request) -> Stream | Single:
         """Check and queue a streamed call. The request to a `stream` method may hold its first piece of input."""
@@ -109,7 +147,11 @@ class ModelVersion:
             request = replace(request, inputs={key: tensor for key, tensor in request.inputs.items() if key != name})
         checker = self._checkers[signature.method]
         inputs, form = checker.check(request)
-        call = self._queue(request, await self._resolve(inputs, checker), form)
+        fetching = self._begin_fetching()
+        try:
+            call = self._queue(request, await self._resolve(inputs, checker), form)
+        finally:
+            self._end_fetching(fetching)
         stream = Stream(call, None if signature.streamed is None else self._accept_piece)
         try:
             if first is not None:
@@ -119,38 +161,136 @@ class ModelVersion:
             raise
         return stream
 
+    # Its life.
+
     async def start(self) -> None:
         """Start the workers, and wait until each has loaded or failed once."""
-        self._keepers = [asyncio.create_task(self._keep(place, event)) for place, event in enumerate(self._tried)]
+        for keeper in self.keepers:
+            keeper.start()
         await self.wait_until_tried()
 
     async def wait_until_tried(self) -> None:
-        for event in self._tried:
-            await event.wait()
+        for keeper in list(self.keepers):
+            await keeper.tried.wait()
 
-    async def finish_accepted(self) -> None:
-        await self._scheduler.finish_accepted()
+    def labels_for(self, settings: Settings) -> Labels | None:
+        return None if self._loaded is None else Labels(self._loaded, settings)
+
+    def tune(self, settings: Settings) -> None:
+        """Take over the thresholds and the renaming, from the next answer on."""
+        tables = {"thresholds": settings.thresholds, "rename": settings.rename}
+        self.spec = replace(self.spec, settings=replace(self.spec.settings, **tables))
+        if (labels := self.labels_for(settings)) is not None:
+            self._description = labels.description
+            self.scheduler.relabel = labels.apply if any(tables.values()) else None
+            if labels.idle:
+                logger.warning("model %s: %s", show(self.spec.name), labels.idle)
+
+    async def hire(self, like: Keeper | None = None) -> Keeper:
+        """One more worker, once it is ready. It takes the id and the place of `like`, or of one that has stopped."""
+        like = like or next((keeper for keeper in self.keepers if keeper.state == "stopped"), None)
+        if like is None:
+            keeper = Keeper(self, next(self._worker_ids), 1 + max(each.place for each in self.keepers))
+        else:
+            keeper = Keeper(self, like.id, like.place, like.restarts + 1)
+        self.keepers = [*(each for each in self.keepers if each is not like or each.state != "stopped"), keeper]
+        keeper.start()
+        await keeper.tried.wait()
+        if keeper.state != "ready":
+            await keeper.kill()
+            self.changed(keeper)
+            raise LoadError(keeper.failure or "the worker ended as soon as it had loaded")
+        return keeper
+
+    def dismiss(self, keeper: Keeper) -> asyncio.Task[None]:
+        """Stop a worker once it has drained. With the last one, new requests are refused from now on."""
+        if self.staff == [keeper] and not self._stopping:
+            self.not_ready = _NO_WORKERS
+        return keeper.stop()
+
+    async def retire(self) -> None:
+        """For a version that nobody can find any more: finish all that it has accepted, and end."""
+        try:
+            while self._fetching:
+                await asyncio.wait(self._fetching)
+            await self.drain()
+        finally:
+            await self.kill()
 
     async def drain(self) -> None:
         """Refuse new requests, finish the accepted ones, and let the model close."""
         self._stopping, self.not_ready = True, _STOPPING
-        await self._scheduler.drain()
-        workers = [seat.worker for seat in self._scheduler.seats]
-        for worker in workers:
-            worker.stop()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_CLOSE_TIMEOUT_S):
-                for worker in workers:
-                    await worker.ended()
+        await asyncio.wait([keeper.stop() for keeper in self.keepers])
 
     async def kill(self) -> None:
         """Fail the requests that are left, and end the workers."""
         self._stopping, self.not_ready = True, _STOPPING
-        self._scheduler.fail_waiting(Unavailable("the server stopped before this request was run"))
-        self._scheduler.fail_running(Interrupted("the server stopped before this request was answered"))
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        self.scheduler.fail_waiting(Unavailable("the server stopped before this request was run"))
+        self.scheduler.fail_running(Interrupted("the server stopped before this request was answered"))
+        await asyncio.gather(*(keeper.kill() for keeper in self.keepers))
+
+    # What its keepers ask of it.
+
+    def new_seat(self, place: int) -> Seat:
+        return Seat(self._make_worker(replace(self.spec, place=place)))
+
+    async def load(self, seat: Seat) -> None:
+        limit = self.spec.settings.load_timeout_s
+        try:
+            async with asyncio.timeout(min(limit, 1e9)):
+                description = await seat.worker.start(
+                    functools.partial(self.scheduler.answered, seat), functools.partial(self._on_event, seat)
+                )
+        except TimeoutError:
+            raise LoadError(f"its worker did not load the model within {limit:g} s (load_timeout_s)") from None
+        if self._origin is not None:
+            await self._origin.require_whole(self)
+        if msgspec.msgpack.encode(description) != msgspec.msgpack.encode(self._loaded):
+            if self.scheduler.seats:
+                raise LoadError("its workers give different signatures for the same files")
+            self.scheduler.fail_waiting(Unavailable(f"the signature of model {show(self.spec.name)} has changed"))
+            self._adopt(description)
+        self.scheduler.attach(seat)
+        recent = None if self._origin is None else self._origin.recent_call()
+        if recent is not None or self.spec.settings.warmup:
+            await _unless_it_ends(seat.worker, warm_up(self.scheduler, seat, self.spec, description, recent))
+
+    async def is_superseded(self) -> bool:
+        if self._origin is not None and self._heir is None:
+            self._heir = await self._origin.successor(self)
+        return self._heir is not None
+
+    def changed(self, keeper: Keeper) -> None:
+        if keeper.state == "ready":
+            if self.not_ready is not None and not self._stopping:
+                if keeper.restarts and self.not_ready != _NO_WORKERS:
+                    logger.info("model %s has recovered", show(self.spec.name))
+                self.not_ready = None
+            return
+        if keeper.state == "stopped" and any(each.id == keeper.id and each is not keeper for each in self.keepers):
+            self.keepers = [each for each in self.keepers if each is not keeper]
+        if any(each.state != "stopped" and each.failure is None for each in self.keepers):
+            return
+        if self._heir is not None:
+            self._bequeath(self._heir)
+            return
+        reason = next((each.failure for each in (keeper, *self.keepers) if each.state == "failed"), None)
+        if not self._stopping:
+            self.not_ready = reason or _NO_WORKERS
+        cause = reason or keeper.failure or _NO_WORKERS
+        self.scheduler.fail_waiting(Unavailable(f"model {show(self.spec.name)} is not ready: {cause}"))
+
+    def _bequeath(self, heir: "ModelVersion") -> None:
+        """No part of these requests has been answered, so each is still answered by one whole version."""
+        while heir._heir is not None:
+            heir = heir._heir
+        for call in self.scheduler.take_waiting():
+            try:
+                heir.description.choose({"method": call.form.method}, streamed=True)
+                call.inputs, call.form = heir._checkers[call.form.method].check(call.as_request())
+                heir.scheduler.adopt(call)
+            except Error as error:
+                call.end(Unavailable(f"model {show(self.spec.name)} has changed since this request came: {error}"))
 
     def _require_ready(self) -> None:
         if self.not_ready is not None:
@@ -161,7 +301,18 @@ class ModelVersion:
         if self._checkers[form.method].media:
             form = replace(form, size=sum(map(byte_size, inputs.values())))
         timeout = _queue_timeout((request.parameters or {}).get("timeout", 0))
-        return self._scheduler.submit(request, inputs, form, timeout)
+        call = self.scheduler.submit(request, inputs, form, timeout)
+        if self._heir is not None:
+            self.changed(self.keepers[0])
+        return call
+
+    def _begin_fetching(self) -> asyncio.Future[None]:
+        self._fetching.add(fetching := asyncio.get_running_loop().create_future())
+        return fetching
+
+    def _end_fetching(self, fetching: asyncio.Future[None]) -> None:
+        self._fetching.remove(fetching)
+        fetching.set_result(None)
 
     async def _resolve(self, inputs: dict[str, RawTensor], checker: Checker) -> dict[str, RawTensor]:
         if checker.media:
@@ -180,82 +331,28 @@ class ModelVersion:
             seat.relay = seat.relay or Relay(self.spec.name, seat, self._peers)
             seat.relay.asked(event)
         else:
-            self._scheduler.heard(seat, event)
-
-    async def _keep(self, place: int, tried: asyncio.Event) -> None:
-        """Keep one worker running, replacing it at once at first, and then with growing pauses."""
-        deaths, backoff = 0, _FIRST_BACKOFF_S
-        while not self._stopping or self._scheduler.has_waiting:
-            seat = Seat(self._make_worker(replace(self.spec, place=place)))
-            try:
-                await self._load(seat)
-                self._failing.discard(place)
-                tried.set()
-                loaded_at = time.monotonic()
-                self._scheduler.attach(seat)
-                ending = await seat.worker.ended()
-                explained, self._vacated_at = self._scheduler.detach(seat, ending), time.monotonic()
-                if self._stopping and not self._scheduler.has_waiting:
-                    break
-                if seat.has_answered or time.monotonic() - loaded_at > _HEALTHY_S:
-                    deaths, backoff = 0, _FIRST_BACKOFF_S
-                deaths += not explained
-                reason, failing = f"its worker {ending}", deaths >= _DEATHS_TO_FAIL
-            except WorkerDied as error:
-                deaths += 1
-                reason, failing = f"its worker {error}", deaths >= _DEATHS_TO_FAIL or not tried.is_set()
-            except LoadError as error:
-                reason, failing = str(error), True
-                if backoff == _FIRST_BACKOFF_S and (notes := getattr(error, "__notes__", ())):
-                    logger.error("model %s raised while loading:\n%s", show(self.spec.name), notes[0].rstrip())
-            finally:
-                seat.worker.kill()
-                if seat.relay is not None:
-                    seat.relay.close()
-                await seat.worker.ended()
-                tried.set()
-            if not failing:
-                logger.warning("model %s: %s; starting another", show(self.spec.name), reason)
-                continue
-            self._fail(place, reason)
-            await asyncio.sleep(backoff)
-            backoff = min(2 * backoff, _MAX_BACKOFF_S)
-        self._failing.add(place)  # It stays empty, so no request may be left to wait for it.
-
-    async def _load(self, seat: Seat) -> None:
-        limit = self.spec.settings.load_timeout_s
-        try:
-            async with asyncio.timeout(min(limit, 1e9)):
-                description = await seat.worker.start(
-                    functools.partial(self._scheduler.answered, seat), functools.partial(self._on_event, seat)
-                )
-        except TimeoutError:
-            raise LoadError(f"its worker did not load the model within {limit:g} s (load_timeout_s)") from None
-        if msgspec.msgpack.encode(description) != msgspec.msgpack.encode(self._description):
-            if self._scheduler.seats:
-                raise LoadError("its files have changed, and give another signature than its other workers serve")
-            self._scheduler.fail_waiting(Unavailable(f"the signature of model {show(self.spec.name)} has changed"))
-            self._adopt(description)
-        if not self._stopping:
-            if len(self._failing) == self.spec.settings.workers:
-                logger.info("model %s has recovered", show(self.spec.name))
-            self.not_ready = None
+            self.scheduler.heard(seat, event)
 
     def _adopt(self, description: Description) -> None:
-        self._description = description
+        self._loaded = description
         self._checkers = {method: Checker(signature) for method, signature in description.signatures.items()}
         plain = self._checkers.get("predict")
         self._plain = None if plain is None or plain.media else plain
         if (stream := description.signatures.get("stream")) is not None and stream.streamed is not None:
             self._piece_checker = Checker(Signature("predict", (stream.streamed,), ()))
+        self.tune(self.spec.settings)
 
-    def _fail(self, place: int, reason: str) -> None:
-        self._failing.add(place)
-        if reason != self.not_ready:
-            logger.error("model %s failed: %s", show(self.spec.name), reason)
-        if len(self._failing) == self.spec.settings.workers:
-            self.not_ready = reason
-            self._scheduler.fail_waiting(Unavailable(f"model {show(self.spec.name)} is not ready: {reason}"))
+
+async def _unless_it_ends(worker: Worker, warming: Coroutine[Any, Any, None]) -> None:
+    work, ending = asyncio.create_task(warming), asyncio.create_task(worker.ended())
+    try:
+        await asyncio.wait((work, ending), return_when=asyncio.FIRST_COMPLETED)
+        if not work.done():
+            raise WorkerDied(f"{ending.result()} while warming up")
+        work.result()
+    finally:
+        work.cancel()
+        ending.cancel()
 
 
 def _queue_timeout(microseconds: object) -> float | None:

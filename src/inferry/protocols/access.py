@@ -24,13 +24,23 @@ class Level(enum.Enum):
 
     PROBE = enum.auto()
     API = enum.auto()
+    #: To load and unload what is on disk: the admin key if there is one, and else that of the API in explicit mode.
+    LOAD = enum.auto()
     ADMIN = enum.auto()
 
 
 class Access:
     """`address` is the one listened on. `hosts` are more names to answer to, where `*` is any."""
 
-    def __init__(self, address: str, hosts: Iterable[str] = (), environment: Mapping[str, str] = os.environ) -> None:
+    def __init__(
+        self,
+        address: str,
+        hosts: Iterable[str] = (),
+        environment: Mapping[str, str] = os.environ,
+        *,
+        explicit: bool = False,
+    ) -> None:
+        self._explicit = explicit
         self._api_key = _read_key(environment, API_KEY_VARIABLE)
         self._admin_key = _read_key(environment, ADMIN_KEY_VARIABLE)
         hosts = [hosts] if isinstance(hosts, str) else hosts
@@ -46,8 +56,18 @@ class Access:
 
     def check(self, headers: Mapping[bytes, bytes], level: Level) -> None:
         self._check_place(headers.get(b":authority") or headers.get(b"host"), headers.get(b"origin"))
+        if level is Level.LOAD:
+            level = self._level_to_load()
         if level is Level.ADMIN or (self._api_key is not None and level is Level.API):
             self._check_key(headers.get(b"authorization"), level)
+
+    def _level_to_load(self) -> Level:
+        if self._admin_key is None and not self._explicit:
+            raise Forbidden(
+                "explicit model load / unload is not allowed: start the server with --model-control-mode=explicit, "
+                f"or with {ADMIN_KEY_VARIABLE} set"
+            )
+        return Level.API if self._admin_key is None else Level.ADMIN
 
     def _check_key(self, authorization: bytes | None, level: Level) -> None:
         if level is Level.ADMIN and self._admin_key is None:

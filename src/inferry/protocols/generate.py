@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from typing import cast
 
 import msgspec
 
@@ -50,7 +51,7 @@ def register(routes: Routes, engine: Engine) -> None:
                 size += cost(chunk.outputs)
                 if size > routes.limits.max_request_bytes and len(chunks) > 1:
                     raise TooLarge(f"the answer is too long to join, at {len(chunks)} chunks; use /generate_stream")
-        head = chunks[0] if chunks else Response(name, engine.model(name, version).spec.version, "", {})
+        head = chunks[0] if chunks else cast(Stream, flow).ending
         exchange.respond(
             200, JSON, [generate.encode(Response(head.model, head.version, head.id, generate.join(chunks)))]
         )

@@ -3,15 +3,17 @@
 import msgspec
 
 from inferry.core.errors import InvalidInput, show
+from inferry.core.request import Request
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
+from inferry.engine.version import ModelVersion
 from inferry.net import compression
 from inferry.net.exchange import JSON, Exchange
 from inferry.protocols.access import Level
 from inferry.protocols.routes import Routes
 from inferry.wire import inference_http, metadata, raw
 
-_JSON_SIZE = b"inference-header-content-length"
+JSON_SIZE = b"inference-header-content-length"
 _BINARY = (b"content-type", b"application/octet-stream")
 
 
@@ -37,16 +39,11 @@ def register(routes: Routes, engine: Engine) -> None:
     async def infer(exchange: Exchange, name: str, version: str = "") -> None:
         body = routes.small_body(exchange) or await routes.read_body(exchange)
         model = engine.model(name, version)
-        json_size = _json_size(exchange.headers[_JSON_SIZE]) if _JSON_SIZE in exchange.headers else None
-        binary: inference_http.Binary
-        if json_size == 0:
-            request, binary = inference_http.decode_bare_request(body, model.description.main), True
-        else:
-            request, binary = inference_http.decode_request(body, json_size)
+        request, binary = read_request(exchange, body, model)
         del body
         exact = request.parameters is not None and raw.EXACT in request.parameters
         parts: list[Buffer] = inference_http.encode_response(await model.submit(request), binary, exact)
-        headers = JSON if len(parts) == 1 else (_BINARY, (_JSON_SIZE, b"%d" % len(parts[0])))
+        headers = JSON if len(parts) == 1 else (_BINARY, (JSON_SIZE, b"%d" % len(parts[0])))
         accepted = exchange.headers.get(b"accept-encoding")
         encoding = compression.negotiate(accepted) if accepted else None
         if encoding and (packed := await compression.compress(parts, encoding)):
@@ -60,6 +57,13 @@ def register(routes: Routes, engine: Engine) -> None:
         routes.add("GET", model, model_metadata)
         routes.add("GET", f"{model}/ready", model_ready, Level.PROBE)
         routes.add("POST", f"{model}/infer", infer)
+
+
+def read_request(exchange: Exchange, body: Buffer, model: ModelVersion) -> tuple[Request, inference_http.Binary]:
+    json_size = _json_size(exchange.headers[JSON_SIZE]) if JSON_SIZE in exchange.headers else None
+    if json_size == 0:
+        return inference_http.decode_bare_request(body, model.description.main), True
+    return inference_http.decode_request(body, json_size)
 
 
 def respond_json(exchange: Exchange, value: object, status: int = 200) -> None:

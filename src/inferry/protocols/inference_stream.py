@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 from inferry.core.errors import Error, Interrupted, InvalidInput, Unavailable, show
 from inferry.core.request import Request
+from inferry.core.signature import Description
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.engine.stream import Single, Stream
@@ -46,6 +47,7 @@ class _Conversation:
         self._last_plain: asyncio.Task[None] | None = None
         #: The streams whose input has not ended. `None` for one that has failed, whose later pieces are dropped.
         self._fed: dict[_Key, Stream | Single | None] = {}
+        self._described: dict[_Key, Description] = {}
 
     @property
     def _is_feeding(self) -> bool:
@@ -97,11 +99,13 @@ class _Conversation:
         try:
             name, version, request = inference_grpc.decode_request(data)
             request.deadline = self._deadline
-            model, parameters = self._engine.model(name, version), request.parameters or {}
+            parameters = request.parameters or {}
             key = (name, version, parameters.get("sequence_id") or 0)
             follows = key in self._fed and not parameters.get("sequence_start")
-            if not (follows and key[2]) and model.description.choose(parameters, streamed=True).method != "stream":
-                await self._begin(model, request)
+            # A stream keeps its version, which may have been swapped out since.
+            description = self._described[key] if follows else self._engine.model(name, version).description
+            if not (follows and key[2]) and description.choose(parameters, streamed=True).method != "stream":
+                await self._begin(self._engine.model(name, version), request)
                 return
             if follows:
                 await self._feed(key, request)
@@ -109,9 +113,9 @@ class _Conversation:
                 await self._end_input(key)
                 if len(self._fed) >= _MAX_IN_FLIGHT:
                     raise InvalidInput(f"this call has {len(self._fed)} streams with no sequence_end")
-                self._fed[key] = None
+                self._fed[key], self._described[key] = None, description
                 try:
-                    self._fed[key] = await self._begin(model, request)
+                    self._fed[key] = await self._begin(self._engine.model(name, version), request)
                 except Error as error:
                     self._refuse(error, request.id)
             if parameters.get("sequence_end"):
@@ -131,6 +135,7 @@ class _Conversation:
         await flow.send(request)
 
     async def _end_input(self, key: _Key) -> None:
+        self._described.pop(key, None)
         if (flow := self._fed.pop(key, None)) is not None:
             await flow.send(None)
 

@@ -1,5 +1,8 @@
 """`/v1/models`: plain JSON rows, as in KServe's first protocol and TensorFlow Serving."""
 
+from inferry.core.request import Request
+from inferry.core.signature import Description
+from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.net.exchange import JSON, Exchange
 from inferry.protocols.access import Level
@@ -13,12 +16,7 @@ def register(routes: Routes, engine: Engine) -> None:
     async def predict(exchange: Exchange, name: str, version: str = "") -> None:
         body = routes.small_body(exchange) or await routes.read_body(exchange)
         model = engine.model(name, version)
-        request = read_upload(exchange, body, model.description.choose(None, streamed=False))
-        if request is None:
-            message = instances.decode(body)
-            signature = model.description.choose(message.parameters, streamed=False)
-            request = with_query_options(exchange, instances.to_request(message, signature), signature)
-            del message  # As Python objects, the rows are many times the size that the queue accounts for.
+        request = read_request(exchange, body, model.description)
         request.size = len(body)
         del body
         exchange.respond(200, JSON, [instances.encode_response(await model.submit(request))])
@@ -39,3 +37,11 @@ def register(routes: Routes, engine: Engine) -> None:
     routes.add("GET", "/", alive, Level.PROBE)
     routes.add("GET", "/v1/models", models)
     routes.add("GET", "/v1/models/{name}", status)
+
+
+def read_request(exchange: Exchange, body: Buffer, description: Description) -> Request:
+    if (request := read_upload(exchange, body, description.choose(None, streamed=False))) is not None:
+        return request
+    message = instances.decode(body)
+    signature = description.choose(message.parameters, streamed=False)
+    return with_query_options(exchange, instances.to_request(message, signature), signature)

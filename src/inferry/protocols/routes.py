@@ -34,7 +34,7 @@ class Route:
 class Routes:
     def __init__(self, limits: Limits, access: Access) -> None:
         self.limits = limits
-        self._access = access
+        self.access = access
         self.http: list[Route] = []
         self.grpc: dict[bytes, tuple[grpc.Method, Level]] = {}
         self._resolve = functools.lru_cache(maxsize=512)(self._match)
@@ -51,13 +51,14 @@ class Routes:
         path = "/{}/{}".format(*(served_as or name).rsplit(".", 1))
         self.grpc[path.encode()] = (grpc.Method(handler, described.client_streaming, described.server_streaming), level)
 
-    def add_unary(self, name: str, answer: Callable[[Any], dict[str, Any]], level: Level = Level.API) -> None:
-        """Serve a unary method by a function from its request message to its response's fields."""
+    def add_unary(self, name: str, answer: Callable[[Any], Any], level: Level = Level.API) -> None:
+        """Serve a unary method by a function, which may be async, from its request message to its response's fields."""
         described = POOL.FindMethodByName(name)
         request, response = (message_class(kind.full_name) for kind in (described.input_type, described.output_type))
 
         async def handler(data: Buffer, call: grpc.GrpcCall) -> list[bytes]:
-            return [response(**answer(parse(request, data))).SerializeToString()]
+            fields = answer(parse(request, data))
+            return [response(**(fields if isinstance(fields, dict) else await fields)).SerializeToString()]
 
         self.add_grpc(name, handler, level)
 
@@ -66,10 +67,10 @@ class Routes:
             if not ((exchange.multiplexed or exchange.target in self.grpc) and grpc.is_grpc(exchange)):
                 resolve = self._resolve if len(exchange.target) <= _MAX_REMEMBERED else self._match
                 handler, level, fields = resolve(exchange.method, exchange.target)
-                self._access.check(exchange.headers, level)
+                self.access.check(exchange.headers, level)
                 return handler(exchange, *fields)
             method, level = self.grpc.get(exchange.target) or (None, Level.API)
-            self._access.check(exchange.headers, level)
+            self.access.check(exchange.headers, level)
             if method is None:
                 raise Unsupported(f"there is no gRPC method {show(exchange.target.decode('latin-1'))}")
             limit = _MAX_PROBE_BYTES if level is Level.PROBE else self.limits.max_request_bytes
@@ -99,14 +100,18 @@ class Routes:
         allowed: list[str] = []
         template = ""
         for route in self.http:
-            pattern = re.sub(r"\\{\w+\\}", "([^/]+)", re.escape(route.template)).replace(":", "(?::|%3[Aa])")
-            if template in ("", route.template) and (match := re.fullmatch(f"{pattern}/?", text)):
+            if template in ("", route.template) and (match := _pattern(route.template).fullmatch(text)):
                 template = route.template
                 if route.method == wanted:
                     return route.handler, route.level, [unquote(field) for field in match.groups()]
                 allowed += {route.method} - {*allowed}
         miss = MethodNotAllowed(wanted, allowed) if allowed else NotFound(f"there is no route {show(text)}")
         return _refuse, Level.API, [miss]
+
+
+@functools.cache
+def _pattern(template: str) -> re.Pattern[str]:
+    return re.compile(re.sub(r"\\{\w+\\}", "([^/]+)", re.escape(template)).replace(":", "(?::|%3[Aa])") + "/?")
 
 
 async def _refuse(exchange: Exchange, error: Error) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 import codecs
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -37,7 +38,11 @@ def runtime_of(file: Path) -> RuntimeName | None:
 
 def defines_model(file: Path) -> bool:
     """Whether a Python file looks like a model. Importing a helper or a training script would run it."""
-    source = file.read_bytes()
+    return _defines_model(file.read_bytes())
+
+
+@functools.lru_cache(maxsize=256)  # A watched repository is read again and again.
+def _defines_model(source: bytes) -> bool:
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):

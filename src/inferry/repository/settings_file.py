@@ -1,41 +1,65 @@
-"""Reads `inferry.toml`."""
+"""Reads settings files: `inferry.toml`, and a site's own."""
 
 import codecs
 import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 
 from inferry.core.errors import LoadError, show, suggest
 from inferry.core.settings import DEVICE_PATTERN, Settings
 
+SETTINGS_FILE = "inferry.toml"
+_S = TypeVar("_S", bound=msgspec.Struct)
 
-def read_settings(path: Path) -> Settings:
-    """The settings in `path`, or the defaults if there is no such file."""
+
+def read_settings(*paths: Path) -> Settings:
+    """Each file's keys take the place of those before it, and its tables add to theirs."""
+    merged: dict[str, Any] = {}
+    for path in paths:
+        table = read_table(path)
+        settings = from_table(table, Settings, path.name)
+        for key in table:
+            value = getattr(settings, key)
+            merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
+    return Settings(**merged)
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
     try:
         raw = path.read_bytes()
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        table = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+        return tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
     except FileNotFoundError:
-        return Settings()
+        return {}
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise LoadError(f"{path.name}, line {line}: this is not UTF-8; save the file as UTF-8") from None
     except (OSError, ValueError, RecursionError) as error:
         raise LoadError(f"{path.name}: {error}") from None
-    known = Settings.__struct_fields__
+
+
+def from_table(table: Mapping[str, Any], kind: type[_S], source: str) -> _S:
+    known = kind.__struct_fields__
     for key in table:
         if key not in known:
             raise LoadError(
-                f"{path.name}: unknown key {show(key)}; {suggest(key, known)} "
+                f"{source}: unknown key {show(key)}; {suggest(key, known)} "
                 "(The model's own values go under [settings].)"
             )
     try:
         # They reach the worker as MessagePack, which has no dates and no integers beyond 64 bits.
-        table = msgspec.msgpack.decode(msgspec.msgpack.encode(msgspec.to_builtins(table)))
-        return msgspec.convert(table, Settings)
-    except (msgspec.ValidationError, OverflowError) as error:
-        problem = re.sub(r"(.*) - at `\$\.(.+)`", r"\2: \1", str(error)).replace(" | null", "")
-        problem = problem.replace(f"`str` matching regex {DEVICE_PATTERN!r}", "cpu, mps, cuda or cuda:N")
-        raise LoadError(f"{path.name}: {problem}") from None
+        return msgspec.convert(msgspec.msgpack.decode(msgspec.msgpack.encode(msgspec.to_builtins(table))), kind)
+    except (msgspec.ValidationError, OverflowError, RecursionError) as error:
+        raise LoadError(f"{source}: {explain(error)}") from None
+
+
+def explain(error: Exception) -> str:
+    """msgspec's objection to a value, in a user's terms."""
+    problem = re.sub(r"(.*) - at `\$\.(.+)`", r"\2: \1", str(error)[:500]).replace(" | null", "")
+    problem = problem.replace(f"`str` matching regex {DEVICE_PATTERN!r}", "cpu, mps, cuda or cuda:N")
+    return re.sub(r"`float` [<>]= -?1e\+308", "a finite number", problem)

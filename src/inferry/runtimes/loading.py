@@ -10,13 +10,21 @@ from pathlib import Path
 from inferry.core.errors import LoadError
 from inferry.core.settings import ModelSpec
 from inferry.runtimes.base import Runtime, decode
+from inferry.runtimes.sources import ignore_bytecode_under
 
 
 def load(spec: ModelSpec) -> Runtime:
-    directory = str(Path(spec.file).parent)
-    if spec.runtime == "hf":
-        pass  # None of its files is code to be run.
-    elif spec.folder is None:
+    if spec.runtime != "hf":  # None of its files is code to be run.
+        _open_folders(spec)
+    module = importlib.import_module(f"inferry.runtimes.{spec.runtime}")
+    runtime: Runtime = module.load(spec)
+    return runtime
+
+
+def _open_folders(spec: ModelSpec) -> None:
+    directory = str(spec.directory)
+    ignore_bytecode_under(Path(spec.folder or directory))
+    if spec.folder is None:
         # A lone file's neighbours are other models, and one called json.py must not shadow a library.
         sys.path.append(directory)
     else:
@@ -24,9 +32,6 @@ def load(spec: ModelSpec) -> Runtime:
         sys.path[:0] = folders
         for folder in folders:
             _check_requirements(Path(folder, "requirements.txt"))
-    module = importlib.import_module(f"inferry.runtimes.{spec.runtime}")
-    runtime: Runtime = module.load(spec)
-    return runtime
 
 
 def _check_requirements(path: Path) -> None:

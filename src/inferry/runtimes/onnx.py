@@ -17,6 +17,8 @@ from inferry.runtimes.devices import device_of
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "mps": "CoreMLExecutionProvider"}
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+#: What the exporters of scikit-learn, XGBoost and LightGBM call a classifier's choice.
+_LABELS = ("label", "output_label")
 #: A tensor, or the list of maps in which scikit-learn's exporter gives class probabilities.
 _TYPE = re.compile(r"(?P<optional>optional\()?(?P<maps>seq\(map\(\w+,)?tensor\((?P<element>\w+)\)+")
 
@@ -39,7 +41,7 @@ class OnnxRuntime(Runtime):
         batch_size = spec.settings.max_batch_size or 0
         if batch_size:
             require_free_first_axis([*inputs, *outputs])
-        outputs = [replace(field, optional=False) for field in outputs]
+        outputs = [replace(field, optional=False, holds="label" if field.name in _LABELS else "") for field in outputs]
         about = self._session.get_modelmeta().description
         signature = Signature("predict", tuple(inputs), tuple(outputs), (), batch_size, description=about)
         self.description = Description("onnx", {"predict": signature})

@@ -1,6 +1,5 @@
 """Models written in Python: plain functions, or a subclass of `inferry.Model`."""
 
-import importlib.machinery
 import importlib.util
 import inspect
 import sys
@@ -19,6 +18,7 @@ from inferry.core.signature import Description
 from inferry.core.tensors import RawTensor
 from inferry.runtimes.base import Chunks, Outputs, Runtime, Source, Tensors
 from inferry.runtimes.devices import device_of
+from inferry.runtimes.sources import FreshLoader
 
 _METHODS = ("predict", "generate", "stream")
 
@@ -47,7 +47,7 @@ class PythonRuntime(Runtime):
         self.description = Description(spec.runtime, signatures)
         self.checks = {name: method.check for name, method in self._methods.items() if method.validating}
         if self._model is not None:
-            self._model.directory = Path(spec.file).parent
+            self._model.directory = spec.directory
             self._model.settings = spec.settings.settings
             self._model.device = device_of(spec)
             _wait_for(self._model.load())
@@ -97,7 +97,7 @@ def _import(path: Path) -> ModuleType:
     taken = name in sys.modules or not name.isidentifier()
     if taken or getattr(importlib.util.find_spec(name), "origin", str(path)) != str(path):
         name = "_inferry_model"
-    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    loader = FreshLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -115,7 +115,7 @@ def _outputs(estimator: Any) -> list[Field]:
         fields = [Field("predict")]
     else:
         datatype = from_array(np.asarray(classes)).datatype
-        fields = [Field("predict", "text" if datatype == "BYTES" else "tensor", datatype)]
+        fields = [Field("predict", "text" if datatype == "BYTES" else "tensor", datatype, holds="label")]
     if hasattr(estimator, "predict_proba"):
         shape = None if classes is None else (-1, len(classes))
         about = "" if classes is None else f"The columns are the classes {np.asarray(classes).tolist()}."

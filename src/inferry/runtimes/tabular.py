@@ -139,7 +139,7 @@ def booster_outputs(classes: int, targets: int, datatype: str) -> list[Field]:
     if not classes:
         return [Field("predict", "tensor", datatype, (-1,) if targets == 1 else (-1, targets))]
     return [
-        Field("predict", "tensor", "INT64", (-1,)),
+        Field("predict", "tensor", "INT64", (-1,), holds="label"),
         Field("predict_proba", "tensor", datatype, (-1, classes), optional=True),
     ]
 

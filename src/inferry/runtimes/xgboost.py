@@ -40,7 +40,7 @@ class XGBoostRuntime(TabularRuntime):
         self._rounds = (0, 0 if best is None else int(best) + 1)
         outputs = booster_outputs(self._classes, targets, "FP32")
         if self._multilabel:
-            outputs = [replace(field, shape=(-1, targets)) for field in outputs]
+            outputs = [replace(field, shape=(-1, targets), holds="") for field in outputs]
         self._describe(spec, columns_of(booster), booster.num_features(), outputs)
 
     def _read(self, path: Path) -> Any:

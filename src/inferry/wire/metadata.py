@@ -11,7 +11,11 @@ from inferry.core.signature import Description, Field, Signature
 from inferry.core.tensors import DATATYPES
 from inferry.wire.raw import unreadable
 
-SERVER = {"name": "inferry", "version": __version__, "extensions": ["binary_tensor_data", "parameters"]}
+SERVER = {
+    "name": "inferry",
+    "version": __version__,
+    "extensions": ["binary_tensor_data", "parameters", "model_repository"],
+}
 
 
 #: A request with this header gets the model's whole description too, as the property below.

@@ -38,6 +38,10 @@ class ProcessWorker(asyncio.Protocol):
         #: The shared memory that the child may be reading, by work id.
         self._lent: dict[int, list[memoryview]] = {}
 
+    @property
+    def pid(self) -> int | None:
+        return None if self._process is None or self._exited.is_set() else self._process.pid
+
     async def start(self, on_answers: OnAnswers, on_event: OnEvent) -> Description:
         self._on_answers, self._on_event = on_answers, on_event
         ours, theirs = socket.socketpair()

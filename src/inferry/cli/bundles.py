@@ -1,0 +1,150 @@
+"""`inferry export` and `inferry import`. Each works on a repository on this disk, or on a server."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import urlencode
+
+import click
+import msgspec
+
+from inferry.cli.admin import KEY_HELP, Admin, model_path, read_change, site_flags
+from inferry.cli.common import flag, harmless, reporting_errors, tls_flags
+from inferry.core.errors import InvalidInput, LoadError
+from inferry.repository import bundle, discovery, disk, manifest, store
+from inferry.repository.catalog import Catalog
+from inferry.repository.site import TABLES, Change, Site
+
+
+@click.command(epilog=KEY_HELP)
+@click.argument("source")
+@click.argument("name", required=False)
+@click.option("--version", default="", help="[default: the one that is served]")
+@click.option(
+    "--output", "-o", help=f"A file, a folder, or - for standard output.  [default: NAME-VERSION{bundle.SUFFIX}]"
+)
+@tls_flags
+def export(source: str, name: str | None, version: str, output: str | None, **tls: Any) -> None:
+    """Write one version of a model as a bundle.
+
+    SOURCE is a model's file or folder; or, with the model's NAME, a repository or a server's URL.
+    """
+    with reporting_errors(), contextlib.ExitStack() as stack:
+        pieces: Iterable[bytes]
+        if _is_url(source):
+            path = model_path(name or "", "bundle?" + urlencode({"version": version}))
+            response = stack.enter_context(Admin(source, **tls).open("GET", path))
+            version, size = response.getheader("inferry-version", ""), response.getheader("inferry-size", "")
+            if not (discovery.VERSION.fullmatch(version) and size.isdecimal()):
+                raise InvalidInput(f"{source} does not answer as Inferry does")
+            advance = stack.enter_context(_progress("Exporting", int(size)))
+            pieces = _counted(iter(lambda: response.read(bundle.PIECE), b""), advance)
+        else:
+            catalog = Catalog([source])
+            described, paths = manifest.of_version(catalog, name := name or _only_model(catalog, source), version)
+            version = described.version
+            pieces = bundle.write(described, paths, stack.enter_context(_progress("Exporting", described.size)))
+        if output == "-":
+            sys.stdout.buffer.writelines(pieces)
+            return
+        target = Path(output or ".").expanduser()
+        if target.is_dir():
+            target /= f"{Path(name or '').name}-{version}{bundle.SUFFIX}"
+        with disk.writing(target), disk.replacing(target) as file:
+            for piece in pieces:
+                file.write(piece)
+    click.echo(harmless(str(target), sys.stdout))
+
+
+@click.command("import", epilog=KEY_HELP)
+@click.argument("file", metavar="BUNDLE", type=click.File("rb"))
+@click.argument("destination")
+@click.option("--name", default="", help="[default: the bundle's own]")
+@click.option("--version", default="", help="[default: the bundle's own]")
+@click.option("--load", is_flag=True, help="Have the server serve it too. If it fails to load, it is not kept.")
+@site_flags
+@flag("max-bundle-mb", store.MAX_BYTES >> 20, click.IntRange(1), "For a repository: the largest model, unpacked.")
+@tls_flags
+def import_(file: IO[bytes], destination: str, name: str, version: str, load: bool, **flags: Any) -> None:
+    """Verify a BUNDLE (- is standard input), and add it to DESTINATION: a repository, or a server's URL."""
+    size = os.fstat(file.fileno()).st_size - file.tell() if file.seekable() else None
+    with reporting_errors(), _progress("Importing", size or 0) as advance:
+        change = read_change(flags)
+
+        def read(count: int) -> bytes:
+            advance(len(data := file.read(count)))
+            return data
+
+        if _is_url(destination):
+            tables = {table: msgspec.json.encode(getattr(change, table)) for table in TABLES if getattr(change, table)}
+            query = urlencode({"name": name, "version": version, "load": str(load).lower(), **tables})
+            admin = Admin(destination, flags["tls_ca"], flags["tls_cert"], flags["tls_key"])
+            model = admin.send("POST", f"/bundles?{query}", iter(lambda: read(bundle.PIECE), b""), size)
+            serving = f"serves version {model['version']}" if model["version"] else "is not loaded"
+            outcome = f"{model['name']} has version {', '.join(model['versions'])} on {destination}, and {serving}"
+        elif load:
+            raise InvalidInput("--load needs a server's URL; a server with --watch loads it by itself")
+        else:
+            described, contents = bundle.read(read)
+            described = described.renamed(name, version)
+            new = _import_here(
+                Path(destination).expanduser(), described, contents, change, flags["max_bundle_mb"] << 20
+            )
+            outcome = (
+                f"version {described.version} of {described.name} {'is' if new else 'was already'} in {destination}"
+            )
+    click.echo(harmless(outcome, sys.stdout))
+
+
+def _import_here(
+    repository: Path, described: manifest.Manifest, contents: bundle.Contents, change: Change, limit: int
+) -> bool:
+    with contextlib.ExitStack() as undo:
+        if not repository.exists():
+            with disk.writing(repository):
+                repository.mkdir(parents=True)
+            undo.callback(_remove_if_empty, repository)
+        catalog = Catalog([repository])
+        new = store.add(catalog, described, contents, change.applied_to(Site()), limit)
+    if change != Change():
+        place = catalog.place(described.name)
+        catalog.save_site(described.name, place, change.applied_to(catalog.site(described.name, place)))
+    return new
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _is_url(place: str) -> bool:
+    return bool(re.match(r"(http|grpc)s?://|[\w.-]+:\d+$", place))
+
+
+def _only_model(catalog: Catalog, source: str) -> str:
+    if len(names := list(catalog.scan())) != 1:
+        raise LoadError(
+            f"{source} holds {len(names)} models; name one: {', '.join(names)}" if names else f"no model in {source}"
+        )
+    return names[0]
+
+
+@contextlib.contextmanager
+def _progress(label: str, size: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and nothing in a log."""
+    hidden = not (size and sys.stderr.isatty())
+    with click.progressbar(
+        length=size, label=label, file=sys.stderr, hidden=hidden, update_min_steps=size // 500
+    ) as bar:
+        yield bar.update
+        bar.update(size)
+
+
+def _counted(pieces: Iterable[bytes], advance: Callable[[int], None]) -> Iterator[bytes]:
+    for piece in pieces:
+        advance(len(piece))
+        yield piece

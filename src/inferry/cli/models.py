@@ -1,0 +1,136 @@
+"""`inferry models`."""
+
+import base64
+import json
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import click
+import msgspec
+
+from inferry.cli.admin import Admin, model_path, operation, read_change, site_flags, table
+from inferry.cli.workers import worker_table
+from inferry.core.errors import InvalidInput
+from inferry.core.errors import show as shown
+from inferry.repository.files import files_under
+from inferry.repository.site import TABLES
+
+_NAME = click.argument("name")
+
+
+@click.group()
+def models() -> None:
+    """Manage the models of a running server."""
+
+
+def model_table(answer: Any) -> str:
+    rows = [
+        [
+            each["name"],
+            each["state"],
+            each["version"] + " (pinned)" * each["pinned"],
+            ", ".join(each["versions"]),
+            each["runtime"],
+            sum(worker["state"] == "ready" for worker in each["workers"]),
+            each["error"],
+        ]
+        for each in answer.get("models", [answer])
+    ]
+    return table(["NAME", "STATE", "VERSION", "ON DISK", "RUNTIME", "WORKERS", "ERROR"], rows)
+
+
+def _details(model: Any) -> str:
+    tables = [
+        "\n".join([f"[{name}]", *(f"{_json(key)} = {_json(value)}" for key, value in model[name].items())])
+        for name in TABLES
+        if model[name]
+    ]
+    parts = [model_table(model), "\n".join(model["signatures"]), *tables, worker_table(model) * bool(model["workers"])]
+    return "\n\n".join(filter(None, parts))
+
+
+@operation(models, "list", model_table)
+def list_(admin: Admin) -> Any:
+    """List the models on the server's disk."""
+    return admin.call("GET", "/models")
+
+
+@operation(models, "show", _details)
+@_NAME
+def show(admin: Admin, name: str) -> Any:
+    """Show a model's versions, signatures, settings and workers."""
+    return admin.call("GET", model_path(name))
+
+
+@operation(models, "create", model_table)
+@_NAME
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--version", default="", help="[default: the next after the highest]")
+@click.option("--load", is_flag=True, help="Serve it too. If it fails to load, it is not kept.")
+@site_flags
+def create(admin: Admin, name: str, paths: tuple[Path, ...], version: str, load: bool, **site: Any) -> Any:
+    """Upload a version: each PATH is one of its files, or a folder of them. For a large one, use a bundle."""
+    files: dict[str, dict[str, str]] = {}
+    for path in paths:
+        for relative, file in files_under(path) if path.is_dir() else [(path.name, path)]:
+            if relative in files:
+                raise InvalidInput(f"two files are named {shown(relative)}")
+            try:
+                files[relative] = {"b64": base64.b64encode(file.read_bytes()).decode()}
+            except OSError as error:
+                raise InvalidInput(f"cannot read {file}: {error.strerror}") from None
+    fields = {"name": name, "version": version, "files": files, "load": load}
+    return admin.call("POST", "/models", fields | msgspec.to_builtins(read_change(site)))
+
+
+@operation(models, "delete", lambda _: "")
+@_NAME
+@click.option("--version", help="Only this one, which must not be loaded.")
+def delete(admin: Admin, name: str, version: str | None) -> Any:
+    """Unload a model, and delete its files and its site settings."""
+    if version == "":  # From a shell variable that is not set, and no wish to delete them all.
+        raise InvalidInput("--version: expected a number, got none")
+    return admin.call("DELETE", model_path(name, f"versions/{quote(version, '')}" if version else ""))
+
+
+@operation(models, "load", model_table)
+@_NAME
+@click.option("--version", default="", help="It is served until a new highest one arrives.  [default: the highest]")
+def load(admin: Admin, name: str, version: str) -> Any:
+    """Serve a model. What served before it does so until it is ready."""
+    return admin.call("POST", model_path(name, "load"), {"version": version})
+
+
+@operation(models, "unload", model_table)
+@_NAME
+def unload(admin: Admin, name: str) -> Any:
+    """Answer a model's accepted requests, and end its workers."""
+    return admin.call("POST", model_path(name, "unload"))
+
+
+@operation(models, "reload", model_table)
+@_NAME
+def reload(admin: Admin, name: str) -> Any:
+    """Read a model from disk afresh, and swap to it."""
+    return admin.call("POST", model_path(name, "reload"))
+
+
+@operation(models, "rollback", model_table)
+@_NAME
+def rollback(admin: Admin, name: str) -> Any:
+    """Go back to the numbered version before."""
+    return admin.call("POST", model_path(name, "rollback"))
+
+
+@operation(models, "configure", _details)
+@_NAME
+@site_flags
+@click.option("--unset", metavar="TABLE[.KEY]", multiple=True, help="Go back to the model's own value or values.")
+def configure(admin: Admin, name: str, unset: tuple[str, ...], **site: Any) -> Any:
+    """Change a model's settings, thresholds and names on this site. They outlive a restart."""
+    return admin.call("POST", model_path(name, "configure"), read_change(site, unset))
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

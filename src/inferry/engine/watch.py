@@ -1,0 +1,83 @@
+"""`--watch`: has what is served follow what is on disk.
+
+It polls, which works alike on network file systems, in containers' mounts and behind links.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from inferry.core.errors import LoadError, show
+from inferry.engine.engine import Engine
+from inferry.engine.model import Model
+from inferry.repository.catalog import Plan
+
+logger = logging.getLogger("inferry")
+
+_INTERVAL_S = 0.25
+#: How long a model's files must stay as they are. A copy that pauses for longer is loaded again when it goes on.
+_SETTLE_S = 1.0
+
+
+class Watcher:
+    def __init__(self, engine: Engine, *, loads_new: bool) -> None:
+        self._engine = engine
+        self._loads_new = loads_new
+        #: How each model that has changed looks now, and since when.
+        self._seen: dict[str, tuple[str, float]] = {}
+        self._busy: dict[str, asyncio.Task[None]] = {}
+        self._complaint = ""
+
+    async def run(self) -> None:
+        while True:
+            began = time.monotonic()
+            models = self._engine.models
+            try:
+                found = await asyncio.to_thread(self._look, {name: model.wanted for name, model in models.items()})
+                self._complaint = ""
+                self._seen = {name: self._seen[name] for name in found.keys() & self._seen.keys()}
+                for name, plan in found.items():
+                    self._consider(name, plan)
+            except LoadError as error:  # A mount that has gone for a moment is no reason to unload anything.
+                if self._complaint != str(error):
+                    self._complaint = str(error)
+                    logger.error("%s; the models serve on as they are", error)
+            await asyncio.sleep(max(_INTERVAL_S, 10 * (time.monotonic() - began)))
+
+    def _look(self, wanted: dict[str, bool]) -> dict[str, Plan | str | None]:
+        """`None` is a model that has gone. One that someone has unloaded stays so, while it stays on disk."""
+        places = self._engine.catalog.scan()
+        followed = [name for name in places if wanted.get(name, self._loads_new)]
+        gone: dict[str, Plan | str | None] = dict.fromkeys(wanted.keys() - places.keys())
+        return gone | {name: self._engine.catalog.attempt(name, places[name]) for name in followed}
+
+    def _consider(self, name: str, plan: Plan | str | None) -> None:
+        model, now = self._engine.models.get(name), time.monotonic()
+        if name in self._busy or (
+            model is not None and (model.lock.locked() or (plan and model.is_as_attempted(plan)))
+        ):
+            self._seen.pop(name, None)
+            return
+        look = repr(plan)
+        if self._seen.get(name, ("", now))[0] != look:
+            self._seen[name] = (look, now)
+        elif now - self._seen[name][1] >= _SETTLE_S and (model is not None or plan is not None):
+            del self._seen[name]
+            self._busy[name] = self._engine.spawn(self._follow(self._engine.record(name), plan))
+            self._busy[name].add_done_callback(lambda _: self._busy.pop(name))
+
+    async def _follow(self, model: Model, plan: Plan | str | None) -> None:
+        async with model.lock:
+            if plan is None:
+                model.unload()
+                self._engine.forget(model)
+            elif model.latest is None:
+                model.install(plan)
+                await model.start()
+            elif isinstance(plan, str):
+                model.attempted = model.failure = plan
+                logger.error("model %s cannot be read, and serves on as it was: %s", show(model.name), plan)
+            else:
+                with contextlib.suppress(LoadError):  # It is logged, and shown with the model.
+                    await model.swap(plan, reuse=True)

@@ -1,0 +1,76 @@
+"""Jobs over HTTP and gRPC."""
+
+import math
+import uuid
+from urllib.parse import quote
+
+from inferry.core.errors import InvalidInput, show
+from inferry.core.jobs import JobForm
+from inferry.core.tensors import Buffer
+from inferry.engine.engine import Engine
+from inferry.engine.jobs import Jobs
+from inferry.net.exchange import JSON, Exchange
+from inferry.net.grpc import GrpcCall
+from inferry.protocols import inference_http, instances
+from inferry.protocols.routes import Routes
+from inferry.wire import forms, metadata
+from inferry.wire import jobs as wire
+from inferry.wire.protobuf import parse
+
+
+def register(routes: Routes, engine: Engine, jobs: Jobs) -> None:
+    async def put(exchange: Exchange, name: str, version: str, id: str = "") -> None:
+        body, id = await routes.read_body(exchange), id or uuid.uuid4().hex
+        await engine.model(name, version).wait_until_tried()
+        model = engine.model(name, version)
+        form: JobForm
+        if inference_http.JSON_SIZE in exchange.headers or (forms.is_json(body) and wire.has_tensors(body)):
+            form, request = "tensors", inference_http.read_request(exchange, body, model)[0]
+        else:
+            form, request = "rows", instances.read_request(exchange, body, model.description)
+        status = await jobs.put(name, version, id, form, request)
+        location = f"/v1/models/{quote(name, '')}/jobs/{quote(id, '')}".encode()
+        exchange.respond(202, (*JSON, (b"location", location)), [wire.to_json(name, status)])
+
+    async def put_latest(exchange: Exchange, name: str, id: str = "") -> None:
+        await put(exchange, name, "", id)
+
+    async def get(exchange: Exchange, name: str, id: str) -> None:
+        wait = dict(forms.read_query(exchange.target.partition(b"?")[2])).get("wait", b"0")
+        exchange.respond(200, JSON, [wire.to_json(name, await jobs.get(name, id, _seconds(wait.decode("latin-1"))))])
+
+    async def cancel(exchange: Exchange, name: str, id: str) -> None:
+        exchange.respond(200, JSON, [wire.to_json(name, await jobs.cancel(name, id))])
+
+    async def put_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
+        id, name, version, request = wire.decode_put(data)
+        status = await jobs.put(name, version, id or uuid.uuid4().hex, "tensors", request)
+        return wire.encode_job(status, exact=metadata.DESCRIBE_HEADER in call.headers)
+
+    async def get_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
+        asked = parse(wire.GetRequest, data)
+        status = await jobs.get(asked.model_name, asked.id, _seconds(asked.wait_seconds))
+        return wire.encode_job(status, exact=metadata.DESCRIBE_HEADER in call.headers)
+
+    async def cancel_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
+        asked = parse(wire.CancelRequest, data)
+        status = await jobs.cancel(asked.model_name, asked.id)
+        return wire.encode_job(status, exact=metadata.DESCRIBE_HEADER in call.headers)
+
+    for model, handler in (("/v1/models/{name}", put_latest), ("/v1/models/{name}/versions/{version}", put)):
+        routes.add("POST", f"{model}/jobs", handler)
+        routes.add("PUT", f"{model}/jobs/{{id}}", handler)
+    routes.add("GET", "/v1/models/{name}/jobs/{id}", get)
+    routes.add("DELETE", "/v1/models/{name}/jobs/{id}", cancel)
+    for method, serve in (("PutJob", put_grpc), ("GetJob", get_grpc), ("CancelJob", cancel_grpc)):
+        routes.add_grpc(f"{wire.SERVICE}.{method}", serve)
+
+
+def _seconds(given: str | float) -> float:
+    try:
+        seconds = float(given)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise InvalidInput(f"wait: expected seconds, got {show(given)}")
+    return seconds

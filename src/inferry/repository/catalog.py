@@ -1,0 +1,178 @@
+"""The models under the paths that a user gives. It keeps nothing: each question is put to the disk."""
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import TypeAlias
+from urllib.parse import quote
+
+import msgspec
+from msgspec.structs import replace
+
+from inferry.core.errors import Forbidden, LoadError, NotFound, Unsupported, show, suggest
+from inferry.core.settings import ModelSpec
+from inferry.repository import discovery, disk
+from inferry.repository.files import Fingerprint, fingerprint
+from inferry.repository.hub import SCHEME, hub_spec
+from inferry.repository.settings_file import SETTINGS_FILE
+from inferry.repository.site import Site, read_site, site_file, write_site
+
+logger = logging.getLogger("inferry")
+
+#: A model's file or folder, or the hub model that has neither.
+Place: TypeAlias = Path | ModelSpec
+
+
+class Source(msgspec.Struct, frozen=True):
+    """One version as it was found on disk."""
+
+    #: With the model's own settings alone.
+    spec: ModelSpec
+    site: Site
+    files: Fingerprint
+
+    @property
+    def tuned(self) -> ModelSpec:
+        return replace(self.spec, settings=self.site.over(self.spec.settings))
+
+
+#: The versions of one model that are to be served, highest first.
+Plan: TypeAlias = tuple[Source, ...]
+
+
+class Catalog:
+    """Every method reads the disk, and may be called from any thread."""
+
+    def __init__(
+        self, paths: Iterable[str | os.PathLike[str]], *, device: str | None = None, state_dir: Path | None = None
+    ) -> None:
+        """`device` is for the models whose settings name none."""
+        self._device = device
+        self._state_dir = state_dir
+        self._given: list[Place] = []
+        #: Decided once, so that a stray file cannot turn a repository into one model while it is served.
+        self.repositories: list[Path] = []
+        for given in paths:
+            if isinstance(given, str) and given.startswith(SCHEME):
+                self._given.append(hub_spec(given))
+                continue
+            # Links are not resolved: a model goes by the name that the user sees.
+            path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
+            try:
+                path.stat()
+                (self.repositories if discovery.is_repository(path) else self._given).append(path)
+            except OSError as error:
+                like_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(given)) and not path.parent.exists()
+                advice = f"; a Hugging Face model is {SCHEME}{given}" if like_hub else ""
+                raise LoadError(f"cannot read {given}: {error.strerror}{advice}") from None
+
+    def survey(self, names: Collection[str] | None = None, *, may_be_empty: bool = False) -> dict[str, Plan | str]:
+        """The plans to start with: of `names`, or of all. It logs what is passed over, and raises a likely mistake."""
+        for repository in self.repositories:
+            disk.sweep(repository)
+            if not _models_in(repository, logger.info) and not may_be_empty:
+                raise LoadError(
+                    f"no model in {repository}; expected a model.py, or files that end in {discovery.SUFFIXES}"
+                )
+        found = {name: _one(name, places) for name, places in self.scan().items()}
+        for name in {*(names or ())} - {*found, "*"}:
+            raise LoadError(f"failed to load {show(name)}: there is no such model on disk; {suggest(name, found)}")
+        plans = {name: self.attempt(name, [found[name]]) for name in found if names is None or {name, "*"} & {*names}}
+        for plan in plans.values():
+            if not isinstance(plan, str):
+                discovery.name_those_passed_over(plan[0].spec)
+        return plans
+
+    def scan(self) -> dict[str, list[Place]]:
+        """Where each name is found, which should be one place."""
+        found: dict[str, list[Place]] = {}
+        given = [place for place in self._given if isinstance(place, ModelSpec) or os.path.lexists(place)]
+        for place in [*given, *(place for repository in self.repositories for place in _models_in(repository))]:
+            places = found.setdefault(place.name if isinstance(place, ModelSpec) else discovery.name_of(place), [])
+            if place not in places:
+                places.append(place)
+        return dict(sorted(found.items()))
+
+    def place(self, name: str) -> Place:
+        """A name is looked up, and never made into a path."""
+        if name not in (found := self.scan()):
+            raise NotFound(f"there is no model {show(name)} on disk; {suggest(name, found)}")
+        return _one(name, found[name])
+
+    def plan(self, name: str, place: Place, version: str = "", site: Site | None = None) -> Plan:
+        """That version, or else the site's choice. Raises `LoadError` if it cannot be read."""
+        site = self.site(name, place) if site is None else site
+        if isinstance(place, ModelSpec):
+            if version not in ("", place.version):
+                raise NotFound(f"model {show(name)} has no version {show(version)}")
+            spec = place
+        else:
+            spec = discovery.read_model(name, place, version or _pinned(site, place))
+        if spec.settings.device is None:
+            spec = replace(spec, settings=replace(spec.settings, device=self._device))
+        return (Source(spec, site, fingerprint(spec)),)
+
+    def attempt(self, name: str, places: list[Place]) -> Plan | str:
+        """The plan, or why there is none."""
+        try:
+            return self.plan(name, _one(name, places))
+        except (LoadError, NotFound) as error:
+            return str(error)
+
+    def site(self, name: str, place: Place) -> Site:
+        path = next((path for path in reversed(self._site_files(name, place)) if os.path.exists(path)), None)  # noqa: PTH110
+        return Site() if path is None else read_site(path)
+
+    def save_site(self, name: str, place: Place, site: Site) -> None:
+        """Beside the model; or under the state folder, if it is there already or the repository is read-only."""
+        spare = self._spare_site_file(name)
+        if isinstance(place, Path) and not (spare and spare.exists()):
+            with contextlib.suppress(*[Forbidden] * (spare is not None)):
+                write_site(site_file(place), site)
+                return
+        if spare is None:
+            raise Unsupported(f"model {show(name)} has no folder, so its site settings need a state folder")
+        with disk.writing(spare):
+            spare.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_site(spare, site)
+
+    def forget_site(self, name: str, place: Place) -> None:
+        for path in self._site_files(name, place):
+            with disk.writing(path):
+                path.unlink(missing_ok=True)
+
+    def _site_files(self, name: str, place: Place) -> list[Path]:
+        return list(filter(None, [site_file(place) if isinstance(place, Path) else None, self._spare_site_file(name)]))
+
+    def _spare_site_file(self, name: str) -> Path | None:
+        return self._state_dir and self._state_dir / "sites" / f"{quote(os.fsencode(name), '')}.toml"
+
+
+def versions_at(place: Place) -> list[str]:
+    """Highest first."""
+    return (discovery.numbered_versions(place) if isinstance(place, Path) else []) or ["1"]
+
+
+def _pinned(site: Site, place: Path) -> str:
+    if site.pin is None:
+        return ""
+    versions = versions_at(place)
+    return str(site.pin.version) if str(site.pin.version) in versions and int(versions[0]) <= site.pin.over else ""
+
+
+def _models_in(repository: Path, passed_over: Callable[[str], None] = lambda _: None) -> list[Path]:
+    try:
+        return list(discovery.models_in(repository, passed_over))
+    except OSError as error:
+        raise LoadError(f"cannot read {repository}: {error.strerror}") from None
+
+
+def _one(name: str, places: list[Place]) -> Place:
+    if len(places) == 1:
+        return places[0]
+    if all(isinstance(place, Path) for place in places):
+        raise LoadError(f"two models are named {name!r}: {places[0]} and {places[1]}")
+    raise LoadError(f"two models are named {name!r}; give one of them a folder with an {SETTINGS_FILE}")

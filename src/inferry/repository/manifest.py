@@ -1,0 +1,110 @@
+"""What one version of a model consists of: the first member of a bundle, and the measure of two being the same."""
+
+import hashlib
+import re
+import stat
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from inferry.core.errors import InvalidInput, LoadError, TooLarge, Unsupported, show
+from inferry.core.settings import ModelSpec
+from inferry.repository.catalog import Catalog
+from inferry.repository.discovery import VERSION
+from inferry.repository.files import OWN, SHARED, files_of, is_litter
+from inferry.repository.settings_file import SETTINGS_FILE
+from inferry.repository.site import SITE_FILE
+
+FORMAT = 1
+MAX_FILES = 100_000
+_NAME = re.compile(r"(?!__|lost\+found)\w[\w .+@-]{0,99}(?<![ .])")
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    size: Annotated[int, msgspec.Meta(ge=0)]
+    sha256: str
+    executable: bool = False
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    format: int
+    name: str
+    version: str
+    #: By path, which starts with `version/` or `shared/`.
+    files: dict[str, Entry]
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.files.values())
+
+    def renamed(self, name: str, version: str) -> "Manifest":
+        return Manifest(self.format, name or self.name, version or self.version, self.files)
+
+    def check(self) -> None:
+        """Its name, version and paths become paths on disk, so this comes before any is used."""
+        if not _NAME.fullmatch(self.name):
+            raise InvalidInput(f"a model's name is up to 100 letters, digits and . _ - + @, got {show(self.name)}")
+        if not VERSION.fullmatch(self.version):
+            raise InvalidInput(f"a version is a whole number from 1, with no leading zero, got {show(self.version)}")
+        if len(self.files) > MAX_FILES:
+            raise TooLarge(f"a model may have at most {MAX_FILES} files, got {len(self.files)}")
+        check_paths(self.files)
+
+
+def check_paths(paths: Collection[str]) -> None:
+    for path in paths:
+        top, *parts = path.split("/")
+        shown = show(path.removeprefix(OWN), 200)
+        if not parts or f"{top}/" not in (OWN, SHARED) or {"", ".", ".."} & {*parts} or "\\" in path:
+            raise InvalidInput(f"the path {shown} does not stay inside the model's folder")
+        if not path.isprintable() or len(parts) > 32 or any(len(part.encode()) > 255 for part in parts):
+            raise InvalidInput(f"the path {shown} is too long, too deep or not printable")
+        if any(map(is_litter, parts)) or parts == [SITE_FILE] or (f"{top}/" == SHARED and VERSION.fullmatch(parts[0])):
+            raise InvalidInput(f"the path {shown} is not part of a model: it is hidden, a log, or not this version's")
+        if any("/".join([top, *parts[:count]]) in paths for count in range(1, len(parts))):
+            raise InvalidInput(f"the path {shown} goes through another file")
+
+
+def decode(data: bytes) -> Manifest:
+    try:
+        if (found := msgspec.json.decode(data, type=dict).get("format")) != FORMAT:
+            raise Unsupported(f"the bundle has format {show(found)}, and this Inferry reads {FORMAT}; upgrade it")
+        return msgspec.json.decode(data, type=Manifest)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise InvalidInput(f"the bundle's manifest cannot be read: {str(error)[:200]}") from None
+
+
+def paths_of(spec: ModelSpec) -> dict[str, Path]:
+    """In order. Settings that all versions share go as this one's own, so that the next may bring others."""
+    if not spec.file:
+        raise Unsupported(f"model {show(spec.name)} is on the hub, and has no files here")
+    paths = dict(files_of(spec))
+    if SHARED + SETTINGS_FILE in paths and not paths.keys() & {
+        OWN + SETTINGS_FILE,
+        f"{OWN}{Path(spec.file).stem}.toml",
+    }:
+        paths[OWN + SETTINGS_FILE] = paths.pop(SHARED + SETTINGS_FILE)
+    return dict(sorted(paths.items()))
+
+
+def of_version(catalog: Catalog, name: str, version: str) -> tuple[Manifest, dict[str, Path]]:
+    """That version, or the site's choice, and where each of its files is."""
+    spec = catalog.plan(name, catalog.place(name), version)[0].spec
+    paths = paths_of(spec)
+    check_paths(paths)
+    return describe(spec, paths), paths
+
+
+def describe(spec: ModelSpec, paths: dict[str, Path]) -> Manifest:
+    return Manifest(FORMAT, spec.name, spec.version, {name: entry_of(path) for name, path in paths.items()})
+
+
+def entry_of(path: Path) -> Entry:
+    try:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            return Entry(file.tell(), digest, bool(path.stat().st_mode & stat.S_IXUSR))
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from None

@@ -1,0 +1,82 @@
+"""What one site has changed of a model. It lies beside the model, and is never part of a version or a bundle."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from inferry.core.errors import InvalidInput, LoadError, show
+from inferry.core.settings import Settings, Threshold
+from inferry.repository import disk
+from inferry.repository.settings_file import from_table, read_table
+
+SITE_FILE = "inferry.site.toml"
+FORMAT = 1
+TABLES = ("settings", "thresholds", "rename")
+
+
+class Pin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A version that was chosen over a higher one. It holds until one above `over` arrives."""
+
+    version: int
+    over: int
+
+
+class Site(msgspec.Struct, frozen=True, omit_defaults=True):
+    settings: dict[str, Any] = msgspec.field(default_factory=dict)
+    thresholds: dict[str, Threshold] = msgspec.field(default_factory=dict)
+    rename: dict[str, str] = msgspec.field(default_factory=dict)
+    pin: Pin | None = None
+
+    def over(self, own: Settings) -> Settings:
+        return replace(own, **{table: getattr(own, table) | getattr(self, table) for table in TABLES})
+
+
+class Change(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Keys to set in a site's tables, after those to drop."""
+
+    settings: dict[str, Any] = msgspec.field(default_factory=dict)
+    thresholds: dict[str, Threshold] = msgspec.field(default_factory=dict)
+    rename: dict[str, str] = msgspec.field(default_factory=dict)
+    #: `TABLE.KEY`, or `TABLE` for all of its keys.
+    unset: tuple[str, ...] = ()
+
+    def applied_to(self, site: Site) -> Site:
+        tables = {table: dict(getattr(site, table)) for table in TABLES}
+        for entry in self.unset:
+            table, dot, key = entry.partition(".")
+            if table not in TABLES:
+                raise InvalidInput(f"unset: expected {', '.join(TABLES)}, with or without .KEY, got {show(entry)}")
+            tables[table] = {name: value for name, value in tables[table].items() if dot and name != key}
+        changed = replace(site, **{table: tables[table] | getattr(self, table) for table in TABLES})
+        try:  # What is applied now must be what is read back after a restart.
+            return _from_table(msgspec.toml.decode(_encode(changed)), "the change")
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidInput(f"settings must be values that TOML can hold, which null is not: {error}") from None
+        except LoadError as error:
+            raise InvalidInput(str(error)) from None
+
+
+def site_file(place: Path) -> Path:
+    return place / SITE_FILE if place.is_dir() else place.with_suffix(".site.toml")
+
+
+def read_site(path: Path) -> Site:
+    return _from_table(read_table(path), path.name)
+
+
+def write_site(path: Path, site: Site) -> None:
+    with disk.writing(path), disk.replacing(path) as file:
+        file.write(_encode(site))
+
+
+def _encode(site: Site) -> bytes:
+    return msgspec.toml.encode({"format": FORMAT, **msgspec.to_builtins(site)})
+
+
+def _from_table(table: Mapping[str, Any], source: str) -> Site:
+    if (found := table.get("format", FORMAT)) != FORMAT:
+        raise LoadError(f"{source} has format {show(found)}, and this Inferry reads {FORMAT}; upgrade it")
+    return from_table({key: value for key, value in table.items() if key != "format"}, Site, source)

@@ -1,0 +1,152 @@
+"""Adds versions to a repository and takes them away. Each change shows in one rename."""
+
+import collections
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from inferry.core.errors import Conflict, Forbidden, InvalidInput, LoadError, NotFound, TooLarge, Unsupported, show
+from inferry.repository import discovery, disk
+from inferry.repository.bundle import Contents
+from inferry.repository.catalog import Catalog, Place
+from inferry.repository.files import OWN, SHARED
+from inferry.repository.manifest import FORMAT, Entry, Manifest, describe, entry_of, paths_of
+from inferry.repository.settings_file import SETTINGS_FILE
+from inferry.repository.site import SITE_FILE, Site, write_site
+
+MAX_BYTES = 50 << 30
+
+
+def from_files(name: str, version: str, files: Mapping[str, bytes]) -> tuple[Manifest, Contents]:
+    """A version's own files, by their paths in its folder."""
+    entries = {OWN + path: Entry(len(data), hashlib.sha256(data).hexdigest()) for path, data in files.items()}
+    return Manifest(FORMAT, name, version, entries), [(OWN + path, [data]) for path, data in files.items()]
+
+
+def add(catalog: Catalog, manifest: Manifest, contents: Contents, site: Site, max_bytes: int = MAX_BYTES) -> bool:
+    """False if the very same version is there already. A model that is new appears with `site`."""
+    manifest.check()
+    if manifest.size > max_bytes:
+        raise TooLarge(f"its files have {manifest.size} bytes, and the limit is {max_bytes} (--max-bundle-mb)")
+    target = _target(catalog, manifest.name)
+    if _is_there(manifest, target):
+        for _, pieces in contents:  # A damaged bundle is refused all the same.
+            collections.deque(pieces, 0)
+        return False
+    parent = target if target.is_dir() else target.parent  # A model's folder may be a link, or a mount of its own.
+    with disk.writing(parent), disk.staging(parent) as scratch:
+        if manifest.size > (free := shutil.disk_usage(parent).free):
+            raise TooLarge(f"its files have {manifest.size} bytes, and the disk of {parent} has room for {free}")
+        staged = scratch / manifest.name
+        _unpack(manifest, contents, staged)
+        with disk.locked(parent):
+            if _is_there(manifest, target):
+                return False
+            if target.exists():
+                _add_version(manifest, staged, target)
+                return True
+            if site != Site():
+                write_site(staged / SITE_FILE, site)
+            disk.move(staged, target)
+    return True
+
+
+def remove_version(catalog: Catalog, name: str, place: Path, version: str) -> None:
+    """A repository's model goes with its last version."""
+    if place.parent in catalog.repositories and discovery.numbered_versions(place) == [version]:
+        remove_model(catalog, name, place)
+    else:
+        disk.discard(place / version)
+
+
+def remove_model(catalog: Catalog, name: str, place: Place) -> None:
+    path = removable(catalog, name, place)
+    settings = [] if path.is_dir() else [path.with_suffix(".toml")]
+    catalog.forget_site(name, path)
+    for each in (path, *filter(Path.exists, settings)):
+        disk.discard(each)
+
+
+def removable(catalog: Catalog, name: str, place: Place) -> Path:
+    """A path that was given by itself may be someone's whole project."""
+    if not isinstance(place, Path) or place.parent not in catalog.repositories:
+        raise Forbidden(f"model {show(name)} was given by a path of its own; only a repository's models are deleted")
+    return place
+
+
+def _target(catalog: Catalog, name: str) -> Path:
+    with contextlib.suppress(NotFound):
+        if isinstance(place := catalog.place(name), Path):
+            return place
+        raise Conflict(f"model {show(name)} is served from the hub")
+    if not catalog.repositories:
+        raise Unsupported("there is no repository to put a new model in; give a folder of models, which may be empty")
+    return catalog.repositories[0] / name
+
+
+def _is_there(manifest: Manifest, target: Path) -> bool:
+    """Raises `Conflict` if something else is in its way."""
+    name, version = manifest.name, manifest.version
+    if not os.path.lexists(target):
+        return False
+    numbered = discovery.numbered_versions(target)
+    unnumbered = not numbered and not discovery.is_repository(target)
+    if version in numbered or (unnumbered and version == "1"):
+        with contextlib.suppress(LoadError):
+            spec = discovery.read_model(name, target, version)
+            there = describe(spec, paths_of(spec)).files
+            # The model's folder may also hold what other versions brought.
+            if all(there.get(path) == manifest.files.get(path) for path in [*manifest.files, *_own(there)]):
+                return True
+        raise Conflict(f"version {version} of model {show(name)} exists, with other content")
+    if unnumbered:
+        raise Conflict(f"model {show(name)} has no numbered versions; first move its files into {name}/1/")
+    if (target / version).is_dir() and any((target / version).iterdir()):
+        raise Conflict(f"{target / version} exists, with other content")
+    for path, entry in manifest.files.items():
+        if path.startswith(SHARED) and (file := _located(path, target, version)).exists() and entry_of(file) != entry:
+            raise Conflict(f"{file} is shared by all versions of the model, and this one brings other content for it")
+    return False
+
+
+def _own(files: Mapping[str, Entry]) -> list[str]:
+    return [path for path in files if path.startswith(OWN) and path != OWN + SETTINGS_FILE]
+
+
+def _unpack(manifest: Manifest, contents: Contents, folder: Path) -> None:
+    (folder / manifest.version).mkdir(parents=True)
+    for path, pieces in contents:
+        file = _located(path, folder, manifest.version)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        mode = 0o777 if manifest.files[path].executable else 0o666
+        with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as stream:  # noqa: PTH123
+            stream.writelines(pieces)
+            stream.flush()
+            os.fsync(stream.fileno())
+    for directory, _, _ in os.walk(folder):
+        disk.sync(Path(directory))
+    try:
+        if manifest.version not in discovery.numbered_versions(folder):
+            raise LoadError(f"expected a model.py, or a file that ends in {discovery.SUFFIXES}")
+        discovery.read_model(manifest.name, folder, manifest.version)
+    except LoadError as error:
+        raise InvalidInput(f"its files are not a model: {str(error).replace(f'{folder}/', '')}") from None
+
+
+def _add_version(manifest: Manifest, staged: Path, target: Path) -> None:
+    """Shared files that the model lacks go first, so that the version never shows without them."""
+    with contextlib.ExitStack() as undo:
+        for path in manifest.files:
+            if path.startswith(SHARED) and not (file := _located(path, target, manifest.version)).exists():
+                file.parent.mkdir(parents=True, exist_ok=True)
+                disk.move(_located(path, staged, manifest.version), file)
+                undo.callback(file.unlink)
+        disk.move(staged / manifest.version, target / manifest.version)
+        undo.pop_all()
+
+
+def _located(path: str, folder: Path, version: str) -> Path:
+    return folder / (version if path.startswith(OWN) else "") / path.partition("/")[2]
