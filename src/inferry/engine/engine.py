@@ -92,7 +92,7 @@ class Engine:
 
     def forget(self, model: Model) -> None:
         """For one that has left the disk. Until its last requests have ended, it is kept as unloaded."""
-        if not (model.wanted or model.all_versions) and self.models.get(model.name) is model:
+        if not (model.wanted or model.all_versions or model.lock.waiting) and self.models.get(model.name) is model:
             del self.models[model.name]
 
     async def start(self, *, managed: bool = False) -> None:
@@ -154,7 +154,10 @@ class Engine:
         with contextlib.suppress(Error):
             versions = await asyncio.to_thread(lambda: versions_at(self.catalog.place(model.name)))
             failed = model.latest.spec.version if model.latest else versions[0]
-            for version in (each for each in versions if int(each) < int(failed)):
+            pin = (await asyncio.to_thread(lambda: self.catalog.site(model.name, self.catalog.place(model.name)))).pin
+            lower = [each for each in versions if int(each) < int(failed)]
+            # Those that a rollback has left come last.
+            for version in sorted(lower, key=lambda each: pin is not None and pin.version < int(each) <= pin.over):
                 with contextlib.suppress(LoadError):
                     await model.swap(await model.read(version))
                     failure = f"version {failed} failed to load: {failure}"

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -75,7 +75,7 @@ class ModelManager(Manager):
     ) -> ModelReport:
         if not version:
             version = "1"
-            with contextlib.suppress(NotFound):
+            with contextlib.suppress(NotFound, IndexError):  # One that serves may have left the disk.
                 version = str(int((await self.show(name)).versions[-1]) + 1)
         described, contents = await asyncio.to_thread(store.from_files, name, version, files)
         return await self._add(described, contents, change, load=load, may_exist=False)
@@ -93,8 +93,9 @@ class ModelManager(Manager):
 
     @to_its_end
     async def delete(self, name: str, version: str) -> None:
-        model, place = await self._find(name)
+        model, _ = await self._find(name)
         async with model.lock:
+            place = await asyncio.to_thread(self._catalog.place, name)  # The change before may have deleted it.
             if version:
                 await self._delete_version(model, place, version)
                 return
@@ -119,7 +120,8 @@ class ModelManager(Manager):
         async with model.lock:
             if not (model.wanted or or_load):
                 raise Conflict(f"model {show(name)} is not loaded; load it")
-            await model.swap(await model.read())
+            with _staffed(model) if or_load else contextlib.nullcontext():
+                await model.swap(await model.read())
         return await self.show(name)
 
     @to_its_end
@@ -203,10 +205,9 @@ class ModelManager(Manager):
         except LoadError as error:
             model.failure = str(error)
             raise
-        if model.workers == 0:
-            model.workers = None
         reuse = model.not_ready is None
-        await model.swap(plan, reuse=reuse, commit=functools.partial(self._commit, place, plan, stored, change))
+        with _staffed(model):
+            await model.swap(plan, reuse=reuse, commit=functools.partial(self._commit, place, plan, stored, change))
 
     async def _configure(self, model: Model, place: Place, change: Change) -> None:
         stored = await asyncio.to_thread(self._catalog.site, model.name, place)
@@ -241,8 +242,28 @@ class ModelManager(Manager):
         await asyncio.to_thread(store.remove_version, self._catalog, model.name, place, version)
         if model.failure is not None and model.failure.startswith(f"version {version} "):
             model.failure = None
+        await asyncio.to_thread(self._lower_pin, model.name, place)
+
+    def _lower_pin(self, name: str, place: Path) -> None:
+        """A deleted version's number may be used again, and what then comes under it is new."""
+        with contextlib.suppress(LoadError):
+            site, highest = self._catalog.site(name, place), int(versions_at(place)[0])
+            if site.pin is not None and site.pin.over > highest:
+                pin = Pin(site.pin.version, highest) if site.pin.version < highest else None
+                self._catalog.save_site(name, place, replace(site, pin=pin))
 
     async def _require_drained(self, model: Model, subject: str, version: str = "") -> None:
         tasks = [task for each, task in model.retiring.items() if version in ("", each.spec.version)]
         if tasks and (await asyncio.wait(tasks, timeout=DRAIN_PATIENCE_S))[1]:
             raise Conflict(f"model {show(model.name)}: {subject} is still answering requests; try again later")
+
+
+@contextlib.contextmanager
+def _staffed(model: Model) -> Iterator[None]:
+    """A load gives workers to a model whose own were all stopped, unless it fails."""
+    before, model.workers = model.workers, model.workers or None
+    try:
+        yield
+    except BaseException:
+        model.workers = before
+        raise

@@ -9,7 +9,7 @@ Invariants:
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 from msgspec.structs import replace
 
@@ -37,10 +37,22 @@ class Host(Protocol):
     def switched(self) -> None: ...
 
 
+class _Lock(asyncio.Lock):
+    #: The changes that have yet to get their turn.
+    waiting = 0
+
+    async def acquire(self) -> Literal[True]:
+        self.waiting += 1
+        try:
+            return await super().acquire()
+        finally:
+            self.waiting -= 1
+
+
 class Model:
     def __init__(self, name: str, host: Host) -> None:
         self.name = name
-        self.lock = asyncio.Lock()
+        self.lock = _Lock()
         #: Those that serve, highest first, and the first of them.
         self.versions: dict[str, ModelVersion] = {}
         self.latest: ModelVersion | None = None
@@ -48,6 +60,8 @@ class Model:
         self.retiring: dict[ModelVersion, asyncio.Task[None]] = {}
         #: Whether it should be serving, though it may have failed to.
         self.wanted = False
+        #: Whether someone has asked for its last unload, which `--watch` then does not undo.
+        self.dismissed = False
         #: The plan of the last load, or why there was none; and why that load failed, if it did.
         self.attempted: Plan | str | None = None
         self.failure: str | None = None
@@ -127,11 +141,12 @@ class Model:
         for version in fresh:
             logger.info("model %s serves version %s", show(self.name), version.spec.version)
 
-    def unload(self) -> None:
+    def unload(self, *, asked: bool = True) -> None:
         """Its callers get no further from now on. `retiring` holds the versions that finish the accepted ones."""
         if self.versions:
             logger.info("model %s is unloaded", show(self.name))
         self.wanted, self.attempted, self.failure, self.workers = False, None, None, None
+        self.dismissed = asked
         self._switch([])
 
     def is_as_attempted(self, plan: Plan | str) -> bool:
@@ -210,6 +225,8 @@ class Model:
                 if serving is not None and serving.not_ready is None:
                     logger.warning("model %s keeps serving version %s as it was", show(self.name), serving.spec.version)
                 raise LoadError(self.failure)
+            if version.not_ready is not None:  # A shutdown has ended its workers.
+                raise LoadError(f"version {version.spec.version} was not loaded: {version.not_ready}")
 
     def _remember(self, call: Call) -> None:
         if call.form.method != "stream":

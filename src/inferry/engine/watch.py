@@ -32,18 +32,21 @@ class Watcher:
     async def run(self) -> None:
         while True:
             began = time.monotonic()
-            models = self._engine.models
+            known = {name: self._follows(model) for name, model in self._engine.models.items()}
             try:
-                found = await asyncio.to_thread(self._look, {name: model.wanted for name, model in models.items()})
+                found = await asyncio.to_thread(self._look, known)
                 self._complaint = ""
                 self._seen = {name: self._seen[name] for name in found.keys() & self._seen.keys()}
                 for name, plan in found.items():
                     self._consider(name, plan)
-            except LoadError as error:  # A mount that has gone for a moment is no reason to unload anything.
+            except (LoadError, OSError) as error:  # A mount that has gone for a moment is no reason to unload anything.
                 if self._complaint != str(error):
                     self._complaint = str(error)
                     logger.error("%s; the models serve on as they are", error)
             await asyncio.sleep(max(_INTERVAL_S, 10 * (time.monotonic() - began)))
+
+    def _follows(self, model: Model) -> bool:
+        return model.wanted or (self._loads_new and not model.dismissed)
 
     def _look(self, wanted: dict[str, bool]) -> dict[str, Plan | str | None]:
         """`None` is a model that has gone. One that someone has unloaded stays so, while it stays on disk."""
@@ -70,8 +73,10 @@ class Watcher:
     async def _follow(self, model: Model, plan: Plan | str | None) -> None:
         async with model.lock:
             if plan is None:
-                model.unload()
+                model.unload(asked=False)
                 self._engine.forget(model)
+            elif model.dismissed and not model.wanted:  # Since the look.
+                return
             elif model.latest is None:
                 model.install(plan)
                 await model.start()
