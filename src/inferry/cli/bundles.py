@@ -1,6 +1,7 @@
 """`inferry export` and `inferry import`. Each works on a repository on this disk, or on a server."""
 
 import contextlib
+import http.client
 import os
 import re
 import sys
@@ -14,7 +15,7 @@ import msgspec
 
 from inferry.cli.admin import KEY_HELP, Admin, model_path, read_change, site_flags
 from inferry.cli.common import flag, harmless, reporting_errors, tls_flags
-from inferry.core.errors import InvalidInput, LoadError
+from inferry.core.errors import Interrupted, InvalidInput, LoadError
 from inferry.repository import bundle, discovery, disk, manifest, store
 from inferry.repository.catalog import Catalog
 from inferry.repository.site import TABLES, Change, Site
@@ -41,8 +42,7 @@ def export(source: str, name: str | None, version: str, output: str | None, **tl
             version, size = response.getheader("inferry-version", ""), response.getheader("inferry-size", "")
             if not (discovery.VERSION.fullmatch(version) and size.isdecimal()):
                 raise InvalidInput(f"{source} does not answer as Inferry does")
-            advance = stack.enter_context(_progress("Exporting", int(size)))
-            pieces = _counted(iter(lambda: response.read(bundle.PIECE), b""), advance)
+            pieces = _received(response, source, stack.enter_context(_progress("Exporting", int(size))))
         else:
             catalog = Catalog([source])
             described, paths = manifest.of_version(catalog, name := name or _only_model(catalog, source), version)
@@ -54,7 +54,8 @@ def export(source: str, name: str | None, version: str, output: str | None, **tl
         target = Path(output or ".").expanduser()
         if target.is_dir():
             target /= f"{Path(name or '').name}-{version}{bundle.SUFFIX}"
-        with disk.writing(target), disk.replacing(target) as file:
+        is_device = target.exists() and not target.is_file()  # Or a pipe. No file may take its place.
+        with disk.writing(target), target.open("wb") if is_device else disk.replacing(target) as file:
             for piece in pieces:
                 file.write(piece)
     click.echo(harmless(str(target), sys.stdout))
@@ -71,7 +72,7 @@ def export(source: str, name: str | None, version: str, output: str | None, **tl
 @tls_flags
 def import_(file: IO[bytes], destination: str, name: str, version: str, load: bool, **flags: Any) -> None:
     """Verify a BUNDLE (- is standard input), and add it to DESTINATION: a repository, or a server's URL."""
-    size = os.fstat(file.fileno()).st_size - file.tell() if file.seekable() else None
+    size = _left_in(file)
     with reporting_errors(), _progress("Importing", size or 0) as advance:
         change = read_change(flags)
 
@@ -104,11 +105,13 @@ def _import_here(
     repository: Path, described: manifest.Manifest, contents: bundle.Contents, change: Change, limit: int
 ) -> bool:
     with contextlib.ExitStack() as undo:
-        if not repository.exists():
-            with disk.writing(repository):
-                repository.mkdir(parents=True)
-            undo.callback(_remove_if_empty, repository)
+        with disk.writing(repository):
+            for folder in (folder for folder in [*reversed(repository.parents), repository] if not folder.exists()):
+                folder.mkdir(exist_ok=True)
+                undo.callback(_remove_if_empty, folder)
         catalog = Catalog([repository])
+        if change != Change() and described.name in catalog.scan():  # Its site file must be one that can be changed.
+            catalog.site(described.name, catalog.place(described.name))
         new = store.add(catalog, described, contents, change.applied_to(Site()), limit)
     if change != Change():
         place = catalog.place(described.name)
@@ -119,6 +122,13 @@ def _import_here(
 def _remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
+
+
+def _left_in(file: IO[bytes]) -> int | None:
+    if not file.seekable():
+        return None
+    start, end = file.tell(), file.seek(0, os.SEEK_END)
+    return end - file.seek(start)
 
 
 def _is_url(place: str) -> bool:
@@ -144,7 +154,13 @@ def _progress(label: str, size: int) -> Iterator[Callable[[int], None]]:
         bar.update(size)
 
 
-def _counted(pieces: Iterable[bytes], advance: Callable[[int], None]) -> Iterator[bytes]:
-    for piece in pieces:
-        advance(len(piece))
-        yield piece
+def _received(response: http.client.HTTPResponse, source: str, advance: Callable[[int], None]) -> Iterator[bytes]:
+    """Its faults must not pass for those of the disk that it is written to."""
+    try:
+        while piece := response.read(bundle.PIECE):
+            advance(len(piece))
+            yield piece
+    except OSError as error:
+        raise Interrupted(f"the connection to {source} was lost: {error}") from None
+    if response.length:  # A proxy may have announced one, and `read` is silent about a body that falls short of it.
+        raise Interrupted(f"the connection to {source} was lost before the bundle's last {response.length} bytes")

@@ -62,6 +62,8 @@ def _contents(archive: tarfile.TarFile, manifest: Manifest, stream: "_Allowance"
     due = dict(manifest.files)
     with _refusing():
         while (member := archive.next()) is not None:
+            archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header, each of megabytes.
+            archive.pax_headers = {}
             shown = show(member.name, 200)
             if not _is_plain(member):
                 raise InvalidInput(f"the bundle's member {shown} is not a regular file")

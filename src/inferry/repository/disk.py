@@ -71,9 +71,9 @@ def discard(path: Path) -> None:
 
 
 def sweep(parent: Path) -> None:
-    """Remove the staging folders that nobody holds, such as those of a process that was killed."""
-    for folder in parent.glob(f"{_STAGING}*"):
-        with contextlib.suppress(OSError), locked(parent), locked(folder, fcntl.LOCK_NB):
+    """Remove the staging folders that nobody holds, such as a killed process's, from it and from its models."""
+    for folder in [*parent.glob(f"{_STAGING}*"), *parent.glob(f"*/{_STAGING}*")]:
+        with contextlib.suppress(OSError), locked(folder.parent), locked(folder, fcntl.LOCK_NB):
             shutil.rmtree(folder)
 
 

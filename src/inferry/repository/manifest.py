@@ -28,6 +28,12 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     executable: bool = False
 
 
+class _Label(msgspec.Struct):
+    """All that every format has."""
+
+    format: int
+
+
 class Manifest(msgspec.Struct, frozen=True):
     format: int
     name: str
@@ -69,7 +75,7 @@ def check_paths(paths: Collection[str]) -> None:
 
 def decode(data: bytes) -> Manifest:
     try:
-        if (found := msgspec.json.decode(data, type=dict).get("format")) != FORMAT:
+        if (found := msgspec.json.decode(data, type=_Label).format) != FORMAT:
             raise Unsupported(f"the bundle has format {show(found)}, and this Inferry reads {FORMAT}; upgrade it")
         return msgspec.json.decode(data, type=Manifest)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:

@@ -14,7 +14,6 @@ from inferry.repository.bundle import Contents
 from inferry.repository.catalog import Catalog, Place
 from inferry.repository.files import OWN, SHARED
 from inferry.repository.manifest import FORMAT, Entry, Manifest, describe, entry_of, paths_of
-from inferry.repository.settings_file import SETTINGS_FILE
 from inferry.repository.site import SITE_FILE, Site, write_site
 
 MAX_BYTES = 50 << 30
@@ -32,7 +31,7 @@ def add(catalog: Catalog, manifest: Manifest, contents: Contents, site: Site, ma
     if manifest.size > max_bytes:
         raise TooLarge(f"its files have {manifest.size} bytes, and the limit is {max_bytes} (--max-bundle-mb)")
     target = _target(catalog, manifest.name)
-    if _is_there(manifest, target):
+    if _is_there(catalog, manifest, target):
         for _, pieces in contents:  # A damaged bundle is refused all the same.
             collections.deque(pieces, 0)
         return False
@@ -43,7 +42,7 @@ def add(catalog: Catalog, manifest: Manifest, contents: Contents, site: Site, ma
         staged = scratch / manifest.name
         _unpack(manifest, contents, staged)
         with disk.locked(parent):
-            if _is_there(manifest, target):
+            if _is_there(catalog, manifest, target):
                 return False
             if target.exists():
                 _add_version(manifest, staged, target)
@@ -87,19 +86,20 @@ def _target(catalog: Catalog, name: str) -> Path:
     return catalog.repositories[0] / name
 
 
-def _is_there(manifest: Manifest, target: Path) -> bool:
+def _is_there(catalog: Catalog, manifest: Manifest, target: Path) -> bool:
     """Raises `Conflict` if something else is in its way."""
     name, version = manifest.name, manifest.version
     if not os.path.lexists(target):
         return False
     numbered = discovery.numbered_versions(target)
-    unnumbered = not numbered and not discovery.is_repository(target)
+    unnumbered = not numbered and (name in catalog.scan() or not target.is_dir())
     if version in numbered or (unnumbered and version == "1"):
         with contextlib.suppress(LoadError):
             spec = discovery.read_model(name, target, version)
-            there = describe(spec, paths_of(spec)).files
+            there = describe(spec, paths := paths_of(spec)).files
             # The model's folder may also hold what other versions brought.
-            if all(there.get(path) == manifest.files.get(path) for path in [*manifest.files, *_own(there)]):
+            own = [path for path, file in paths.items() if file.is_relative_to(spec.directory)]
+            if all(there.get(path) == manifest.files.get(path) for path in [*manifest.files, *own]):
                 return True
         raise Conflict(f"version {version} of model {show(name)} exists, with other content")
     if unnumbered:
@@ -107,13 +107,16 @@ def _is_there(manifest: Manifest, target: Path) -> bool:
     if (target / version).is_dir() and any((target / version).iterdir()):
         raise Conflict(f"{target / version} exists, with other content")
     for path, entry in manifest.files.items():
-        if path.startswith(SHARED) and (file := _located(path, target, version)).exists() and entry_of(file) != entry:
+        if path.startswith(SHARED) and (file := _in_the_way(_located(path, target, version), entry)):
             raise Conflict(f"{file} is shared by all versions of the model, and this one brings other content for it")
     return False
 
 
-def _own(files: Mapping[str, Entry]) -> list[str]:
-    return [path for path in files if path.startswith(OWN) and path != OWN + SETTINGS_FILE]
+def _in_the_way(file: Path, entry: Entry) -> Path | None:
+    """Something else at its path, or a file where it needs a folder."""
+    found = next(filter(os.path.lexists, [file, *file.parents]))
+    fits = found.is_file() and entry_of(found) == entry if found == file else found.is_dir()
+    return None if fits else found
 
 
 def _unpack(manifest: Manifest, contents: Contents, folder: Path) -> None:
