@@ -105,12 +105,13 @@ class JobStore:
     def close(self) -> None:
         self._db.close()
 
-    def put(self, model: str, id: str, version: str, form: JobForm, request: Request) -> None:
-        """It is on the disk when this returns, once however often it is put."""
+    def put(self, model: str, id: str, version: str, form: JobForm, request: Request, ended_after: float = 0) -> None:
+        """It is on the disk when this returns, once however often it is put. An expired job gives up its id."""
         parameters = dict(sorted((request.parameters or {}).items()))
         body = _Body(_stored(request.inputs), request.id, parameters, request.outputs)
         data, digest = msgspec.msgpack.encode(body), _digest(body, version)
         with self._failing(), self._db:
+            self._db.execute("DELETE FROM jobs WHERE model = ? AND id = ? AND ended <= ?", (model, id, ended_after))
             known = self._db.execute("SELECT digest FROM jobs WHERE model = ? AND id = ?", (model, id)).fetchone()
             if known is not None:
                 if known[0] != digest:

@@ -14,9 +14,9 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from inferry.core.errors import Error, NotFound, Unavailable, Unsupported, show
 from inferry.core.jobs import MAX_WAIT_S, JobForm, JobStatus, check_job_id
@@ -74,6 +74,7 @@ class Jobs:
         self._active: dict[int, _Active] = {}
         self._outcomes: dict[int, Response | Failure | None] = {}
         self._watchers: dict[tuple[str, str], set[asyncio.Future[None]]] = {}
+        self._changes: set[asyncio.Task[JobStatus]] = set()
         self._resting: dict[str, float] = {}
         self._wake = asyncio.Event()
         self._runner: asyncio.Task[None] | None = None
@@ -92,14 +93,14 @@ class Jobs:
         self._engine.model(name, version).check(request)
         request.parameters = {key: value for key, value in (request.parameters or {}).items() if not is_control(key)}
 
-        async def store() -> None:
-            await self._ask(lambda store: store.put(name, id, version, form, request))
+        async def store() -> JobStatus:
+            await self._ask(lambda store: store.put(name, id, version, form, request, time.time() - self._ttl_s))
             if self._waiting is not None:
                 self._waiting.add(name)
             self._start()
+            return await self.get(name, id)
 
-        await asyncio.shield(self._engine.spawn(store()))
-        return await self.get(name, id)
+        return await self._change(store())
 
     async def get(self, name: str, id: str, wait_s: float = 0) -> JobStatus:
         """Waits for its end for up to `wait_s`, but not past the start of a shutdown."""
@@ -120,15 +121,15 @@ class Jobs:
     async def cancel(self, name: str, id: str) -> JobStatus:
         """A job that has ended stays as it is."""
 
-        async def cancel() -> None:
+        async def cancel() -> JobStatus:
             number, _ = await self._find(name, id)
             await self._ask(lambda store: store.cancel(number))
             if number in self._active:
                 self._active[number].withdraw()
             self._notify(name, id)
+            return await self.get(name, id)
 
-        await asyncio.shield(self._engine.spawn(cancel()))
-        return await self.get(name, id)
+        return await self._change(cancel())
 
     def stop(self) -> None:
         """Start no more jobs. Those that have not started wait on disk for the next run."""
@@ -142,6 +143,8 @@ class Jobs:
 
     async def drain(self) -> None:
         """After `stop`, wait until the jobs that were running have ended and are stored."""
+        while self._changes:
+            await asyncio.wait(self._changes)
         if self._runner is not None:
             await asyncio.wait([self._runner])
 
@@ -150,10 +153,18 @@ class Jobs:
         if self._store is not None:
             self._store.close()
 
+    def _change(self, change: Coroutine[Any, Any, JobStatus]) -> asyncio.Future[JobStatus]:
+        """It goes on if its caller leaves, and a shutdown waits for it."""
+        self._changes.add(task := self._engine.spawn(change))
+        task.add_done_callback(self._changes.discard)
+        return asyncio.shield(task)
+
     async def _find(self, name: str, id: str) -> tuple[int, JobStatus]:
         found = None
         if self._store is not None or self._path is None or os.path.exists(self._path):  # noqa: PTH110
             found = await self._ask(lambda store: store.get(name, id, time.time() - self._ttl_s))
+            if self._runner is None:  # Another server has made the store since this one started, and has left it.
+                self._start()
         if found is None:
             raise NotFound(
                 f"model {show(name)} has no job {show(id)}; one that has ended is kept for {self._ttl_s:g} s"
@@ -197,8 +208,7 @@ class Jobs:
                     await self._feed(name)
                 complaint = ""
             except Error as error:  # A full disk, say. Outcomes wait in memory until it has room.
-                if self._store is None:
-                    self._waiting = None
+                self._waiting = None
                 if complaint != (complaint := str(error)):
                     logger.error("%s", complaint)
                 if self._stopping:
