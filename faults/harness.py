@@ -4,6 +4,9 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import re
+import resource
+import subprocess
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -16,11 +19,12 @@ from faults.models.invert import CRASH, HANG, RAISE
 
 CALLERS = 32
 MB = 1 << 20
+MODELS = Path(__file__).with_name("models")
+ADMIN_KEY = {"INFERRY_ADMIN_KEY": "admin-key"}
 #: Rows that travel through the channel, and now and then one that travels through shared memory.
 SIZES = (16,) * 12 + (1000,) * 3 + (100_000,)
 
 _INVERTED = bytes(range(255, -1, -1))
-_MODELS = Path(__file__).with_name("models")
 _NUMBERS = itertools.count()
 
 
@@ -75,14 +79,69 @@ class Result:
 
 
 @contextlib.contextmanager
-def serving(*flags, source="invert.py", **settings):
-    """A server with a copy of `source` for each keyword, whose value is that model's `inferry.toml`."""
+def repository(source="invert.py", **settings):
+    """A folder with a copy of `source` for each keyword, whose value is that model's `inferry.toml`."""
     with tempfile.TemporaryDirectory() as scratch:
         for name, text in settings.items():
-            write_files(Path(scratch, name), {"model.py": (_MODELS / source).read_bytes(), "inferry.toml": text})
-        with serve(scratch, *flags) as server:
-            server.models = Path(scratch)
-            yield server
+            write_files(Path(scratch, name), {"model.py": (MODELS / source).read_bytes(), "inferry.toml": text})
+        yield Path(scratch)
+
+
+@contextlib.contextmanager
+def serving(*flags, **models):
+    """A server of such a repository, with management on."""
+    with repository(**models) as folder, serve(folder, *flags, env=ADMIN_KEY) as server:
+        server.models = folder
+        yield server
+
+
+async def manage(server, path, fields=None):
+    key = {"authorization": f"Bearer {ADMIN_KEY['INFERRY_ADMIN_KEY']}"}
+    return await asyncio.to_thread(server.post, f"/admin/v1/{path}", fields or {}, key)
+
+
+class SmallDisk:
+    """A tmpfs of `size` bytes. Where none can be mounted, the processes that are bound to it write no larger file."""
+
+    def __init__(self, folder, size):
+        self.folder, self._small, self._size, self._bound = folder, size, size, []
+        self.mounted = _succeeds("mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder)
+        self.kind = f"a tmpfs of {size // MB} MB" if self.mounted else f"RLIMIT_FSIZE of {size // MB} MB"
+
+    def bind(self, pid):
+        self._bound.append(psutil.Process(pid))
+        self._resize(self._size)
+
+    def enlarge(self):
+        self._resize(64 * self._small)
+
+    def shrink(self):
+        self._resize(self._small)
+
+    def _resize(self, size):
+        self._size = size
+        if self.mounted:
+            subprocess.run(["mount", "-o", f"remount,size={size}", self.folder], check=True)
+            return
+        for process in filter(psutil.Process.is_running, self._bound):
+            process.rlimit(resource.RLIMIT_FSIZE, (size, process.rlimit(resource.RLIMIT_FSIZE)[1]))
+
+
+@contextlib.contextmanager
+def small_disk(size):
+    with tempfile.TemporaryDirectory() as scratch:
+        disk = SmallDisk(Path(scratch), size)
+        try:
+            yield disk
+        finally:
+            if disk.mounted:
+                subprocess.run(["umount", "--lazy", scratch], check=True)
+
+
+def _succeeds(*command):
+    with contextlib.suppress(OSError):
+        return subprocess.run(command, capture_output=True, check=False).returncode == 0
+    return False
 
 
 def noise(random, size):
@@ -124,6 +183,12 @@ def processes(server):
 def memory(server):
     """Resident megabytes of all the server's processes. A shared page counts once for each that has touched it."""
     return sum(process.memory_info().rss for process in processes(server)) / MB
+
+
+def peak_mb(server):
+    """The sum of its processes' peaks. Linux only."""
+    statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in processes(server)]
+    return sum(int(re.search(r"VmHWM:\s+(\d+)", status)[1]) for status in statuses) / 1024
 
 
 def threads(server):

@@ -4,13 +4,18 @@ import random
 
 import uvloop
 
+from faults.bundles import full_disk_import, imports, large_bundle
 from faults.failures import disconnects, kills, poison, sigterm
+from faults.jobs import full_disk_jobs, jobs
 from faults.overload import overload
 from faults.sizes import sizes
 from faults.soak import soak
 from faults.streams import streams
+from faults.swaps import loads, swaps
 
-SCENARIOS = {each.__name__: each for each in (kills, poison, disconnects, streams, sigterm, overload, soak, sizes)}
+_SERVING = (kills, poison, disconnects, streams, sigterm, overload, soak, sizes)
+_MANAGING = (swaps, loads, jobs, full_disk_jobs, imports, full_disk_import, large_bundle)
+SCENARIOS = {each.__name__: each for each in (*_SERVING, *_MANAGING)}
 
 
 def run(name, seed, **scale):

@@ -1,15 +1,13 @@
 """What a request costs as it grows to the limit, and what one past the limit costs. Linux only, for its peaks."""
 
-import re
 import resource
 import time
 import zlib
-from pathlib import Path
 
 import msgspec
 
 from faults.clients import Grpc, Http, Reply
-from faults.harness import MB, Result, make_row, noise, processes, serving
+from faults.harness import MB, Result, make_row, noise, peak_mb, processes, serving
 
 _BODIES_MB = (16, 64, 256)
 #: Of a larger request's cost a megabyte to the smallest one's. A quadratic cost would give 16.
@@ -42,11 +40,11 @@ async def _cost(result, random, kind, megabytes):
     with serving(invert="") as server:
         client = await (kind or Http).connect(server)
         await client.infer("invert", make_row(random, 16))
-        idle = _peak_mb(server)
+        idle = peak_mb(server)
         row, reply, seconds = await (_binary if kind else _json)(client, random, megabytes * MB - 1024)
         result.judge(row, reply)
         client.close()
-        return seconds * 1000, _peak_mb(server) - idle
+        return seconds * 1000, peak_mb(server) - idle
 
 
 async def _binary(client, random, size):
@@ -87,7 +85,7 @@ async def _oversize(random):
         (Grpc, "ModelInfer", [bomb], {"grpc-encoding": "gzip"}),
     ]
     with serving(f"--max-request-mb={_LIMIT_MB}", invert="") as server:
-        front, idle, slowest = processes(server)[0], _peak_mb(server), 0
+        front, idle, slowest = processes(server)[0], peak_mb(server), 0
         cap = front.memory_info().data + _CAP_MB * MB
         front.rlimit(resource.RLIMIT_DATA, (cap, cap))
         for kind, *request in requests * 2:
@@ -99,17 +97,12 @@ async def _oversize(random):
         client, row = await Http.connect(server), make_row(random, MB)
         result.judge(row, await client.infer("invert", row))
         client.close()
-        growth = _peak_mb(server) - idle
+        growth = peak_mb(server) - idle
     result.notes.append(f"limit {_LIMIT_MB} MB; bodies over it, announced huge, and {_BOMB_MB} MB as gzip")
     result.measure(f"peak memory +{growth:.0f} MB", growth < 4 * _LIMIT_MB, "under four times the limit")
     result.measure(f"slowest refusal {slowest * 1000:.0f} ms", slowest < 2, "under 2 s")
     result.expect_failures({413: 2 * len(requests)})
     return result
-
-
-def _peak_mb(server):
-    statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in processes(server)]
-    return sum(int(re.search(r"VmHWM:\s+(\d+)", status)[1]) for status in statuses) / 1024
 
 
 def _listed(figures, digits):

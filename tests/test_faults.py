@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from faults import harness
 from faults.clients import Reply
 from faults.harness import Result, make_row
 from faults.models.invert import CRASH, HANG, RAISE
@@ -46,6 +47,34 @@ def test_sigterm_loses_no_accepted_request():
 def test_a_flood_is_answered_or_refused_while_probes_and_other_models_are_served():
     for result in passed("overload", seconds=1, max_queue=32):
         assert result.answered + result.failed[503] + result.failed[504] == result.sent
+
+
+def test_no_request_fails_or_mixes_versions_during_swaps():
+    [result] = passed("swaps", count=3, load_s=0)
+    assert result.answered == result.sent
+
+
+def test_loads_and_unloads_leave_no_worker_and_no_descriptor():
+    passed("loads", count=1)
+
+
+def test_every_accepted_job_finishes_after_sigkill():
+    [result] = passed("jobs", count=200)
+    assert result.answered == result.sent >= 200
+
+
+def test_a_killed_import_leaves_the_repository_whole():
+    passed("imports", rounds=2)
+
+
+@pytest.mark.parametrize("name", ["full_disk_jobs", "full_disk_import"])
+def test_a_full_disk_refuses_new_work_and_loses_nothing(name, monkeypatch):
+    monkeypatch.setattr(harness, "_succeeds", lambda *_: False)  # A test mounts nothing.
+    passed(name)
+
+
+def test_a_large_bundle_goes_out_and_in_unchanged():
+    passed("large_bundle", megabytes=4)
 
 
 @pytest.mark.parametrize(
