@@ -63,7 +63,7 @@ def model(server, request):
     with contextlib.ExitStack() as stack:
         model = Scripted(server, server.folder / getattr(request, "param", "m"), stack)
         for name in ("calls", "wait"):
-            (model.folder / name).unlink(missing_ok=True)
+            (model.folder / f"{name}.tmp").unlink(missing_ok=True)
         yield model
 
 

@@ -117,7 +117,7 @@ def test_three_deaths_that_no_request_explains_make_the_model_unready_until_it_r
 
 
 def test_a_worker_that_dies_in_its_first_load_fails_only_its_own_model_which_later_recovers():
-    with scripted(files={"m/crash-in-load": "", "other/model.py": MODEL}) as model:
+    with scripted(files={"m/crash-in-load.tmp": "", "other/model.py": MODEL}) as model:
         assert "model 'm' failed: its worker was killed by SIGABRT while loading" in model.server.output
         assert (model.ready, model.server.get("/v2/health/ready").status) == (False, 200)
         assert model.server.predict("other", ["a"]).json == {"predictions": ["A"]}
@@ -128,7 +128,7 @@ def test_a_worker_that_dies_in_its_first_load_fails_only_its_own_model_which_lat
 
 def test_the_command_fails_when_its_only_model_dies_or_hangs_while_loading():
     for fault, settings, cause in [("crash-in", "", "SIGABRT"), ("hold", "load_timeout_s = 0.2", "(load_timeout_s)")]:
-        with scripted(settings, files={f"m/{fault}-load": ""}, wait=False) as model:
+        with scripted(settings, files={f"m/{fault}-load.tmp": ""}, wait=False) as model:
             assert model.server.process.wait() == 1
             assert cause in model.server.output.partition("no model could be loaded")[2]
 

@@ -127,7 +127,7 @@ def caller(request, named):
 
 
 def batches(model):
-    path = model.folder / "calls"
+    path = model.folder / "calls.tmp"
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
@@ -177,7 +177,7 @@ def test_calls_from_threads_and_tasks_share_the_callees_batches_with_outside_req
     call = caller.predict(" ".join(words), to="batched", how="threads")
     # The probe's rows are over max_queue_mb only together with all three words, and it never stays in the queue.
     wait_for(lambda: "max_queue_mb" in callee.predict("p" * 300_000, timeout=1).result()[1], "the calls to be queued")
-    callee.touch(wait)
+    callee.touch(f"{wait}.tmp")
     assert [each.result() for each in (held, direct, call)] == [
         (200, wait.upper()),
         (200, outside.upper()),

@@ -92,7 +92,7 @@ def test_a_worker_that_dies_in_the_drain_is_replaced_for_the_accepted_requests()
 
 
 def test_a_model_that_raises_in_close_is_logged_and_does_not_change_the_exit_status():
-    with scripted(files={"m/raise-in-close": ""}) as model:
+    with scripted(files={"m/raise-in-close.tmp": ""}) as model:
         assert model.server.stop() == 0
         assert "OSError: the disk is full" in model.server.output
 
@@ -110,7 +110,7 @@ def test_a_second_signal_stops_at_once_though_a_request_hangs():
 
 
 def test_a_second_signal_stops_at_once_though_close_hangs():
-    with scripted(files={"m/hold-close": ""}) as model:
+    with scripted(files={"m/hold-close.tmp": ""}) as model:
         worker = model.worker
         stop(model)
         wait_for(lambda: model.noted("closes"), "close() to start")
@@ -120,7 +120,7 @@ def test_a_second_signal_stops_at_once_though_close_hangs():
 
 
 def test_a_signal_during_a_load_ends_the_worker_with_no_grace_period_and_exits_with_0():
-    with scripted("", "--grace-s=600", files={"m/hold-load": ""}, wait=False) as model:
+    with scripted("", "--grace-s=600", files={"m/hold-load.tmp": ""}, wait=False) as model:
         wait_for(lambda: model.noted("loads"), "the load to start")
         worker = model.worker
         assert model.server.stop() == 0

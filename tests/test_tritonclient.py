@@ -251,7 +251,7 @@ def test_a_health_watch_sees_the_shutdown_and_does_not_hold_it_up(tmp_path):
 def test_reflection_gives_descriptors_that_agree_with_tritons(calls):
     database = ProtoReflectionDescriptorDatabase(calls)
     services = ["grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection", "inference.GRPCInferenceService"]
-    assert list(database.get_services()) == services
+    assert list(database.get_services()) == [*services, "inferry.admin.v1.Admin", "inferry.jobs.v1.Jobs"]
     pool = DescriptorPool(database)
     ours = [pool.FindServiceByName(name) for name in services][-1]
 

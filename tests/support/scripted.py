@@ -46,14 +46,14 @@ class Scripted:
         return self.noted("calls")
 
     def noted(self, name):
-        path = self.folder / name
+        path = self.folder / f"{name}.tmp"
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
     def touch(self, name):
-        (self.folder / name).touch()
+        (self.folder / f"{name}.tmp").touch()
 
     def remove(self, name):
-        (self.folder / name).unlink()
+        (self.folder / f"{name}.tmp").unlink()
 
     def ask(self, *words, **parameters):
         return self.begin(*words, **parameters).result()

@@ -1,4 +1,7 @@
-"""A model that does as each word says, and writes down every call. Files beside it steer its load and its close."""
+"""A model that does as each word says, and writes down every call. Files beside it steer its load and its close.
+
+Their names end in `.tmp`, or a worker's replacement would take them for an edit, and reload the model.
+"""
 
 import ctypes
 import json
@@ -58,10 +61,10 @@ class Scripted(inferry.Model):
                     os._exit(0)
 
     def has(self, name):
-        return (self.directory / name).exists()
+        return (self.directory / f"{name}.tmp").exists()
 
     def note(self, name, entry):
-        with (self.directory / name).open("a") as file:
+        with (self.directory / f"{name}.tmp").open("a") as file:
             file.write(json.dumps(entry) + "\n")
 
     def wait_while(self, condition):

@@ -44,7 +44,7 @@ class Served:
 
     @property
     def notes(self):
-        path = self.folder / "notes"
+        path = self.folder / "notes.log"
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
     @property

@@ -19,7 +19,7 @@ running = threading.Lock()
 
 
 def note(entry):
-    with (HERE / "notes").open("a") as file:
+    with (HERE / "notes.log").open("a") as file:
         file.write(json.dumps(entry) + "\n")
 
 
