@@ -301,6 +301,7 @@ REFUSALS = {
     "long name": (with_path("version/" + "x" * 256), 400, "too long"),
     "name": (pack(name="../escaped"), 400, "a model's name is"),
     "version": (pack(version="../1"), 400, "a version is a whole number"),
+    "name like a version": (pack(FILES | {"shared/model.py": GREETER}, name="7"), 400, "would pass for a version"),
     "no model": (pack({"version/notes.txt": b""}), 400, "its files are not a model"),
     "bad settings": (pack(FILES | {"version/inferry.toml": b"wrokers = 1"}), 400, "did you mean 'workers'"),
     "oversize": (pack({"version/model.py": bytes(65 << 20)}, []), 413, "--max-bundle-mb"),

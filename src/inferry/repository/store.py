@@ -47,6 +47,8 @@ def add(catalog: Catalog, manifest: Manifest, contents: Contents, site: Site, ma
             if target.exists():
                 _add_version(manifest, staged, target)
                 return True
+            if not discovery.is_repository(scratch):
+                raise InvalidInput(f"a model named {show(manifest.name)} would pass for a version; give another name")
             if site != Site():
                 write_site(staged / SITE_FILE, site)
             disk.move(staged, target)
