@@ -37,7 +37,7 @@ fuzz: .venv/.dev  ## Fuzz every parser written here
 	$(BIN)/python -m fuzz $(ARGS)
 
 protos: .venv/.dev  ## Compile the .proto files
-	$(BIN)/python -m grpc_tools.protoc -I $(PROTOS) --descriptor_set_out=$(PROTOS)/descriptors.binpb \
+	$(BIN)/python -m grpc_tools.protoc -I $(PROTOS) --include_imports --descriptor_set_out=$(PROTOS)/descriptors.binpb \
 		$(sort $(notdir $(wildcard $(PROTOS)/*.proto)))
 
 constraints: .venv/.integrations  ## Pin the versions that are installed now

@@ -29,7 +29,6 @@ from support.net import (
 from support.server import run_inferry, serve, wait_for, write_files
 
 from inferry.core.errors import Forbidden, InvalidInput
-from inferry.net.limits import Limits
 from inferry.net.listener import Listener
 from inferry.net.tls import server_context
 from inferry.protocols.access import Access, Level
@@ -93,7 +92,7 @@ def test_only_the_probes_are_open_of_all_routes_and_methods(server):
     async def table():
         service = Service([], Policy())
         await service.stop()
-        return service.routes(Limits(), Access("127.0.0.1"))
+        return service.routes(Network("127.0.0.1", 0, 0), Access("127.0.0.1"))
 
     routes, answered = asyncio.run(table()), set()
     with Http2(server.port) as client:

@@ -5,16 +5,18 @@ import dataclasses
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from inferry.core.errors import InvalidInput, show
 from inferry.core.settings import API_KEY_VARIABLE, DEVICE_PATTERN
+from inferry.engine.control import TritonControl
 from inferry.engine.engine import Engine
 from inferry.engine.jobs import MAX_BYTES, TTL_S, Jobs
 from inferry.engine.management import ModelManager
 from inferry.engine.staffing import WorkerManager
+from inferry.engine.tracing import Tracer
 from inferry.engine.watch import Watcher
 from inferry.fetch import UrlFetcher
 from inferry.net import tls
@@ -31,12 +33,18 @@ from inferry.protocols import (
     inference_http,
     instances,
     jobs,
+    triton_reports,
     triton_repository,
+    triton_settings,
 )
 from inferry.protocols.access import Access, is_loopback
+from inferry.protocols.extensions import Extensions
+from inferry.protocols.regions import Regions
+from inferry.protocols.restrictions import Gate
 from inferry.protocols.routes import Routes
 from inferry.repository import store
 from inferry.repository.catalog import Catalog
+from inferry.repository.triton import Reading
 
 logger = logging.getLogger("inferry")
 
@@ -53,6 +61,24 @@ class Addresses(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class TritonNetwork:
+    """What Triton's flags add to `Network`."""
+
+    #: In the server's metadata.
+    name: str = "inferry"
+    #: In the place of `host`, by `http`, `grpc` and `metrics`.
+    hosts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    metrics_port: int | None = None
+    #: Those of the three whose ports other processes may listen on too.
+    reused: Collection[str] = ()
+    #: The certificate, its key and the clients' authority, for the gRPC port alone.
+    grpc_tls: tuple[tls.File | None, tls.File | None, tls.File | None] | None = None
+    gate: Gate | None = None
+    forwarded: tuple[re.Pattern[str] | None, re.Pattern[str] | None] = (None, None)
+    shares_memory: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class Network:
     """Where to listen and whom to let in. The keys come from the environment."""
 
@@ -64,6 +90,7 @@ class Network:
     tls_key: tls.File | None = None
     tls_client_ca: tls.File | None = None
     limits: Limits = dataclasses.field(default_factory=Limits)
+    triton: TritonNetwork = dataclasses.field(default_factory=TritonNetwork)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,19 +110,35 @@ class Policy:
     job_ttl_s: float = TTL_S
     max_jobs_bytes: int = MAX_BYTES
     max_bundle_bytes: int = store.MAX_BYTES
+    reading: Reading = dataclasses.field(default_factory=Reading)
+    watch_interval_s: float | None = None
+    #: Whether one model that fails at the start ends the server. `None`: only if all do, and nobody can mend that.
+    exit_on_error: bool | None = None
+    strict_readiness: bool = False
+    cache_bytes: int = 0
+    trace_file: str = ""
+    trace_settings: Mapping[str, Any] | None = None
 
     @property
     def is_managed(self) -> bool:
-        return self.administered or self.watch or self.load_models is not None
+        return self.administered or self.watch or self.load_models is not None or self.exit_on_error is False
 
 
 class Service:
     def __init__(self, paths: Iterable[str | os.PathLike[str]], policy: Policy) -> None:
         if policy.device is not None and not re.fullmatch(DEVICE_PATTERN, policy.device):
             raise InvalidInput(f"device: expected cpu, mps, cuda or cuda:N, got {show(policy.device)}")
-        catalog = Catalog(paths, device=policy.device, state_dir=policy.state_dir)
-        plans = catalog.survey(policy.load_models, may_be_empty=policy.is_managed)
-        self.engine = Engine(catalog, plans, UrlFetcher(policy.url_hosts, policy.max_download_bytes))
+        catalog = Catalog(paths, device=policy.device, state_dir=policy.state_dir, reading=policy.reading)
+        plans = catalog.survey(policy.load_models, may_be_empty=policy.is_managed or policy.exit_on_error is not None)
+        fetcher, tracer = (
+            UrlFetcher(policy.url_hosts, policy.max_download_bytes),
+            Tracer(policy.trace_file, policy.trace_settings),
+        )
+        self.engine = Engine(
+            catalog, plans, fetcher, strict=policy.strict_readiness, cache_bytes=policy.cache_bytes, tracer=tracer
+        )
+        if policy.load_models is not None:
+            self.engine.control = TritonControl(self.engine)
         self.jobs = Jobs(self.engine, policy.state_dir, policy.job_ttl_s, policy.max_jobs_bytes)
         self._policy = policy
         self._listeners: list[Listener] = []
@@ -104,43 +147,73 @@ class Service:
     async def start(self) -> None:
         """Load the models. Raises `LoadError` if none can serve, and nobody could mend that."""
         if self._policy.watch:
-            watcher = Watcher(self.engine, loads_new=self._policy.load_models is None)
+            watcher = Watcher(
+                self.engine, loads_new=self._policy.load_models is None, interval_s=self._policy.watch_interval_s
+            )
             self._watching = self.engine.spawn(watcher.run())
         self.jobs.resume()
-        await self.engine.start(managed=self._policy.is_managed)
+        await self.engine.start(managed=self._policy.is_managed, all_or_none=bool(self._policy.exit_on_error))
 
-    def routes(self, limits: Limits, access: Access) -> Routes:
-        engine, routes = self.engine, Routes(limits, access)
+    def routes(self, network: Network, access: Access, extensions: Extensions | None = None) -> Routes:
+        engine, routes = self.engine, Routes(network.limits, access, extensions, network.triton.gate)
         models = ModelManager(engine, self._policy.max_bundle_bytes)
-        for protocol in (inference_http, inference_grpc, generate, instances, grpc_health):
+        triton_reports.register(routes, engine)
+        inference_http.register(routes, engine, network.triton.name)
+        inference_grpc.register(routes, engine, network.triton.name)
+        for protocol in (generate, instances, grpc_health, triton_settings):
             protocol.register(routes, engine)
         jobs.register(routes, engine, self.jobs)
-        triton_repository.register(routes, engine, models)
+        triton_reports.register_metrics(routes, engine)
+        triton_repository.register(routes, engine, models, TritonControl(engine))
         admin.register(routes, models, WorkerManager(engine))
         admin_bundles.register(routes, models)
         grpc_reflection.register(routes)
         return routes
 
     async def listen(self, network: Network) -> Addresses:
-        """Both ports speak both protocols, so they may be the same one."""
-        host, limits = network.host, network.limits
-        access = Access(host, network.allow_hosts, explicit=self._policy.load_models is not None)
-        context = tls.server_context(network.tls_cert, network.tls_key, network.tls_client_ca)
-        capacity = max(_LARGEST_BODIES_AT_ONCE * limits.max_request_bytes, _BODY_MEMORY_FLOOR)
-        memory = BodyMemory(self.engine.arena.allocate, capacity)
-        listener = Listener(Site(self.routes(limits, access), limits, memory))
+        """Both ports speak both protocols, so they may be the same one. One that is turned off has no URL."""
+        limits, triton, allocate = network.limits, network.triton, self.engine.arena.allocate
+        memory = BodyMemory(allocate, max(_LARGEST_BODIES_AT_ONCE * limits.max_request_bytes, _BODY_MEMORY_FLOOR))
+        regions, usual_tls = (
+            Regions(allowed=triton.shares_memory),
+            (network.tls_cert, network.tls_key, network.tls_client_ca),
+        )
+        listeners: dict[tuple[str, bool], Listener] = {}
+
+        def listener_at(host: str, *, only_metrics: bool) -> Listener:
+            access = Access(host, network.allow_hosts, explicit=self._policy.load_models is not None)
+            if only_metrics:
+                triton_reports.register_metrics(routes := Routes(limits, access), self.engine)
+            else:
+                extensions = Extensions(regions, triton.forwarded, allocate, limits.max_request_bytes, access.has_keys)
+                routes = self.routes(network, access, extensions)
+                if not (is_loopback(host) or access.needs_key or network.tls_client_ca):
+                    logger.warning("anyone who can reach %s can call the models: %s is not set", host, API_KEY_VARIABLE)
+            return Listener(Site(routes, limits, memory))
+
+        async def open_port(role: str, port: int) -> str:
+            host, only_metrics = triton.hosts.get(role, network.host), role == "metrics"
+            context = tls.server_context(*(role == "grpc" and triton.grpc_tls) or usual_tls)
+            if (host, only_metrics) not in listeners:
+                listeners[host, only_metrics] = listener_at(host, only_metrics=only_metrics)
+            port = await listeners[host, only_metrics].listen(host, port, context, reuse=role in triton.reused)
+            return f"{'s' if context else ''}://{f'[{host}]' if ':' in host else host}:{port}"
+
         try:
-            http = await listener.listen(host, network.http_port, context)
-            shared = network.grpc_port == network.http_port != 0
-            grpc = http if shared else await listener.listen(host, network.grpc_port, context)
+            gate, http, grpc = triton.gate or Gate({}, {}), "", ""
+            if gate.allows_http:
+                http = await open_port("http", network.http_port)
+            if gate.allows_grpc:
+                shared = http and network.grpc_port == network.http_port != 0 and not (triton.grpc_tls or triton.hosts)
+                grpc = http if shared else await open_port("grpc", network.grpc_port)
+            if triton.metrics_port is not None:
+                logger.info("metrics are at http%s/metrics", await open_port("metrics", triton.metrics_port))
         except BaseException:
-            listener.abort()
+            for listener in listeners.values():
+                listener.abort()
             raise
-        self._listeners.append(listener)
-        if not (is_loopback(host) or access.needs_key or network.tls_client_ca):
-            logger.warning("anyone who can reach %s can call the models: %s is not set", host, API_KEY_VARIABLE)
-        place = ("s" if context else "") + "://" + (f"[{host}]" if ":" in host else host)
-        return Addresses(f"http{place}:{http}", f"grpc{place}:{grpc}")
+        self._listeners += listeners.values()
+        return Addresses(http and f"http{http}", grpc and f"grpc{grpc}")
 
     async def stop(self, grace_s: float = 0) -> None:
         """Report unready, keep serving for `grace_s`, answer all that was accepted, and close the models.

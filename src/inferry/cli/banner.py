@@ -21,8 +21,8 @@ def banner(engine: Engine, network: Network, addresses: Addresses) -> str:
     lines = [f"Inferry {__version__}", ""]
     lines += [line for name in engine.names for line in describe(engine, name)] or ["  No model is loaded yet."]
     signatures = {name: _to_try(engine, name) for name in engine.names if name not in engine.failures}
-    lines += ["", f"  HTTP  {addresses.http}", f"  gRPC  {addresses.grpc}", ""]
-    if signatures:
+    lines += ["", f"  HTTP  {addresses.http or 'off'}", f"  gRPC  {addresses.grpc or 'off'}", ""]
+    if signatures and addresses.http:
         name = min(
             signatures, key=lambda name: (is_guess(signatures[name]), sample_size(signatures[name]) > _INLINE_VALUES)
         )

@@ -15,7 +15,6 @@ from inferry.cli.common import (
     VALUES_HELP,
     as_rows,
     harmless,
-    log_to_stderr,
     model_flags,
     print_responses,
     read_arguments,
@@ -28,6 +27,7 @@ from inferry.client.handle import ModelHandle
 from inferry.core.errors import Error, InvalidInput, ModelError
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
+from inferry.protocols import log_settings
 from inferry.wire import instances
 
 #: A made-up call may stream for ever.
@@ -50,7 +50,7 @@ def check(
 
     count = next((index for index, each in enumerate(arguments) if index and _is_value(each)), len(arguments))
     paths, values = arguments[:count], arguments[count:]
-    log_to_stderr()
+    log_settings.write_to()
     with reporting_errors(), Server(*paths, device=device, allow_url_hosts=allow_url_host) as server:
         engine = engine_of(server)
         failed = set(engine.failures)

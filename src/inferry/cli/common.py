@@ -4,7 +4,6 @@ import base64
 import contextlib
 import io
 import json
-import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -53,14 +52,6 @@ def tls_flags(command: _F) -> _F:
 
 def split_commas(context: object, parameter: object, entries: Sequence[str]) -> list[str]:
     return [host for entry in entries for host in entry.split(",") if host]
-
-
-def log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logger = logging.getLogger("inferry")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
 
 
 @contextlib.contextmanager

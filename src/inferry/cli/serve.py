@@ -14,9 +14,11 @@ from typing import Any
 
 import click
 import uvloop
+from click.core import ParameterSource
 
 from inferry.cli.banner import banner
-from inferry.cli.common import FILE, flag, log_to_stderr, model_flags, reporting_errors, split_commas
+from inferry.cli.common import FILE, flag, model_flags, reporting_errors, split_commas
+from inferry.cli.triton_flags import TritonFlags, triton_flags
 from inferry.core.errors import Error
 from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from inferry.engine.jobs import MAX_BYTES, TTL_S
@@ -38,7 +40,7 @@ def _seconds(least: float) -> click.FloatRange:
     epilog=f"Set {API_KEY_VARIABLE} to require a key of every caller but the health probes, "
     f"and {ADMIN_KEY_VARIABLE} to turn management on."
 )
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.argument("paths", metavar="PATH...", nargs=-1)
 @flag("host", "127.0.0.1", str, "The address to listen on.")
 @flag("http-port", 8000, _PORT, "0 takes any free port.")
 @flag("grpc-port", 8001, _PORT, "0 takes any free port.")
@@ -70,18 +72,25 @@ def _seconds(least: float) -> click.FloatRange:
 @flag("max-jobs-mb", MAX_BYTES >> 20, click.IntRange(1), "New jobs are refused while the stored ones take this much.")
 @flag("max-bundle-mb", store.MAX_BYTES >> 20, click.IntRange(1), "The largest model to be imported, unpacked.")
 @model_flags
+@triton_flags
 def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], **flags: Any) -> None:
     """Serve the models at each PATH: a model's file, a model's folder, a folder of those, or hf://ORG/NAME."""
+    triton = TritonFlags(flags)
+    if not (paths := (*paths, *triton.paths)):
+        raise click.UsageError("Missing argument 'PATH...'.")
     limits = Limits(flags.pop("max_request_mb") << 20, flags.pop("max_connections"), flags.pop("client_timeout_s"))
-    policy = _policy(flags, paths[0], limits)
-    network = Network(allow_hosts=allow_host, limits=limits, **flags)
-    log_to_stderr()
+    host_is_given = click.get_current_context().get_parameter_source("host") is not ParameterSource.DEFAULT
     _allow_many_connections()
 
     async def run() -> None:
-        await _serve(Service(paths, policy), network, grace_s)
+        await _serve(Service(paths, policy), network, grace_s, triton.exit_timeout_s)
 
     with reporting_errors():
+        triton.start_log()
+        policy = triton.on_policy(_policy(flags, paths[0], limits))
+        network = triton.on_network(
+            Network(allow_hosts=allow_host, limits=limits, **flags), host_is_given=host_is_given
+        )
         uvloop.run(run())
 
 
@@ -111,7 +120,7 @@ def _usual_state_dir(path: str) -> Path:
     return Path(home, "inferry", f"{Path(whole).name[:40]}-{hashlib.sha256(os.fsencode(whole)).hexdigest()[:12]}")
 
 
-async def _serve(service: Service, network: Network, grace_s: float) -> None:
+async def _serve(service: Service, network: Network, grace_s: float, timeout_s: float | None) -> None:
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
@@ -127,15 +136,19 @@ async def _serve(service: Service, network: Network, grace_s: float) -> None:
             grace = grace_s
         logger.info("stopping once the accepted requests are answered; signal again to stop now")
     finally:
-        stopped = await _unless_signalled(service.stop(grace), signals)
+        stopped = await _unless_signalled(
+            service.stop(grace), signals, None if timeout_s is None else grace + max(timeout_s, 0.5)
+        )
     if not stopped:
         raise Error("stopped before every request was answered")
 
 
-async def _unless_signalled(work: Coroutine[Any, Any, None], signals: asyncio.Queue[None]) -> bool:
-    """Run `work`, cancelling it if a signal comes first. Says whether it finished."""
+async def _unless_signalled(
+    work: Coroutine[Any, Any, None], signals: asyncio.Queue[None], timeout_s: float | None = None
+) -> bool:
+    """Run `work`, cancelling it if a signal or the timeout comes first. Says whether it finished."""
     task, signalled = asyncio.create_task(work), asyncio.create_task(signals.get())
-    await asyncio.wait((task, signalled), return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait((task, signalled), timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
     if signalled.done() and task.done():
         signals.put_nowait(None)  # It is meant for whatever comes next.
     signalled.cancel()

@@ -56,6 +56,14 @@ class LoadError(Error):
     """A model cannot be found, read or loaded."""
 
 
+class Cancelled(Error):
+    """A Triton model has given up on the request, with the code of this name."""
+
+
+class Unknown(Error):
+    """Likewise."""
+
+
 ERRORS_BY_NAME: dict[str, type[Error]] = {kind.__name__: kind for kind in Error.__subclasses__()}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from inferry.core.tensors import RawTensor
+from inferry.core.tensors import RawTensor, Shape
 
 #: Request parameters that belong to the server or to a protocol, and so cannot name a model's option.
 _CONTROLS = frozenset({"method", "timeout", "priority", "binary_data_output"})
@@ -15,6 +15,24 @@ BACKGROUND = 2**62
 
 def is_control(parameter: str) -> bool:
     return parameter in _CONTROLS or parameter.startswith(("sequence_", "triton_", "inferry_"))
+
+
+class Window(msgspec.Struct, frozen=True):
+    """A part of a region of a client's shared memory."""
+
+    region: str
+    offset: int
+    size: int
+
+
+class Asides(msgspec.Struct, frozen=True):
+    """What a request asks of its protocol, by tensor. That sees to it before and after the engine."""
+
+    #: The inputs that are in shared memory, each with its datatype and shape.
+    inputs: dict[str, tuple[str, Shape, Window]] = {}
+    outputs: dict[str, Window] = {}
+    #: The outputs that are wanted as that many of their highest classes.
+    classes: dict[str, int] = {}
 
 
 class Request(msgspec.Struct, gc=False):
@@ -33,6 +51,7 @@ class Request(msgspec.Struct, gc=False):
     size: int = 0
     #: The lower goes first in a queue.
     rank: int = 0
+    asides: Asides | None = None
 
 
 class Response(msgspec.Struct, gc=False):
@@ -42,3 +61,8 @@ class Response(msgspec.Struct, gc=False):
     version: str
     id: str
     outputs: dict[str, RawTensor]
+    parameters: dict[str, Any] | None = None
+    #: Whether the model has said that it is the last of its stream.
+    last: bool = False
+    #: The outputs whose bytes have been put in shared memory, and so are not sent.
+    placed: dict[str, Window] | None = None

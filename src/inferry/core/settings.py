@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta
 
-RuntimeName: TypeAlias = Literal["python", "onnx", "sklearn", "xgboost", "lightgbm", "torch", "hf"]
+RuntimeName: TypeAlias = Literal[
+    "python", "onnx", "sklearn", "xgboost", "lightgbm", "torch", "hf", "triton", "ensemble"
+]
 
 API_KEY_VARIABLE = "INFERRY_API_KEY"
 ADMIN_KEY_VARIABLE = "INFERRY_ADMIN_KEY"
@@ -62,8 +64,13 @@ class ModelSpec(msgspec.Struct, frozen=True):
     settings: Settings
     #: Which of the model's workers this is for, from 0.
     place: int = 0
+    #: Of a Triton model: its configuration, as `core.triton_config` has it, and whether the model may add to that.
+    config: dict[str, Any] | None = None
+    auto_complete: bool = True
+    #: What its user should be told once, such as a setting that has no effect.
+    notes: tuple[str, ...] = ()
 
     @property
     def directory(self) -> Path:
         """The folder of this version's files."""
-        return Path(self.file) if self.runtime == "hf" else Path(self.file).parent
+        return Path(self.file) if self.runtime in ("hf", "ensemble") else Path(self.file).parent

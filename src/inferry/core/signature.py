@@ -35,6 +35,10 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     #: What a `json` field's value is, or is a list of, where protocols have a form of their own for it.
     #: `label` marks the class that a classifier has chosen, in a field of any kind.
     holds: Literal["", "concept", "region", "label"] = ""
+    #: Whether requests may share a batch though this input's shapes differ.
+    ragged: bool = False
+    #: The names of the classes whose scores an output holds.
+    labels: tuple[str, ...] = ()
 
     @property
     def one_a_row(self) -> bool:
@@ -87,6 +91,12 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
     streamed: Field | None = None
     #: Whether the method is async, so that its calls overlap.
     is_async: bool = False
+    #: The most rows that one request may have. With 0, a larger one than `max_batch_size` is run in parts.
+    max_rows: int = 0
+    #: Whether any parameter is taken as an option.
+    open_options: bool = False
+    #: Whether the model gets a batch as a list of requests, each with its own id and options.
+    separate: bool = False
 
     @property
     def all_inputs(self) -> tuple[Field, ...]:
@@ -106,6 +116,8 @@ class Description(msgspec.Struct, frozen=True):
 
     runtime: str
     signatures: dict[str, Signature]
+    #: Of a Triton model: its configuration, once completed.
+    config: dict[str, Any] | None = None
 
     @property
     def main(self) -> Signature:
@@ -116,7 +128,7 @@ class Description(msgspec.Struct, frozen=True):
         """The method that a request calls: the one that it names, or else the one that suits the kind of call."""
         signatures = self.signatures
         method = parameters.get("method") if parameters else None
-        if method is None:
+        if method is None or self.config is not None:  # A Triton model has one, and may use that name itself.
             order = ("generate", "stream", "predict") if streamed else signatures
             method = next(name for name in order if name in signatures)
         elif not isinstance(method, str) or method not in signatures:

@@ -6,7 +6,8 @@ building an array, and a batch is joined and split by slicing bytes.
 
 import functools
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain
 from typing import Any, Literal, TypeAlias
 
@@ -33,6 +34,8 @@ ITEM_SIZES = {datatype: dtype.itemsize for datatype, dtype in STORAGE.items()}
 FLOATS = frozenset({"FP16", "FP32", "FP64", "BF16"})
 DATATYPES = (*STORAGE, "BYTES")
 _BY_DTYPE = {dtype: datatype for datatype, dtype in STORAGE.items() if datatype != "BF16"}
+
+STRING_LENGTH = struct.Struct("<I")
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**31 - 1
@@ -75,6 +78,36 @@ def count_elements(datatype: str, shape: Shape) -> int:
     if not count and math.prod(shape[: shape.index(0)]) > MAX_EMPTY_ROWS:
         raise BadValue(f"expected at most {MAX_EMPTY_ROWS} empty rows, got shape {list(shape)}")
     return count
+
+
+def from_bytes(datatype: str, shape: Shape, data: Buffer) -> RawTensor:
+    """Of the Open Inference Protocol's raw form, in which each string follows its length. Numbers stay in place."""
+    count = count_elements(datatype, shape)
+    if datatype == "BYTES":
+        return RawTensor(datatype, shape, _split_strings(data, count))
+    if len(data) != count * ITEM_SIZES[datatype]:
+        expected = f"{count * ITEM_SIZES[datatype]} bytes for {datatype}{list(shape)}"
+        raise BadValue(f"input byte size mismatch: expected {expected}, got {len(data)}")
+    if datatype == "BOOL" and (largest := np.frombuffer(data, np.uint8).max(initial=0)) > 1:
+        raise BadValue(f"expected each BOOL as the byte 0 or 1, got {largest}")
+    return RawTensor(datatype, shape, data)
+
+
+def join_strings(strings: Iterable[bytes]) -> bytes:
+    return b"".join([STRING_LENGTH.pack(len(string)) + string for string in strings])
+
+
+def _split_strings(data: Buffer, count: int) -> list[bytes]:
+    strings = []
+    position, end = 0, len(data)
+    for index in range(count):
+        start = position + STRING_LENGTH.size
+        if start > end or (position := start + STRING_LENGTH.unpack_from(data, position)[0]) > end:
+            raise BadValue(f"input byte size mismatch: expected {count} strings, but the bytes end in string {index}")
+        strings.append(bytes(data[start:position]))
+    if position != end:
+        raise BadValue(f"input byte size mismatch: expected {count} strings, got {end - position} more bytes")
+    return strings
 
 
 def datatype_of(dtype: np.dtype[Any]) -> str:

@@ -7,6 +7,7 @@ import msgspec
 
 from inferry.core.errors import ERRORS_BY_NAME, Error, ModelError, name_of
 from inferry.core.link import Served
+from inferry.core.metrics import MetricChange
 from inferry.core.request import Request, Response
 from inferry.core.signature import Description
 from inferry.core.tensors import RawTensor, byte_size
@@ -21,7 +22,7 @@ def cost(tensors: Mapping[str, RawTensor]) -> int:
     return max(_LEAST_COST, sum(map(byte_size, tensors.values())))
 
 
-class Work(msgspec.Struct, array_like=True, gc=False):
+class Work(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """A checked request, as a worker gets it."""
 
     id: int
@@ -29,6 +30,9 @@ class Work(msgspec.Struct, array_like=True, gc=False):
     #: Empty where the model's outputs are open and the caller named none.
     outputs: tuple[str, ...]
     rows: int
+    #: For a model that gets requests separately: the caller's id, and the request's options and controls.
+    label: str = ""
+    parameters: dict[str, Any] | None = None
 
 
 class Batch(msgspec.Struct, array_like=True, gc=False):
@@ -60,6 +64,7 @@ class Answer(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     id: int
     outputs: dict[str, RawTensor] | None = None
     failure: Failure | None = None
+    parameters: dict[str, Any] | None = None
 
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -71,6 +76,8 @@ class Chunk(Message):
 
     id: int
     outputs: dict[str, RawTensor]
+    parameters: dict[str, Any] | None = None
+    last: bool = False
 
 
 class Input(Message):
@@ -98,11 +105,33 @@ class Beat(Message):
     """The event loop of the model's async methods is still turning."""
 
 
+class Returned(Message):
+    """The call that was given a batch of streams has returned, though they may go on. The next batch can come."""
+
+
+class Health(Message):
+    """What the model says of its own readiness has changed."""
+
+    ready: bool
+
+
+class Log(Message):
+    level: int
+    text: str
+
+
+class Measured(Message):
+    change: MetricChange
+
+
 class Ask(Message):
-    """A step of a model's call to another: the method of `Link` or `Flow` that `verb` names."""
+    """A step of a model's call to another: the method of `Link` or `Flow` that `verb` names.
+
+    Or a question to the server: whether a model is `ready`, to `load` or `unload` it, or a `metric`'s value.
+    """
 
     id: int
-    verb: Literal["describe", "call", "open", "send", "receive", "close"]
+    verb: Literal["describe", "call", "open", "send", "receive", "close", "ready", "load", "unload", "metric"]
     model: str = ""
     version: str = ""
     request: Request | None = None
@@ -110,6 +139,7 @@ class Ask(Message):
     parents: tuple[int, ...] = ()
     #: The id of the `open` that a later step belongs to.
     flow: int = -1
+    metric: MetricChange | None = None
 
 
 class Reply(Message):
@@ -117,9 +147,10 @@ class Reply(Message):
     served: Served | None = None
     response: Response | None = None
     failure: Failure | None = None
+    value: float = 0
 
 
-Event: TypeAlias = Chunk | Credit | Turn | Beat | Ask
+Event: TypeAlias = Chunk | Credit | Turn | Beat | Returned | Health | Log | Measured | Ask
 
 #: Takes the answers that one call of the model gave. No answers: the call failed, and its batch is
 #: being tried again in parts.

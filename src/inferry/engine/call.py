@@ -47,6 +47,14 @@ class Call(msgspec.Struct, eq=False):
     #: The one worker that may run it. It then ends with that worker.
     seat: "Seat | None" = None
     outcome: Response | Error | asyncio.CancelledError | None = None
+    #: When it was given to a worker.
+    started: float = 0.0
+    #: For a model that gets requests separately: its options, and the controls that it may read.
+    parameters: dict[str, Any] | None = None
+    #: Told the moment that it ends, before its caller is. It may still change the outcome.
+    on_end: Callable[["Call"], None] | None = None
+    #: Whether it is a caller's, and not a warm-up.
+    counted: bool = True
     #: Set once the request is suspected of having killed or hung a worker.
     alone: bool = False
     #: Workers that died while running only this request.
@@ -73,6 +81,9 @@ class Call(msgspec.Struct, eq=False):
             self.outcome = outcome
             if self.timer is not None:
                 self.timer.cancel()
+            if self.on_end is not None:
+                on_end, self.on_end = self.on_end, None
+                on_end(self)
             self.owner.wake_soon(self)
 
     def abort(self, error: Error | asyncio.CancelledError) -> bool:

@@ -16,6 +16,8 @@ from inferry.core.values import cast, to_flat, to_texts
 
 #: Parameters that other servers' clients add by themselves.
 _IGNORED = frozenset({"content_type", "headers"})
+_RESERVED = frozenset({"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers"})
+_RESERVED |= {"binary_data_output", "triton_enable_empty_final_response"}
 _REMEMBERED = 256
 _MAX_OUTLINED = 32
 
@@ -34,6 +36,7 @@ class Form(msgspec.Struct, frozen=True, gc=False):
     key: Hashable
     is_async: bool = False
     chose_outputs: bool = False
+    separate: bool = False
 
 
 class Checker:
@@ -63,7 +66,8 @@ class Checker:
             return inputs, form
         checked, form = self._check(request)
         unchanged = list(checked) == list(inputs) and all(checked[name] is inputs[name] for name in checked)
-        if unchanged and all(tensor.datatype != "BYTES" for tensor in inputs.values()):
+        judged_values = self._signature.open_options and (form.options or "method" in (parameters or ()))
+        if unchanged and not judged_values and all(tensor.datatype != "BYTES" for tensor in inputs.values()):
             if len(self._passed) >= _REMEMBERED:
                 self._passed.clear()
             self._passed[outline] = form
@@ -73,19 +77,21 @@ class Checker:
         signature = self._signature
         given = request.inputs
         options: dict[str, Any] = {}
-        if request.parameters or self._options:
+        if signature.open_options:
+            options = _open_options(request.parameters or {}, signature.method)
+        elif request.parameters or self._options:
             options = self._read_options(request)
             given = {name: tensor for name, tensor in given.items() if name not in self._options}
         if signature.underscored and len(renamed := {key.replace(" ", "_"): given[key] for key in given}) == len(given):
             given = renamed
         fields = self._inputs if given.keys() == self._inputs.keys() and given else self._match(given)
         inputs = {}
-        key: list[Hashable] = [signature.method, *options.items()]
+        key: list[Hashable] = [signature.method, *(() if signature.separate else options.items())]
         rows, counted_by, size = 1, None, 0
         for name, field in fields.items():
             try:
                 tensor = inputs[field.name] = _conform(name, given[name], field)
-                if signature.max_batch_size or field.kind != "tensor":
+                if signature.max_batch_size or signature.max_rows or field.kind != "tensor":
                     if not tensor.shape:
                         raise BadValue("expected rows along a first axis, got shape []")
                     if counted_by is None:
@@ -95,16 +101,18 @@ class Checker:
             except BadValue as error:
                 raise InvalidInput(f"input {show(name)}: {error}") from None
             size += byte_size(tensor)
-            key.append((field.name, tensor.datatype, tensor.shape[1:]))
-        if rows != 1 and signature.method != "predict":
+            key.append((field.name, tensor.datatype, field.ragged or tensor.shape[1:]))
+        if rows > signature.max_rows > 0:
+            raise InvalidInput(f"inference request batch-size must be <= {signature.max_rows}, got {rows}")
+        if rows != 1 and signature.method != "predict" and not signature.separate:
             raise InvalidInput(f"input {show(counted_by)}: {signature.method} takes one row, got {rows}")
         if options:
             size += sum(len(value) for value in options.values() if isinstance(value, str | bytes))
         outputs = self._check_outputs(request.outputs) if request.outputs else self._default_outputs
         # A model may treat no rows as a case of its own, so an empty request never hides in a batch.
         max_rows = signature.max_batch_size if rows else 0
-        method, chose = signature.method, bool(request.outputs)
-        return inputs, Form(method, options, outputs, rows, size, max_rows, tuple(key), signature.is_async, chose)
+        traits = signature.is_async, bool(request.outputs), signature.separate
+        return inputs, Form(signature.method, options, outputs, rows, size, max_rows, tuple(key), *traits)
 
     def _match(self, given: Mapping[str, RawTensor]) -> dict[str, Field]:
         """The field of each given input, in the signature's order."""
@@ -154,6 +162,22 @@ class Checker:
                     advice = suggest(name, [field.name for field in self._signature.outputs])
                     raise InvalidInput(f"unexpected inference output {show(name)}; {advice}")
         return names
+
+
+def _open_options(parameters: Mapping[str, Any], method: str) -> dict[str, Any]:
+    """All but those that Triton reserves."""
+    options = {}
+    for name, value in parameters.items():
+        if name in _RESERVED or name.startswith("inferry_") or (name, value) == ("method", method):
+            continue
+        if name.startswith("triton_"):
+            raise InvalidInput(
+                f"parameter keys starting with 'triton_' are reserved for Triton usage, got {show(name)}"
+            )
+        if type(value) not in (str, bool, float) and not (type(value) is int and -(2**63) <= value < 2**64):
+            raise InvalidInput(f"parameter {show(name)}: expected text, a bool or a 64-bit number, got {show(value)}")
+        options[name] = value
+    return options
 
 
 def _conform(name: str, tensor: RawTensor, field: Field) -> RawTensor:

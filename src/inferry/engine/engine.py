@@ -4,16 +4,21 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from inferry.core.errors import Error, LoadError, NotFound, Unavailable, show, suggest
+from inferry.core.metrics import Metrics
 from inferry.core.settings import ModelSpec
+from inferry.core.worker import Worker
+from inferry.engine.cache import ResponseCache
+from inferry.engine.ensemble import EnsembleWorker
 from inferry.engine.media import Fetcher
 from inferry.engine.model import Model
 from inferry.engine.relay import Peers
+from inferry.engine.tracing import Tracer
 from inferry.engine.version import ModelVersion, Origin
 from inferry.repository.catalog import Catalog, Plan, versions_at
 from inferry.workers.arena import Arena
@@ -28,8 +33,23 @@ _T = TypeVar("_T")
 class Engine:
     """Made and used on one event loop. A request holds the version it was given until it ends."""
 
-    def __init__(self, catalog: Catalog, plans: Mapping[str, Plan | str], fetcher: Fetcher) -> None:
-        """`plans` are the models to start with, or why each cannot be read."""
+    def __init__(
+        self,
+        catalog: Catalog,
+        plans: Mapping[str, Plan | str],
+        fetcher: Fetcher,
+        *,
+        strict: bool = False,
+        cache_bytes: int = 0,
+        tracer: Tracer | None = None,
+    ) -> None:
+        """`plans` are the models to start with, or why each cannot be read. A `strict` one is ready only if all are."""
+        self.metrics = Metrics()
+        self.tracer = tracer or Tracer()
+        self.control: Callable[[str, str, Mapping[str, Any]], Awaitable[None]] | None = None
+        self._strict = strict
+        self._cache = ResponseCache(cache_bytes) if cache_bytes else None
+        self._noted: set[tuple[str, str]] = set()
         self.catalog = catalog
         self.arena = Arena()
         #: Cleared first in a shutdown, while requests are still served, so that balancers look elsewhere.
@@ -39,7 +59,7 @@ class Engine:
         #: Called whenever the versions that serve may have changed.
         self.on_switch: Callable[[], None] = lambda: None
         self._fetcher = fetcher
-        self._peers = Peers(self.model)
+        self._peers = Peers(self)
         self._worker_ids = itertools.count(1)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._cpus = usable_cpus()
@@ -52,6 +72,10 @@ class Engine:
     def ready(self) -> bool:
         """One model that failed does not take the others out of service. A server that is to have none is ready."""
         wanted = [model for model in self.models.values() if model.wanted]
+        if self._strict:
+            return self.in_service and all(
+                model.versions and all(each.is_ready for each in model.versions.values()) for model in wanted
+            )
         return self.in_service and (not wanted or any(model.latest and model.latest.is_ready for model in wanted))
 
     @property
@@ -90,14 +114,39 @@ class Engine:
             self.models[name] = Model(name, self)
         return self.models[name]
 
+    async def require(self, name: str, version: str) -> ModelVersion:
+        """For an ensemble's step. A model that nobody has loaded is loaded for it."""
+
+        async def load() -> None:
+            await asyncio.to_thread(self.catalog.place, name)
+            model = self.record(name)
+            async with model.lock:
+                if not model.wanted:
+                    await model.swap(await model.read())
+                    model.implicit = True
+
+        if name not in self.names:
+            await asyncio.shield(self.spawn(load()))
+        await self.model(name, version).wait_until_tried()
+        return self.model(name, version)
+
     def forget(self, model: Model) -> None:
         """For one that has left the disk. Until its last requests have ended, it is kept as unloaded."""
         if not (model.wanted or model.all_versions or model.lock.waiting) and self.models.get(model.name) is model:
             del self.models[model.name]
 
-    async def start(self, *, managed: bool = False) -> None:
+    async def start(self, *, managed: bool = False, all_or_none: bool = False) -> None:
         """Load every model. Raises `LoadError` if none can serve, unless they can be mended while the server runs."""
-        await asyncio.gather(*(self._start(model, managed) for model in list(self.models.values())))
+        await asyncio.gather(*(self._start(model, managed and not all_or_none) for model in list(self.models.values())))
+        reasons = self.failures | {
+            each.spec.name: each.not_ready
+            for model in self.models.values()
+            for each in model.versions.values()
+            if each.not_ready
+        }
+        if all_or_none and reasons:
+            causes = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
+            raise LoadError(f"failed to load all models; --exit-on-error=false would serve the rest{causes}")
         if not managed and self.names and len(self.failures) == len(self.names):
             causes = "".join(f"\n  {name}: {reason}" for name, reason in self.failures.items())
             raise LoadError(f"no model could be loaded{causes}")
@@ -116,6 +165,7 @@ class Engine:
             await asyncio.wait(self._tasks)
         await asyncio.gather(*(version.kill() for version in self._versions()))
         self.arena.close()
+        self.tracer.close()
 
     def spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
         """Work that goes on if whoever asked for it leaves, and that ends with the engine."""
@@ -134,10 +184,15 @@ class Engine:
         ]
         threads = share_cpus(specs, self._cpus)[0].settings.threads
 
-        def make_worker(placed: ModelSpec) -> ProcessWorker:
+        def make_worker(placed: ModelSpec) -> Worker:
+            if placed.runtime == "ensemble":
+                return EnsembleWorker(placed, self._peers)
             return ProcessWorker(replace(placed, settings=replace(placed.settings, threads=threads)), self.arena)
 
-        return ModelVersion(spec, make_worker, self._peers, self._fetcher, origin, self._worker_ids)
+        self._tell_notes(spec)
+        version = ModelVersion(spec, make_worker, self._peers, self._fetcher, origin, self._worker_ids)
+        version.cache, version.scheduler.tracer = self._cache, self.tracer
+        return version
 
     def switched(self) -> None:
         self.on_switch()
@@ -165,6 +220,13 @@ class Engine:
         if model.latest is None or model.not_ready is None:
             model.failure = failure
         model.attempted = attempted
+
+    def _tell_notes(self, spec: ModelSpec) -> None:
+        uncached = self._cache is None and (spec.config or {}).get("response_cache", {}).get("enable")
+        for note in (*spec.notes, *["response_cache has no effect without --cache-config"] * bool(uncached)):
+            if (spec.name, note) not in self._noted:
+                self._noted.add((spec.name, note))
+                logger.warning("model %s: %s", show(spec.name), note)
 
     def _versions(self) -> list[ModelVersion]:
         return [version for model in self.models.values() for version in model.all_versions]

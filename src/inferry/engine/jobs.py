@@ -89,6 +89,8 @@ class Jobs:
     async def put(self, name: str, version: str, id: str, form: JobForm, request: Request) -> JobStatus:
         """The request is checked now, so that a mistake is not found out only when the result is due."""
         check_job_id(id)
+        if request.asides is not None:
+            raise Unsupported("a job can use neither shared memory nor classification")
         await self._engine.model(name, version).wait_until_tried()
         self._engine.model(name, version).check(request)
         request.parameters = {key: value for key, value in (request.parameters or {}).items() if not is_control(key)}

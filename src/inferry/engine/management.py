@@ -114,22 +114,21 @@ class ModelManager(Manager):
         return await self.show(name)
 
     @to_its_end
-    async def reload(self, name: str, *, or_load: bool = False) -> ModelReport:
+    async def reload(self, name: str) -> ModelReport:
         """Read the model from disk afresh, and swap to it whether or not it has changed."""
         model, _ = await self._find(name)
         async with model.lock:
-            if not (model.wanted or or_load):
+            if not model.wanted:
                 raise Conflict(f"model {show(name)} is not loaded; load it")
-            with _staffed(model) if or_load else contextlib.nullcontext():
-                await model.swap(await model.read())
+            await model.swap(await model.read())
         return await self.show(name)
 
     @to_its_end
-    async def unload(self, name: str, *, wait: bool = True) -> ModelReport:
+    async def unload(self, name: str) -> ModelReport:
         model = self._engine.models.get(name) or (await self._find(name))[0]
         async with model.lock:
             model.unload()
-        if wait and model.retiring:
+        if model.retiring:
             await asyncio.wait(model.retiring.values(), timeout=DRAIN_PATIENCE_S)
         with contextlib.suppress(NotFound):
             return await self.show(name)
@@ -206,7 +205,7 @@ class ModelManager(Manager):
             model.failure = str(error)
             raise
         reuse = model.not_ready is None
-        with _staffed(model):
+        with staffed(model):
             await model.swap(plan, reuse=reuse, commit=functools.partial(self._commit, place, plan, stored, change))
 
     async def _configure(self, model: Model, place: Place, change: Change) -> None:
@@ -259,7 +258,7 @@ class ModelManager(Manager):
 
 
 @contextlib.contextmanager
-def _staffed(model: Model) -> Iterator[None]:
+def staffed(model: Model) -> Iterator[None]:
     """A load gives workers to a model whose own were all stopped, unless it fails."""
     before, model.workers = model.workers, model.workers or None
     try:

@@ -69,6 +69,8 @@ class Model:
         self.history: list[str] = []
         #: Takes the place of the setting once the model has been scaled.
         self.workers: int | None = None
+        #: Whether it was loaded only because an ensemble needs it.
+        self.implicit = False
         self._host = host
         self._sources: dict[ModelVersion, Source] = {}
         self._recent: Call | None = None
@@ -192,6 +194,9 @@ class Model:
         if not await self.changed_files(version):
             return None
         return await asyncio.shield(self._host.spawn(self._renew(version)))
+
+    def holder_of(self, sequence_id: object) -> ModelVersion | None:
+        return next((each for each in self.retiring if each.sequences and each.sequences.knows(sequence_id)), None)
 
     def recent_call(self) -> Call | None:
         return self._recent

@@ -1,8 +1,8 @@
 """The batch policy. It is given arrivals, departures and the time, and says what to run; it does no I/O."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Collection, Iterator, Sequence
+from itertools import accumulate, islice
 from operator import attrgetter
 
 from inferry.core.request import BACKGROUND
@@ -16,7 +16,9 @@ _RANK = attrgetter("rank")
 class BatchQueue:
     """The oldest request of the lowest rank always goes next, with as many later ones as fit beside it."""
 
-    def __init__(self, max_wait: float = 0) -> None:
+    def __init__(self, max_wait: float = 0, preferred: Collection[int] = ()) -> None:
+        """A batch of a `preferred` number of rows goes at once, and without what would come after it."""
+        self._preferred = preferred
         self._max_wait = max_wait
         self.calls: OrderedDict[Call, None] = OrderedDict()
         #: These three leave out work in the background, which holds nobody up.
@@ -75,6 +77,7 @@ class BatchQueue:
         batch = [head]
         form = head.form
         key, rows, size, limit = form.key, form.rows, form.size, form.max_rows
+        may_wait = False
         if rows < limit and not head.alone:
             for call in calls:
                 form = call.form
@@ -85,8 +88,13 @@ class BatchQueue:
                     rows += form.rows
                     size += form.size
             else:
-                if rows < limit and now < head.arrived + self._max_wait:
-                    return []
+                may_wait = rows < limit and now < head.arrived + self._max_wait
+        if self._preferred and not 0 < self._max_wait <= now - head.arrived:
+            sizes = enumerate(accumulate(call.form.rows for call in batch), 1)
+            if count := max((count for count, total in sizes if total in self._preferred), default=0):
+                return [call for call in batch[:count] if self.remove(call)]
+        if may_wait:
+            return []
         if self._ranked:
             return [call for call in batch if self.remove(call)]
         for call in batch:

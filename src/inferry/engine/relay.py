@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
-from inferry.core.errors import Error, ModelError, Unavailable, show
+from inferry.core.errors import Error, Forbidden, ModelError, Unavailable, show
 from inferry.core.link import Flow
+from inferry.core.metrics import Metrics
 from inferry.core.worker import Ask, Failure, Reply
 from inferry.engine.call import Call
 from inferry.engine.link import EngineLink
@@ -28,11 +29,25 @@ _WRONG_NAME = (
 )
 
 
+class Neighbourhood(Protocol):
+    """What a model may ask of its engine."""
+
+    metrics: Metrics
+    #: Loads or unloads a model by name, with Triton's parameters. `None` where models may not.
+    control: Callable[[str, str, Mapping[str, Any]], Awaitable[None]] | None
+
+    def model(self, name: str, version: str = "") -> "ModelVersion": ...
+
+    def is_ready(self, name: str, version: str = "") -> bool: ...
+
+    async def require(self, name: str, version: str) -> "ModelVersion": ...
+
+
 class Peers:
     """The models of one engine, and who is calling whom just now."""
 
-    def __init__(self, find: Callable[[str, str], "ModelVersion"]) -> None:
-        self.find = find
+    def __init__(self, engine: Neighbourhood) -> None:
+        self.engine = engine
         self._calls: Counter[tuple[str, str]] = Counter()
 
     @contextlib.contextmanager
@@ -100,22 +115,39 @@ class Relay:
     async def _step(self, ask: Ask, errand: _Errand) -> None:
         reply = Reply(ask.id)
         try:
-            if errand.flow is None:
+            if ask.verb in ("ready", "load", "unload", "metric"):
+                reply.value = await self._of_server(ask)
+            elif errand.flow is None:
                 await self._begin(ask, errand, reply)
             elif ask.verb == "send":
                 await errand.flow.send(ask.request)
             else:
                 reply.response = await errand.flow.receive()
         except Error as error:
-            reply.failure = _failure(error, self._name, errand.callee)
+            reply.failure = _failure(error, self._name, errand.callee) if errand.callee else Failure.of(error)
         del errand.steps[ask.id]
         self._seat.worker.tell(reply)
         if errand.flow is None:
             self._finish(ask.id)
 
+    async def _of_server(self, ask: Ask) -> float:
+        engine = self._peers.engine
+        if ask.verb == "ready":
+            return float(engine.is_ready(ask.model, ask.version))
+        if ask.metric is not None:
+            try:
+                return engine.metrics.apply(ask.metric)
+            except ValueError as error:
+                raise ModelError(str(error)) from None
+        if engine.control is None:
+            raise Forbidden("explicit model load / unload is not allowed without --model-control-mode=explicit")
+        with self._peers.calling(self._name, ask.model):
+            await engine.control(ask.verb, ask.model, (ask.request and ask.request.parameters) or {})
+        return 0
+
     async def _begin(self, ask: Ask, errand: _Errand, reply: Reply) -> None:
         errand.exits.enter_context(self._peers.calling(self._name, ask.model))
-        link = EngineLink(lambda: self._peers.find(ask.model, ask.version))
+        link = EngineLink(lambda: self._peers.engine.model(ask.model, ask.version))
         if (request := ask.request) is None:
             reply.served = await link.describe()
             return

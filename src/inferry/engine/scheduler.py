@@ -1,7 +1,7 @@
 """Moves one model version's requests from its queue to its workers, and their answers back.
 
 Invariants:
-- A call that has not ended is in exactly one place: a queue, which may be one seat's own, or one seat.
+- A call that has not ended is in exactly one place: a queue, which may be one seat's own; `_held`; or one seat.
 - A seat keeps a call until the worker answers it or dies, even if the caller has left.
 - A call runs a second time only if the model is repeatable and nothing of its answer has been sent.
 """
@@ -14,19 +14,22 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from inferry.core.errors import DeadlineExceeded, Error, Interrupted, ModelError, Unavailable, show
-from inferry.core.request import Request, Response
+from inferry.core.request import BACKGROUND, Request, Response
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import RawTensor
-from inferry.core.worker import Answer, Batch, Beat, Chunk, Credit, Failure, Turn, Work
+from inferry.core.worker import Answer, Batch, Beat, Chunk, Credit, Failure, Returned, Turn, Work
 from inferry.engine.blame import condemned
 from inferry.engine.call import Call
 from inferry.engine.checks import Form
 from inferry.engine.queue import BatchQueue
 from inferry.engine.seat import Seat
+from inferry.engine.statistics import Statistics
+from inferry.engine.tracing import Tracer
 
 logger = logging.getLogger("inferry")
 
@@ -43,20 +46,39 @@ _LAST_LOOK_S = 0.05
 _numbers = itertools.count()
 
 
+class Terms(NamedTuple):
+    """How one request waits."""
+
+    rank: int = 0
+    #: After this long in the queue it is refused, or if it `delays`, goes behind the others of its rank.
+    timeout: float | None = None
+    delays: bool = False
+    #: The most of its rank that may wait. 0 is any number.
+    limit: int = 0
+
+
 class Scheduler:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._settings = spec.settings
         self._loop = asyncio.get_running_loop()
-        self._queue = BatchQueue(spec.settings.max_wait_ms / 1000)
+        wait, config = spec.settings.max_wait_ms / 1000, spec.config or {}
+        preferred = {*config.get("dynamic_batching", {}).get("preferred_batch_size", ())}
+        self._queue = BatchQueue(wait, preferred)
         #: Calls that overlap in a worker wait for room in one, and not for it to fall idle.
-        self._async_queue = BatchQueue(spec.settings.max_wait_ms / 1000)
-        self._stream_queue = BatchQueue()
+        self._async_queue = BatchQueue(wait)
+        self._stream_queue = BatchQueue(wait, preferred)
         self._queues = (self._queue, self._async_queue, self._stream_queue)
         self.seats: set[Seat] = set()
         #: When a worker last left.
         self.vacated_at = 0.0
+        self.deaths = 0
+        self.statistics = Statistics()
+        self.tracer: Tracer | None = None
         self._idle: list[Seat] = []
+        #: The calls that wait for their turn in a sequence.
+        self._held: set[Call] = set()
+        self._held_size = 0
         #: The seats whose own queues hold calls.
         self._reserved: set[Seat] = set()
         self._dispatch_is_due = False
@@ -73,13 +95,17 @@ class Scheduler:
 
     @property
     def has_waiting(self) -> bool:
-        return any(self._queues)
+        return any(self._queues) or bool(self._held)
+
+    @property
+    def queued(self) -> int:
+        return len(self._held) + sum(map(len, (*self._queues, *(seat.queue for seat in self.seats))))
 
     @property
     def has_callers(self) -> bool:
         return self.has_waiting or any(seat.has_callers for seat in self.seats)
 
-    def submit(self, request: Request, inputs: dict[str, RawTensor], form: Form, queue_timeout: float | None) -> Call:
+    def submit(self, request: Request, inputs: dict[str, RawTensor], form: Form, terms: Terms | None) -> Call:
         """Queue a checked request, or refuse it at once with `Unavailable`."""
         now, queue = time.monotonic(), self._queue_for(form)
         if request.size > form.size + _UNCOUNTED:
@@ -88,25 +114,35 @@ class Scheduler:
             raise self._full(f"{self._settings.max_queue} requests (max_queue)")
         if queue.size + form.size > self._settings.max_queue_mb << 20 and queue.count:
             raise self._full(f"{self._settings.max_queue_mb} MB (max_queue_mb)")
-        if (request.deadline is not None or queue_timeout is not None) and queue is self._queue:
-            self._check_time(form, None if request.deadline is None else request.deadline - now, queue_timeout)
         call = Call(self, next(_numbers), request.id, inputs, form, now, request.deadline, request.rank)
+        if terms is not None or request.deadline is not None:
+            self._impose(terms or Terms(), call, queue)
         queue.add(call)
-        if queue_timeout is not None:
-            call.timer = self._loop.call_later(queue_timeout, self._expire, call, queue_timeout)
         if not self._dispatch_is_due and (self._idle or queue is not self._queue):
-            self._dispatch_soon()
+            self.dispatch_soon()
         return call
 
-    def submit_to(self, seat: Seat, request: Request, inputs: dict[str, RawTensor], form: Form) -> Call:
-        """Queue a checked request for one worker, whether or not that is open."""
-        if seat not in self.seats:
-            raise Unavailable("the worker that this request needs has ended")
-        call = Call(self, next(_numbers), request.id, inputs, form, time.monotonic(), request.deadline, 0, seat)
+    def new_call(self, request: Request, inputs: dict[str, RawTensor], form: Form) -> Call:
+        """One that its maker will `assign` or end at once."""
+        return Call(self, next(_numbers), request.id, inputs, form, time.monotonic(), request.deadline)
+
+    def hold(self, request: Request, inputs: dict[str, RawTensor], form: Form) -> Call:
+        """One that its maker will `assign` later."""
+        if len(self._held) >= self._settings.max_queue:
+            raise self._full(f"{self._settings.max_queue} requests (max_queue)")
+        if self._held and self._held_size + form.size > self._settings.max_queue_mb << 20:
+            raise self._full(f"{self._settings.max_queue_mb} MB (max_queue_mb)")
+        self._held.add(call := self.new_call(request, inputs, form))
+        self._held_size += form.size
+        return call
+
+    def assign(self, call: Call, seat: Seat) -> None:
+        """Queue a call for one worker, whether or not that is open."""
+        self._dequeue(call)
+        call.seat = seat
         seat.queue.add(call)
         self._reserved.add(seat)
-        self._dispatch_soon()
-        return call
+        self.dispatch_soon()
 
     def take_waiting(self) -> list[Call]:
         calls = [call for queue in self._queues for call in queue]
@@ -119,7 +155,7 @@ class Scheduler:
         """Take over a call that waited for another version. It was accepted there, so no limit applies."""
         call.owner = self
         self._queue_for(call.form).add(call)
-        self._dispatch_soon()
+        self.dispatch_soon()
 
     def attach(self, seat: Seat) -> None:
         self.seats.add(seat)
@@ -141,13 +177,17 @@ class Scheduler:
         seat.has_answered = True
         name, version = self._spec.name, self._spec.version
         in_order = bool(seat.calls) and (not answers or answers[0].id in seat.calls)
+        rows, relabel = 0, self.relabel
         for answer in answers:
             call = seat.calls.pop(answer.id) if in_order else seat.remove_overlapping(answer.id)
             if answer.failure is None:
-                outputs = answer.outputs or {}
-                call.end(Response(name, version, call.label, self.relabel(call, outputs) if self.relabel else outputs))
+                rows += call.form.rows
+                outputs = relabel(call, answer.outputs or {}) if relabel else answer.outputs or {}
+                call.end(Response(name, version, call.label, outputs, answer.parameters))
             elif not call.ended:
                 call.end(self._error(call, answer.failure))
+        if rows and call.counted:
+            self.statistics.executed(rows, now - (max(call.started, seat.heard_at) if in_order else call.started))
         if self.observe is not None and answers and type(call.outcome) is Response:
             self.observe(call)
         if seat.relay is not None:
@@ -167,8 +207,12 @@ class Scheduler:
                 self._idle.append(seat)
             self._dispatch()
 
-    def heard(self, seat: Seat, event: Chunk | Credit | Turn | Beat) -> None:
+    def heard(self, seat: Seat, event: Chunk | Credit | Turn | Beat | Returned) -> None:
         now = time.monotonic()
+        if isinstance(event, Returned):
+            seat.executing = []
+            self._dispatch()
+            return
         if isinstance(event, Beat):
             seat.beat_at = now
             return
@@ -181,12 +225,14 @@ class Scheduler:
             return
         if call.form.is_async:
             seat.beat_at = now
-        elif seat.turn == event.id:
+        elif seat.turn == event.id or event.id in seat.executing:
             seat.heard_at = now
         seat.has_answered = True
         if call.stream is not None and isinstance(event, Chunk):
             outputs = self.relabel(call, event.outputs) if self.relabel else event.outputs
-            call.stream.received(Response(self._spec.name, self._spec.version, call.label, outputs))
+            call.stream.received(
+                Response(self._spec.name, self._spec.version, call.label, outputs, event.parameters, event.last)
+            )
         elif call.stream is not None and isinstance(event, Credit):
             call.stream.credited(event.amount)
         if call is seat.on_trial:
@@ -196,6 +242,7 @@ class Scheduler:
     def detach(self, seat: Seat, ending: str) -> bool:
         """Settle the calls of a worker that has ended. Says whether a request may have been the cause."""
         self.seats.discard(seat)
+        self.deaths += 1
         self._reserved.discard(seat)
         self.close(seat)
         if seat.watchdog is not None:
@@ -216,8 +263,8 @@ class Scheduler:
     def withdraw(self, call: Call) -> None:
         if not self._dequeue(call):
             for seat in self.seats:
-                # A lone batch has started already, unless streams take turns with it.
-                waits = call.id in seat.calls and (len(seat.batches) > 1 or seat.streams)
+                # A lone batch has started already, unless streams take turns with it. A Triton model may look.
+                waits = call.id in seat.calls and (len(seat.batches) > 1 or seat.streams or call.form.separate)
                 if waits or call.id in seat.overlapping:
                     seat.worker.cancel(call.id)
                 if seat.relay is not None:
@@ -235,6 +282,8 @@ class Scheduler:
     def fail_waiting(self, error: Error) -> None:
         for call in self.take_waiting():
             call.end(error)
+        for call in list(self._held):
+            call.abort(error)
 
     def fail_running(self, error: Error) -> None:
         for seat in self.seats:
@@ -243,8 +292,10 @@ class Scheduler:
 
     async def finish_accepted(self) -> None:
         """Wait for the plain calls accepted so far. Another model's own threads may never stop calling, or reading."""
-        held = (call for seat in self.seats for call in seat.held())
-        calls = [call for call in (*self._queue, *self._async_queue, *held) if call.form.method == "predict"]
+        held = (call for seat in self.seats for call in (*seat.held(), *seat.queue))
+        calls = [
+            call for call in (*self._queue, *self._async_queue, *self._held, *held) if call.form.method == "predict"
+        ]
         await self.wait_until(lambda: all(call.ended or call.owner is not self for call in calls))
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
@@ -256,6 +307,22 @@ class Scheduler:
     def _queue_for(self, form: Form) -> BatchQueue:
         return self._stream_queue if form.method != "predict" else self._async_queue if form.is_async else self._queue
 
+    def _impose(self, terms: Terms, call: Call, queue: BatchQueue) -> None:
+        """Triton's models promise that a request waits for its timeout, so they refuse none on a forecast."""
+        call.rank = call.rank or terms.rank
+        if (
+            0 < terms.limit <= queue.count
+            and sum(each.rank in (call.rank, call.rank + 1) for each in queue) >= terms.limit
+        ):
+            raise self._full(f"{terms.limit} requests (max_queue_size)")
+        timed = call.deadline is not None or terms.timeout is not None
+        if timed and queue is self._queue and self._spec.config is None and call.rank >= 0:
+            self._check_time(call.form, None if call.deadline is None else call.deadline - call.arrived, terms.timeout)
+        if terms.timeout is not None and call.rank != BACKGROUND:
+            call.timer = self._loop.call_later(
+                terms.timeout, self._delay if terms.delays else self._expire, call, terms.timeout
+            )
+
     def _check_time(self, form: Form, time_left: float | None, queue_timeout: float | None) -> None:
         queue = self._queue
         ahead = min(queue.count, queue.rows // form.max_rows) if form.max_rows else queue.count
@@ -266,15 +333,17 @@ class Scheduler:
         if (queue_timeout is not None and wait > queue_timeout) or (
             time_left is not None and wait + self._batch_seconds > time_left
         ):
+            self.statistics.refused()
             raise Unavailable(
                 f"model {show(self._spec.name)} cannot meet this request's deadline: "
                 f"the {queue.count} requests ahead need about {wait:.3g} s"
             )
 
     def _full(self, bound: str) -> Unavailable:
+        self.statistics.refused()
         return Unavailable(f"Exceeds maximum queue size: model {show(self._spec.name)} holds at most {bound}")
 
-    def _dispatch_soon(self) -> None:
+    def dispatch_soon(self) -> None:
         """Not at once: the requests read in this turn of the loop go to the worker together."""
         if not self._dispatch_is_due:
             self._dispatch_is_due = True
@@ -314,6 +383,7 @@ class Scheduler:
         for batch in batches:
             for call in batch:
                 seat.calls[call.id] = call
+                call.started = now
         seat.batches = batches
         seat.given_at = now
         if seat.turn is None:
@@ -322,7 +392,7 @@ class Scheduler:
 
     def _give_own(self, seat: Seat, now: float) -> bool:
         """Says whether calls are left in the seat's own queue."""
-        while seat.queue and seat.hung is None:
+        while seat.queue and seat.hung is None and not seat.executing:
             if self._queue_for(seat.queue.head.form) is not self._queue:
                 self._give_overlapping(seat, seat.queue.take(now), now)
             elif seat.calls:
@@ -336,14 +406,16 @@ class Scheduler:
     def _give_overlapping(self, seat: Seat, batch: list[Call], now: float) -> None:
         seat.add_overlapping(batch, now)
         self._hand_over(seat, [batch])
-        if batch[0].stream is not None:
-            batch[0].stream.seated(seat.worker)
+        for call in batch:
+            call.started = now
+            if call.stream is not None:
+                call.stream.seated(seat.worker)
 
     def _fill(self, queue: BatchQueue, load: Callable[[Seat], int], now: float) -> None:
         """Give calls that overlap to the least loaded workers, while those have room."""
         while queue.calls:
             room = self._settings.max_streams
-            if queue.head.form.max_rows:
+            if queue is self._async_queue and queue.head.form.max_rows:
                 room = min(room, _MAX_OPEN_BATCHES)
             seats = [seat for seat in self.seats if load(seat) < room and seat.takes_overlapping()]
             if not seats:
@@ -375,7 +447,10 @@ class Scheduler:
         seat.worker.kill()
 
     def _wake(self) -> None:
-        calls, self._to_wake = self._to_wake, []
+        calls, self._to_wake, now = self._to_wake, [], time.monotonic()
+        self.statistics.ended(calls, now)
+        if self.tracer is not None and self.tracer.active:
+            self.tracer.ended(self._spec, calls, now)
         for call in calls:
             try:
                 call.wake()
@@ -383,18 +458,30 @@ class Scheduler:
                 logger.exception("internal error")
 
     def _dequeue(self, call: Call) -> bool:
+        if call in self._held:
+            self._held.remove(call)
+            self._held_size -= call.form.size
+            return True
         return (self._queue_for(call.form) if call.seat is None else call.seat.queue).remove(call)
 
     def _expire(self, call: Call, timeout: float) -> None:
         # Waiting behind another batch of the same handful is time in the queue too.
         started = any(call.id in seat.overlapping or call.id in seat.running() for seat in self.seats)
         if not (started or call.alone):
-            call.abort(DeadlineExceeded(f"Request timeout expired after {timeout:g} s in the queue"))
+            kind = DeadlineExceeded if self._spec.config is None else Unavailable  # As Triton's clients expect.
+            call.abort(kind(f"Request timeout expired after {timeout:g} s in the queue"))
+
+    def _delay(self, call: Call, timeout: float) -> None:
+        if self._dequeue(call):
+            call.rank += 1
+            self._queue_for(call.form).add(call)
 
     def _error(self, call: Call, failure: Failure) -> Error:
         error = failure.exception()
         if not isinstance(error, ModelError):
             return Interrupted(failure.message) if isinstance(error, Unavailable) else error
+        if self._spec.config is not None and not failure.traceback:  # A Triton model's own words, which callers match.
+            return error
         request_id = show(call.label or secrets.token_hex(6))
         # Indented, so that a caller's text inside an exception cannot pass for a line of the log.
         detail = "".join(f"\n    {line}" for line in (failure.traceback or failure.message).splitlines())
@@ -403,5 +490,12 @@ class Scheduler:
 
 
 def _as_batch(calls: list[Call]) -> Batch:
-    work = [Work(call.id, call.inputs, call.form.outputs, call.form.rows) for call in calls]
-    return Batch(calls[0].form.method, calls[0].form.options, work)
+    form = calls[0].form
+    if form.separate:
+        work = [
+            Work(call.id, call.inputs, call.form.outputs, call.form.rows, call.label, call.parameters) for call in calls
+        ]
+        return Batch(form.method, {}, work)
+    return Batch(
+        form.method, form.options, [Work(call.id, call.inputs, call.form.outputs, call.form.rows) for call in calls]
+    )

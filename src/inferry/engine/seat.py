@@ -42,6 +42,12 @@ class Seat:
         #: Made when the model first calls another.
         self.relay: Relay | None = None
         self.streams = 0
+        #: The streams that were given together to a call which has not returned yet.
+        self.executing: list[int] = []
+        #: The places that sequences have taken in it.
+        self.slots: set[int] = set()
+        #: What the model says of itself.
+        self.healthy = True
         #: The unanswered calls of each overlapping batch, by the id of its first.
         self.open_batches: Counter[int] = Counter()
         self._first_of: dict[int, int] = {}
@@ -49,14 +55,14 @@ class Seat:
 
     @property
     def has_callers(self) -> bool:
-        return any(not call.ended for call in (*self.held(), *self.queue))
+        return bool(self.slots) or any(not call.ended for call in (*self.held(), *self.queue))
 
     def held(self) -> list[Call]:
         return [*self.calls.values(), *self.overlapping.values()]
 
     def takes_overlapping(self) -> bool:
         """Not while a suspect of either kind is on trial, or it could not be told from the newcomer."""
-        if self.on_trial is not None or self.hung is not None or not self.open:
+        if self.on_trial is not None or self.hung is not None or self.executing or not self.open:
             return False
         return not any(batch[0].alone and batch[0].id in self.calls for batch in self.batches)
 
@@ -69,7 +75,9 @@ class Seat:
         if head.alone:
             self.on_trial = head
         if head.form.method != "predict":
-            self.streams += 1
+            self.streams += len(batch)
+            if head.form.separate and not head.form.is_async:
+                self.executing, self.heard_at = [call.id for call in batch], now
         else:
             self.open_batches[head.id] = len(batch)
             self._first_of.update({call.id: head.id for call in batch})
@@ -92,7 +100,7 @@ class Seat:
 
     def due(self, timeout: float) -> float | None:
         """When the worker counts as hung, unless it is heard from. `None` while it owes nothing."""
-        times = [self.heard_at + timeout] if self.calls or self.turn is not None else []
+        times = [self.heard_at + timeout] if self.calls or self.turn is not None or self.executing else []
         if self._async:
             times.append(self.beat_at + _LOOP_PATIENCE * timeout)
         return min(times, default=None)
@@ -103,6 +111,8 @@ class Seat:
         return sync + (self._running_async() if now - self.beat_at > timeout / 2 else [])
 
     def _running_sync(self) -> list[int]:
+        if self.executing:
+            return [id for id in self.executing if id in self.overlapping]
         if self.turn is not None:
             return [self.turn] if self.turn in self.overlapping else []
         unanswered = ([call.id for call in batch if call.id in self.calls] for batch in self.batches)

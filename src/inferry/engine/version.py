@@ -1,6 +1,7 @@
 """One served version of a model: takes its requests, and says whether it can."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import logging
@@ -11,21 +12,25 @@ from typing import Any, Protocol
 import msgspec
 from msgspec.structs import replace
 
-from inferry.core.errors import Error, Interrupted, InvalidInput, LoadError, Unavailable, show
+from inferry.core.errors import Error, Interrupted, LoadError, Unavailable, show
 from inferry.core.link import Served
 from inferry.core.request import Request, Response
 from inferry.core.settings import ModelSpec, Settings
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import RawTensor, byte_size
-from inferry.core.worker import Ask, Event, Worker, WorkerDied
+from inferry.core.worker import Ask, Event, Health, Log, Measured, Worker, WorkerDied
 from inferry.engine import media
+from inferry.engine.admission import Admission
+from inferry.engine.cache import ResponseCache
 from inferry.engine.call import Call
 from inferry.engine.checks import Checker, Form
+from inferry.engine.ensemble_plan import model_of
 from inferry.engine.keeper import Keeper
 from inferry.engine.labels import Labels
 from inferry.engine.relay import Peers, Relay
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.seat import Seat
+from inferry.engine.sequences import Sequences
 from inferry.engine.stream import Single, Stream
 from inferry.engine.warmup import warm_up
 
@@ -45,6 +50,9 @@ class Origin(Protocol):
 
     async def successor(self, version: "ModelVersion") -> "ModelVersion | None":
         """`None` while its files are as they were. Otherwise the version that they now make, or `LoadError`."""
+
+    def holder_of(self, sequence_id: object) -> "ModelVersion | None":
+        """The version that has been swapped out, and in which that sequence goes on."""
 
     def recent_call(self) -> Call | None:
         """One that the serving version has answered during this load."""
@@ -69,6 +77,8 @@ class ModelVersion:
         #: Why requests are refused, or `None` while the version is ready.
         self.not_ready: str | None = "it is loading"
         self.scheduler = Scheduler(spec)
+        self.cache: ResponseCache | None = None
+        self._admission: Admission | None = None
         self._make_worker = make_worker
         self._peers = peers
         self._fetcher = fetcher
@@ -100,6 +110,12 @@ class ModelVersion:
         """For probes. If a replacement is slow to load, balancers had better send their requests elsewhere."""
         if self.not_ready is not None:
             return False
+        if self.spec.config is not None:
+            steps = self.spec.config.get("ensemble_scheduling", {"step": ()})["step"]
+            if not all(seat.healthy for seat in self.scheduler.seats) or not all(
+                self._peers.engine.is_ready(*model_of(step)) for step in steps
+            ):
+                return False
         staffed = any(seat.open for seat in self.scheduler.seats)
         return staffed or time.monotonic() - self.scheduler.vacated_at <= _VACANCY_S
 
@@ -112,6 +128,10 @@ class ModelVersion:
         """The workers that have not been told to stop."""
         return [keeper for keeper in self.keepers if keeper.is_staying]
 
+    @property
+    def sequences(self) -> Sequences | None:
+        return None if self._admission is None else self._admission.sequences
+
     # Requests.
 
     def submit(self, request: Request) -> Call | asyncio.Task[Response]:
@@ -119,6 +139,8 @@ class ModelVersion:
         if self._plain is not None and not request.parameters and self.not_ready is None:
             inputs, form = self._plain.check(request)
             return self.scheduler.submit(request, inputs, form, None)
+        if (holder := self._holder(request)) is not None:
+            return holder.submit(request)
         checker = self._checkers[self.description.choose(request.parameters, streamed=False).method]
         inputs, form = checker.check(request)
         if not checker.media:
@@ -138,6 +160,8 @@ class ModelVersion:
 
     async def open(self, request: Request) -> Stream | Single:
         """Check and queue a streamed call. The request to a `stream` method may hold its first piece of input."""
+        if (holder := self._holder(request)) is not None:
+            return await holder.open(request)
         signature = self.description.choose(request.parameters, streamed=True)
         if signature.method == "predict":
             return Single(self.submit(request))
@@ -182,6 +206,8 @@ class ModelVersion:
         self.spec = replace(self.spec, settings=replace(self.spec.settings, **tables))
         if (labels := self.labels_for(settings)) is not None:
             self._description = labels.description
+            assert self._admission is not None
+            self._admission.forget_answers()
             self.scheduler.relabel = labels.apply if any(tables.values()) else None
             if labels.idle:
                 logger.warning("model %s: %s", show(self.spec.name), labels.idle)
@@ -213,6 +239,7 @@ class ModelVersion:
         try:
             while self._fetching:
                 await asyncio.wait(self._fetching)
+            await self.scheduler.wait_until(lambda: self.sequences is None or not self.sequences.live)
             await self.drain()
         finally:
             await self.kill()
@@ -220,6 +247,8 @@ class ModelVersion:
     async def drain(self) -> None:
         """Refuse new requests, finish the accepted ones, and let the model close."""
         self._stopping, self.not_ready = True, _STOPPING
+        if self.sequences is not None:
+            self.sequences.close()
         await asyncio.wait([keeper.stop() for keeper in self.keepers])
 
     async def kill(self) -> None:
@@ -252,7 +281,7 @@ class ModelVersion:
             self._adopt(description)
         self.scheduler.attach(seat)
         recent = None if self._origin is None else self._origin.recent_call()
-        if recent is not None or self.spec.settings.warmup:
+        if recent is not None or self.spec.settings.warmup or (description.config or {}).get("model_warmup"):
             await _unless_it_ends(seat.worker, warm_up(self.scheduler, seat, self.spec, description, recent))
 
     async def is_superseded(self) -> bool:
@@ -261,6 +290,8 @@ class ModelVersion:
         return self._heir is not None
 
     def changed(self, keeper: Keeper) -> None:
+        if self.sequences is not None:
+            self.sequences.review()
         if keeper.state == "ready":
             if self.not_ready is not None and not self._stopping:
                 if keeper.restarts and self.not_ready != _NO_WORKERS:
@@ -291,6 +322,17 @@ class ModelVersion:
                 heir.scheduler.adopt(call)
             except Error as error:
                 call.end(Unavailable(f"model {show(self.spec.name)} has changed since this request came: {error}"))
+        self.scheduler.fail_waiting(
+            Unavailable(f"model {show(self.spec.name)} has been reloaded; start the sequence again")
+        )
+
+    def _holder(self, request: Request) -> "ModelVersion | None":
+        if self._origin is None or self.sequences is None or not request.parameters:
+            return None
+        id = request.parameters.get("sequence_id")
+        return (
+            None if request.parameters.get("sequence_start") or self.sequences.knows(id) else self._origin.holder_of(id)
+        )
 
     def _require_ready(self) -> None:
         if self.not_ready is not None:
@@ -300,8 +342,8 @@ class ModelVersion:
         self._require_ready()  # It may have stopped being so during a download.
         if self._checkers[form.method].media:
             form = replace(form, size=sum(map(byte_size, inputs.values())))
-        timeout = _queue_timeout((request.parameters or {}).get("timeout", 0))
-        call = self.scheduler.submit(request, inputs, form, timeout)
+        assert self._admission is not None
+        call = self._admission.admit(request, inputs, form)
         if self._heir is not None:
             self.changed(self.keepers[0])
         return call
@@ -330,14 +372,22 @@ class ModelVersion:
         if isinstance(event, Ask):
             seat.relay = seat.relay or Relay(self.spec.name, seat, self._peers)
             seat.relay.asked(event)
+        elif isinstance(event, Health):
+            seat.healthy = event.ready
+        elif isinstance(event, Log):  # Indented, so that a caller's text cannot pass for a line of the log.
+            logger.log(event.level, "model %s: %s", show(self.spec.name), "\n    ".join(event.text.splitlines()))
+        elif isinstance(event, Measured):
+            with contextlib.suppress(ValueError):  # The model was told so when it made the metric.
+                self._peers.engine.metrics.apply(event.change)
         else:
             self.scheduler.heard(seat, event)
 
     def _adopt(self, description: Description) -> None:
+        self._admission = Admission(self.spec, description, self.scheduler, self.cache)
         self._loaded = description
         self._checkers = {method: Checker(signature) for method, signature in description.signatures.items()}
         plain = self._checkers.get("predict")
-        self._plain = None if plain is None or plain.media else plain
+        self._plain = None if plain is None or plain.media or not self._admission.is_plain else plain
         if (stream := description.signatures.get("stream")) is not None and stream.streamed is not None:
             self._piece_checker = Checker(Signature("predict", (stream.streamed,), ()))
         self.tune(self.spec.settings)
@@ -353,9 +403,3 @@ async def _unless_it_ends(worker: Worker, warming: Coroutine[Any, Any, None]) ->
     finally:
         work.cancel()
         ending.cancel()
-
-
-def _queue_timeout(microseconds: object) -> float | None:
-    if type(microseconds) is not int or not 0 <= microseconds < 2**64:
-        raise InvalidInput(f"parameter 'timeout': expected a whole number of microseconds, got {show(microseconds)}")
-    return min(microseconds / 1e6, 1e9) or None

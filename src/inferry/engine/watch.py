@@ -21,7 +21,8 @@ _SETTLE_S = 1.0
 
 
 class Watcher:
-    def __init__(self, engine: Engine, *, loads_new: bool) -> None:
+    def __init__(self, engine: Engine, *, loads_new: bool, interval_s: float | None = None) -> None:
+        self._interval_s = interval_s or _INTERVAL_S
         self._engine = engine
         self._loads_new = loads_new
         #: How each model that has changed looks now, and since when.
@@ -43,7 +44,12 @@ class Watcher:
                 if self._complaint != str(error):
                     self._complaint = str(error)
                     logger.error("%s; the models serve on as they are", error)
-            await asyncio.sleep(max(_INTERVAL_S, 10 * (time.monotonic() - began)))
+            await asyncio.sleep(
+                max(
+                    min(self._interval_s, _INTERVAL_S) if self._seen else self._interval_s,
+                    10 * (time.monotonic() - began),
+                )
+            )
 
     def _follows(self, model: Model) -> bool:
         return model.wanted or (self._loads_new and not model.dismissed)

@@ -72,7 +72,7 @@ class GrpcCall:
         exchange = self._exchange
         timer = None
         try:
-            web = _is_web(exchange)
+            web = is_web(exchange)
             headers = _WEB_HEADERS if web else _HEADERS
             if self._encoding is not None:
                 compression.require_known(self._encoding)
@@ -166,13 +166,13 @@ def _trailer_frame(trailers: Headers) -> bytes:
 
 
 def _finish(exchange: Exchange, trailers: Headers) -> None:
-    if _is_web(exchange):
+    if is_web(exchange):
         exchange.finish(last=_trailer_frame(trailers))
     else:
         exchange.finish(trailers)
 
 
-def _is_web(exchange: Exchange) -> bool:
+def is_web(exchange: Exchange) -> bool:
     return exchange.headers.get(b"content-type") in _WEB_TYPES
 
 
@@ -194,7 +194,7 @@ def refuse(exchange: Exchange, error: Error) -> None:
         trailers += ((b"retry-after", b"1"),)
     if exchange.started:
         _finish(exchange, trailers)
-    elif _is_web(exchange):
+    elif is_web(exchange):
         exchange.respond(200, _WEB_HEADERS, [_trailer_frame(trailers)])
     else:
         exchange.respond(200, _HEADERS, (), trailers)

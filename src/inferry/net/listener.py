@@ -35,11 +35,13 @@ class Listener:
         self._servers: list[asyncio.Server] = []
         self._timer: asyncio.TimerHandle | None = None
 
-    async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> int:
+    async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None, *, reuse: bool = False) -> int:
         """Open a port and return its number, which the system picks if `port` is 0."""
         try:
             loop = asyncio.get_running_loop()
-            server = await loop.create_server(lambda: _Connection(self, tls), host, port, backlog=4096)
+            server = await loop.create_server(
+                lambda: _Connection(self, tls), host, port, backlog=4096, reuse_port=reuse
+            )
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise Unavailable(f"cannot listen on {host}, port {port}: {cause}") from None

@@ -26,6 +26,8 @@ class HeadersTooLarge(errors.TooLarge):
 _INTERNAL = (500, 13)
 _STATUSES: dict[type, tuple[int, int]] = {
     errors.InvalidInput: (400, 3),  # INVALID_ARGUMENT
+    errors.Cancelled: (400, 1),  # CANCELLED
+    errors.Unknown: (400, 2),  # UNKNOWN
     errors.Unauthenticated: (401, 16),  # UNAUTHENTICATED
     errors.Forbidden: (403, 7),  # PERMISSION_DENIED
     errors.NotFound: (404, 5),  # NOT_FOUND

@@ -26,6 +26,8 @@ class Level(enum.Enum):
     API = enum.auto()
     #: To load and unload what is on disk: the admin key if there is one, and else that of the API in explicit mode.
     LOAD = enum.auto()
+    #: To change what is logged and traced: the admin key if there is one, and else that of the API.
+    TUNE = enum.auto()
     ADMIN = enum.auto()
 
 
@@ -54,15 +56,19 @@ class Access:
     def needs_key(self) -> bool:
         return self._api_key is not None
 
+    @property
+    def has_keys(self) -> bool:
+        return self.needs_key or self._admin_key is not None
+
     def check(self, headers: Mapping[bytes, bytes], level: Level) -> None:
         self._check_place(headers.get(b":authority") or headers.get(b"host"), headers.get(b"origin"))
-        if level is Level.LOAD:
-            level = self._level_to_load()
+        if level is Level.LOAD or level is Level.TUNE:
+            level = self._settle(level)
         if level is Level.ADMIN or (self._api_key is not None and level is Level.API):
             self._check_key(headers.get(b"authorization"), level)
 
-    def _level_to_load(self) -> Level:
-        if self._admin_key is None and not self._explicit:
+    def _settle(self, level: Level) -> Level:
+        if level is Level.LOAD and self._admin_key is None and not self._explicit:
             raise Forbidden(
                 "explicit model load / unload is not allowed: start the server with --model-control-mode=explicit, "
                 f"or with {ADMIN_KEY_VARIABLE} set"

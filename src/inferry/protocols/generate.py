@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import cast
 
 import msgspec
+from msgspec.structs import replace
 
 from inferry.core.errors import Error, TooLarge
-from inferry.core.request import Request, Response
+from inferry.core.request import Request
 from inferry.core.signature import Description, Signature
 from inferry.core.worker import cost
 from inferry.engine.engine import Engine
@@ -39,6 +40,7 @@ def register(routes: Routes, engine: Engine) -> None:
             request = with_query_options(exchange, generate.to_request(keys, signature), signature)
         request.parameters = {"method": signature.method, **(request.parameters or {})}
         request.size = len(body)
+        routes.extensions.forward(request, model, exchange.headers, grpc=False)
         flow = await model.open(request)
         await flow.send(None)
         return flow
@@ -52,9 +54,7 @@ def register(routes: Routes, engine: Engine) -> None:
                 if size > routes.limits.max_request_bytes and len(chunks) > 1:
                     raise TooLarge(f"the answer is too long to join, at {len(chunks)} chunks; use /generate_stream")
         head = chunks[0] if chunks else cast(Stream, flow).ending
-        exchange.respond(
-            200, JSON, [generate.encode(Response(head.model, head.version, head.id, generate.join(chunks)))]
-        )
+        exchange.respond(200, JSON, [generate.encode(replace(head, outputs=generate.join(chunks)))])
 
     async def streamed(exchange: Exchange, name: str, version: str = "") -> None:
         flow = await begin(exchange, name, version, lambda model: model.choose(None, streamed=True))

@@ -17,26 +17,33 @@ _MetadataRequest = message_class("inference.ModelMetadataRequest")
 _MetadataResponse = message_class("inference.ModelMetadataResponse")
 
 
-def register(routes: Routes, engine: Engine) -> None:
+def register(routes: Routes, engine: Engine, server_name: str) -> None:
+    extensions = routes.extensions
+
     def model_ready(request: Any) -> dict[str, Any]:
         return {"ready": engine.is_ready(request.name, request.version)}
 
     async def model_metadata(data: Buffer, call: GrpcCall) -> list[bytes]:
         request = parse(_MetadataRequest, data)
         served = engine.model(request.name, request.version).served
-        fields = metadata.of_model(request.name, served, whole=metadata.DESCRIBE_HEADER in call.headers)
+        versions = [request.version] if request.version else engine.models[request.name].versions
+        fields = metadata.of_model(request.name, served, versions, whole=metadata.DESCRIBE_HEADER in call.headers)
         return [_MetadataResponse(**fields).SerializeToString()]
 
     async def infer(data: Buffer, call: GrpcCall) -> list[Buffer]:
         name, version, request = inference_grpc.decode_request(data)
         request.deadline = call.deadline
         exact = request.parameters is not None and raw.EXACT in request.parameters
-        return inference_grpc.encode_response(await engine.model(name, version).submit(request), exact)
+        model, finish = engine.model(name, version), None
+        if request.asides is not None or extensions.always:
+            finish = extensions.prepare(request, model, call.headers, grpc=True)
+        response = await model.submit(request)
+        return inference_grpc.encode_response(finish(response) if finish else response, exact)
 
     routes.add_unary(f"{SERVICE}.ServerLive", lambda _: {"live": True}, Level.PROBE)
     routes.add_unary(f"{SERVICE}.ServerReady", lambda _: {"ready": engine.ready}, Level.PROBE)
     routes.add_unary(f"{SERVICE}.ModelReady", model_ready, Level.PROBE)
-    routes.add_unary(f"{SERVICE}.ServerMetadata", lambda _: metadata.SERVER)
+    routes.add_unary(f"{SERVICE}.ServerMetadata", lambda _: metadata.of_server(server_name))
     routes.add_grpc(f"{SERVICE}.ModelMetadata", model_metadata)
     routes.add_grpc(f"{SERVICE}.ModelInfer", infer)
-    routes.add_grpc(f"{SERVICE}.ModelStreamInfer", functools.partial(inference_stream.serve, engine))
+    routes.add_grpc(f"{SERVICE}.ModelStreamInfer", functools.partial(inference_stream.serve, engine, extensions))

@@ -17,7 +17,9 @@ JSON_SIZE = b"inference-header-content-length"
 _BINARY = (b"content-type", b"application/octet-stream")
 
 
-def register(routes: Routes, engine: Engine) -> None:
+def register(routes: Routes, engine: Engine, server_name: str) -> None:
+    extensions = routes.extensions
+
     async def live(exchange: Exchange) -> None:
         respond_json(exchange, {"live": True})
 
@@ -30,11 +32,15 @@ def register(routes: Routes, engine: Engine) -> None:
         respond_json(exchange, {"name": name, "ready": is_ready}, 200 if is_ready else 400)
 
     async def server_metadata(exchange: Exchange) -> None:
-        respond_json(exchange, metadata.SERVER)
+        respond_json(exchange, metadata.of_server(server_name))
 
     async def model_metadata(exchange: Exchange, name: str, version: str = "") -> None:
         whole = metadata.DESCRIBE_HEADER in exchange.headers
-        respond_json(exchange, metadata.of_model(name, engine.model(name, version).served, whole=whole))
+        served = engine.model(name, version).served
+        respond_json(
+            exchange,
+            metadata.of_model(name, served, [version] if version else engine.models[name].versions, whole=whole),
+        )
 
     async def infer(exchange: Exchange, name: str, version: str = "") -> None:
         body = routes.small_body(exchange) or await routes.read_body(exchange)
@@ -42,7 +48,11 @@ def register(routes: Routes, engine: Engine) -> None:
         request, binary = read_request(exchange, body, model)
         del body
         exact = request.parameters is not None and raw.EXACT in request.parameters
-        parts: list[Buffer] = inference_http.encode_response(await model.submit(request), binary, exact)
+        finish = None
+        if request.asides is not None or extensions.always:
+            finish = extensions.prepare(request, model, exchange.headers, grpc=False)
+        response = await model.submit(request)
+        parts: list[Buffer] = inference_http.encode_response(finish(response) if finish else response, binary, exact)
         headers = JSON if len(parts) == 1 else (_BINARY, (JSON_SIZE, b"%d" % len(parts[0])))
         accepted = exchange.headers.get(b"accept-encoding")
         encoding = compression.negotiate(accepted) if accepted else None

@@ -12,7 +12,7 @@ import contextlib
 from collections.abc import AsyncIterator, Coroutine, Hashable, Mapping
 from typing import Any, TypeAlias
 
-from inferry.core.errors import Error, Interrupted, InvalidInput, Unavailable, show
+from inferry.core.errors import Error, Interrupted, InvalidInput, Unavailable, Unsupported, show
 from inferry.core.request import Request
 from inferry.core.signature import Description
 from inferry.core.tensors import Buffer
@@ -20,6 +20,7 @@ from inferry.engine.engine import Engine
 from inferry.engine.stream import Single, Stream
 from inferry.engine.version import ModelVersion
 from inferry.net.grpc import GrpcCall
+from inferry.protocols.extensions import Extensions, Finish
 from inferry.wire import inference_grpc, raw
 
 #: Past this many unanswered requests, the call is not read until one ends.
@@ -28,12 +29,13 @@ _MAX_IN_FLIGHT = 1024
 _Key: TypeAlias = tuple[str, str, Hashable]
 
 
-async def serve(engine: Engine, messages: AsyncIterator[Buffer], call: GrpcCall) -> None:
-    await asyncio.create_task(_Conversation(engine, call).run(messages))
+async def serve(engine: Engine, extensions: Extensions, messages: AsyncIterator[Buffer], call: GrpcCall) -> None:
+    await asyncio.create_task(_Conversation(engine, extensions, call).run(messages))
 
 
 class _Conversation:
-    def __init__(self, engine: Engine, call: GrpcCall) -> None:
+    def __init__(self, engine: Engine, extensions: Extensions, call: GrpcCall) -> None:
+        self._extensions = extensions
         self._engine = engine
         self._call = call
         self._ends_on_error = call.headers.get(b"triton_grpc_error", b"").lower() == b"true"
@@ -124,6 +126,8 @@ class _Conversation:
             self._refuse(error, inference_grpc.request_id(data) if request is None else request.id)
 
     async def _feed(self, key: _Key, request: Request) -> None:
+        if request.asides is not None and request.asides.inputs:
+            raise Unsupported("the later pieces of a stream cannot be in shared memory")
         if not isinstance(flow := self._fed[key], Stream) or not request.inputs:
             return
         if flow.is_backed_up:
@@ -142,12 +146,13 @@ class _Conversation:
     async def _begin(self, model: ModelVersion, request: Request) -> Stream | Single:
         if self._in_flight >= _MAX_IN_FLIGHT:
             raise Unavailable(f"this call has its limit of {_MAX_IN_FLIGHT} open streams")
+        finish = self._extensions.prepare(request, model, self._call.headers, grpc=True)
         flow, parameters = await model.open(request), request.parameters or {}
         self._open.add(flow)
         if isinstance(flow, Single):
-            self._last_plain = self._spawn(self._relay(flow, request.id, parameters, self._last_plain))
+            self._last_plain = self._spawn(self._relay(flow, request.id, parameters, finish, self._last_plain))
         else:
-            self._spawn(self._relay(flow, request.id, parameters, None))
+            self._spawn(self._relay(flow, request.id, parameters, finish, None))
         return flow
 
     def _spawn(self, answering: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -168,16 +173,26 @@ class _Conversation:
         self._last_plain = self._spawn(in_turn(self._last_plain))
 
     async def _relay(
-        self, flow: Stream | Single, label: str, parameters: Mapping[str, Any], previous: asyncio.Task[None] | None
+        self,
+        flow: Stream | Single,
+        label: str,
+        parameters: Mapping[str, Any],
+        finish: Finish | None,
+        previous: asyncio.Task[None] | None,
     ) -> None:
         exact, plain = raw.EXACT in parameters, isinstance(flow, Single)
+        marks_end = not plain and parameters.get("triton_enable_empty_final_response")
         if previous is not None:
             await asyncio.wait([previous])
         try:
             with contextlib.closing(flow):
                 while (response := await flow.receive()) is not None:
-                    await self._call.send(inference_grpc.encode_stream_response(response, final=plain, exact=exact))
-            if isinstance(flow, Stream) and parameters.get("triton_enable_empty_final_response"):
+                    response, final = (
+                        finish(response) if finish else response,
+                        plain or (response.last and not marks_end),
+                    )
+                    await self._call.send(inference_grpc.encode_stream_response(response, final=final, exact=exact))
+            if isinstance(flow, Stream) and marks_end:
                 await self._call.send(inference_grpc.encode_stream_response(flow.ending, final=True, exact=False))
         except Error as error:
             await self._report(error, label)

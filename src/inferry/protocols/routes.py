@@ -14,6 +14,8 @@ from inferry.net.exchange import Exchange
 from inferry.net.limits import Limits
 from inferry.net.status import MethodNotAllowed
 from inferry.protocols.access import Access, Level
+from inferry.protocols.extensions import Extensions
+from inferry.protocols.restrictions import Gate
 from inferry.wire.protobuf import POOL, message_class, parse
 
 #: Gets the exchange, and then the values of its template's fields in order.
@@ -32,7 +34,11 @@ class Route:
 
 
 class Routes:
-    def __init__(self, limits: Limits, access: Access) -> None:
+    def __init__(
+        self, limits: Limits, access: Access, extensions: Extensions | None = None, gate: Gate | None = None
+    ) -> None:
+        self.extensions = extensions or Extensions()
+        self._gate = gate
         self.limits = limits
         self.access = access
         self.http: list[Route] = []
@@ -66,11 +72,15 @@ class Routes:
         try:
             if not ((exchange.multiplexed or exchange.target in self.grpc) and grpc.is_grpc(exchange)):
                 resolve = self._resolve if len(exchange.target) <= _MAX_REMEMBERED else self._match
-                handler, level, fields = resolve(exchange.method, exchange.target)
-                self.access.check(exchange.headers, level)
-                return handler(exchange, *fields)
+                route, fields = resolve(exchange.method, exchange.target)
+                self.access.check(exchange.headers, route.level)
+                if self._gate is not None:
+                    self._gate.check_http(route.template, exchange.headers)
+                return route.handler(exchange, *fields)
             method, level = self.grpc.get(exchange.target) or (None, Level.API)
             self.access.check(exchange.headers, level)
+            if self._gate is not None:
+                self._gate.check_grpc(exchange.target.decode("latin-1"), exchange.headers, web=grpc.is_web(exchange))
             if method is None:
                 raise Unsupported(f"there is no gRPC method {show(exchange.target.decode('latin-1'))}")
             limit = _MAX_PROBE_BYTES if level is Level.PROBE else self.limits.max_request_bytes
@@ -93,7 +103,7 @@ class Routes:
         compression.require_known(encoding)
         return await compression.decompress(await exchange.body.read_all(limit), encoding, limit)
 
-    def _match(self, method: bytes, target: bytes) -> tuple[HttpHandler, Level, Sequence[object]]:
+    def _match(self, method: bytes, target: bytes) -> tuple[Route, Sequence[object]]:
         """A miss has a handler too, so that a caller with no key learns nothing of what exists."""
         wanted = "GET" if method == b"HEAD" else method.decode("latin-1")
         text = target.partition(b"?")[0].decode(errors="replace")
@@ -103,10 +113,10 @@ class Routes:
             if template in ("", route.template) and (match := _pattern(route.template).fullmatch(text)):
                 template = route.template
                 if route.method == wanted:
-                    return route.handler, route.level, [unquote(field) for field in match.groups()]
+                    return route, [unquote(field) for field in match.groups()]
                 allowed += {route.method} - {*allowed}
         miss = MethodNotAllowed(wanted, allowed) if allowed else NotFound(f"there is no route {show(text)}")
-        return _refuse, Level.API, [miss]
+        return Route(wanted, "", _refuse, Level.API), [miss]
 
 
 @functools.cache

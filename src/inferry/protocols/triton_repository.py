@@ -1,22 +1,27 @@
 """Triton's repository extension, on both protocols: the index, load and unload."""
 
-import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
-from inferry.core.errors import Conflict, LoadError, ModelError, NotFound, Unsupported, show
+from inferry.core.errors import Unsupported
+from inferry.core.tensors import Buffer
+from inferry.engine.control import FILE, TritonControl
 from inferry.engine.engine import Engine
 from inferry.engine.management import ModelManager
 from inferry.engine.reports import ModelReport
 from inferry.net.exchange import Exchange
+from inferry.net.grpc import GrpcCall
 from inferry.protocols.access import Level
 from inferry.protocols.inference_grpc import SERVICE
 from inferry.protocols.inference_http import respond_json
 from inferry.protocols.routes import Routes
 from inferry.wire import json
 from inferry.wire.inference_grpc import parameter_values
+from inferry.wire.instances import unwrap_bytes
+from inferry.wire.protobuf import message_class, parse
 
 
 class _Body(msgspec.Struct):
@@ -25,26 +30,19 @@ class _Body(msgspec.Struct):
 
 
 _DECODER = msgspec.json.Decoder(_Body)
+#: That of an unload has the same fields.
+_ChangeRequest = message_class("inference.RepositoryModelLoadRequest")
 
 
-def register(routes: Routes, engine: Engine, models: ModelManager) -> None:
+def register(routes: Routes, engine: Engine, models: ModelManager, control: TritonControl) -> None:
     async def index(only_ready: bool) -> list[dict[str, str]]:
         rows = [row for report in await models.list_all() for row in _rows(engine, report)]
         return [row for row in rows if not only_ready or row.get("state") == "READY"]
 
-    async def load(name: str, parameters: Mapping[str, Any]) -> None:
-        if parameters:
-            raise Unsupported(f"failed to load {show(name)}, the parameter {show(min(parameters))} is not supported")
-        try:
-            await models.reload(name, or_load=True)
-        except NotFound as error:
-            raise ModelError(f"failed to load {show(name)}, failed to poll from model repository: {error}") from None
-        except (LoadError, Conflict) as error:
-            raise ModelError(f"failed to load {show(name)}, {error}") from None
-
-    async def unload(name: str, parameters: Mapping[str, Any]) -> None:
-        with contextlib.suppress(NotFound):  # As in Triton, what is not there is unloaded already.
-            await models.unload(name, wait=False)
+    async def change(verb: str, name: str, parameters: Mapping[str, Any], headers: Mapping[bytes, bytes]) -> None:
+        if any(key.startswith(FILE) for key in parameters):  # Files may be code.
+            routes.access.check(headers, Level.ADMIN)
+        await control(verb, name, parameters)
 
     async def read(exchange: Exchange) -> _Body:
         body = await routes.read_body(exchange)
@@ -57,21 +55,25 @@ def register(routes: Routes, engine: Engine, models: ModelManager) -> None:
         _refuse_named(request.repository_name)
         return {"models": await index(request.ready)}
 
+    async def change_http(verb: str, exchange: Exchange, name: str) -> None:
+        given = (await read(exchange)).parameters
+        parameters = {
+            key: unwrap_bytes(key, {"b64": value}) if key.startswith(FILE) else value for key, value in given.items()
+        }
+        await change(verb, name, parameters, exchange.headers)
+        exchange.respond(200, ())
+
+    async def change_grpc(verb: str, data: Buffer, call: GrpcCall) -> list[bytes]:
+        request = parse(_ChangeRequest, data)
+        _refuse_named(request.repository_name)
+        await change(verb, request.model_name, parameter_values(request.parameters), call.headers)
+        return []
+
     routes.add("POST", "/v2/repository/index", index_http)
     routes.add_unary(f"{SERVICE}.RepositoryIndex", index_grpc)
-    for change in (load, unload):
-
-        async def over_http(exchange: Exchange, name: str, change: Any = change) -> None:
-            await change(name, (await read(exchange)).parameters)
-            exchange.respond(200, ())
-
-        async def over_grpc(request: Any, change: Any = change) -> dict[str, Any]:
-            _refuse_named(request.repository_name)
-            await change(request.model_name, parameter_values(request.parameters))
-            return {}
-
-        routes.add("POST", f"/v2/repository/models/{{name}}/{change.__name__}", over_http, Level.LOAD)
-        routes.add_unary(f"{SERVICE}.RepositoryModel{change.__name__.title()}", over_grpc, Level.LOAD)
+    for verb in ("load", "unload"):
+        routes.add("POST", f"/v2/repository/models/{{name}}/{verb}", functools.partial(change_http, verb), Level.LOAD)
+        routes.add_grpc(f"{SERVICE}.RepositoryModel{verb.title()}", functools.partial(change_grpc, verb), Level.LOAD)
 
 
 def _rows(engine: Engine, report: ModelReport) -> Iterator[dict[str, str]]:

@@ -1,12 +1,13 @@
 """The models under the paths that a user gives. It keeps nothing: each question is put to the disk."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 from urllib.parse import quote
 
 import msgspec
@@ -19,6 +20,10 @@ from inferry.repository.files import Fingerprint, fingerprint
 from inferry.repository.hub import SCHEME, hub_spec
 from inferry.repository.settings_file import SETTINGS_FILE
 from inferry.repository.site import Site, read_site, site_file, write_site
+from inferry.repository.triton import Reading
+
+if TYPE_CHECKING:
+    from inferry.repository.override import Override
 
 logger = logging.getLogger("inferry")
 
@@ -33,6 +38,7 @@ class Source(msgspec.Struct, frozen=True):
     spec: ModelSpec
     site: Site
     files: Fingerprint
+    override: "Override | None" = None
 
     @property
     def tuned(self) -> ModelSpec:
@@ -47,11 +53,19 @@ class Catalog:
     """Every method reads the disk, and may be called from any thread."""
 
     def __init__(
-        self, paths: Iterable[str | os.PathLike[str]], *, device: str | None = None, state_dir: Path | None = None
+        self,
+        paths: Iterable[str | os.PathLike[str]],
+        *,
+        device: str | None = None,
+        state_dir: Path | None = None,
+        reading: Reading | None = None,
     ) -> None:
         """`device` is for the models whose settings name none."""
         self._device = device
         self._state_dir = state_dir
+        self._reading = reading or Reading()
+        #: By name. Each holds until its model is next loaded by a Triton client.
+        self.overrides: dict[str, Override] = {}
         self._given: list[Place] = []
         #: Decided once, so that a stray file cannot turn a repository into one model while it is served.
         self.repositories: list[Path] = []
@@ -94,6 +108,7 @@ class Catalog:
             places = found.setdefault(place.name if isinstance(place, ModelSpec) else discovery.name_of(place), [])
             if place not in places:
                 places.append(place)
+        found |= {name: [each.place] for name, each in dict(self.overrides).items() if each.place is not None}
         return dict(sorted(found.items()))
 
     def place(self, name: str) -> Place:
@@ -104,16 +119,19 @@ class Catalog:
 
     def plan(self, name: str, place: Place, version: str = "", site: Site | None = None) -> Plan:
         """That version, or else the site's choice. Raises `LoadError` if it cannot be read."""
-        site = self.site(name, place) if site is None else site
+        site, override = self.site(name, place) if site is None else site, self.overrides.get(name)
         if isinstance(place, ModelSpec):
             if version not in ("", place.version):
                 raise NotFound(f"model {show(name)} has no version {show(version)}")
-            spec = place
+            specs = [place]
         else:
-            spec = discovery.read_model(name, place, version or _pinned(site, place))
-        if spec.settings.device is None:
-            spec = replace(spec, settings=replace(spec.settings, device=self._device))
-        return (Source(spec, site, fingerprint(spec)),)
+            reading = dataclasses.replace(self._reading, override=override.config if override else None)
+            specs = discovery.read_versions(name, place, version or _pinned(site, place), reading)
+        specs = [
+            replace(spec, settings=replace(spec.settings, device=spec.settings.device or self._device))
+            for spec in specs
+        ]
+        return tuple(Source(spec, site, fingerprint(spec), override) for spec in specs)
 
     def attempt(self, name: str, places: list[Place]) -> Plan | str:
         """The plan, or why there is none."""

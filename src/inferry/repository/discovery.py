@@ -8,6 +8,7 @@ from pathlib import Path
 
 from inferry.core.errors import LoadError, NotFound, show
 from inferry.core.settings import ModelSpec, Settings
+from inferry.repository import triton
 from inferry.repository.formats import RUNTIME_BY_SUFFIX, SHARED_SUFFIXES, defines_model, runtime_of
 from inferry.repository.settings_file import SETTINGS_FILE, read_settings
 
@@ -51,18 +52,25 @@ def numbered_versions(place: Path) -> list[str]:
     return []
 
 
-def read_model(name: str, place: Path, version: str = "") -> ModelSpec:
-    """That version, or the highest. A model with no numbered versions is version 1."""
+def read_model(name: str, place: Path, version: str) -> ModelSpec:
+    return read_versions(name, place, version, triton.Reading())[0]
+
+
+def read_versions(name: str, place: Path, version: str, reading: triton.Reading) -> list[ModelSpec]:
+    """That version; or the highest, or those of a Triton model's policy. One with no numbered versions is version 1."""
     try:
         numbered = numbered_versions(place)
         if version and version not in (numbered or ["1"]):
             on_disk = ", ".join(reversed(numbered or ["1"]))
             raise NotFound(f"model {show(name)} has no version {show(version)}; on disk: {on_disk}")
-        if numbered:
-            return _read_folder(name, version or numbered[0], place, place / (version or numbered[0]))
-        if place.is_dir():
-            return _read_folder(name, "1", place, place)
-        return _spec(name, "1", place, None, read_settings(*settings_beside(place)))
+        if not place.is_dir():
+            return [_spec(name, "1", place, None, read_settings(*settings_beside(place)))]
+        directories = {each: place / each for each in numbered} or {"1": place}
+        first = version or next(iter(directories))
+        if (config := triton.read_message(place, directories[first], reading)) is None:
+            return [_read_folder(name, first, place, directories[first])]
+        chosen = [version] if version else triton.served_versions(config, list(directories))
+        return [triton.spec_of(name, each, place, directories[each], config, reading) for each in chosen]
     except OSError as error:
         raise LoadError(f"cannot read {error.filename}: {error.strerror}") from None
 
@@ -75,7 +83,7 @@ def settings_beside(file: Path) -> list[Path]:
 
 def name_those_passed_over(spec: ModelSpec) -> None:
     """One stray entry can make a repository look like a model's folder. A `model.py` has data files beside it."""
-    if spec.folder is None:
+    if spec.folder is None or spec.config is not None:
         return
     folder = Path(spec.folder)
     if spec.runtime in ("python", "hf") and Path(spec.file).name in ("model.py", folder.name, spec.version):
@@ -108,7 +116,13 @@ def _read_folder(name: str, version: str, place: Path, directory: Path) -> Model
 def _holds_model(place: Path, directory: Path) -> bool:
     """With `runtime` in its settings, a model's file may have any name that starts with `model`."""
     try:
-        if _is_pretrained(directory) or _model_files(directory):
+        if (place / triton.CONFIG_FILE).exists():
+            return bool(_entries(directory)) or triton.is_ensemble(place)
+        if (
+            _is_pretrained(directory)
+            or _model_files(directory)
+            or any(map(Path.exists, map(directory.joinpath, triton.MODEL_FILES)))
+        ):
             return True
         runtime = read_settings(place / SETTINGS_FILE, directory / SETTINGS_FILE).runtime
     except (LoadError, OSError):
@@ -127,6 +141,8 @@ def _only_one(candidates: list[Path]) -> list[Path]:
 def _spec(name: str, version: str, file: Path, folder: Path | None, settings: Settings) -> ModelSpec:
     file.stat()
     runtime = settings.runtime or runtime_of(file)
+    if runtime in ("triton", "ensemble"):
+        raise LoadError(f"a model of the runtime {runtime} needs a {triton.CONFIG_FILE}")
     if runtime is None:
         raise LoadError(f"{file.name} is not a model file of a known kind ({SUFFIXES})")
     return ModelSpec(name, version, runtime, str(file), str(folder) if folder else None, settings)
@@ -160,6 +176,8 @@ def _is_pretrained(directory: Path) -> bool:
 
 def _is_model_folder(folder: Path) -> bool:
     if _is_pretrained(folder) or (folder / SETTINGS_FILE).is_file() or numbered_versions(folder):
+        return True
+    if (folder / triton.CONFIG_FILE).is_file():
         return True
     return any(entry.stem == "model" and _is_file(entry) and runtime_of(entry) for entry in _entries(folder))
 

@@ -50,13 +50,17 @@ class Manifest(msgspec.Struct, frozen=True):
 
     def check(self) -> None:
         """Its name, version and paths become paths on disk, so this comes before any is used."""
-        if not _NAME.fullmatch(self.name):
-            raise InvalidInput(f"a model's name is up to 100 letters, digits and . _ - + @, got {show(self.name)}")
+        check_name(self.name)
         if not VERSION.fullmatch(self.version):
             raise InvalidInput(f"a version is a whole number from 1, with no leading zero, got {show(self.version)}")
         if len(self.files) > MAX_FILES:
             raise TooLarge(f"a model may have at most {MAX_FILES} files, got {len(self.files)}")
         check_paths(self.files)
+
+
+def check_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise InvalidInput(f"a model's name is up to 100 letters, digits and . _ - + @, got {show(name)}")
 
 
 def check_paths(paths: Collection[str]) -> None:

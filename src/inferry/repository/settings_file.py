@@ -16,7 +16,7 @@ SETTINGS_FILE = "inferry.toml"
 _S = TypeVar("_S", bound=msgspec.Struct)
 
 
-def read_settings(*paths: Path) -> Settings:
+def read_settings(*paths: Path, over: Settings | None = None) -> Settings:
     """Each file's keys take the place of those before it, and its tables add to theirs."""
     merged: dict[str, Any] = {}
     for path in paths:
@@ -25,7 +25,7 @@ def read_settings(*paths: Path) -> Settings:
         for key in table:
             value = getattr(settings, key)
             merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
-    return Settings(**merged)
+    return msgspec.structs.replace(over or Settings(), **merged)
 
 
 def read_table(path: Path) -> dict[str, Any]:

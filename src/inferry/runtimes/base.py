@@ -1,7 +1,6 @@
 """What a worker asks of a model format. Each format's module has a `load(spec)` that gives a `Runtime`."""
 
 import abc
-import codecs
 import importlib
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType, ModuleType
@@ -12,7 +11,7 @@ from inferry.core.errors import LoadError, Unsupported
 from inferry.core.signature import Description, Field
 from inferry.core.tensors import RawTensor
 
-__all__ = ["Chunks", "Outputs", "Runtime", "Source", "Tensors", "decode", "require", "require_free_first_axis"]
+__all__ = ["Chunks", "Outputs", "Runtime", "Source", "Tensors", "require", "require_free_first_axis"]
 
 Tensors: TypeAlias = Mapping[str, RawTensor]
 #: A stream's input and its output. They are async where the method is.
@@ -43,12 +42,6 @@ class Runtime(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release the model."""
-
-
-def decode(raw: bytes) -> str:
-    """A file's text, however it was saved. PowerShell's `>` writes UTF-16."""
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16" if utf16 else "utf-8-sig", "replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def require_free_first_axis(fields: Iterable[Field]) -> None:

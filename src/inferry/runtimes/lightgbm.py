@@ -7,7 +7,8 @@ from typing import Any
 from inferry.core.errors import LoadError
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Array
-from inferry.runtimes.base import decode, require
+from inferry.core.text import decode
+from inferry.runtimes.base import require
 from inferry.runtimes.tabular import Column, TabularRuntime, booster_outputs, classify
 
 

@@ -9,14 +9,16 @@ from pathlib import Path
 
 from inferry.core.errors import LoadError
 from inferry.core.settings import ModelSpec
-from inferry.runtimes.base import Runtime, decode
+from inferry.core.text import decode
+from inferry.runtimes.base import Runtime
 from inferry.runtimes.sources import ignore_bytecode_under
 
 
 def load(spec: ModelSpec) -> Runtime:
     if spec.runtime != "hf":  # None of its files is code to be run.
         _open_folders(spec)
-    module = importlib.import_module(f"inferry.runtimes.{spec.runtime}")
+    name = spec.runtime if spec.config is None or spec.runtime == "triton" else "triton_graphs"
+    module = importlib.import_module(f"inferry.runtimes.{name}")
     runtime: Runtime = module.load(spec)
     return runtime
 

@@ -25,7 +25,7 @@ _METHODS = ("predict", "generate", "stream")
 
 def load(spec: ModelSpec) -> "PythonRuntime":
     path = Path(spec.file)
-    module = _import(path)
+    module = import_file(path)
     model = _instantiate(module)
     return PythonRuntime(spec, module, path.name) if model is None else PythonRuntime(spec, model, type(model).__name__)
 
@@ -33,7 +33,7 @@ def load(spec: ModelSpec) -> "PythonRuntime":
 class PythonRuntime(Runtime):
     def __init__(self, spec: ModelSpec, owner: Model | ModuleType, label: str) -> None:
         self._model = owner if isinstance(owner, Model) else None
-        self._methods = {name: Method(name, function, _wait_for) for name, function in _methods_of(owner).items()}
+        self._methods = {name: Method(name, function, wait_for) for name, function in _methods_of(owner).items()}
         if not self._methods:
             raise LoadError(
                 f"{label} defines no predict(), generate() or stream(); write one as a function or in an inferry.Model"
@@ -50,7 +50,7 @@ class PythonRuntime(Runtime):
             self._model.directory = spec.directory
             self._model.settings = spec.settings.settings
             self._model.device = device_of(spec)
-            _wait_for(self._model.load())
+            wait_for(self._model.load())
 
     def run(
         self, method: str, inputs: dict[str, RawTensor], options: dict[str, Any], outputs: Sequence[str], rows: int
@@ -64,15 +64,15 @@ class PythonRuntime(Runtime):
 
     def close(self) -> None:
         if self._model is not None:
-            _wait_for(self._model.close())
+            wait_for(self._model.close())
 
 
-def _wait_for(result: Any) -> Any:
+def wait_for(result: Any) -> Any:
     if not inspect.iscoroutine(result):
         return result
-    from inferry.runtimes.loop import wait_for  # Most workers never need asyncio.
+    from inferry.runtimes import loop  # Most workers never need asyncio.
 
-    return wait_for(result)
+    return loop.wait_for(result)
 
 
 def _methods_of(owner: Model | ModuleType) -> dict[str, Callable[..., Any]]:
@@ -91,7 +91,7 @@ def _is_library(function: Any) -> bool:
     return "site-packages" in Path(inspect.getfile(function)).parts
 
 
-def _import(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     # Under its own name, pickles of its classes load; but it must not take a library's place.
     name = path.stem
     taken = name in sys.modules or not name.isidentifier()

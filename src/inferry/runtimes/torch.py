@@ -144,8 +144,7 @@ class ScriptRuntime(_TorchRuntime):
 
     def __init__(self, spec: ModelSpec, torch: Any) -> None:
         super().__init__(spec, torch)
-        with warnings.catch_warnings(action="ignore"):  # That the format is deprecated is no news to its user.
-            self._module = torch.jit.load(spec.file, map_location=self._device).eval()
+        self._module = _read_script(torch, spec.file, self._device)
         self._floats = next((each.dtype for each in self._module.parameters() if each.is_floating_point()), None)
         schema = self._module.forward.schema
         inputs, options = [], []
@@ -183,6 +182,40 @@ class ScriptRuntime(_TorchRuntime):
             if not whole and "double" not in cause:
                 raise
         return call(self._floats or self._torch.float32, whole=whole)
+
+
+class PositionalRuntime(_TorchRuntime):
+    """TorchScript as Triton calls it: by its arguments' names, as one dict, or else by position."""
+
+    def __init__(self, spec: ModelSpec, torch: Any, inputs: dict[str, int], outputs: dict[str, int]) -> None:
+        super().__init__(spec, torch)
+        try:
+            self._module = _read_script(torch, spec.file, self._device)
+        except RuntimeError as error:
+            raise LoadError(f"the file is not TorchScript: {str(error).partition(chr(10))[0]}") from None
+        arguments = self._module.forward.schema.arguments[1:]
+        names = [argument.name for argument in arguments]
+        self._as_dict = len(arguments) == 1 and str(arguments[0].type).startswith("Dict[")
+        self._outputs = outputs
+        if self._as_dict or inputs.keys() <= {*names}:
+            self._arguments = {name: name for name in inputs}
+        elif max(inputs.values()) < len(names):
+            self._arguments = {name: names[position] for name, position in inputs.items()}
+        else:
+            raise LoadError(f"forward takes {names}, and the configuration has the inputs {list(inputs)}")
+
+    def _forward(self, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
+        named = {self._arguments[name]: tensor for name, tensor in tensors.items()}
+        result = self._module(named) if self._as_dict else self._module(**named)
+        if isinstance(result, Mapping) and self._outputs.keys() <= result.keys():
+            return result
+        results = list(_leaves(result).values())
+        return {name: results[position] for name, position in self._outputs.items() if position < len(results)}
+
+
+def _read_script(torch: Any, file: str, device: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # That the format is deprecated is no news to its user.
+        return torch.jit.load(file, map_location=device).eval()
 
 
 def _is_training(node: Any) -> bool:

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from inferry.core.errors import InvalidInput, LoadError
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Array
-from inferry.runtimes.base import decode, require
+from inferry.core.text import decode
+from inferry.runtimes.base import require
 from inferry.runtimes.tabular import Column, TabularRuntime, booster_outputs, classify
 
 

@@ -1,14 +1,14 @@
 """A client's side of the Open Inference Protocol over gRPC: writes requests, and reads responses."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from inferry.core.errors import InvalidInput, ModelError, TooLarge, show
+from inferry.core.errors import InvalidInput, ModelError, TooLarge
 from inferry.core.request import Request, Response
-from inferry.core.tensors import BadValue, Buffer, Shape
+from inferry.core.tensors import BadValue, Buffer, Shape, from_bytes
 from inferry.wire import raw
-from inferry.wire.inference_grpc import from_contents, parameter_values
+from inferry.wire.inference_grpc import from_contents, parameter_values, to_parameters
 from inferry.wire.protobuf import field_header, lift_field, message_class, parse
 
 _Request = message_class("inference.ModelInferRequest")
@@ -16,7 +16,6 @@ _Response = message_class("inference.ModelInferResponse")
 _StreamResponse = message_class("inference.ModelStreamInferResponse")
 _ID, _RAW_OUTPUTS, _RAW_INPUTS = 3, 6, 7
 _MAX_REMEMBERED = 2048
-_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param", float: "double_param"}
 
 
 def encode_request(model: str, version: str, request: Request, *, exact: bool) -> bytes:
@@ -94,7 +93,7 @@ def _assemble(outline: _Outline, raws: Sequence[Buffer], entries: Sequence[Any] 
     outputs = {}
     for index, (name, datatype, shape, notes) in enumerate(outline.outputs):
         if index < len(raws):
-            tensor = raw.decode(datatype, shape, raws[index])
+            tensor = from_bytes(datatype, shape, raws[index])
         else:
             tensor = from_contents(datatype, shape, entries[index].contents)
         outputs[name] = raw.read_notes(tensor, notes) if notes else tensor
@@ -107,7 +106,7 @@ def _encode_head(model: str, version: str, parameters: tuple[tuple[str, type, An
     message = _Request(
         model_name=model,
         model_version=version,
-        parameters=_parameters({name: value for name, _, value in parameters}),
+        parameters=to_parameters({name: value for name, _, value in parameters}),
         outputs=[{"name": name} for name in outputs],
     )
     return bytes(message.SerializeToString())
@@ -115,17 +114,5 @@ def _encode_head(model: str, version: str, parameters: tuple[tuple[str, type, An
 
 @functools.lru_cache(maxsize=256)
 def _encode_input(name: str, datatype: str, shape: Shape, size: int, notes: tuple[tuple[str, str], ...]) -> bytes:
-    entry = {"name": name, "datatype": datatype, "shape": shape, "parameters": _parameters(dict(notes))}
+    entry = {"name": name, "datatype": datatype, "shape": shape, "parameters": to_parameters(dict(notes))}
     return bytes(_Request(inputs=[entry]).SerializeToString()) + field_header(_RAW_INPUTS, size)
-
-
-def _parameters(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    encoded = {}
-    for name, value in values.items():
-        field = _PARAMETER_FIELDS.get(type(value))
-        if field == "int64_param" and not -(2**63) <= value < 2**63:
-            field = "uint64_param" if 0 < value < 2**64 else None
-        if field is None and value is not None:
-            raise InvalidInput(f"option {show(name)}: expected text, a 64-bit number or a bool, got {show(value)}")
-        encoded[name] = {} if field is None else {field: value}
-    return encoded

@@ -9,7 +9,7 @@ from inferry.core.binding import fit
 from inferry.core.errors import InvalidInput, ModelError, show
 from inferry.core.request import Request, Response
 from inferry.core.signature import Field, Signature
-from inferry.core.tensors import BadValue, Buffer, RawTensor
+from inferry.core.tensors import BadValue, Buffer, RawTensor, from_bytes
 from inferry.core.values import flatten, from_flat, from_nested, to_flat, to_texts
 from inferry.wire import raw
 from inferry.wire.json import decode_trusted
@@ -78,7 +78,7 @@ def decode_response(body: bytes, json_size: bytes | None) -> Response:
                 tensor.content = ""
                 raw.check_count(tensor, len(values))
             else:
-                tensor = raw.decode(entry.datatype, entry.shape, view[position : position + size])
+                tensor = from_bytes(entry.datatype, entry.shape, view[position : position + size])
                 position += size
             outputs[entry.name] = raw.read_notes(tensor, notes)
     except (ValueError, TypeError, KeyError, InvalidInput) as error:

@@ -42,6 +42,8 @@ def to_request(keys: dict[str, Any], signature: Signature) -> Request:
             parameters[key] = value
         elif field is None and key == "id" and isinstance(value, str):
             label = value
+        elif field is None and signature.open_options:
+            parameters[key] = value
         elif value is not None or field is None or not field.optional:
             columns[key] = [unwrap_bytes(key, each) for each in (value if type(value) is list else [value])]
     inputs = {name: fit(tensor, fields.get(name)) for name, tensor in bind(signature, columns).items()}
@@ -53,6 +55,7 @@ def encode(response: Response) -> bytes:
     message: dict[str, Any] = {"model_name": response.model, "model_version": response.version}
     if response.id:
         message["id"] = response.id
+    message |= response.parameters or {}
     for name, tensor in response.outputs.items():
         values = json_values(tensor)
         message[name] = values[0] if len(values) == 1 else values

@@ -1,11 +1,12 @@
 """Inference requests and responses of the Open Inference Protocol over gRPC."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from inferry.core.errors import Error, InvalidInput, show
-from inferry.core.request import Request, Response
-from inferry.core.tensors import BadValue, Buffer, RawTensor, Shape, count_elements
+from inferry.core.request import Asides, Request, Response
+from inferry.core.tensors import BadValue, Buffer, RawTensor, Shape, count_elements, from_bytes
 from inferry.core.values import from_flat
 from inferry.wire import raw
 from inferry.wire.json import MAX_VALUES
@@ -23,6 +24,7 @@ _ID, _RAW_OUTPUTS, _RAW_INPUTS = 3, 6, 7
 #: Below this size, the parser's copies cost less than scanning in Python.
 _LIFT_FROM = 16 * 1024
 _MAX_REMEMBERED = 2048
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param", float: "double_param"}
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -44,6 +46,7 @@ class _Outline(NamedTuple):
     outputs: tuple[str, ...]
     #: Each input's name, datatype and shape, whether it has typed contents, and its note of gaps.
     inputs: list[tuple[str, str, Shape, bool, Any]]
+    asides: Asides | None
 
 
 def decode_request(data: Buffer) -> tuple[str, str, Request]:
@@ -60,48 +63,46 @@ def decode_request(data: Buffer) -> tuple[str, str, Request]:
         if label:
             message.ClearField("id")
         rest = message.SerializeToString()
-    model, version, parameters, outputs, entries = (
+    model, version, parameters, outputs, entries, asides = (
         _remembered_outline(rest) if raws and len(rest) <= _MAX_REMEMBERED else _outline(message)
     )
     if raws and len(raws) != len(entries):
         raise InvalidInput(f"expected {len(entries)} raw_input_contents, one an input, got {len(raws)}")
     inputs: dict[str, RawTensor] = {}
+    typed_inputs = () if raws else [each for each in message.inputs if not (asides and each.name in asides.inputs)]
     for index, (name, datatype, shape, typed, gaps) in enumerate(entries):
         try:
             if name in inputs:
                 raise BadValue("expected it once, got it twice")
             if not raws:
-                inputs[name] = from_contents(datatype, shape, message.inputs[index].contents)
+                inputs[name] = from_contents(datatype, shape, typed_inputs[index].contents)
             elif typed:
                 raise BadValue("expected contents or raw_input_contents, got both")
             else:
-                inputs[name] = raw.decode(datatype, shape, raws[index])
+                inputs[name] = from_bytes(datatype, shape, raws[index])
             if gaps is not None:
                 inputs[name] = raw.with_gaps(inputs[name], gaps)
         except BadValue as error:
             raise InvalidInput(f"input {show(name)}: {error}") from None
-    return model, version, Request(inputs, parameters, outputs, label, None, whole)
+    return model, version, Request(inputs, parameters, outputs, label, None, whole, 0, asides)
 
 
 def _outline(message: Any) -> _Outline:
-    for role, entries in (("input", message.inputs), ("output", message.outputs)):
-        for entry in entries:
-            raw.refuse_extensions(role, entry.name, entry.parameters)
-    return _Outline(
-        message.model_name,
-        message.model_version,
-        parameter_values(message.parameters),
-        tuple(output.name for output in message.outputs),
-        [
-            (
-                each.name,
-                each.datatype,
-                tuple(each.shape),
-                bool(each.contents.ListFields()),
-                parameter_values(each.parameters).get(raw.MISSING),
+    inputs, shared = [], {}
+    for each in message.inputs:
+        notes = parameter_values(each.parameters)
+        if (place := raw.window("input", each.name, notes)) is None:
+            inputs.append(
+                (each.name, each.datatype, tuple(each.shape), bool(each.contents.ListFields()), notes.get(raw.MISSING))
             )
-            for each in message.inputs
-        ],
+        else:
+            shared[each.name] = (each.datatype, tuple(each.shape), place)
+    if shared and len({each.name for each in message.inputs}) < len(message.inputs):
+        raise InvalidInput("expected each input once, got one twice")
+    asides = raw.asides(shared, [(each.name, parameter_values(each.parameters)) for each in message.outputs])
+    outputs = tuple(output.name for output in message.outputs)
+    return _Outline(
+        message.model_name, message.model_version, parameter_values(message.parameters), outputs, inputs, asides
     )
 
 
@@ -134,6 +135,8 @@ def encode_response(response: Response, exact: bool = False) -> list[Buffer]:
     if response.id:
         label = response.id.encode()
         parts += (field_header(_ID, len(label)), label)
+    if response.parameters:
+        parts.append(_Response(parameters=to_parameters(response.parameters)).SerializeToString())
     # Always raw, whatever the request used: tritonclient cannot read typed contents.
     for name, tensor in response.outputs.items():
         datatype, data, notes = raw.encode_noted(name, tensor, exact=exact)
@@ -167,6 +170,18 @@ def from_contents(datatype: str, shape: Shape, contents: Any) -> RawTensor:
     if count > MAX_VALUES:  # As in JSON, each becomes a Python object many times its size on the wire.
         raise BadValue(f"expected at most {MAX_VALUES} values in {field}, got {count}; use raw_input_contents")
     return from_flat(values[:], datatype, shape)
+
+
+def to_parameters(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    encoded = {}
+    for name, value in values.items():
+        field = _PARAMETER_FIELDS.get(type(value))
+        if field == "int64_param" and not -(2**63) <= value < 2**63:
+            field = "uint64_param" if 0 < value < 2**64 else None
+        if field is None and value is not None:
+            raise InvalidInput(f"option {show(name)}: expected text, a 64-bit number or a bool, got {show(value)}")
+        encoded[name] = {} if field is None else {field: value}
+    return encoded
 
 
 def parameter_values(parameters: Any) -> dict[str, Any]:

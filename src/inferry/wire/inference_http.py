@@ -10,7 +10,7 @@ from inferry.core.binding import sole_input
 from inferry.core.errors import InvalidInput, show
 from inferry.core.request import Request, Response
 from inferry.core.signature import Signature
-from inferry.core.tensors import FLOATS, ITEM_SIZES, BadValue, Buffer, RawTensor, count_elements
+from inferry.core.tensors import FLOATS, ITEM_SIZES, BadValue, Buffer, RawTensor, count_elements, from_bytes
 from inferry.core.values import flatten, from_flat, to_flat, to_texts
 from inferry.wire import raw
 from inferry.wire.json import decode as decode_json
@@ -49,6 +49,7 @@ class _Response(msgspec.Struct, omit_defaults=True, gc=False):
     model_version: str
     outputs: list[_Output]
     id: str = ""
+    parameters: dict[str, Any] | None = None
 
 
 #: Which outputs go as binary: all, none, or those named.
@@ -68,14 +69,19 @@ def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary
         body, tail = memoryview(body)[:json_size], memoryview(body)[json_size:]
     message = decode_json(_DECODER, body)
     inputs: dict[str, RawTensor] = {}
+    shared: dict[str, Any] = {}
     for entry in message.inputs:
         try:
-            if entry.name in inputs:
+            if entry.name in inputs or entry.name in shared:
                 raise BadValue("expected it once, got it twice")
             size = None
             if entry.parameters:
-                raw.refuse_extensions("input", entry.name, entry.parameters)
                 size = entry.parameters.get("binary_data_size")
+                if (place := raw.window("input", entry.name, entry.parameters)) is not None:
+                    if size is not None or entry.data is not msgspec.UNSET:
+                        raise BadValue("expected it in shared memory or in the request, got both")
+                    shared[entry.name] = (entry.datatype, entry.shape, place)
+                    continue
             if (size is None) == (entry.data is msgspec.UNSET):
                 raise BadValue(f"expected data or binary_data_size, got {'neither' if size is None else 'both'}")
             if size is None:
@@ -83,7 +89,7 @@ def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary
                 continue
             if type(size) is not int or not 0 <= size <= len(tail):
                 raise BadValue(f"binary_data_size is {show(size)}, but {len(tail)} bytes are left after the JSON")
-            inputs[entry.name] = raw.decode(entry.datatype, entry.shape, tail[:size])
+            inputs[entry.name] = from_bytes(entry.datatype, entry.shape, tail[:size])
             if entry.parameters and raw.MISSING in entry.parameters:
                 inputs[entry.name] = raw.with_gaps(inputs[entry.name], entry.parameters[raw.MISSING])
             tail = tail[size:]
@@ -93,11 +99,13 @@ def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary
         raise InvalidInput(f"the body has {len(tail)} bytes after its last binary input")
     request = Request(inputs, message.parameters, (), message.id or "", None, whole)
     binary = _flag(message.parameters, "binary_data_output", False) if message.parameters else False
+    if shared or message.outputs:
+        request.asides = raw.asides(
+            shared, [(each.name, each.parameters) for each in message.outputs or () if each.parameters]
+        )
     if not message.outputs:
         return request, binary
     request.outputs = tuple(output.name for output in message.outputs)
-    for output in message.outputs:
-        raw.refuse_extensions("output", output.name, output.parameters or ())
     return request, {entry.name for entry in message.outputs if _flag(entry.parameters or {}, "binary_data", binary)}
 
 
@@ -116,7 +124,7 @@ def decode_bare_request(body: Buffer, signature: Signature) -> Request:
     if -1 in shape:
         shape[shape.index(-1)] = len(body) // max(-math.prod(shape) * ITEM_SIZES[field.datatype], 1)
     try:
-        return Request({field.name: raw.decode(field.datatype, tuple(shape), body)})
+        return Request({field.name: from_bytes(field.datatype, tuple(shape), body)})
     except BadValue as error:
         raise InvalidInput(f"input {show(field.name)}: {error}") from None
 
@@ -126,14 +134,17 @@ def encode_response(response: Response, binary: Binary, exact: bool = False) -> 
     outputs = []
     tails = []
     for name, tensor in response.outputs.items():
-        if binary is True or (binary and name in binary):
+        if response.placed and (place := response.placed.get(name)):
+            where: Any = {"shared_memory_region": place.region, "shared_memory_byte_size": place.size}
+            outputs.append(_Output(name, tensor.datatype, tensor.shape, None, where))
+        elif binary is True or (binary and name in binary):
             datatype, data, notes = raw.encode_noted(name, tensor, exact=exact)
             outputs.append(_Output(name, datatype, tensor.shape, None, {"binary_data_size": len(data), **notes}))
             tails.append(data)
         else:
             values = _texts(name, tensor) if tensor.datatype == "BYTES" else to_flat(tensor)
             outputs.append(_Output(name, tensor.datatype, tensor.shape, values))
-    message = _Response(response.model, response.version, outputs, response.id)
+    message = _Response(response.model, response.version, outputs, response.id, response.parameters)
     text = _encode(message)
     if text.find(b"null") >= 0:  # msgspec writes NaN and infinity so; the protocol's clients read the literals.
         for output in outputs:

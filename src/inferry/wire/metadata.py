@@ -1,6 +1,7 @@
 """A signature as the Open Inference Protocol's metadata, which has one form for HTTP and gRPC."""
 
 import base64
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -11,26 +12,35 @@ from inferry.core.signature import Description, Field, Signature
 from inferry.core.tensors import DATATYPES
 from inferry.wire.raw import unreadable
 
-SERVER = {
-    "name": "inferry",
-    "version": __version__,
-    "extensions": ["binary_tensor_data", "parameters", "model_repository"],
-}
-
-
+_EXTENSIONS = [
+    *("classification", "sequence", "model_repository", "model_repository(unload_dependents)", "schedule_policy"),
+    *(
+        "model_configuration",
+        "system_shared_memory",
+        "binary_tensor_data",
+        "parameters",
+        "statistics",
+        "trace",
+        "logging",
+    ),
+]
 #: A request with this header gets the model's whole description too, as the property below.
 DESCRIBE_HEADER = b"inferry-describe"
 _PROPERTY = "inferry"
 
 
-def of_model(name: str, served: Served, *, whole: bool) -> dict[str, Any]:
+def of_server(name: str) -> dict[str, Any]:
+    return {"name": name, "version": __version__, "extensions": _EXTENSIONS}
+
+
+def of_model(name: str, served: Served, versions: Iterable[str], *, whole: bool) -> dict[str, Any]:
     signature = served.description.main
     return {
         "name": name,
-        "versions": [served.version],
+        "versions": sorted(versions, key=int),
         "platform": served.description.runtime,
-        "inputs": [_tensor(field) for field in signature.all_inputs],
-        "outputs": [_tensor(field) for field in signature.outputs],
+        "inputs": [of_tensor(field) for field in signature.all_inputs],
+        "outputs": [of_tensor(field) for field in signature.outputs],
         **({"properties": {_PROPERTY: base64.b64encode(msgspec.msgpack.encode(served)).decode()}} if whole else {}),
     }
 
@@ -70,7 +80,7 @@ def _field(entry: dict[str, Any], optional: bool) -> Field:
     return Field(entry["name"], "tensor", datatype, tuple(map(int, entry.get("shape") or ())) or None, optional)
 
 
-def _tensor(field: Field) -> dict[str, Any]:
+def of_tensor(field: Field) -> dict[str, Any]:
     """The protocol cannot say "any", and its clients need a real datatype, so the likeliest stands in."""
     datatype = field.datatype or {"category": "BYTES", "tensor": "FP32"}.get(field.kind, "FP64")
     return {"name": field.name, "datatype": datatype, "shape": [-1] if field.shape is None else list(field.shape)}

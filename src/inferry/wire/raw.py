@@ -2,17 +2,16 @@
 
 import contextlib
 import math
-import struct
-from collections.abc import Container, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
 import numpy as np
 from msgspec.structs import replace
 
-from inferry.core.errors import Error, InvalidInput, Unsupported, show
+from inferry.core.errors import Error, InvalidInput, show
+from inferry.core.request import Asides, Window
 from inferry.core.tensors import (
     FLOATS,
-    ITEM_SIZES,
     MAX_BYTES_ELEMENTS,
     BadValue,
     Buffer,
@@ -20,6 +19,7 @@ from inferry.core.tensors import (
     RawTensor,
     Shape,
     count_elements,
+    join_strings,
     numbers,
 )
 
@@ -27,20 +27,6 @@ from inferry.core.tensors import (
 EXACT = "inferry_exact"
 MISSING = "inferry_missing"
 _CONTENT = "inferry_content"
-_LENGTH = struct.Struct("<I")
-
-
-def decode(datatype: str, shape: Shape, data: Buffer) -> RawTensor:
-    """Numbers stay where they are."""
-    count = count_elements(datatype, shape)
-    if datatype == "BYTES":
-        return RawTensor(datatype, shape, _decode_strings(data, count))
-    if len(data) != count * ITEM_SIZES[datatype]:
-        expected = f"{count * ITEM_SIZES[datatype]} bytes for {datatype}{list(shape)}"
-        raise BadValue(f"input byte size mismatch: expected {expected}, got {len(data)}")
-    if datatype == "BOOL" and (largest := np.frombuffer(data, np.uint8).max(initial=0)) > 1:
-        raise BadValue(f"expected each BOOL as the byte 0 or 1, got {largest}")
-    return RawTensor(datatype, shape, data)
 
 
 def encode(name: str, tensor: RawTensor) -> tuple[str, Buffer]:
@@ -49,7 +35,7 @@ def encode(name: str, tensor: RawTensor) -> tuple[str, Buffer]:
     The raw form has no null. Missing text is empty, and whole numbers with gaps become FP64 with NaN.
     """
     if tensor.datatype == "BYTES":
-        return "BYTES", b"".join([_LENGTH.pack(len(element)) + element for element in tensor.data])
+        return "BYTES", join_strings(tensor.data)
     if not tensor.missing:
         return tensor.datatype, tensor.data
     floats = numbers(tensor).astype("<f8")
@@ -99,21 +85,32 @@ def unreadable(cause: object) -> Error:
     return Error(f"the server's answer breaks the protocol: {cause}")
 
 
-def refuse_extensions(role: str, name: str, parameters: Container[str]) -> None:
-    """To ignore these would give the caller something other than what it asked for."""
-    for parameter in ("shared_memory_region", "classification"):
-        if parameter in parameters:
-            raise Unsupported(f"{role} {show(name)}: the parameter {parameter!r} is not supported")
+def window(role: str, name: str, parameters: Mapping[str, Any]) -> Window | None:
+    """Where in shared memory a tensor is, or is to go, if its parameters say so."""
+    if "shared_memory_region" not in parameters:
+        return None
+    region, size = parameters["shared_memory_region"], parameters.get("shared_memory_byte_size")
+    offset = parameters.get("shared_memory_offset", 0)
+    if type(region) is not str or type(size) is not int or type(offset) is not int or min(size, offset) < 0:
+        raise InvalidInput(
+            f"{role} {show(name)}: expected a shared_memory_region's name, with a byte size and an offset that are "
+            "not negative"
+        )
+    return Window(region, offset, size)
 
 
-def _decode_strings(data: Buffer, count: int) -> list[bytes]:
-    strings = []
-    position, end = 0, len(data)
-    for index in range(count):
-        start = position + _LENGTH.size
-        if start > end or (position := start + _LENGTH.unpack_from(data, position)[0]) > end:
-            raise BadValue(f"input byte size mismatch: expected {count} strings, but the bytes end in string {index}")
-        strings.append(bytes(data[start:position]))
-    if position != end:
-        raise BadValue(f"input byte size mismatch: expected {count} strings, got {end - position} more bytes")
-    return strings
+def asides(
+    inputs: dict[str, tuple[str, Shape, Window]], outputs: Iterable[tuple[str, Mapping[str, Any]]]
+) -> Asides | None:
+    """`inputs` are those in shared memory, and `outputs` each requested one's parameters."""
+    found = Asides(inputs, {}, {})
+    for name, parameters in outputs:
+        if (place := window("output", name, parameters)) is not None:
+            found.outputs[name] = place
+        if type(count := parameters.get("classification", 0)) is not int or count < 0 or (count and place):
+            raise InvalidInput(
+                f"output {show(name)}: classification is a number of classes, and cannot go to shared memory"
+            )
+        if count:
+            found.classes[name] = count
+    return found if found.inputs or found.outputs or found.classes else None

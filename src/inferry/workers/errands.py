@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from inferry.core.errors import InvalidInput, ModelError, Unsupported
 from inferry.core.link import Served
 from inferry.core.request import Request, Response
-from inferry.core.worker import Ask, Reply, Work
+from inferry.core.worker import Ask, Event, Reply, Work
 from inferry.workers.turns import Turns
 
 if TYPE_CHECKING:
@@ -27,13 +27,21 @@ class Errands:
     #: Set in a worker, and nowhere else.
     current: "Errands | None" = None
 
-    def __init__(self, send: Callable[[Ask], None], listen: Callable[[], None], turns: Turns) -> None:
+    def __init__(self, send: Callable[[Event], None], listen: Callable[[], None], turns: Turns) -> None:
         self._send = send
         self._listen = listen
         self._turns = turns
         self._numbers = itertools.count()
         self._pending: dict[int, Future[Reply]] = {}
         self.known: dict[tuple[str, str], Served] = {}
+        #: Whether a call that blocks the model's event loop is a mistake that its author can mend.
+        self.warns = True
+
+    def link(self, name: str, version: str, *, blocking: bool) -> "ErrandLink":
+        return ErrandLink(name, version, blocking=blocking)
+
+    def tell(self, event: Event) -> None:
+        self._send(event)
 
     async def ask(self, verb: Any, *, blocking: bool, **fields: Any) -> Reply:
         from concurrent.futures import Future
@@ -45,7 +53,7 @@ class Errands:
             self._listen()
             self._send(ask)
             if blocking:
-                if threading.current_thread().name == "inferry-loop":
+                if self.warns and threading.current_thread().name == "inferry-loop":
                     warnings.warn("inferry.model() blocks every async call; use inferry.async_model()", stacklevel=1)
                 with self._turns.given_up():
                     reply = future.result()

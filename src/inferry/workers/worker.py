@@ -11,7 +11,7 @@ import socket
 import threading
 import traceback
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -28,6 +28,7 @@ from inferry.workers.streams import Job, SyncStream
 from inferry.workers.turns import Turns
 
 if TYPE_CHECKING:
+    from inferry.workers.desk import Desk
     from inferry.workers.overlap import Overlap
 
 _SKIPPED = Failure("Unavailable", "the request was cancelled")
@@ -56,13 +57,14 @@ class Worker:
         self._stopping = False
         self._turns = Turns(lambda stream: self._send(Turn(stream)))
         self._overlap: Overlap | None = None
+        self._desk: Desk | None = None
         self._errands = Errands.current = Errands(self._send, self._listen, self._turns)
 
     def serve(self) -> None:
         while not hasattr(self, "_spec"):
             self._receive()
         try:
-            self._runtime = loading.load(self._spec)
+            self._load()
         except BaseException as error:
             self._send(channel.LoadFailed(describe_load(error, self._spec)))
             return
@@ -72,19 +74,49 @@ class Worker:
             self._listen()
         self._send(channel.Loaded(self._runtime.description))
         runner = BatchRunner(self._runtime, self._report, repeatable=self._spec.settings.repeatable)
+        desk = self._desk
         while self._wait_for_batch():
             if overlaps:
                 self._turns.take(None)
             with self._changed:
                 batch = self._batches.popleft()
-            PARENTS.set(batch.work)
-            run_now(runner.run(batch))
+                if desk is not None:
+                    desk.admit(batch)
+            if desk is not None:
+                desk.run(batch)
+            else:
+                PARENTS.set(batch.work)
+                run_now(runner.run(batch))
             if overlaps:
                 self._turns.give()
         PARENTS.set(())
         with self._changed:
             self._changed.wait_for(lambda: not self._jobs)
         self._runtime.close()
+
+    def _load(self) -> None:
+        if self._spec.runtime != "triton":
+            self._runtime = loading.load(self._spec)
+            return
+        from inferry.triton import _host
+        from inferry.workers.desk import Desk
+
+        _host.current, self._errands.warns = self._errands, False
+        runtime: Any = loading.load(self._spec)
+        desk = Desk(runtime, self._send, self._poll, repeatable=self._spec.settings.repeatable)
+        desk.watch_health()
+        self._runtime, self._desk = runtime, desk if runtime.description.main.separate else None
+
+    def _poll(self) -> None:
+        """Have what the front has sent be read, while the model's code runs."""
+        if threading.current_thread() is not threading.main_thread():
+            self._listen()
+        elif self._reading.acquire(blocking=False):
+            try:
+                with contextlib.suppress(BlockingIOError):
+                    self._receive(socket.MSG_DONTWAIT)
+            finally:
+                self._reading.release()
 
     def _wait_for_batch(self) -> bool:
         """False once the front has said stop. Cancellations are looked for before each batch."""
@@ -131,6 +163,8 @@ class Worker:
                 case channel.Run(batches):
                     for batch in batches:
                         self._accept(batch)
+                case Credit() if self._desk is not None:
+                    self._desk.credit(message)
                 case Credit() | Input():
                     if (job := self._jobs.get(message.id)) is not None:
                         job.receive(message)
@@ -147,7 +181,7 @@ class Worker:
         job: Job
         if self._runtime.description.signatures[batch.method].is_async:
             job = self._async_job(batch)
-        elif batch.method != "predict":
+        elif batch.method != "predict" and self._desk is None:
             job = SyncStream(self._runtime, batch, self._send, lambda answer: self._end([answer]), self._turns)
         else:
             self._batches.append(batch)
@@ -174,6 +208,8 @@ class Worker:
                 if len(kept) < len(batch.work):
                     batch.work = kept
                     self._report([Answer(work_id, failure=_SKIPPED)])
+        if self._desk is not None:
+            self._desk.cancel(work_id)
 
     def _end(self, answers: list[Answer]) -> None:
         self._report(answers)

@@ -1,0 +1,83 @@
+"""Triton's load and unload, for its clients and for its Python models."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from inferry.core.errors import Conflict, InvalidInput, LoadError, ModelError, NotFound, show
+from inferry.engine.ensemble_plan import model_of
+from inferry.engine.management import Manager, staffed, to_its_end
+from inferry.engine.model import Model
+from inferry.repository.override import Override
+
+FILE = "file:"
+
+
+class TritonControl(Manager):
+    async def __call__(self, verb: str, name: str, parameters: Mapping[str, Any]) -> None:
+        await (self.load if verb == "load" else self.unload)(name, parameters)
+
+    @to_its_end
+    async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
+        """It reloads a model that is loaded. Whoever passes on a caller's files must have checked the admin key."""
+        failed = f"failed to load {show(name)}"
+        try:
+            override = await asyncio.to_thread(_override, name, parameters)
+            if override is None or override.place is None:
+                await asyncio.to_thread(self._catalog.place, name)
+            await self._load(self._engine.record(name), override)
+        except InvalidInput as error:
+            raise InvalidInput(f"{failed}, {error}") from None
+        except NotFound as error:
+            raise ModelError(f"{failed}, failed to poll from model repository: {error}") from None
+        except (LoadError, Conflict) as error:
+            unread = isinstance(getattr(self._engine.models.get(name), "attempted", None), str)
+            raise ModelError(f"{failed}, {'failed to poll from model repository: ' * unread}{error}") from None
+
+    @to_its_end
+    async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
+        """It does not wait for the model's requests to end. What is not there is unloaded already."""
+        if type(with_steps := parameters.get("unload_dependents", False)) is not bool:
+            raise InvalidInput(f"parameter 'unload_dependents': expected true or false, got {show(with_steps)}")
+        if (model := self._engine.models.get(name)) is None:
+            return
+        async with model.lock:
+            steps, draining = _steps(model), list(model.versions.values())
+            model.unload()
+            self._catalog.overrides.pop(name, None)
+        if with_steps and steps:
+            for version in draining:  # Its accepted requests still need them.
+                await version.scheduler.finish_accepted()
+            for step in steps - {step for other in self._engine.models.values() for step in _steps(other)}:
+                if step in self._engine.models and self._engine.models[step].implicit:
+                    await self.unload(step, parameters)
+
+    async def _load(self, model: Model, override: Override | None) -> None:
+        async with model.lock:
+            with staffed(model), contextlib.ExitStack() as undo:
+                undo.callback(self._set, model.name, self._catalog.overrides.get(model.name))
+                self._set(model.name, override)
+                await model.swap(await model.read())
+                model.implicit = False
+                undo.pop_all()
+
+    def _set(self, name: str, override: Override | None) -> None:
+        self._catalog.overrides.pop(name, None)
+        if override is not None:
+            self._catalog.overrides[name] = override
+
+
+def _override(name: str, parameters: Mapping[str, Any]) -> Override | None:
+    files = {key.removeprefix(FILE): value for key, value in parameters.items() if key.startswith(FILE)}
+    for key, value in parameters.items():
+        if not isinstance(value, bytes if key.startswith(FILE) else str if key == "config" else ()):
+            raise InvalidInput(f"expected the parameters config, as text, and {FILE}PATH, as bytes; got {show(key)}")
+    if files and not parameters.get("config"):
+        raise InvalidInput("file override requires 'config' parameter to be provided")
+    return Override(name, parameters["config"], files) if parameters.get("config") else None
+
+
+def _steps(model: Model) -> set[str]:
+    configs = [version.spec.config or {} for version in model.versions.values()]
+    return {model_of(step)[0] for config in configs for step in config.get("ensemble_scheduling", {"step": ()})["step"]}

@@ -1,0 +1,93 @@
+"""What Triton's extensions do to a request before the engine has it, and to its responses afterwards."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
+
+from inferry.core.errors import InvalidInput, TooLarge, show
+from inferry.core.request import Asides, Request, Response, is_control
+from inferry.core.signature import Signature
+from inferry.core.tensors import BadValue, RawTensor, from_bytes
+from inferry.engine.version import ModelVersion
+from inferry.net.limits import Limits
+from inferry.protocols.regions import Region, Regions
+from inferry.wire import raw
+from inferry.wire.classes import top_classes
+
+Finish = Callable[[Response], Response]
+
+
+@dataclasses.dataclass
+class Extensions:
+    regions: Regions = dataclasses.field(default_factory=lambda: Regions(allowed=False))
+    #: The headers that become parameters of a Triton model's request, over HTTP and over gRPC.
+    forwarded: tuple[re.Pattern[str] | None, re.Pattern[str] | None] = (None, None)
+    allocate: Callable[[int], memoryview] = lambda size: memoryview(bytearray(size))
+    max_bytes: int = Limits.max_request_bytes
+    #: Whether `Authorization` holds one of the server's own keys.
+    has_keys: bool = False
+
+    def __post_init__(self) -> None:
+        #: Whether a request with no asides needs `prepare` too.
+        self.always = any(self.forwarded)
+
+    def prepare(
+        self, request: Request, model: ModelVersion, headers: Mapping[bytes, bytes], *, grpc: bool
+    ) -> Finish | None:
+        """Gives what is to be done to each response, if anything is."""
+        self.forward(request, model, headers, grpc=grpc)
+        if (asides := request.asides) is None:
+            return None
+        if (size := sum(window.size for _, _, window in asides.inputs.values())) > self.max_bytes:
+            raise TooLarge(
+                f"the inputs in shared memory have {show(size)} bytes, over the limit of {self.max_bytes} "
+                "(--max-request-mb)"
+            )
+        for name, (datatype, shape, window) in asides.inputs.items():
+            self.regions.find(window.region).read(window, data := self.allocate(window.size))
+            try:
+                request.inputs[name] = from_bytes(datatype, shape, data)
+            except BadValue as error:
+                raise InvalidInput(f"input {show(name)}: {error}") from None
+        targets = {name: self.regions.find(window.region) for name, window in asides.outputs.items()}
+        for name, region in targets.items():
+            region.locate(asides.outputs[name])
+        return functools.partial(_finish, asides, targets, model.description.main)
+
+    def forward(self, request: Request, model: ModelVersion, headers: Mapping[bytes, bytes], *, grpc: bool) -> None:
+        """The server's own keys never reach a model, whatever the pattern."""
+        if (pattern := self.forwarded[grpc]) is not None and model.description.main.open_options:
+            names = (name.decode("latin-1") for name in headers if not name.startswith(b":"))
+            chosen = [
+                name
+                for name in names
+                if pattern.search(name) and not is_control(name) and (name != "authorization" or not self.has_keys)
+            ]
+            request.parameters = {
+                **(request.parameters or {}),
+                **{name: headers[name.encode("latin-1")].decode(errors="replace") for name in chosen},
+            }
+
+
+def _finish(asides: Asides, targets: dict[str, Region], signature: Signature, response: Response) -> Response:
+    outputs, placed = dict(response.outputs), {}
+    for name in asides.classes.keys() & outputs.keys():
+        labels = next((field.labels for field in signature.outputs if field.name == name), ())
+        batched = bool(signature.max_rows or signature.max_batch_size)
+        outputs[name] = top_classes(name, outputs[name], asides.classes[name], labels, batched=batched)
+    for name in targets.keys() & outputs.keys():
+        (datatype, data), window = raw.encode(name, outputs[name]), asides.outputs[name]
+        if len(data) > window.size:
+            raise InvalidInput(
+                f"shared memory size specified with the request for output {show(name)} ({window.size} bytes) "
+                f"should be at least {len(data)} bytes to hold the results"
+            )
+        targets[name].write(window, data)
+        outputs[name], placed[name] = (
+            RawTensor(datatype, outputs[name].shape, [] if datatype == "BYTES" else b""),
+            replace(window, size=len(data)),
+        )
+    return replace(response, outputs=outputs, placed=placed or None)

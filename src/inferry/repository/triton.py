@@ -1,0 +1,240 @@
+"""Reads a model that was laid out for Triton, and turns its `config.pbtxt` into our own settings."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from inferry.core import triton_config
+from inferry.core.errors import LoadError, show
+from inferry.core.settings import MAX_WORKERS, ModelSpec, RuntimeName, Settings
+from inferry.core.text import decode
+from inferry.core.triton_config import Config, file_in, read_file
+from inferry.repository.settings_file import SETTINGS_FILE, read_settings
+from inferry.wire import model_config
+
+CONFIG_FILE = "config.pbtxt"
+_UNLIMITED = 2**31
+
+
+class _Backend(NamedTuple):
+    name: str
+    platform: str
+    file: str
+    #: `None` for one that we lack.
+    runtime: RuntimeName | None = None
+
+
+_BACKENDS = (
+    _Backend("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
+    _Backend("tensorflow", "tensorflow_graphdef", "model.graphdef"),
+    _Backend("tensorrt", "tensorrt_plan", "model.plan"),
+    _Backend("onnxruntime", "onnxruntime_onnx", "model.onnx", "onnx"),
+    _Backend("openvino", "", "model.xml"),
+    _Backend("pytorch", "pytorch_libtorch", "model.pt", "torch"),
+    _Backend("python", "", "model.py", "triton"),
+)
+MODEL_FILES = tuple(backend.file for backend in _BACKENDS)
+#: Settings that are taken and do nothing, by their paths. A list's entries add nothing to a path.
+_NO_EFFECT = (
+    *("optimization", "cc_model_filenames", "metric_tags", "model_operations", "model_repository_agents", "runtime"),
+    *("model_metrics", "dynamic_batching.preserve_ordering", "parameters.EXECUTION_ENV_PATH"),
+    *(f"{role}.{key}" for role in ("input", "output") for key in ("is_shape_tensor", "is_non_linear_format_io")),
+    *(f"instance_group.{key}" for key in ("rate_limiter", "secondary_devices", "profile", "host_policy", "passive")),
+    *(f"sequence_batching.direct.{key}" for key in ("max_queue_delay_microseconds", "minimum_slot_utilization")),
+    *(
+        f"sequence_batching.oldest.{key}"
+        for key in ("max_queue_delay_microseconds", "preferred_batch_size", "preserve_ordering")
+    ),
+    *("sequence_batching.state.use_growable_memory", "sequence_batching.state.use_same_buffer_for_input_output"),
+    *("ensemble_scheduling.max_inflight_requests", "ensemble_scheduling.step.model_namespace"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How a server reads Triton's models."""
+
+    #: Whether an ONNX model with no configuration is Triton's too, and so batches as it would there.
+    claims_onnx: bool = False
+    auto_complete: bool = True
+    #: Prefer `configs/NAME.pbtxt`.
+    config_name: str = ""
+    #: JSON that takes the file's place.
+    override: str | None = None
+
+
+def is_ensemble(place: Path) -> bool:
+    """Its versions' folders are empty, or else git has dropped them."""
+    try:
+        return "ensemble_scheduling" in decode((place / CONFIG_FILE).read_bytes())
+    except OSError:
+        return False
+
+
+def read_message(place: Path, directory: Path, reading: Reading) -> Any:
+    """The model's configuration as it is written, or `None` if the model is not Triton's."""
+    if reading.override is not None:
+        return model_config.from_json(reading.override)
+    for name in (*[f"configs/{reading.config_name}.pbtxt"] * bool(reading.config_name), CONFIG_FILE):
+        if os.path.lexists(place / name):
+            return model_config.from_text(decode(read_file(place, name)), name)
+    if (directory / "model.py").is_file():
+        claimed = b"class TritonPythonModel" in (directory / "model.py").read_bytes()
+    else:
+        theirs = (
+            backend
+            for backend in _BACKENDS
+            if backend.runtime is None or (backend.runtime == "onnx" and reading.claims_onnx)
+        )
+        claimed = directory != place and any((directory / backend.file).exists() for backend in theirs)
+    if claimed and not reading.auto_complete:
+        raise LoadError(f"it has no {CONFIG_FILE}, and auto-complete is turned off")
+    return model_config.from_text("", CONFIG_FILE) if claimed else None
+
+
+def served_versions(message: Any, on_disk: list[str]) -> list[str]:
+    """Highest first, as `on_disk` is."""
+    policy = message.version_policy
+    if policy.HasField("all"):
+        return on_disk
+    if not policy.HasField("specific"):
+        return on_disk[: policy.latest.num_versions or 1]
+    if not (chosen := [version for version in on_disk if int(version) in policy.specific.versions]):
+        raise LoadError(f"version_policy asks for {list(policy.specific.versions)}, and none of those is on disk")
+    return chosen
+
+
+def spec_of(name: str, version: str, place: Path, directory: Path, written: Any, reading: Reading) -> ModelSpec:
+    if written.name not in ("", name):
+        raise LoadError(
+            f"its configuration has the name {show(written.name)}, which must be the folder's, {show(name)}"
+        )
+    message = type(written)()
+    message.CopyFrom(written)
+    message.name = name
+    given = model_config.to_config(written)
+    notes = [f"{path} has no effect here" for path in _NO_EFFECT if _is_set(given, path.split("."))]
+    if message.HasField("ensemble_scheduling") or message.platform == "ensemble":
+        runtime, file = _prepare_ensemble(message), place / version
+    else:
+        runtime, file = _choose_backend(message, directory)
+        notes += _place_instances(message)
+        if runtime != "triton":
+            notes += [f"parameters.{key} has no effect here" for key in sorted(message.parameters)]
+        elif message.batch_input or message.batch_output:
+            notes.append("batch_input and batch_output have no effect on a Python model")
+    _fill_defaults(message)
+    config = model_config.to_config(message)
+    own = dict.fromkeys([place / SETTINGS_FILE, directory / SETTINGS_FILE])
+    settings = read_settings(*own, over=_settings(config, runtime))
+    if runtime == "ensemble":
+        settings = replace(settings, workers=1)
+    return ModelSpec(
+        name, version, runtime, str(file), str(place), settings, 0, config, reading.auto_complete, tuple(notes)
+    )
+
+
+def _prepare_ensemble(message: Any) -> RuntimeName:
+    if message.platform not in ("", "ensemble") or message.backend or not message.ensemble_scheduling.step:
+        raise LoadError('an ensemble has platform "ensemble", no backend, and steps in ensemble_scheduling')
+    if message.instance_group or message.model_warmup or message.HasField("optimization"):
+        raise LoadError("an ensemble has no instance_group, model_warmup or optimization; its steps' models do")
+    message.platform = "ensemble"
+    return "ensemble"
+
+
+def _choose_backend(message: Any, directory: Path) -> tuple[RuntimeName, Path]:
+    def fits(backend: _Backend) -> bool:
+        if message.backend:
+            return bool(message.backend == backend.name)
+        if message.platform:
+            return bool(message.platform == backend.platform)
+        if message.default_model_filename:
+            return Path(message.default_model_filename).suffix == Path(backend.file).suffix
+        return (directory / backend.file).exists()
+
+    backend = next(filter(fits, _BACKENDS), None)
+    if backend is None and not (message.backend or message.platform):
+        raise LoadError(f"its configuration names no backend, and {directory} has no model.py, model.onnx or model.pt")
+    if backend is None or backend.runtime is None:
+        wanted = message.backend or (backend.name if backend else message.platform)
+        raise LoadError(f"the backend {show(wanted)} is not supported; there are python, onnxruntime and pytorch")
+    message.backend, message.platform = backend.name, message.platform or backend.platform
+    message.default_model_filename = message.default_model_filename or backend.file
+    file = file_in(directory, message.default_model_filename)
+    file = file / backend.file if file.is_dir() else file  # An ONNX model with its weights in files of their own.
+    if not file.exists():
+        raise LoadError(f"{directory} has no {message.default_model_filename}")
+    return backend.runtime, file
+
+
+def _place_instances(message: Any) -> Iterator[str]:
+    """Settles each group's name, count, kind and GPUs, and yields what its user should know."""
+    if not message.instance_group:
+        message.instance_group.add(name=message.name)
+    for index, group in enumerate(message.instance_group):
+        kind, gpus = group.Kind.Name(group.kind) if group.kind in group.Kind.values() else "KIND_AUTO", _gpus()
+        group.name, group.count = group.name or f"{message.name}_{index}", max(group.count, 1)
+        if group.count * max(len(group.gpus), gpus, 1) > MAX_WORKERS:
+            raise LoadError(f"instance_group: a model may have at most {MAX_WORKERS} instances")
+        if kind in ("KIND_GPU", "KIND_AUTO") and gpus:
+            group.kind = group.KIND_GPU
+            group.gpus.extend(() if group.gpus else range(gpus))
+            continue
+        if kind == "KIND_GPU":
+            yield "KIND_GPU is asked for and there is no GPU, so it runs on the CPU"
+        group.kind = group.KIND_MODEL if kind == "KIND_MODEL" else group.KIND_CPU
+        del group.gpus[:]
+
+
+def _gpus() -> int:
+    """By their device files, since the front must not load CUDA."""
+    present = len(list(Path("/dev").glob("nvidia[0-9]*")))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (
+        present
+        if visible is None
+        else min(present, len([each for each in visible.split(",") if each not in ("", "-1")]))
+    )
+
+
+def _fill_defaults(message: Any) -> None:
+    if message.version_policy.WhichOneof("policy_choice") is None:
+        message.version_policy.latest.num_versions = 1
+    if message.platform != "ensemble":
+        for pinned in ("input_pinned_memory", "output_pinned_memory"):
+            if not message.optimization.HasField(pinned):
+                getattr(message.optimization, pinned).enable = True
+    if message.HasField("sequence_batching"):
+        sequences = message.sequence_batching
+        if sequences.iterative_sequence:
+            raise LoadError("sequence_batching.iterative_sequence is not supported")
+        sequences.max_sequence_idle_microseconds = sequences.max_sequence_idle_microseconds or 1_000_000
+        if sequences.HasField("oldest") and not sequences.oldest.preferred_batch_size and message.max_batch_size > 0:
+            sequences.oldest.preferred_batch_size.append(message.max_batch_size)
+
+
+def _settings(config: Config, runtime: RuntimeName) -> Settings:
+    """Triton's ways: no limit on time or on the queue, and nothing runs twice unless it is only a graph."""
+    devices = [device for _, _, device in triton_config.instances(config)] or ["cpu"]
+    return Settings(
+        workers=min(len(devices), MAX_WORKERS),
+        device=devices,
+        max_wait_ms=config.get("dynamic_batching", {}).get("max_queue_delay_microseconds", 0) / 1000,
+        max_queue=_UNLIMITED,
+        max_streams=_UNLIMITED,
+        timeout_s=math.inf,
+        load_timeout_s=math.inf,
+        repeatable=runtime in ("onnx", "torch") and "sequence_batching" not in config,
+    )
+
+
+def _is_set(value: Any, path: list[str]) -> bool:
+    if isinstance(value, list) and path:
+        return any(_is_set(each, path) for each in value)
+    return _is_set(value.get(path[0]), path[1:]) if path and isinstance(value, dict) else bool(value)

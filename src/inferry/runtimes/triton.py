@@ -1,0 +1,151 @@
+"""Models written for Triton's Python backend: a class named `TritonPythonModel`."""
+
+import importlib
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from inferry import triton
+from inferry.core import triton_config
+from inferry.core.errors import LoadError, ModelError
+from inferry.core.settings import ModelSpec
+from inferry.core.tensors import RawTensor
+from inferry.core.triton_config import SLOT, Config, Reshapes
+from inferry.core.worker import Answer, Work
+from inferry.runtimes.base import Outputs, Runtime
+from inferry.runtimes.devices import device_of
+from inferry.runtimes.python import import_file, wait_for
+from inferry.triton import _host
+from inferry.triton._config import ModelConfig
+from inferry.triton._requests import InferenceRequest, InferenceResponse, Serving
+
+
+def load(spec: ModelSpec) -> "TritonRuntime":
+    triton.install()
+    _host.directory = spec.directory
+    file = Path(spec.file)
+    if file.parent.name == spec.version and file.suffix == ".py" and "." not in file.stem:
+        module = importlib.import_module(f"{spec.version}.{file.stem}")  # So that relative imports work.
+    else:
+        module = import_file(file)
+    kind = getattr(module, "TritonPythonModel", None)
+    if not hasattr(kind, "execute"):
+        raise LoadError(f"{file.name} must define a class TritonPythonModel with a method execute")
+    return TritonRuntime(spec, kind)
+
+
+class TritonRuntime(Runtime):
+    #: The worker's, which sets it before the first request.
+    serving: Serving
+
+    def __init__(self, spec: ModelSpec, kind: Any) -> None:
+        assert spec.config is not None
+        config = spec.config
+        if spec.auto_complete and hasattr(kind, "auto_complete_config"):
+            if not isinstance(completed := kind.auto_complete_config(ModelConfig(config)), ModelConfig):
+                raise LoadError("auto_complete_config must return the object that it is given")
+            config = completed.as_dict()
+        self.description = triton_config.describe(config, spec, separate=True)
+        self._config = config
+        sequences = config.get("sequence_batching")
+        self._has_slots = sequences is not None and "oldest" not in sequences and not triton_config.is_decoupled(config)
+        self._model = kind()
+        self._tasks: set[Any] = set()
+        if hasattr(self._model, "initialize"):
+            wait_for(self._model.initialize(_arguments(spec, config)))
+        #: The model's own word on its readiness, if it has one.
+        self.is_ready: Callable[[], object] | None = getattr(self._model, "is_ready", None)
+
+    def attach(self, desk: _host.Desk) -> None:
+        self.serving = Serving(desk, Reshapes(self._config), decoupled=triton_config.is_decoupled(self._config))
+
+    def execute(self, batch: list[Work], on_error: Callable[[BaseException], None]) -> list[Answer]:
+        """The answers that it returns. The others go to the desk, and so does `on_error`, if it fails later."""
+        serving = self.serving
+        requests = list(map(serving.request, self._in_slots(batch) if self._has_slots else batch))
+        responses = self._model.execute(list(requests))
+        if serving.decoupled:
+            if inspect.iscoroutine(responses):
+                self._leave_running(responses, requests, on_error)
+            elif responses is not None:
+                raise ModelError("a decoupled model's execute must return None, and answer through its senders")
+            return []
+        return self._answers(requests, responses if type(responses) is list else wait_for(responses))
+
+    def run(
+        self, method: str, inputs: dict[str, RawTensor], options: dict[str, Any], outputs: Sequence[str], rows: int
+    ) -> Outputs:
+        """Where `inferry.toml` has the requests of a batch joined into one."""
+        answers = self.execute([Work(-1, inputs, tuple(outputs), rows, "", options)], lambda _: None)
+        if not answers:
+            raise ModelError("with max_batch_size in inferry.toml, execute must return its response")
+        if answers[0].failure is not None:
+            raise answers[0].failure.exception()
+        return answers[0].outputs or {}
+
+    def close(self) -> None:
+        if hasattr(self._model, "finalize"):
+            wait_for(self._model.finalize())
+
+    def _answers(self, requests: list[InferenceRequest], responses: Any) -> list[Answer]:
+        if responses is None and all(request._sender is not None for request in requests):
+            return []
+        if not isinstance(responses, list):
+            raise ModelError(f"Expected a list in the execute return, found type '{type(responses).__name__}'")
+        if len(responses) != len(requests):
+            raise ModelError(
+                "Number of InferenceResponse objects do not match the number of InferenceRequest objects: "
+                f"{len(responses)} for {len(requests)}"
+            )
+        answers, answer = [], self.serving.answer
+        for request, response in zip(requests, responses, strict=True):
+            if isinstance(response, InferenceResponse):
+                answers.append(answer(request._work, response))
+            elif response is not None or request._sender is None:
+                raise ModelError(
+                    "Expected an 'InferenceResponse' object in the execute function return list, found type "
+                    f"'{type(response).__name__}'"
+                )
+        return answers
+
+    def _leave_running(
+        self, work: Any, requests: list[InferenceRequest], on_error: Callable[[BaseException], None]
+    ) -> None:
+        import asyncio  # Most workers never need it.
+
+        from inferry.runtimes.loop import model_loop
+
+        async def run() -> None:
+            try:
+                await work
+            except BaseException as error:
+                on_error(error)
+            requests.clear()  # No sooner: a sender that is dropped ends its stream as if all had gone well.
+
+        future = asyncio.run_coroutine_threadsafe(run(), model_loop())
+        self._tasks.add(future)
+        future.add_done_callback(self._tasks.discard)
+
+    def _in_slots(self, batch: list[Work]) -> list[Work]:
+        """A request's place in the list is its sequence's slot. The gaps are requests that are marked as not ready."""
+        by_slot = {(work.parameters or {}).get(SLOT, index): work for index, work in enumerate(batch)}
+        blank = {name: triton_config.zeros(tensor.datatype, tensor.shape) for name, tensor in batch[0].inputs.items()}
+        blank |= triton_config.controls(self._config, 0, start=False, end=False, ready=False)
+        return [by_slot.get(slot) or Work(-1, blank, (), 1) for slot in range(max(by_slot) + 1)]
+
+
+def _arguments(spec: ModelSpec, config: Config) -> dict[str, str]:
+    instances = list(triton_config.instances(config)) or [(spec.name, "CPU", "cpu")]
+    name, kind, _ = instances[spec.place % len(instances)]
+    device, _, index = device_of(spec).partition(":")
+    return {
+        "model_config": json.dumps(config),
+        "model_name": spec.name,
+        "model_version": spec.version,
+        "model_repository": spec.folder or "",
+        "model_instance_name": name if spec.place < len(instances) else f"{spec.name}_{spec.place}",
+        "model_instance_kind": "GPU" if device == "cuda" else "MODEL" if kind == "MODEL" else "CPU",
+        "model_instance_device_id": index or "0",
+    }

@@ -1,0 +1,291 @@
+"""Requests and responses as Triton's Python models see them: those that they answer, and those that they make."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from inferry.core.errors import Error
+from inferry.core.link import Flow, run_now
+from inferry.core.request import Request, Response
+from inferry.core.triton_config import SLOT, Reshapes
+from inferry.core.worker import Answer, Chunk, Work
+from inferry.triton import _host
+from inferry.triton._errors import TritonError, TritonModelException, from_error, to_failure
+from inferry.triton._tensor import Tensor, from_raw, to_raw
+
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+TRITONSERVER_REQUEST_RELEASE_ALL = 1
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
+TRITONSERVER_MEMORY_GPU = 0
+TRITONSERVER_MEMORY_CPU = 1
+
+_CONTROLS = ("sequence_id", "sequence_start", "sequence_end", "timeout", "priority", SLOT)
+_NONE: Mapping[str, Any] = {}
+
+
+class PreferredMemory:
+    """Taken, and of no effect: every tensor is in the CPU's memory."""
+
+    def __init__(self, preferred_memory_type: int = TRITONSERVER_MEMORY_CPU, preferred_device_id: int = 0) -> None:
+        self.preferred_memory_type, self.preferred_device_id = preferred_memory_type, preferred_device_id
+
+
+class InferenceTrace:
+    def get_context(self, mode: str = "opentelemetry") -> None:
+        """There is none to hand on."""
+
+
+class InferenceResponse:
+    __slots__ = ("_error", "_parameters", "_tensors")
+
+    def __init__(
+        self,
+        output_tensors: Sequence[Tensor] = (),
+        error: TritonError | str | None = None,
+        parameters: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._tensors = list(output_tensors)
+        self._error = TritonError(error) if isinstance(error, str) else error
+        self._parameters = _checked(parameters) if parameters else None
+
+    def output_tensors(self) -> list[Tensor]:
+        return self._tensors
+
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+    def parameters(self) -> str:
+        """As JSON."""
+        return json.dumps(self._parameters) if self._parameters else ""
+
+
+class Serving:
+    """What all the requests to one loaded model share."""
+
+    def __init__(self, desk: _host.Desk, reshapes: Reshapes, *, decoupled: bool) -> None:
+        self.desk, self.reshapes, self.decoupled = desk, reshapes, decoupled
+
+    def request(self, work: Work) -> "InferenceRequest":
+        request = InferenceRequest.__new__(InferenceRequest)
+        inputs = self.reshapes.of_inputs(work.inputs) if self.reshapes.inputs else work.inputs
+        request._inputs = [from_raw(name, tensor) for name, tensor in inputs.items()]
+        work.inputs = {}  # They may lie in shared memory, and the model may keep the request for long.
+        request._work, request._serving = work, self
+        request._sender = InferenceResponseSender(work, self) if self.decoupled else None
+        return request
+
+    def answer(self, work: Work, response: InferenceResponse) -> Answer:
+        """Outputs that were not asked for are dropped."""
+        if response._error is not None:
+            return Answer(work.id, failure=to_failure(response._error))
+        outputs = {}
+        for tensor in response._tensors:
+            if type(tensor) is not Tensor and not isinstance(tensor, Tensor):
+                raise TritonModelException(f"output_tensors must hold Tensor objects, not a {type(tensor).__name__}")
+            if tensor._name in work.outputs:
+                outputs[tensor._name] = to_raw(tensor)
+        return Answer(
+            work.id, self.reshapes.of_outputs(outputs) if self.reshapes.outputs else outputs, None, response._parameters
+        )
+
+
+class InferenceResponseSender:
+    """Any thread may use it. With no server, what is sent collects in `responses`, and `closed` tells the end."""
+
+    def __init__(self, work: Work, serving: Serving | None) -> None:
+        self.responses: list[InferenceResponse] = []
+        self.closed = False
+        self._work, self._serving = work, serving
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        last, serving = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL), self._serving
+        if self.closed:
+            raise TritonModelException("Unable to send response. Response sender has been closed.")
+        if response is None and not last:
+            raise TritonModelException(
+                "Inference Response object must be provided when the response flags is set to zero."
+            )
+        if not isinstance(response, InferenceResponse | None):
+            raise TypeError(f"send takes an InferenceResponse, not a {type(response).__name__}")
+        if serving is None:
+            self.responses += [response] if response else []
+        elif response is None:
+            serving.desk.end([Answer(self._work.id)])
+        elif (answer := serving.answer(self._work, response)).failure is not None or not serving.decoupled:
+            serving.desk.end([answer])
+        else:
+            serving.desk.send(Chunk(answer.id, answer.outputs or {}, answer.parameters, last))
+        self.closed = last
+
+    def is_cancelled(self) -> bool:
+        return self._serving is not None and not self.closed and self._serving.desk.is_cancelled(self._work.id)
+
+    def __del__(self) -> None:
+        """Nothing more can come, and the caller must not be left to wait for it."""
+        if not self.closed and self._serving is not None and self._serving.decoupled:
+            with contextlib.suppress(OSError):
+                self._serving.desk.end([Answer(self._work.id)])
+
+
+class InferenceRequest:
+    """One that a model is given; or one that it makes, to `exec` on another model; or one for a unit test."""
+
+    __slots__ = ("_inputs", "_model", "_sender", "_serving", "_work")
+
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: int | str = 0,
+        inputs: Sequence[Tensor] = (),
+        requested_output_names: Sequence[str] = (),
+        model_name: str = "",
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
+        parameters: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not all(isinstance(tensor, Tensor) for tensor in inputs):
+            raise TritonModelException("inputs must hold Tensor objects")
+        controls = {
+            "sequence_id": correlation_id,
+            "sequence_start": bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
+            "sequence_end": bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
+            "timeout": timeout,
+        }
+        given = _checked({**(parameters or {}), **{key: value for key, value in controls.items() if value}})
+        self._inputs = list(inputs)
+        self._work = Work(-1, {}, tuple(requested_output_names), 0, request_id, given)
+        self._model = (model_name, "" if int(model_version) < 0 else str(model_version))
+        self._serving: Serving | None = None
+        self._sender: InferenceResponseSender | None = None
+
+    def inputs(self) -> list[Tensor]:
+        return self._inputs
+
+    def request_id(self) -> str:
+        return self._work.label
+
+    def correlation_id(self) -> int | str:
+        id: int | str = self._control("sequence_id")
+        return id
+
+    def flags(self) -> int:
+        return bool(self._control("sequence_start")) | bool(self._control("sequence_end")) << 1
+
+    def timeout(self) -> int:
+        return int(self._control("timeout"))
+
+    def requested_output_names(self) -> set[str]:
+        return set(self._work.outputs)
+
+    def parameters(self) -> str:
+        """As JSON."""
+        own = {key: value for key, value in (self._work.parameters or _NONE).items() if key not in _CONTROLS}
+        return json.dumps(own, separators=(",", ":"), ensure_ascii=False)
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
+
+    def is_cancelled(self) -> bool:
+        return self._serving is not None and self._serving.desk.is_cancelled(self._work.id)
+
+    def set_flags(self, flags: int) -> None:
+        marks = {"sequence_start": bool(flags & 1), "sequence_end": bool(flags & 2)}
+        self._work.parameters = {**(self._work.parameters or _NONE), **marks}
+
+    def set_release_flags(self, flags: int) -> None:
+        if flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:
+            raise TritonModelException("a request cannot be rescheduled: iterative sequences are not supported")
+
+    def get_response_sender(self) -> InferenceResponseSender:
+        self._sender = self._sender or InferenceResponseSender(self._work, self._serving)
+        return self._sender
+
+    def exec(self, decoupled: bool = False) -> Any:
+        """A response, or with `decoupled` an iterator of them. A failure comes in a response, and is not raised."""
+        return run_now(self._exec(decoupled, blocking=True))
+
+    async def async_exec(self, decoupled: bool = False) -> Any:
+        return await self._exec(decoupled, blocking=decoupled)  # Its iterator is a plain one.
+
+    async def _exec(self, decoupled: bool, *, blocking: bool) -> "InferenceResponse | ResponseIterator":
+        if _host.current is None:
+            raise TritonModelException("exec needs a server; in a unit test, patch it")
+        link, work = _host.current.link(*self._model, blocking=blocking), self._work
+        request = Request(
+            {tensor._name: to_raw(tensor) for tensor in self._inputs}, work.parameters, work.outputs, work.label
+        )
+        try:
+            if not decoupled:
+                return _received(await link.call(request))
+            method = (await link.describe()).description.choose(None, streamed=True).method
+            request.parameters = {"method": method, **(work.parameters or _NONE)}
+            return ResponseIterator(await link.open(request))
+        except Error as error:
+            failed = InferenceResponse(error=from_error(error))
+            return ResponseIterator(None, failed) if decoupled else failed
+
+    def _control(self, name: str) -> Any:
+        return (self._work.parameters or _NONE).get(name, 0)
+
+
+class ResponseIterator(Iterator[InferenceResponse]):
+    def __init__(self, flow: Flow | None, failed: InferenceResponse | None = None) -> None:
+        self._flow, self._failed = flow, failed
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        try:
+            if self._flow is not None and (response := run_now(self._flow.receive())) is not None:
+                return _received(response)
+        except Error as error:
+            self._failed = InferenceResponse(error=from_error(error)) if self._flow else None
+        self.cancel()
+        failed, self._failed = self._failed, None
+        if failed is None:
+            raise StopIteration
+        return failed
+
+    def cancel(self) -> None:
+        flow, self._flow = self._flow, None
+        if flow is not None:
+            flow.close()
+
+    __del__ = cancel
+
+
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
+    for tensor in inference_request.inputs():
+        if tensor.name() == name:
+            return tensor
+    return None
+
+
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+    return next((tensor for tensor in inference_response.output_tensors() if tensor.name() == name), None)
+
+
+def _received(response: Response) -> InferenceResponse:
+    return InferenceResponse(
+        [from_raw(name, tensor) for name, tensor in response.outputs.items()], None, response.parameters
+    )
+
+
+def _checked(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    for key, value in parameters.items():
+        fits = type(value) in (str, bool, float) or (type(value) is int and -(2**63) <= value < 2**64)
+        if type(key) is not str or not fits:
+            raise TritonModelException(
+                f"parameters map text to text, a bool or a number; got {key!r}: {type(value).__name__}"
+            )
+    return dict(parameters)

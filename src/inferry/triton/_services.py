@@ -1,0 +1,140 @@
+"""What a Triton model may use of its server besides inference: the log, metrics and the loading of models."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+from inferry.core.errors import Error
+from inferry.core.link import run_now
+from inferry.core.metrics import MetricChange, MetricKind, Metrics, Series
+from inferry.core.request import Request
+from inferry.core.worker import Log, Measured
+from inferry.triton import _host
+from inferry.triton._errors import TritonModelException
+
+#: Those of a unit test.
+_local_metrics = Metrics()
+
+
+class Logger:
+    VERBOSE: ClassVar = logging.DEBUG
+    INFO: ClassVar = logging.INFO
+    WARNING: ClassVar = logging.WARNING
+    ERROR: ClassVar = logging.ERROR
+
+    @staticmethod
+    def log(message: str, level: int = logging.INFO) -> None:
+        if _host.current is None:
+            logging.getLogger("inferry").log(level, "%s", message)
+        else:
+            _host.current.tell(Log(level, str(message).encode(errors="backslashreplace").decode()))
+
+    @staticmethod
+    def log_verbose(message: str) -> None:
+        Logger.log(message, Logger.VERBOSE)
+
+    @staticmethod
+    def log_info(message: str) -> None:
+        Logger.log(message, Logger.INFO)
+
+    @staticmethod
+    def log_warn(message: str) -> None:
+        Logger.log(message, Logger.WARNING)
+
+    @staticmethod
+    def log_error(message: str) -> None:
+        Logger.log(message, Logger.ERROR)
+
+
+class MetricFamily:
+    """Families of one name, in any workers, are one family."""
+
+    COUNTER: ClassVar[MetricKind] = "counter"
+    GAUGE: ClassVar[MetricKind] = "gauge"
+    HISTOGRAM: ClassVar[MetricKind] = "histogram"
+
+    def __init__(self, name: str, description: str, kind: MetricKind) -> None:
+        if not re.fullmatch(r"[a-zA-Z_:][a-zA-Z0-9_:]*", name) or kind not in (
+            self.COUNTER,
+            self.GAUGE,
+            self.HISTOGRAM,
+        ):
+            raise TritonModelException(
+                f"expected a metric's name and one of MetricFamily's kinds, got {name!r} and {kind!r}"
+            )
+        self._about = (name, kind, str(description))
+
+    def Metric(self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None) -> "Metric":
+        pairs = tuple(sorted((key, str(value)) for key, value in (labels or {}).items()))
+        if not all(re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", key) for key, _ in pairs):
+            raise TritonModelException(f"a label's name is letters, digits and _, got {[key for key, _ in pairs]}")
+        bounds = tuple(map(float, buckets or ()))
+        if (buckets is None) == (self._about[1] == self.HISTOGRAM) or list(bounds) != sorted(set(bounds)):
+            raise TritonModelException("a histogram, and nothing else, takes buckets, in rising order")
+        return Metric(Series(*self._about, pairs, bounds))
+
+
+class Metric:
+    def __init__(self, series: Series) -> None:
+        self._series = series
+        self._read()
+
+    def increment(self, value: float) -> None:
+        if self._series.kind == "counter" and value < 0:
+            raise TritonModelException("a counter can only be incremented by a value that is not negative")
+        self._change("add", value, ("counter", "gauge"))
+
+    def set(self, value: float) -> None:
+        self._change("set", value, ("gauge",))
+
+    def observe(self, value: float) -> None:
+        self._change("observe", value, ("histogram",))
+
+    def value(self) -> float:
+        if self._series.kind == "histogram":
+            raise TritonModelException("a histogram has no single value")
+        return self._read()
+
+    def _read(self) -> float:
+        if _host.current is None:
+            return _local_metrics.apply(MetricChange(self._series))
+        return _ask("metric", metric=MetricChange(self._series))
+
+    def _change(self, how: Literal["add", "set", "observe"], amount: float, kinds: tuple[MetricKind, ...]) -> None:
+        if self._series.kind not in kinds:
+            raise TritonModelException(
+                f"that is for a {' or a '.join(kinds)}, and {self._series.name} is a {self._series.kind}"
+            )
+        change = MetricChange(self._series, how, float(amount))
+        if _host.current is None:
+            _local_metrics.apply(change)
+        else:
+            _host.current.tell(Measured(change))
+
+
+def get_model_dir() -> str:
+    """The folder of this version's files."""
+    return str(_host.directory)
+
+
+def is_model_ready(model_name: str, model_version: str = "") -> bool:
+    return bool(_ask("ready", model=model_name, version=str(model_version)))
+
+
+def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
+    """The keys of `files` are `file:VERSION/NAME`. Both this and `unload_model` need explicit mode."""
+    _ask("load", model=model_name, request=Request({}, {**({"config": config} if config else {}), **(files or {})}))
+
+
+def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+    _ask("unload", model=model_name, request=Request({}, {"unload_dependents": bool(unload_dependents)}))
+
+
+def _ask(verb: str, **fields: Any) -> float:
+    if _host.current is None:
+        raise TritonModelException("this needs a server; in a unit test, patch it")
+    try:
+        return run_now(_host.current.ask(verb, blocking=True, **fields)).value
+    except Error as error:
+        raise TritonModelException(str(error)) from None

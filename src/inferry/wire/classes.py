@@ -1,0 +1,30 @@
+"""Triton's classification extension: an output's highest values, as `value:index[:label]`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from inferry.core.errors import InvalidInput, show
+from inferry.core.tensors import FLOATS, RawTensor, numbers
+
+
+def top_classes(name: str, tensor: RawTensor, count: int, labels: Sequence[str], *, batched: bool) -> RawTensor:
+    if tensor.datatype in ("BOOL", "FP16", "BF16", "BYTES"):
+        raise InvalidInput(
+            f"class result not available for output {show(name)} due to unsupported type {tensor.datatype!r}"
+        )
+    rows = tensor.shape[:1] if batched else ()
+    values = numbers(tensor).reshape(math.prod(rows), math.prod(tensor.shape[len(rows) :]))
+    # Sorted from the far end and turned round, so that equal values keep their order and no integer is negated.
+    order = (values.shape[1] - 1 - np.argsort(values[:, ::-1], axis=1, kind="stable"))[:, ::-1][:, :count]
+    form = "{:f}:{}" if tensor.datatype in FLOATS else "{}:{}"
+    texts = [
+        (
+            form.format(row[index].item(), index)
+            + (f":{labels[index]}" if index < len(labels) and labels[index] else "")
+        ).encode()
+        for row, indices in zip(values, order.tolist(), strict=True)
+        for index in indices
+    ]
+    return RawTensor("BYTES", (*rows, order.shape[1]), texts, "text")
