@@ -53,7 +53,9 @@ clean:
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(PIP) --editable '.[grpc,media,onnx,tabular]' --group dev
+	$(PIP) --editable '.[clarifai,grpc,media,onnx,tabular]' --group dev
+	@# It pins versions of requests and flatbuffers that no longer import.
+	$(PIP) --no-deps graphpipe
 	touch $@
 
 .venv/.integrations: .venv/.dev

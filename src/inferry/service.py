@@ -27,6 +27,7 @@ from inferry.protocols import (
     admin,
     admin_bundles,
     generate,
+    graphpipe,
     grpc_health,
     grpc_reflection,
     inference_grpc,
@@ -38,6 +39,7 @@ from inferry.protocols import (
     triton_settings,
 )
 from inferry.protocols.access import Access, is_loopback
+from inferry.protocols.clarifai import routes as clarifai
 from inferry.protocols.extensions import Extensions
 from inferry.protocols.regions import Regions
 from inferry.protocols.restrictions import Gate
@@ -116,6 +118,7 @@ class Policy:
     exit_on_error: bool | None = None
     strict_readiness: bool = False
     cache_bytes: int = 0
+    debug: bool = False
     trace_file: str = ""
     trace_settings: Mapping[str, Any] | None = None
 
@@ -135,11 +138,18 @@ class Service:
             Tracer(policy.trace_file, policy.trace_settings),
         )
         self.engine = Engine(
-            catalog, plans, fetcher, strict=policy.strict_readiness, cache_bytes=policy.cache_bytes, tracer=tracer
+            catalog,
+            plans,
+            fetcher,
+            strict=policy.strict_readiness,
+            cache_bytes=policy.cache_bytes,
+            tracer=tracer,
+            debug=policy.debug,
         )
         if policy.load_models is not None:
             self.engine.control = TritonControl(self.engine)
         self.jobs = Jobs(self.engine, policy.state_dir, policy.job_ttl_s, policy.max_jobs_bytes)
+        self._clarifai = clarifai.Gateway(self.engine)
         self._policy = policy
         self._listeners: list[Listener] = []
         self._watching: asyncio.Task[None] | None = None
@@ -160,8 +170,9 @@ class Service:
         triton_reports.register(routes, engine)
         inference_http.register(routes, engine, network.triton.name)
         inference_grpc.register(routes, engine, network.triton.name)
-        for protocol in (generate, instances, grpc_health, triton_settings):
+        for protocol in (generate, instances, graphpipe, grpc_health, triton_settings):
             protocol.register(routes, engine)
+        clarifai.register(routes, self._clarifai)
         jobs.register(routes, engine, self.jobs)
         triton_reports.register_metrics(routes, engine)
         triton_repository.register(routes, engine, models, TritonControl(engine))
@@ -226,6 +237,7 @@ class Service:
         try:
             await asyncio.sleep(grace_s)
             self.jobs.stop()
+            await self._clarifai.see_off_runners()
             await asyncio.gather(*(listener.drain() for listener in self._listeners))
             await self.jobs.drain()
             await self.engine.drain()

@@ -10,6 +10,7 @@ from inferry.core.about import __version__
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.signature import Signature
 from inferry.engine.engine import Engine
+from inferry.engine.version import NO_RUNNER
 from inferry.protocols.access import is_loopback
 from inferry.service import Addresses, Network
 
@@ -32,6 +33,8 @@ def banner(engine: Engine, network: Network, addresses: Addresses) -> str:
 
 
 def describe(engine: Engine, name: str) -> list[str]:
+    if engine.failures.get(name) == NO_RUNNER:
+        return [f"  {name} (remote, and waiting for a runner)"]
     if name in engine.failures:
         return [f"  {name} FAILED: {engine.failures[name]}"]
     model = engine.model(name)
@@ -44,7 +47,7 @@ def describe(engine: Engine, name: str) -> list[str]:
 
 def _to_try(engine: Engine, name: str) -> Signature:
     description = engine.model(name).description
-    return description.signatures.get("generate", description.main)
+    return description.of_kind("generate") or description.main
 
 
 def _curl(network: Network, address: str, name: str, signature: Signature) -> str:

@@ -116,7 +116,7 @@ def _import_here(
     if change != Change():
         place = catalog.place(described.name)
         catalog.save_site(described.name, place, change.applied_to(catalog.site(described.name, place)))
-    return new
+    return bool(new)
 
 
 def _remove_if_empty(folder: Path) -> None:

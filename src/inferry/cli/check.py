@@ -40,7 +40,7 @@ _ABOUT_INPUT = ("ValueError", "IndexError", "KeyError", "TypeError", "AxisError"
 @click.command(epilog=f"With no values, each method is tried on a made-up input. {VALUES_HELP}")
 @click.argument("arguments", metavar="PATH... [NAME=VALUE]...", nargs=-1, required=True)
 @click.option("--model", help="Try only this one. The others are loaded for it to call.")
-@click.option("--method", type=click.Choice(["predict", "generate", "stream"]), help="Try only this one.")
+@click.option("--method", help="Try only this one: predict, generate or stream.")
 @model_flags
 def check(
     arguments: tuple[str, ...], model: str | None, method: str | None, device: str | None, allow_url_host: list[str]
@@ -74,10 +74,10 @@ def _is_value(argument: str) -> bool:
 
 
 def _works(model: ModelHandle, signature: Signature, values: tuple[str, ...]) -> bool:
-    click.echo(f"\n{signature.method}, on {'your' if values else 'a made-up'} input:")
+    click.echo(f"\n{signature.name}, on {'your' if values else 'a made-up'} input:")
     try:
         inputs, parameters = read_arguments(values, signature) if values else (_made_up(signature), {})
-        with model.infer(inputs, parameters=parameters | {"method": signature.method}) as responses:
+        with model.infer(inputs, parameters=parameters | {"method": signature.name}) as responses:
             chunks = (response.outputs for response in responses)
             print_responses(chunks if values else _abridged(chunks), streamed=signature.method != "predict")
     except Error as error:

@@ -14,9 +14,7 @@ from inferry.core.signature import Description, Signature
 @click.argument("url")
 @click.argument("model")
 @click.argument("values", metavar="[NAME=VALUE]...", nargs=-1)
-@click.option(
-    "--method", type=click.Choice(["predict", "generate", "stream"]), help="[default: generate, if it has one]"
-)
+@click.option("--method", help="predict, generate or stream.  [default: generate, if it has one]")
 @click.option("--model-version", default="", help="[default: the one that is served]")
 @click.option("--output", "-o", "outputs", multiple=True, help="An output to ask for, in place of the default ones.")
 @click.option("--json", "as_json", is_flag=True, help="Print text as JSON too: one line a response.")
@@ -42,13 +40,13 @@ def infer(
         signature = method_to_call(served.description, method)
         inputs, parameters = read_arguments(values, signature)
         if served.native:
-            parameters["method"] = signature.method
+            parameters["method"] = signature.name
         with handle.infer(inputs, parameters=parameters, outputs=outputs) as responses:
             chunks = (response.outputs for response in responses)
             print_responses(chunks, streamed=signature.method != "predict", as_json=as_json)
 
 
 def method_to_call(description: Description, method: str | None) -> Signature:
-    if method is None and "generate" not in description.signatures:
+    if method is None and description.of_kind("generate") is None:
         return description.main
     return description.choose({"method": method}, streamed=True)

@@ -6,6 +6,7 @@ from inferry.cli.bundles import export, import_
 from inferry.cli.check import check
 from inferry.cli.infer import infer
 from inferry.cli.models import models
+from inferry.cli.runner import runner
 from inferry.cli.serve import serve
 from inferry.cli.workers import workers
 from inferry.core.about import __version__
@@ -17,5 +18,5 @@ def main() -> None:
     """Serve machine-learning models over HTTP and gRPC."""
 
 
-for command in (serve, check, infer, models, workers, export, import_):
+for command in (serve, runner, check, infer, models, workers, export, import_):
     main.add_command(command)

@@ -1,14 +1,11 @@
 """`inferry serve`."""
 
-import asyncio
 import contextlib
 import gc
 import hashlib
 import logging
 import os
 import resource
-import signal
-from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +15,7 @@ from click.core import ParameterSource
 
 from inferry.cli.banner import banner
 from inferry.cli.common import FILE, flag, model_flags, reporting_errors, split_commas
+from inferry.cli.signals import Signals
 from inferry.cli.triton_flags import TritonFlags, triton_flags
 from inferry.core.errors import Error
 from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
@@ -71,6 +69,7 @@ def _seconds(least: float) -> click.FloatRange:
 @flag("job-ttl-s", TTL_S, click.FloatRange(0.1, 1e9), "How long a job is kept after its end.")
 @flag("max-jobs-mb", MAX_BYTES >> 20, click.IntRange(1), "New jobs are refused while the stored ones take this much.")
 @flag("max-bundle-mb", store.MAX_BYTES >> 20, click.IntRange(1), "The largest model to be imported, unpacked.")
+@flag("debug", False, bool, "Add a model's traceback to its errors. It shows callers the model's code.", is_flag=True)
 @model_flags
 @triton_flags
 def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], **flags: Any) -> None:
@@ -101,6 +100,7 @@ def _policy(flags: dict[str, Any], first_path: str, limits: Limits) -> Policy:
         raise click.UsageError("--load-model needs --model-control-mode=explicit")
     return Policy(
         device=flags.pop("device"),
+        debug=flags.pop("debug"),
         url_hosts=flags.pop("allow_url_host"),
         max_download_bytes=limits.max_request_bytes,
         watch=flags.pop("watch") or mode == "poll",
@@ -121,41 +121,24 @@ def _usual_state_dir(path: str) -> Path:
 
 
 async def _serve(service: Service, network: Network, grace_s: float, timeout_s: float | None) -> None:
-    signals: asyncio.Queue[None] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    signals = Signals()
     grace = 0.0  # A server that never came up has no traffic to see off.
     try:
         # The ports open first, so that probes are answered and quick models serve while slow ones load.
         addresses = await service.listen(network)
-        if await _unless_signalled(service.start(), signals):
+        if await signals.unless_signalled(service.start()):
             click.echo(banner(service.engine, network, addresses))
             gc.freeze()  # What start-up made lives for good, and need not be walked by every collection.
             gc.set_threshold(20_000)  # Requests in flight are no garbage, and 700 objects is a few dozen of them.
-            await signals.get()
+            await signals.wait()
             grace = grace_s
         logger.info("stopping once the accepted requests are answered; signal again to stop now")
     finally:
-        stopped = await _unless_signalled(
-            service.stop(grace), signals, None if timeout_s is None else grace + max(timeout_s, 0.5)
+        stopped = await signals.unless_signalled(
+            service.stop(grace), None if timeout_s is None else grace + max(timeout_s, 0.5)
         )
     if not stopped:
         raise Error("stopped before every request was answered")
-
-
-async def _unless_signalled(
-    work: Coroutine[Any, Any, None], signals: asyncio.Queue[None], timeout_s: float | None = None
-) -> bool:
-    """Run `work`, cancelling it if a signal or the timeout comes first. Says whether it finished."""
-    task, signalled = asyncio.create_task(work), asyncio.create_task(signals.get())
-    await asyncio.wait((task, signalled), timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
-    if signalled.done() and task.done():
-        signals.put_nowait(None)  # It is meant for whatever comes next.
-    signalled.cancel()
-    task.cancel()
-    with contextlib.suppress(asyncio.CancelledError):
-        await task
-    return not task.cancelled()
 
 
 def _allow_many_connections() -> None:

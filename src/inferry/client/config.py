@@ -41,7 +41,13 @@ class ModelConfig(MethodConfig):
 def model_config(name: str, served: Served) -> ModelConfig:
     methods = {method: _method(signature) for method, signature in served.description.signatures.items()}
     main = vars(next(iter(methods.values())))
-    return ModelConfig(**main, name=name, version=served.version, decoupled="predict" not in methods, methods=methods)
+    return ModelConfig(
+        **main,
+        name=name,
+        version=served.version,
+        decoupled=served.description.main.method != "predict",
+        methods=methods,
+    )
 
 
 def _method(signature: Signature) -> MethodConfig:

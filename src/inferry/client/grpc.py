@@ -147,12 +147,17 @@ class GrpcTransport:
             if self._closed:
                 raise Interrupted("the client is closed")
             if self._channel is None:  # Not sooner: an asyncio channel belongs to the loop that makes it.
-                module, authority = grpc if self._blocking else grpc.aio, f"dns:///{self._target.authority}"
-                if self._credentials is None:
-                    self._channel = module.insecure_channel(authority, _OPTIONS)
-                else:
-                    self._channel = module.secure_channel(authority, self._credentials, _OPTIONS)
+                self._channel = open_channel(self._target, blocking=self._blocking, credentials=self._credentials)
             return self._methods.setdefault(path + shape, getattr(self._channel, shape)(path, _registered_method=True))
+
+
+def open_channel(
+    target: Target, *, blocking: bool, credentials: Any = None, options: Sequence[tuple[str, int]] = ()
+) -> Any:
+    module, authority = grpc if blocking else grpc.aio, f"dns:///{target.authority}"
+    if not target.secure:
+        return module.insecure_channel(authority, [*_OPTIONS, *options])
+    return module.secure_channel(authority, credentials or _credentials(target), [*_OPTIONS, *options])
 
 
 class _Flow:

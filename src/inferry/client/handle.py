@@ -66,7 +66,7 @@ class _Handle:
             raise TypeError(f"stream takes an iterable of pieces, not one {type(pieces).__name__}")
 
         def build(served: Served) -> tuple[Signature, Request]:
-            if (signature := served.description.signatures.get("stream")) is None:
+            if (signature := served.description.of_kind("stream")) is None:
                 raise Unsupported(f"model {show(self.name)} has no stream method")
             return signature, self._from_keywords(served, signature, _NOTHING, keywords)
 
@@ -132,8 +132,8 @@ class _Handle:
             fields = {field.name: field for field in signature.inputs}
             tensors = {name: fit(tensor, fields.get(name)) for name, tensor in tensors.items()}
         values = self._controls | {name: to_option(name, value) for name, value in parameters.items()}
-        if signature.method != "predict" and served.native:
-            values["method"] = signature.method
+        if signature.name != "predict" and served.native:
+            values["method"] = signature.name
         return Request(tensors, values, deadline=None if self._timeout is None else time.monotonic() + self._timeout)
 
 

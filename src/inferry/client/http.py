@@ -54,7 +54,7 @@ class HttpTransport:
 
     async def is_ready(self, name: str, version: str, deadline: float | None) -> bool:
         path = f"{_model_path(name, version)}/ready" if name else "/v2/health/ready"
-        response = await self._exchange("GET", path, {}, (), deadline)
+        response = await self.exchange("GET", path, {}, (), deadline)
         if response.status in (401, 403):
             raise refusal(response)
         return response.status == 200
@@ -74,7 +74,7 @@ class HttpTransport:
 
     async def call(self, name: str, version: str, served: Served, request: Request) -> Response:
         headers, parts = self._plain(served, request)
-        response = await self._exchange("POST", f"{_model_path(name, version)}/infer", headers, parts, request.deadline)
+        response = await self.exchange("POST", f"{_model_path(name, version)}/infer", headers, parts, request.deadline)
         if response.status != 200:
             raise refusal(response)
         return answer(response)
@@ -107,7 +107,7 @@ class HttpTransport:
         return flow
 
     async def unary(self, path: str, data: bytes, headers: dict[str, str], deadline: float | None) -> bytes:
-        return unframed(await self._exchange("POST", path, _GRPC_WEB | headers, framed(data, chunked=False), deadline))
+        return unframed(await self.exchange("POST", path, _GRPC_WEB | headers, framed(data, chunked=False), deadline))
 
     async def close(self) -> None:
         self._closed = True
@@ -136,7 +136,7 @@ class HttpTransport:
         return {"content-type": "application/json"}, parts
 
     async def _get_json(self, path: str, headers: Mapping[str, str], deadline: float | None) -> dict[str, Any]:
-        response = await self._exchange("GET", path, headers, (), deadline)
+        response = await self.exchange("GET", path, headers, (), deadline)
         if response.status != 200:
             raise refusal(response)
         with contextlib.suppress(ValueError, RecursionError):
@@ -144,7 +144,7 @@ class HttpTransport:
                 return value
         raise raw.unreadable(f"{path} gave no JSON object")
 
-    async def _exchange(
+    async def exchange(
         self, method: str, path: str, headers: Mapping[str, str], parts: Sequence[Buffer], deadline: float | None
     ) -> ResponseParser:
         head = self._head(method, path, headers, sum(map(len, parts)))

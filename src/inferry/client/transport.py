@@ -120,6 +120,10 @@ def http_refusal(status: int, body: bytes, *, may_retry: bool) -> Error:
         message = str(json.loads(body)["error"])
     except (ValueError, TypeError, KeyError, RecursionError):
         message = f"status {status}: {show(body.decode(errors='replace'), 200)}"
+    return http_error(status, message, may_retry=may_retry)
+
+
+def http_error(status: int, message: str, *, may_retry: bool) -> Error:
     return _error(next((kind for kind, statuses, _ in _KINDS if status in statuses), Error), message, may_retry)
 
 
@@ -144,4 +148,4 @@ def piece(opening: Request, request: Request | None) -> Request:
 
 def method_of(served: Served, request: Request) -> str:
     """Other servers have one method a model, and to them `method` is a parameter like any other."""
-    return (request.parameters or {}).get("method", "predict") if served.native else served.description.main.method
+    return served.description.kind_of(request.parameters) if served.native else served.description.main.method

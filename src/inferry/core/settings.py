@@ -7,11 +7,15 @@ import msgspec
 from msgspec import Meta
 
 RuntimeName: TypeAlias = Literal[
-    "python", "onnx", "sklearn", "xgboost", "lightgbm", "torch", "hf", "triton", "ensemble"
+    "python", "onnx", "sklearn", "xgboost", "lightgbm", "torch", "hf", "triton", "ensemble", "remote"
 ]
 
 API_KEY_VARIABLE = "INFERRY_API_KEY"
 ADMIN_KEY_VARIABLE = "INFERRY_ADMIN_KEY"
+RUNNER_KEY_VARIABLE = "INFERRY_RUNNER_KEY"
+RUNNER_TOKEN_VARIABLE = "INFERRY_RUNNER_TOKEN"
+#: No worker inherits these.
+KEY_VARIABLES = (API_KEY_VARIABLE, ADMIN_KEY_VARIABLE, RUNNER_KEY_VARIABLE, RUNNER_TOKEN_VARIABLE)
 
 _Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**31)]
 DEVICE_PATTERN = r"^(cpu|mps|cuda(:[0-9]{1,4})?)\Z"
@@ -73,4 +77,4 @@ class ModelSpec(msgspec.Struct, frozen=True):
     @property
     def directory(self) -> Path:
         """The folder of this version's files."""
-        return Path(self.file) if self.runtime in ("hf", "ensemble") else Path(self.file).parent
+        return Path(self.file) if self.runtime in ("hf", "ensemble", "remote") else Path(self.file).parent

@@ -72,6 +72,7 @@ class Option(msgspec.Struct, frozen=True, omit_defaults=True):
 class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
     """The contract of one method."""
 
+    #: Its kind, and as a rule its name: `predict`, `generate` or `stream`.
     method: str
     inputs: tuple[Field, ...]
     outputs: tuple[Field, ...]
@@ -97,6 +98,14 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
     open_options: bool = False
     #: Whether the model gets a batch as a list of requests, each with its own id and options.
     separate: bool = False
+    #: Its name, if that is not its kind's.
+    alias: str = ""
+    #: Of a method that was written for Clarifai: its `MethodSignature`, which says more than ours can.
+    origin: bytes = b""
+
+    @property
+    def name(self) -> str:
+        return self.alias or self.method
 
     @property
     def all_inputs(self) -> tuple[Field, ...]:
@@ -108,11 +117,11 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
         if self.streamed is not None:
             inputs.insert(0, f"stream of {self.streamed}")
         many = "" if self.method == "predict" else "stream of "
-        return f"{self.method}({', '.join(inputs)}) -> {many}{', '.join(outputs)}"
+        return f"{self.name}({', '.join(inputs)}) -> {many}{', '.join(outputs)}"
 
 
 class Description(msgspec.Struct, frozen=True):
-    """A loaded model: the runtime that runs it, and its signatures in the order predict, generate, stream."""
+    """A loaded model: the runtime that runs it, and its signatures by name, in the order predict, generate, stream."""
 
     runtime: str
     signatures: dict[str, Signature]
@@ -126,21 +135,30 @@ class Description(msgspec.Struct, frozen=True):
 
     def choose(self, parameters: Mapping[str, Any] | None, *, streamed: bool) -> Signature:
         """The method that a request calls: the one that it names, or else the one that suits the kind of call."""
-        signatures = self.signatures
-        method = parameters.get("method") if parameters else None
-        if method is None or self.config is not None:  # A Triton model has one, and may use that name itself.
-            order = ("generate", "stream", "predict") if streamed else signatures
-            method = next(name for name in order if name in signatures)
-        elif not isinstance(method, str) or method not in signatures:
-            is_output = any(field.name == method for field in self.main.outputs)
-            advice = "that is an output, so ask for it under outputs" if is_output else suggest(str(method), signatures)
-            raise InvalidInput(f"unknown method {show(method)}; {advice}")
-        if method != "predict" and not streamed:
+        name = parameters.get("method") if parameters else None
+        if name is None or self.config is not None:  # A Triton model has one, and may use that name itself.
+            found = (self.of_kind("generate") or self.of_kind("stream") or self.main) if streamed else self.main
+        elif isinstance(name, str) and (named := self.signatures.get(name) or self.of_kind(name)):
+            found = named
+        else:
+            is_output = any(field.name == name for field in self.main.outputs)
+            advice = (
+                "that is an output, so ask for it under outputs" if is_output else suggest(str(name), self.signatures)
+            )
+            raise InvalidInput(f"unknown method {show(name)}; {advice}")
+        if found.method != "predict" and not streamed:
             raise Unsupported(
-                f"{method} answers with a stream, and a plain call doesn't support models with decoupled "
+                f"{found.name} answers with a stream, and a plain call doesn't support models with decoupled "
                 "transaction policy; use /generate_stream, ModelStreamInfer or the handle's generate"
             )
-        return signatures[method]
+        return found
+
+    def of_kind(self, kind: str) -> Signature | None:
+        return next((each for each in self.signatures.values() if each.method == kind), None)
+
+    def kind_of(self, parameters: Mapping[str, Any] | None) -> str:
+        """That of the method which one of our own handles has named. It names none for `predict`."""
+        return self.choose(parameters, streamed=True).method if parameters and "method" in parameters else "predict"
 
 
 def open_column(name: str) -> Field:

@@ -38,6 +38,7 @@ class Work(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 class Batch(msgspec.Struct, array_like=True, gc=False):
     """Requests that may be joined into one call of the model. A stream is a batch of one."""
 
+    #: Its name.
     method: str
     options: dict[str, Any]
     work: list[Work]

@@ -25,7 +25,9 @@ _MAX_OUTLINED = 32
 class Form(msgspec.Struct, frozen=True, gc=False):
     """All that scheduling needs to know of a request that fits its signature."""
 
+    #: The method's kind, and its name.
     method: str
+    name: str
     options: dict[str, Any]
     outputs: tuple[str, ...]
     rows: int
@@ -86,7 +88,7 @@ class Checker:
             given = renamed
         fields = self._inputs if given.keys() == self._inputs.keys() and given else self._match(given)
         inputs = {}
-        key: list[Hashable] = [signature.method, *(() if signature.separate else options.items())]
+        key: list[Hashable] = [signature.name, *(() if signature.separate else options.items())]
         rows, counted_by, size = 1, None, 0
         for name, field in fields.items():
             try:
@@ -112,7 +114,9 @@ class Checker:
         # A model may treat no rows as a case of its own, so an empty request never hides in a batch.
         max_rows = signature.max_batch_size if rows else 0
         traits = signature.is_async, bool(request.outputs), signature.separate
-        return inputs, Form(signature.method, options, outputs, rows, size, max_rows, tuple(key), *traits)
+        return inputs, Form(
+            signature.method, signature.name, options, outputs, rows, size, max_rows, tuple(key), *traits
+        )
 
     def _match(self, given: Mapping[str, RawTensor]) -> dict[str, Field]:
         """The field of each given input, in the signature's order."""

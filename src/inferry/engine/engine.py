@@ -19,7 +19,7 @@ from inferry.engine.media import Fetcher
 from inferry.engine.model import Model
 from inferry.engine.relay import Peers
 from inferry.engine.tracing import Tracer
-from inferry.engine.version import ModelVersion, Origin
+from inferry.engine.version import NO_RUNNER, ModelVersion, Origin
 from inferry.repository.catalog import Catalog, Plan, versions_at
 from inferry.workers.arena import Arena
 from inferry.workers.cpus import usable_cpus
@@ -42,11 +42,15 @@ class Engine:
         strict: bool = False,
         cache_bytes: int = 0,
         tracer: Tracer | None = None,
+        debug: bool = False,
     ) -> None:
         """`plans` are the models to start with, or why each cannot be read. A `strict` one is ready only if all are."""
         self.metrics = Metrics()
         self.tracer = tracer or Tracer()
         self.control: Callable[[str, str, Mapping[str, Any]], Awaitable[None]] | None = None
+        #: Gives a worker for each runner that is attached for a remote model.
+        self.runners: Callable[[ModelVersion], list[Worker]] = lambda _: []
+        self._debug = debug
         self._strict = strict
         self._cache = ResponseCache(cache_bytes) if cache_bytes else None
         self._noted: set[tuple[str, str]] = set()
@@ -58,7 +62,7 @@ class Engine:
         self.models: dict[str, Model] = {}
         #: Called whenever the versions that serve may have changed.
         self.on_switch: Callable[[], None] = lambda: None
-        self._fetcher = fetcher
+        self.fetcher = fetcher
         self._peers = Peers(self)
         self._worker_ids = itertools.count(1)
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -144,18 +148,19 @@ class Engine:
             for each in model.versions.values()
             if each.not_ready
         }
+        reasons = {name: reason for name, reason in reasons.items() if reason != NO_RUNNER}
         if all_or_none and reasons:
             causes = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
             raise LoadError(f"failed to load all models; --exit-on-error=false would serve the rest{causes}")
-        if not managed and self.names and len(self.failures) == len(self.names):
+        if not managed and self.names and len(reasons.keys() & self.failures.keys()) == len(self.names):
             causes = "".join(f"\n  {name}: {reason}" for name, reason in self.failures.items())
             raise LoadError(f"no model could be loaded{causes}")
 
     async def drain(self) -> None:
         """Finish the accepted requests, and let every model close. Its callers must have stopped sending."""
         # No model closes while an accepted request may still call it.
-        await asyncio.gather(*[version.scheduler.finish_accepted() for version in self._versions()])
-        await asyncio.gather(*(version.drain() for version in self._versions()))
+        await asyncio.gather(*[version.scheduler.finish_accepted() for version in self.versions()])
+        await asyncio.gather(*(version.drain() for version in self.versions()))
 
     async def kill(self) -> None:
         """End whatever is left. The engine cannot be used again."""
@@ -163,7 +168,7 @@ class Engine:
             for task in self._tasks:
                 task.cancel()
             await asyncio.wait(self._tasks)
-        await asyncio.gather(*(version.kill() for version in self._versions()))
+        await asyncio.gather(*(version.kill() for version in self.versions()))
         self.arena.close()
         self.tracer.close()
 
@@ -190,8 +195,9 @@ class Engine:
             return ProcessWorker(replace(placed, settings=replace(placed.settings, threads=threads)), self.arena)
 
         self._tell_notes(spec)
-        version = ModelVersion(spec, make_worker, self._peers, self._fetcher, origin, self._worker_ids)
-        version.cache, version.scheduler.tracer = self._cache, self.tracer
+        version = ModelVersion(spec, make_worker, self._peers, self.fetcher, origin, self._worker_ids)
+        version.cache, version.scheduler.tracer, version.scheduler.debug = self._cache, self.tracer, self._debug
+        version.runners = lambda: self.runners(version)
         return version
 
     def switched(self) -> None:
@@ -200,7 +206,7 @@ class Engine:
     async def _start(self, model: Model, managed: bool) -> None:
         async with model.lock:
             await model.start()
-            if managed and model.not_ready is not None:
+            if managed and model.not_ready not in (None, NO_RUNNER):
                 await self._fall_back(model)
 
     async def _fall_back(self, model: Model) -> None:
@@ -228,7 +234,8 @@ class Engine:
                 self._noted.add((spec.name, note))
                 logger.warning("model %s: %s", show(spec.name), note)
 
-    def _versions(self) -> list[ModelVersion]:
+    def versions(self) -> list[ModelVersion]:
+        """Also those that are loading or draining."""
         return [version for model in self.models.values() for version in model.all_versions]
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
@@ -240,6 +247,7 @@ class Engine:
 def share_cpus(specs: list[ModelSpec], cpus: int) -> list[ModelSpec]:
     """Give each worker with no `threads` of its own an equal share of the CPUs that the others leave."""
     claimed = sum(spec.settings.workers * (spec.settings.threads or 0) for spec in specs)
-    sharing = sum(spec.settings.workers for spec in specs if spec.settings.threads is None)
+    local = [spec for spec in specs if spec.runtime not in ("ensemble", "remote")]
+    sharing = sum(spec.settings.workers for spec in local if spec.settings.threads is None)
     share = max(1, (cpus - claimed) // max(sharing, 1))
     return [replace(spec, settings=replace(spec.settings, threads=spec.settings.threads or share)) for spec in specs]

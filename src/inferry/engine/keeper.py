@@ -8,7 +8,7 @@ from typing import Literal, Protocol, TypeAlias
 
 from inferry.core.errors import LoadError, show
 from inferry.core.settings import ModelSpec
-from inferry.core.worker import WorkerDied
+from inferry.core.worker import Worker, WorkerDied
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.seat import Seat
 
@@ -48,7 +48,10 @@ class Home(Protocol):
 
 
 class Keeper:
-    def __init__(self, home: Home, id: int, place: int, restarts: int = 0) -> None:
+    def __init__(self, home: Home, id: int, place: int, restarts: int = 0, *, given: Worker | None = None) -> None:
+        """A worker that is `given` has come by itself, and is not replaced."""
+        self._given = given
+        self._given_has_served = False
         self.id = id
         self.place = place
         self.restarts = restarts
@@ -105,6 +108,8 @@ class Keeper:
 
     def _is_wanted(self) -> bool:
         """One that is leaving is still replaced, if requests would otherwise be left with no worker."""
+        if self._given is not None:
+            return not self._given_has_served
         return not self.leaving or (self._home.scheduler.has_waiting and not self._home.staff)
 
     async def _keep(self) -> None:
@@ -145,7 +150,8 @@ class Keeper:
         """One worker's life: how it ended, whether a request may have been the cause, and whether it was healthy."""
         home, scheduler = self._home, self._home.scheduler
         self.restarts += self.tried.is_set()
-        seat = self.seat = home.new_seat(self.place)
+        seat = self.seat = home.new_seat(self.place) if self._given is None else Seat(self._given)
+        self._given_has_served = True
         try:
             await home.load(seat)
             self.failure, loaded_at = None, time.monotonic()

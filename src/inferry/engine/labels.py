@@ -39,7 +39,7 @@ class Labels:
             self.idle = "[rename] applies to Concept and Region results and to labels, and this model gives none"
 
     def apply(self, call: Call, outputs: dict[str, RawTensor]) -> dict[str, RawTensor]:
-        labels, plain = self._labels[call.form.method], self._plain[call.form.method]
+        labels, plain = self._labels[call.form.name], self._plain[call.form.name]
         for name, tensor in outputs.items():
             if name in labels:
                 outputs[name] = self._renamed(tensor)
@@ -50,7 +50,7 @@ class Labels:
         return outputs
 
     def _shown(self, signature: Signature) -> Signature:
-        labels = self._labels[signature.method]
+        labels = self._labels[signature.name]
         outputs = [replace(field, datatype="BYTES") if field.name in labels else field for field in signature.outputs]
         return replace(signature, outputs=tuple(outputs))
 
@@ -77,12 +77,13 @@ class Labels:
             return [item for item in map(self._edit, value) if item is not _DROPPED]
         if type(value) is not dict:
             return value
-        if value.keys() == {"name", "value"} and type(name := value["name"]) is str:
+        keys = value.keys() - {"clarifai"}  # Where a model of theirs has more to say.
+        if keys == {"name", "value"} and type(name := value["name"]) is str:
             if type(value["value"]) is float and value["value"] < self._thresholds.get(name, self._least):
                 return _DROPPED
             return value | {"name": self._rename.get(name, name)}
         edited = {key: self._edit(item) for key, item in value.items()}
-        if value.keys() == {"box", "concepts"} and value["concepts"] and not edited["concepts"]:
+        if keys == {"box", "concepts"} and value["concepts"] and not edited["concepts"]:
             return _DROPPED
         return {key: None if item is _DROPPED else item for key, item in edited.items()}
 

@@ -33,6 +33,6 @@ class EngineLink:
         return response
 
     async def open(self, request: Request) -> Stream | Single:
-        if (request.parameters or {}).get("method", "predict") == "predict":
+        if self._find().description.kind_of(request.parameters) == "predict":
             return Single(self._find().submit(request), request.deadline)
         return await self._find().open(request)

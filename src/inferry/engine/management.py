@@ -182,8 +182,8 @@ class ModelManager(Manager):
             try:
                 await (self._serve(model, place, version, change) if load else self._configure(model, place, change))
             except Error:
-                if new and isinstance(place, Path):  # It is one step, so it leaves nothing behind.
-                    await asyncio.to_thread(store.remove_version, self._catalog, name, place, version)
+                if new:  # It is one step, so it leaves nothing behind.
+                    await asyncio.to_thread(store.take_back, new)
                     model.attempted, model.failure = before
                 raise
             finally:

@@ -3,9 +3,9 @@
 import asyncio
 import binascii
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from urllib.parse import unquote_to_bytes
 
 from inferry.core.errors import Error, InvalidInput, show
@@ -50,12 +50,16 @@ async def download(inputs: dict[str, RawTensor], urls: list[tuple[str, int]], fe
             raise type(error)(f"input {show(name)}, row {row}: {error}") from None
 
     with fetcher(len(urls)) as fetch:
-        tasks = [asyncio.create_task(one(name, row)) for name, row in urls]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        await all_or_none(one(name, row) for name, row in urls)
+
+
+async def all_or_none(downloads: Iterable[Coroutine[Any, Any, None]]) -> None:
+    tasks = list(map(asyncio.create_task, downloads))
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _decode(value: bytes) -> bytes:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from inferry.core.errors import LoadError, NotFound, show
 from inferry.core.settings import ModelSpec
 from inferry.engine.call import Call
-from inferry.engine.version import ModelVersion, Origin
+from inferry.engine.version import NO_RUNNER, ModelVersion, Origin
 from inferry.repository.catalog import Catalog, Plan, Source
 from inferry.repository.files import differences, fingerprint, is_code_or_weights
 
@@ -133,7 +133,7 @@ class Model:
             self._sources[version] = source
             if version not in fresh:
                 version.tune(source.tuned.settings)
-            elif self.workers == 0:
+            elif self.workers == 0 and not version.is_remote:
                 version.dismiss(version.keepers[0])
         if fresh and self.latest is not None and any(keeper.failure for keeper in self.latest.keepers):
             logger.info("model %s has recovered", show(self.name))
@@ -230,7 +230,7 @@ class Model:
                 if serving is not None and serving.not_ready is None:
                     logger.warning("model %s keeps serving version %s as it was", show(self.name), serving.spec.version)
                 raise LoadError(self.failure)
-            if version.not_ready is not None:  # A shutdown has ended its workers.
+            if version.not_ready not in (None, NO_RUNNER):  # A shutdown has ended its workers.
                 raise LoadError(f"version {version.spec.version} was not loaded: {version.not_ready}")
 
     def _remember(self, call: Call) -> None:

@@ -6,7 +6,7 @@ import msgspec
 
 from inferry.engine.keeper import Keeper, WorkerState
 from inferry.engine.model import Model
-from inferry.engine.version import ModelVersion
+from inferry.engine.version import NO_RUNNER, ModelVersion
 from inferry.workers.memory import resident_bytes
 
 
@@ -78,6 +78,8 @@ def of_model(name: str, model: Model | None, on_disk: list[str]) -> ModelReport:
     )
     if latest.not_ready is None:
         report.state, report.signatures = "ready", list(map(str, latest.description.signatures.values()))
+    elif latest.is_remote:
+        report.state, report.error = "loading" if latest.not_ready == NO_RUNNER else "failed", latest.not_ready
     elif not latest.staff:
         report.state = "stopped"
     elif all(keeper.failure for keeper in latest.staff):

@@ -75,6 +75,8 @@ class Scheduler:
         self.deaths = 0
         self.statistics = Statistics()
         self.tracer: Tracer | None = None
+        #: Whether callers are told a model's tracebacks.
+        self.debug = False
         self._idle: list[Seat] = []
         #: The calls that wait for their turn in a sequence.
         self._held: set[Call] = set()
@@ -486,7 +488,8 @@ class Scheduler:
         # Indented, so that a caller's text inside an exception cannot pass for a line of the log.
         detail = "".join(f"\n    {line}" for line in (failure.traceback or failure.message).splitlines())
         logger.error("model %s failed request %s:%s", show(self._spec.name), request_id, detail)
-        return ModelError(f"{failure.message} (request {request_id})")
+        traceback = f"\n{failure.traceback.rstrip()}" if self.debug and failure.traceback else ""
+        return ModelError(f"{failure.message} (request {request_id}){traceback}")
 
 
 def _as_batch(calls: list[Call]) -> Batch:
@@ -495,7 +498,7 @@ def _as_batch(calls: list[Call]) -> Batch:
         work = [
             Work(call.id, call.inputs, call.form.outputs, call.form.rows, call.label, call.parameters) for call in calls
         ]
-        return Batch(form.method, {}, work)
+        return Batch(form.name, {}, work)
     return Batch(
-        form.method, form.options, [Work(call.id, call.inputs, call.form.outputs, call.form.rows) for call in calls]
+        form.name, form.options, [Work(call.id, call.inputs, call.form.outputs, call.form.rows) for call in calls]
     )

@@ -43,6 +43,7 @@ class WorkerManager(Manager):
             model, version, keeper = self._find(id)
             if version not in model.versions.values() or not keeper.is_staying:
                 raise Conflict(f"worker {id} is {keeper.state}; start another")
+            _serving(model)
             if await model.changed_files(version):
                 await model.swap(await model.read_again())
                 staff = _serving(model).staff
@@ -108,6 +109,8 @@ class WorkerManager(Manager):
 def _serving(model: Model) -> ModelVersion:
     if model.latest is None:
         raise _not_loaded(model.name)
+    if model.latest.is_remote:
+        raise Conflict(f"the workers of model {show(model.name)} are runners, which are started where they run")
     return model.latest
 
 

@@ -87,6 +87,14 @@ class Stream:
                 message.inputs = await self._accept(request)
             except Error as error:
                 message.failure = Failure.of(error)
+        await self._pass_on(message)
+
+    async def fail_input(self, error: Error) -> None:
+        """End the input with an error, which is raised where the model reads on."""
+        if self._accept is not None and not self._call.ended:
+            await self._pass_on(Input(self._call.id, failure=Failure.of(error)))
+
+    async def _pass_on(self, message: Input) -> None:
         if message.inputs is None:
             self._accept = None
         else:

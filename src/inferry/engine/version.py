@@ -40,6 +40,7 @@ logger = logging.getLogger("inferry")
 _VACANCY_S = 5.0
 _STOPPING = "the server is stopping"
 _NO_WORKERS = "its workers have been stopped"
+NO_RUNNER = "no runner is attached"
 
 
 class Origin(Protocol):
@@ -91,13 +92,20 @@ class ModelVersion:
         #: The checker of the commonest request, which then needs no choosing.
         self._plain: Checker | None = None
         #: For what a `stream` method reads after its start.
-        self._piece_checker: Checker | None = None
-        self.keepers = [Keeper(self, next(self._worker_ids), place) for place in range(spec.settings.workers)]
+        self._piece_checkers: dict[str, Checker] = {}
+        #: A remote version starts no workers. It has those that dial in, for as long as they stay.
+        self.is_remote = spec.runtime == "remote"
+        self.runners: Callable[[], list[Worker]] = list
+        self._vacant = NO_RUNNER if self.is_remote else _NO_WORKERS
+        self.keepers = [
+            Keeper(self, next(self._worker_ids), place)
+            for place in range(0 if self.is_remote else spec.settings.workers)
+        ]
         #: The version that runs this one's waiting requests, once no worker can be started for them here.
         self._heir: ModelVersion | None = None
         #: The requests that were accepted, and whose media are still being fetched.
         self._fetching: set[asyncio.Future[None]] = set()
-        self._stopping = False
+        self.is_stopping = False
 
     @property
     def description(self) -> Description:
@@ -141,7 +149,7 @@ class ModelVersion:
             return self.scheduler.submit(request, inputs, form, None)
         if (holder := self._holder(request)) is not None:
             return holder.submit(request)
-        checker = self._checkers[self.description.choose(request.parameters, streamed=False).method]
+        checker = self._checkers[self.description.choose(request.parameters, streamed=False).name]
         inputs, form = checker.check(request)
         if not checker.media:
             return self._queue(request, inputs, form)
@@ -155,7 +163,7 @@ class ModelVersion:
 
     def check(self, request: Request) -> None:
         """Raise what `submit` would for a mistake in the request."""
-        checker = self._checkers[self.description.choose(request.parameters, streamed=False).method]
+        checker = self._checkers[self.description.choose(request.parameters, streamed=False).name]
         media.decode(checker.check(request)[0], checker.media)
 
     async def open(self, request: Request) -> Stream | Single:
@@ -169,14 +177,15 @@ class ModelVersion:
         if signature.streamed is not None and (name := signature.streamed.name) in request.inputs:
             first = Request({name: request.inputs[name]})
             request = replace(request, inputs={key: tensor for key, tensor in request.inputs.items() if key != name})
-        checker = self._checkers[signature.method]
+        checker = self._checkers[signature.name]
         inputs, form = checker.check(request)
         fetching = self._begin_fetching()
         try:
             call = self._queue(request, await self._resolve(inputs, checker), form)
         finally:
             self._end_fetching(fetching)
-        stream = Stream(call, None if signature.streamed is None else self._accept_piece)
+        pieces = self._piece_checkers.get(signature.name)
+        stream = Stream(call, None if pieces is None else functools.partial(self._accept_piece, pieces))
         try:
             if first is not None:
                 await stream.send(first)
@@ -191,7 +200,23 @@ class ModelVersion:
         """Start the workers, and wait until each has loaded or failed once."""
         for keeper in self.keepers:
             keeper.start()
+        if self.is_remote:
+            self._seek_runners()
         await self.wait_until_tried()
+
+    def take_on(self, runner: Worker) -> Keeper:
+        self.keepers = [*self.keepers, keeper := Keeper(self, next(self._worker_ids), 0, given=runner)]
+        keeper.start()
+        return keeper
+
+    def _seek_runners(self) -> None:
+        try:
+            self.not_ready = NO_RUNNER
+            for runner in self.runners():
+                self.take_on(runner)
+        except Error as error:
+            self.not_ready = str(error)
+            logger.error("model %s failed: %s", show(self.spec.name), error)
 
     async def wait_until_tried(self) -> None:
         for keeper in list(self.keepers):
@@ -230,8 +255,8 @@ class ModelVersion:
 
     def dismiss(self, keeper: Keeper) -> asyncio.Task[None]:
         """Stop a worker once it has drained. With the last one, new requests are refused from now on."""
-        if self.staff == [keeper] and not self._stopping:
-            self.not_ready = _NO_WORKERS
+        if self.staff == [keeper] and not self.is_stopping:
+            self.not_ready = self._vacant
         return keeper.stop()
 
     async def retire(self) -> None:
@@ -246,14 +271,15 @@ class ModelVersion:
 
     async def drain(self) -> None:
         """Refuse new requests, finish the accepted ones, and let the model close."""
-        self._stopping, self.not_ready = True, _STOPPING
+        self.is_stopping, self.not_ready = True, _STOPPING
         if self.sequences is not None:
             self.sequences.close()
-        await asyncio.wait([keeper.stop() for keeper in self.keepers])
+        if self.keepers:
+            await asyncio.wait([keeper.stop() for keeper in self.keepers])
 
     async def kill(self) -> None:
         """Fail the requests that are left, and end the workers."""
-        self._stopping, self.not_ready = True, _STOPPING
+        self.is_stopping, self.not_ready = True, _STOPPING
         self.scheduler.fail_waiting(Unavailable("the server stopped before this request was run"))
         self.scheduler.fail_running(Interrupted("the server stopped before this request was answered"))
         await asyncio.gather(*(keeper.kill() for keeper in self.keepers))
@@ -272,11 +298,11 @@ class ModelVersion:
                 )
         except TimeoutError:
             raise LoadError(f"its worker did not load the model within {limit:g} s (load_timeout_s)") from None
-        if self._origin is not None:
+        if self._origin is not None and not self.is_remote:
             await self._origin.require_whole(self)
         if msgspec.msgpack.encode(description) != msgspec.msgpack.encode(self._loaded):
             if self.scheduler.seats:
-                raise LoadError("its workers give different signatures for the same files")
+                raise LoadError("a new worker gives another signature than those that serve")
             self.scheduler.fail_waiting(Unavailable(f"the signature of model {show(self.spec.name)} has changed"))
             self._adopt(description)
         self.scheduler.attach(seat)
@@ -293,12 +319,13 @@ class ModelVersion:
         if self.sequences is not None:
             self.sequences.review()
         if keeper.state == "ready":
-            if self.not_ready is not None and not self._stopping:
+            if self.not_ready is not None and not self.is_stopping:
                 if keeper.restarts and self.not_ready != _NO_WORKERS:
                     logger.info("model %s has recovered", show(self.spec.name))
                 self.not_ready = None
             return
-        if keeper.state == "stopped" and any(each.id == keeper.id and each is not keeper for each in self.keepers):
+        replaced = any(each.id == keeper.id and each is not keeper for each in self.keepers)
+        if keeper.state == "stopped" and (replaced or self.is_remote):
             self.keepers = [each for each in self.keepers if each is not keeper]
         if any(each.state != "stopped" and each.failure is None for each in self.keepers):
             return
@@ -306,9 +333,9 @@ class ModelVersion:
             self._bequeath(self._heir)
             return
         reason = next((each.failure for each in (keeper, *self.keepers) if each.state == "failed"), None)
-        if not self._stopping:
-            self.not_ready = reason or _NO_WORKERS
-        cause = reason or keeper.failure or _NO_WORKERS
+        if not self.is_stopping:
+            self.not_ready = reason or self._vacant
+        cause = reason or keeper.failure or self._vacant
         self.scheduler.fail_waiting(Unavailable(f"model {show(self.spec.name)} is not ready: {cause}"))
 
     def _bequeath(self, heir: "ModelVersion") -> None:
@@ -317,8 +344,8 @@ class ModelVersion:
             heir = heir._heir
         for call in self.scheduler.take_waiting():
             try:
-                heir.description.choose({"method": call.form.method}, streamed=True)
-                call.inputs, call.form = heir._checkers[call.form.method].check(call.as_request())
+                name = heir.description.choose({"method": call.form.name}, streamed=True).name
+                call.inputs, call.form = heir._checkers[name].check(call.as_request())
                 heir.scheduler.adopt(call)
             except Error as error:
                 call.end(Unavailable(f"model {show(self.spec.name)} has changed since this request came: {error}"))
@@ -340,7 +367,7 @@ class ModelVersion:
 
     def _queue(self, request: Request, inputs: dict[str, RawTensor], form: Form) -> Call:
         self._require_ready()  # It may have stopped being so during a download.
-        if self._checkers[form.method].media:
+        if self._checkers[form.name].media:
             form = replace(form, size=sum(map(byte_size, inputs.values())))
         assert self._admission is not None
         call = self._admission.admit(request, inputs, form)
@@ -363,9 +390,7 @@ class ModelVersion:
                 await asyncio.create_task(media.download(inputs, urls, self._fetcher))
         return inputs
 
-    async def _accept_piece(self, request: Request) -> dict[str, RawTensor]:
-        checker = self._piece_checker
-        assert checker is not None
+    async def _accept_piece(self, checker: Checker, request: Request) -> dict[str, RawTensor]:
         return await self._resolve(checker.check(Request(request.inputs))[0], checker)
 
     def _on_event(self, seat: Seat, event: Event) -> None:
@@ -386,10 +411,10 @@ class ModelVersion:
         self._admission = Admission(self.spec, description, self.scheduler, self.cache)
         self._loaded = description
         self._checkers = {method: Checker(signature) for method, signature in description.signatures.items()}
-        plain = self._checkers.get("predict")
+        plain = self._checkers[description.main.name] if description.main.method == "predict" else None
         self._plain = None if plain is None or plain.media or not self._admission.is_plain else plain
-        if (stream := description.signatures.get("stream")) is not None and stream.streamed is not None:
-            self._piece_checker = Checker(Signature("predict", (stream.streamed,), ()))
+        streamed = {name: each.streamed for name, each in description.signatures.items() if each.streamed}
+        self._piece_checkers = {name: Checker(Signature("predict", (field,), ())) for name, field in streamed.items()}
         self.tune(self.spec.settings)
 
 

@@ -48,8 +48,8 @@ async def warm_up(
         return
     try:
         with contextlib.suppress(InvalidInput):
-            if recent.form.method in description.signatures:
-                await _run(scheduler, seat, description.signatures[recent.form.method], recent.as_request())
+            if recent.form.name in description.signatures:
+                await _run(scheduler, seat, description.signatures[recent.form.name], recent.as_request())
     except Error as error:  # The rest of its message may quote that caller's data.
         cause = str(error).partition(":")[0]
         raise LoadError(f"it failed a request that the version before it had answered: {cause}") from None

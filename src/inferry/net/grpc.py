@@ -42,6 +42,8 @@ class Method:
     handler: Callable[[Any, "GrpcCall"], Any]
     client_streams: bool = False
     server_streams: bool = False
+    #: For a protocol whose errors are messages: makes that of an error. If it raises, the error gets a status.
+    as_message: Callable[[Error], Part] | None = None
 
 
 class GrpcCall:
@@ -101,7 +103,7 @@ class GrpcCall:
                         await self.send(parts)
             _finish(exchange, _OK)
         except Exception as error:
-            refuse(exchange, for_caller(error))
+            refuse(exchange, for_caller(error), method)
         finally:
             if timer is not None:
                 timer.cancel()
@@ -181,15 +183,22 @@ def is_grpc(exchange: Exchange) -> bool:
     return (exchange.multiplexed and content_type[:17] in _CONTENT_TYPES) or content_type in _WEB_TYPES
 
 
-def refuse(exchange: Exchange, error: Error) -> None:
-    """Report an error in the form that the caller reads: a gRPC status, or an HTTP one."""
+def refuse(exchange: Exchange, error: Error, method: Method | None = None) -> None:
+    """Report an error in the form that the caller reads: a message, a gRPC status, or an HTTP one."""
     if not is_grpc(exchange):
         exchange.refuse(error)
         return
+    if method is not None and method.as_message is not None and not is_web(exchange):
+        with contextlib.suppress(Error):
+            message = b"".join(_frame([method.as_message(error)]))
+            if not exchange.started:
+                exchange.start(200, _HEADERS)
+            exchange.finish(_OK, message)
+            return
     text = str(error)
-    while len(message := quote(text, _UNESCAPED, errors="replace")) > _MAX_MESSAGE:
+    while len(quoted := quote(text, _UNESCAPED, errors="replace")) > _MAX_MESSAGE:
         text = text[: len(text) // 2] + "..."
-    trailers: Headers = ((b"grpc-status", b"%d" % grpc_code(error)), (b"grpc-message", message.strip().encode()))
+    trailers: Headers = ((b"grpc-status", b"%d" % grpc_code(error)), (b"grpc-message", quoted.strip().encode()))
     if type(error) is Unavailable:  # As over HTTP, it tells a client that the request was not run.
         trailers += ((b"retry-after", b"1"),)
     if exchange.started:

@@ -16,7 +16,7 @@ import socket
 from collections.abc import Iterable, Mapping
 
 from inferry.core.errors import Forbidden, InvalidInput, Unauthenticated, show
-from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
+from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, RUNNER_KEY_VARIABLE
 
 
 class Level(enum.Enum):
@@ -29,6 +29,8 @@ class Level(enum.Enum):
     #: To change what is logged and traced: the admin key if there is one, and else that of the API.
     TUNE = enum.auto()
     ADMIN = enum.auto()
+    #: A runner sees callers' requests and makes their answers, so no other key will do, and its own opens nothing else.
+    RUNNER = enum.auto()
 
 
 class Access:
@@ -45,6 +47,9 @@ class Access:
         self._explicit = explicit
         self._api_key = _read_key(environment, API_KEY_VARIABLE)
         self._admin_key = _read_key(environment, ADMIN_KEY_VARIABLE)
+        self._runner_key = _read_key(environment, RUNNER_KEY_VARIABLE)
+        if self._runner_key is not None and self._runner_key in (self._api_key, self._admin_key):
+            raise InvalidInput(f"{RUNNER_KEY_VARIABLE} must differ from the other keys")
         hosts = [hosts] if isinstance(hosts, str) else hosts
         self._listed = {_host_name(host.rpartition("://")[2].rstrip("/")) for host in hosts}
         self._own = {"localhost", _host_name(socket.gethostname()), _host_name(address)}
@@ -64,8 +69,9 @@ class Access:
         self._check_place(headers.get(b":authority") or headers.get(b"host"), headers.get(b"origin"))
         if level is Level.LOAD or level is Level.TUNE:
             level = self._settle(level)
-        if level is Level.ADMIN or (self._api_key is not None and level is Level.API):
-            self._check_key(headers.get(b"authorization"), level)
+        if level is not Level.PROBE and (self._api_key is not None or level is not Level.API):
+            token = headers.get(b"x-clarifai-session-token")  # Its SDK sends that in the place of a key.
+            self._check_key(headers.get(b"authorization") or (token and b"Key " + token), level)
 
     def _settle(self, level: Level) -> Level:
         if level is Level.LOAD and self._admin_key is None and not self._explicit:
@@ -78,9 +84,15 @@ class Access:
     def _check_key(self, authorization: bytes | None, level: Level) -> None:
         if level is Level.ADMIN and self._admin_key is None:
             raise Forbidden(f"management is off; start the server with {ADMIN_KEY_VARIABLE} set")
-        if authorization is None:
+        if level is Level.RUNNER and self._runner_key is None:
+            raise Forbidden(f"this server takes no runners; start it with {RUNNER_KEY_VARIABLE} set")
+        if not authorization:
             raise Unauthenticated("this server needs a key; send the header 'Authorization: Bearer KEY'")
         given = _digest(_offered_key(authorization))
+        if level is Level.RUNNER:
+            if not hmac.compare_digest(given, self._runner_key or b""):
+                raise Unauthenticated("the key is not the one for runners")
+            return
         is_admin, is_user = (hmac.compare_digest(given, key or b"") for key in (self._admin_key, self._api_key))
         if not (is_admin or is_user):
             raise Unauthenticated("the key is wrong")

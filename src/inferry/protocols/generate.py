@@ -38,7 +38,7 @@ def register(routes: Routes, engine: Engine) -> None:
             if "method" in keys and all(field.name != "method" for field in signature.all_inputs):
                 signature = model.description.choose(keys, streamed=True)
             request = with_query_options(exchange, generate.to_request(keys, signature), signature)
-        request.parameters = {"method": signature.method, **(request.parameters or {})}
+        request.parameters = {"method": signature.name, **(request.parameters or {})}
         request.size = len(body)
         routes.extensions.forward(request, model, exchange.headers, grpc=False)
         flow = await model.open(request)

@@ -1,5 +1,6 @@
 """gRPC's standard reflection service, which lets grpcurl work with no `.proto` files."""
 
+import re
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -21,7 +22,9 @@ def register(routes: Routes) -> None:
         subject = getattr(request, question) if question else ""
         try:
             if question == "list_services":
-                names = {path.split(b"/")[1].decode() for path in routes.grpc if b"v1alpha" not in path}
+                names = {
+                    path.split(b"/")[1].decode() for path in routes.grpc if not re.search(rb"v1alpha|clarifai", path)
+                }
                 return {"list_services_response": {"service": [{"name": name} for name in sorted(names)]}}
             if question == "all_extension_numbers_of_type":
                 return {

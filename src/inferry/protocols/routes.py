@@ -31,6 +31,8 @@ class Route:
     template: str
     handler: HttpHandler
     level: Level
+    #: For a protocol with a form of its own for errors: answers with that of a caller who is not let in.
+    refuse: Callable[[Exchange, Error], None] | None = None
 
 
 class Routes:
@@ -45,9 +47,16 @@ class Routes:
         self.grpc: dict[bytes, tuple[grpc.Method, Level]] = {}
         self._resolve = functools.lru_cache(maxsize=512)(self._match)
 
-    def add(self, method: str, template: str, handler: HttpHandler, level: Level = Level.API) -> None:
+    def add(
+        self,
+        method: str,
+        template: str,
+        handler: HttpHandler,
+        level: Level = Level.API,
+        refuse: Callable[[Exchange, Error], None] | None = None,
+    ) -> None:
         """`{name}` in a template matches one segment of a path. The first template that matches wins."""
-        self.http.append(Route(method, template, handler, level))
+        self.http.append(Route(method, template, handler, level, refuse))
 
     def add_grpc(
         self, name: str, handler: Callable[..., Any], level: Level = Level.API, *, served_as: str = ""
@@ -69,6 +78,7 @@ class Routes:
         self.add_grpc(name, handler, level)
 
     def __call__(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
+        route = method = None
         try:
             if not ((exchange.multiplexed or exchange.target in self.grpc) and grpc.is_grpc(exchange)):
                 resolve = self._resolve if len(exchange.target) <= _MAX_REMEMBERED else self._match
@@ -86,7 +96,8 @@ class Routes:
             limit = _MAX_PROBE_BYTES if level is Level.PROBE else self.limits.max_request_bytes
             return grpc.GrpcCall(exchange, limit).serve(method)
         except Error as error:
-            return _refuse(exchange, error.with_traceback(None))
+            refuse = (route and route.refuse) or functools.partial(grpc.refuse, method=method)
+            return _refuse(exchange, error.with_traceback(None), refuse)
 
     def small_body(self, exchange: Exchange) -> Buffer | None:
         """The body, if it is there to be had without `read_body`'s coroutine, as that of a small request is."""
@@ -124,5 +135,5 @@ def _pattern(template: str) -> re.Pattern[str]:
     return re.compile(re.sub(r"\\{\w+\\}", "([^/]+)", re.escape(template)).replace(":", "(?::|%3[Aa])") + "/?")
 
 
-async def _refuse(exchange: Exchange, error: Error) -> None:
-    grpc.refuse(exchange, error)
+async def _refuse(exchange: Exchange, error: Error, refuse: Callable[[Exchange, Error], None] = grpc.refuse) -> None:
+    refuse(exchange, error)

@@ -99,8 +99,8 @@ def name_those_passed_over(spec: ModelSpec) -> None:
 def _read_folder(name: str, version: str, place: Path, directory: Path) -> ModelSpec:
     shared = [place / SETTINGS_FILE] * (directory != place)
     settings = read_settings(*shared, directory / SETTINGS_FILE)
-    if settings.runtime == "hf" or (settings.runtime is None and _is_pretrained(directory)):
-        return ModelSpec(name, version, "hf", str(directory), str(place), settings)
+    if settings.runtime in ("hf", "remote") or (settings.runtime is None and _is_pretrained(directory)):
+        return ModelSpec(name, version, settings.runtime or "hf", str(directory), str(place), settings)
     files = _model_files(directory, any_suffix=settings.runtime is not None)
     if settings.runtime is not None and len(files) > 1:
         files = [file for file in files if runtime_of(file) == settings.runtime] or files
@@ -127,7 +127,7 @@ def _holds_model(place: Path, directory: Path) -> bool:
         runtime = read_settings(place / SETTINGS_FILE, directory / SETTINGS_FILE).runtime
     except (LoadError, OSError):
         return True  # Reading it reports the cause.
-    return runtime == "hf" or (runtime is not None and bool(_model_files(directory, any_suffix=True)))
+    return runtime in ("hf", "remote") or (runtime is not None and bool(_model_files(directory, any_suffix=True)))
 
 
 def _only_one(candidates: list[Path]) -> list[Path]:
@@ -141,6 +141,8 @@ def _only_one(candidates: list[Path]) -> list[Path]:
 def _spec(name: str, version: str, file: Path, folder: Path | None, settings: Settings) -> ModelSpec:
     file.stat()
     runtime = settings.runtime or runtime_of(file)
+    if runtime == "remote":
+        raise LoadError(f"a remote model is a folder with only an {SETTINGS_FILE}")
     if runtime in ("triton", "ensemble"):
         raise LoadError(f"a model of the runtime {runtime} needs a {triton.CONFIG_FILE}")
     if runtime is None:

@@ -58,6 +58,8 @@ def _defines_model(source: bytes) -> bool:
             case ast.Name(id="predict") | ast.alias(name="predict", asname=None) | ast.alias(asname="predict"):
                 return True
             case ast.ClassDef(bases=bases, body=body):
+                if any(ast.unparse(base).endswith("ModelClass") for base in bases):
+                    return True
                 predicts = any(getattr(member, "name", "") == "predict" for member in body)
                 if any(ast.unparse(base).endswith("Model") for base in bases) and (predicts or b"inferry" in source):
                     return True

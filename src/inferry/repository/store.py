@@ -25,8 +25,8 @@ def from_files(name: str, version: str, files: Mapping[str, bytes]) -> tuple[Man
     return Manifest(FORMAT, name, version, entries), [(OWN + path, [data]) for path, data in files.items()]
 
 
-def add(catalog: Catalog, manifest: Manifest, contents: Contents, site: Site, max_bytes: int = MAX_BYTES) -> bool:
-    """False if the very same version is there already. A model that is new appears with `site`."""
+def add(catalog: Catalog, manifest: Manifest, contents: Contents, site: Site, max_bytes: int = MAX_BYTES) -> list[Path]:
+    """What it has put in place: nothing, if the very same version is there already. A new model appears with `site`."""
     manifest.check()
     if manifest.size > max_bytes:
         raise TooLarge(f"its files have {manifest.size} bytes, and the limit is {max_bytes} (--max-bundle-mb)")
@@ -34,7 +34,7 @@ def add(catalog: Catalog, manifest: Manifest, contents: Contents, site: Site, ma
     if _is_there(catalog, manifest, target):
         for _, pieces in contents:  # A damaged bundle is refused all the same.
             collections.deque(pieces, 0)
-        return False
+        return []
     parent = target if target.is_dir() else target.parent  # A model's folder may be a link, or a mount of its own.
     with disk.writing(parent), disk.staging(parent) as scratch:
         if manifest.size > (free := shutil.disk_usage(parent).free):
@@ -43,16 +43,20 @@ def add(catalog: Catalog, manifest: Manifest, contents: Contents, site: Site, ma
         _unpack(manifest, contents, staged)
         with disk.locked(parent):
             if _is_there(catalog, manifest, target):
-                return False
+                return []
             if target.exists():
-                _add_version(manifest, staged, target)
-                return True
+                return _add_version(manifest, staged, target)
             if not discovery.is_repository(scratch):
                 raise InvalidInput(f"a model named {show(manifest.name)} would pass for a version; give another name")
             if site != Site():
                 write_site(staged / SITE_FILE, site)
             disk.move(staged, target)
-    return True
+    return [target]
+
+
+def take_back(added: list[Path]) -> None:
+    for path in reversed(added):
+        disk.discard(path)
 
 
 def remove_version(catalog: Catalog, name: str, place: Path, version: str) -> None:
@@ -141,16 +145,19 @@ def _unpack(manifest: Manifest, contents: Contents, folder: Path) -> None:
         raise InvalidInput(f"its files are not a model: {str(error).replace(f'{folder}/', '')}") from None
 
 
-def _add_version(manifest: Manifest, staged: Path, target: Path) -> None:
+def _add_version(manifest: Manifest, staged: Path, target: Path) -> list[Path]:
     """Shared files that the model lacks go first, so that the version never shows without them."""
+    added: list[Path] = []
     with contextlib.ExitStack() as undo:
+        undo.callback(take_back, added)
         for path in manifest.files:
             if path.startswith(SHARED) and not (file := _located(path, target, manifest.version)).exists():
-                file.parent.mkdir(parents=True, exist_ok=True)
-                disk.move(_located(path, staged, manifest.version), file)
-                undo.callback(file.unlink)
+                outermost = [each for each in (file, *file.parents) if not each.exists()][-1]
+                disk.move(staged / outermost.relative_to(target), outermost)
+                added.append(outermost)
         disk.move(staged / manifest.version, target / manifest.version)
         undo.pop_all()
+    return [*added, target / manifest.version]
 
 
 def _located(path: str, folder: Path, version: str) -> Path:

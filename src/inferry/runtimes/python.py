@@ -21,12 +21,19 @@ from inferry.runtimes.devices import device_of
 from inferry.runtimes.sources import FreshLoader
 
 _METHODS = ("predict", "generate", "stream")
+_CLARIFAI = "clarifai.runners.models.model_class"
 
 
-def load(spec: ModelSpec) -> "PythonRuntime":
+def load(spec: ModelSpec) -> Runtime:
     path = Path(spec.file)
     module = import_file(path)
-    model = _instantiate(module)
+    if (sdk := sys.modules.get(_CLARIFAI)) is not None and (kind := _subclass_in(module, sdk.ModelClass)) is not None:
+        from inferry.runtimes.clarifai import ClarifaiRuntime
+
+        # Otherwise it logs a model's exception itself, and hands back only its text.
+        sdk._RAISE_EXCEPTIONS = True  # type: ignore[attr-defined]
+        return ClarifaiRuntime(kind)
+    model = None if (kind := _subclass_in(module, Model)) is None else kind()
     return PythonRuntime(spec, module, path.name) if model is None else PythonRuntime(spec, model, type(model).__name__)
 
 
@@ -105,11 +112,12 @@ def import_file(path: Path) -> ModuleType:
     return module
 
 
-def _instantiate(module: ModuleType) -> Model | None:
+def _subclass_in(module: ModuleType, base: type) -> Any:
+    """The one that the module defines, or else, if it has no functions to serve, the one that it imports."""
     found = {
         value
         for value in vars(module).values()
-        if isinstance(value, type) and issubclass(value, Model) and value is not Model
+        if isinstance(value, type) and issubclass(value, base) and value is not base
     }
     own = {kind for kind in found if kind.__module__ == module.__name__}
     if not own and _methods_of(module):
@@ -117,5 +125,6 @@ def _instantiate(module: ModuleType) -> Model | None:
     candidates = own or found
     leaves = [kind for kind in candidates if not any(kind in other.__mro__[1:] for other in candidates)]
     if len(leaves) > 1:
-        raise LoadError(f"expected one subclass of inferry.Model, got {sorted(kind.__name__ for kind in leaves)}")
-    return leaves[0]() if leaves else None
+        name = "inferry.Model" if base is Model else base.__name__
+        raise LoadError(f"expected one subclass of {name}, got {sorted(kind.__name__ for kind in leaves)}")
+    return leaves[0] if leaves else None

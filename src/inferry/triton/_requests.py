@@ -226,7 +226,7 @@ class InferenceRequest:
         try:
             if not decoupled:
                 return _received(await link.call(request))
-            method = (await link.describe()).description.choose(None, streamed=True).method
+            method = (await link.describe()).description.choose(None, streamed=True).name
             request.parameters = {"method": method, **(work.parameters or _NONE)}
             return ResponseIterator(await link.open(request))
         except Error as error:

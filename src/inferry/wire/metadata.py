@@ -53,7 +53,7 @@ def read_own(metadata: dict[str, Any]) -> Served | None:
         served = msgspec.msgpack.decode(base64.b64decode(packed), type=Served)
     except (ValueError, TypeError, AttributeError, RecursionError, msgspec.DecodeError) as error:
         raise unreadable(error) from None
-    if not served.description.signatures.keys() & {"predict", "generate", "stream"}:
+    if not any(map(served.description.of_kind, ("predict", "generate", "stream"))):
         raise unreadable("it describes a model with no method")
     return served
 

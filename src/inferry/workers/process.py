@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from inferry.core.errors import LoadError
-from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, ModelSpec
+from inferry.core.settings import KEY_VARIABLES, ModelSpec
 from inferry.core.signature import Description
 from inferry.core.tensors import RawTensor
 from inferry.core.worker import Batch, Credit, Input, OnAnswers, OnEvent, Reply, WorkerDied
@@ -125,7 +125,7 @@ class ProcessWorker(asyncio.Protocol):
     def _spawn(self, channel_fd: int) -> None:
         descriptors = (channel_fd, self._arena.descriptor)
         arguments = [*descriptors, os.getpid(), self._spec.name]  # The name is for those who read `ps`.
-        inherited = {key: os.environ[key] for key in os.environ.keys() - {API_KEY_VARIABLE, ADMIN_KEY_VARIABLE}}
+        inherited = {key: os.environ[key] for key in os.environ.keys() - {*KEY_VARIABLES}}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", "inferry.workers.child", *map(str, arguments)],
             stdin=subprocess.DEVNULL,

@@ -179,9 +179,9 @@ class Worker:
 
     def _accept(self, batch: Batch) -> None:
         job: Job
-        if self._runtime.description.signatures[batch.method].is_async:
+        if (signature := self._runtime.description.signatures[batch.method]).is_async:
             job = self._async_job(batch)
-        elif batch.method != "predict" and self._desk is None:
+        elif signature.method != "predict" and self._desk is None:
             job = SyncStream(self._runtime, batch, self._send, lambda answer: self._end([answer]), self._turns)
         else:
             self._batches.append(batch)

@@ -1,0 +1,295 @@
+"""Clarifai's inference calls, from message to message. A server and a runner both answer with it.
+
+Each input is a request of its own, so it shares batches with any others, and fails alone.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import secrets
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import msgspec
+from google.protobuf import json_format
+
+from inferry.core.errors import Error, Interrupted, InvalidInput, NotFound, TooLarge, Unavailable
+from inferry.core.request import Request, Response
+from inferry.core.signature import Description, Signature
+from inferry.core.tensors import Buffer
+from inferry.engine import reports
+from inferry.engine.engine import Engine
+from inferry.engine.media import all_or_none
+from inferry.engine.stream import Single, Stream
+from inferry.engine.version import ModelVersion
+from inferry.protocols.clarifai import look_ups
+from inferry.wire import forms
+from inferry.wire.clarifai import codes, packed, service, signatures, statuses, values
+from inferry.wire.clarifai.calls import Calls, method_named
+from inferry.wire.json import decode_any
+from inferry.wire.protobuf import parse
+
+Send = Callable[[Any], Awaitable[object]]
+_MAX_INPUTS = 4096
+_HTTP_STATUSES = {codes.SUCCESS: 200, codes.MIXED_STATUS: 207, codes.MODEL_BUSY_PLEASE_RETRY: 503}
+
+
+@dataclasses.dataclass
+class _Form:
+    """How an input was written, and so how its answer is to be."""
+
+    #: `None` for a packed one.
+    calls: Calls | None
+    typed: bool = True
+    lifted: bool = False
+
+
+class Api:
+    def __init__(self, engine: Engine, only: str = "") -> None:
+        """A runner has `only` one model, whatever a request names."""
+        self._engine = engine
+        self._only = only
+        self._calls: weakref.WeakKeyDictionary[ModelVersion, tuple[Description, dict[str, Calls]]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    async def predict(self, request: Any, deadline: float | None) -> Any:
+        response = service.MultiOutputResponse()
+        inputs = _inputs_of(request)
+        if method_named(inputs[0].data) == signatures.GET_SIGNATURES:
+            self._describe(self._find(request).description, response.outputs.add())
+        else:
+            self._find(request)
+            answering = [self._answer(request, each, response.outputs.add(), deadline) for each in inputs]
+            await (answering[0] if len(answering) == 1 else asyncio.gather(*answering))
+        statuses.combine(response.status, response.outputs)
+        return response
+
+    async def generate(self, request: Any, send: Send, deadline: float | None) -> None:
+        if len(_inputs_of(request)) != 1:
+            raise InvalidInput(f"a call that streams its answer takes one input, got {len(request.inputs)}")
+        flow, form = await self._open(request, deadline, "generate")
+        with contextlib.closing(flow):
+            await flow.send(None)
+            await self._relay(flow, form, request, send)
+
+    async def stream(self, requests: AsyncIterator[Any], send: Send, deadline: float | None) -> None:
+        """It answers as it reads. A model with no `stream` method is called once for each request."""
+        try:
+            if (first := await anext(requests, None)) is None:
+                raise InvalidInput("the stream has no request")
+            await self._stream(first, requests, send, deadline)
+        except Unavailable as error:  # To try again, the SDK would go on from wherever its iterator has got to.
+            raise (Interrupted(*error.args) if type(error) is Unavailable else error) from None
+
+    def look_up(self, name: str, request: Any) -> Any:
+        return look_ups.answer(name, request, self._engine, self._find)
+
+    @staticmethod
+    def parse(name: str, data: Buffer) -> Any:
+        return parse(getattr(service, f"{name}Request"), data)
+
+    @staticmethod
+    def refusal(error: Error) -> Any:
+        """Every response has its status as field 1, so this one will do for any."""
+        response = service.MultiOutputResponse()
+        statuses.fail(response.status, error)
+        return response
+
+    @staticmethod
+    def from_json(name: str, body: Buffer, query: bytes) -> Any:
+        fields = (
+            decode_any(body)
+            if len(body)
+            else {key: value.decode(errors="replace") for key, value in forms.read_query(query)}
+        )
+        try:
+            return json_format.ParseDict(
+                fields, getattr(service, f"{name}Request")(), ignore_unknown_fields=not len(body)
+            )
+        except (json_format.ParseError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise InvalidInput(f"malformed request: {str(error).partition(chr(10))[0][:300]}") from None
+
+    @staticmethod
+    def to_json(response: Any) -> bytes:
+        try:
+            return msgspec.json.encode(
+                json_format.MessageToDict(response, preserving_proto_field_name=True, use_integers_for_enums=True)
+            )
+        except (json_format.SerializeToJsonError, ValueError) as error:
+            raise Error(f"the answer cannot be written as JSON: {error}") from None
+
+    @staticmethod
+    def http_status(response: Any) -> int:
+        failed_model = (
+            response.status.code == codes.FAILURE and response.outputs[0].status.code == codes.MODEL_PREDICTION_FAILED
+        )
+        return _HTTP_STATUSES.get(response.status.code, 500 if failed_model else 400)
+
+    def _find(self, request: Any) -> ModelVersion:
+        if not (name := self._only or request.model_id):
+            if len(names := self._engine.names) != 1:
+                raise NotFound(f"the request names no model, and this server has {len(names)}")
+            name = names[0]
+        try:
+            model = self._engine.model(name, "" if self._only else request.version_id)
+            _ = model.description
+        except Unavailable as error:
+            failed = reports.of_model(name, self._engine.models[name], []).state != "loading"
+            raise (statuses.NotDeployed(*error.args) if failed else error) from None
+        return model
+
+    def _describe(self, description: Description, output: Any) -> None:
+        statuses.succeed(output.status)
+        output.data.text.raw = signatures.to_json(description)
+        if self._only:
+            output.data.string_value, output.data.bytes_value = packed.PACKED, msgspec.msgpack.encode(description)
+
+    async def _answer(self, request: Any, given: Any, output: Any, deadline: float | None) -> None:
+        output.id, output.input.id = given.id or secrets.token_hex(16), given.id
+        try:
+            await self._download(given.data)
+            model = self._find(request)
+            call, form = self._read(model, request, given, "predict")
+            call.deadline = deadline
+            self._write(await model.submit(call), form, request, output)
+        except Error as error:
+            output.ClearField("data")
+            statuses.fail(output.status, error)
+
+    async def _open(self, request: Any, deadline: float | None, kind: str) -> tuple[Stream | Single, _Form]:
+        await self._download(request.inputs[0].data)
+        model = self._find(request)
+        call, form = self._read(model, request, request.inputs[0], kind)
+        call.deadline = deadline
+        return await model.open(call), form
+
+    async def _stream(self, first: Any, requests: AsyncIterator[Any], send: Send, deadline: float | None) -> None:
+        name = method_named(_inputs_of(first)[0].data)
+        description = self._find(first).description
+        if name != packed.PACKED and _choose(description, name, "stream").method != "stream":
+            await self.generate(first, send, deadline)
+            async for request in requests:
+                await self.generate(request, send, deadline)
+            return
+        flow, form = await self._open(first, deadline, "stream")
+        assert isinstance(flow, Stream)
+
+        async def feed() -> None:
+            try:
+                for given in first.inputs[1:]:
+                    await flow.send(await self._read_piece(given, form))
+                async for request in requests:
+                    for given in request.inputs:
+                        await flow.send(await self._read_piece(given, form))
+                await flow.send(None)
+            except Error as error:
+                await flow.fail_input(error)
+
+        feeding = asyncio.create_task(feed())
+        try:
+            await self._relay(flow, form, first, send)
+        finally:
+            flow.close()
+            feeding.cancel()
+
+    async def _relay(self, flow: Stream | Single, form: _Form, request: Any, send: Send) -> None:
+        count = 0
+        while (chunk := await flow.receive()) is not None:
+            response = service.MultiOutputResponse()
+            self._write(chunk, form, request, response.outputs.add())
+            statuses.succeed(response.status)
+            await send(response)
+            count += 1
+        if not count:  # The SDK takes silence for a failure, or calls again without end.
+            response = service.MultiOutputResponse()
+            statuses.succeed(response.status)
+            if form.calls is not None:
+                self._write(Response("", "", "", {}), form, request, response.outputs.add())
+            await send(response)
+
+    def _read(self, model: ModelVersion, request: Any, given: Any, kind: str) -> tuple[Request, _Form]:
+        if (name := method_named(given.data)) == packed.PACKED and self._only:
+            inputs, parameters, outputs = packed.unpack(given.data.bytes_value)
+            return Request(inputs, parameters, outputs, given.id), _Form(None)
+        description = model.description
+        known, methods = self._calls.get(model, (None, {}))
+        if known is not description:
+            self._calls[model] = (
+                description,
+                (methods := {key: Calls(each) for key, each in description.signatures.items()}),
+            )
+        calls = methods[_choose(description, name, kind).name]
+        inputs, options, lifted = calls.read_arguments(given.data)
+        if request.HasField("model"):
+            options = values.from_struct(request.model.model_version.output_info.params) | options
+        if calls.signature is not description.main or kind != "predict":
+            options["method"] = calls.signature.name
+        return Request(inputs, options, (), given.id), _Form(calls, bool(name), lifted)
+
+    async def _read_piece(self, given: Any, form: _Form) -> Request:
+        if form.calls is None:
+            return Request(packed.unpack(given.data.bytes_value)[0])
+        await self._download(given.data)
+        inputs, streamed = form.calls.read_arguments(given.data, piece=True)[0], form.calls.signature.streamed
+        return Request({name: tensor for name, tensor in inputs.items() if streamed and name == streamed.name})
+
+    def _write(self, response: Response, form: _Form, request: Any, output: Any) -> None:
+        statuses.succeed(output.status)
+        if form.calls is None:
+            output.data.bytes_value = packed.pack(response.outputs, response.parameters)
+            return
+        form.calls.write_result(response.outputs, output.data, typed=form.typed, lifted=form.lifted)
+        if not form.typed:
+            output.model.id, output.model.model_version.id = response.model, response.version
+            output.created_at.GetCurrentTime()
+            _select_concepts(output.data, request.model.model_version.output_info.output_config)
+
+    async def _download(self, data: Any) -> None:
+        if not (links := list(values.links_in(data))):
+            return
+
+        async def one(fetch: Callable[[str], Awaitable[bytes]], holder: Any, field: str) -> None:
+            content = await fetch(holder.url)
+            try:
+                setattr(holder, field, content.decode("utf-8-sig") if field == "raw" else content)
+            except UnicodeDecodeError:
+                raise InvalidInput("the file at a text's URL is not UTF-8") from None
+            holder.ClearField("url")
+
+        try:
+            with self._engine.fetcher(len(links)) as fetch:
+                await all_or_none(one(fetch, *link) for link in links)
+        except Unavailable:
+            raise
+        except Error as error:
+            raise statuses.DownloadFailed(*error.args) from None
+
+
+def _inputs_of(request: Any) -> Any:
+    if not request.inputs:
+        raise InvalidInput("expected at least one input, got none")
+    if len(request.inputs) > _MAX_INPUTS:
+        raise TooLarge(f"expected at most {_MAX_INPUTS} inputs, got {len(request.inputs)}")
+    return request.inputs
+
+
+def _choose(description: Description, name: str, kind: str) -> Signature:
+    """An untyped call reaches the method of its own kind, or else the nearest."""
+    usual = None if name or kind == "predict" else description.of_kind(kind)
+    return usual or description.choose({"method": name} if name else None, streamed=kind != "predict")
+
+
+def _select_concepts(data: Any, wishes: Any) -> None:
+    if wishes.min_value or wishes.max_concepts or wishes.select_concepts:
+        names = {each.name or each.id for each in wishes.select_concepts}
+        kept = [
+            each
+            for each in data.concepts
+            if each.value >= wishes.min_value and (not names or {each.name, each.id} & names)
+        ]
+        kept.sort(key=lambda each: -each.value)
+        chosen = [type(each).FromString(each.SerializeToString()) for each in kept[: wishes.max_concepts or None]]
+        del data.concepts[:]
+        data.concepts.extend(chosen)

@@ -1,0 +1,150 @@
+"""The end that runners dial: `ProcessRunnerItems`.
+
+A runner keeps some calls open, its polls. Each is given one item, or else is told after a while to call again. It
+answers on the same call and ends by closing its side. One more call, under `control-` and its id, is told which items
+have been cancelled.
+"""
+
+import asyncio
+import functools
+import logging
+import os
+import weakref
+from collections.abc import AsyncIterator
+from typing import Any
+
+from inferry.core.errors import InvalidInput, LoadError, Unavailable, show
+from inferry.core.settings import RUNNER_KEY_VARIABLE, ModelSpec
+from inferry.core.tensors import Buffer
+from inferry.core.worker import Worker
+from inferry.engine.engine import Engine
+from inferry.engine.version import ModelVersion
+from inferry.net.grpc import GrpcCall
+from inferry.protocols.clarifai.remote import RemoteWorker
+from inferry.protocols.clarifai.replica import Replica, send_status
+from inferry.wire.clarifai import codes, service, statuses
+from inferry.wire.protobuf import parse
+
+logger = logging.getLogger("inferry")
+
+_CONTROL = "control-"
+#: How soon a runner whose model did not fit is looked at again. The runners that it differed from may have left.
+_SECOND_LOOK_S = 5.0
+
+
+class Hub:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        #: By the runner's id and its replica's.
+        self._replicas: dict[tuple[str, str], Replica] = {}
+        self._controls: dict[asyncio.Queue[str | None], str] = {}
+        self._offered: weakref.WeakKeyDictionary[ModelVersion, dict[Replica, RemoteWorker]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._closed = False
+
+    def workers_for(self, version: ModelVersion) -> list[Worker]:
+        """One for each of its runners that it has not been offered, or that it refused a while ago."""
+        if RUNNER_KEY_VARIABLE not in os.environ:
+            raise LoadError(f"a remote model needs {RUNNER_KEY_VARIABLE}, the key with which its runners dial in")
+        id = _runner_id(version.spec)
+        offered = self._offered[version] = {
+            key: each
+            for key, each in self._offered.get(version, {}).items()
+            if not (key.is_lost or each.refused_for(_SECOND_LOOK_S))
+        }
+        fresh = {
+            each: RemoteWorker(each, version.spec)
+            for (runner, _), each in self._replicas.items()
+            if runner == id and each not in offered
+        }
+        offered |= fresh
+        return list(fresh.values())
+
+    def look_up(self, request: Any) -> Any:
+        response = service.SingleRunnerResponse(runner={"id": request.runner_id})
+        statuses.succeed(response.status)
+        if not self._versions(request.runner_id):
+            response.status.code, response.status.details = codes.RUNNER_DOES_NOT_EXIST, _unknown(request.runner_id)
+        return response
+
+    async def serve(self, messages: AsyncIterator[Buffer], call: GrpcCall) -> None:
+        await asyncio.create_task(
+            self._serve((parse(service.PostRunnerItemOutputsRequest, data) async for data in messages), call)
+        )
+
+    async def close(self) -> None:
+        """Have the runners finish what was accepted, and then send them away."""
+        remote = [version for version in self._engine.versions() if version.is_remote]
+        await asyncio.gather(*(version.drain() for version in remote))
+        self._closed = True
+        for replica in list(self._replicas.values()):
+            replica.lose("was sent away")
+        for control in self._controls:
+            control.put_nowait(None)
+
+    async def _serve(self, messages: AsyncIterator[Any], call: GrpcCall) -> None:
+        if (hello := await anext(messages, None)) is None or hello.status.code != codes.RUNNER_STREAM_START:
+            raise InvalidInput("a runner's call begins with the status RUNNER_STREAM_START")
+        id: str = hello.runner_id
+        if self._closed:
+            raise Unavailable("the server is stopping")
+        if id.startswith(_CONTROL) and not self._versions(id):
+            await self._control(id.removeprefix(_CONTROL), call)
+            return
+        if not (versions := self._versions(id)):
+            await send_status(call, codes.RUNNER_DOES_NOT_EXIST, _unknown(id))
+            return
+        if (replica := self._replicas.get(key := (id, hello.runner_replica_id))) is None:
+            replica = self._replicas[key] = Replica(
+                functools.partial(self._cancel, id), functools.partial(self._lost, key)
+            )
+            logger.info("runner %s (replica %s) has dialled in", show(id), show(key[1]))
+        for version in versions:
+            for worker in self.workers_for(version):
+                version.take_on(worker)
+        await replica.poll(messages, call)
+
+    async def _control(self, id: str, call: GrpcCall) -> None:
+        self._controls[cancelled := asyncio.Queue[str | None]()] = id
+        try:
+            while (item := await cancelled.get()) is not None:
+                notice = {"id": item, "processing_info": {"status": {"code": codes.RUNNER_ITEM_CANCELLED}}}
+                await call.send(
+                    [
+                        service.MultiRunnerItemResponse(
+                            status={"code": codes.SUCCESS}, runner_items=[notice]
+                        ).SerializeToString()
+                    ]
+                )
+        finally:
+            del self._controls[cancelled]
+
+    def _cancel(self, runner: str, item: str) -> None:
+        for control, id in self._controls.items():
+            if id == runner:
+                control.put_nowait(item)
+
+    def _lost(self, key: tuple[str, str], ending: str) -> None:
+        del self._replicas[key]
+        logger.log(
+            logging.INFO if self._closed else logging.WARNING,
+            "runner %s (replica %s) %s",
+            show(key[0]),
+            show(key[1]),
+            ending,
+        )
+
+    def _versions(self, id: str) -> list[ModelVersion]:
+        versions = [
+            each for model in self._engine.models.values() for each in (*model.incoming, *model.versions.values())
+        ]
+        return [each for each in versions if each.is_remote and _runner_id(each.spec) == id and not each.is_stopping]
+
+
+def _runner_id(spec: ModelSpec) -> str:
+    return str(spec.settings.settings.get("runner_id", spec.name))
+
+
+def _unknown(id: str) -> str:
+    return f'no model with runtime = "remote" has the runner id {show(id)}'

@@ -1,0 +1,301 @@
+"""A runner as one of a version's workers. A batch becomes an item, and the item's outputs become its answers."""
+
+import asyncio
+import contextlib
+import functools
+import time
+import traceback
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any
+
+from msgspec.structs import replace
+
+from inferry.core.errors import DeadlineExceeded, Error, LoadError, ModelError
+from inferry.core.settings import ModelSpec
+from inferry.core.signature import Description, Signature
+from inferry.core.tensors import RawTensor
+from inferry.core.worker import (
+    WINDOW,
+    Answer,
+    Batch,
+    Beat,
+    Chunk,
+    Credit,
+    Failure,
+    Input,
+    OnAnswers,
+    OnEvent,
+    Reply,
+    Work,
+    WorkerDied,
+    cost,
+)
+from inferry.protocols.clarifai.replica import Line, Lost, Replica
+from inferry.wire.clarifai import codes, packed, service, signatures, statuses
+from inferry.wire.clarifai.calls import METHOD_KEY, Calls
+
+_CANCELLED = Failure("Unavailable", "the request was cancelled")
+
+
+class _Item:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.wanted = {work.id for work in batch.work}
+        self.pieces: asyncio.Queue[Input] = asyncio.Queue()
+        self.window = WINDOW
+        self.credited = asyncio.Event()
+        self.task: asyncio.Task[list[Answer]]
+
+
+class RemoteWorker:
+    """All its work overlaps, as that of an async model does. It keeps `timeout_s` itself, an item at a time."""
+
+    pid = None
+
+    def __init__(self, replica: Replica, spec: ModelSpec) -> None:
+        self._replica = replica
+        self._timeout_s = min(spec.settings.timeout_s, 1e9)
+        self._items: dict[int, _Item] = {}
+        #: By method, for a runner that is not Inferry's.
+        self._calls: dict[str, Calls] = {}
+        self._stopped = asyncio.Event()
+        self._stopped_at = 0.0
+        self._has_served = False
+
+    def refused_for(self, seconds: float) -> bool:
+        """Whether its version turned it away that long ago."""
+        return self._stopped.is_set() and not self._has_served and time.monotonic() - self._stopped_at > seconds
+
+    async def start(self, on_answers: OnAnswers, on_event: OnEvent) -> Description:
+        self._on_answers, self._on_event = on_answers, on_event
+        request = service.PostModelOutputsRequest()
+        data = request.inputs.add().data
+        data.parts.add()
+        data.metadata[METHOD_KEY] = signatures.GET_SIGNATURES
+        try:
+            [listing] = _results(await self._exchange(request), 1)
+            if listing.string_value == packed.PACKED:
+                found = packed.decode(listing.bytes_value, Description)
+            else:
+                found = signatures.from_json(listing.text.raw, "remote")
+                self._calls = {name: Calls(signature) for name, signature in found.signatures.items()}
+        except Lost:
+            raise WorkerDied("was lost before it had described its model") from None
+        except Error as error:
+            raise LoadError(f"its runner did not describe a model: {error}") from None
+        self._signatures = {
+            name: replace(each, is_async=True, separate=False) for name, each in found.signatures.items()
+        }
+        if not self._signatures:
+            raise LoadError("its runner's model has no method")
+        self._beat()
+        return Description("remote", self._signatures)
+
+    def run(self, batches: list[Batch]) -> None:
+        self._has_served = True
+        for batch in batches:
+            item, signature = _Item(batch), self._signatures[batch.method]
+            item.task = asyncio.create_task(
+                self._predict(batch) if signature.method == "predict" else self._stream(item, signature)
+            )
+            item.task.add_done_callback(functools.partial(self._finished, item))
+            self._items |= dict.fromkeys(item.wanted, item)
+
+    def tell(self, message: Input | Credit | Reply) -> None:
+        if (item := self._items.get(message.id)) is None:
+            return
+        if isinstance(message, Input):
+            item.pieces.put_nowait(message)
+        elif isinstance(message, Credit):
+            item.window += message.amount
+            item.credited.set()
+
+    def cancel(self, work_id: int) -> None:
+        if (item := self._items.get(work_id)) is not None:
+            item.wanted.discard(work_id)
+            if not item.wanted:
+                item.task.cancel()
+
+    async def ended(self) -> str:
+        lost, stopped = asyncio.ensure_future(self._replica.ended()), asyncio.create_task(self._stopped.wait())
+        try:
+            await asyncio.wait((lost, stopped), return_when=asyncio.FIRST_COMPLETED)
+            return lost.result() if lost.done() else "was stopped"
+        finally:
+            lost.cancel()
+            stopped.cancel()
+
+    def stop(self) -> None:
+        self._has_served = True
+        self.kill()
+
+    def kill(self) -> None:
+        self._stopped.set()
+        self._stopped_at = time.monotonic()
+        for item in self._items.values():
+            item.task.cancel()
+
+    def _beat(self) -> None:
+        if not self._stopped.is_set():
+            self._on_event(Beat())
+            asyncio.get_running_loop().call_later(min(self._timeout_s / 4, 5), self._beat)
+
+    def _finished(self, item: _Item, task: asyncio.Task[list[Answer]]) -> None:
+        """The work of a runner that is lost gets no answer, and so the scheduler gives it to another."""
+        for work in item.batch.work:
+            del self._items[work.id]
+        error = None if task.cancelled() else task.exception()
+        if self._stopped.is_set() or self._replica.is_lost:
+            return
+        if task.cancelled() or error is not None:
+            failure = _CANCELLED if error is None else _failure(error)
+            self._on_answers([Answer(work.id, failure=failure) for work in item.batch.work])
+        else:
+            self._on_answers(task.result())
+
+    async def _predict(self, batch: Batch) -> list[Answer]:
+        request = service.PostModelOutputsRequest()
+        if (calls := self._calls.get(batch.method)) is not None:
+            [work] = batch.work
+            calls.write_arguments(work.inputs, batch.options, work.rows, request)
+            results = _results(await self._exchange(request), work.rows) if work.rows else []
+            return [Answer(work.id, _chosen(calls.read_results(results), work))]
+        for work in batch.work:
+            _add_packed(request, work.inputs, batch, work)
+        response = await self._exchange(request)
+        if len(response.outputs) != len(batch.work):
+            raise _Failed(statuses.to_failure(response.status))
+        answers = []
+        for work, output in zip(batch.work, response.outputs, strict=True):
+            if output.status.code == codes.SUCCESS:
+                outputs, parameters, _ = _unpack(output.data)
+                answers.append(Answer(work.id, outputs, None, parameters))
+            else:
+                answers.append(Answer(work.id, failure=statuses.to_failure(output.status)))
+        return answers
+
+    async def _exchange(self, request: Any) -> Any:
+        async with self._replica.line(signatures.METHOD_TYPES["predict"]) as line, self._in_time():
+            await line.send(request)
+            responses = [response async for response in line.responses()]
+        if len(responses) != 1:
+            raise ModelError(f"the runner ended its call with {len(responses)} answers")
+        return responses[0]
+
+    async def _stream(self, item: _Item, signature: Signature) -> list[Answer]:
+        [work] = item.batch.work
+        requests = self._requests(item, signature)
+        if (first := await anext(requests, None)) is None:
+            return [Answer(work.id)]
+        async with self._replica.line(signatures.METHOD_TYPES[signature.method]) as line:
+            await line.send(first)
+            reading = self._read(line, item, timed=signature.streamed is None)
+            await (reading if signature.streamed is None else _while_feeding(reading, line, requests))
+        return [Answer(work.id)]
+
+    async def _requests(self, item: _Item, signature: Signature) -> AsyncIterator[Any]:
+        batch, [work], calls = item.batch, item.batch.work, self._calls.get(item.batch.method)
+        inputs, options = work.inputs, batch.options
+        if calls is None:
+            yield _add_packed(service.PostModelOutputsRequest(), inputs, batch, work)
+        elif signature.streamed is None:
+            yield next(calls.requests(inputs, options, [{}]))
+        while signature.streamed is not None and (piece := await item.pieces.get()).inputs is not None:
+            if calls is None:
+                yield _add_packed(service.PostModelOutputsRequest(), piece.inputs, batch, work)
+            for request in () if calls is None else calls.requests(inputs, options, [piece.inputs]):
+                inputs, options = {}, {}
+                yield request
+            self._on_event(Credit(work.id, cost(piece.inputs)))
+        if signature.streamed is not None and piece.failure is not None:
+            raise piece.failure.exception()
+
+    async def _read(self, line: Line, item: _Item, *, timed: bool) -> None:
+        """A stream that waits for its input may be silent for any time."""
+        [work], calls, responses = item.batch.work, self._calls.get(item.batch.method), line.responses()
+        while True:
+            async with self._in_time() if timed else contextlib.nullcontext():
+                if (response := await anext(responses, None)) is None:
+                    return
+            if results := _results(response, len(response.outputs)):
+                outputs, parameters, _ = (
+                    _unpack(results[0]) if calls is None else (_chosen(calls.read_results(results), work), None, ())
+                )
+                while item.window <= 0:
+                    item.credited.clear()
+                    await item.credited.wait()
+                item.window -= cost(outputs)
+                self._on_event(Chunk(work.id, outputs, parameters))
+
+    @contextlib.asynccontextmanager
+    async def _in_time(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                yield
+        except TimeoutError:
+            if self._replica.is_silent:  # Its network has gone, and nothing has told us so.
+                self._replica.lose("has gone silent")
+            raise DeadlineExceeded(f"the model ran past {self._timeout_s:g} s (timeout_s)") from None
+
+
+class _Failed(Error):
+    """Keeps a runner's traceback, for the log."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+def _failure(error: BaseException) -> Failure:
+    if isinstance(error, Error):
+        return error.failure if isinstance(error, _Failed) else Failure.of(error)
+    return Failure("ModelError", "internal error", "".join(traceback.format_exception(error)))
+
+
+async def _while_feeding(reading: Coroutine[Any, Any, None], line: Line, requests: AsyncIterator[Any]) -> None:
+    """A fault in the input ends that, and is raised after the answers to what came before it."""
+
+    async def feed() -> Error | None:
+        fault = None
+        try:
+            async for request in requests:
+                await line.send(request)
+        except Error as error:
+            fault = error
+        await line.send(None)
+        return fault
+
+    feeding = asyncio.create_task(feed())
+    try:
+        await reading
+        if feeding.done() and (fault := feeding.result()) is not None:
+            raise fault
+    finally:
+        feeding.cancel()
+
+
+def _results(response: Any, count: int) -> list[Any]:
+    for status in (*(output.status for output in response.outputs), response.status):
+        if status.code != codes.SUCCESS:
+            raise _Failed(statuses.to_failure(status))
+    if len(response.outputs) != count:
+        raise ModelError(f"the runner gave {len(response.outputs)} outputs for {count} inputs")
+    return [output.data for output in response.outputs]
+
+
+def _add_packed(request: Any, inputs: dict[str, RawTensor], batch: Batch, work: Work) -> Any:
+    data = request.inputs.add().data
+    data.metadata[METHOD_KEY] = packed.PACKED
+    data.bytes_value = packed.pack(inputs, batch.options | {"method": batch.method}, work.outputs)
+    return request
+
+
+def _unpack(data: Any) -> tuple[dict[str, RawTensor], dict[str, Any] | None, tuple[str, ...]]:
+    try:
+        return packed.unpack(data.bytes_value)
+    except Error as error:
+        raise ModelError(f"the runner's answer cannot be read: {error}") from None
+
+
+def _chosen(outputs: dict[str, RawTensor], work: Work) -> dict[str, RawTensor]:
+    return {name: outputs[name] for name in work.outputs}

@@ -1,0 +1,134 @@
+"""One runner process as the hub knows it: its polls, and the items that wait for one."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from inferry.net.grpc import GrpcCall
+from inferry.wire.clarifai import codes, service
+
+#: Clarifai's runner drops a call that is silent for a minute, and so do many proxies.
+POLL_S = 20.0
+#: How long a runner may take between the end of its last call and its next.
+_GRACE_S = 5.0
+
+
+class Lost(Exception):
+    """The runner has gone, and has taken the item with it."""
+
+
+class Line:
+    """The call that one item has been given."""
+
+    def __init__(self, messages: AsyncIterator[Any], call: GrpcCall, method_type: int) -> None:
+        self.id = uuid.uuid4().hex
+        self._messages, self._call, self._method_type = messages, call, method_type
+
+    async def send(self, request: Any) -> None:
+        """`None` ends a stream's input."""
+        if request is None:
+            await send_status(self._call, codes.RUNNER_STREAM_END)
+            return
+        message = service.MultiRunnerItemResponse(status={"code": codes.SUCCESS})
+        item = message.runner_items.add(id=self.id, processing_info={"runner_method_type": self._method_type})
+        item.post_model_outputs_request.CopyFrom(request)
+        await self._call.send([message.SerializeToString()])
+
+    async def responses(self) -> AsyncIterator[Any]:
+        async for message in self._messages:
+            for output in message.runner_item_outputs:
+                yield output.multi_output_response
+            if not message.runner_item_outputs and message.status.code not in (codes.SUCCESS, codes.RUNNER_STREAM_END):
+                yield service.MultiOutputResponse(status=message.status)
+
+
+class Replica:
+    """It is lost when an item's call breaks, or when it has no call left. Then all its work ends at once."""
+
+    def __init__(self, on_cancel: Callable[[str], None], on_lost: Callable[[str], None]) -> None:
+        self._on_cancel, self._on_lost = on_cancel, on_lost
+        self._ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        #: Held by the item that is next for a poll.
+        self._turn = asyncio.Lock()
+        #: The polls that wait for an item, each with the future that ends it.
+        self._free: deque[tuple[AsyncIterator[Any], GrpcCall, asyncio.Future[None]]] = deque()
+        self._changed = asyncio.Event()
+        self._calls = 0
+        self._is_leaving = False
+        self._polled_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def is_lost(self) -> bool:
+        return self._ending.done()
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether it has not polled for longer than a runner that is well ever goes without."""
+        return time.monotonic() - self._polled_at > POLL_S + _GRACE_S
+
+    def ended(self) -> Awaitable[str]:
+        return asyncio.shield(self._ending)
+
+    def lose(self, ending: str) -> None:
+        if not self.is_lost:
+            self._ending.set_result(ending)
+            self._on_lost(ending)
+            self._changed.set()
+
+    async def poll(self, messages: AsyncIterator[Any], call: GrpcCall) -> None:
+        """Lends the call to an item, and ends when that has. It is cancelled if the call breaks."""
+        self._calls, self._is_leaving, self._polled_at = self._calls + 1, False, time.monotonic()
+        if self._timer is not None:
+            self._timer.cancel()
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._free.append(offer := (messages, call, done))
+        self._changed.set()
+        either = (done, self._ending)
+        try:
+            await asyncio.wait(either, timeout=POLL_S, return_when=asyncio.FIRST_COMPLETED)
+            if offer in self._free:
+                self._free.remove(offer)
+                await send_status(call, codes.RUNNER_NEEDS_RETRY)
+            else:
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            self._is_leaving = True
+            if offer in self._free:
+                self._free.remove(offer)
+            elif not done.done():
+                self.lose("was lost")
+            raise
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._timer = asyncio.get_running_loop().call_later(
+                    0 if self._is_leaving else _GRACE_S, self.lose, "has left"
+                )
+
+    @contextlib.asynccontextmanager
+    async def line(self, method_type: int) -> AsyncIterator[Line]:
+        """Waits for a poll. An item that is left before its end is cancelled in the runner."""
+        async with self._turn:
+            while not (self._free or self.is_lost):
+                self._changed.clear()
+                await self._changed.wait()
+            if self.is_lost:
+                raise Lost
+            messages, call, done = self._free.popleft()
+        line = Line(messages, call, method_type)
+        try:
+            yield line
+        except BaseException:
+            self._on_cancel(line.id)
+            raise
+        finally:
+            done.set_result(None)
+
+
+async def send_status(call: GrpcCall, code: int, details: str = "") -> None:
+    await call.send([service.MultiRunnerItemResponse(status={"code": code, "details": details}).SerializeToString()])

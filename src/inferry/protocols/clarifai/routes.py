@@ -1,0 +1,132 @@
+"""Clarifai's gRPC methods and REST routes. Its classes take a tenth of a second to import, so that waits for a call."""
+
+import functools
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING, Any
+
+from inferry.core.errors import Error
+from inferry.core.tensors import Buffer
+from inferry.core.worker import Worker
+from inferry.engine.engine import Engine
+from inferry.engine.version import ModelVersion
+from inferry.net.exchange import JSON, Exchange
+from inferry.net.grpc import GrpcCall, Method
+from inferry.net.status import http_status
+from inferry.protocols.access import Level
+from inferry.protocols.routes import Routes
+
+if TYPE_CHECKING:
+    from inferry.protocols.clarifai.api import Api
+    from inferry.protocols.clarifai.hub import Hub
+
+SERVICE = "/clarifai.api.V2/"
+_LOOK_UPS = ("GetModel", "GetModelType", "GetModelVersion", "ListModels", "GetUser", "GetDeployment", "GetNodepool")
+
+
+class Gateway:
+    """One a server. Each part raises `Unsupported` if the extra is missing."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        engine.runners = self._runners_of
+
+    @functools.cached_property
+    def api(self) -> "Api":
+        from inferry.protocols.clarifai.api import Api
+
+        return Api(self._engine)
+
+    @functools.cached_property
+    def hub(self) -> "Hub":
+        from inferry.protocols.clarifai.hub import Hub
+
+        return Hub(self._engine)
+
+    def _runners_of(self, version: ModelVersion) -> list[Worker]:
+        return self.hub.workers_for(version)
+
+    async def see_off_runners(self) -> None:
+        """Before the ports close, since a runner takes each piece of work on a new call."""
+        if "hub" in vars(self):
+            await self.hub.close()
+
+
+def register(routes: Routes, gateway: Gateway) -> None:
+    def add(name: str, handler: Callable[..., Any], level: Level = Level.API, **shape: bool) -> None:
+        """The SDK mistakes a gRPC error for a reason to call again and again, so each error is a message."""
+        method = Method(handler, **shape, as_message=lambda error: gateway.api.refusal(error).SerializeToString())
+        routes.grpc[f"{SERVICE}{name}".encode()] = (method, level)
+
+    async def predict(data: Buffer, call: GrpcCall) -> list[bytes]:
+        api = gateway.api
+        return [(await api.predict(api.parse("PostModelOutputs", data), call.deadline)).SerializeToString()]
+
+    async def generate(data: Buffer, call: GrpcCall) -> None:
+        await gateway.api.generate(gateway.api.parse("PostModelOutputs", data), _sender(call), call.deadline)
+
+    async def stream(messages: AsyncIterator[Buffer], call: GrpcCall) -> None:
+        call.hold(True)
+        requests = (gateway.api.parse("PostModelOutputs", data) async for data in messages)
+        await gateway.api.stream(requests, _sender(call), call.deadline)
+
+    async def look_up(name: str, data: Buffer, call: GrpcCall) -> list[bytes]:
+        return [gateway.api.look_up(name, gateway.api.parse(name, data)).SerializeToString()]
+
+    async def get_runner(data: Buffer, call: GrpcCall) -> list[bytes]:
+        return [gateway.hub.look_up(gateway.api.parse("GetRunner", data)).SerializeToString()]
+
+    async def poll(messages: AsyncIterator[Buffer], call: GrpcCall) -> None:
+        await gateway.hub.serve(messages, call)
+
+    add("PostModelOutputs", predict)
+    add("GenerateModelOutputs", generate, server_streams=True)
+    add("StreamModelOutputs", stream, client_streams=True, server_streams=True)
+    for name in _LOOK_UPS:
+        add(name, functools.partial(look_up, name))
+    add("GetRunner", get_runner, Level.RUNNER)
+    add(
+        "ProcessRunnerItems",
+        poll,
+        Level.RUNNER,
+        client_streams=True,
+        server_streams=True,
+    )
+    _register_rest(routes, gateway)
+
+
+def _register_rest(routes: Routes, gateway: Gateway) -> None:
+    """`GET /v2/models/NAME` is the Open Inference Protocol's, so a look-up needs the long path."""
+
+    def refuse(exchange: Exchange, error: Error) -> None:
+        try:
+            exchange.respond(http_status(error), JSON, [gateway.api.to_json(gateway.api.refusal(error))])
+        except Error:
+            exchange.refuse(error)
+
+    async def answer(name: str, skipped: int, exchange: Exchange, *fields: str) -> None:
+        try:
+            api = gateway.api
+            request = api.from_json(name, await routes.read_body(exchange), exchange.target.partition(b"?")[2])
+            for key, value in zip(("model_id", "version_id"), fields[skipped:], strict=False):
+                setattr(request, key, value)
+            response = await api.predict(request, None) if name == "PostModelOutputs" else api.look_up(name, request)
+            exchange.respond(api.http_status(response), JSON, [api.to_json(response)])
+        except Error as error:
+            refuse(exchange, error)
+
+    long = "/v2/users/{user}/apps/{app}/models"
+    table = [
+        ("GET", long, "ListModels"),
+        ("GET", f"{long}/{{name}}", "GetModel"),
+        ("GET", f"{long}/{{name}}/versions/{{version}}", "GetModelVersion"),
+    ]
+    for root in (long, "/v2/models"):
+        table += [
+            ("POST", f"{root}/{{name}}{version}/outputs", "PostModelOutputs") for version in ("", "/versions/{version}")
+        ]
+    for method, path, name in table:
+        routes.add(method, path, functools.partial(answer, name, 2 * path.startswith(long)), refuse=refuse)
+
+
+def _sender(call: GrpcCall) -> Callable[[Any], Any]:
+    return lambda response: call.send([response.SerializeToString()])
