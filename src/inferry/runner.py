@@ -15,7 +15,7 @@ from inferry.core.errors import Error, InvalidInput, NotFound, Unavailable, show
 from inferry.engine.engine import Engine
 from inferry.protocols.clarifai.api import Api
 from inferry.protocols.clarifai.routes import SERVICE
-from inferry.wire.clarifai import codes, resources, service
+from inferry.wire.clarifai import codes, packed, resources, service
 
 logger = logging.getLogger("inferry")
 
@@ -70,15 +70,18 @@ class Runner:
         self._metadata = [
             ("authorization", f"Key {identity.key}") if identity.key else ("x-clarifai-session-token", identity.token)
         ]
-        #: The tasks that wait for the hub, and those that work on an item, by its id.
+        #: The tasks that wait for the hub, and those that work on an item, each with its id.
         self._waiting: set[asyncio.Task[None]] = set()
-        self._working: dict[str, asyncio.Task[None]] = {}
+        self._working: dict[asyncio.Task[None], str] = {}
+        self._listening: asyncio.Task[None] | None = None
         self._complaint = ""
+        self._hub_is_inferry = False
+        self._is_leaving = False
 
     @property
     def is_ready(self) -> bool:
         connected = self._channel.get_state().name == "READY" and not self._complaint
-        return connected and bool(self._waiting) and self._engine.is_ready(self._model)
+        return connected and bool(self._waiting) and not self._is_leaving and self._engine.is_ready(self._model)
 
     async def check_exists(self) -> None:
         ask = self._channel.unary_unary(
@@ -101,16 +104,23 @@ class Runner:
 
     async def stop(self) -> None:
         """Take no more work, and finish what has been taken."""
-        waiting, self._waiting = self._waiting, set()
+        self._is_leaving = True
         try:
-            for task in waiting:
+            if self._hub_is_inferry:
+                await self._take_leave()
+            for task in self._waiting:
                 task.cancel()
-            if unfinished := [*waiting, *self._working.values()]:
+            if unfinished := [*self._waiting, *self._working]:
                 await asyncio.wait(unfinished)
         finally:
-            for task in (*self._working.values(), *[self._listening] * bool(waiting)):
+            for task in (*self._waiting, *self._working, *filter(None, [self._listening])):
                 task.cancel()
             await self._channel.close()
+
+    async def _take_leave(self) -> None:
+        """The hub ends this call when it has no more work for this runner. Until then the polls go on."""
+        with contextlib.ExitStack() as ending, contextlib.suppress(*self._failures):
+            await _next(await self._call(self._identity.runner_id, ending, codes.RUNNER_STREAM_END))
 
     async def _keep(self, attempt: Any) -> None:
         """Again and again: at once after a call that went well, and else after growing pauses."""
@@ -132,18 +142,20 @@ class Runner:
         with contextlib.ExitStack() as ending:
             call = await self._call(self._identity.runner_id, ending)
             accepted = asyncio.get_running_loop().call_later(1, self._complain, "")
-            ending.callback(accepted.cancel)
-            async with asyncio.timeout(_SILENCE_S):
-                message = await _next(call)
+            try:
+                async with asyncio.timeout(_SILENCE_S):
+                    message = await _next(call)
+            finally:
+                accepted.cancel()
             if message is None or message.status.code not in (codes.SUCCESS, codes.RUNNER_NEEDS_RETRY):
                 raise _Refused("it ended the call" if message is None else _said(message.status))
             self._complain("")
             if not message.runner_items:
                 return
             item = message.runner_items[0]
-            key = f"{item.id} {uuid.uuid4()}" if item.id in self._working else item.id
-            task = self._working[key] = asyncio.create_task(self._work(call, item))
-            task.add_done_callback(functools.partial(self._finished, key, call))
+            self._hub_is_inferry = item.description == packed.PACKED
+            self._working[task := asyncio.create_task(self._work(call, item))] = item.id
+            task.add_done_callback(functools.partial(self._finished, call))
             call.add_done_callback(lambda _: task.cancel())
             ending.pop_all()
         plain = item.processing_info.runner_method_type == resources.UNARY_UNARY
@@ -157,14 +169,15 @@ class Runner:
             call = await self._call(f"control-{self._identity.runner_id}", ending)
             while (message := await _next(call)) is not None:
                 for item in message.runner_items:
-                    if item.processing_info.status.code == codes.RUNNER_ITEM_CANCELLED and item.id in self._working:
-                        self._working[item.id].cancel()
+                    for task, id in self._working.items():
+                        if id == item.id and item.processing_info.status.code == codes.RUNNER_ITEM_CANCELLED:
+                            task.cancel()
         raise _Refused
 
-    async def _call(self, runner_id: str, ending: contextlib.ExitStack) -> Any:
+    async def _call(self, runner_id: str, ending: contextlib.ExitStack, code: int = codes.RUNNER_STREAM_START) -> Any:
         call = self._open(metadata=self._metadata)
         ending.callback(call.cancel)
-        hello = self._message(runner_id, codes.RUNNER_STREAM_START)
+        hello = self._message(runner_id, code)
         with contextlib.suppress(*self._failures):  # Reading gives the hub's own reason.
             await call.write(hello)
         return call
@@ -193,8 +206,8 @@ class Runner:
             async with asyncio.timeout(_SILENCE_S):
                 await call.code()
 
-    def _finished(self, key: str, call: Any, task: asyncio.Task[None]) -> None:
-        del self._working[key]
+    def _finished(self, call: Any, task: asyncio.Task[None]) -> None:
+        del self._working[task]
         call.cancel()
         if not task.cancelled() and task.exception() is not None:
             logger.error("internal error", exc_info=task.exception())

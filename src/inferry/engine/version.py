@@ -337,6 +337,8 @@ class ModelVersion:
             self.not_ready = reason or self._vacant
         cause = reason or keeper.failure or self._vacant
         self.scheduler.fail_waiting(Unavailable(f"model {show(self.spec.name)} is not ready: {cause}"))
+        if self.is_remote and keeper.failure is None and not self.is_stopping:
+            self._seek_runners()  # One that differed from those which have left may serve now.
 
     def _bequeath(self, heir: "ModelVersion") -> None:
         """No part of these requests has been answered, so each is still answered by one whole version."""

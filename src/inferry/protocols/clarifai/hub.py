@@ -3,6 +3,9 @@
 A runner keeps some calls open, its polls. Each is given one item, or else is told after a while to call again. It
 answers on the same call and ends by closing its side. One more call, under `control-` and its id, is told which items
 have been cancelled.
+
+Inferry's own runner leaves by a call that begins with RUNNER_STREAM_END, and polls on until that has been ended. Merely
+to drop its polls would break an item that was on its way, and strand those that wait for one.
 """
 
 import asyncio
@@ -51,12 +54,12 @@ class Hub:
         offered = self._offered[version] = {
             key: each
             for key, each in self._offered.get(version, {}).items()
-            if not (key.is_lost or each.refused_for(_SECOND_LOOK_S))
+            if not (key.is_lost or each.refused_for(_SECOND_LOOK_S if version.keepers else 0))
         }
         fresh = {
             each: RemoteWorker(each, version.spec)
             for (runner, _), each in self._replicas.items()
-            if runner == id and each not in offered
+            if runner == id and each not in offered and not each.is_dismissed
         }
         offered |= fresh
         return list(fresh.values())
@@ -75,6 +78,8 @@ class Hub:
 
     async def close(self) -> None:
         """Have the runners finish what was accepted, and then send them away."""
+        # An accepted request to another model may yet call a remote one.
+        await asyncio.gather(*[version.scheduler.finish_accepted() for version in self._engine.versions()])
         remote = [version for version in self._engine.versions() if version.is_remote]
         await asyncio.gather(*(version.drain() for version in remote))
         self._closed = True
@@ -84,7 +89,10 @@ class Hub:
             control.put_nowait(None)
 
     async def _serve(self, messages: AsyncIterator[Any], call: GrpcCall) -> None:
-        if (hello := await anext(messages, None)) is None or hello.status.code != codes.RUNNER_STREAM_START:
+        if (hello := await anext(messages, None)) is not None and hello.status.code == codes.RUNNER_STREAM_END:
+            await self._dismiss((hello.runner_id, hello.runner_replica_id))
+            return
+        if hello is None or hello.status.code != codes.RUNNER_STREAM_START:
             raise InvalidInput("a runner's call begins with the status RUNNER_STREAM_START")
         id: str = hello.runner_id
         if self._closed:
@@ -101,9 +109,24 @@ class Hub:
             )
             logger.info("runner %s (replica %s) has dialled in", show(id), show(key[1]))
         for version in versions:
-            for worker in self.workers_for(version):
-                version.take_on(worker)
+            if version in self._offered and not version.is_stopping:  # One that has yet to start will ask.
+                for worker in self.workers_for(version):
+                    version.take_on(worker)
         await replica.poll(messages, call)
+
+    async def _dismiss(self, key: tuple[str, str]) -> None:
+        """Ends when the runner has finished its share of what was accepted. The last one's share is all of it."""
+        if (replica := self._replicas.get(key)) is None:
+            return
+        replica.is_dismissed = True
+        leaving = [
+            version.dismiss(keeper)
+            for version, offered in self._offered.items()
+            for keeper in version.keepers
+            if keeper.seat is not None and keeper.seat.worker is offered.get(replica)
+        ]
+        if leaving:
+            await asyncio.wait(leaving)
 
     async def _control(self, id: str, call: GrpcCall) -> None:
         self._controls[cancelled := asyncio.Queue[str | None]()] = id
@@ -126,9 +149,9 @@ class Hub:
                 control.put_nowait(item)
 
     def _lost(self, key: tuple[str, str], ending: str) -> None:
-        del self._replicas[key]
+        replica = self._replicas.pop(key)
         logger.log(
-            logging.INFO if self._closed else logging.WARNING,
+            logging.INFO if self._closed or replica.is_dismissed else logging.WARNING,
             "runner %s (replica %s) %s",
             show(key[0]),
             show(key[1]),
@@ -136,10 +159,8 @@ class Hub:
         )
 
     def _versions(self, id: str) -> list[ModelVersion]:
-        versions = [
-            each for model in self._engine.models.values() for each in (*model.incoming, *model.versions.values())
-        ]
-        return [each for each in versions if each.is_remote and _runner_id(each.spec) == id and not each.is_stopping]
+        """Also those that drain, since each item that they still hold needs a poll."""
+        return [each for each in self._engine.versions() if each.is_remote and _runner_id(each.spec) == id]
 
 
 def _runner_id(spec: ModelSpec) -> str:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from inferry.net.grpc import GrpcCall
-from inferry.wire.clarifai import codes, service
+from inferry.wire.clarifai import codes, packed, service
 
 #: Clarifai's runner drops a call that is silent for a minute, and so do many proxies.
 POLL_S = 20.0
@@ -35,6 +35,7 @@ class Line:
             return
         message = service.MultiRunnerItemResponse(status={"code": codes.SUCCESS})
         item = message.runner_items.add(id=self.id, processing_info={"runner_method_type": self._method_type})
+        item.description = packed.PACKED  # By which Inferry's runner knows its own hub.
         item.post_model_outputs_request.CopyFrom(request)
         await self._call.send([message.SerializeToString()])
 
@@ -51,6 +52,8 @@ class Replica:
 
     def __init__(self, on_cancel: Callable[[str], None], on_lost: Callable[[str], None]) -> None:
         self._on_cancel, self._on_lost = on_cancel, on_lost
+        #: Whether it has asked to leave, and polls only for the work that it has been given.
+        self.is_dismissed = False
         self._ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         #: Held by the item that is next for a poll.
         self._turn = asyncio.Lock()
@@ -58,7 +61,6 @@ class Replica:
         self._free: deque[tuple[AsyncIterator[Any], GrpcCall, asyncio.Future[None]]] = deque()
         self._changed = asyncio.Event()
         self._calls = 0
-        self._is_leaving = False
         self._polled_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -82,13 +84,13 @@ class Replica:
 
     async def poll(self, messages: AsyncIterator[Any], call: GrpcCall) -> None:
         """Lends the call to an item, and ends when that has. It is cancelled if the call breaks."""
-        self._calls, self._is_leaving, self._polled_at = self._calls + 1, False, time.monotonic()
+        self._calls, self._polled_at = self._calls + 1, time.monotonic()
         if self._timer is not None:
             self._timer.cancel()
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._free.append(offer := (messages, call, done))
         self._changed.set()
-        either = (done, self._ending)
+        either, grace = (done, self._ending), _GRACE_S
         try:
             await asyncio.wait(either, timeout=POLL_S, return_when=asyncio.FIRST_COMPLETED)
             if offer in self._free:
@@ -97,18 +99,16 @@ class Replica:
             else:
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
-            self._is_leaving = True
             if offer in self._free:
                 self._free.remove(offer)
+                grace = 0  # A runner that means to stay may drop a call that has had its item, but no other.
             elif not done.done():
                 self.lose("was lost")
             raise
         finally:
             self._calls -= 1
             if not self._calls:
-                self._timer = asyncio.get_running_loop().call_later(
-                    0 if self._is_leaving else _GRACE_S, self.lose, "has left"
-                )
+                self._timer = asyncio.get_running_loop().call_later(grace, self.lose, "has left")
 
     @contextlib.asynccontextmanager
     async def line(self, method_type: int) -> AsyncIterator[Line]:
