@@ -8,6 +8,7 @@ from faults.bundles import full_disk_import, imports, large_bundle
 from faults.failures import disconnects, kills, poison, sigterm
 from faults.jobs import full_disk_jobs, jobs
 from faults.overload import overload
+from faults.runners import hub_restarts, runner_kills
 from faults.sizes import sizes
 from faults.soak import soak
 from faults.streams import streams
@@ -15,7 +16,8 @@ from faults.swaps import loads, swaps
 
 _SERVING = (kills, poison, disconnects, streams, sigterm, overload, soak, sizes)
 _MANAGING = (swaps, loads, jobs, full_disk_jobs, imports, full_disk_import, large_bundle)
-SCENARIOS = {each.__name__: each for each in (*_SERVING, *_MANAGING)}
+_REMOTE = (runner_kills, hub_restarts)
+SCENARIOS = {each.__name__: each for each in (*_SERVING, *_MANAGING, *_REMOTE)}
 
 
 def run(name, seed, **scale):

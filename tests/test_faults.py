@@ -63,6 +63,16 @@ def test_every_accepted_job_finishes_after_sigkill():
     assert result.answered == result.sent >= 200
 
 
+def test_no_request_fails_when_one_of_two_runners_is_killed():
+    [result] = passed("runner_kills", count=1)
+    assert result.answered == result.sent
+
+
+def test_runners_come_back_by_themselves_when_their_hub_is_restarted():
+    [result] = passed("hub_restarts", count=2)
+    assert result.answered == result.sent
+
+
 def test_a_killed_import_leaves_the_repository_whole():
     passed("imports", rounds=2)
 
