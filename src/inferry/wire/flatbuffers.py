@@ -73,6 +73,11 @@ class Table:
     def tables(self, id: int, limit: int) -> "list[Table]":
         return [Table(self._reader, position) for position in self._targets(id, limit)]
 
+    def overlap(self, id: int, other: int) -> bool:
+        """Whether two vectors of offsets share any bytes."""
+        (start, stop), (other_start, other_stop) = (self._vector(each, _OFFSET.size) for each in (id, other))
+        return start - _OFFSET.size < other_stop and other_start - _OFFSET.size < stop
+
     def _targets(self, id: int, limit: int) -> list[int]:
         positions = range(*self._vector(id, _OFFSET.size), _OFFSET.size)
         if len(positions) > limit:

@@ -117,10 +117,9 @@ def encode_response(tensors: Iterable[RawTensor], errors: Iterable[ErrorInfo] = 
 
 def decode_response(data: Buffer) -> tuple[list[RawTensor], list[ErrorInfo]]:
     root = Reader(data).root()
-    errors = [
-        ErrorInfo(bytes(each.data(1)).decode(errors="replace"), each.number(0, "q"))
-        for each in root.tables(1, _MAX_TENSORS)
-    ]
+    # On a current FlatBuffers, the Python library claims an error for each tensor, and leaves no room for any.
+    tables = [] if root.overlap(0, 1) else root.tables(1, _MAX_TENSORS)
+    errors = [ErrorInfo(bytes(each.data(1)).decode(errors="replace"), each.number(0, "q")) for each in tables]
     return _read_tensors(root, 0), errors
 
 
