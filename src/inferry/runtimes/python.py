@@ -27,13 +27,14 @@ _CLARIFAI = "clarifai.runners.models.model_class"
 def load(spec: ModelSpec) -> Runtime:
     path = Path(spec.file)
     module = import_file(path)
-    if (sdk := sys.modules.get(_CLARIFAI)) is not None and (kind := _subclass_in(module, sdk.ModelClass)) is not None:
+    kind, sdk = _subclass_in(module, Model), sys.modules.get(_CLARIFAI)
+    if kind is None and sdk is not None and (theirs := _subclass_in(module, sdk.ModelClass)) is not None:
         from inferry.runtimes.clarifai import ClarifaiRuntime
 
         # Otherwise it logs a model's exception itself, and hands back only its text.
         sdk._RAISE_EXCEPTIONS = True  # type: ignore[attr-defined]
-        return ClarifaiRuntime(kind)
-    model = None if (kind := _subclass_in(module, Model)) is None else kind()
+        return ClarifaiRuntime(theirs)
+    model = None if kind is None else kind()
     return PythonRuntime(spec, module, path.name) if model is None else PythonRuntime(spec, model, type(model).__name__)
 
 

@@ -108,7 +108,7 @@ class Api:
             return json_format.ParseDict(
                 fields, getattr(service, f"{name}Request")(), ignore_unknown_fields=not len(body)
             )
-        except (json_format.ParseError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        except (json_format.ParseError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
             raise InvalidInput(f"malformed request: {str(error).partition(chr(10))[0][:300]}") from None
 
     @staticmethod
@@ -167,8 +167,8 @@ class Api:
 
     async def _stream(self, first: Any, requests: AsyncIterator[Any], send: Send, deadline: float | None) -> None:
         name = method_named(_inputs_of(first)[0].data)
-        description = self._find(first).description
-        if name != packed.PACKED and _choose(description, name, "stream").method != "stream":
+        description, wanted = self._find(first).description, name or _parameters(first).get("method")
+        if not (name == packed.PACKED and self._only) and _choose(description, wanted, "stream").method != "stream":
             await self.generate(first, send, deadline)
             async for request in requests:
                 await self.generate(request, send, deadline)
@@ -220,11 +220,11 @@ class Api:
                 description,
                 (methods := {key: Calls(each) for key, each in description.signatures.items()}),
             )
-        calls = methods[_choose(description, name, kind).name]
+        parameters = _parameters(request)
+        calls = methods[_choose(description, name or parameters.get("method"), kind).name]
         inputs, options, lifted = calls.read_arguments(given.data)
-        if request.HasField("model"):
-            options = values.from_struct(request.model.model_version.output_info.params) | options
-        if calls.signature is not description.main or kind != "predict":
+        options = parameters | options
+        if calls.signature is not description.main or kind != "predict" or (name and "method" in parameters):
             options["method"] = calls.signature.name
         return Request(inputs, options, (), given.id), _Form(calls, bool(name), lifted)
 
@@ -275,7 +275,11 @@ def _inputs_of(request: Any) -> Any:
     return request.inputs
 
 
-def _choose(description: Description, name: str, kind: str) -> Signature:
+def _parameters(request: Any) -> dict[str, Any]:
+    return values.from_struct(request.model.model_version.output_info.params) if request.HasField("model") else {}
+
+
+def _choose(description: Description, name: object, kind: str) -> Signature:
     """An untyped call reaches the method of its own kind, or else the nearest."""
     usual = None if name or kind == "predict" else description.of_kind(kind)
     return usual or description.choose({"method": name} if name else None, streamed=kind != "predict")
@@ -287,7 +291,7 @@ def _select_concepts(data: Any, wishes: Any) -> None:
         kept = [
             each
             for each in data.concepts
-            if each.value >= wishes.min_value and (not names or {each.name, each.id} & names)
+            if (not wishes.min_value or each.value >= wishes.min_value) and (not names or {each.name, each.id} & names)
         ]
         kept.sort(key=lambda each: -each.value)
         chosen = [type(each).FromString(each.SerializeToString()) for each in kept[: wishes.max_concepts or None]]

@@ -4,7 +4,7 @@ import functools
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
-from inferry.core.errors import Error
+from inferry.core.errors import Error, Unavailable
 from inferry.core.tensors import Buffer
 from inferry.core.worker import Worker
 from inferry.engine.engine import Engine
@@ -98,8 +98,9 @@ def _register_rest(routes: Routes, gateway: Gateway) -> None:
     """`GET /v2/models/NAME` is the Open Inference Protocol's, so a look-up needs the long path."""
 
     def refuse(exchange: Exchange, error: Error) -> None:
+        status = 503 if isinstance(error, Unavailable) else http_status(error)
         try:
-            exchange.respond(http_status(error), JSON, [gateway.api.to_json(gateway.api.refusal(error))])
+            exchange.respond(status, JSON, [gateway.api.to_json(gateway.api.refusal(error))])
         except Error:
             exchange.refuse(error)
 

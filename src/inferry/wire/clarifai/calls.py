@@ -80,7 +80,7 @@ class Calls:
                 self._write_undeclared(outputs, data, typed=typed, one_row=one_row)
                 return
             found = {
-                field.name: _value(outputs[field.name], field, kind, one_row)
+                field.name: _result_value(outputs[field.name], field, kind, one_row)
                 for field, kind in self._results
                 if field.name in outputs
             }
@@ -193,6 +193,14 @@ class Calls:
             _write_inline(data, Type(type=Type.STR), text)
 
 
+def _result_value(tensor: RawTensor, field: Field, kind: Any, one_row: bool) -> Any:
+    """An array of no declared type may turn out to hold text. The SDK cannot send such a one, but reads it."""
+    if tensor.datatype != "BYTES" or kind.type != Type.NDARRAY:
+        return _value(tensor, field, kind, one_row)
+    array = np.array(to_texts(tensor), str).reshape(tensor.shape)
+    return array[0, ...] if one_row and tensor.shape[:1] == (1,) else array
+
+
 def _value(tensor: RawTensor, field: Field, kind: Any, one_row: bool) -> Any:
     if tensor.datatype != "BYTES" and not field.one_a_row:
         array = numbers(tensor).reshape(tensor.shape)
@@ -218,6 +226,8 @@ def _items(tensor: RawTensor, kind: str) -> list[Any]:
 
 def _write_inline(data: Any, kind: Any, value: Any) -> None:
     """Where callers of untyped models look for it."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "U":
+        kind, value = Type(type=Type.JSON_DATA), value.tolist()
     if isinstance(value, str):
         data.text.raw = data.string_value = value
         return

@@ -38,7 +38,7 @@ _FIELDS: dict[int, tuple[Any, str]] = {
 
 def is_by_row(signature: Signature) -> bool:
     """Whether one of Clarifai's inputs is one row, so that an array in its result has an axis to lose."""
-    return any(field.one_a_row for field in signature.all_inputs)
+    return signature.open_inputs or any(field.one_a_row for field in signature.all_inputs)
 
 
 def results_of(signature: Signature) -> list[Field]:

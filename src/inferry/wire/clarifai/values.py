@@ -15,7 +15,7 @@ from google.protobuf import json_format
 
 from inferry.core.errors import show
 from inferry.core.tensors import STORAGE, Array, BadValue, from_bytes, to_array
-from inferry.core.values import from_base64
+from inferry.core.values import from_base64, from_nested
 from inferry.wire.clarifai import resources
 
 Type = resources.ModelTypeField
@@ -119,10 +119,8 @@ def _write(data: Any, kind: Any, value: Any) -> None:
     elif code in _SCALARS:
         setattr(data, _SCALARS[code], value)
     elif code == Type.NDARRAY:
-        array = np.asarray(value["data"], value["dtype"]) if isinstance(value, dict) else np.asarray(value)
-        if array.dtype.name not in _DATATYPES:
-            raise TypeError
-        data.ndarray.buffer, data.ndarray.dtype, data.ndarray.shape[:] = array.tobytes(), array.dtype.name, array.shape
+        array = value if isinstance(value, np.ndarray) else _numbers_of(value)
+        data.ndarray.buffer, data.ndarray.dtype, data.ndarray.shape[:] = array.tobytes(), str(array.dtype), array.shape
     elif code == Type.JSON_DATA:
         data.struct_value.SetInParent()
         data.struct_value.update(
@@ -142,6 +140,14 @@ def _write(data: Any, kind: Any, value: Any) -> None:
         [each] = _arguments(kind, 1)
         for item in value:
             write(data if each.type in _REPEATED else data.parts.add().data, each, item)
+
+
+def _numbers_of(value: Any) -> Array:
+    """NumPy is not left to judge JSON: it would make each string as wide as the longest, or as a dtype asks."""
+    tensor = from_nested(value["data"], _DATATYPES[value["dtype"]]) if isinstance(value, dict) else from_nested(value)
+    if tensor.datatype == "BYTES" or tensor.missing:
+        raise TypeError
+    return to_array(tensor)
 
 
 def _arguments(kind: Any, count: int) -> Any:
@@ -192,11 +198,11 @@ def _read_item(message: Any, code: int) -> dict[str, Any]:
         ours = {"box": [_shortest(getattr(box, side)) for side in _SIDES], "concepts": concepts}
         rest.region_info.ClearField("bounding_box")
         rest.data.ClearField("concepts")
-    more = {
-        key: value
-        for key, value in json_format.MessageToDict(rest, preserving_proto_field_name=True).items()
-        if value != {}
-    }
+    try:
+        fields = json_format.MessageToDict(rest, preserving_proto_field_name=True)
+    except (json_format.SerializeToJsonError, ValueError) as error:
+        raise BadValue(f"expected only what JSON can hold: {error}") from None
+    more = {key: value for key, value in fields.items() if value != {}}
     return ours | {_MORE: more} if more else ours
 
 
