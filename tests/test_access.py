@@ -9,6 +9,8 @@ import grpc
 import pytest
 import trustme
 import uvloop
+from clarifai_grpc.grpc.api.service_pb2 import MultiOutputResponse
+from clarifai_grpc.grpc.api.status.status_code_pb2 import CONN_KEY_INVALID
 from cryptography.hazmat.primitives import serialization
 from support.net import (
     BLOCK,
@@ -35,13 +37,13 @@ from inferry.protocols.access import Access, Level
 from inferry.service import Network, Policy, Service
 
 API_KEY, ADMIN_KEY = "test-api:key", "test-admin-key"
-KEYS = {"INFERRY_API_KEY": f"{API_KEY}\n", "INFERRY_ADMIN_KEY": ADMIN_KEY}
+KEYS = {"INFERRY_API_KEY": f"{API_KEY}\n", "INFERRY_ADMIN_KEY": ADMIN_KEY, "INFERRY_RUNNER_KEY": "test-a-runners-key"}
 PROBES = {
-    "/",
-    "/v2/health/live",
-    "/v2/health/ready",
-    "/v2/models/{name}/ready",
-    "/v2/models/{name}/versions/{version}/ready",
+    "GET /",
+    "GET /v2/health/live",
+    "GET /v2/health/ready",
+    "GET /v2/models/{name}/ready",
+    "GET /v2/models/{name}/versions/{version}/ready",
     "/inference.GRPCInferenceService/ServerLive",
     "/inference.GRPCInferenceService/ServerReady",
     "/inference.GRPCInferenceService/ModelReady",
@@ -101,10 +103,16 @@ def test_only_the_probes_are_open_of_all_routes_and_methods(server):
             for method in {route.method, route.method.replace("GET", "HEAD")}:
                 statuses = {server.request(method, path).status, client.request(path, method=method).status}
                 assert statuses in ({200}, {401})
-                answered |= {route.template} if 200 in statuses else set()
+                answered |= {f"{route.method} {route.template}"} if 200 in statuses else set()
         for path in map(bytes.decode, routes.grpc):
             client.send(stream := client.open(path, GRPC), framed(b""), end=True)
             client.until(lambda stream=stream: stream.body or stream.ended)
+            if path.startswith("/clarifai."):  # Its refusals are statuses inside a message.
+                refusal = MultiOutputResponse.FromString(bytes(client.answer(stream).body[5:]))
+                assert refusal.status.code == CONN_KEY_INVALID
+                assert [field.name for field, _ in refusal.ListFields()] == ["status"]
+                assert stream.body == framed(refusal.SerializeToString())
+                continue
             assert stream.body or stream.headers["grpc-status"] == "16"
             answered |= {path} if stream.body else set()
     assert answered == PROBES

@@ -5,6 +5,7 @@ import pytest
 from support.server import REPOSITORY
 
 import inferry
+from inferry import graphpipe
 
 PROTOS = REPOSITORY / "src/inferry/wire/protos"
 
@@ -33,12 +34,25 @@ def test_the_public_names_are_these():
         ("inferry", {"asyncio", "click", "google.protobuf", "inferry.engine", "ngh2", "uvloop"}),
         ("inferry.workers.child", {"asyncio", "click", "google.protobuf", "inferry.engine", "ngh2", "uvloop"}),
         ("inferry.cli.main", {"grpc", "inferry.runtimes"}),
+        ("inferry.service", {"grpc", "inferry.runtimes"}),
+        ("inferry.graphpipe", {"click", "grpc", "inferry.engine", "ngh2", "uvloop"}),
+        ("inferry.runtimes.python", {"google.protobuf"}),
     ],
 )
 def test_importing_stays_light(module, unwanted):
     imported = set(python("-c", f"import sys, {module}; print(*sys.modules)").split())
     assert module in imported
     assert not imported & (unwanted | {"lightgbm", "onnxruntime", "pandas", "sklearn", "xgboost"})
+    assert not imported & {"clarifai", "clarifai_grpc", "flatbuffers", "graphpipe"}
+
+
+def test_the_public_names_of_graphpipe_are_these():
+    names = {"ErrorInfo", "InferRequest", "Metadata", "TensorMetadata", "execute", "execute_multi", "metadata"}
+    names |= {f"get_{side}_{what}" for side in ("input", "output") for what in ("names", "types", "shapes")}
+    roots = ("tensor", "request", "infer_response", "metadata_response")
+    names |= {f"{verb}_{root}" for verb in ("serialize", "deserialize", "save", "load") for root in roots}
+    assert set(graphpipe.__all__) == names
+    assert all(hasattr(graphpipe, name) for name in names)
 
 
 @pytest.mark.parametrize("order", [1, -1])
