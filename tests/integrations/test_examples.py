@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from huggingface_hub import hf_hub_download
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_diabetes, load_digits
 from support.server import REPOSITORY, serve
 from support.tables import ROUTES, ask, assert_same
 from tokenizers import Tokenizer
@@ -20,8 +20,8 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 TEXTS = ["A cat sits on the mat.", "A kitten rests on a rug.", "Interest rates rose again.", "", "naïve 日本語 " * 20]
 
 
-def run(script):
-    return subprocess.run([sys.executable, script], stdout=subprocess.PIPE, text=True, check=True).stdout
+def run(script, *arguments):
+    return subprocess.run([sys.executable, script, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def test_digits_trains_shows_a_right_prediction_and_serves(tmp_path):
@@ -33,6 +33,26 @@ def test_digits_trains_shows_a_right_prediction_and_serves(tmp_path):
         for route in ROUTES:
             for output, got in ask(server, route, "digits", {"pixels": pixels}, ["predict", "predict_proba"]).items():
                 assert_same(got, getattr(forest, output)(pixels))
+
+
+def test_graphpipe_identity_gives_back_what_it_is_sent():
+    with serve(folder := REPOSITORY / "examples/graphpipe/identity") as server:
+        lines = run(folder / "client.py", f"http://{server.http}").splitlines()
+    assert len(lines) == 3
+    assert all(line.endswith("came back unchanged") for line in lines)
+
+
+def test_graphpipe_diabetes_trains_and_its_client_shows_the_regressions_answers(tmp_path):
+    source = REPOSITORY / "examples/graphpipe/diabetes"
+    folder = shutil.copytree(source, tmp_path / "diabetes", ignore=lambda *_: ["model.joblib"])
+    run(folder / "train.py")
+    with serve(folder) as server:
+        shown = run(folder / "client.py", f"http://{server.http}")
+    patients, progress = (each[-5:] for each in load_diabetes(return_X_y=True))
+    expected = np.column_stack([joblib.load(folder / "model.joblib").predict(patients), progress])
+    np.testing.assert_allclose(
+        np.array(re.findall(r"predicted (\S+), measured (\S+)", shown), float), expected, atol=0.05
+    )
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,11 @@
+"""Gives back the tensor that it is sent, whatever its type and shape.
+
+inferry serve examples/graphpipe/identity
+python examples/graphpipe/identity/client.py
+"""
+
+import numpy as np
+
+
+def predict(x: np.ndarray) -> np.ndarray:
+    return x
