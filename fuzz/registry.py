@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from inferry.core.errors import Error
 
-_MODULES = ("fuzz.connections", "fuzz.codecs", "fuzz.media", "fuzz.management")
+_MODULES = ("fuzz.connections", "fuzz.codecs", "fuzz.media", "fuzz.management", "fuzz.graphpipe", "fuzz.clarifai")
 
 
 @dataclasses.dataclass(frozen=True)
