@@ -168,6 +168,18 @@ def test_each_input_has_its_own_status(server, web):
     assert (failed.status.code, failed.status.details, len(failed.outputs)) == (codes.FAILURE, "will not take that", 2)
 
 
+def test_the_limits_on_downloads_are_for_a_whole_call(tmp_path):
+    with origin({"/": b"a" * 400_000}) as web:
+        flags = (f"--allow-url-host={web.host}", "--max-request-mb=1")
+        with serve_clarifai(write_files(tmp_path, MODELS) / "words.py", *flags) as small:
+            two, three, many = (
+                small.calls.predict(request("words", *[{"text": {"url": web.url}}] * count)) for count in (2, 3, 257)
+            )
+    assert two.status.code == codes.SUCCESS
+    assert "the request's downloads are over 1048576 bytes" in three.status.details
+    assert many.status.details == "expected at most 256 URLs in a request, got 257"
+
+
 def test_a_url_that_the_fetcher_forbids_is_not_read(server, tmp_path):
     (path := tmp_path / "private").write_text("secret")
     with origin({"/": b"secret"}) as unlisted:
@@ -261,6 +273,13 @@ def test_an_estimator_takes_its_columns_by_name_or_else_an_array(sdk):
 
 def test_undeclared_columns_and_outputs_are_objects(sdk):
     assert sdk("open").predict({"a b": 1, "c": 2.5, "name": "é"}) == {"total": 3.5, "name": "É"}
+
+
+def test_undeclared_outputs_may_hold_what_a_struct_cannot(sdk, server):
+    expected = {"gap": None, "raw": {"b64": "/w=="}, "text": "a"}
+    assert sdk("loose").predict("a") == expected
+    [output] = server.post("/v2/models/loose/outputs", {"inputs": [{"data": text("a")}]}).json["outputs"]
+    assert output["data"]["struct_value"] == expected
 
 
 def test_look_ups(stub):

@@ -110,6 +110,7 @@ MODELS = {
         def predict(table: pd.DataFrame):
             return {"total": table["a b"] + table["c"], "name": table["name"].str.upper()}
     """,
+    "loose.py": "def predict(text: str): return {'gap': float('nan'), 'raw': bytes([255]), 'text': text}",
     "broken.py": "def predict(x): ...\nraise OSError('no weights')",
     "theirs/model.py": '''
         from typing import Iterator, List, Tuple

@@ -31,6 +31,8 @@ from inferry.wire.json import decode_any
 from inferry.wire.protobuf import parse
 
 Send = Callable[[Any], Awaitable[object]]
+_Fetch = Callable[[str], Awaitable[bytes]]
+_Links = list[tuple[Any, str]]
 _MAX_INPUTS = 4096
 _HTTP_STATUSES = {codes.SUCCESS: 200, codes.MIXED_STATUS: 207, codes.MODEL_BUSY_PLEASE_RETRY: 503}
 
@@ -61,8 +63,13 @@ class Api:
             self._describe(self._find(request).description, response.outputs.add())
         else:
             self._find(request)
-            answering = [self._answer(request, each, response.outputs.add(), deadline) for each in inputs]
-            await (answering[0] if len(answering) == 1 else asyncio.gather(*answering))
+            links = [list(values.links_in(each.data)) for each in inputs]
+            with self._engine.fetcher(sum(map(len, links))) as fetch:  # Its limits are for the whole call.
+                answering = [
+                    self._answer(request, each, response.outputs.add(), deadline, own, fetch)
+                    for each, own in zip(inputs, links, strict=True)
+                ]
+                await (answering[0] if len(answering) == 1 else asyncio.gather(*answering))
         statuses.combine(response.status, response.outputs)
         return response
 
@@ -146,10 +153,13 @@ class Api:
         if self._only:
             output.data.string_value, output.data.bytes_value = packed.PACKED, msgspec.msgpack.encode(description)
 
-    async def _answer(self, request: Any, given: Any, output: Any, deadline: float | None) -> None:
+    async def _answer(
+        self, request: Any, given: Any, output: Any, deadline: float | None, links: _Links, fetch: _Fetch
+    ) -> None:
         output.id, output.input.id = given.id or secrets.token_hex(16), given.id
         try:
-            await self._download(given.data)
+            if links:
+                await _fill(links, fetch)
             model = self._find(request)
             call, form = self._read(model, request, given, "predict")
             call.deadline = deadline
@@ -247,24 +257,26 @@ class Api:
             _select_concepts(output.data, request.model.model_version.output_info.output_config)
 
     async def _download(self, data: Any) -> None:
-        if not (links := list(values.links_in(data))):
-            return
-
-        async def one(fetch: Callable[[str], Awaitable[bytes]], holder: Any, field: str) -> None:
-            content = await fetch(holder.url)
-            try:
-                setattr(holder, field, content.decode("utf-8-sig") if field == "raw" else content)
-            except UnicodeDecodeError:
-                raise InvalidInput("the file at a text's URL is not UTF-8") from None
-            holder.ClearField("url")
-
-        try:
+        if links := list(values.links_in(data)):
             with self._engine.fetcher(len(links)) as fetch:
-                await all_or_none(one(fetch, *link) for link in links)
-        except Unavailable:
-            raise
-        except Error as error:
-            raise statuses.DownloadFailed(*error.args) from None
+                await _fill(links, fetch)
+
+
+async def _fill(links: _Links, fetch: _Fetch) -> None:
+    async def one(holder: Any, field: str) -> None:
+        content = await fetch(holder.url)
+        try:
+            setattr(holder, field, content.decode("utf-8-sig") if field == "raw" else content)
+        except UnicodeDecodeError:
+            raise InvalidInput("the file at a text's URL is not UTF-8") from None
+        holder.ClearField("url")
+
+    try:
+        await all_or_none(one(*link) for link in links)
+    except Unavailable:
+        raise
+    except Error as error:
+        raise statuses.DownloadFailed(*error.args) from None
 
 
 def _inputs_of(request: Any) -> Any:

@@ -1,6 +1,8 @@
 """One method's arguments and results, between `Data` messages and tensors, in both directions."""
 
+import base64
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -186,7 +188,8 @@ class Calls:
     def _write_undeclared(self, outputs: Mapping[str, RawTensor], data: Any, *, typed: bool, one_row: bool) -> None:
         found = {}
         for name, tensor in outputs.items():
-            nested = elements(_items(tensor, "json" if tensor.content == "json" else "text"), tensor.shape).tolist()
+            items = _items(tensor, "json" if tensor.content == "json" else "bytes")
+            nested = elements(list(map(_for_struct, items)), tensor.shape).tolist()
             found[name] = nested[0] if one_row and tensor.shape[:1] == (1,) else nested
         values.write(data.parts.add(id="return").data if typed else data, self._result, found)
         if not typed and len(found) == 1 and isinstance(text := next(iter(found.values())), str):
@@ -222,6 +225,16 @@ def _items(tensor: RawTensor, kind: str) -> list[Any]:
         return [msgspec.json.decode(text) for text in tensor.data]
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise BadValue(f"expected JSON: {error}") from None
+
+
+def _for_struct(item: Any) -> Any:
+    """A `Struct` has no bytes, and one with a NaN can be read neither by the SDK nor as JSON."""
+    if isinstance(item, bytes):
+        try:
+            return item.decode()
+        except UnicodeDecodeError:
+            return {"b64": base64.b64encode(item).decode()}
+    return None if isinstance(item, float) and not math.isfinite(item) else item
 
 
 def _write_inline(data: Any, kind: Any, value: Any) -> None:
