@@ -11,18 +11,19 @@ import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 
-from bench import clients, load, servers, streams
+from bench import clients, load, originals, servers, streams
 from bench.workloads import IMAGE, TINY, TOKENS
 
 PROTOCOLS = {"http": "HTTP", "grpc": "gRPC"}
 TARGETS = {TINY: {"http": 2.5, "grpc": 1.5}, IMAGE: {"http": 2.0, "grpc": 1.2}, TOKENS: {"http": 2.0, "grpc": 2.0}}
-OURS = "inferry"
+OURS, UNCHANGED = "inferry", "inferry on Triton's files"
+UNCHANGED_TARGET = 2.0
 
 
 def measure(workload, number, seconds, cores, scratch, figures):
-    """One round of one workload. The machine's speed drifts, so the turns go there and back: A B C C B A."""
+    """One round of one workload."""
     server_core, load_core = cores
     if workload is TINY:  # Each alone, since servers that run together share the cost of their libraries.
         for name, start in (
@@ -36,16 +37,12 @@ def measure(workload, number, seconds, cores, scratch, figures):
         running = {OURS: stack.enter_context(servers.inferry(workload, server_core, scratch))}
         for setting in workload.triton_settings:
             running[setting] = stack.enter_context(servers.triton(workload, server_core, scratch, setting))
+        if workload is TINY:
+            running[UNCHANGED] = stack.enter_context(servers.inferry_as_triton(TINY, server_core, scratch, "batching"))
         for protocol in PROTOCOLS:
-            rates = defaultdict(list)
-            for turn, name in enumerate([*running, *running, *reversed(running)]):
-                warming = turn < len(running)
-                port = running[name].ports[protocol]
-                rate = load.answers_a_second(workload, protocol, port, load_core, 1 if warming else seconds, scratch)
-                rates[name] += [] if warming else [rate]
-            for name in running:
-                figures[protocol, workload, name].append(mean(rates[name]))
-                print(f"round {number}: {workload.name} {protocol} {name}: {mean(rates[name]):,.0f}", file=sys.stderr)
+            for name, rate in load.rates(running, workload, protocol, load_core, seconds, scratch).items():
+                figures[protocol, workload, name].append(rate)
+                print(f"round {number}: {workload.name} {protocol} {name}: {rate:,.0f}", file=sys.stderr)
             if workload is TINY:
                 figures["client", protocol].append(clients.microseconds_a_call(protocol, running[OURS].ports[protocol]))
         if workload is TOKENS:
@@ -59,16 +56,18 @@ def report_rates(workloads, figures):
     print("|---|--:|--:|---|--:|--:|")
     met = True
     for workload in workloads:
-        for protocol, target in TARGETS[workload].items():
-            ours = figures[protocol, workload, OURS]
+        rows = [(OURS, "", protocol, target) for protocol, target in TARGETS[workload].items()]
+        if workload is TINY:
+            rows += [(UNCHANGED, " as Triton's `model.py`", protocol, UNCHANGED_TARGET) for protocol in PROTOCOLS]
+        for server, note, protocol, target in rows:
+            ours = figures[protocol, workload, server]
             best = max(workload.triton_settings, key=lambda name: median(figures[protocol, workload, name]))
             theirs = figures[protocol, workload, best]
             ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
             met &= median(ratios) >= target
             print(
-                f"| {workload.name}, {workload.callers} callers, {PROTOCOLS[protocol]} | {median(ours):,.0f} "
-                f"| {median(theirs):,.0f} | {best} "
-                f"| **{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f}) | {target} |"
+                f"| {workload.name}{note}, {workload.callers} callers, {PROTOCOLS[protocol]} | {median(ours):,.0f} "
+                f"| {median(theirs):,.0f} | {best} | {load.spread(ratios)} | {target} |"
             )
     return met
 
@@ -97,7 +96,7 @@ def report_others(workloads, figures):
 def main():
     by_name = {workload.name: workload for workload in TARGETS}
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--workload", action="append", choices=by_name, help="by default, all")
+    parser.add_argument("--workload", action="append", choices=[*by_name, *originals.MEASURES], help="by default, all")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=2, help="of load in each turn")
     arguments = parser.parse_args()
@@ -108,14 +107,18 @@ def main():
     servers.install_triton()
     cores = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, cores[1:])
-    workloads, figures = [by_name[name] for name in arguments.workload or by_name], defaultdict(list)
+    names = arguments.workload or [*by_name, *originals.MEASURES]
+    workloads, figures = [by_name[name] for name in names if name in by_name], defaultdict(list)
+    others = [name for name in names if name in originals.MEASURES]
     with tempfile.TemporaryDirectory() as scratch:
         for number in range(1, arguments.rounds + 1):
             for workload in workloads:
                 measure(workload, number, arguments.seconds, cores, Path(scratch), figures)
+            for name in others:
+                originals.MEASURES[name](arguments.seconds, cores, Path(scratch), figures)
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{cpu[1] if cpu else platform.machine()}, Python {platform.python_version()}, {servers.TRITON_PACKAGE}\n")
-    if not report_rates(workloads, figures) & report_others(workloads, figures):
+    if not report_rates(workloads, figures) & report_others(workloads, figures) & originals.report(others, figures):
         sys.exit("\nA target was missed.")
 
 

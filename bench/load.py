@@ -3,8 +3,30 @@
 import functools
 import re
 import subprocess
+from statistics import mean, median
 
 from bench.servers import pinned
+
+
+def in_turns(running, measure):
+    """Each server's mean figure, after a turn to warm up. The machine's speed drifts, so the turns go A B C C B A."""
+    for server in running.values():
+        measure(server, True)
+    figures = {name: [] for name in running}
+    for name in [*running, *reversed(running)]:
+        figures[name].append(measure(running[name], False))
+    return {name: mean(each) for name, each in figures.items()}
+
+
+def spread(ratios):
+    return f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def rates(running, workload, protocol, core, seconds, scratch):
+    def measure(server, warming):
+        return answers_a_second(workload, protocol, server.ports[protocol], core, 1 if warming else seconds, scratch)
+
+    return in_turns(running, measure)
 
 
 def answers_a_second(workload, protocol, port, core, seconds, scratch):
@@ -41,7 +63,7 @@ def _h2load(workload, protocol, port, core, extent, scratch, answer_size):
     if protocol == "http":
         body, path, flags = workload.http_request()[0], workload.path, ["--h1"]
     else:
-        body, path = workload.grpc_request(), f"/inference.GRPCInferenceService/{workload.grpc_method}"
+        body, path = workload.grpc_request(), workload.grpc_path
         flags = ["-H", "content-type: application/grpc", "-H", "te: trailers"]
     (scratch / "body").write_bytes(body)
     command = ["h2load", "-t1", f"-c{workload.callers}", "-m1", extent, "-d", scratch / "body", *flags]

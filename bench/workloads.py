@@ -24,7 +24,7 @@ class Workload:
     callers: int
     binary: bool
 
-    grpc_method = "ModelInfer"
+    grpc_path = "/inference.GRPCInferenceService/ModelInfer"
     answers = 1
 
     @property
@@ -61,7 +61,7 @@ class Workload:
         request = service_pb2.ModelInferRequest(
             model_name=self.name, inputs=[tensor], raw_input_contents=[self.row.tobytes()]
         )
-        return _framed(request)
+        return framed(request)
 
     def check(self, protocol, port):
         """Fail unless the real client gets the right answer. Over gRPC, return the size of a framed one."""
@@ -81,7 +81,7 @@ class Tokens:
     callers = 100
     answers = 100
     path = "/v2/models/tokens/generate_stream"
-    grpc_method = "ModelStreamInfer"
+    grpc_path = "/inference.GRPCInferenceService/ModelStreamInfer"
 
     @property
     def triton_settings(self):
@@ -102,7 +102,7 @@ class Tokens:
             {"name": "count", "datatype": "INT64", "shape": [1]},
         ]
         raws = [struct.pack("<I", 5) + b"token", struct.pack("<q", self.answers)]
-        return _framed(service_pb2.ModelInferRequest(model_name=self.name, inputs=inputs, raw_input_contents=raws))
+        return framed(service_pb2.ModelInferRequest(model_name=self.name, inputs=inputs, raw_input_contents=raws))
 
     def check(self, protocol, port):
         """Fail unless every chunk comes, and return the size of them all."""
@@ -119,7 +119,7 @@ class Tokens:
         return sum(5 + chunk.ByteSize() for chunk in chunks)
 
 
-def _framed(request):
+def framed(request):
     return struct.pack(">BI", 0, request.ByteSize()) + request.SerializeToString()
 
 

@@ -1,0 +1,6 @@
+import inferry
+
+
+@inferry.batched
+def predict(text: list[str]) -> list[str]:
+    return [each.upper() for each in text]
