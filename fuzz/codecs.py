@@ -18,7 +18,7 @@ from inferry.core.errors import Error, InvalidInput
 from inferry.core.request import Response
 from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from inferry.core.signature import Description, Field, Option, Signature
-from inferry.core.tensors import DATATYPES, BadValue, RawTensor
+from inferry.core.tensors import DATATYPES, BadValue, RawTensor, from_bytes
 from inferry.core.values import cast
 from inferry.core.worker import Answer
 from inferry.engine.checks import Checker
@@ -126,7 +126,7 @@ def grpc_request(data):
 def raw_tensor(data):
     source, wanted, *shape = data[:4].ljust(4, b"\0")
     datatype, body = DATATYPES[source % len(DATATYPES)], data[4:]
-    tensor = raw.decode(datatype, struct.unpack("2b", bytes(shape)), body)
+    tensor = from_bytes(datatype, struct.unpack("2b", bytes(shape)), body)
     assert raw.encode("x", tensor) == (datatype, body)
     cast(tensor, DATATYPES[wanted % len(DATATYPES)])
 

@@ -202,7 +202,7 @@ _CONFIG = {
 
 
 @target(
-    _json({**metadata.of_model("m", _SERVED, whole=False), **_CONFIG}),
+    _json({**metadata.of_model("m", _SERVED, ["1"], whole=False), **_CONFIG}),
     _json({"inputs": [{"name": "x", "shape": [1e308, "2"]}], "properties": {"inferry": None}}),
 )
 def other_metadata(data):
@@ -214,6 +214,6 @@ def other_metadata(data):
         str((metadata.read_own(message) or metadata.read_foreign(message, message, "")).description.main)
 
 
-@target(base64.b64decode(metadata.of_model("m", _SERVED, whole=True)["properties"]["inferry"]))
+@target(base64.b64decode(metadata.of_model("m", _SERVED, ["1"], whole=True)["properties"]["inferry"]))
 def own_metadata(data):
     str(metadata.read_own({"properties": {"inferry": base64.b64encode(data)}}).description.main)

@@ -215,7 +215,7 @@ def test_beyond_loopback_any_name_is_answered_unless_some_are_listed_but_never_i
     ],
 )
 def test_listening_beyond_loopback_with_no_key_is_warned_of(echo, monkeypatch, caplog, host, variable, warns):
-    async def pretend(self, host, port, tls):
+    async def pretend(self, host, port, tls, reuse):
         return port
 
     async def main():

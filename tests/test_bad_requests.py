@@ -178,11 +178,12 @@ def test_a_body_must_be_what_its_headers_say(server, body, headers, status, why)
     assert_refused(server.post("/v2/models/scale/infer", body, headers), why, status)
 
 
-def test_an_extension_that_is_lacking_is_not_ignored(server, infer):
-    outputs = [{"name": "output", "parameters": {"classification": 2}}]
-    assert_refused(server.post("/v2/models/scale/infer", {"inputs": [GOOD], "outputs": outputs}), "classification", 501)
+def test_a_mistake_in_an_extension_is_not_ignored(server, infer):
+    outputs = [{"name": "output", "parameters": {"classification": -2}}]
+    assert_refused(server.post("/v2/models/scale/infer", {"inputs": [GOOD], "outputs": outputs}), "classification", 400)
     shared = tensor(parameters={"shared_memory_region": {"string_param": "a"}})
-    assert failure(infer, infer_message("scale", shared))[0] == "UNIMPLEMENTED"
+    code, message = failure(infer, infer_message("scale", shared))
+    assert (code, "with a byte size" in message) == ("INVALID_ARGUMENT", True)
 
 
 def test_bytes_that_json_cannot_carry_are_refused_with_the_way_out(server):

@@ -372,7 +372,7 @@ def test_tritonclient_lists_loads_and_unloads(explicit, transport):
         client.unload_model("absent")
         with pytest.raises(InferenceServerException, match="failed to poll from model repository"):
             client.load_model("absent")
-        with pytest.raises(InferenceServerException, match="is not supported"):
+        with pytest.raises(InferenceServerException, match="management is off"):
             client.load_model("uploaded", config="{}", files={"file:1/model.py": source("one").encode()})
         assert not (explicit.models / "uploaded").exists()
     assert [row["name"] for row in explicit.server.post("/v2/repository/index", {"ready": True}).json] == ["first"]
