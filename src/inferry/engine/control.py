@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from inferry.core.errors import Conflict, InvalidInput, LoadError, ModelError, NotFound, show
-from inferry.engine.ensemble_plan import model_of
+from inferry.engine.ensemble_plan import steps_of
 from inferry.engine.management import Manager, staffed, to_its_end
 from inferry.engine.model import Model
 from inferry.repository.override import Override
@@ -43,12 +43,12 @@ class TritonControl(Manager):
         if (model := self._engine.models.get(name)) is None:
             return
         async with model.lock:
-            steps, draining = _steps(model), list(model.versions.values())
+            steps = _steps(model)
             model.unload()
+            draining = list(model.retiring.values())
             self._catalog.overrides.pop(name, None)
         if with_steps and steps:
-            for version in draining:  # Its accepted requests still need them.
-                await version.scheduler.finish_accepted()
+            await asyncio.wait(draining)  # Its accepted requests still need them.
             for step in steps - {step for other in self._engine.models.values() for step in _steps(other)}:
                 if step in self._engine.models and self._engine.models[step].implicit:
                     await self.unload(step, parameters)
@@ -79,5 +79,4 @@ def _override(name: str, parameters: Mapping[str, Any]) -> Override | None:
 
 
 def _steps(model: Model) -> set[str]:
-    configs = [version.spec.config or {} for version in model.versions.values()]
-    return {model_of(step)[0] for config in configs for step in config.get("ensemble_scheduling", {"step": ()})["step"]}
+    return {name for version in model.versions.values() for name, _ in steps_of(version.spec)}

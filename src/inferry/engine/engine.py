@@ -156,6 +156,11 @@ class Engine:
             causes = "".join(f"\n  {name}: {reason}" for name, reason in self.failures.items())
             raise LoadError(f"no model could be loaded{causes}")
 
+    def wind_down(self) -> None:
+        """For a shutdown, once no more requests are taken."""
+        for version in self._versions():
+            version.wind_down()
+
     async def drain(self) -> None:
         """Finish the accepted requests, and let every model close. Its callers must have stopped sending."""
         # No model closes while an accepted request may still call it.

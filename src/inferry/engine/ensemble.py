@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from msgspec.structs import replace
 
 from inferry.core import triton_config
-from inferry.core.errors import Error, LoadError, ModelError, show
+from inferry.core.errors import Error, LoadError, ModelError, NotFound, Unavailable, show
 from inferry.core.request import Request, is_control
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description, Field, Signature
@@ -31,7 +31,7 @@ from inferry.core.worker import (
     Work,
     cost,
 )
-from inferry.engine.ensemble_plan import Graph, Scope, Step, model_of
+from inferry.engine.ensemble_plan import Graph, Scope, Step, model_of, steps_of
 from inferry.engine.relay import Peers
 
 #: Each of the ensemble's tensors, once its step has answered. `None` if that gave none.
@@ -99,9 +99,19 @@ class EnsembleWorker:
         name, version = model_of(step)
         try:
             with self._peers.calling(self._spec.name, name):
-                return (await self._peers.engine.require(name, version)).description.main
+                model = await self._peers.engine.require(name, version)
+            self._refuse_cycle([self._spec.name, name], model.spec)
+            return model.description.main
         except Error as error:
             raise LoadError(f"it depends on {show(name)}: {error}") from None
+
+    def _refuse_cycle(self, way: list[str], spec: ModelSpec) -> None:
+        """In a reload, the ensembles that lead back to this one are serving, and so are not seen to wait for it."""
+        for name, version in steps_of(spec):
+            if name in way:
+                raise LoadError(f"ensembles may not hold one another in a cycle: {' -> '.join([*way, name])}")
+            with contextlib.suppress(NotFound, Unavailable):
+                self._refuse_cycle([*way, name], self._peers.engine.model(name, version).spec)
 
     def _answer(self, work_id: int, task: asyncio.Task[Answer]) -> None:
         del self._runs[work_id]
@@ -220,9 +230,14 @@ def _known(tensor: RawTensor | None) -> asyncio.Future[RawTensor | None]:
 
 
 def _fitted(tensor: RawTensor, field: Field | None) -> RawTensor:
-    """Between a model that batches and one that does not, a batch of one row gains or loses its axis."""
+    """Between a model that batches and one that does not, a batch of one row gains or loses its axis.
+
+    Our own models give one element a row as [rows], which Triton's take as [rows, 1].
+    """
     if field is None or field.shape is None or field.one_a_row:
         return tensor
+    if len(tensor.shape) == 1 and field.shape == (-1, 1):
+        return replace(tensor, shape=(*tensor.shape, 1))
     if len(tensor.shape) == len(field.shape) - 1:
         return replace(tensor, shape=(1, *tensor.shape))
     if len(tensor.shape) == len(field.shape) + 1 and tensor.shape[0] == 1:

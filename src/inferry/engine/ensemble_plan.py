@@ -8,6 +8,7 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from inferry.core.errors import LoadError, show, suggest
+from inferry.core.settings import ModelSpec
 from inferry.core.signature import Field, Signature
 from inferry.core.triton_config import Config
 
@@ -32,6 +33,11 @@ class Step:
 
 def model_of(step: Config) -> tuple[str, str]:
     return step["model_name"], str(step["model_version"]) if step["model_version"] > 0 else ""
+
+
+def steps_of(spec: ModelSpec) -> list[tuple[str, str]]:
+    """The name and version of each model in an ensemble. Any other model has none."""
+    return [model_of(step) for step in (spec.config or {}).get("ensemble_scheduling", {}).get("step", ())]
 
 
 class Graph:

@@ -149,6 +149,8 @@ class Model:
             logger.info("model %s is unloaded", show(self.name))
         self.wanted, self.attempted, self.failure, self.workers = False, None, None, None
         self.dismissed = asked
+        for version in self.all_versions:
+            version.wind_down()
         self._switch([])
 
     def is_as_attempted(self, plan: Plan | str) -> bool:

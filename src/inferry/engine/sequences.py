@@ -23,6 +23,8 @@ from inferry.engine.checks import Form
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.seat import Seat
 
+_LAST_IDLE_S = 1.0
+
 
 @dataclasses.dataclass(eq=False)
 class _Sequence:
@@ -91,6 +93,12 @@ class Sequences:
             for sequence in [each for each in self.live if each.seat and each.seat not in self._scheduler.seats]:
                 self._release(sequence, Interrupted(f"the worker of sequence {show(sequence.id)} has ended"))
         self._seat_backlog()
+
+    def hurry(self) -> None:
+        """Only a model that is still answering a request can go on with a sequence now, and it will do so soon."""
+        self._idle_s = min(self._idle_s, _LAST_IDLE_S)
+        for sequence in list(self.live):
+            self._advance(sequence)
 
     def close(self) -> None:
         """No more requests can come, so no sequence need wait for one."""

@@ -24,7 +24,7 @@ from inferry.engine.admission import Admission
 from inferry.engine.cache import ResponseCache
 from inferry.engine.call import Call
 from inferry.engine.checks import Checker, Form
-from inferry.engine.ensemble_plan import model_of
+from inferry.engine.ensemble_plan import steps_of
 from inferry.engine.keeper import Keeper
 from inferry.engine.labels import Labels
 from inferry.engine.relay import Peers, Relay
@@ -118,12 +118,11 @@ class ModelVersion:
         """For probes. If a replacement is slow to load, balancers had better send their requests elsewhere."""
         if self.not_ready is not None:
             return False
-        if self.spec.config is not None:
-            steps = self.spec.config.get("ensemble_scheduling", {"step": ()})["step"]
-            if not all(seat.healthy for seat in self.scheduler.seats) or not all(
-                self._peers.engine.is_ready(*model_of(step)) for step in steps
-            ):
-                return False
+        if self.spec.config is not None and not (
+            all(seat.healthy for seat in self.scheduler.seats)
+            and all(self._peers.engine.is_ready(*step) for step in steps_of(self.spec))
+        ):
+            return False
         staffed = any(seat.open for seat in self.scheduler.seats)
         return staffed or time.monotonic() - self.scheduler.vacated_at <= _VACANCY_S
 
@@ -257,7 +256,14 @@ class ModelVersion:
         """Stop a worker once it has drained. With the last one, new requests are refused from now on."""
         if self.staff == [keeper] and not self.is_stopping:
             self.not_ready = self._vacant
+            if self.sequences is not None:
+                self.sequences.close()
         return keeper.stop()
+
+    def wind_down(self) -> None:
+        """Callers can no longer reach it, so nothing is to wait for long on a sequence that is idle."""
+        if self.sequences is not None:
+            self.sequences.hurry()
 
     async def retire(self) -> None:
         """For a version that nobody can find any more: finish all that it has accepted, and end."""
