@@ -164,8 +164,10 @@ class Service:
         self.jobs.resume()
         await self.engine.start(managed=self._policy.is_managed, all_or_none=bool(self._policy.exit_on_error))
 
-    def routes(self, network: Network, access: Access, extensions: Extensions | None = None) -> Routes:
-        engine, routes = self.engine, Routes(network.limits, access, extensions, network.triton.gate)
+    def routes(
+        self, network: Network, access: Access, extensions: Extensions | None = None, gate: Gate | None = None
+    ) -> Routes:
+        engine, routes = self.engine, Routes(network.limits, access, extensions, gate)
         models = ModelManager(engine, self._policy.max_bundle_bytes)
         triton_reports.register(routes, engine)
         inference_http.register(routes, engine, network.triton.name)
@@ -182,40 +184,50 @@ class Service:
         return routes
 
     async def listen(self, network: Network) -> Addresses:
-        """Both ports speak both protocols, so they may be the same one. One that is turned off has no URL."""
+        """Both ports speak both protocols, so they may be the same one. One that is turned off has no URL.
+
+        Where Triton's flags guard the two differently, each keeps to its own, or it would be a way round the other's.
+        """
         limits, triton, allocate = network.limits, network.triton, self.engine.arena.allocate
         memory = BodyMemory(allocate, max(_LARGEST_BODIES_AT_ONCE * limits.max_request_bytes, _BODY_MEMORY_FLOOR))
         regions, usual_tls = (
             Regions(allowed=triton.shares_memory),
             (network.tls_cert, network.tls_key, network.tls_client_ca),
         )
-        listeners: dict[tuple[str, bool], Listener] = {}
+        gate, hosts = (
+            triton.gate or Gate({}, {}),
+            dict.fromkeys(("http", "grpc", "metrics"), network.host) | {**triton.hosts},
+        )
+        alike = hosts["http"] == hosts["grpc"] and not triton.grpc_tls
+        shared = alike and gate.allows_http and network.grpc_port == network.http_port != 0
+        together = shared or (alike and triton.gate is None)
+        listeners: dict[str, Listener] = {}
 
-        def listener_at(host: str, *, only_metrics: bool) -> Listener:
+        def listener_for(role: str) -> Listener:
+            host = hosts[role]
             access = Access(host, network.allow_hosts, explicit=self._policy.load_models is not None)
-            if only_metrics:
+            if role == "metrics":
                 triton_reports.register_metrics(routes := Routes(limits, access), self.engine)
             else:
                 extensions = Extensions(regions, triton.forwarded, allocate, limits.max_request_bytes, access.has_keys)
-                routes = self.routes(network, access, extensions)
+                routes = self.routes(network, access, extensions, triton.gate if together else gate.only(role))
                 if not (is_loopback(host) or access.needs_key or network.tls_client_ca):
                     logger.warning("anyone who can reach %s can call the models: %s is not set", host, API_KEY_VARIABLE)
             return Listener(Site(routes, limits, memory))
 
         async def open_port(role: str, port: int) -> str:
-            host, only_metrics = triton.hosts.get(role, network.host), role == "metrics"
+            host, owner = hosts[role], "http" if together and role == "grpc" else role
             context = tls.server_context(*(role == "grpc" and triton.grpc_tls) or usual_tls)
-            if (host, only_metrics) not in listeners:
-                listeners[host, only_metrics] = listener_at(host, only_metrics=only_metrics)
-            port = await listeners[host, only_metrics].listen(host, port, context, reuse=role in triton.reused)
+            if owner not in listeners:
+                listeners[owner] = listener_for(owner)
+            port = await listeners[owner].listen(host, port, context, reuse=role in triton.reused)
             return f"{'s' if context else ''}://{f'[{host}]' if ':' in host else host}:{port}"
 
         try:
-            gate, http, grpc = triton.gate or Gate({}, {}), "", ""
+            http = grpc = ""
             if gate.allows_http:
                 http = await open_port("http", network.http_port)
             if gate.allows_grpc:
-                shared = http and network.grpc_port == network.http_port != 0 and not (triton.grpc_tls or triton.hosts)
                 grpc = http if shared else await open_port("grpc", network.grpc_port)
             if triton.metrics_port is not None:
                 logger.info("metrics are at http%s/metrics", await open_port("metrics", triton.metrics_port))
@@ -237,6 +249,7 @@ class Service:
         try:
             await asyncio.sleep(grace_s)
             self.jobs.stop()
+            self.engine.wind_down()
             await self._clarifai.see_off_runners()
             await asyncio.gather(*(listener.drain() for listener in self._listeners))
             await self.jobs.drain()

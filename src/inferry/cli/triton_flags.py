@@ -28,7 +28,8 @@ _TAKEN: dict[str, Any] = {
         ("log-info", "log-warning", "log-error", "grpc-use-ssl", "grpc-use-ssl-mutual", "strict-model-config"), bool
     ),
     **dict.fromkeys(("grpc-server-cert", "grpc-server-key", "grpc-root-cert", "log-file", "trace-file"), FILE),
-    **dict.fromkeys(("log-verbose", "response-cache-byte-size"), click.IntRange(0)),
+    "log-verbose": lambda value: int(value if str(value).isdecimal() else bool(click.BOOL(value))),
+    "response-cache-byte-size": click.IntRange(0),
     **dict.fromkeys(("model-config-name", "trace-rate", "trace-count", "trace-log-frequency"), str),
     "http-max-input-size": click.IntRange(1, 2**31 - 1),
     "log-format": click.Choice(["default", "ISO8601"]),
@@ -36,6 +37,7 @@ _TAKEN: dict[str, Any] = {
 }
 _REPEATED = (
     "model-store",
+    "model-repo",  # Triton takes any flag by the start of its name, and this one is often written so.
     "http-restricted-api",
     "grpc-restricted-protocol",
     "cache-config",
@@ -92,7 +94,7 @@ class TritonFlags:
         shown = ("model-repository", "id", "metrics-port", "exit-on-error", "strict-readiness", "exit-timeout-secs")
         names = (*shown, "allow-client-shm", "disable-auto-complete-config", *_TAKEN, *_REPEATED, *_NO_EFFECT)
         given = {name: flags.pop(name.replace("-", "_")) for name in names}
-        self.paths: tuple[str, ...] = (*given["model-repository"], *given["model-store"])
+        self.paths: tuple[str, ...] = (*given["model-repository"], *given["model-store"], *given["model-repo"])
         defaults: dict[str, Any] = {
             "id": "triton",
             "metrics-port": 8002,

@@ -39,16 +39,19 @@ def read_rules(entries: Iterable[str], prefix: str = "") -> Rules:
 
 @dataclasses.dataclass(frozen=True)
 class Gate:
-    """Both ports speak both protocols, so it goes by the protocol of the call. gRPC-Web counts as both."""
+    """A port may speak both protocols, so it goes by the protocol of the call. gRPC-Web counts as both."""
 
     http: Rules
     grpc: Rules
     allows_http: bool = True
     allows_grpc: bool = True
 
+    def only(self, protocol: str) -> "Gate":
+        return dataclasses.replace(self, allows_http=protocol == "http", allows_grpc=protocol == "grpc")
+
     def check_http(self, template: str, headers: Mapping[bytes, bytes]) -> None:
         if not self.allows_http:
-            raise Forbidden("HTTP is turned off (--allow-http)")
+            raise Forbidden("this port takes only gRPC")
         if (key := _lacking(self.http, template, headers)) is not None:
             raise Forbidden(f"This API is restricted, expecting header {key!r}")
 
@@ -56,7 +59,7 @@ class Gate:
         if web:
             self.check_http(path, headers)
         elif not self.allows_grpc:
-            raise Forbidden("gRPC is turned off (--allow-grpc)")
+            raise Forbidden("this port takes only HTTP")
         if (key := _lacking(self.grpc, path, headers)) is not None:
             raise Interrupted(f"This protocol is restricted, expecting header {key!r}")
 
