@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 from inferry.core.errors import Error
 
-_MODULES = ("fuzz.connections", "fuzz.codecs", "fuzz.media", "fuzz.management", "fuzz.graphpipe", "fuzz.clarifai")
+_MODULES = [
+    f"fuzz.{name}" for name in ("connections", "codecs", "media", "management", "triton", "graphpipe", "clarifai")
+]
 
 
 @dataclasses.dataclass(frozen=True)

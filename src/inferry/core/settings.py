@@ -24,6 +24,7 @@ _Seconds: TypeAlias = Annotated[float, Meta(gt=0)]
 #: The bounds keep out NaN and infinity.
 Threshold: TypeAlias = Annotated[float, Meta(ge=-1e308, le=1e308)]
 MAX_WORKERS = 1024
+MAX_WAIT_MS = 60_000
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -36,7 +37,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     device: _Device | Annotated[list[_Device], Meta(min_length=1)] | None = None
     #: Rows a batch. `None` leaves it to the runtime, and 0 turns batching off.
     max_batch_size: Annotated[int, Meta(ge=0, le=2**31)] | None = None
-    max_wait_ms: Annotated[float, Meta(ge=0, le=60_000)] = 0
+    max_wait_ms: Annotated[float, Meta(ge=0, le=MAX_WAIT_MS)] = 0
     max_queue: _Count = 1024
     max_queue_mb: _Count = 512
     #: Open streams a worker, and likewise its overlapping calls of an async `predict`.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from inferry.core import triton_config
 from inferry.core.errors import LoadError, show
-from inferry.core.settings import MAX_WORKERS, ModelSpec, RuntimeName, Settings
+from inferry.core.settings import MAX_WAIT_MS, MAX_WORKERS, ModelSpec, RuntimeName, Settings
 from inferry.core.text import decode
 from inferry.core.triton_config import Config, file_in, read_file
 from inferry.repository.settings_file import SETTINGS_FILE, read_settings
@@ -19,6 +19,7 @@ from inferry.wire import model_config
 
 CONFIG_FILE = "config.pbtxt"
 _UNLIMITED = 2**31
+_UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 
 
 class _Backend(NamedTuple):
@@ -82,7 +83,7 @@ def read_message(place: Path, directory: Path, reading: Reading) -> Any:
         return model_config.from_json(reading.override)
     for name in (*[f"configs/{reading.config_name}.pbtxt"] * bool(reading.config_name), CONFIG_FILE):
         if os.path.lexists(place / name):
-            return model_config.from_text(decode(read_file(place, name)), name)
+            return model_config.from_text(_read_text(place, name), name)
     if (directory / "model.py").is_file():
         claimed = b"class TritonPythonModel" in (directory / "model.py").read_bytes()
     else:
@@ -119,6 +120,11 @@ def spec_of(name: str, version: str, place: Path, directory: Path, written: Any,
     message.name = name
     given = model_config.to_config(written)
     notes = [f"{path} has no effect here" for path in _NO_EFFECT if _is_set(given, path.split("."))]
+    if message.dynamic_batching.max_queue_delay_microseconds > 1000 * MAX_WAIT_MS:
+        notes.append(f"a batch waits for at most {MAX_WAIT_MS // 1000} s here, whatever max_queue_delay_microseconds")
+    for labels in filter(None, (output.label_filename for output in message.output)):
+        if _UNREADABLE in decode(read_file(place, labels)):
+            notes.append(f"{show(labels)} is not UTF-8, so some of its labels are garbled; save it as UTF-8")
     if message.HasField("ensemble_scheduling") or message.platform == "ensemble":
         runtime, file = _prepare_ensemble(message), place / version
     else:
@@ -137,6 +143,15 @@ def spec_of(name: str, version: str, place: Path, directory: Path, written: Any,
     return ModelSpec(
         name, version, runtime, str(file), str(place), settings, 0, config, reading.auto_complete, tuple(notes)
     )
+
+
+def _read_text(place: Path, name: str) -> str:
+    """A comment may be in any encoding."""
+    text = decode(read_file(place, name))
+    for number, line in enumerate(text.split("\n"), 1):
+        if _UNREADABLE in line.partition("#")[0]:
+            raise LoadError(f"{name}, line {number}: this is not UTF-8; save the file as UTF-8")
+    return text
 
 
 def _prepare_ensemble(message: Any) -> RuntimeName:
@@ -180,8 +195,6 @@ def _place_instances(message: Any) -> Iterator[str]:
     for index, group in enumerate(message.instance_group):
         kind, gpus = group.Kind.Name(group.kind) if group.kind in group.Kind.values() else "KIND_AUTO", _gpus()
         group.name, group.count = group.name or f"{message.name}_{index}", max(group.count, 1)
-        if group.count * max(len(group.gpus), gpus, 1) > MAX_WORKERS:
-            raise LoadError(f"instance_group: a model may have at most {MAX_WORKERS} instances")
         if kind in ("KIND_GPU", "KIND_AUTO") and gpus:
             group.kind = group.KIND_GPU
             group.gpus.extend(() if group.gpus else range(gpus))
@@ -190,6 +203,8 @@ def _place_instances(message: Any) -> Iterator[str]:
             yield "KIND_GPU is asked for and there is no GPU, so it runs on the CPU"
         group.kind = group.KIND_MODEL if kind == "KIND_MODEL" else group.KIND_CPU
         del group.gpus[:]
+    if sum(group.count * max(len(group.gpus), 1) for group in message.instance_group) > MAX_WORKERS:
+        raise LoadError(f"instance_group: a model may have at most {MAX_WORKERS} instances")
 
 
 def _gpus() -> int:
@@ -214,6 +229,8 @@ def _fill_defaults(message: Any) -> None:
         sequences = message.sequence_batching
         if sequences.iterative_sequence:
             raise LoadError("sequence_batching.iterative_sequence is not supported")
+        if sequences.oldest.max_candidate_sequences < 0:
+            raise LoadError("sequence_batching.oldest.max_candidate_sequences must not be negative")
         sequences.max_sequence_idle_microseconds = sequences.max_sequence_idle_microseconds or 1_000_000
         if sequences.HasField("oldest") and not sequences.oldest.preferred_batch_size and message.max_batch_size > 0:
             sequences.oldest.preferred_batch_size.append(message.max_batch_size)
@@ -223,9 +240,9 @@ def _settings(config: Config, runtime: RuntimeName) -> Settings:
     """Triton's ways: no limit on time or on the queue, and nothing runs twice unless it is only a graph."""
     devices = [device for _, _, device in triton_config.instances(config)] or ["cpu"]
     return Settings(
-        workers=min(len(devices), MAX_WORKERS),
+        workers=len(devices),
         device=devices,
-        max_wait_ms=config.get("dynamic_batching", {}).get("max_queue_delay_microseconds", 0) / 1000,
+        max_wait_ms=min(config.get("dynamic_batching", {}).get("max_queue_delay_microseconds", 0) / 1000, MAX_WAIT_MS),
         max_queue=_UNLIMITED,
         max_streams=_UNLIMITED,
         timeout_s=math.inf,

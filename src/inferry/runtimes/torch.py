@@ -199,9 +199,10 @@ class PositionalRuntime(_TorchRuntime):
         self._outputs = outputs
         if self._as_dict or inputs.keys() <= {*names}:
             self._arguments = {name: name for name in inputs}
-        elif max(inputs.values()) < len(names):
-            self._arguments = {name: names[position] for name, position in inputs.items()}
         else:
+            self._arguments = {name: names[position] for name, position in inputs.items() if position < len(names)}
+        filled, needed = {*self._arguments.values()}, {each.name for each in arguments if not each.has_default_value()}
+        if not self._as_dict and (len(filled) < len(inputs) or needed - filled):
             raise LoadError(f"forward takes {names}, and the configuration has the inputs {list(inputs)}")
 
     def _forward(self, tensors: dict[str, Any], options: dict[str, Any]) -> Any:

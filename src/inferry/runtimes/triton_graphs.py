@@ -38,6 +38,10 @@ class _Configured(Runtime):
         self._ragged = [
             each["name"] for each in config["input"] if each["allow_ragged_batch"] and config["max_batch_size"]
         ]
+        required = [[each["name"]] for each in config["input"] if not each["optional"]]
+        for entry in (*config["batch_input"], *config["batch_output"]):
+            if entry["source_input"] not in required:
+                raise LoadError(f"the source_input of {entry['target_name']} must be one input that is not optional")
         if self._ragged or config["batch_input"]:  # Such a graph sees where its batch's requests begin and end.
             self.description = replace(
                 self.description, signatures={"predict": replace(self.description.main, max_batch_size=0)}
@@ -172,6 +176,8 @@ def _compare(config: Config, role: str, fields: dict[str, Field], hidden: list[s
 def _torchscript(spec: ModelSpec, config: Config) -> Runtime:
     from inferry.runtimes.torch import PositionalRuntime
 
+    if not (config["input"] and config["output"]):
+        raise LoadError("a TorchScript file does not describe its tensors, so its configuration must list them")
     inputs, outputs = (
         [*(each["name"] for each in config[role]), *more]
         for role, more in zip(("input", "output"), _supplied(config), strict=True)
