@@ -187,6 +187,7 @@ class Scheduler:
                 outputs = relabel(call, answer.outputs or {}) if relabel else answer.outputs or {}
                 call.end(Response(name, version, call.label, outputs, answer.parameters))
             elif not call.ended:
+                rows += call.form.rows
                 call.end(self._error(call, answer.failure))
         if rows and call.counted:
             self.statistics.executed(rows, now - (max(call.started, seat.heard_at) if in_order else call.started))

@@ -6,7 +6,7 @@ from typing import Any
 from inferry.core.metrics import MetricKind, Reading, Series
 from inferry.core.triton_config import Config
 from inferry.engine.engine import Engine
-from inferry.engine.statistics import Tally
+from inferry.engine.statistics import Statistics, Tally
 from inferry.engine.version import ModelVersion
 from inferry.net.exchange import Exchange
 from inferry.protocols.inference_grpc import SERVICE
@@ -33,6 +33,11 @@ _SERIES: list[tuple[str, MetricKind, str, Callable[[ModelVersion], float]]] = [
         lambda it: _microseconds(it.scheduler.statistics.compute),
     ),
     ("pending_request_count", "gauge", "Requests that wait", lambda it: it.scheduler.queued),
+]
+_CACHE_SERIES: list[tuple[str, str, Callable[[Statistics], float]]] = [
+    ("num_hits", "Requests that the cache has answered", lambda it: it.cache_hit.count),
+    ("num_misses", "Answers that the cache did not have", lambda it: it.cache_misses),
+    ("hit_duration", "The microseconds that hits have taken", lambda it: _microseconds(it.cache_hit)),
 ]
 
 
@@ -83,13 +88,19 @@ def _serving(engine: Engine) -> list[ModelVersion]:
 def _families(versions: list[ModelVersion]) -> Iterator[list[Reading]]:
     def series(name: str, kind: MetricKind, about: str, version: ModelVersion, **more: str) -> Series:
         labels = {"model": version.spec.name, **more, "version": version.spec.version}
-        return Series(f"nv_inference_{name}", kind, about, tuple(labels.items()))
+        return Series(f"nv_{name}", kind, about, tuple(labels.items()))
 
     for name, kind, about, value in _SERIES:
-        yield [Reading(series(name, kind, about, version), value(version)) for version in versions]
+        yield [Reading(series(f"inference_{name}", kind, about, version), value(version)) for version in versions]
+    for name, about, count in _CACHE_SERIES:
+        yield [
+            Reading(series(f"cache_{name}_per_model", "counter", about, version), count(version.scheduler.statistics))
+            for version in versions
+            if version.cache is not None
+        ]
     yield [
         Reading(
-            series("request_failure", "counter", "Requests that failed", version, reason=reason),
+            series("inference_request_failure", "counter", "Requests that failed", version, reason=reason),
             version.scheduler.statistics.failures[reason],
         )
         for version in versions

@@ -228,7 +228,7 @@ class InferenceRequest:
                 return _received(await link.call(request))
             method = (await link.describe()).description.choose(None, streamed=True).name
             request.parameters = {"method": method, **(work.parameters or _NONE)}
-            return ResponseIterator(await link.open(request))
+            return ResponseIterator(await link.open(request), None if method == "predict" else InferenceResponse())
         except Error as error:
             failed = InferenceResponse(error=from_error(error))
             return ResponseIterator(None, failed) if decoupled else failed
@@ -238,8 +238,10 @@ class InferenceRequest:
 
 
 class ResponseIterator(Iterator[InferenceResponse]):
-    def __init__(self, flow: Flow | None, failed: InferenceResponse | None = None) -> None:
-        self._flow, self._failed = flow, failed
+    """`ending` comes last: an error, or the empty response of a stream that did not mark another as its last."""
+
+    def __init__(self, flow: Flow | None, ending: InferenceResponse | None = None) -> None:
+        self._flow, self._ending = flow, ending
 
     def __iter__(self) -> Self:
         return self
@@ -247,17 +249,18 @@ class ResponseIterator(Iterator[InferenceResponse]):
     def __next__(self) -> InferenceResponse:
         try:
             if self._flow is not None and (response := run_now(self._flow.receive())) is not None:
+                self._ending = None if response.last else self._ending
                 return _received(response)
         except Error as error:
-            self._failed = InferenceResponse(error=from_error(error)) if self._flow else None
+            self._ending = InferenceResponse(error=from_error(error)) if self._flow else None
+        ending = self._ending
         self.cancel()
-        failed, self._failed = self._failed, None
-        if failed is None:
+        if ending is None:
             raise StopIteration
-        return failed
+        return ending
 
     def cancel(self) -> None:
-        flow, self._flow = self._flow, None
+        flow, self._flow, self._ending = self._flow, None, None
         if flow is not None:
             flow.close()
 

@@ -134,9 +134,8 @@ def encode_response(response: Response, binary: Binary, exact: bool = False) -> 
     outputs = []
     tails = []
     for name, tensor in response.outputs.items():
-        if response.placed and (place := response.placed.get(name)):
-            where: Any = {"shared_memory_region": place.region, "shared_memory_byte_size": place.size}
-            outputs.append(_Output(name, tensor.datatype, tensor.shape, None, where))
+        if response.placed and name in response.placed:
+            outputs.append(_Output(name, tensor.datatype, tensor.shape))
         elif binary is True or (binary and name in binary):
             datatype, data, notes = raw.encode_noted(name, tensor, exact=exact)
             outputs.append(_Output(name, datatype, tensor.shape, None, {"binary_data_size": len(data), **notes}))
