@@ -147,7 +147,7 @@ def test_a_model_of_our_own_has_statistics(site):
     with fails("negative"):
         model.infer(x=-X)
     (counted,) = site.http.get_inference_statistics(model.name)["model_stats"]
-    assert (counted["inference_count"], counted["execution_count"], counted["last_inference"] > 0) == (2, 1, True)
+    assert (counted["inference_count"], counted["execution_count"], counted["last_inference"] > 0) == (2, 2, True)
     assert [counted["inference_stats"][key]["count"] for key in ("success", "fail", "queue")] == [1, 1, 1]
     assert site.grpc.get_inference_statistics(model.name).model_stats[0].batch_stats[0].batch_size == 2
 
