@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import json
 import queue
 import sys
@@ -203,16 +204,34 @@ def first_status(server, id, metadata):
         return next(stub.ProcessRunnerItems(iter([hello]), metadata=metadata)).status
 
 
+def again_if_dropped(call):
+    """Clarifai's runner now and then cancels a stream before its end has been sent, and the caller is told so."""
+
+    @functools.wraps(call)
+    def persistent(*arguments, **keywords):
+        for _ in range(10):
+            try:
+                return call(*arguments, **keywords)
+            except (AssertionError, inferry.Unavailable) as error:
+                if "the runner dropped its call" not in str(error):
+                    raise
+        return call(*arguments, **keywords)
+
+    return persistent
+
+
 # Either runner, through our hub.
 
 
 @pytest.mark.parametrize("scheme", ["http", "grpc"])
+@again_if_dropped
 def test_the_inference_protocol_reaches_a_runner(model, scheme):
     with handle(model, scheme) as served:
         assert text(served.predict(["one"] if model.name == "ours" else "one")) == f"{model.name} one"
         assert [text(each) for each in served.generate("two")] == [model.name, "two"]
 
 
+@again_if_dropped
 def test_a_two_way_stream_is_answered_as_it_is_read(model):
     words = queue.SimpleQueue()
     with handle(model) as served:
@@ -226,15 +245,17 @@ def test_a_two_way_stream_is_answered_as_it_is_read(model):
         assert list(served.stream([])) == []
 
 
+@again_if_dropped
 def test_the_json_routes_and_graphpipe_reach_a_runner(model):
     server, name = model.site.server, model.name
     assert server.predict(name, ["a", "b"]).json == {"predictions": [f"{name} a", f"{name} b"]}
     events = server.post(f"/v2/models/{name}/generate_stream", {"word": "c"}).body.decode().split("data: ")[1:]
-    assert [list(json.loads(each).values())[-1] for each in events] == [name, "c"]
+    assert [list(json.loads(each).values())[-1] for each in events] == [name, "c"], events
     answer = graphpipe.execute(f"http://{server.http}/graphpipe/{name}", np.array([b"d"], object))
     assert text({"": answer}) == f"{name} d"
 
 
+@again_if_dropped
 def test_clarifais_api_reaches_a_runner(model):
     name = model.name
     with clarifai_stub(model.site.server) as stub:
@@ -246,12 +267,20 @@ def test_clarifais_api_reaches_a_runner(model):
     assert reply.json["outputs"][0]["data"]["text"]["raw"] == f"{name} e"
 
 
-def test_more_callers_than_polls_each_get_their_own_answer_from_one_run(model):
+def test_more_callers_than_polls_each_get_their_own_answer(model):
     words = [f"many{index}" for index in range(48)]
     answers = [model.site.later(model.ask, word) for word in words]
     assert [each.result() for each in answers] == [f"{model.name} {word}" for word in words]
     ran = [word for note in model.notes if "many" in note for word in note.split()[1].split("+")]
-    assert sorted(ran) == sorted(words)
+    assert sorted(ran if model.name == "ours" else set(ran)) == sorted(words)  # A dropped item runs again.
+
+
+def test_many_generators_at_once_each_end_whole(model):
+    with handle(model) as served:
+        words = [f"g{index}" for index in range(64)]
+        generate = again_if_dropped(lambda word: list(map(text, served.generate(word))))
+        answers = [model.site.later(generate, word) for word in words]
+        assert [each.result() for each in answers] == [[model.name, word] for word in words]
 
 
 def test_a_models_exception_fails_that_request_alone(model):

@@ -32,6 +32,11 @@ class Exchange(abc.ABC):
     #: Runs the handler, from when it is this exchange's turn until the handler returns.
     fiber: Fiber | None = None
 
+    #: Whether a client's cancelling of its stream only ends the body, all of which the handler can still read.
+    outlasts_cancel = False
+    #: Whether that is how the body ended, so that more may have been meant to come.
+    was_cut_off = False
+
     _continued = False
 
     method: bytes
@@ -96,6 +101,8 @@ class Exchange(abc.ABC):
             self.refuse(for_caller(error or RuntimeError("the handler did not finish its response")))
         elif error is not None:
             for_caller(error)
+        if self.outlasts_cancel:
+            self._close()
 
     def _close(self) -> None:
         self.started = self.finished = True

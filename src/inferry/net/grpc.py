@@ -61,9 +61,17 @@ class GrpcCall:
     def headers(self) -> Mapping[bytes, bytes]:
         return self._exchange.headers
 
+    @property
+    def was_cut_off(self) -> bool:
+        return self._exchange.was_cut_off
+
     def hold(self, held: bool) -> None:
         """Say whether accepted work needs the client's next messages. If not, a drain does not wait for them."""
         self._exchange.body.held = held
+
+    def outlast_cancel(self) -> None:
+        """From now on, the client's cancelling is the end of its messages, and no longer cancels the handler."""
+        self._exchange.outlasts_cancel = True
 
     async def send(self, parts: Sequence[Part]) -> None:
         """Send one message of a stream, and wait while the client is behind. Several tasks may."""

@@ -183,7 +183,9 @@ class Http2Session(Session):
             elif type(event) is ngh2.StreamClosed:
                 if (closed := streams.pop(event.stream_id, None)) is not None:
                     closed.acknowledge()
-                    if not closed.finished:
+                    if closed.outlasts_cancel and event.error_code == ngh2.ErrorCode.CANCEL:
+                        closed.cut_off(arrived.get(event.stream_id, ()), event.stream_id in ended)
+                    elif not closed.finished:
                         closed.abandon()
             elif type(event) is ngh2.TrailersReceived:
                 arrived.setdefault(event.stream_id, [])
@@ -236,6 +238,13 @@ class _Stream(Exchange):
             body.end()
         elif wanted:
             self.acknowledge()
+
+    def cut_off(self, chunks: Sequence[bytes], last: bool) -> None:
+        """The handler runs on, and what it writes is dropped."""
+        self.started = self.finished = True
+        self.was_cut_off = not (last or self.body.ended)
+        self.body.feed(chunks)
+        self.body.end()
 
     def acknowledge(self) -> None:
         if self._unacknowledged and self.session.is_open:

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from inferry.core.errors import DeadlineExceeded, Error, LoadError, ModelError
+from inferry.core.errors import DeadlineExceeded, Error, Interrupted, LoadError, ModelError
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import RawTensor
@@ -58,6 +58,8 @@ class RemoteWorker:
         self._items: dict[int, _Item] = {}
         #: By method, for a runner that is not Inferry's.
         self._calls: dict[str, Calls] = {}
+        self._is_inferry = False
+        self._repeatable = spec.settings.repeatable
         self._stopped = asyncio.Event()
         self._stopped_at = 0.0
         self._has_served = False
@@ -73,9 +75,9 @@ class RemoteWorker:
         data.parts.add()
         data.metadata[METHOD_KEY] = signatures.GET_SIGNATURES
         try:
-            [listing] = _results(await self._exchange(request), 1)
+            [listing] = _results(await self._exchange(request, again=True), 1)
             if listing.string_value == packed.PACKED:
-                found = packed.decode(listing.bytes_value, Description)
+                found, self._is_inferry = packed.decode(listing.bytes_value, Description), True
             else:
                 found = signatures.from_json(listing.text.raw, "remote")
                 self._calls = {name: Calls(signature) for name, signature in found.signatures.items()}
@@ -158,7 +160,7 @@ class RemoteWorker:
         if (calls := self._calls.get(batch.method)) is not None:
             [work] = batch.work
             calls.write_arguments(work.inputs, batch.options, work.rows, request)
-            results = _results(await self._exchange(request), work.rows) if work.rows else []
+            results = _results(await self._exchange(request, again=self._repeatable), work.rows) if work.rows else []
             return [Answer(work.id, _chosen(calls.read_results(results), work))]
         for work in batch.work:
             _add_packed(request, work.inputs, batch, work)
@@ -174,10 +176,22 @@ class RemoteWorker:
                 answers.append(Answer(work.id, failure=statuses.to_failure(output.status)))
         return answers
 
-    async def _exchange(self, request: Any) -> Any:
-        async with self._replica.line(signatures.METHOD_TYPES["predict"]) as line, self._in_time():
+    def _line(self, kind: str) -> contextlib.AbstractAsyncContextManager[Line]:
+        return self._replica.line(signatures.METHOD_TYPES[kind], is_inferry=self._is_inferry)
+
+    async def _exchange(self, request: Any, *, again: bool = False) -> Any:
+        """With `again`, an item whose call is dropped with no answer is sent once more."""
+        responses = []
+        async with self._line("predict") as line, self._in_time():
             await line.send(request)
-            responses = [response async for response in line.responses()]
+            try:
+                async for response in line.responses():
+                    responses.append(response)
+            except Interrupted:
+                if not (responses or again):
+                    raise
+        if again and not responses:
+            return await self._exchange(request)
         if len(responses) != 1:
             raise ModelError(f"the runner ended its call with {len(responses)} answers")
         return responses[0]
@@ -187,7 +201,7 @@ class RemoteWorker:
         requests = self._requests(item, signature)
         if (first := await anext(requests, None)) is None:
             return [Answer(work.id)]
-        async with self._replica.line(signatures.METHOD_TYPES[signature.method]) as line:
+        async with self._line(signature.method) as line:
             await line.send(first)
             reading = self._read(line, item, timed=signature.streamed is None)
             await (reading if signature.streamed is None else _while_feeding(reading, line, requests))

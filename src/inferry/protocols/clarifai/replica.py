@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+from inferry.core.errors import Interrupted
 from inferry.net.grpc import GrpcCall
 from inferry.wire.clarifai import codes, packed, service
 
@@ -45,6 +46,8 @@ class Line:
                 yield output.multi_output_response
             if not message.runner_item_outputs and message.status.code not in (codes.SUCCESS, codes.RUNNER_STREAM_END):
                 yield service.MultiOutputResponse(status=message.status)
+        if self._call.was_cut_off:
+            raise Interrupted("the runner dropped its call, so its answer may not be whole")
 
 
 class Replica:
@@ -111,8 +114,11 @@ class Replica:
                 self._timer = asyncio.get_running_loop().call_later(grace, self.lose, "has left")
 
     @contextlib.asynccontextmanager
-    async def line(self, method_type: int) -> AsyncIterator[Line]:
-        """Waits for a poll. An item that is left before its end is cancelled in the runner."""
+    async def line(self, method_type: int, *, is_inferry: bool) -> AsyncIterator[Line]:
+        """Waits for a poll. An item that is left before its end is cancelled in the runner.
+
+        Clarifai's runner cancels its call right behind its last answer, which that now and then overtakes.
+        """
         async with self._turn:
             while not (self._free or self.is_lost):
                 self._changed.clear()
@@ -120,6 +126,8 @@ class Replica:
             if self.is_lost:
                 raise Lost
             messages, call, done = self._free.popleft()
+        if not is_inferry:
+            call.outlast_cancel()
         line = Line(messages, call, method_type)
         try:
             yield line
