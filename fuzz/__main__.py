@@ -32,7 +32,7 @@ def main() -> int:
     rows = [_fuzz(name, targets[name], arguments.seconds, arguments.folder.resolve() / name) for name in names]
     print()
     for row in [("target", "runs", "edges", "result"), *rows]:
-        print("{:<16}{:>10}{:>8}  {}".format(*row))
+        print("{:<24}{:>10}{:>8}  {}".format(*row))
     return int(any(row[-1] != "ok" for row in rows))
 
 

@@ -158,7 +158,7 @@ class Engine:
 
     def wind_down(self) -> None:
         """For a shutdown, once no more requests are taken."""
-        for version in self._versions():
+        for version in self.versions():
             version.wind_down()
 
     async def drain(self) -> None:
