@@ -187,16 +187,22 @@ def settings_file(data):
 
 
 def _read_channel(pieces):
-    reader, messages = channel.Reader(msgspec.msgpack.Decoder(channel.ToFront)), []
-    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+    reader, messages = channel.Reader(channel.ToFront), []
+    # Any of these ends the worker that sent it. The last four are of an attachment or a place that cannot be.
+    with contextlib.suppress(
+        msgspec.DecodeError, UnicodeDecodeError, MemoryError, ValueError, IndexError, struct.error
+    ):
         for piece in pieces:
-            messages.extend(map(repr, reader.feed(piece)))
+            messages.extend(map(msgspec.msgpack.encode, reader.feed(piece)))
     return messages
 
 
 @target(
     bytes(channel.encode(channel.Loaded(Description("python", {"predict": _SIGNATURES[4]}))) * 2),
     bytes(channel.encode(channel.Answers([Answer(1, {"x": RawTensor("INT8", (1,), b"a")})]))),
+    struct.pack("<Q", 1 << 63 | 9)
+    + b"123456789"
+    + channel.encode(channel.Answers([Answer(1, {"x": RawTensor("INT8", (9,), msgspec.msgpack.Ext(1, b""))})])),
     refusals=(),
 )
 def worker_channel(data):

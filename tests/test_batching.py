@@ -215,6 +215,23 @@ def arena():
         yield arena
 
 
+@pytest.mark.skipif(not hasattr(mmap, "MADV_REMOVE"), reason="only Linux gives such pages back")
+def test_the_pages_of_a_burst_go_back_to_the_system_once_unused_and_those_in_use_stay():
+    async def check():
+        with contextlib.closing(Arena(256 << 20)) as arena:
+            low, dropped, kept = (arena.allocate(size << 20) for size in (64, 32, 1))
+            np.asarray(dropped)[:] = np.asarray(kept)[:] = 1
+            del dropped
+            while os.fstat(arena.descriptor).st_blocks * 512 > 1 << 20:
+                await asyncio.sleep(0.05)
+            assert np.asarray(kept).all()
+            del low, kept
+            while os.fstat(arena.descriptor).st_blocks:
+                await asyncio.sleep(0.05)
+
+    asyncio.run(asyncio.wait_for(check(), 60))
+
+
 def test_blocks_never_overlap_and_small_or_surplus_ones_are_private(arena):
     assert arena.offset_of(arena.allocate(SHARE_FROM - 1)) is None
     blocks = [arena.allocate(BLOCK) for _ in range(5)]

@@ -357,6 +357,14 @@ def test_a_bundle_that_fails_to_load_is_not_kept(server):
     assert tree(server.repository) == before
 
 
+def test_a_version_that_fails_to_load_takes_back_the_shared_files_that_it_brought(server):
+    assert server.post("/admin/v1/bundles", pack(name="sharing"), ADMIN).status == 200
+    before = tree(server.repository)
+    files = {"version/model.py": b"raise OSError('no weights')\n" + GREETER, "shared/lib/words.txt": b"new"}
+    reply = server.post("/admin/v1/bundles?load=true", pack(files, name="sharing", version="2"), ADMIN)
+    assert (reply.status, tree(server.repository)) == (424, before)
+
+
 def test_of_imports_that_race_for_a_version_one_wins_whole(server):
     def send(number):
         files = {"version/model.py": GREETER, "version/a": b"%d" % number, "version/b": b"%d" % number}

@@ -287,6 +287,7 @@ def test_a_models_exception_fails_that_request_alone(model):
     reply = model.site.server.predict(model.name, ["raise"])
     assert reply.status == 500
     assert "out of luck" in reply.error
+    assert reply.error.count("(request ") == 1
     assert "Traceback" not in reply.error
     assert model.ask() == f"{model.name} word"
 

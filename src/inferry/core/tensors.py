@@ -37,6 +37,8 @@ _BY_DTYPE = {dtype: datatype for datatype, dtype in STORAGE.items() if datatype 
 
 STRING_LENGTH = struct.Struct("<I")
 
+#: From this size NumPy asks for huge pages, which are several times cheaper to get than those of `bytes`.
+LARGE = 4 * 1024 * 1024
 MAX_RANK = 32
 MAX_ELEMENTS = 2**31 - 1
 #: Each BYTES element is a Python object, which costs far more than its four bytes on the wire.
@@ -130,6 +132,18 @@ def byte_size(tensor: RawTensor) -> int:
     return len(tensor.data)
 
 
+def copy_of(pieces: Sequence[Buffer]) -> bytearray | memoryview:
+    """The pieces end to end, in new, writable memory."""
+    if sum(map(len, pieces)) < LARGE:
+        return bytearray().join(pieces)
+    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces]).data
+
+
+def bytes_of(array: Array) -> Buffer:
+    """A copy, in row-major order."""
+    return array.tobytes() if array.nbytes < LARGE else np.array(array, order="C").reshape(-1).view(np.uint8).data
+
+
 def concatenate(parts: Sequence[RawTensor]) -> RawTensor:
     """Join tensors of one datatype and trailing shape along axis 0, into new, writable memory."""
     first = parts[0]
@@ -137,7 +151,7 @@ def concatenate(parts: Sequence[RawTensor]) -> RawTensor:
     if len(parts) > 1:
         shape = (sum([part.shape[0] for part in parts]), *shape[1:])
     pieces = [part.data for part in parts]
-    data = list(chain.from_iterable(pieces)) if first.datatype == "BYTES" else bytearray().join(pieces)
+    data = list(chain.from_iterable(pieces)) if first.datatype == "BYTES" else copy_of(pieces)
     missing: list[int] = []
     if any([part.missing for part in parts]):  # noqa: C419 (a list is faster than a generator here)
         offset = 0

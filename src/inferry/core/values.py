@@ -25,6 +25,7 @@ from inferry.core.tensors import (
     BadValue,
     RawTensor,
     Shape,
+    bytes_of,
     count_elements,
     datatype_of,
     numbers,
@@ -84,7 +85,7 @@ def from_array(array: Array, datatype: str | None = None) -> RawTensor:
         values = array.ravel().tolist()
         return from_flat(values, datatype or (_infer_datatype(values) if values else own), array.shape)
     stored = array if own == "BF16" else array.astype(STORAGE[own], copy=False)
-    return cast(RawTensor(own, array.shape, stored.tobytes()), datatype or own)
+    return cast(RawTensor(own, array.shape, bytes_of(stored)), datatype or own)
 
 
 def from_json_values(values: Sequence[Any]) -> RawTensor:

@@ -1,11 +1,17 @@
-"""Decides, when a worker has died, which of its calls fail and which run again."""
+"""Decides, when a worker has died, which of its calls fail and which run again; and words a call's failure."""
 
+import logging
+import re
+import secrets
 from collections.abc import Iterator
 
-from inferry.core.settings import Settings
+from inferry.core.errors import Error, Interrupted, ModelError, Unavailable, show
+from inferry.core.settings import ModelSpec, Settings
 from inferry.core.worker import Failure
 from inferry.engine.call import Call
 from inferry.engine.seat import Seat
+
+logger = logging.getLogger("inferry")
 
 #: A request that was alone in this many dying workers is the cause.
 _DEATHS_TO_BLAME = 2
@@ -38,3 +44,20 @@ def condemned(seat: Seat, ending: str, settings: Settings) -> Iterator[tuple[Cal
             yield call, Failure("DeadlineExceeded", f"the model ran past {settings.timeout_s:g} s (timeout_s)")
         else:
             yield call, Failure("ModelError", f"the worker {ending} while running this request")
+
+
+def explain(call: Call, failure: Failure, spec: ModelSpec, *, debug: bool) -> Error:
+    """The error for the caller. A model's fault is logged too, under an id that both have."""
+    error = failure.exception()
+    if not isinstance(error, ModelError):
+        return Interrupted(failure.message) if isinstance(error, Unavailable) else error
+    if spec.config is not None and not failure.traceback:  # A Triton model's own words, which callers match.
+        return error
+    request_id = show(call.label or secrets.token_hex(6))
+    # Indented, so that a caller's text inside an exception cannot pass for a line of the log.
+    detail = "".join(f"\n    {line}" for line in (failure.traceback or failure.message).splitlines())
+    logger.error("model %s failed request %s:%s", show(spec.name), request_id, detail)
+    # A runner's own id for the request leads from our log to the runner's, and is of no use to the caller.
+    message = re.sub(r" \(request '[^()]*'\)$", "", failure.message) if spec.runtime == "remote" else failure.message
+    traceback = f"\n{failure.traceback.rstrip()}" if debug and failure.traceback else ""
+    return ModelError(f"{message} (request {request_id}){traceback}")

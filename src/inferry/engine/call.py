@@ -10,6 +10,7 @@ import msgspec
 from inferry.core.errors import Error
 from inferry.core.request import Request, Response
 from inferry.core.tensors import RawTensor
+from inferry.core.worker import Batch, Work
 from inferry.engine.checks import Form
 
 if TYPE_CHECKING:
@@ -129,3 +130,15 @@ class Call(msgspec.Struct, eq=False):
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
         return asyncio.get_running_loop()
+
+
+def as_batch(calls: list[Call]) -> Batch:
+    form = calls[0].form
+    if form.separate:
+        work = [
+            Work(call.id, call.inputs, call.form.outputs, call.form.rows, call.label, call.parameters) for call in calls
+        ]
+        return Batch(form.name, {}, work)
+    return Batch(
+        form.name, form.options, [Work(call.id, call.inputs, call.form.outputs, call.form.rows) for call in calls]
+    )

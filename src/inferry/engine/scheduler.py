@@ -10,7 +10,6 @@ import asyncio
 import itertools
 import logging
 import math
-import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,13 +17,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from inferry.core.errors import DeadlineExceeded, Error, Interrupted, ModelError, Unavailable, show
+from inferry.core.errors import DeadlineExceeded, Error, Interrupted, Unavailable, show
 from inferry.core.request import BACKGROUND, Request, Response
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import RawTensor
-from inferry.core.worker import Answer, Batch, Beat, Chunk, Credit, Failure, Returned, Turn, Work
-from inferry.engine.blame import condemned
-from inferry.engine.call import Call
+from inferry.core.worker import Answer, Beat, Chunk, Credit, Returned, Turn
+from inferry.engine.blame import condemned, explain
+from inferry.engine.call import Call, as_batch
 from inferry.engine.checks import Form
 from inferry.engine.queue import BatchQueue
 from inferry.engine.seat import Seat
@@ -188,7 +187,7 @@ class Scheduler:
                 call.end(Response(name, version, call.label, outputs, answer.parameters))
             elif not call.ended:
                 rows += call.form.rows
-                call.end(self._error(call, answer.failure))
+                call.end(explain(call, answer.failure, self._spec, debug=self.debug))
         if rows and call.counted:
             self.statistics.executed(rows, now - (max(call.started, seat.heard_at) if in_order else call.started))
         if self.observe is not None and answers and type(call.outcome) is Response:
@@ -251,7 +250,7 @@ class Scheduler:
         if seat.watchdog is not None:
             seat.watchdog.cancel()
         for call, failure in list(condemned(seat, ending, self._settings)):
-            call.end(self._error(call, failure))
+            call.end(explain(call, failure, self._spec, debug=self.debug))
         for call in [*seat.held(), *seat.queue]:
             if call.seat is not None:
                 seat.queue.remove(call)
@@ -431,7 +430,7 @@ class Scheduler:
     def _hand_over(self, seat: Seat, batches: list[list[Call]]) -> None:
         if seat.watchdog is None:
             self._watch(seat)
-        seat.worker.run([_as_batch(batch) for batch in batches])
+        seat.worker.run([as_batch(batch) for batch in batches])
 
     def _watch(self, seat: Seat, overdue: bool = False) -> None:
         """One timer a worker, moved on when it fires, costs less than one a batch."""
@@ -478,28 +477,3 @@ class Scheduler:
         if self._dequeue(call):
             call.rank += 1
             self._queue_for(call.form).add(call)
-
-    def _error(self, call: Call, failure: Failure) -> Error:
-        error = failure.exception()
-        if not isinstance(error, ModelError):
-            return Interrupted(failure.message) if isinstance(error, Unavailable) else error
-        if self._spec.config is not None and not failure.traceback:  # A Triton model's own words, which callers match.
-            return error
-        request_id = show(call.label or secrets.token_hex(6))
-        # Indented, so that a caller's text inside an exception cannot pass for a line of the log.
-        detail = "".join(f"\n    {line}" for line in (failure.traceback or failure.message).splitlines())
-        logger.error("model %s failed request %s:%s", show(self._spec.name), request_id, detail)
-        traceback = f"\n{failure.traceback.rstrip()}" if self.debug and failure.traceback else ""
-        return ModelError(f"{failure.message} (request {request_id}){traceback}")
-
-
-def _as_batch(calls: list[Call]) -> Batch:
-    form = calls[0].form
-    if form.separate:
-        work = [
-            Work(call.id, call.inputs, call.form.outputs, call.form.rows, call.label, call.parameters) for call in calls
-        ]
-        return Batch(form.name, {}, work)
-    return Batch(
-        form.name, form.options, [Work(call.id, call.inputs, call.form.outputs, call.form.rows) for call in calls]
-    )

@@ -5,7 +5,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from inferry.core.tensors import STORAGE, STRING_LENGTH, Array, BadValue, RawTensor, datatype_of, elements, join_strings
+from inferry.core.tensors import (
+    LARGE,
+    STORAGE,
+    STRING_LENGTH,
+    Array,
+    BadValue,
+    RawTensor,
+    bytes_of,
+    copy_of,
+    datatype_of,
+    elements,
+    join_strings,
+)
 from inferry.core.triton_config import data_type_of
 from inferry.triton._errors import TritonModelException
 
@@ -112,11 +124,13 @@ class _Capsule:
 def from_raw(name: str, raw: RawTensor) -> Tensor:
     """With a copy of its own, which the model may change or keep."""
     tensor = Tensor.__new__(Tensor)
-    tensor._name, tensor._datatype = name, raw.datatype
+    tensor._name, tensor._datatype, data = name, raw.datatype, raw.data
     if raw.datatype == "BYTES":
-        tensor._array = elements(raw.data, raw.shape)
+        tensor._array = elements(data, raw.shape)
     else:
-        tensor._array = np.ndarray(raw.shape, STORAGE[raw.datatype], bytearray(raw.data))
+        tensor._array = np.ndarray(
+            raw.shape, STORAGE[raw.datatype], bytearray(data) if len(data) < LARGE else copy_of([data])
+        )
     return tensor
 
 
@@ -126,7 +140,7 @@ def to_raw(tensor: Tensor) -> RawTensor:
         return RawTensor("BYTES", array.shape, _strings(array))
     if array.dtype.byteorder == ">":
         array = array.astype(STORAGE[tensor._datatype])
-    return RawTensor(tensor._datatype, array.shape, array.tobytes())
+    return RawTensor(tensor._datatype, array.shape, bytes_of(array))
 
 
 def serialize_byte_tensor(input_tensor: Array) -> Any:

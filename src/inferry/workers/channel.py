@@ -1,23 +1,30 @@
 """The messages between the front and a worker: length-prefixed MessagePack on a Unix socket.
 
 Either side may write at any time. One `Run` carries many batches, so the hop is paid once for all of
-them. A tensor in shared memory travels as its place there.
+them. A tensor in shared memory travels as its place there. A large output goes ahead of its message as an
+attachment, a frame of bare bytes, which saves three copies.
 """
 
 import struct
+from collections import deque
 from collections.abc import Iterator
-from typing import Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import msgspec
+import numpy as np
+from msgspec.structs import replace
 
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description
-from inferry.core.tensors import Buffer
+from inferry.core.tensors import LARGE, Buffer, RawTensor
 from inferry.core.worker import Answer, Batch, Credit, Event, Failure, Input, Message, Reply
 
 _M = TypeVar("_M")
 _LENGTH = struct.Struct("<Q")
 _PLACE = struct.Struct("<QQ")
+#: Set in the length of an attachment.
+_BARE = 1 << 63
+_SHARED, _ATTACHED = 0, 1
 _ENCODER = msgspec.msgpack.Encoder()
 
 
@@ -60,31 +67,74 @@ def encode(message: ToWorker | ToFront) -> bytearray:
     return frame
 
 
+def frames(message: ToFront) -> list[Buffer]:
+    """What is to be written for it, with nothing else in between."""
+    parts: list[Buffer] = []
+
+    def attach(tensor: RawTensor) -> RawTensor:
+        if tensor.datatype == "BYTES" or len(tensor.data) < LARGE:
+            return tensor
+        parts.extend((_LENGTH.pack(_BARE | len(tensor.data)), tensor.data))
+        return replace(tensor, data=msgspec.msgpack.Ext(_ATTACHED, b""))
+
+    if type(message) is Answers and _has_large_output(message.answers):
+        message = Answers(
+            [
+                replace(
+                    answer, outputs=answer.outputs and {name: attach(each) for name, each in answer.outputs.items()}
+                )
+                for answer in message.answers
+            ]
+        )
+    return [*parts, encode(message)]
+
+
+def _has_large_output(answers: list[Answer]) -> bool:
+    return any([len(each.data) >= LARGE for answer in answers if answer.outputs for each in answer.outputs.values()])  # noqa: C419
+
+
 def reference(offset: int, size: int) -> msgspec.msgpack.Ext:
     """What stands in a message for bytes in shared memory."""
-    return msgspec.msgpack.Ext(0, _PLACE.pack(offset, size))
-
-
-def dereference(memory: memoryview, place: Buffer) -> memoryview:
-    offset, size = _PLACE.unpack(place)
-    return memory[offset : offset + size]
+    return msgspec.msgpack.Ext(_SHARED, _PLACE.pack(offset, size))
 
 
 class Reader(Generic[_M]):
-    """Turns the bytes of one direction into messages, however they are cut."""
+    """Turns the bytes of one direction into messages of `kind`, however they are cut."""
 
-    def __init__(self, decoder: msgspec.msgpack.Decoder[_M]) -> None:
-        self._decode = decoder.decode
+    def __init__(self, kind: Any, shared: memoryview = memoryview(b"")) -> None:  # noqa: B008
+        attachments: deque[memoryview] = deque()
+
+        def resolve(code: int, place: memoryview) -> memoryview:
+            if code == _ATTACHED:
+                return attachments.popleft().toreadonly()
+            offset, size = _PLACE.unpack(place)
+            return shared[offset : offset + size]
+
+        self._decode = msgspec.msgpack.Decoder(kind, ext_hook=resolve).decode
+        self._attachments = attachments
+        #: What is still to be filled of the last attachment.
+        self._window: memoryview | None = None
         self._buffer = bytearray()
 
     def feed(self, data: Buffer) -> Iterator[_M]:
         buffer = self._buffer
-        buffer += data
+        buffer += data if self._window is None else memoryview(data)[self._fill(self._window, data) :]
         while len(buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-            if len(buffer) < end:
+            if (size := _LENGTH.unpack_from(buffer)[0]) & _BARE:
+                del buffer[: _LENGTH.size]
+                self._attachments.append(np.empty(size ^ _BARE, np.uint8).data)
+                del buffer[: self._fill(self._attachments[-1], buffer)]
+                continue
+            if len(buffer) < (end := _LENGTH.size + size):
                 return
             with memoryview(buffer)[_LENGTH.size : end] as body:
                 message = self._decode(body)
             del buffer[:end]
             yield message
+
+    def _fill(self, window: memoryview, data: Buffer) -> int:
+        """Returns how much of `data` it took."""
+        size = min(len(window), len(data))
+        window[:size] = memoryview(data)[:size]
+        self._window = window[size:] or None
+        return size

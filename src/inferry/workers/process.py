@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 
-import msgspec
 from msgspec.structs import replace
 
 from inferry.core.errors import LoadError
@@ -29,7 +28,7 @@ class ProcessWorker(asyncio.Protocol):
         self._spec = spec
         self._arena = arena
         self._loop = asyncio.get_running_loop()
-        self._reader: channel.Reader[channel.ToFront] = channel.Reader(msgspec.msgpack.Decoder(channel.ToFront))
+        self._reader: channel.Reader[channel.ToFront] = channel.Reader(channel.ToFront)
         self._process: subprocess.Popen[bytes] | None = None
         self._transport: asyncio.Transport | None = None
         self._greeting: asyncio.Future[channel.Loaded | channel.LoadFailed | None] = self._loop.create_future()

@@ -13,10 +13,9 @@ import traceback
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from inferry.core.link import run_now
 from inferry.core.settings import ModelSpec
+from inferry.core.tensors import Buffer
 from inferry.core.worker import Answer, Batch, Beat, Credit, Failure, Input, Reply, Turn
 from inferry.runtimes import loading
 from inferry.runtimes.base import Runtime
@@ -40,13 +39,11 @@ class Worker:
 
     def __init__(self, connection: socket.socket, shared: memoryview) -> None:
         self._connection = connection
-        decoder = msgspec.msgpack.Decoder(
-            channel.ToWorker, ext_hook=lambda _, place: channel.dereference(shared, place)
-        )
-        self._reader: channel.Reader[channel.ToWorker] = channel.Reader(decoder)
+        self._reader: channel.Reader[channel.ToWorker] = channel.Reader(channel.ToWorker, shared)
         self._scratch = memoryview(bytearray(256 * 1024))
         #: Reentrant, since the collector may close a call from within any code.
         self._sending = threading.RLock()
+        self._unsent: deque[Buffer] = deque()
         #: Held by the main thread while it reads, and taken for good by the thread that relieves it.
         self._reading = threading.Lock()
         self._listener_started = threading.Lock()
@@ -223,6 +220,14 @@ class Worker:
         self._send(channel.Answers(answers))
 
     def _send(self, message: channel.ToFront) -> None:
-        frame = channel.encode(message)
+        parts = channel.frames(message)
         with self._sending:
-            self._connection.sendall(frame)
+            interrupting = bool(self._unsent)  # Then the collector has called this from within the loop below.
+            self._unsent += parts
+            while self._unsent and not interrupting:
+                try:
+                    self._connection.sendall(self._unsent[0])
+                except BaseException:
+                    self._unsent.clear()
+                    raise
+                self._unsent.popleft()
