@@ -28,20 +28,22 @@ class Features:
     def __init__(self):
         self.images = np.random.default_rng(0).random((128, 224, 224, 3), np.float32)
         self.expected = self.images.reshape(128, -1)[:, : 7 * 7 * 512].reshape(128, 7, 7, 512)
+        self._answer = bytearray(b"?") * (self.expected.nbytes + 4096)
 
     def http_request(self):
         """A small one, to see whether the server is up."""
         return self._body(self.images[:1]), {}
 
     def on_the_wire(self, port):
-        """Seconds from the first byte of a body that was made beforehand to the last byte of the answer."""
+        """Seconds from the first byte of the body to the last of the answer. The memory for both is there before."""
         body = self._whole_body
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
             started = time.perf_counter()
             connection.request("POST", self.path, body)
-            answer = connection.getresponse().read()
+            size = connection.getresponse().readinto(self._answer)
             seconds = time.perf_counter() - started
-        np.testing.assert_array_equal(convert.deserialize_infer_response(answer)[0][0], self.expected)
+        np.testing.assert_array_equal(convert.deserialize_infer_response(self._answer[:size])[0][0], self.expected)
+        self._answer[:size] = bytes(size)
         return seconds
 
     def with_the_client(self, port):

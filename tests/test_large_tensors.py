@@ -23,6 +23,32 @@ MODELS = {
             x += 1
             return {"back": x[:, ::-1], "first": x[:, :1], "same": x}
     """,
+    "hoard.py": """
+        import os
+        import numpy as np
+
+        kept, children = [], []
+
+        def predict(x: np.ndarray, act: str = "keep") -> np.ndarray:
+            assert x.flags.aligned
+            if act == "keep":
+                kept.append(x[:, ::1000])
+            if act == "fork":
+                wait, go = os.pipe()
+                if not (child := os.fork()):
+                    os.read(wait, 1)
+                    os._exit(int(x.max()))
+                children.append((child, go))
+            if act == "join":
+                child, go = children.pop()
+                os.write(go, b"!")
+                return np.array([os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])])
+            if act == "spoil" and not os.path.exists(mark := __file__ + ".tmp"):
+                open(mark, "w").close()
+                x[:] = 0
+                os.abort()
+            return np.array([each.max() for each in (*kept, x)])
+    """,
     "outer.py": """
         import numpy as np
         import inferry
@@ -80,6 +106,17 @@ def test_as_a_job_as_json_and_over_graphpipe(server):
     names = ["back", "first", "same"]
     outputs = graphpipe.execute_multi(f"http://{server.http}/graphpipe/turn", [X], ["x"], names)
     verify(dict(zip(names, outputs, strict=True)))
+
+
+def test_a_model_may_keep_or_change_an_input_that_was_not_copied_for_it(server):
+    def call(value, act):
+        url = f"http://{server.http}/graphpipe/hoard"
+        return graphpipe.execute_multi(url, [np.full_like(X, value)], config={"act": act})[0].tolist()
+
+    assert [call(value, "keep") for value in (3, 2, 1)] == [[3, 3], [3, 2, 2], [3, 2, 1, 1]]
+    call(4, "fork")
+    assert call(5, "join") == [4]
+    assert call(6, "spoil") == [6]
 
 
 @pytest.mark.parametrize("step", [4099, LARGE + 8, LARGE + 12, 10 * LARGE])

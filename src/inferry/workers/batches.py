@@ -9,12 +9,14 @@ from inferry.core.tensors import RawTensor, concatenate, split
 from inferry.core.worker import Answer, Batch, Failure, Work
 from inferry.runtimes.base import Outputs, Runtime
 from inferry.workers.failures import describe
+from inferry.workers.loans import Loans
 
 
 class BatchRunner:
     """`report` gets the answers of each call of the model before the next call starts.
 
     `run` suspends only where the model's method is async. `limit` wraps each such call in its timeout.
+    `loans` is only for a method that has ended by the time that its requests are answered.
     """
 
     def __init__(
@@ -24,7 +26,9 @@ class BatchRunner:
         *,
         repeatable: bool,
         limit: Callable[[Coroutine[Any, Any, Outputs]], Awaitable[Outputs]] = lambda call: call,
+        loans: Loans | None = None,
     ) -> None:
+        self._loans = loans
         self._limit = limit
         self._runtime = runtime
         self._report = report
@@ -56,6 +60,8 @@ class BatchRunner:
                 failure = Failure("ModelError", message, "".join(traceback.format_exception(error)))
             halve = len(group) > 1 and self._repeatable
             answers = [] if halve else [Answer(work.id, failure=failure) for work in group]
+        if self._loans is not None:
+            self._loans.settle()
         self._report(answers)
         if not answers:
             await self._attempt(batch, group[: len(group) // 2])
@@ -64,8 +70,7 @@ class BatchRunner:
     async def _answers(self, batch: Batch, group: list[Work]) -> list[Answer]:
         limit = self._runtime.description.signatures[batch.method].max_batch_size
         wanted = list({name: None for work in group for name in work.outputs})
-        # Joining is also the one copy out of shared memory: the model may change its inputs, or keep them.
-        inputs = {name: concatenate([work.inputs[name] for work in group]) for name in group[0].inputs}
+        inputs = {name: self._join([work.inputs[name] for work in group]) for name in group[0].inputs}
         counts = [work.rows for work in group]
         rows = sum(counts)
         if limit and rows > limit:
@@ -88,6 +93,10 @@ class BatchRunner:
             except ModelError as error:
                 answers.append(Answer(work.id, failure=describe(error)))
         return answers
+
+    def _join(self, parts: list[RawTensor]) -> RawTensor:
+        """Also the one copy out of shared memory: the model may change its inputs, or keep them."""
+        return (self._loans is not None and len(parts) == 1 and self._loans.lend(parts[0])) or concatenate(parts)
 
     async def _call(self, batch: Batch, inputs: dict[str, RawTensor], wanted: list[str], rows: int) -> Outputs:
         outputs = self._runtime.run(batch.method, inputs, batch.options, wanted, rows)

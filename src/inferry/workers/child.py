@@ -7,7 +7,6 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
-import mmap
 import os
 import signal
 import socket
@@ -15,6 +14,7 @@ import sys
 import threading
 import time
 
+from inferry.workers.loans import Loans
 from inferry.workers.worker import Worker
 
 _PR_SET_PDEATHSIG = 1
@@ -49,11 +49,10 @@ def main() -> None:
         usual = signal.signal(number, lambda *_: None)
         # But a pool that the model forks ends its processes with a signal, and waits for them.
         os.register_at_fork(after_in_child=functools.partial(signal.signal, number, usual))
-    shared = memoryview(mmap.mmap(arena_fd, 0, access=mmap.ACCESS_READ))
-    os.close(arena_fd)
+    os.set_inheritable(arena_fd, False)
     os.set_inheritable(channel_fd, False)
     with socket.socket(fileno=channel_fd) as connection, contextlib.suppress(ConnectionResetError, BrokenPipeError):
-        Worker(connection, shared).serve()
+        Worker(connection, Loans(arena_fd)).serve()
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from inferry.workers import channel
 from inferry.workers.batches import BatchRunner
 from inferry.workers.errands import PARENTS, Errands
 from inferry.workers.failures import describe_load
+from inferry.workers.loans import Loans
 from inferry.workers.streams import Job, SyncStream
 from inferry.workers.turns import Turns
 
@@ -37,9 +38,10 @@ class Worker:
     _spec: ModelSpec
     _runtime: Runtime
 
-    def __init__(self, connection: socket.socket, shared: memoryview) -> None:
+    def __init__(self, connection: socket.socket, loans: Loans) -> None:
+        self._loans = loans
         self._connection = connection
-        self._reader: channel.Reader[channel.ToWorker] = channel.Reader(channel.ToWorker, shared)
+        self._reader: channel.Reader[channel.ToWorker] = channel.Reader(channel.ToWorker, loans.shared)
         self._scratch = memoryview(bytearray(256 * 1024))
         #: Reentrant, since the collector may close a call from within any code.
         self._sending = threading.RLock()
@@ -70,7 +72,7 @@ class Worker:
         if overlaps:
             self._listen()
         self._send(channel.Loaded(self._runtime.description))
-        runner = BatchRunner(self._runtime, self._report, repeatable=self._spec.settings.repeatable)
+        runner = BatchRunner(self._runtime, self._report, repeatable=self._spec.settings.repeatable, loans=self._loans)
         desk = self._desk
         while self._wait_for_batch():
             if overlaps:
