@@ -11,7 +11,7 @@ demo: .venv/.base  ## Train the digits example, serve it, and show a prediction
 	$(BIN)/python examples/digits/demo.py
 
 test: .venv/.dev  ## Run the tests
-	$(BIN)/python -m pytest --ignore tests/integrations
+	$(BIN)/python -m pytest --ignore tests/integrations --numprocesses 3 --dist loadfile
 
 test-integrations: .venv/.integrations  ## Run the tests that download models or Triton, or need curl, grpcurl, ffmpeg or git
 	$(BIN)/python -m pytest tests/integrations

@@ -18,6 +18,8 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
+import onnx
 import pytest
 from click.testing import CliRunner
 from support.server import INFERRY, environment, run_inferry, serve, wait_for, write_files
@@ -138,7 +140,7 @@ def test_a_model_goes_out_and_in_with_its_own_files_and_no_others(source, tmp_pa
     assert hashes == {path: hashlib.sha256(content).hexdigest() for path, content in files}
 
     into = run_inferry("import", out.stdout.strip(), repository := tmp_path / "new/models")
-    assert (into.stdout, into.stderr) == (f"version 2 of greeter is in {repository}\n", "")
+    assert (into.stdout, into.stderr) == (f"version 2 of greeter is in {repository}, which is a new folder\n", "")
     assert sorted(path.name for path in (repository / "greeter").iterdir()) == ["2", "notes.txt"]
     assert [os.access(repository / "greeter/2" / name, os.X_OK) for name in ("run.sh", "model.py")] == [True, False]
     assert exported(repository, "greeter") == data
@@ -516,3 +518,14 @@ def test_a_terminal_gets_a_progress_bar(server, source, tmp_path):
     ]:
         bars = [line for line in shown.split("\r") if label in line]
         assert (len(bars) > 2, " 0%" in bars[0], "100%" in bars[-1]) == (True, True, True), shown
+
+
+def test_a_lone_onnx_file_takes_its_external_weights_along(tmp_path):
+    weights = onnx.numpy_helper.from_array(np.ones(1024, np.float32), "w")
+    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1024]) for name in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Add", ["x", "w"], ["y"])], "net", [x], [y], [weights])
+    name = "w" * 130 + ".bin"
+    onnx.save(onnx.helper.make_model(graph), tmp_path / "net.onnx", save_as_external_data=True, location=name)
+    assert run_inferry("export", tmp_path / "net.onnx", "-o", tmp_path / "out.tar.gz").returncode == 0
+    with tarfile.open(tmp_path / "out.tar.gz") as archive:
+        assert archive.getnames() == ["manifest.json", "version/net.onnx", f"version/{name}"]

@@ -466,3 +466,53 @@ def test_the_workers_commands(site, model, inferry):
 )
 def test_a_command_that_fails_says_why(inferry, arguments, key, cause):
     assert cause in inferry(*arguments, key=key, status=1)
+
+
+def test_a_lone_file_that_is_moved_into_a_folder_keeps_its_site_settings(site):
+    model = site.model()
+    write_files(site.models, {f"{model.name}.py": source("one")})
+    model.load().call("ConfigureModel", settings={"suffix": "!"})
+    (site.models / f"{model.name}.py").unlink()
+    model.write(v1="two").call("ReloadModel")
+    assert model.ask() == "two!"
+    model.call("DeleteModel")
+    assert not list(site.models.glob(f"{model.name}*"))
+
+
+def test_an_upload_that_is_no_model_says_why(site):
+    with refused(400, "defines no predict"):
+        site.model().call("CreateModel", files={"typo.py": "def predcit(x: int): ..."})
+    with refused(400, "give the folder of one"):
+        site.model().call("CreateModel", files={"1/model.py": source("one")})
+
+
+def test_a_site_files_bad_value_is_named(tmp_path):
+    site_file = write_files(tmp_path, {"site.toml": "[thresholds]\ncat = 0.5\nst.bernard = 0.5"}) / "site.toml"
+    said = run_inferry(
+        "models", "configure", "any", f"--site={site_file}", "--url=http://127.0.0.1:1", env=ADMIN
+    ).stderr
+    assert "thresholds['st']" in said
+    assert "needs quotes" in said
+
+
+def test_queued_jobs_wait_on_disk_through_an_unload_and_a_repeated_put_finds_its_job(site):
+    model = site.model().write(v1="one").load()
+
+    def put(id):
+        return site.server.request("PUT", f"/v1/models/{model.name}/jobs/{id}", {"instances": [id]})
+
+    def state(id, wait=0):
+        return site.server.get(f"/v1/models/{model.name}/jobs/{id}?wait={wait}").json["state"]
+
+    with model.holding("first"):
+        put("first")
+        model.wait_for("one first")
+        assert [put(id).status for id in "abc"] == [202] * 3
+        unloading = model.later("UnloadModel")
+        wait_for(lambda: model.report["state"] == "draining")
+    unloading.result()
+    assert [state("first", 60), *map(state, "abc")] == ["done", "queued", "queued", "queued"]
+    assert (put("a").status, put("new").status) == (409, 404)
+    assert "exists" in put("a").error
+    model.load()
+    assert (put("a").status, state("c", 60)) == (202, "done")

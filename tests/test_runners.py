@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import queue
+import signal
 import sys
 import types
 
@@ -679,3 +680,49 @@ def test_under_another_hub_sigterm_finishes_the_item_in_hand(mock):
     assert returned(sent.runner_item_outputs[0].multi_output_response) == "m held"
     assert mock.runner.process.wait(60) == 0
     assert all(each.hello.status.code == codes.RUNNER_STREAM_START for each in mock.polls.queue)
+
+
+SLOW_OR_LARGE = """
+    import time
+    import inferry
+
+    @inferry.batched(max_size=16)
+    def predict(size: list[int], seconds: float = 0.0) -> list[str]:
+        time.sleep(seconds)
+        return ["x" * each for each in size]
+"""
+
+
+def test_no_caller_fails_for_the_time_or_the_size_of_the_others(tmp_path):
+    write_files(tmp_path, {"hub/far/inferry.toml": REMOTE + "timeout_s = 3", "far.py": SLOW_OR_LARGE})
+    with (
+        serve(tmp_path / "hub", "--max-request-mb=1", env=RUNNER_KEY) as server,
+        runner(tmp_path / "far.py", server.grpc, "far"),
+        concurrent.futures.ThreadPoolExecutor(16) as pool,
+    ):
+
+        def ask(size, seconds):
+            return server.post("/v1/models/far:predict", {"instances": [size], "parameters": {"seconds": seconds}})
+
+        wait_for(lambda: ask(1, 0).status == 200, "the runner", 150)
+        # Each has other options, and so is a batch of its own. Together they take longer than timeout_s.
+        assert [each.status for each in pool.map(ask, [1] * 4, [1, 1.01, 1.02, 1.03])] == [200] * 4
+        *fitting, large = pool.map(ask, [400_000] * 15 + [2_000_000], [0.05] * 16)
+        assert [each.status for each in fitting] == [200] * 15
+        assert (large.status, "answer is too large for the hub" in large.error) == (500, True)
+
+
+def test_the_work_of_a_runner_that_falls_silent_goes_to_another(tmp_path):
+    write_files(tmp_path, {"hub/far/inferry.toml": REMOTE + "timeout_s = 2", "far.py": SLOW_OR_LARGE})
+    with (
+        serve(tmp_path / "hub", env=RUNNER_KEY) as server,
+        runner(tmp_path / "far.py", server.grpc, "far") as silent,
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+    ):
+        wait_for(lambda: server.predict("far", [1]).status == 200, "the runner", 150)
+        assert server.post("/v1/models/far:predict", {"instances": [1], "parameters": {"seconds": 0.5}}).status == 200
+        silent.process.send_signal(signal.SIGSTOP)
+        answer = pool.submit(server.predict, "far", [2])
+        with runner(tmp_path / "far.py", server.grpc, "far"):
+            assert answer.result().json == {"predictions": ["xx"]}
+        assert "has gone silent" in server.output

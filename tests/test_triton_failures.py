@@ -70,3 +70,42 @@ def test_a_shutdown_waits_for_a_hang_no_longer_than_its_timeout(tmp_path):
             with fails():
                 hanging.text()
             wait_for(lambda: not worker.is_running())
+
+
+LATE = """
+    import threading
+    import numpy as np
+    import triton_python_backend_utils as pb_utils
+
+    class TritonPythonModel:
+        kept = []
+
+        def execute(self, requests):
+            [request] = requests
+            word, sender = request.inputs()[0].as_numpy(), request.get_response_sender()
+            out = np.full_like(word, str(len(self.kept))) if word.item() == b"count" else word
+            response = pb_utils.InferenceResponse([pb_utils.Tensor("OUT", out)])
+            if word.item() == b"keep":
+                self.kept.append((sender, response))
+            while word.item() == b"send" and self.kept:
+                earlier, answer = self.kept.pop()
+                threading.Thread(target=earlier.send, args=(answer, 1)).start()
+            return [None if word.item() in (b"keep", b"drop") else response]
+"""
+
+
+def test_a_request_that_is_answered_late_does_not_hold_its_instance_and_one_that_is_dropped_fails(site):
+    model = site.model().write(WORDS, {"1/model.py": LATE}).load()
+    kept = [model.send("keep"), model.send("keep")]
+    wait_for(lambda: model.ask("count") == "2")
+    with fails("dropped its response sender", "INTERNAL"):
+        model.ask("drop")
+    assert (model.ask("send"), [each.text() for each in kept]) == ("send", ["keep", "keep"])
+
+
+def test_a_stream_whose_sender_is_dropped_does_not_pass_for_whole(site):
+    code = LATE.replace('return [None if word.item() in (b"keep", b"drop") else response]', "sender.send(response)")
+    with site.model().write(DECOUPLED, {"1/model.py": code}).load().streaming("part") as following:
+        assert following() == "part"
+        with fails("without sending the FINAL flag"):
+            following()

@@ -196,3 +196,12 @@ def test_models_and_ensembles_go_whole_through_export_and_import(tmp_path):
     assert (target / "good/labels.txt").read_text() == "cat"
     done = run_inferry("check", target, "--model=chain", 'WORD=[["hello"]]', env={"TEST_DESK": str(tmp_path)})
     assert (done.returncode, "hello" in done.stdout) == (0, True), done.stdout + done.stderr
+
+
+def test_loose_files_in_a_model_repository_are_passed_over(tmp_path):
+    strays = {"model.py": source(), "config.pbtxt": WORDS, "vocab.pkl": "x", "smoke.py": "def predict(x: int): ..."}
+    flags = [f"--model-repository={write_files(tmp_path / 'models', FILES | strays)}", "--allow-metrics=false"]
+    with serve(*flags, env={"TEST_DESK": str(tmp_path)}) as server:
+        assert server.get("/v1/models").json == {"models": ["good"]}
+        assert "smoke.py is not served" in server.output
+    assert "copied or mounted" in run_inferry("serve", "--model-repository=s3://bucket/models", *QUIET).stderr

@@ -256,6 +256,11 @@ def _request_parts(request: InferRequest | None) -> list[Buffer]:
     with _refusing("the request cannot be written"):
         if request is None:
             return wire.encode_request(None)
+        for names in (request.input_names, request.output_names):
+            if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+                raise BadValue(f"expected a list of names, each a str, got {errors.show(names)}")
+        if not isinstance(request.config, str):
+            raise BadValue(f"expected config as a str, got a {type(request.config).__name__}")
         tensors = list(map(from_nested, request.input_tensors))
         return wire.encode_request(
             wire.InferRequest(tensors, request.input_names, request.output_names, request.config)

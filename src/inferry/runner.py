@@ -14,6 +14,7 @@ from inferry.client.transport import Target
 from inferry.core.errors import Error, InvalidInput, NotFound, Unavailable, show
 from inferry.engine.engine import Engine
 from inferry.protocols.clarifai.api import Api
+from inferry.protocols.clarifai.replica import BEAT_S
 from inferry.protocols.clarifai.routes import SERVICE
 from inferry.wire.clarifai import codes, packed, resources, service
 
@@ -24,6 +25,7 @@ _FIRST_PAUSE_S, _MAX_PAUSE_S = 0.1, 10.0
 _SILENCE_S = 90.0
 #: Streams that are open at one time, beyond one a poll.
 _MAX_STREAMS = 256
+_MAX_WHOLE = 1 << 19
 _KEEPALIVE = [
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -74,13 +76,14 @@ class Runner:
         self._waiting: set[asyncio.Task[None]] = set()
         self._working: dict[asyncio.Task[None], str] = {}
         self._listening: asyncio.Task[None] | None = None
-        self._complaint = ""
+        #: The causes that have been logged since all was last well.
+        self._complaints: set[str] = set()
         self._hub_is_inferry = False
         self._is_leaving = False
 
     @property
     def is_ready(self) -> bool:
-        connected = self._channel.get_state().name == "READY" and not self._complaint
+        connected = self._channel.get_state().name == "READY" and not self._complaints
         return connected and bool(self._waiting) and not self._is_leaving and self._engine.is_ready(self._model)
 
     async def check_exists(self) -> None:
@@ -105,6 +108,8 @@ class Runner:
     async def stop(self) -> None:
         """Take no more work, and finish what has been taken."""
         self._is_leaving = True
+        if self._working:
+            logger.info("stopping once the accepted work is done; signal again to stop now")
         try:
             if self._hub_is_inferry:
                 await self._take_leave()
@@ -167,12 +172,22 @@ class Runner:
     async def _listen_for_cancellations(self) -> None:
         with contextlib.ExitStack() as ending:
             call = await self._call(f"control-{self._identity.runner_id}", ending)
+            ending.callback(asyncio.create_task(self._beat(call)).cancel)
             while (message := await _next(call)) is not None:
                 for item in message.runner_items:
                     for task, id in self._working.items():
                         if id == item.id and item.processing_info.status.code == codes.RUNNER_ITEM_CANCELLED:
                             task.cancel()
         raise _Refused
+
+    async def _beat(self, call: Any) -> None:
+        """So that the hub can tell a runner that is busy from one that is cut off."""
+        beat = service.PostRunnerItemOutputsRequest(status={"code": codes.SUCCESS, "description": packed.PACKED})
+        with contextlib.suppress(*self._failures):
+            while True:
+                if self._hub_is_inferry:
+                    await call.write(beat)
+                await asyncio.sleep(BEAT_S if self._hub_is_inferry else _FIRST_PAUSE_S)
 
     async def _call(self, runner_id: str, ending: contextlib.ExitStack, code: int = codes.RUNNER_STREAM_START) -> Any:
         call = self._open(metadata=self._metadata)
@@ -193,7 +208,8 @@ class Runner:
         with contextlib.suppress(*self._failures):  # The hub has gone, and gives the item to another.
             try:
                 if kind == resources.UNARY_UNARY:
-                    await send(await self._api.predict(request, None))
+                    for part in self._parts(await self._api.predict(request, None)):
+                        await send(part)
                 elif kind == resources.UNARY_STREAMING:
                     await self._api.generate(request, send, None)
                 elif kind == resources.STREAMING_STREAMING:
@@ -205,6 +221,12 @@ class Runner:
             await call.done_writing()
             async with asyncio.timeout(_SILENCE_S):
                 await call.code()
+
+    def _parts(self, response: Any) -> list[Any]:
+        """The hub limits the size of a message, and no caller is to fail for what the others in its batch get."""
+        if not self._hub_is_inferry or len(response.outputs) < 2 or response.ByteSize() < _MAX_WHOLE:
+            return [response]
+        return [service.MultiOutputResponse(status=response.status, outputs=[each]) for each in response.outputs]
 
     def _finished(self, call: Any, task: asyncio.Task[None]) -> None:
         del self._working[task]
@@ -223,12 +245,13 @@ class Runner:
         return {"user_app_id": {"user_id": identity.user_id}, "runner_id": runner_id, **places}
 
     def _complain(self, cause: str) -> None:
-        """Each change is logged once. No cause: all is well."""
-        if cause and cause != self._complaint:
+        """No cause: all is well."""
+        if cause and cause not in self._complaints and len(self._complaints) < 16:
             logger.warning("no work from %s: %s; trying again", self._hub, cause)
-        elif self._complaint and not cause:
+            self._complaints.add(cause)
+        elif self._complaints and not cause:
             logger.info("attached to %s again", self._hub)
-        self._complaint = cause
+            self._complaints.clear()
 
 
 async def _next(call: Any) -> Any:
@@ -247,6 +270,8 @@ async def _requests(call: Any, first: Any) -> AsyncIterator[Any]:
 
 def _cause(error: BaseException) -> str:
     details: str = error.details() if hasattr(error, "details") else str(error)
+    if details == "Internal error from Core":  # grpcio's word for a write that came after the hub's refusal.
+        return "it ended the call at once"
     return details.rpartition("last error: ")[2] or "it has been silent for too long"
 
 

@@ -1,4 +1,4 @@
-"""Gives back the tensor that it is sent, whatever its type and shape.
+"""Gives back the tensor that it is sent, of any type and with any axes.
 
 inferry serve examples/graphpipe/identity
 python examples/graphpipe/identity/client.py

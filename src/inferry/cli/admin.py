@@ -127,6 +127,8 @@ def site_flags(command: _F) -> _F:
 
 def read_change(flags: dict[str, Any], unset: Sequence[str] = ()) -> Change:
     site = read_site(Path(flags["site"])) if flags["site"] else Site()
+    if site.pin is not None:
+        click.echo(f"[pin] in {flags['site']} is left out; choose a version with `inferry models load`", err=True)
     tables: dict[str, dict[str, Any]] = {
         "settings": site.settings | {key: _toml_value(value) for key, value in _pairs("set", flags, str.partition)},
         "thresholds": site.thresholds | dict(_pairs("threshold", flags, str.rpartition)),

@@ -92,12 +92,12 @@ def import_(file: IO[bytes], destination: str, name: str, version: str, load: bo
         else:
             described, contents = bundle.read(read)
             described = described.renamed(name, version)
+            made = "" if Path(destination).expanduser().exists() else ", which is a new folder"
             new = _import_here(
                 Path(destination).expanduser(), described, contents, change, flags["max_bundle_mb"] << 20
             )
-            outcome = (
-                f"version {described.version} of {described.name} {'is' if new else 'was already'} in {destination}"
-            )
+            state = "is" if new else "was already"
+            outcome = f"version {described.version} of {described.name} {state} in {destination}{made}"
     click.echo(harmless(outcome, sys.stdout))
 
 

@@ -31,9 +31,9 @@ _TAKEN: dict[str, Any] = {
     "log-verbose": lambda value: int(value if str(value).isdecimal() else bool(click.BOOL(value))),
     "response-cache-byte-size": click.IntRange(0),
     **dict.fromkeys(("model-config-name", "trace-rate", "trace-count", "trace-log-frequency"), str),
-    "http-max-input-size": click.IntRange(1, 2**31 - 1),
+    "http-max-input-size": click.IntRange(1, 2**31 - 1, clamp=True),
     "log-format": click.Choice(["default", "ISO8601"]),
-    "repository-poll-secs": click.FloatRange(0.1, 86_400),
+    "repository-poll-secs": click.FloatRange(0.1, 86_400, clamp=True),
 }
 _REPEATED = (
     "model-store",
@@ -150,7 +150,7 @@ class TritonFlags:
         file, settings = self._tracing()
         return dataclasses.replace(
             policy,
-            reading=Reading(bool(self.paths), not strict, given.get("model-config-name", "")),
+            reading=Reading(self.paths, not strict, given.get("model-config-name", "")),
             watch_interval_s=given.get("repository-poll-secs"),
             exit_on_error=given.get("exit-on-error"),
             strict_readiness=given.get("strict-readiness", False),

@@ -109,6 +109,9 @@ class Beat(Message):
 class Returned(Message):
     """The call that was given a batch of streams has returned, though they may go on. The next batch can come."""
 
+    #: Or it was given plain requests, and will answer these later.
+    late: list[int] = []
+
 
 class Health(Message):
     """What the model says of its own readiness has changed."""

@@ -91,8 +91,12 @@ class Jobs:
         check_job_id(id)
         if request.asides is not None:
             raise Unsupported("a job can use neither shared memory nor classification")
-        await self._engine.model(name, version).wait_until_tried()
-        self._engine.model(name, version).check(request)
+        try:
+            await self._engine.model(name, version).wait_until_tried()
+            self._engine.model(name, version).check(request)
+        except Error:
+            if not await self.exists(name, id):  # Or else it may be a repeat of one that an earlier model has taken.
+                raise
         request.parameters = {key: value for key, value in (request.parameters or {}).items() if not is_control(key)}
 
         async def store() -> JobStatus:
@@ -103,6 +107,11 @@ class Jobs:
             return await self.get(name, id)
 
         return await self._change(store())
+
+    async def exists(self, name: str, id: str) -> bool:
+        with contextlib.suppress(Error):
+            return bool(await self._find(name, id))
+        return False
 
     async def get(self, name: str, id: str, wait_s: float = 0) -> JobStatus:
         """Waits for its end for up to `wait_s`, but not past the start of a shutdown."""
@@ -168,9 +177,9 @@ class Jobs:
             if self._runner is None:  # Another server has made the store since this one started, and has left it.
                 self._start()
         if found is None:
-            raise NotFound(
-                f"model {show(name)} has no job {show(id)}; one that has ended is kept for {self._ttl_s:g} s"
-            )
+            kept = f"one that has ended is kept for {self._ttl_s:g} s"
+            why = "the server's --state-dir holds no jobs at all" if self._store is None else kept
+            raise NotFound(f"model {show(name)} has no job {show(id)}; {why}")
         number, status = found
         if not status.ended and number in self._active:
             status.state = "queued" if self._active[number].is_waiting else "running"
@@ -198,6 +207,7 @@ class Jobs:
         sweep_every, swept_at, complaint = min(self._ttl_s / 2, _MAX_SWEEP_S), time.monotonic(), ""
         while self._active or not self._stopping:
             self._wake.clear()
+            self._recall()
             try:
                 await self._save()
                 if time.monotonic() - swept_at >= sweep_every:
@@ -221,6 +231,13 @@ class Jobs:
                 async with asyncio.timeout(_RETRY_S if self._waiting else sweep_every):
                     if self._active or not self._stopping:
                         await self._wake.wait()
+
+    def _recall(self) -> None:
+        """Jobs that have not started must not hold up an unload. They can wait on disk."""
+        for active in self._active.values():
+            model = self._engine.models.get(active.model)
+            if (model is None or model.not_ready is not None) and active.is_waiting:
+                active.withdraw()
 
     async def _save(self) -> None:
         """All that have ended since the last time go in one transaction."""

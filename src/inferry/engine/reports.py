@@ -71,6 +71,7 @@ def of_model(name: str, model: Model | None, on_disk: list[str]) -> ModelReport:
     spec, pin = latest.spec, model.plan[0].site.pin
     report.version, report.runtime = spec.version, spec.runtime
     report.pinned = pin is not None and str(pin.version) == spec.version and on_disk[:1] != [spec.version]
+    report.pinned &= pin is not None and all(int(version) <= pin.over for version in on_disk)
     report.settings, report.thresholds, report.rename = (
         spec.settings.settings,
         spec.settings.thresholds,

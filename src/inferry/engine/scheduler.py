@@ -198,7 +198,11 @@ class Scheduler:
             if not answers or call.form.is_async:
                 seat.beat_at = now
             self._dispatch()
-            return
+        else:
+            self._got_on(seat, now)
+
+    def _got_on(self, seat: Seat, now: float) -> None:
+        """Its sync code is done with a batch."""
         if seat.turn is None:
             seat.heard_at = now
         if not seat.calls and seat.hung is None:
@@ -211,6 +215,10 @@ class Scheduler:
 
     def heard(self, seat: Seat, event: Chunk | Credit | Turn | Beat | Returned) -> None:
         now = time.monotonic()
+        if isinstance(event, Returned) and event.late:
+            seat.add_overlapping([seat.calls.pop(id) for id in event.late], now)
+            self._got_on(seat, now)
+            return
         if isinstance(event, Returned):
             seat.executing = []
             self._dispatch()

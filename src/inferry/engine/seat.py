@@ -25,7 +25,7 @@ class Seat:
         #: Those of a sync `predict`, and their last handful of batches, in the order that it runs.
         self.calls: dict[int, Call] = {}
         self.batches: list[list[Call]] = []
-        #: Those that overlap: streams, and the calls of an async `predict`.
+        #: Those that overlap: streams, the calls of an async `predict`, and those that a Triton model answers late.
         self.overlapping: dict[int, Call] = {}
         #: A suspect among those. Until it has shown its innocence, no more are added.
         self.on_trial: Call | None = None

@@ -308,7 +308,7 @@ class ModelVersion:
             await self._origin.require_whole(self)
         if msgspec.msgpack.encode(description) != msgspec.msgpack.encode(self._loaded):
             if self.scheduler.seats:
-                raise LoadError("a new worker gives another signature than those that serve")
+                raise LoadError(f"a new worker gives another signature than those that serve: {description.main}")
             self.scheduler.fail_waiting(Unavailable(f"the signature of model {show(self.spec.name)} has changed"))
             self._adopt(description)
         self.scheduler.attach(seat)

@@ -145,6 +145,8 @@ def read_arguments(fields: dict[str, Any], kind: type[_A]) -> _A:
     """A path and a query hold only text, which is read as the field's type. A version may be a number."""
     for name in fields.keys() - kind.__struct_fields__:
         raise InvalidInput(f"unknown field {show(name)}; {suggest(name, kind.__struct_fields__)}")
+    if type(fields.get("unset")) is str:
+        fields["unset"] = [fields["unset"]]
     if type(fields.get("version")) is int:
         fields["version"] = str(fields["version"])
     try:

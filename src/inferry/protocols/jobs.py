@@ -4,8 +4,9 @@ import math
 import uuid
 from urllib.parse import quote
 
-from inferry.core.errors import InvalidInput, show
+from inferry.core.errors import Conflict, Error, InvalidInput, show
 from inferry.core.jobs import JobForm
+from inferry.core.request import Request
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.engine.jobs import Jobs
@@ -19,15 +20,21 @@ from inferry.wire.protobuf import parse
 
 
 def register(routes: Routes, engine: Engine, jobs: Jobs) -> None:
-    async def put(exchange: Exchange, name: str, version: str, id: str = "") -> None:
-        body, id = await routes.read_body(exchange), id or uuid.uuid4().hex
+    async def read(exchange: Exchange, body: Buffer, name: str, version: str) -> tuple[JobForm, Request]:
         await engine.model(name, version).wait_until_tried()
         model = engine.model(name, version)
-        form: JobForm
         if inference_http.JSON_SIZE in exchange.headers or (forms.is_json(body) and wire.has_tensors(body)):
-            form, request = "tensors", inference_http.read_request(exchange, body, model)[0]
-        else:
-            form, request = "rows", instances.read_request(exchange, body, model.description)
+            return "tensors", inference_http.read_request(exchange, body, model)[0]
+        return "rows", instances.read_request(exchange, body, model.description)
+
+    async def put(exchange: Exchange, name: str, version: str, id: str = "") -> None:
+        body, id = await routes.read_body(exchange), id or uuid.uuid4().hex
+        try:
+            form, request = await read(exchange, body, name, version)
+        except Error as error:  # Its caller may have missed the 202, and must not take this for "never accepted".
+            if await jobs.exists(name, id):
+                raise Conflict(f"job {show(id)} exists, so GET it; this request cannot be read now: {error}") from None
+            raise
         status = await jobs.put(name, version, id, form, request)
         location = f"/v1/models/{quote(name, '')}/jobs/{quote(id, '')}".encode()
         exchange.respond(202, (*JSON, (b"location", location)), [wire.to_json(name, status)])

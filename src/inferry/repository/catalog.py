@@ -69,6 +69,8 @@ class Catalog:
         self._given: list[Place] = []
         #: Decided once, so that a stray file cannot turn a repository into one model while it is served.
         self.repositories: list[Path] = []
+        #: Those that were given as Triton's. Only their folders are models, whatever lies beside those.
+        self._of_folders: set[Path] = set()
         for given in paths:
             if isinstance(given, str) and given.startswith(SCHEME):
                 self._given.append(hub_spec(given))
@@ -77,17 +79,24 @@ class Catalog:
             path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
             try:
                 path.stat()
-                (self.repositories if discovery.is_repository(path) else self._given).append(path)
+                if given in self._reading.repositories and path.is_dir():
+                    self._of_folders.add(path)
+                is_repository = path in self._of_folders or discovery.is_repository(path)
+                (self.repositories if is_repository else self._given).append(path)
             except OSError as error:
                 like_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(given)) and not path.parent.exists()
                 advice = f"; a Hugging Face model is {SCHEME}{given}" if like_hub else ""
+                if re.match(r"\w+://", str(given)):
+                    advice = "; a repository in the cloud must be copied or mounted first"
                 raise LoadError(f"cannot read {given}: {error.strerror}{advice}") from None
 
     def survey(self, names: Collection[str] | None = None, *, may_be_empty: bool = False) -> dict[str, Plan | str]:
         """The plans to start with: of `names`, or of all. It logs what is passed over, and raises a likely mistake."""
         for repository in self.repositories:
             disk.sweep(repository)
-            if not _models_in(repository, logger.info) and not may_be_empty:
+            if not self._models_in(repository, logger.info) and not may_be_empty:
+                if repository in self._of_folders:
+                    raise LoadError(f"no model in {repository}; --model-repository takes a folder of models' folders")
                 raise LoadError(
                     f"no model in {repository}; expected a model.py, or files that end in {discovery.SUFFIXES}"
                 )
@@ -104,7 +113,7 @@ class Catalog:
         """Where each name is found, which should be one place."""
         found: dict[str, list[Place]] = {}
         given = [place for place in self._given if isinstance(place, ModelSpec) or os.path.lexists(place)]
-        for place in [*given, *(place for repository in self.repositories for place in _models_in(repository))]:
+        for place in [*given, *(place for repository in self.repositories for place in self._models_in(repository))]:
             places = found.setdefault(place.name if isinstance(place, ModelSpec) else discovery.name_of(place), [])
             if place not in places:
                 places.append(place)
@@ -162,8 +171,16 @@ class Catalog:
             with disk.writing(path):
                 path.unlink(missing_ok=True)
 
+    def _models_in(self, repository: Path, passed_over: Callable[[str], None] = lambda _: None) -> list[Path]:
+        try:
+            return list(discovery.models_in(repository, passed_over, only_folders=repository in self._of_folders))
+        except OSError as error:
+            raise LoadError(f"cannot read {repository}: {error.strerror}") from None
+
     def _site_files(self, name: str, place: Place) -> list[Path]:
-        return list(filter(None, [site_file(place) if isinstance(place, Path) else None, self._spare_site_file(name)]))
+        """The last that exists is read. A lone file that has been moved into a folder keeps its own."""
+        beside = [place.parent / f"{name}.site.toml", site_file(place)] if isinstance(place, Path) else []
+        return list(filter(None, [*beside, self._spare_site_file(name)]))
 
     def _spare_site_file(self, name: str) -> Path | None:
         return self._state_dir and self._state_dir / "sites" / f"{quote(os.fsencode(name), '')}.toml"
@@ -179,13 +196,6 @@ def _pinned(site: Site, place: Path) -> str:
         return ""
     versions = versions_at(place)
     return str(site.pin.version) if str(site.pin.version) in versions and int(versions[0]) <= site.pin.over else ""
-
-
-def _models_in(repository: Path, passed_over: Callable[[str], None] = lambda _: None) -> list[Path]:
-    try:
-        return list(discovery.models_in(repository, passed_over))
-    except OSError as error:
-        raise LoadError(f"cannot read {repository}: {error.strerror}") from None
 
 
 def _one(name: str, places: list[Place]) -> Place:

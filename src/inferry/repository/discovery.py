@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,7 +23,7 @@ def is_repository(path: Path) -> bool:
     return path.is_dir() and not _is_model_folder(path)
 
 
-def models_in(repository: Path, passed_over: Callable[[str], None]) -> Iterator[Path]:
+def models_in(repository: Path, passed_over: Callable[[str], None], *, only_folders: bool = False) -> Iterator[Path]:
     for entry in _entries(repository):
         try:
             if entry.is_dir():
@@ -31,7 +32,9 @@ def models_in(repository: Path, passed_over: Callable[[str], None]) -> Iterator[
                 wanted = _is_model_file(entry)
         except OSError:
             wanted = True  # Reading it reports the cause under its name.
-        if wanted:
+        if wanted and only_folders and not os.path.isdir(entry):  # noqa: PTH112
+            passed_over(f"{entry.name} is not served: in a --model-repository, each model is a folder")
+        elif wanted:
             yield entry
         elif entry.suffix == ".py":
             passed_over(

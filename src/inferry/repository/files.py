@@ -1,5 +1,7 @@
 """Which files make up a version of a model, and whether they have changed."""
 
+import contextlib
+import functools
 import os
 import re
 import stat
@@ -23,11 +25,24 @@ Fingerprint: TypeAlias = dict[str, tuple[int, int, int]]
 _MAX_FINGERPRINTED = 10_000
 _LITTER = re.compile(r"\..*|__pycache__|lost\+found|node_modules|nohup\.out|.*(~|\.log|\.swp|\.tmp|\.inferry\.tar\.gz)")
 _IMPORTS = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w \t,.]+))", re.MULTILINE)
-_CODE_AND_WEIGHTS = (*RUNTIME_BY_SUFFIX, ".toml", ".pbtxt", ".safetensors", ".bin", ".npy", ".npz", ".so")
+#: In an ONNX file, the entry that names a tensor's file: two protobuf strings, the second with its length.
+_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
+_CODE_AND_WEIGHTS = (
+    *RUNTIME_BY_SUFFIX,
+    ".onnx.data",
+    ".onnx_data",
+    ".toml",
+    ".pbtxt",
+    ".safetensors",
+    ".bin",
+    ".npy",
+    ".npz",
+    ".so",
+)
 
 
 def files_of(spec: ModelSpec) -> Iterator[tuple[str, Path]]:
-    """Links are followed. A lone file's are itself, its settings, and the modules beside it that it imports."""
+    """Links are followed. A lone file's are itself, its settings, its weights, and the modules that it imports."""
     if spec.folder is not None:
         folder = Path(spec.folder)
         yield from files_under(spec.directory, OWN)
@@ -37,6 +52,15 @@ def files_of(spec: ModelSpec) -> Iterator[tuple[str, Path]]:
         file = Path(spec.file)
         for path in (*settings_beside(file), *_with_imports(file, set())):
             yield from _walk(path, f"{OWN}{path.name}/") if path.is_dir() else [(OWN + path.name, path)]
+        yield from ((OWN + path.relative_to(file.parent).as_posix(), path) for path in weights_beside(file))
+
+
+def weights_beside(file: Path) -> list[Path]:
+    """The files in which an ONNX model keeps its tensors."""
+    if file.suffix.lower() != ".onnx" or (status := _status(file)) is None:
+        return []
+    paths = (file.parent / name for name in _locations(file, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
+    return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113
 
 
 def files_under(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
@@ -44,7 +68,7 @@ def files_under(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
 
 
 def fingerprint(spec: ModelSpec) -> Fingerprint:
-    """It reads no file, so it is as quick for gigabytes. A copy that keeps a file's time still changes its `ctime`."""
+    """By status, so it is as quick for gigabytes. A copy that keeps a file's time still changes its `ctime`."""
     stamps = {}
     for name, path in islice(files_of(spec), _MAX_FINGERPRINTED):
         if (status := _status(path)) is not None:
@@ -57,7 +81,7 @@ def differences(before: Fingerprint, after: Fingerprint) -> set[str]:
 
 
 def is_code_or_weights(name: str, spec: ModelSpec) -> bool:
-    return name.lower().endswith(_CODE_AND_WEIGHTS) or name == OWN + Path(spec.file).name
+    return name.lower().endswith(_CODE_AND_WEIGHTS) or name == OWN + Path(spec.file).name or spec.folder is None
 
 
 def is_litter(name: str) -> bool:
@@ -98,6 +122,21 @@ def _with_imports(module: Path, seen: set[Path]) -> Iterator[Path]:
                 yield from _with_imports(module.parent / name, seen)
             elif (module.parent / f"{name}.py").is_file():
                 yield from _with_imports(module.parent / f"{name}.py", seen)
+
+
+@functools.lru_cache(maxsize=256)
+def _locations(file: Path, stamp: object) -> list[Path]:
+    """A search, since to parse the file would take as much memory as it is large."""
+    names = set()
+    with contextlib.suppress(OSError), file.open("rb") as stream:
+        tail = b""
+        while piece := stream.read(1 << 20):
+            for match in _LOCATION.finditer(text := tail + piece):
+                size = match[1][0] & 0x7F | int.from_bytes(match[1][1:]) << 7
+                if len(name := text[match.end() : match.end() + size]) == size:
+                    names.add(Path(os.fsdecode(name)))
+            tail = text[-8192:]
+    return sorted(name for name in names if not name.is_absolute() and ".." not in name.parts)
 
 
 def _listing(folder: Path) -> list[str]:

@@ -55,7 +55,18 @@ def from_table(table: Mapping[str, Any], kind: type[_S], source: str) -> _S:
         # They reach the worker as MessagePack, which has no dates and no integers beyond 64 bits.
         return msgspec.convert(msgspec.msgpack.decode(msgspec.msgpack.encode(msgspec.to_builtins(table))), kind)
     except (msgspec.ValidationError, OverflowError, RecursionError) as error:
-        raise LoadError(f"{source}: {explain(error)}") from None
+        raise LoadError(f"{source}: {_with_its_label(explain(error), table, kind)}") from None
+
+
+def _with_its_label(problem: str, table: Mapping[str, Any], kind: type[msgspec.Struct]) -> str:
+    """msgspec does not say which of a table's keys has the bad value."""
+    name, found, rest = problem.partition("[...]")
+    for label, value in table[name].items() if found and isinstance(table.get(name), dict) else ():
+        try:
+            msgspec.convert({name: {label: value}}, kind)
+        except msgspec.ValidationError:
+            return f"{name}[{show(label)}]{rest}" + "; a label with a dot in it needs quotes" * isinstance(value, dict)
+    return problem
 
 
 def explain(error: Exception) -> str:

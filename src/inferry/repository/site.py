@@ -78,5 +78,6 @@ def _encode(site: Site) -> bytes:
 
 def _from_table(table: Mapping[str, Any], source: str) -> Site:
     if (found := table.get("format", FORMAT)) != FORMAT:
-        raise LoadError(f"{source} has format {show(found)}, and this Inferry reads {FORMAT}; upgrade it")
+        advice = "; upgrade it" * (isinstance(found, int) and found > FORMAT)
+        raise LoadError(f"{source} has format {show(found)}, and this Inferry reads {FORMAT}{advice}")
     return from_table({key: value for key, value in table.items() if key != "format"}, Site, source)

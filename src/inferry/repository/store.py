@@ -7,16 +7,25 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from inferry.core.errors import Conflict, Forbidden, InvalidInput, LoadError, NotFound, TooLarge, Unsupported, show
 from inferry.repository import discovery, disk
 from inferry.repository.bundle import Contents
 from inferry.repository.catalog import Catalog, Place
-from inferry.repository.files import OWN, SHARED
+from inferry.repository.files import OWN, SHARED, weights_beside
 from inferry.repository.manifest import FORMAT, Entry, Manifest, describe, entry_of, paths_of
 from inferry.repository.site import SITE_FILE, Site, write_site
 
 MAX_BYTES = 50 << 30
+
+
+class Added(NamedTuple):
+    """A version's folder, all that was put in place with it, and the model's versions just then."""
+
+    folder: Path
+    paths: list[Path]
+    versions: list[str]
 
 
 def from_files(name: str, version: str, files: Mapping[str, bytes]) -> tuple[Manifest, Contents]:
@@ -25,8 +34,10 @@ def from_files(name: str, version: str, files: Mapping[str, bytes]) -> tuple[Man
     return Manifest(FORMAT, name, version, entries), [(OWN + path, [data]) for path, data in files.items()]
 
 
-def add(catalog: Catalog, manifest: Manifest, contents: Contents, site: Site, max_bytes: int = MAX_BYTES) -> list[Path]:
-    """What it has put in place: nothing, if the very same version is there already. A new model appears with `site`."""
+def add(
+    catalog: Catalog, manifest: Manifest, contents: Contents, site: Site, max_bytes: int = MAX_BYTES
+) -> Added | None:
+    """`None` if the very same version is there already. A new model appears with `site`."""
     manifest.check()
     if manifest.size > max_bytes:
         raise TooLarge(f"its files have {manifest.size} bytes, and the limit is {max_bytes} (--max-bundle-mb)")
@@ -34,7 +45,7 @@ def add(catalog: Catalog, manifest: Manifest, contents: Contents, site: Site, ma
     if _is_there(catalog, manifest, target):
         for _, pieces in contents:  # A damaged bundle is refused all the same.
             collections.deque(pieces, 0)
-        return []
+        return None
     parent = target if target.is_dir() else target.parent  # A model's folder may be a link, or a mount of its own.
     with disk.writing(parent), disk.staging(parent) as scratch:
         if manifest.size > (free := shutil.disk_usage(parent).free):
@@ -43,19 +54,26 @@ def add(catalog: Catalog, manifest: Manifest, contents: Contents, site: Site, ma
         _unpack(manifest, contents, staged)
         with disk.locked(parent):
             if _is_there(catalog, manifest, target):
-                return []
+                return None
             if target.exists():
-                return _add_version(manifest, staged, target)
+                paths = _add_version(manifest, staged, target)
+                return Added(target / manifest.version, paths, discovery.numbered_versions(target))
             if not discovery.is_repository(scratch):
                 raise InvalidInput(f"a model named {show(manifest.name)} would pass for a version; give another name")
             if site != Site():
                 write_site(staged / SITE_FILE, site)
             disk.move(staged, target)
-    return [target]
+    return Added(target / manifest.version, [target], [manifest.version])
 
 
-def take_back(added: list[Path]) -> None:
-    for path in reversed(added):
+def take_back(added: Added) -> None:
+    """A version that has come since lies in the same folder, and may need the same shared files."""
+    is_last = {*discovery.numbered_versions(added.folder.parent)} <= {*added.versions}
+    _discard(added.paths if is_last else [added.folder])
+
+
+def _discard(paths: list[Path]) -> None:
+    for path in reversed(paths):
         disk.discard(path)
 
 
@@ -69,9 +87,11 @@ def remove_version(catalog: Catalog, name: str, place: Path, version: str) -> No
 
 def remove_model(catalog: Catalog, name: str, place: Place) -> None:
     path = removable(catalog, name, place)
-    settings = [] if path.is_dir() else [path.with_suffix(".toml")]
+    # Weights under another name may be those of another model too.
+    weights = [each for each in weights_beside(path) if each.name.startswith(path.name)]
+    beside = [] if path.is_dir() else [path.with_suffix(".toml"), *weights]
     catalog.forget_site(name, path)
-    for each in (path, *filter(Path.exists, settings)):
+    for each in (path, *filter(Path.exists, beside)):
         disk.discard(each)
 
 
@@ -139,7 +159,13 @@ def _unpack(manifest: Manifest, contents: Contents, folder: Path) -> None:
         disk.sync(Path(directory))
     try:
         if manifest.version not in discovery.numbered_versions(folder):
-            raise LoadError(f"expected a model.py, or a file that ends in {discovery.SUFFIXES}")
+            if discovery.numbered_versions(own := folder / manifest.version):
+                raise LoadError("they hold numbered versions; give the folder of one")
+            reasons: list[str] = []
+            collections.deque(discovery.models_in(own, reasons.append), 0)
+            raise LoadError(
+                "; ".join(reasons[:3]) or f"expected a model.py, or a file that ends in {discovery.SUFFIXES}"
+            )
         discovery.read_model(manifest.name, folder, manifest.version)
     except LoadError as error:
         raise InvalidInput(f"its files are not a model: {str(error).replace(f'{folder}/', '')}") from None
@@ -149,7 +175,7 @@ def _add_version(manifest: Manifest, staged: Path, target: Path) -> list[Path]:
     """Shared files that the model lacks go first, so that the version never shows without them."""
     added: list[Path] = []
     with contextlib.ExitStack() as undo:
-        undo.callback(take_back, added)
+        undo.callback(_discard, added)
         for path in manifest.files:
             if path.startswith(SHARED) and not (file := _located(path, target, manifest.version)).exists():
                 outermost = [each for each in (file, *file.parents) if not each.exists()][-1]

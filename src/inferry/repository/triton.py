@@ -60,8 +60,8 @@ _NO_EFFECT = (
 class Reading:
     """How a server reads Triton's models."""
 
-    #: Whether an ONNX model with no configuration is Triton's too, and so batches as it would there.
-    claims_onnx: bool = False
+    #: The paths that were given as Triton's. With any, an ONNX model with no configuration batches as it would there.
+    repositories: tuple[str, ...] = ()
     auto_complete: bool = True
     #: Prefer `configs/NAME.pbtxt`.
     config_name: str = ""
@@ -90,7 +90,7 @@ def read_message(place: Path, directory: Path, reading: Reading) -> Any:
         theirs = (
             backend
             for backend in _BACKENDS
-            if backend.runtime is None or (backend.runtime == "onnx" and reading.claims_onnx)
+            if backend.runtime is None or (backend.runtime == "onnx" and reading.repositories)
         )
         claimed = directory != place and any((directory / backend.file).exists() for backend in theirs)
     if claimed and not reading.auto_complete:
@@ -139,7 +139,8 @@ def spec_of(name: str, version: str, place: Path, directory: Path, written: Any,
     own = dict.fromkeys([place / SETTINGS_FILE, directory / SETTINGS_FILE])
     settings = read_settings(*own, over=_settings(config, runtime))
     if runtime == "ensemble":
-        settings = replace(settings, workers=1)
+        notes += ["timeout_s has no effect on an ensemble; set it on the steps"] * math.isfinite(settings.timeout_s)
+        settings = replace(settings, workers=1, timeout_s=math.inf)
     return ModelSpec(
         name, version, runtime, str(file), str(place), settings, 0, config, reading.auto_complete, tuple(notes)
     )

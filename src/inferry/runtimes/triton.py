@@ -91,7 +91,7 @@ class TritonRuntime(Runtime):
 
     def _answers(self, requests: list[InferenceRequest], responses: Any) -> list[Answer]:
         if responses is None and all(request._sender is not None for request in requests):
-            return []
+            responses = [None] * len(requests)
         if not isinstance(responses, list):
             raise ModelError(f"Expected a list in the execute return, found type '{type(responses).__name__}'")
         if len(responses) != len(requests):
@@ -108,6 +108,9 @@ class TritonRuntime(Runtime):
                     "Expected an 'InferenceResponse' object in the execute function return list, found type "
                     f"'{type(response).__name__}'"
                 )
+        for request, response in zip(requests, responses, strict=True) if len(answers) < len(requests) else ():
+            if response is None and request._sender is not None:
+                request._sender._is_awaited = True
         return answers
 
     def _leave_running(
@@ -122,7 +125,7 @@ class TritonRuntime(Runtime):
                 await work
             except BaseException as error:
                 on_error(error)
-            requests.clear()  # No sooner: a sender that is dropped ends its stream as if all had gone well.
+            requests.clear()  # No sooner: a sender that is dropped would end its stream, and hide the cause.
 
         future = asyncio.run_coroutine_threadsafe(run(), model_loop())
         self._tasks.add(future)

@@ -9,7 +9,7 @@ from inferry.core.errors import Error
 from inferry.core.link import Flow, run_now
 from inferry.core.request import Request, Response
 from inferry.core.triton_config import SLOT, Reshapes
-from inferry.core.worker import Answer, Chunk, Work
+from inferry.core.worker import Answer, Chunk, Failure, Work
 from inferry.triton import _host
 from inferry.triton._errors import TritonError, TritonModelException, from_error, to_failure
 from inferry.triton._tensor import Tensor, from_raw, to_raw
@@ -102,6 +102,8 @@ class InferenceResponseSender:
         self.responses: list[InferenceResponse] = []
         self.closed = False
         self._work, self._serving = work, serving
+        #: Whether the caller's answer can only come through it.
+        self._is_awaited = serving is not None and serving.decoupled
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         last, serving = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL), self._serving
@@ -127,10 +129,11 @@ class InferenceResponseSender:
         return self._serving is not None and not self.closed and self._serving.desk.is_cancelled(self._work.id)
 
     def __del__(self) -> None:
-        """Nothing more can come, and the caller must not be left to wait for it."""
-        if not self.closed and self._serving is not None and self._serving.decoupled:
+        """Nothing more can come, and the caller must neither wait for it nor take a part for the whole."""
+        if not self.closed and self._serving is not None and self._is_awaited:
+            failure = Failure("ModelError", "the model dropped its response sender without sending the FINAL flag")
             with contextlib.suppress(OSError):
-                self._serving.desk.end([Answer(self._work.id)])
+                self._serving.desk.end([Answer(self._work.id, failure=failure)])
 
 
 class InferenceRequest:
@@ -155,10 +158,10 @@ class InferenceRequest:
         if not all(isinstance(tensor, Tensor) for tensor in inputs):
             raise TritonModelException("inputs must hold Tensor objects")
         controls = {
-            "sequence_id": correlation_id,
+            "sequence_id": correlation_id if isinstance(correlation_id, str) else int(correlation_id),
             "sequence_start": bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
             "sequence_end": bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
-            "timeout": timeout,
+            "timeout": int(timeout),
         }
         given = _checked({**(parameters or {}), **{key: value for key, value in controls.items() if value}})
         self._inputs = list(inputs)

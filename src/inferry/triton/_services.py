@@ -1,5 +1,6 @@
 """What a Triton model may use of its server besides inference: the log, metrics and the loading of models."""
 
+import enum
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -22,13 +23,14 @@ class Logger:
     INFO: ClassVar = logging.INFO
     WARNING: ClassVar = logging.WARNING
     ERROR: ClassVar = logging.ERROR
+    LogLevel = enum.IntEnum("LogLevel", {"VERBOSE": VERBOSE, "INFO": INFO, "WARNING": WARNING, "ERROR": ERROR})
 
     @staticmethod
     def log(message: str, level: int = logging.INFO) -> None:
         if _host.current is None:
             logging.getLogger("inferry").log(level, "%s", message)
         else:
-            _host.current.tell(Log(level, str(message).encode(errors="backslashreplace").decode()))
+            _host.current.tell(Log(int(level), str(message).encode(errors="backslashreplace").decode()))
 
     @staticmethod
     def log_verbose(message: str) -> None:

@@ -56,6 +56,10 @@ class Desk:
             self._attempt(batch.work)
         if self._decoupled:
             self._send(Returned())
+        elif self._owed:
+            with self._changed:
+                if late := [work.id for work in batch.work if work.id in self._owed]:
+                    self._send(Returned(late))
 
     def cancel(self, work_id: int) -> None:
         with self._changed:

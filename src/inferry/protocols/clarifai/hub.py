@@ -2,13 +2,14 @@
 
 A runner keeps some calls open, its polls. Each is given one item, or else is told after a while to call again. It
 answers on the same call and ends by closing its side. One more call, under `control-` and its id, is told which items
-have been cancelled.
+have been cancelled. On that one, Inferry's own runner sends a message every second.
 
 Inferry's own runner leaves by a call that begins with RUNNER_STREAM_END, and polls on until that has been ended. Merely
 to drop its polls would break an item that was on its way, and strand those that wait for one.
 """
 
 import asyncio
+import contextlib
 import functools
 import logging
 import os
@@ -16,7 +17,7 @@ import weakref
 from collections.abc import AsyncIterator
 from typing import Any
 
-from inferry.core.errors import InvalidInput, LoadError, Unavailable, show
+from inferry.core.errors import Error, InvalidInput, LoadError, Unavailable, show
 from inferry.core.settings import RUNNER_KEY_VARIABLE, ModelSpec
 from inferry.core.tensors import Buffer
 from inferry.core.worker import Worker
@@ -25,7 +26,7 @@ from inferry.engine.version import ModelVersion
 from inferry.net.grpc import GrpcCall
 from inferry.protocols.clarifai.remote import RemoteWorker
 from inferry.protocols.clarifai.replica import Replica, send_status
-from inferry.wire.clarifai import codes, service, statuses
+from inferry.wire.clarifai import codes, packed, service, statuses
 from inferry.wire.protobuf import parse
 
 logger = logging.getLogger("inferry")
@@ -98,7 +99,11 @@ class Hub:
         if self._closed:
             raise Unavailable("the server is stopping")
         if id.startswith(_CONTROL) and not self._versions(id):
-            await self._control(id.removeprefix(_CONTROL), call)
+            hearing = asyncio.create_task(self._hear((id.removeprefix(_CONTROL), hello.runner_replica_id), messages))
+            try:
+                await self._control(id.removeprefix(_CONTROL), call)
+            finally:
+                hearing.cancel()
             return
         if not (versions := self._versions(id)):
             await send_status(call, codes.RUNNER_DOES_NOT_EXIST, _unknown(id))
@@ -127,6 +132,12 @@ class Hub:
         ]
         if leaving:
             await asyncio.wait(leaving)
+
+    async def _hear(self, key: tuple[str, str], messages: AsyncIterator[Any]) -> None:
+        with contextlib.suppress(Error):
+            async for message in messages:
+                if message.status.description == packed.PACKED and (replica := self._replicas.get(key)) is not None:
+                    replica.beat()
 
     async def _control(self, id: str, call: GrpcCall) -> None:
         self._controls[cancelled := asyncio.Queue[str | None]()] = id

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from inferry.core.errors import DeadlineExceeded, Error, Interrupted, LoadError, ModelError
+from inferry.core.errors import DeadlineExceeded, Error, Interrupted, LoadError, ModelError, TooLarge
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import RawTensor
@@ -35,6 +35,8 @@ from inferry.wire.clarifai import codes, packed, service, signatures, statuses
 from inferry.wire.clarifai.calls import METHOD_KEY, Calls
 
 _CANCELLED = Failure("Unavailable", "the request was cancelled")
+#: The batches that a version keeps open in one worker, less one.
+_MAX_AHEAD = 3
 
 
 class _Item:
@@ -164,7 +166,12 @@ class RemoteWorker:
             return [Answer(work.id, _chosen(calls.read_results(results), work))]
         for work in batch.work:
             _add_packed(request, work.inputs, batch, work)
-        response = await self._exchange(request)
+        try:
+            response = await self._exchange(request)
+        except TooLarge:
+            if len(batch.work) == 1 or not self._repeatable:
+                raise
+            return [await self._alone(replace(batch, work=[work])) for work in batch.work]
         if len(response.outputs) != len(batch.work):
             raise _Failed(statuses.to_failure(response.status))
         answers = []
@@ -175,6 +182,12 @@ class RemoteWorker:
             else:
                 answers.append(Answer(work.id, failure=statuses.to_failure(output.status)))
         return answers
+
+    async def _alone(self, batch: Batch) -> Answer:
+        try:
+            return (await self._predict(batch))[0]
+        except Error as error:
+            return Answer(batch.work[0].id, failure=_failure(error))
 
     def _line(self, kind: str) -> contextlib.AbstractAsyncContextManager[Line]:
         return self._replica.line(signatures.METHOD_TYPES[kind], is_inferry=self._is_inferry)
@@ -192,6 +205,8 @@ class RemoteWorker:
                     raise
         if again and not responses:
             return await self._exchange(request)
+        while self._is_inferry and len(responses) > 1:  # It sends a large answer an output at a time.
+            responses[0].outputs.extend(responses.pop(1).outputs)
         if len(responses) != 1:
             raise ModelError(f"the runner ended its call with {len(responses)} answers")
         return responses[0]
@@ -244,12 +259,25 @@ class RemoteWorker:
     @contextlib.asynccontextmanager
     async def _in_time(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(self._timeout_s):
-                yield
+            async with asyncio.timeout(None) as limit:
+                watching = asyncio.create_task(self._watch(limit))
+                try:
+                    yield
+                finally:
+                    watching.cancel()
         except TimeoutError:
-            if self._replica.is_silent:  # Its network has gone, and nothing has told us so.
-                self._replica.lose("has gone silent")
-            raise DeadlineExceeded(f"the model ran past {self._timeout_s:g} s (timeout_s)") from None
+            raise DeadlineExceeded(f"the model ran past {self._timeout_s:g} s (timeout_s, on the hub)") from None
+
+    async def _watch(self, limit: asyncio.Timeout) -> None:
+        """An item may wait in the runner behind others, so its time starts anew when one of those ends."""
+        since = time.monotonic()
+        for _ in range(_MAX_AHEAD + 1):
+            await asyncio.sleep(since + self._timeout_s - time.monotonic())
+            if self._replica.finished_at <= since:
+                break
+            since = self._replica.finished_at
+        await self._replica.verify()
+        limit.reschedule(0)
 
 
 class _Failed(Error):
@@ -261,6 +289,8 @@ class _Failed(Error):
 
 
 def _failure(error: BaseException) -> Failure:
+    if isinstance(error, TooLarge):
+        return Failure("ModelError", f"the runner's answer is too large for the hub: {error}")
     if isinstance(error, Error):
         return error.failure if isinstance(error, _Failed) else Failure.of(error)
     return Failure("ModelError", "internal error", "".join(traceback.format_exception(error)))

@@ -16,6 +16,8 @@ from inferry.wire.clarifai import codes, packed, service
 POLL_S = 20.0
 #: How long a runner may take between the end of its last call and its next.
 _GRACE_S = 5.0
+#: How often Inferry's runner says that it is there, and for how long it may fail to.
+BEAT_S, _SILENCE_S = 1.0, 15.0
 
 
 class Lost(Exception):
@@ -64,17 +66,31 @@ class Replica:
         self._free: deque[tuple[AsyncIterator[Any], GrpcCall, asyncio.Future[None]]] = deque()
         self._changed = asyncio.Event()
         self._calls = 0
-        self._polled_at = 0.0
+        #: When an item of its last ended.
+        self.finished_at = 0.0
+        #: When a poll ended, if no other has come since.
+        self._owes_since: float | None = None
+        self._beat: asyncio.Future[None] | None = None
+        self._silence: asyncio.TimerHandle | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     @property
     def is_lost(self) -> bool:
         return self._ending.done()
 
-    @property
-    def is_silent(self) -> bool:
-        """Whether it has not polled for longer than a runner that is well ever goes without."""
-        return time.monotonic() - self._polled_at > POLL_S + _GRACE_S
+    def beat(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._beat is not None and self._silence is not None:
+            self._beat.set_result(None)
+            self._silence.cancel()
+        self._beat, self._silence = loop.create_future(), loop.call_later(_SILENCE_S, self.lose, "has gone silent")
+
+    async def verify(self) -> None:
+        """Ends once it is known to be there, or is lost. A network may vanish with nothing to tell of it."""
+        if self._beat is not None:
+            await asyncio.wait((self._beat, self._ending), return_when=asyncio.FIRST_COMPLETED)
+        elif self._owes_since is not None and time.monotonic() - self._owes_since > _GRACE_S:
+            self.lose("has gone silent")
 
     def ended(self) -> Awaitable[str]:
         return asyncio.shield(self._ending)
@@ -87,7 +103,7 @@ class Replica:
 
     async def poll(self, messages: AsyncIterator[Any], call: GrpcCall) -> None:
         """Lends the call to an item, and ends when that has. It is cancelled if the call breaks."""
-        self._calls, self._polled_at = self._calls + 1, time.monotonic()
+        self._calls, self._owes_since = self._calls + 1, None
         if self._timer is not None:
             self._timer.cancel()
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -109,7 +125,7 @@ class Replica:
                 self.lose("was lost")
             raise
         finally:
-            self._calls -= 1
+            self._calls, self._owes_since = self._calls - 1, self._owes_since or time.monotonic()
             if not self._calls:
                 self._timer = asyncio.get_running_loop().call_later(grace, self.lose, "has left")
 
@@ -135,6 +151,7 @@ class Replica:
             self._on_cancel(line.id)
             raise
         finally:
+            self.finished_at = time.monotonic()
             done.set_result(None)
 
 
