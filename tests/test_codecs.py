@@ -14,6 +14,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 from support.net import Request, infer_message, tensor
+from tritonclient.grpc import service_pb2
 
 from fuzz.registry import load
 from inferry.core.errors import Error, InvalidInput, TooLarge
@@ -249,3 +250,21 @@ def test_metadata_that_no_model_could_have_is_refused():
         metadata.read_own({"properties": {"inferry": packed}})
     with pytest.raises(Error, match="breaks the protocol"):
         metadata.read_foreign({"inputs": [{"name": "x", "shape": [float("inf")]}]}, {}, "")
+
+
+def test_grpc_requests_that_begin_alike_are_each_read_and_checked_for_themselves():
+    def read(datatype, values, name="x"):
+        tensor = {"name": name, "datatype": datatype, "shape": [2]}
+        message = service_pb2.ModelInferRequest(model_name="m", inputs=[tensor], raw_input_contents=[values])
+        inputs = inference_grpc.decode_request(memoryview(message.SerializeToString()))[2].inputs
+        return {name: (each.datatype, bytes(each.data)) for name, each in inputs.items()}
+
+    for datatype, values, name in [
+        ("INT8", b"ab", "x"),
+        ("INT8", b"cd", "x"),
+        ("INT8", b"cd", "y"),
+        ("BOOL", b"\0\1", "y"),
+    ]:
+        assert read(datatype, values, name) == {name: (datatype, values)}
+    with pytest.raises(InvalidInput, match="each BOOL"):
+        read("BOOL", b"\0\2", "y")

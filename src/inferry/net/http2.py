@@ -130,7 +130,9 @@ class Http2Session(Session):
         """All that is answered in one turn of the loop leaves in one write."""
         if not self._flush_is_due:
             self._flush_is_due = True
-            self.loop.call_soon(self._flush)
+            if not (flushes := self.site.flushes):
+                self.loop.call_soon(self.site.flush)
+            flushes.append(self._flush)
 
     def _say_goodbye(self) -> None:
         if self.is_open and not self._said_goodbye:

@@ -3,9 +3,13 @@
 import abc
 import asyncio
 import dataclasses
+import logging
+from collections.abc import Callable
 
 from inferry.net.exchange import Handler
 from inferry.net.limits import BodyMemory, Limits
+
+logger = logging.getLogger("inferry")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +22,16 @@ class Site:
     #: Each read is parsed before the next begins, so one buffer serves every connection. It is small enough
     #: that a read is still in the processor's cache while HTTP/2 copies it out.
     scratch: memoryview = dataclasses.field(default_factory=lambda: memoryview(bytearray(128 * 1024)))
+    #: The writes that are due at the end of this turn of the loop. One callback for all costs less than one each.
+    flushes: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+
+    def flush(self) -> None:
+        due, self.flushes[:] = self.flushes[:], ()
+        for flush in due:
+            try:
+                flush()
+            except Exception:  # One connection's fault must not leave the others unanswered.
+                logger.exception("internal error")
 
 
 class Session(abc.ABC):

@@ -49,10 +49,18 @@ class _Outline(NamedTuple):
     asides: Asides | None
 
 
+#: By its length, all but the values of the last small request with one tensor and no id. A like one needs no parsing.
+_OPENINGS: dict[int, tuple[bytes, _Outline]] = {}
+
+
 def decode_request(data: Buffer) -> tuple[str, str, Request]:
     """The model's name, its version, and the request."""
     raws: Any = None
     whole = len(data)
+    if (known := _OPENINGS.get(whole)) is not None and data[: len(known[0])] == known[0]:
+        opening, (model, version, parameters, outputs, [(name, datatype, shape, _, _)], _) = known
+        tensor = RawTensor(datatype, shape, bytes(data[len(opening) :]))
+        return model, version, Request({name: tensor}, parameters, outputs, "", None, whole)
     if len(data) >= _LIFT_FROM:
         data, raws = lift_field(data, _RAW_INPUTS)
     message = parse(_Request, data)
@@ -63,9 +71,8 @@ def decode_request(data: Buffer) -> tuple[str, str, Request]:
         if label:
             message.ClearField("id")
         rest = message.SerializeToString()
-    model, version, parameters, outputs, entries, asides = (
-        _remembered_outline(rest) if raws and len(rest) <= _MAX_REMEMBERED else _outline(message)
-    )
+    outline = _remembered_outline(rest) if raws and len(rest) <= _MAX_REMEMBERED else _outline(message)
+    model, version, parameters, outputs, entries, asides = outline
     if raws and len(raws) != len(entries):
         raise InvalidInput(f"expected {len(entries)} raw_input_contents, one an input, got {len(raws)}")
     inputs: dict[str, RawTensor] = {}
@@ -84,7 +91,19 @@ def decode_request(data: Buffer) -> tuple[str, str, Request]:
                 inputs[name] = raw.with_gaps(inputs[name], gaps)
         except BadValue as error:
             raise InvalidInput(f"input {show(name)}: {error}") from None
+    if len(raws) == 1 and not label and whole < _LIFT_FROM:
+        _remember_opening(data, rest, raws[0], outline)
     return model, version, Request(inputs, parameters, outputs, label, None, whole, 0, asides)
+
+
+def _remember_opening(data: Buffer, rest: bytes, values: bytes, outline: _Outline) -> None:
+    """Only if any other values of that length, after the same opening, would be as valid."""
+    [(_, datatype, _, _, gaps)], opening = outline.inputs, rest + field_header(_RAW_INPUTS, len(values))
+    plain = datatype not in ("BYTES", "BOOL") and gaps is None and outline.asides is None
+    if plain and len(rest) <= _MAX_REMEMBERED and data == opening + values:
+        if len(_OPENINGS) >= 1024:
+            _OPENINGS.clear()
+        _OPENINGS[len(data)] = opening, outline
 
 
 def _outline(message: Any) -> _Outline:
