@@ -1,5 +1,6 @@
 """Tensors as Triton's Python models see them, and the names of their datatypes."""
 
+import importlib
 import sys
 from typing import Any, Self
 
@@ -77,7 +78,7 @@ class Tensor:
         array = self._array if self._array.flags.writeable else self._array.copy()
         if self._datatype != "BF16":
             return array.__dlpack__()
-        import torch  # NumPy has no bfloat16 to describe it with.
+        torch = importlib.import_module("torch")  # NumPy has no bfloat16 to describe it with.
 
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).__dlpack__()
 
