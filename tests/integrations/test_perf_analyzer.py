@@ -35,7 +35,7 @@ def command():
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = write_files(tmp_path_factory.mktemp("profiled"), {"native.py": NATIVE})
+    folder = write_files(tmp_path_factory.mktemp("profiled"), {"native/model.py": NATIVE})
     for name in ("add", "completed", "counter", "diamond", "direct"):
         shutil.copytree(MODELS / name, folder / name)
     with serve(f"--model-repository={folder}", "--metrics-port=0", "--allow-client-shm=true") as running:
