@@ -59,6 +59,10 @@ class Failure(msgspec.Struct, array_like=True, gc=False):
         return ERRORS_BY_NAME.get(self.error, ModelError)(self.message)
 
 
+#: The answer to work whose caller has left.
+CANCELLED = Failure("Unavailable", "the request was cancelled")
+
+
 class Answer(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """The end of one piece of work: its outputs, or why there are none. A stream's has neither if all went well."""
 

@@ -18,6 +18,7 @@ from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description, Field, Signature
 from inferry.core.tensors import RawTensor
 from inferry.core.worker import (
+    CANCELLED,
     WINDOW,
     Answer,
     Batch,
@@ -118,7 +119,7 @@ class EnsembleWorker:
         if self._ended.is_set():
             return
         if task.cancelled():
-            self._on_answers([Answer(work_id, failure=Failure("Unavailable", "the request was cancelled"))])
+            self._on_answers([Answer(work_id, failure=CANCELLED)])
         elif (error := task.exception()) is not None:
             self._on_answers(
                 [

@@ -98,9 +98,10 @@ def decode_request(data: Buffer) -> tuple[str, str, Request]:
 
 def _remember_opening(data: Buffer, rest: bytes, values: bytes, outline: _Outline) -> None:
     """Only if any other values of that length, after the same opening, would be as valid."""
-    [(_, datatype, _, _, gaps)], opening = outline.inputs, rest + field_header(_RAW_INPUTS, len(values))
-    plain = datatype not in ("BYTES", "BOOL") and gaps is None and outline.asides is None
-    if plain and len(rest) <= _MAX_REMEMBERED and data == opening + values:
+    [(_, datatype, _, _, gaps)] = outline.inputs
+    if datatype in ("BYTES", "BOOL") or gaps is not None or outline.asides is not None or len(rest) > _MAX_REMEMBERED:
+        return
+    if data == (opening := rest + field_header(_RAW_INPUTS, len(values))) + values:
         if len(_OPENINGS) >= 1024:
             _OPENINGS.clear()
         _OPENINGS[len(data)] = opening, outline

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from inferry.core.link import run_now
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Buffer
-from inferry.core.worker import Answer, Batch, Beat, Credit, Failure, Input, Reply, Turn
+from inferry.core.worker import CANCELLED, Answer, Batch, Beat, Credit, Input, Reply, Turn
 from inferry.runtimes import loading
 from inferry.runtimes.base import Runtime
 from inferry.workers import channel
@@ -30,8 +30,6 @@ from inferry.workers.turns import Turns
 if TYPE_CHECKING:
     from inferry.workers.desk import Desk
     from inferry.workers.overlap import Overlap
-
-_SKIPPED = Failure("Unavailable", "the request was cancelled")
 
 
 class Worker:
@@ -206,7 +204,7 @@ class Worker:
                 kept = [work for work in batch.work if work.id != work_id]
                 if len(kept) < len(batch.work):
                     batch.work = kept
-                    self._report([Answer(work_id, failure=_SKIPPED)])
+                    self._report([Answer(work_id, failure=CANCELLED)])
         if self._desk is not None:
             self._desk.cancel(work_id)
 

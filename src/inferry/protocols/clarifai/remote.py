@@ -15,6 +15,7 @@ from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import RawTensor
 from inferry.core.worker import (
+    CANCELLED,
     WINDOW,
     Answer,
     Batch,
@@ -34,7 +35,6 @@ from inferry.protocols.clarifai.replica import Line, Lost, Replica
 from inferry.wire.clarifai import codes, packed, service, signatures, statuses
 from inferry.wire.clarifai.calls import METHOD_KEY, Calls
 
-_CANCELLED = Failure("Unavailable", "the request was cancelled")
 #: The batches that a version keeps open in one worker, less one.
 _MAX_AHEAD = 3
 
@@ -152,7 +152,7 @@ class RemoteWorker:
         if self._stopped.is_set() or self._replica.is_lost:
             return
         if task.cancelled() or error is not None:
-            failure = _CANCELLED if error is None else _failure(error)
+            failure = CANCELLED if error is None else _failure(error)
             self._on_answers([Answer(work.id, failure=failure) for work in item.batch.work])
         else:
             self._on_answers(task.result())
