@@ -53,11 +53,11 @@ clean:
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(PIP) --editable '.[clarifai,grpc,media,onnx,tabular]' --group dev
+	$(PIP) --editable '.[batch,clarifai,grpc,media,onnx,otel,tabular]' --group dev
 	@# It pins versions of requests and flatbuffers that no longer import.
 	$(PIP) --no-deps graphpipe
 	touch $@
 
 .venv/.integrations: .venv/.dev
-	$(PIP) --editable '.[hf,torch]'
+	$(PIP) --editable '.[beam,hf,ray,torch]' --group integrations
 	touch $@

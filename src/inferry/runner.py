@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import logging
 import random
 import uuid
 from collections.abc import AsyncIterator
@@ -12,13 +11,12 @@ from typing import Any
 
 from inferry.client.transport import Target
 from inferry.core.errors import Error, InvalidInput, NotFound, Unavailable, show
+from inferry.core.logs import logger
 from inferry.engine.engine import Engine
 from inferry.protocols.clarifai.api import Api
 from inferry.protocols.clarifai.replica import BEAT_S
 from inferry.protocols.clarifai.routes import SERVICE
 from inferry.wire.clarifai import codes, packed, resources, service
-
-logger = logging.getLogger("inferry")
 
 _FIRST_PAUSE_S, _MAX_PAUSE_S = 0.1, 10.0
 #: A hub ends each idle poll long before this, so one that has lasted so long is to a hub that has gone.
@@ -208,12 +206,12 @@ class Runner:
         with contextlib.suppress(*self._failures):  # The hub has gone, and gives the item to another.
             try:
                 if kind == resources.UNARY_UNARY:
-                    for part in self._parts(await self._api.predict(request, None)):
+                    for part in self._parts(await self._api.predict(request, (None, None))):
                         await send(part)
                 elif kind == resources.UNARY_STREAMING:
-                    await self._api.generate(request, send, None)
+                    await self._api.generate(request, send, (None, None))
                 elif kind == resources.STREAMING_STREAMING:
-                    await self._api.stream(_requests(call, request), send, None)
+                    await self._api.stream(_requests(call, request), send, (None, None))
                 else:
                     raise InvalidInput(f"the item's method type is {kind}, which no model has")
             except Error as error:

@@ -2,21 +2,21 @@
 
 import asyncio
 import dataclasses
-import logging
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from inferry.core.errors import InvalidInput, show
+from inferry.core.logs import logger
 from inferry.core.settings import API_KEY_VARIABLE, DEVICE_PATTERN
 from inferry.engine.control import TritonControl
 from inferry.engine.engine import Engine
 from inferry.engine.jobs import MAX_BYTES, TTL_S, Jobs
 from inferry.engine.management import ModelManager
 from inferry.engine.staffing import WorkerManager
-from inferry.engine.tracing import Tracer
+from inferry.engine.triton_traces import Tracer
 from inferry.engine.watch import Watcher
 from inferry.fetch import UrlFetcher
 from inferry.net import tls
@@ -26,6 +26,7 @@ from inferry.net.session import Site
 from inferry.protocols import (
     admin,
     admin_bundles,
+    console,
     generate,
     graphpipe,
     grpc_health,
@@ -34,6 +35,7 @@ from inferry.protocols import (
     inference_http,
     instances,
     jobs,
+    metrics,
     triton_reports,
     triton_repository,
     triton_settings,
@@ -48,7 +50,8 @@ from inferry.repository import store
 from inferry.repository.catalog import Catalog
 from inferry.repository.triton import Reading
 
-logger = logging.getLogger("inferry")
+if TYPE_CHECKING:
+    from inferry.telemetry import Telemetry
 
 #: The bodies being read at one time may add up to this many of the largest, and at least to the floor.
 _LARGEST_BODIES_AT_ONCE = 4
@@ -119,6 +122,11 @@ class Policy:
     strict_readiness: bool = False
     cache_bytes: int = 0
     debug: bool = False
+    log_requests: bool = False
+    #: Whether it is one of several behind one address, so that nothing may last from one request to the next.
+    is_replica: bool = False
+    #: For the workers to share. `None` is all that the process may use.
+    cpus: int | None = None
     trace_file: str = ""
     trace_settings: Mapping[str, Any] | None = None
 
@@ -137,6 +145,7 @@ class Service:
             UrlFetcher(policy.url_hosts, policy.max_download_bytes),
             Tracer(policy.trace_file, policy.trace_settings),
         )
+        self._telemetry = _telemetry()
         self.engine = Engine(
             catalog,
             plans,
@@ -145,6 +154,10 @@ class Service:
             cache_bytes=policy.cache_bytes,
             tracer=tracer,
             debug=policy.debug,
+            observers=[self._telemetry.ended] if self._telemetry else [],
+            logs_requests=policy.log_requests,
+            is_replica=policy.is_replica,
+            cpus=policy.cpus,
         )
         if policy.load_models is not None:
             self.engine.control = TritonControl(self.engine)
@@ -168,15 +181,15 @@ class Service:
         self, network: Network, access: Access, extensions: Extensions | None = None, gate: Gate | None = None
     ) -> Routes:
         engine, routes = self.engine, Routes(network.limits, access, extensions, gate)
+        routes.tracing = self._telemetry
         models = ModelManager(engine, self._policy.max_bundle_bytes)
         triton_reports.register(routes, engine)
         inference_http.register(routes, engine, network.triton.name)
         inference_grpc.register(routes, engine, network.triton.name)
-        for protocol in (generate, instances, graphpipe, grpc_health, triton_settings):
+        for protocol in (generate, instances, console, graphpipe, grpc_health, triton_settings, metrics):
             protocol.register(routes, engine)
         clarifai.register(routes, self._clarifai)
         jobs.register(routes, engine, self.jobs)
-        triton_reports.register_metrics(routes, engine)
         triton_repository.register(routes, engine, models, TritonControl(engine))
         admin.register(routes, models, WorkerManager(engine))
         admin_bundles.register(routes, models)
@@ -207,7 +220,7 @@ class Service:
             host = hosts[role]
             access = Access(host, network.allow_hosts, explicit=self._policy.load_models is not None)
             if role == "metrics":
-                triton_reports.register_metrics(routes := Routes(limits, access), self.engine)
+                metrics.register(routes := Routes(limits, access), self.engine)
             else:
                 extensions = Extensions(regions, triton.forwarded, allocate, limits.max_request_bytes, access.has_keys)
                 routes = self.routes(network, access, extensions, triton.gate if together else gate.only(role))
@@ -259,3 +272,19 @@ class Service:
                 listener.abort()
             await self.engine.kill()
             self.jobs.close()
+            if self._telemetry is not None:
+                await asyncio.to_thread(self._telemetry.close)
+
+
+def _telemetry() -> "Telemetry | None":
+    """Platforms set these variables for every container, so a missing extra does not stop the server."""
+    variables = ("OTEL_TRACES_EXPORTER", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
+    wanted = next(filter(None, map(os.environ.get, variables)), "none").strip() != "none"
+    if not wanted or os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return None
+    try:
+        from inferry.telemetry import Telemetry
+    except ModuleNotFoundError:
+        logger.warning("OTEL_* variables are set, but traces need more packages; run: pip install 'inferry[otel]'")
+        return None
+    return Telemetry()

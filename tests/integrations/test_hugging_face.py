@@ -20,7 +20,7 @@ from support.origin import origin
 from support.server import run_inferry, serve, write_files
 
 import inferry
-from inferry.cli.samples import sample_instances
+from inferry.wire.samples import sample_instances
 from inferry.core.signature import Field, Signature
 from inferry.runtimes.hf_generation import TextGeneration
 

@@ -5,7 +5,6 @@ import os
 import shlex
 from urllib.parse import quote, urlsplit
 
-from inferry.cli.samples import is_guess, sample_instances, sample_keys, sample_size
 from inferry.core.about import __version__
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.signature import Signature
@@ -13,6 +12,7 @@ from inferry.engine.engine import Engine
 from inferry.engine.version import NO_RUNNER
 from inferry.protocols.access import is_loopback
 from inferry.service import Addresses, Network
+from inferry.wire.samples import is_guess, sample_instances, sample_keys, sample_size
 
 #: A sample of more values than this is written as Python that prints it.
 _INLINE_VALUES = 100

@@ -21,7 +21,6 @@ from inferry.cli.common import (
     reporting_errors,
 )
 from inferry.cli.infer import method_to_call
-from inferry.cli.samples import is_guess, sample_instances
 from inferry.client.arguments import to_arrays
 from inferry.client.handle import ModelHandle
 from inferry.core.errors import Error, InvalidInput, ModelError
@@ -29,6 +28,7 @@ from inferry.core.signature import Signature
 from inferry.core.tensors import Array
 from inferry.protocols import log_settings
 from inferry.wire import instances
+from inferry.wire.samples import is_guess, sample_instances
 
 #: A made-up call may stream for ever.
 _MAX_CHUNKS = 100

@@ -19,6 +19,7 @@ from inferry.core.media import MEDIA, Media
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
 from inferry.wire.forms import read_values
+from inferry.wire.log_lines import FORMATS
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -41,6 +42,11 @@ def model_flags(command: _F) -> _F:
     hosts = "A host that media may be downloaded from. * is any public address."
     command = flag("allow-url-host", (), str, hosts, multiple=True, callback=split_commas)(command)
     return flag("device", None, str, "cpu, cuda, cuda:N or mps, for models whose settings name none.")(command)
+
+
+def log_format_flag(command: _F) -> _F:
+    about = "default is text, and ISO8601 the same with times in UTC. json is one object a line."
+    return flag("log-format", None, click.Choice(list(FORMATS)), about)(command)
 
 
 def tls_flags(command: _F) -> _F:

@@ -8,7 +8,7 @@ import click
 import uvloop
 
 from inferry.cli.banner import describe
-from inferry.cli.common import flag, model_flags, reporting_errors, tls_flags
+from inferry.cli.common import flag, log_format_flag, model_flags, reporting_errors, tls_flags
 from inferry.cli.signals import Signals
 from inferry.client.plugins import BearerAuth, headers_from
 from inferry.client.transport import Target
@@ -47,12 +47,14 @@ from inferry.service import Policy, Service
 @flag("host", "127.0.0.1", str, "The address of the probes.")
 @flag("health-port", 8080, click.IntRange(-1, 65535), "The port of the probes. 0 takes any free one, and -1 none.")
 @flag("debug", False, bool, "Add a model's traceback to its errors.", is_flag=True)
+@log_format_flag
 @tls_flags
 @model_flags
 def runner(paths: tuple[str, ...], **flags: Any) -> None:
     """Serve the model at PATH through a hub, by dialling out to it."""
     with reporting_errors():
         log_settings.write_to()
+        log_settings.change({"log_format": flags.pop("log_format") or "default"})
         uvloop.run(_run(paths, flags))
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import hashlib
-import logging
 import os
 import resource
 from pathlib import Path
@@ -18,6 +17,7 @@ from inferry.cli.common import FILE, flag, model_flags, reporting_errors, split_
 from inferry.cli.signals import Signals
 from inferry.cli.triton_flags import TritonFlags, triton_flags
 from inferry.core.errors import Error
+from inferry.core.logs import logger
 from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from inferry.engine.jobs import MAX_BYTES, TTL_S
 from inferry.net.limits import Limits
@@ -26,8 +26,6 @@ from inferry.repository.hub import SCHEME
 from inferry.service import Network, Policy, Service
 
 _PORT = click.IntRange(0, 65535)
-
-logger = logging.getLogger("inferry")
 
 
 def _seconds(least: float) -> click.FloatRange:
@@ -70,6 +68,7 @@ def _seconds(least: float) -> click.FloatRange:
 @flag("max-jobs-mb", MAX_BYTES >> 20, click.IntRange(1), "New jobs are refused while the stored ones take this much.")
 @flag("max-bundle-mb", store.MAX_BYTES >> 20, click.IntRange(1), "The largest model to be imported, unpacked.")
 @flag("debug", False, bool, "Add a model's traceback to its errors. It shows callers the model's code.", is_flag=True)
+@flag("log-requests", False, bool, "Log a line for each request to a model.", is_flag=True)
 @model_flags
 @triton_flags
 def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], **flags: Any) -> None:
@@ -101,6 +100,7 @@ def _policy(flags: dict[str, Any], first_path: str, limits: Limits) -> Policy:
     return Policy(
         device=flags.pop("device"),
         debug=flags.pop("debug"),
+        log_requests=flags.pop("log_requests"),
         url_hosts=flags.pop("allow_url_host"),
         max_download_bytes=limits.max_request_bytes,
         watch=flags.pop("watch") or mode == "poll",

@@ -1,20 +1,18 @@
 """`tritonserver`'s flags on `inferry serve`, so that a start command need not change."""
 
 import dataclasses
-import logging
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
-from inferry.cli.common import FILE, flag
+from inferry.cli.common import FILE, flag, log_format_flag
+from inferry.core.logs import logger
 from inferry.protocols import log_settings
 from inferry.protocols.restrictions import Gate, read_rules
 from inferry.repository.triton import Reading
 from inferry.service import Network, Policy, TritonNetwork
-
-logger = logging.getLogger("inferry")
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _ROLES = ("http", "grpc", "metrics")
@@ -32,7 +30,6 @@ _TAKEN: dict[str, Any] = {
     "response-cache-byte-size": click.IntRange(0),
     **dict.fromkeys(("model-config-name", "trace-rate", "trace-count", "trace-log-frequency"), str),
     "http-max-input-size": click.IntRange(1, 2**31 - 1, clamp=True),
-    "log-format": click.Choice(["default", "ISO8601"]),
     "repository-poll-secs": click.FloatRange(0.1, 86_400, clamp=True),
 }
 _REPEATED = (
@@ -68,6 +65,7 @@ def triton_flags(command: _F) -> _F:
             "A PATH, with Triton's defaults for these flags. All of its other flags are taken too.",
             multiple=True,
         ),
+        log_format_flag,
         flag("id", None, str, "The server's name in its metadata." + usual.format("triton")),
         flag("metrics-port", None, click.IntRange(0, 65535), "A port for /metrics alone." + usual.format(8002)),
         flag("exit-on-error", None, bool, "Exit if any model fails to load at the start." + usual.format("true")),
@@ -92,7 +90,15 @@ class TritonFlags:
     def __init__(self, flags: dict[str, Any]) -> None:
         """Takes its own out of `flags`."""
         shown = ("model-repository", "id", "metrics-port", "exit-on-error", "strict-readiness", "exit-timeout-secs")
-        names = (*shown, "allow-client-shm", "disable-auto-complete-config", *_TAKEN, *_REPEATED, *_NO_EFFECT)
+        names = (
+            *shown,
+            "log-format",
+            "allow-client-shm",
+            "disable-auto-complete-config",
+            *_TAKEN,
+            *_REPEATED,
+            *_NO_EFFECT,
+        )
         given = {name: flags.pop(name.replace("-", "_")) for name in names}
         self.paths: tuple[str, ...] = (*given["model-repository"], *given["model-store"], *given["model-repo"])
         defaults: dict[str, Any] = {

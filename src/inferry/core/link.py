@@ -25,6 +25,8 @@ class Served(msgspec.Struct, frozen=True):
     description: Description
     #: False for another kind of server, whose description is put together from the protocol's metadata.
     native: bool = True
+    #: Whether a request that has failed may be sent again in parts.
+    repeatable: bool = True
 
 
 class Flow(Protocol):

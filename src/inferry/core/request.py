@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from inferry.core.caller import Caller
 from inferry.core.tensors import RawTensor, Shape
 
 #: Request parameters that belong to the server or to a protocol, and so cannot name a model's option.
@@ -52,6 +53,7 @@ class Request(msgspec.Struct, gc=False):
     #: The lower goes first in a queue.
     rank: int = 0
     asides: Asides | None = None
+    caller: Caller | None = None
 
 
 class Response(msgspec.Struct, gc=False):

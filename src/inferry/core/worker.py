@@ -15,6 +15,8 @@ from inferry.core.tensors import RawTensor, byte_size
 #: Either side of a stream waits once this much of what it sent is unread: 64 small pieces, or one large one.
 WINDOW = 256 * 1024
 _LEAST_COST = 4096
+#: What a model writes with no line break is logged once it is this long.
+MAX_LOG_LINE = 16 * 1024
 
 
 def cost(tensors: Mapping[str, RawTensor]) -> int:
@@ -126,6 +128,8 @@ class Health(Message):
 class Log(Message):
     level: int
     text: str
+    #: The work that was running, if the worker can tell.
+    during: tuple[int, ...] = ()
 
 
 class Measured(Message):

@@ -1,17 +1,15 @@
 """Decides, when a worker has died, which of its calls fail and which run again; and words a call's failure."""
 
-import logging
 import re
-import secrets
 from collections.abc import Iterator
 
 from inferry.core.errors import Error, Interrupted, ModelError, Unavailable, show
+from inferry.core.logs import Named, logger
 from inferry.core.settings import ModelSpec, Settings
 from inferry.core.worker import Failure
+from inferry.engine import journal
 from inferry.engine.call import Call
 from inferry.engine.seat import Seat
-
-logger = logging.getLogger("inferry")
 
 #: A request that was alone in this many dying workers is the cause.
 _DEATHS_TO_BLAME = 2
@@ -53,10 +51,9 @@ def explain(call: Call, failure: Failure, spec: ModelSpec, *, debug: bool) -> Er
         return Interrupted(failure.message) if isinstance(error, Unavailable) else error
     if spec.config is not None and not failure.traceback:  # A Triton model's own words, which callers match.
         return error
-    request_id = show(call.label or secrets.token_hex(6))
-    # Indented, so that a caller's text inside an exception cannot pass for a line of the log.
-    detail = "".join(f"\n    {line}" for line in (failure.traceback or failure.message).splitlines())
-    logger.error("model %s failed request %s:%s", show(spec.name), request_id, detail)
+    request_id = show(call.name)
+    detail, extra = (failure.traceback or failure.message).rstrip(), journal.fields(spec, [call])
+    logger.error("model %s failed request %s:\n%s", Named(spec.name), request_id, detail, extra=extra)
     # A runner's own id for the request leads from our log to the runner's, and is of no use to the caller.
     message = re.sub(r" \(request '[^()]*'\)$", "", failure.message) if spec.runtime == "remote" else failure.message
     traceback = f"\n{failure.traceback.rstrip()}" if debug and failure.traceback else ""

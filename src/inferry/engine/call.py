@@ -2,11 +2,14 @@
 
 import asyncio
 import contextvars
+import hashlib
+import secrets
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
+from inferry.core.caller import Caller
 from inferry.core.errors import Error
 from inferry.core.request import Request, Response
 from inferry.core.tensors import RawTensor
@@ -16,6 +19,8 @@ from inferry.engine.checks import Form
 if TYPE_CHECKING:
     from inferry.engine.seat import Seat
     from inferry.engine.stream import Stream
+
+_SALT = secrets.token_bytes(16)
 
 
 class Owner(Protocol):
@@ -44,6 +49,7 @@ class Call(msgspec.Struct, eq=False):
     form: Form
     arrived: float
     deadline: float | None = None
+    caller: Caller | None = None
     rank: int = 0
     #: The one worker that may run it. It then ends with that worker.
     seat: "Seat | None" = None
@@ -71,6 +77,12 @@ class Call(msgspec.Struct, eq=False):
     @property
     def ended(self) -> bool:
         return self.outcome is not None
+
+    @property
+    def name(self) -> str:
+        """Its id in logs, errors and traces: the caller's, or else one that costs nothing until it is asked for."""
+        given = self.label or (self.caller and self.caller.request_id)
+        return given[:200] if given else hashlib.blake2s(b"%d" % self.id, key=_SALT, digest_size=6).hexdigest()
 
     def as_request(self) -> Request:
         """For another version to check. Options and outputs that were left to their defaults take that one's."""

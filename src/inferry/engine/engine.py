@@ -3,29 +3,30 @@
 import asyncio
 import contextlib
 import itertools
-import logging
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from inferry.core.errors import Error, LoadError, NotFound, Unavailable, show, suggest
+from inferry.core.logs import Named, logger
 from inferry.core.metrics import Metrics
 from inferry.core.settings import ModelSpec
 from inferry.core.worker import Worker
+from inferry.engine import journal
 from inferry.engine.cache import ResponseCache
+from inferry.engine.call import Call
 from inferry.engine.ensemble import EnsembleWorker
 from inferry.engine.media import Fetcher
 from inferry.engine.model import Model
 from inferry.engine.relay import Peers
-from inferry.engine.tracing import Tracer
+from inferry.engine.scheduler import Observer
+from inferry.engine.triton_traces import Tracer
 from inferry.engine.version import NO_RUNNER, ModelVersion, Origin
 from inferry.repository.catalog import Catalog, Plan, versions_at
 from inferry.workers.arena import Arena
 from inferry.workers.cpus import usable_cpus
 from inferry.workers.process import ProcessWorker
-
-logger = logging.getLogger("inferry")
 
 _T = TypeVar("_T")
 
@@ -43,6 +44,10 @@ class Engine:
         cache_bytes: int = 0,
         tracer: Tracer | None = None,
         debug: bool = False,
+        observers: Sequence[Observer] = (),
+        logs_requests: bool = False,
+        is_replica: bool = False,
+        cpus: int | None = None,
     ) -> None:
         """`plans` are the models to start with, or why each cannot be read. A `strict` one is ready only if all are."""
         self.metrics = Metrics()
@@ -50,7 +55,10 @@ class Engine:
         self.control: Callable[[str, str, Mapping[str, Any]], Awaitable[None]] | None = None
         #: Gives a worker for each runner that is attached for a remote model.
         self.runners: Callable[[ModelVersion], list[Worker]] = lambda _: []
-        self._debug = debug
+        self._observers = [self.tracer.ended, *observers, *[journal.ended] * logs_requests]
+        self._debug, self._logs_requests, self._is_replica = debug, logs_requests, is_replica
+        #: Whether a model that another one calls is loaded for it, as an ensemble's step always is.
+        self.loads_callees = False
         self._strict = strict
         self._cache = ResponseCache(cache_bytes) if cache_bytes else None
         self._noted: set[tuple[str, str]] = set()
@@ -66,7 +74,7 @@ class Engine:
         self._peers = Peers(self)
         self._worker_ids = itertools.count(1)
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._cpus = usable_cpus()
+        self._cpus = cpus or usable_cpus()
         self._starting = [source.spec for plan in plans.values() if not isinstance(plan, str) for source in plan]
         for name, plan in plans.items():
             self.record(name).install(plan)
@@ -194,14 +202,18 @@ class Engine:
         ]
         threads = share_cpus(specs, self._cpus)[0].settings.threads
 
+        def find(id: int) -> list[Call]:
+            return [call for seat in version.scheduler.seats for call in seat.find([id])]
+
         def make_worker(placed: ModelSpec) -> Worker:
             if placed.runtime == "ensemble":
-                return EnsembleWorker(placed, self._peers)
+                return EnsembleWorker(placed, self._peers, find)
             return ProcessWorker(replace(placed, settings=replace(placed.settings, threads=threads)), self.arena)
 
         self._tell_notes(spec)
         version = ModelVersion(spec, make_worker, self._peers, self.fetcher, origin, self._worker_ids)
-        version.cache, version.scheduler.tracer, version.scheduler.debug = self._cache, self.tracer, self._debug
+        version.cache, version.logs_requests, version.is_replica = self._cache, self._logs_requests, self._is_replica
+        version.scheduler.observers, version.scheduler.debug = self._observers, self._debug
         version.runners = lambda: self.runners(version)
         return version
 
@@ -237,7 +249,7 @@ class Engine:
         for note in (*spec.notes, *["response_cache has no effect without --cache-config"] * bool(uncached)):
             if (spec.name, note) not in self._noted:
                 self._noted.add((spec.name, note))
-                logger.warning("model %s: %s", show(spec.name), note)
+                logger.warning("model %s: %s", Named(spec.name), note)
 
     def versions(self) -> list[ModelVersion]:
         """Also those that are loading or draining."""

@@ -6,7 +6,7 @@ import copy
 import functools
 import traceback
 from collections import ChainMap
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeAlias
 
 from msgspec.structs import replace
@@ -32,6 +32,7 @@ from inferry.core.worker import (
     Work,
     cost,
 )
+from inferry.engine.call import Call
 from inferry.engine.ensemble_plan import Graph, Scope, Step, model_of, steps_of
 from inferry.engine.relay import Peers
 
@@ -42,7 +43,9 @@ _Tensors: TypeAlias = ChainMap[str, asyncio.Future[RawTensor | None]]
 class EnsembleWorker:
     pid = None
 
-    def __init__(self, spec: ModelSpec, peers: Peers) -> None:
+    def __init__(self, spec: ModelSpec, peers: Peers, find: Callable[[int], list[Call]]) -> None:
+        """`find` gives the call of a piece of work."""
+        self._find = find
         self._spec = spec
         self._peers = peers
         self._runs: dict[int, tuple[_Run, asyncio.Task[Answer]]] = {}
@@ -138,6 +141,7 @@ class _Run:
 
     def __init__(self, ensemble: EnsembleWorker, work: Work) -> None:
         self._ensemble, self._work = ensemble, work
+        self._caller = next((call.caller for call in ensemble._find(work.id)), None)
         self._steps = ensemble._graph.needed_for(work.outputs)
         self._output_scope = ensemble._graph.scope_of(work.outputs)
         self._answer = Answer(work.id)
@@ -181,7 +185,9 @@ class _Run:
             _settle(step, {}, tensors)  # This response of the stream has nothing for it.
             return
         inputs = {name: _fitted(tensor, fields.get(name)) for name, tensor in given.items()}
-        request = Request(inputs, self._parameters(signature), tuple(step.outputs), self._work.label)
+        request = Request(
+            inputs, self._parameters(signature), tuple(step.outputs), self._work.label, caller=self._caller
+        )
         with peers.calling(self._ensemble._spec.name, step.model[0]):
             if not step.decoupled:
                 response = await model.submit(request)

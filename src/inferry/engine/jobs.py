@@ -11,7 +11,6 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import logging
 import os
 import time
 from collections.abc import Callable, Coroutine
@@ -20,6 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from inferry.core.errors import Error, NotFound, Unavailable, Unsupported, show
 from inferry.core.jobs import MAX_WAIT_S, JobForm, JobStatus, check_job_id
+from inferry.core.logs import logger
 from inferry.core.request import BACKGROUND, Request, Response, is_control
 from inferry.core.worker import Failure
 from inferry.engine.call import Call
@@ -29,7 +29,6 @@ from inferry.engine.version import ModelVersion
 if TYPE_CHECKING:
     from inferry.engine.job_store import JobStore, Queued
 
-logger = logging.getLogger("inferry")
 
 _T = TypeVar("_T")
 

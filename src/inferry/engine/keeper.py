@@ -2,17 +2,15 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from typing import Literal, Protocol, TypeAlias
 
-from inferry.core.errors import LoadError, show
+from inferry.core.errors import LoadError
+from inferry.core.logs import Named, logger
 from inferry.core.settings import ModelSpec
 from inferry.core.worker import Worker, WorkerDied
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.seat import Seat
-
-logger = logging.getLogger("inferry")
 
 #: loading -> ready -> draining -> stopped. A death leads back to loading, and too many of them to failed, from
 #: which it tries again by itself. Nothing leads on from stopped.
@@ -114,7 +112,7 @@ class Keeper:
 
     async def _keep(self) -> None:
         """A worker is replaced at once at first, and then with growing pauses."""
-        name = show(self._home.spec.name)
+        name = Named(self._home.spec.name)
         deaths, backoff = 0, _FIRST_BACKOFF_S
         while self._is_wanted():
             try:
@@ -150,6 +148,7 @@ class Keeper:
         """One worker's life: how it ended, whether a request may have been the cause, and whether it was healthy."""
         home, scheduler = self._home, self._home.scheduler
         self.restarts += self.tried.is_set()
+        scheduler.statistics.restarts += self.tried.is_set()
         seat = self.seat = home.new_seat(self.place) if self._given is None else Seat(self._given)
         self._given_has_served = True
         try:

@@ -52,6 +52,7 @@ class Labels:
     def _shown(self, signature: Signature) -> Signature:
         labels = self._labels[signature.name]
         outputs = [replace(field, datatype="BYTES") if field.name in labels else field for field in signature.outputs]
+        outputs = [replace(it, labels=tuple(self._rename.get(each, each) for each in it.labels)) for it in outputs]
         return replace(signature, outputs=tuple(outputs))
 
     def _renamed(self, tensor: RawTensor) -> RawTensor:

@@ -7,20 +7,18 @@ Invariants:
 """
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Literal, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from inferry.core.errors import LoadError, NotFound, show
+from inferry.core.errors import LoadError, NotFound
+from inferry.core.logs import Named, logger
 from inferry.core.settings import ModelSpec
 from inferry.engine.call import Call
 from inferry.engine.version import NO_RUNNER, ModelVersion, Origin
 from inferry.repository.catalog import Catalog, Plan, Source
 from inferry.repository.files import differences, fingerprint, is_code_or_weights
-
-logger = logging.getLogger("inferry")
 
 _T = TypeVar("_T")
 
@@ -98,7 +96,7 @@ class Model:
         self.wanted, self.attempted, self.failure = True, plan, None
         if isinstance(plan, str):
             self.failure = plan
-            logger.error("model %s failed: %s", show(self.name), plan)
+            logger.error("model %s failed: %s", Named(self.name), plan)
         self._switch([] if isinstance(plan, str) else [self._make(source) for source in plan])
 
     async def start(self) -> None:
@@ -136,17 +134,17 @@ class Model:
             elif self.workers == 0 and not version.is_remote:
                 version.dismiss(version.keepers[0])
         if fresh and self.latest is not None and any(keeper.failure for keeper in self.latest.keepers):
-            logger.info("model %s has recovered", show(self.name))
+            logger.info("model %s has recovered", Named(self.name))
         self.wanted, self.attempted, self.failure = True, plan, None
         self._switch(chosen)
         self._note_served()
         for version in fresh:
-            logger.info("model %s serves version %s", show(self.name), version.spec.version)
+            logger.info("model %s serves version %s", Named(self.name), version.spec.version)
 
     def unload(self, *, asked: bool = True) -> None:
         """Its callers get no further from now on. `retiring` holds the versions that finish the accepted ones."""
         if self.versions:
-            logger.info("model %s is unloaded", show(self.name))
+            logger.info("model %s is unloaded", Named(self.name))
         self.wanted, self.attempted, self.failure, self.workers = False, None, None, None
         self.dismissed = asked
         for version in self.all_versions:
@@ -206,7 +204,9 @@ class Model:
     async def _renew(self, version: ModelVersion) -> ModelVersion:
         async with self.lock:
             if version in self.versions.values():
-                logger.warning("model %s needs a new worker, and its files have changed; reloading it", show(self.name))
+                logger.warning(
+                    "model %s needs a new worker, and its files have changed; reloading it", Named(self.name)
+                )
                 try:
                     await self.swap(await self.read_again(), reuse=True)
                 except NotFound as error:
@@ -230,7 +230,9 @@ class Model:
             if cause := next((keeper.failure for keeper in version.keepers if keeper.failure), None):
                 self.attempted, self.failure = plan, f"version {version.spec.version} failed to load: {cause}"
                 if serving is not None and serving.not_ready is None:
-                    logger.warning("model %s keeps serving version %s as it was", show(self.name), serving.spec.version)
+                    logger.warning(
+                        "model %s keeps serving version %s as it was", Named(self.name), serving.spec.version
+                    )
                 raise LoadError(self.failure)
             if version.not_ready not in (None, NO_RUNNER):  # A shutdown has ended its workers.
                 raise LoadError(f"version {version.spec.version} was not loaded: {version.not_ready}")

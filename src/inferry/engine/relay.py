@@ -33,6 +33,7 @@ class Neighbourhood(Protocol):
     """What a model may ask of its engine."""
 
     metrics: Metrics
+    loads_callees: bool
     #: Loads or unloads a model by name, with Triton's parameters. `None` where models may not.
     control: Callable[[str, str, Mapping[str, Any]], Awaitable[None]] | None
 
@@ -92,8 +93,7 @@ class Relay:
             self._finish(ask.flow)
             return
         if ask.flow < 0:
-            held = (self._seat.calls.get(id) or self._seat.overlapping.get(id) for id in ask.parents)
-            self._errands[ask.id] = _Errand(ask.model, [call for call in held if call is not None])
+            self._errands[ask.id] = _Errand(ask.model, self._seat.find(ask.parents))
         errand = self._errands.get(ask.id if ask.flow < 0 else ask.flow)
         if errand is None:
             self._seat.worker.tell(Reply(ask.id, failure=_ORPHANED))
@@ -147,10 +147,13 @@ class Relay:
 
     async def _begin(self, ask: Ask, errand: _Errand, reply: Reply) -> None:
         errand.exits.enter_context(self._peers.calling(self._name, ask.model))
+        if self._peers.engine.loads_callees:
+            await self._peers.engine.require(ask.model, ask.version)
         link = EngineLink(lambda: self._peers.engine.model(ask.model, ask.version))
         if (request := ask.request) is None:
             reply.served = await link.describe()
             return
+        request.caller = errand.parents[0].caller if len(errand.parents) == 1 else None
         # A batch goes on for as long as any of its callers waits.
         inherited = [call.deadline for call in errand.parents if call.deadline is not None]
         if inherited and len(inherited) == len(errand.parents):

@@ -8,16 +8,16 @@ Invariants:
 
 import asyncio
 import itertools
-import logging
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
 from inferry.core.errors import DeadlineExceeded, Error, Interrupted, Unavailable, show
+from inferry.core.logs import Named, logger
 from inferry.core.request import BACKGROUND, Request, Response
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import RawTensor
@@ -28,9 +28,6 @@ from inferry.engine.checks import Form
 from inferry.engine.queue import BatchQueue
 from inferry.engine.seat import Seat
 from inferry.engine.statistics import Statistics
-from inferry.engine.tracing import Tracer
-
-logger = logging.getLogger("inferry")
 
 #: A worker gets about this many seconds of work at once. More would save no hops worth having, and would
 #: keep requests from a worker that falls free sooner.
@@ -43,6 +40,8 @@ _UNCOUNTED = 16 * 1024
 _LAST_LOOK_S = 0.05
 #: One count for all versions, since a waiting call may pass from one to the next.
 _numbers = itertools.count()
+
+Observer: TypeAlias = Callable[[ModelSpec, Sequence[Call], float], None]
 
 
 class Terms(NamedTuple):
@@ -73,7 +72,8 @@ class Scheduler:
         self.vacated_at = 0.0
         self.deaths = 0
         self.statistics = Statistics()
-        self.tracer: Tracer | None = None
+        #: Each is told of the calls that have ended, before their callers are.
+        self.observers: Sequence[Observer] = ()
         #: Whether callers are told a model's tracebacks.
         self.debug = False
         self._idle: list[Seat] = []
@@ -103,6 +103,10 @@ class Scheduler:
         return len(self._held) + sum(map(len, (*self._queues, *(seat.queue for seat in self.seats))))
 
     @property
+    def streams(self) -> int:
+        return sum(seat.streams for seat in self.seats)
+
+    @property
     def has_callers(self) -> bool:
         return self.has_waiting or any(seat.has_callers for seat in self.seats)
 
@@ -115,7 +119,7 @@ class Scheduler:
             raise self._full(f"{self._settings.max_queue} requests (max_queue)")
         if queue.size + form.size > self._settings.max_queue_mb << 20 and queue.count:
             raise self._full(f"{self._settings.max_queue_mb} MB (max_queue_mb)")
-        call = Call(self, next(_numbers), request.id, inputs, form, now, request.deadline, request.rank)
+        call = Call(self, next(_numbers), request.id, inputs, form, now, request.deadline, request.caller, request.rank)
         if terms is not None or request.deadline is not None:
             self._impose(terms or Terms(), call, queue)
         queue.add(call)
@@ -125,7 +129,7 @@ class Scheduler:
 
     def new_call(self, request: Request, inputs: dict[str, RawTensor], form: Form) -> Call:
         """One that its maker will `assign` or end at once."""
-        return Call(self, next(_numbers), request.id, inputs, form, time.monotonic(), request.deadline)
+        return Call(self, next(_numbers), request.id, inputs, form, time.monotonic(), request.deadline, request.caller)
 
     def hold(self, request: Request, inputs: dict[str, RawTensor], form: Form) -> Call:
         """One that its maker will `assign` later."""
@@ -343,14 +347,12 @@ class Scheduler:
         if (queue_timeout is not None and wait > queue_timeout) or (
             time_left is not None and wait + self._batch_seconds > time_left
         ):
-            self.statistics.refused()
             raise Unavailable(
                 f"model {show(self._spec.name)} cannot meet this request's deadline: "
                 f"the {queue.count} requests ahead need about {wait:.3g} s"
             )
 
     def _full(self, bound: str) -> Unavailable:
-        self.statistics.refused()
         return Unavailable(f"Exceeds maximum queue size: model {show(self._spec.name)} holds at most {bound}")
 
     def dispatch_soon(self) -> None:
@@ -452,15 +454,15 @@ class Scheduler:
         if not overdue:  # If it was the front that was held up, the answer is waiting to be read.
             seat.watchdog = self._loop.call_later(_LAST_LOOK_S, self._watch, seat, True)
             return
-        logger.error("model %s ran past timeout_s (%g s)", show(self._spec.name), timeout)
+        logger.error("model %s ran past timeout_s (%g s)", Named(self._spec.name), timeout)
         seat.hung = seat.stuck(now, timeout)
         seat.worker.kill()
 
     def _wake(self) -> None:
         calls, self._to_wake, now = self._to_wake, [], time.monotonic()
         self.statistics.ended(calls, now)
-        if self.tracer is not None and self.tracer.active:
-            self.tracer.ended(self._spec, calls, now)
+        for observer in self.observers:
+            observer(self._spec, calls, now)
         for call in calls:
             try:
                 call.wake()

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from inferry.core.worker import Worker
@@ -59,6 +60,10 @@ class Seat:
 
     def held(self) -> list[Call]:
         return [*self.calls.values(), *self.overlapping.values()]
+
+    def find(self, ids: Iterable[int]) -> list[Call]:
+        """Those of the calls that it still holds."""
+        return [call for id in ids if (call := self.calls.get(id) or self.overlapping.get(id)) is not None]
 
     def takes_overlapping(self) -> bool:
         """Not while a suspect of either kind is on trial, or it could not be told from the newcomer."""

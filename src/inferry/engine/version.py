@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import logging
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Protocol
@@ -12,14 +11,16 @@ from typing import Any, Protocol
 import msgspec
 from msgspec.structs import replace
 
-from inferry.core.errors import Error, Interrupted, LoadError, Unavailable, show
+from inferry.core.caller import Caller
+from inferry.core.errors import Error, Interrupted, LoadError, Unavailable, Unsupported, show
 from inferry.core.link import Served
+from inferry.core.logs import Named, logger
 from inferry.core.request import Request, Response
 from inferry.core.settings import ModelSpec, Settings
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import RawTensor, byte_size
 from inferry.core.worker import Ask, Event, Health, Log, Measured, Worker, WorkerDied
-from inferry.engine import media
+from inferry.engine import journal, media
 from inferry.engine.admission import Admission
 from inferry.engine.cache import ResponseCache
 from inferry.engine.call import Call
@@ -34,13 +35,12 @@ from inferry.engine.sequences import Sequences
 from inferry.engine.stream import Single, Stream
 from inferry.engine.warmup import warm_up
 
-logger = logging.getLogger("inferry")
-
 #: How long a version with no worker still reports ready.
 _VACANCY_S = 5.0
 _STOPPING = "the server is stopping"
 _NO_WORKERS = "its workers have been stopped"
 NO_RUNNER = "no runner is attached"
+ACROSS_REPLICAS = "which cannot work across replicas, since each request may reach another; use inferry serve"
 
 
 class Origin(Protocol):
@@ -79,6 +79,9 @@ class ModelVersion:
         self.not_ready: str | None = "it is loading"
         self.scheduler = Scheduler(spec)
         self.cache: ResponseCache | None = None
+        self.logs_requests = False
+        #: Whether a caller's next request may go to another server.
+        self.is_replica = False
         self._admission: Admission | None = None
         self._make_worker = make_worker
         self._peers = peers
@@ -128,7 +131,7 @@ class ModelVersion:
 
     @property
     def served(self) -> Served:
-        return Served(self.spec.version, self.description)
+        return Served(self.spec.version, self.description, repeatable=self.spec.settings.repeatable)
 
     @property
     def staff(self) -> list[Keeper]:
@@ -143,18 +146,36 @@ class ModelVersion:
 
     def submit(self, request: Request) -> Call | asyncio.Task[Response]:
         """Check and queue a plain call. Whatever this raises, the request has not run."""
-        if self._plain is not None and not request.parameters and self.not_ready is None:
-            inputs, form = self._plain.check(request)
-            return self.scheduler.submit(request, inputs, form, None)
+        try:
+            if self._plain is not None and not request.parameters and self.not_ready is None:
+                inputs, form = self._plain.check(request)
+                return self.scheduler.submit(request, inputs, form, None)
+            return self._submit(request)
+        except Error as error:
+            self.turned_away(error, request.caller, request.id)
+            raise
+
+    def turned_away(self, error: Error, caller: Caller | None, label: str = "") -> None:
+        """Count a request that never became a call. A protocol tells of those that it could not read."""
+        self.scheduler.statistics.turned_away(error)
+        if self.logs_requests:
+            journal.turned_away(self.spec, label[:200] or (caller.request_id if caller else ""), error)
+
+    def _submit(self, request: Request) -> Call | asyncio.Task[Response]:
         if (holder := self._holder(request)) is not None:
-            return holder.submit(request)
+            return holder._submit(request)
         checker = self._checkers[self.description.choose(request.parameters, streamed=False).name]
         inputs, form = checker.check(request)
         if not checker.media:
             return self._queue(request, inputs, form)
 
         async def with_media() -> Response:
-            return await self._queue(request, await self._resolve(inputs, checker), form)
+            try:
+                call = self._queue(request, await self._resolve(inputs, checker), form)
+            except Error as error:
+                self.turned_away(error, request.caller, request.id)
+                raise
+            return await call
 
         task, fetching = asyncio.create_task(with_media()), self._begin_fetching()
         task.add_done_callback(lambda _: self._end_fetching(fetching))
@@ -167,11 +188,18 @@ class ModelVersion:
 
     async def open(self, request: Request) -> Stream | Single:
         """Check and queue a streamed call. The request to a `stream` method may hold its first piece of input."""
+        try:
+            return await self._open(request)
+        except Error as error:
+            self.turned_away(error, request.caller, request.id)
+            raise
+
+    async def _open(self, request: Request) -> Stream | Single:
         if (holder := self._holder(request)) is not None:
-            return await holder.open(request)
+            return await holder._open(request)
         signature = self.description.choose(request.parameters, streamed=True)
         if signature.method == "predict":
-            return Single(self.submit(request))
+            return Single(self._submit(request))
         first = None
         if signature.streamed is not None and (name := signature.streamed.name) in request.inputs:
             first = Request({name: request.inputs[name]})
@@ -215,7 +243,7 @@ class ModelVersion:
                 self.take_on(runner)
         except Error as error:
             self.not_ready = str(error)
-            logger.error("model %s failed: %s", show(self.spec.name), error)
+            logger.error("model %s failed: %s", Named(self.spec.name), error)
 
     async def wait_until_tried(self) -> None:
         for keeper in list(self.keepers):
@@ -234,7 +262,7 @@ class ModelVersion:
             self._admission.forget_answers()
             self.scheduler.relabel = labels.apply if any(tables.values()) else None
             if labels.idle:
-                logger.warning("model %s: %s", show(self.spec.name), labels.idle)
+                logger.warning("model %s: %s", Named(self.spec.name), labels.idle)
 
     async def hire(self, like: Keeper | None = None) -> Keeper:
         """One more worker, once it is ready. It takes the id and the place of `like`, or of one that has stopped."""
@@ -327,7 +355,7 @@ class ModelVersion:
         if keeper.state == "ready":
             if self.not_ready is not None and not self.is_stopping:
                 if keeper.restarts and self.not_ready != _NO_WORKERS:
-                    logger.info("model %s has recovered", show(self.spec.name))
+                    logger.info("model %s has recovered", Named(self.spec.name))
                 self.not_ready = None
             return
         replaced = any(each.id == keeper.id and each is not keeper for each in self.keepers)
@@ -375,6 +403,8 @@ class ModelVersion:
 
     def _queue(self, request: Request, inputs: dict[str, RawTensor], form: Form) -> Call:
         self._require_ready()  # It may have stopped being so during a download.
+        if self.is_replica and self.sequences is not None:
+            raise Unsupported(f"model {show(self.spec.name)} keeps sequences, {ACROSS_REPLICAS}")
         if self._checkers[form.name].media:
             form = replace(form, size=sum(map(byte_size, inputs.values())))
         assert self._admission is not None
@@ -407,8 +437,8 @@ class ModelVersion:
             seat.relay.asked(event)
         elif isinstance(event, Health):
             seat.healthy = event.ready
-        elif isinstance(event, Log):  # Indented, so that a caller's text cannot pass for a line of the log.
-            logger.log(event.level, "model %s: %s", show(self.spec.name), "\n    ".join(event.text.splitlines()))
+        elif isinstance(event, Log):
+            journal.said(self.spec, event, seat.find(event.during))
         elif isinstance(event, Measured):
             with contextlib.suppress(ValueError):  # The model was told so when it made the metric.
                 self._peers.engine.metrics.apply(event.change)

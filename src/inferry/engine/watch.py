@@ -5,15 +5,13 @@ It polls, which works alike on network file systems, in containers' mounts and b
 
 import asyncio
 import contextlib
-import logging
 import time
 
-from inferry.core.errors import LoadError, show
+from inferry.core.errors import LoadError
+from inferry.core.logs import Named, logger
 from inferry.engine.engine import Engine
 from inferry.engine.model import Model
 from inferry.repository.catalog import Plan
-
-logger = logging.getLogger("inferry")
 
 _INTERVAL_S = 0.25
 #: How long a model's files must stay as they are. A copy that pauses for longer is loaded again when it goes on.
@@ -88,7 +86,7 @@ class Watcher:
                 await model.start()
             elif isinstance(plan, str):
                 model.attempted = model.failure = plan
-                logger.error("model %s cannot be read, and serves on as it was: %s", show(model.name), plan)
+                logger.error("model %s cannot be read, and serves on as it was: %s", Named(model.name), plan)
             else:
                 with contextlib.suppress(LoadError):  # It is logged, and shown with the model.
                     await model.swap(plan, reuse=True)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from inferry.core.caller import Caller
 from inferry.core.errors import Error, Unauthenticated, Unavailable
 from inferry.net.body import Body
 from inferry.net.fiber import Fiber
@@ -36,6 +37,11 @@ class Exchange(abc.ABC):
     outlasts_cancel = False
     #: Whether that is how the body ended, so that more may have been meant to come.
     was_cut_off = False
+
+    #: Set before its handler runs, if it has an id or is traced.
+    caller: Caller | None = None
+    #: The kind of error that its handler has answered with, and not raised.
+    failure: type[Error] | None = None
 
     _continued = False
 

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
+from inferry.core.caller import Caller
 from inferry.core.errors import DeadlineExceeded, Error, InvalidInput, Unavailable, show
 from inferry.net import compression
 from inferry.net.body import too_large
@@ -60,6 +61,10 @@ class GrpcCall:
     @property
     def headers(self) -> Mapping[bytes, bytes]:
         return self._exchange.headers
+
+    @property
+    def caller(self) -> Caller | None:
+        return self._exchange.caller
 
     @property
     def was_cut_off(self) -> bool:
@@ -193,6 +198,7 @@ def is_grpc(exchange: Exchange) -> bool:
 
 def refuse(exchange: Exchange, error: Error, method: Method | None = None) -> None:
     """Report an error in the form that the caller reads: a message, a gRPC status, or an HTTP one."""
+    exchange.failure = type(error)
     if not is_grpc(exchange):
         exchange.refuse(error)
         return

@@ -3,13 +3,11 @@
 import abc
 import asyncio
 import dataclasses
-import logging
 from collections.abc import Callable
 
+from inferry.core.logs import logger
 from inferry.net.exchange import Handler
 from inferry.net.limits import BodyMemory, Limits
-
-logger = logging.getLogger("inferry")
 
 
 @dataclasses.dataclass(frozen=True)

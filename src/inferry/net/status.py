@@ -1,12 +1,9 @@
 """The one place where errors become HTTP statuses and gRPC codes."""
 
-import logging
-
 from inferry.core import errors
 from inferry.core.errors import Error
+from inferry.core.logs import logger
 from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT
-
-logger = logging.getLogger("inferry")
 
 
 class MethodNotAllowed(Error):
@@ -46,6 +43,10 @@ _STATUSES: dict[type, tuple[int, int]] = {
 
 def headers_too_large() -> Error:
     return HeadersTooLarge(f"the request's headers are over {MAX_HEADER_BYTES} bytes or {MAX_HEADER_COUNT} fields")
+
+
+def is_servers_fault(kind: type) -> bool:
+    return _STATUSES.get(kind, _INTERNAL)[0] >= 500
 
 
 def http_status(error: Error) -> int:

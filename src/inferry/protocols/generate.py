@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from inferry.core.errors import Error, TooLarge
 from inferry.core.request import Request
 from inferry.core.signature import Description, Signature
+from inferry.core.tensors import Buffer
 from inferry.core.worker import cost
 from inferry.engine.engine import Engine
 from inferry.engine.stream import Single, Stream
@@ -31,15 +32,12 @@ def register(routes: Routes, engine: Engine) -> None:
     ) -> Stream | Single:
         body = routes.small_body(exchange) or await routes.read_body(exchange)
         model = engine.model(name, version)
-        signature = usual(model.description)
-        request: Request | None = read_upload(exchange, body, signature)
-        if request is None:
-            keys = generate.decode(body)
-            if "method" in keys and all(field.name != "method" for field in signature.all_inputs):
-                signature = model.description.choose(keys, streamed=True)
-            request = with_query_options(exchange, generate.to_request(keys, signature), signature)
-        request.parameters = {"method": signature.name, **(request.parameters or {})}
-        request.size = len(body)
+        try:
+            request = _read_request(exchange, body, model.description, usual)
+        except Error as error:
+            model.turned_away(error, exchange.caller)
+            raise
+        request.size, request.caller = len(body), exchange.caller
         routes.extensions.forward(request, model, exchange.headers, grpc=False)
         flow = await model.open(request)
         await flow.send(None)
@@ -76,3 +74,17 @@ def register(routes: Routes, engine: Engine) -> None:
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         routes.add("POST", f"{model}/generate", whole)
         routes.add("POST", f"{model}/generate_stream", streamed)
+
+
+def _read_request(
+    exchange: Exchange, body: Buffer, description: Description, usual: Callable[[Description], Signature]
+) -> Request:
+    signature = usual(description)
+    request = read_upload(exchange, body, signature)
+    if request is None:
+        keys = generate.decode(body)
+        if "method" in keys and all(field.name != "method" for field in signature.all_inputs):
+            signature = description.choose(keys, streamed=True)
+        request = with_query_options(exchange, generate.to_request(keys, signature), signature)
+    request.parameters = {"method": signature.name, **(request.parameters or {})}
+    return request

@@ -33,7 +33,12 @@ def register(routes: Routes, engine: Engine) -> None:
         try:
             if (message := _decode(routes.small_body(exchange) or await routes.read_body(exchange))) is not None:
                 model = find(name, version)
-                signature, request = _to_request(message, model.description)
+                try:
+                    signature, request = _to_request(message, model.description)
+                except Error as error:
+                    model.turned_away(error, exchange.caller)
+                    raise
+                request.caller = exchange.caller
                 del message
                 exchange.respond(200, _BINARY, _encode(await model.submit(request), request.outputs, signature))
                 return
@@ -56,6 +61,7 @@ def register(routes: Routes, engine: Engine) -> None:
 
 def _refuse(exchange: Exchange, error: Error) -> None:
     """The Python client shows only the errors in a response, and the Go client only the body of an HTTP error."""
+    exchange.failure = type(error)
     if exchange.headers.get(b"user-agent", b"").startswith(b"Go-http-client"):
         exchange.respond(http_status(error), _TEXT, [str(error).encode(errors="replace")])
     else:

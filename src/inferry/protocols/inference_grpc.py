@@ -32,7 +32,7 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
 
     async def infer(data: Buffer, call: GrpcCall) -> list[Buffer]:
         name, version, request = inference_grpc.decode_request(data)
-        request.deadline = call.deadline
+        request.deadline, request.caller = call.deadline, call.caller
         exact = request.parameters is not None and raw.EXACT in request.parameters
         model, finish = engine.model(name, version), None
         if request.asides is not None or extensions.always:

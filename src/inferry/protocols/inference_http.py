@@ -2,7 +2,7 @@
 
 import msgspec
 
-from inferry.core.errors import InvalidInput, show
+from inferry.core.errors import Error, InvalidInput, show
 from inferry.core.request import Request
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
@@ -45,7 +45,12 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
     async def infer(exchange: Exchange, name: str, version: str = "") -> None:
         body = routes.small_body(exchange) or await routes.read_body(exchange)
         model = engine.model(name, version)
-        request, binary = read_request(exchange, body, model)
+        try:
+            request, binary = read_request(exchange, body, model)
+        except Error as error:
+            model.turned_away(error, exchange.caller)
+            raise
+        request.caller = exchange.caller
         del body
         exact = request.parameters is not None and raw.EXACT in request.parameters
         finish = None

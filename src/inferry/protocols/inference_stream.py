@@ -100,7 +100,7 @@ class _Conversation:
         request: Request | None = None
         try:
             name, version, request = inference_grpc.decode_request(data)
-            request.deadline = self._deadline
+            request.deadline, request.caller = self._deadline, self._call.caller
             parameters = request.parameters or {}
             key = (name, version, parameters.get("sequence_id") or 0)
             follows = key in self._fed and not parameters.get("sequence_start")

@@ -1,11 +1,11 @@
 """`/v1/models`: plain JSON rows, as in KServe's first protocol and TensorFlow Serving."""
 
+from inferry.core.errors import Error
 from inferry.core.request import Request
 from inferry.core.signature import Description
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.net.exchange import JSON, Exchange
-from inferry.protocols.access import Level
 from inferry.protocols.inference_http import respond_json
 from inferry.protocols.routes import Routes
 from inferry.protocols.uploads import read_upload, with_query_options
@@ -16,13 +16,14 @@ def register(routes: Routes, engine: Engine) -> None:
     async def predict(exchange: Exchange, name: str, version: str = "") -> None:
         body = routes.small_body(exchange) or await routes.read_body(exchange)
         model = engine.model(name, version)
-        request = read_request(exchange, body, model.description)
-        request.size = len(body)
+        try:
+            request = read_request(exchange, body, model.description)
+        except Error as error:
+            model.turned_away(error, exchange.caller)
+            raise
+        request.size, request.caller = len(body), exchange.caller
         del body
         exchange.respond(200, JSON, [instances.encode_response(await model.submit(request))])
-
-    async def alive(exchange: Exchange) -> None:
-        respond_json(exchange, {"status": "alive"})
 
     async def models(exchange: Exchange) -> None:
         respond_json(exchange, {"models": engine.names})
@@ -34,7 +35,6 @@ def register(routes: Routes, engine: Engine) -> None:
 
     routes.add("POST", "/v1/models/{name}:predict", predict)
     routes.add("POST", "/v1/models/{name}/versions/{version}:predict", predict)
-    routes.add("GET", "/", alive, Level.PROBE)
     routes.add("GET", "/v1/models", models)
     routes.add("GET", "/v1/models/{name}", status)
 

@@ -1,16 +1,14 @@
 """What is logged and how, under Triton's names. Like the logger, it belongs to the whole process."""
 
 import logging
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from inferry.core.errors import InvalidInput, Unsupported, show, suggest
-
-logger = logging.getLogger("inferry")
+from inferry.core.logs import logger
+from inferry.wire.log_lines import FORMATS
 
 _SWITCHES = {logging.INFO: "log_info", logging.WARNING: "log_warning", logging.ERROR: "log_error"}
-_DATES = {"default": "%Y-%m-%d %H:%M:%S", "ISO8601": "%Y-%m-%dT%H:%M:%SZ"}
 
 settings: dict[str, Any] = {
     "log_file": "",
@@ -41,10 +39,10 @@ def change(changes: Mapping[str, Any]) -> None:
         fits = type(value) is type(settings[key])
         if (
             not fits
-            or (key == "log_format" and value not in _DATES)
+            or (key == "log_format" and value not in FORMATS)
             or (key == "log_verbose_level" and not 0 <= value < 2**32)
         ):
-            expected = {"log_format": "default or ISO8601", "log_verbose_level": "a whole number"}.get(
+            expected = {"log_format": "default, ISO8601 or json", "log_verbose_level": "a whole number"}.get(
                 key, "true or false"
             )
             raise InvalidInput(f"{key}: expected {expected}, got {show(value)}")
@@ -56,11 +54,8 @@ def change(changes: Mapping[str, Any]) -> None:
 def _apply() -> None:
     logger.addFilter(_is_wanted)
     logger.setLevel(logging.DEBUG if settings["log_verbose_level"] else logging.INFO)
-    formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", _DATES[settings["log_format"]])
-    if settings["log_format"] == "ISO8601":
-        formatter.converter = time.gmtime
     for handler in _handlers:
-        handler.setFormatter(formatter)
+        handler.setFormatter(FORMATS[settings["log_format"]])
 
 
 def _is_wanted(record: logging.LogRecord) -> bool:

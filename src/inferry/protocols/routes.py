@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import unquote
 
+from inferry.core.caller import Caller
 from inferry.core.errors import Error, NotFound, Unsupported, show
 from inferry.core.tensors import Buffer
 from inferry.net import compression, grpc
@@ -35,7 +36,17 @@ class Route:
     refuse: Callable[[Exchange, Error], None] | None = None
 
 
+class Tracing(Protocol):
+    def begin(self, exchange: Exchange, route: str | None) -> Any:
+        """Start the span of an exchange. `route` is an HTTP route's template, or `None` for a gRPC call."""
+
+    async def follow(self, span: Any, exchange: Exchange, handling: Coroutine[Any, Any, None]) -> None:
+        """Await the handler, and end the span."""
+
+
 class Routes:
+    tracing: Tracing | None = None
+
     def __init__(
         self, limits: Limits, access: Access, extensions: Extensions | None = None, gate: Gate | None = None
     ) -> None:
@@ -79,6 +90,8 @@ class Routes:
 
     def __call__(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
         route = method = None
+        if b"x-request-id" in exchange.headers:
+            exchange.caller = Caller(exchange.headers[b"x-request-id"][:200].decode(errors="replace"))
         try:
             if not ((exchange.multiplexed or exchange.target in self.grpc) and grpc.is_grpc(exchange)):
                 resolve = self._resolve if len(exchange.target) <= _MAX_REMEMBERED else self._match
@@ -86,7 +99,9 @@ class Routes:
                 self.access.check(exchange.headers, route.level)
                 if self._gate is not None:
                     self._gate.check_http(route.template, exchange.headers)
-                return route.handler(exchange, *fields)
+                if self.tracing is None or exchange.method in (b"GET", b"HEAD") or not route.template:
+                    return route.handler(exchange, *fields)
+                return _traced(self.tracing, exchange, route.template, route.handler(exchange, *fields))
             method, level = self.grpc.get(exchange.target) or (None, Level.API)
             self.access.check(exchange.headers, level)
             if self._gate is not None:
@@ -94,7 +109,10 @@ class Routes:
             if method is None:
                 raise Unsupported(f"there is no gRPC method {show(exchange.target.decode('latin-1'))}")
             limit = _MAX_PROBE_BYTES if level is Level.PROBE else self.limits.max_request_bytes
-            return grpc.GrpcCall(exchange, limit).serve(method)
+            handling = grpc.GrpcCall(exchange, limit).serve(method)
+            if self.tracing is None or level in (Level.PROBE, Level.RUNNER):
+                return handling
+            return _traced(self.tracing, exchange, None, handling)
         except Error as error:
             refuse = (route and route.refuse) or functools.partial(grpc.refuse, method=method)
             return _refuse(exchange, error.with_traceback(None), refuse)
@@ -128,6 +146,14 @@ class Routes:
                 allowed += {route.method} - {*allowed}
         miss = MethodNotAllowed(wanted, allowed) if allowed else NotFound(f"there is no route {show(text)}")
         return Route(wanted, "", _refuse, Level.API), [miss]
+
+
+def _traced(
+    tracing: Tracing, exchange: Exchange, route: str | None, handling: Coroutine[Any, Any, None]
+) -> Coroutine[Any, Any, None]:
+    span = tracing.begin(exchange, route)
+    exchange.caller = Caller(exchange.caller.request_id if exchange.caller else "", span)
+    return tracing.follow(span, exchange, handling)
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -14,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from inferry.core.errors import Forbidden, LoadError, NotFound, Unsupported, show, suggest
+from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec
 from inferry.repository import discovery, disk
 from inferry.repository.files import Fingerprint, fingerprint
@@ -25,7 +25,6 @@ from inferry.repository.triton import Reading
 if TYPE_CHECKING:
     from inferry.repository.override import Override
 
-logger = logging.getLogger("inferry")
 
 #: A model's file or folder, or the hub model that has neither.
 Place: TypeAlias = Path | ModelSpec

@@ -1,19 +1,17 @@
 """Tells what is a model on disk, and reads one: a file, or a folder with or without numbered versions."""
 
 import contextlib
-import logging
 import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from inferry.core.errors import LoadError, NotFound, show
+from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec, Settings
 from inferry.repository import triton
 from inferry.repository.formats import RUNTIME_BY_SUFFIX, SHARED_SUFFIXES, defines_model, runtime_of
 from inferry.repository.settings_file import SETTINGS_FILE, read_settings
-
-logger = logging.getLogger("inferry")
 
 VERSION = re.compile(r"[1-9][0-9]{0,17}")
 SUFFIXES = ", ".join((*RUNTIME_BY_SUFFIX, *SHARED_SUFFIXES))

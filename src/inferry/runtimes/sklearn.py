@@ -119,5 +119,6 @@ def _outputs(estimator: Any) -> list[Field]:
     if hasattr(estimator, "predict_proba"):
         shape = None if classes is None else (-1, len(classes))
         about = "" if classes is None else f"The columns are the classes {np.asarray(classes).tolist()}."
-        fields.append(Field("predict_proba", "tensor", "FP64", shape, optional=True, description=about))
+        labels = () if classes is None else tuple(map(str, np.asarray(classes).tolist()))
+        fields.append(Field("predict_proba", "tensor", "FP64", shape, optional=True, description=about, labels=labels))
     return fields

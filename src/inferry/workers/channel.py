@@ -30,6 +30,8 @@ _ENCODER = msgspec.msgpack.Encoder()
 
 class Load(Message):
     spec: ModelSpec
+    #: Whether what the model prints and logs is to be sent to the front.
+    captures: bool = False
 
 
 class Run(Message):

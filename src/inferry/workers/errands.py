@@ -8,10 +8,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from inferry.core.errors import InvalidInput, ModelError, Unsupported
 from inferry.core.link import Served
 from inferry.core.request import Request, Response
-from inferry.core.worker import Ask, Event, Reply, Work
+from inferry.core.worker import Ask, Event, Log, Reply, Work
 from inferry.workers.turns import Turns
 
 if TYPE_CHECKING:
@@ -19,6 +21,10 @@ if TYPE_CHECKING:
 
 #: The work that the running code is doing. Its deadline and its cancellation pass to the calls made for it.
 PARENTS: contextvars.ContextVar[Sequence[Work]] = contextvars.ContextVar("inferry.parents", default=())
+
+
+def running() -> tuple[int, ...]:
+    return tuple(work.id for work in PARENTS.get())
 
 
 class Errands:
@@ -41,12 +47,12 @@ class Errands:
         return ErrandLink(name, version, blocking=blocking)
 
     def tell(self, event: Event) -> None:
-        self._send(event)
+        self._send(replace(event, during=running()) if isinstance(event, Log) else event)
 
     async def ask(self, verb: Any, *, blocking: bool, **fields: Any) -> Reply:
         from concurrent.futures import Future
 
-        ask = Ask(next(self._numbers), verb, parents=tuple(work.id for work in PARENTS.get()), **fields)
+        ask = Ask(next(self._numbers), verb, parents=running(), **fields)
         future = self._pending[ask.id] = Future()
         future.set_running_or_notify_cancel()
         try:

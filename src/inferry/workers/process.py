@@ -19,6 +19,7 @@ from inferry.core.worker import Batch, Credit, Input, OnAnswers, OnEvent, Reply,
 from inferry.workers import channel
 from inferry.workers.arena import SHARE_FROM, Arena
 from inferry.workers.cpus import thread_variables
+from inferry.workers.output import Output, has_log
 
 
 class ProcessWorker(asyncio.Protocol):
@@ -31,6 +32,7 @@ class ProcessWorker(asyncio.Protocol):
         self._reader: channel.Reader[channel.ToFront] = channel.Reader(channel.ToFront)
         self._process: subprocess.Popen[bytes] | None = None
         self._transport: asyncio.Transport | None = None
+        self._output: Output | None = None
         self._greeting: asyncio.Future[channel.Loaded | channel.LoadFailed | None] = self._loop.create_future()
         self._exited = asyncio.Event()
         self._silent = asyncio.Event()
@@ -57,7 +59,7 @@ class ProcessWorker(asyncio.Protocol):
             if isinstance(error, OSError):
                 raise WorkerDied(f"could not be started: {error}") from None
             raise
-        self._send(channel.Load(self._spec))
+        self._send(channel.Load(self._spec, captures=self._output is not None))
         greeting = await self._greeting
         if greeting is None:
             raise WorkerDied(f"{await self.ended()} while loading")
@@ -125,13 +127,22 @@ class ProcessWorker(asyncio.Protocol):
         descriptors = (channel_fd, self._arena.descriptor)
         arguments = [*descriptors, os.getpid(), self._spec.name]  # The name is for those who read `ps`.
         inherited = {key: os.environ[key] for key in os.environ.keys() - {*KEY_VARIABLES}}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "inferry.workers.child", *map(str, arguments)],
-            stdin=subprocess.DEVNULL,
-            pass_fds=descriptors,
-            env=inherited | thread_variables(self._spec.settings.threads or 1),
-            start_new_session=True,  # Ctrl-C reaches the front alone.
-        )
+        output = self._output = Output(self._on_event) if has_log() else None
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "inferry.workers.child", *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=output.writer if output else None,
+                stderr=output.writer if output else None,
+                pass_fds=descriptors,
+                env=inherited | thread_variables(self._spec.settings.threads or 1),
+                start_new_session=True,  # Ctrl-C reaches the front alone.
+            )
+        finally:
+            if output is not None:
+                os.close(output.writer)
+                if self._process is None:
+                    output.close()
         threading.Thread(target=self._reap, args=(self._process,), name="inferry-reaper", daemon=True).start()
 
     def _reap(self, process: "subprocess.Popen[bytes]") -> None:
@@ -141,6 +152,8 @@ class ProcessWorker(asyncio.Protocol):
 
     def _on_exit(self) -> None:
         self.kill()
+        if self._output is not None:
+            self._output.close()
         self._exited.set()
         # A process that the model forked may hold the channel open. What was written is still read.
         if not self._silent.is_set():

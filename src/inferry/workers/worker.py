@@ -19,7 +19,7 @@ from inferry.core.tensors import Buffer
 from inferry.core.worker import CANCELLED, Answer, Batch, Beat, Credit, Input, Reply, Turn
 from inferry.runtimes import loading
 from inferry.runtimes.base import Runtime
-from inferry.workers import channel
+from inferry.workers import channel, speech
 from inferry.workers.batches import BatchRunner
 from inferry.workers.errands import PARENTS, Errands
 from inferry.workers.failures import describe_load
@@ -169,7 +169,9 @@ class Worker:
                     self._errands.replied(message)
                 case channel.Cancel(work_id):
                     self._cancel(work_id)
-                case channel.Load(spec):
+                case channel.Load(spec, captures):
+                    if captures:
+                        speech.capture(self._send)
                     self._spec = spec
                 case channel.Stop():
                     self._stopping = True

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 from google.protobuf import json_format
 
+from inferry.core.caller import Caller
 from inferry.core.errors import Error, Interrupted, InvalidInput, NotFound, TooLarge, Unavailable
 from inferry.core.request import Request, Response
 from inferry.core.signature import Description, Signature
@@ -31,6 +32,8 @@ from inferry.wire.json import decode_any
 from inferry.wire.protobuf import parse
 
 Send = Callable[[Any], Awaitable[object]]
+#: A call's deadline, and its caller.
+Origin = tuple[float | None, Caller | None]
 _Fetch = Callable[[str], Awaitable[bytes]]
 _Links = list[tuple[Any, str]]
 _MAX_INPUTS = 4096
@@ -56,7 +59,7 @@ class Api:
             weakref.WeakKeyDictionary()
         )
 
-    async def predict(self, request: Any, deadline: float | None) -> Any:
+    async def predict(self, request: Any, origin: Origin) -> Any:
         response = service.MultiOutputResponse()
         inputs = _inputs_of(request)
         if method_named(inputs[0].data) == signatures.GET_SIGNATURES:
@@ -66,27 +69,27 @@ class Api:
             links = [list(values.links_in(each.data)) for each in inputs]
             with self._engine.fetcher(sum(map(len, links))) as fetch:  # Its limits are for the whole call.
                 answering = [
-                    self._answer(request, each, response.outputs.add(), deadline, own, fetch)
+                    self._answer(request, each, response.outputs.add(), origin, own, fetch)
                     for each, own in zip(inputs, links, strict=True)
                 ]
                 await (answering[0] if len(answering) == 1 else asyncio.gather(*answering))
         statuses.combine(response.status, response.outputs)
         return response
 
-    async def generate(self, request: Any, send: Send, deadline: float | None) -> None:
+    async def generate(self, request: Any, send: Send, origin: Origin) -> None:
         if len(_inputs_of(request)) != 1:
             raise InvalidInput(f"a call that streams its answer takes one input, got {len(request.inputs)}")
-        flow, form = await self._open(request, deadline, "generate")
+        flow, form = await self._open(request, origin, "generate")
         with contextlib.closing(flow):
             await flow.send(None)
             await self._relay(flow, form, request, send)
 
-    async def stream(self, requests: AsyncIterator[Any], send: Send, deadline: float | None) -> None:
+    async def stream(self, requests: AsyncIterator[Any], send: Send, origin: Origin) -> None:
         """It answers as it reads. A model with no `stream` method is called once for each request."""
         try:
             if (first := await anext(requests, None)) is None:
                 raise InvalidInput("the stream has no request")
-            await self._stream(first, requests, send, deadline)
+            await self._stream(first, requests, send, origin)
         except Unavailable as error:  # To try again, the SDK would go on from wherever its iterator has got to.
             raise (Interrupted(*error.args) if type(error) is Unavailable else error) from None
 
@@ -154,36 +157,45 @@ class Api:
             output.data.string_value, output.data.bytes_value = packed.PACKED, msgspec.msgpack.encode(description)
 
     async def _answer(
-        self, request: Any, given: Any, output: Any, deadline: float | None, links: _Links, fetch: _Fetch
+        self, request: Any, given: Any, output: Any, origin: Origin, links: _Links, fetch: _Fetch
     ) -> None:
         output.id, output.input.id = given.id or secrets.token_hex(16), given.id
         try:
             if links:
                 await _fill(links, fetch)
             model = self._find(request)
-            call, form = self._read(model, request, given, "predict")
-            call.deadline = deadline
+            call, form = self._to_call(model, request, given, "predict", origin)
             self._write(await model.submit(call), form, request, output)
         except Error as error:
             output.ClearField("data")
             statuses.fail(output.status, error)
 
-    async def _open(self, request: Any, deadline: float | None, kind: str) -> tuple[Stream | Single, _Form]:
+    async def _open(self, request: Any, origin: Origin, kind: str) -> tuple[Stream | Single, _Form]:
         await self._download(request.inputs[0].data)
         model = self._find(request)
-        call, form = self._read(model, request, request.inputs[0], kind)
-        call.deadline = deadline
+        call, form = self._to_call(model, request, request.inputs[0], kind, origin)
         return await model.open(call), form
 
-    async def _stream(self, first: Any, requests: AsyncIterator[Any], send: Send, deadline: float | None) -> None:
+    def _to_call(
+        self, model: ModelVersion, request: Any, given: Any, kind: str, origin: Origin
+    ) -> tuple[Request, _Form]:
+        try:
+            call, form = self._read(model, request, given, kind)
+        except Error as error:
+            model.turned_away(error, origin[1], given.id)
+            raise
+        call.deadline, call.caller = origin
+        return call, form
+
+    async def _stream(self, first: Any, requests: AsyncIterator[Any], send: Send, origin: Origin) -> None:
         name = method_named(_inputs_of(first)[0].data)
         description, wanted = self._find(first).description, name or _parameters(first).get("method")
         if not (name == packed.PACKED and self._only) and _choose(description, wanted, "stream").method != "stream":
-            await self.generate(first, send, deadline)
+            await self.generate(first, send, origin)
             async for request in requests:
-                await self.generate(request, send, deadline)
+                await self.generate(request, send, origin)
             return
-        flow, form = await self._open(first, deadline, "stream")
+        flow, form = await self._open(first, origin, "stream")
         assert isinstance(flow, Stream)
 
         async def feed() -> None:

@@ -18,6 +18,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from inferry.core.errors import Error, InvalidInput, LoadError, Unavailable, show
+from inferry.core.logs import logger
 from inferry.core.settings import RUNNER_KEY_VARIABLE, ModelSpec
 from inferry.core.tensors import Buffer
 from inferry.core.worker import Worker
@@ -28,8 +29,6 @@ from inferry.protocols.clarifai.remote import RemoteWorker
 from inferry.protocols.clarifai.replica import Replica, send_status
 from inferry.wire.clarifai import codes, packed, service, statuses
 from inferry.wire.protobuf import parse
-
-logger = logging.getLogger("inferry")
 
 _CONTROL = "control-"
 #: How soon a runner whose model did not fit is looked at again. The runners that it differed from may have left.

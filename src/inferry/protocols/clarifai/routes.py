@@ -59,15 +59,19 @@ def register(routes: Routes, gateway: Gateway) -> None:
 
     async def predict(data: Buffer, call: GrpcCall) -> list[bytes]:
         api = gateway.api
-        return [(await api.predict(api.parse("PostModelOutputs", data), call.deadline)).SerializeToString()]
+        return [
+            (await api.predict(api.parse("PostModelOutputs", data), (call.deadline, call.caller))).SerializeToString()
+        ]
 
     async def generate(data: Buffer, call: GrpcCall) -> None:
-        await gateway.api.generate(gateway.api.parse("PostModelOutputs", data), _sender(call), call.deadline)
+        await gateway.api.generate(
+            gateway.api.parse("PostModelOutputs", data), _sender(call), (call.deadline, call.caller)
+        )
 
     async def stream(messages: AsyncIterator[Buffer], call: GrpcCall) -> None:
         call.hold(True)
         requests = (gateway.api.parse("PostModelOutputs", data) async for data in messages)
-        await gateway.api.stream(requests, _sender(call), call.deadline)
+        await gateway.api.stream(requests, _sender(call), (call.deadline, call.caller))
 
     async def look_up(name: str, data: Buffer, call: GrpcCall) -> list[bytes]:
         return [gateway.api.look_up(name, gateway.api.parse(name, data)).SerializeToString()]
@@ -110,7 +114,8 @@ def _register_rest(routes: Routes, gateway: Gateway) -> None:
             request = api.from_json(name, await routes.read_body(exchange), exchange.target.partition(b"?")[2])
             for key, value in zip(("model_id", "version_id"), fields[skipped:], strict=False):
                 setattr(request, key, value)
-            response = await api.predict(request, None) if name == "PostModelOutputs" else api.look_up(name, request)
+            predicts = name == "PostModelOutputs"
+            response = await api.predict(request, (None, exchange.caller)) if predicts else api.look_up(name, request)
             exchange.respond(api.http_status(response), JSON, [api.to_json(response)])
         except Error as error:
             refuse(exchange, error)

@@ -1,6 +1,5 @@
 """Triton's traces: when each sampled request came, ran and ended, as JSON in a file."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -10,10 +9,9 @@ from typing import Any
 import msgspec
 
 from inferry.core.errors import InvalidInput, Unsupported, show, suggest
+from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec
 from inferry.engine.call import Call
-
-logger = logging.getLogger("inferry")
 
 _DEFAULTS = {"trace_level": ["OFF"], "trace_rate": 1000, "trace_count": -1, "log_frequency": 0}
 _LEAST = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}
@@ -23,7 +21,7 @@ _MAX_HELD = 100_000
 
 class Tracer:
     def __init__(self, file: str = "", settings: Mapping[str, Any] | None = None) -> None:
-        self.active = False
+        self._active = False
         self._file = file
         #: By model, and under "" for all the rest.
         self._settings: dict[str, dict[str, Any]] = {"": dict(_DEFAULTS)}
@@ -52,10 +50,10 @@ class Tracer:
         if own.get("trace_level", ["OFF"]) != ["OFF"] and not self._file:
             raise InvalidInput("Attempting to set invalid trace setting: there is no trace file; see --trace-config")
         self._settings[model] = own
-        self.active = any(self._of(each)["trace_level"] != ["OFF"] for each in self._settings)
+        self._active = any(self._of(each)["trace_level"] != ["OFF"] for each in self._settings)
 
     def ended(self, spec: ModelSpec, calls: Iterable[Call], now: float) -> None:
-        for call in calls:
+        for call in calls if self._active else ():
             settings = self._of(spec.name)
             if settings["trace_level"] == ["OFF"] or not (
                 settings["trace_rate"] and settings["trace_count"] and call.counted

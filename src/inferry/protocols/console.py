@@ -1,0 +1,107 @@
+"""The console: its page at `/`, its files, and the state that it polls. Only the state needs a key."""
+
+import functools
+import secrets
+import time
+from importlib import resources
+from typing import Any
+
+from inferry.core.about import __version__
+from inferry.core.binding import sole_input
+from inferry.core.errors import NotFound, show
+from inferry.core.signature import Signature
+from inferry.engine import reports
+from inferry.engine.engine import Engine
+from inferry.engine.statistics import Histogram
+from inferry.engine.version import ModelVersion
+from inferry.net.exchange import Exchange, Headers
+from inferry.protocols.access import Level
+from inferry.protocols.inference_http import respond_json
+from inferry.protocols.routes import Routes
+from inferry.wire import samples
+
+_TYPES = {"html": b"text/html", "css": b"text/css", "js": b"text/javascript", "svg": b"image/svg+xml"}
+_GUARDS: Headers = (
+    (
+        b"content-security-policy",
+        b"default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob: data:; "
+        b"media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    ),
+    (b"x-content-type-options", b"nosniff"),
+    (b"cache-control", b"no-cache"),
+    (b"vary", b"accept"),
+)
+#: The page makes a sample of more values than this itself.
+_MAX_SAMPLE = 4096
+#: Tells the page when its counters have started afresh, or are another replica's.
+_INSTANCE = secrets.token_hex(8)
+
+
+def register(routes: Routes, engine: Engine) -> None:
+    async def root(exchange: Exchange) -> None:
+        """KServe's clients take this route for liveness."""
+        if b"text/html" in exchange.headers.get(b"accept", b""):
+            await file(exchange, "index.html")
+        else:
+            respond_json(exchange, {"status": "alive"})
+
+    async def file(exchange: Exchange, name: str) -> None:
+        if (found := _files().get(name)) is None:
+            raise NotFound(f"the console has no file {show(name)}")
+        exchange.respond(200, ((b"content-type", found[0] + b"; charset=utf-8"), *_GUARDS), [found[1]])
+
+    async def state(exchange: Exchange) -> None:
+        about = {"version": __version__, "instance": _INSTANCE, "time": time.monotonic(), "ready": engine.ready}
+        models = [_model(engine, name) for name in sorted(engine.models)]
+        respond_json(exchange, about | {"needs_key": routes.access.needs_key, "models": models})
+
+    async def methods(exchange: Exchange, name: str, version: str) -> None:
+        respond_json(exchange, list(map(_method, engine.model(name, version).description.signatures.values())))
+
+    routes.add("GET", "/", root, Level.PROBE)
+    routes.add("GET", "/console/files/{name}", file, Level.PROBE)
+    routes.add("GET", "/console/state", state)
+    routes.add("GET", "/console/models/{name}/{version}", methods)
+
+
+@functools.cache
+def _files() -> dict[str, tuple[bytes, bytes]]:
+    """A name is looked up, and never made into a path."""
+    found = {entry.name: entry for entry in (resources.files("inferry") / "console").iterdir()}
+    kinds = {name: _TYPES.get(name.rpartition(".")[2]) for name in found}
+    return {name: (kind, found[name].read_bytes()) for name, kind in kinds.items() if kind}
+
+
+def _model(engine: Engine, name: str) -> dict[str, Any]:
+    """Not its settings, which may hold secrets and are for the admin key."""
+    model = engine.models[name]
+    report = reports.of_model(name, model, [])
+    shown = {key: getattr(report, key) for key in ("name", "state", "version", "runtime", "error", "signatures")}
+    return shown | {"workers": report.workers, "versions": list(map(_version, model.versions.values()))}
+
+
+def _version(version: ModelVersion) -> dict[str, Any]:
+    def histogram(of: Histogram) -> dict[str, Any]:
+        return {"bounds": of.bounds, "counts": of.counts.tolist(), "sum": of.sum}
+
+    counted = version.scheduler.statistics.settled()
+    timed = {"total": counted.total, "queue": counted.queue, "model": counted.compute, "batch": counted.batch_sizes}
+    return {
+        "version": version.spec.version,
+        "ready": version.is_ready,
+        "outcomes": counted.outcomes,
+        "queued": version.scheduler.queued,
+        "streams": version.scheduler.streams,
+        **{name: histogram(each) for name, each in timed.items()},
+    }
+
+
+def _method(signature: Signature) -> dict[str, Any]:
+    sample: Any = None
+    if samples.sample_size(signature) <= _MAX_SAMPLE:
+        sample = (
+            samples.sample_instances(signature) if signature.method == "predict" else samples.sample_keys(signature)
+        )
+    sole = sole_input(signature)
+    about = {"name": signature.name, "sole_input": sole and sole.name, "is_guess": samples.is_guess(signature)}
+    return about | {"signature": signature, "sample": sample}

@@ -1,0 +1,112 @@
+"""OpenTelemetry traces. Importing this needs the `otel` extra; the standard `OTEL_*` variables set it up.
+
+An exchange is a server span, under the caller's `traceparent`. Each call of a model that it leads to adds a span for
+the queue and one for the model, made from the call's times once it has ended.
+"""
+
+import os
+import time
+from collections.abc import Coroutine, Sequence
+from importlib.metadata import entry_points
+from typing import Any
+
+from opentelemetry import propagate, trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import SERVICE_NAME, SERVICE_VERSION, OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+
+from inferry.core.about import __version__
+from inferry.core.errors import InvalidInput, show, suggest
+from inferry.core.settings import ModelSpec
+from inferry.engine.call import Call
+from inferry.engine.statistics import outcome_of
+from inferry.net.exchange import Exchange
+from inferry.net.status import is_servers_fault
+
+_OTLP = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}
+
+
+class Telemetry:
+    """Its provider is its own, so that a program which embeds the server keeps the global one."""
+
+    def __init__(self) -> None:
+        ours = Resource.create({SERVICE_NAME: "inferry", SERVICE_VERSION: __version__})
+        self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()))
+        for name in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").split(","):
+            self._provider.add_span_processor(BatchSpanProcessor(_exporter(name.strip())))
+        self._tracer = self._provider.get_tracer("inferry", __version__)
+
+    def begin(self, exchange: Exchange, route: str | None) -> trace.Span:
+        """`route` is an HTTP route's template, or `None` for a gRPC call."""
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in exchange.headers.items()}
+        method, path = exchange.method.decode("latin-1"), exchange.target.partition(b"?")[0].decode("latin-1")
+        if route is None:
+            name, attributes = path[1:], {"rpc.system.name": "grpc", "rpc.method": path[1:]}
+        else:
+            name, attributes = f"{method} {route}", {"http.request.method": method, "http.route": route}
+            attributes["url.path"] = path
+        return self._tracer.start_span(name, propagate.extract(headers, Context()), trace.SpanKind.SERVER, attributes)
+
+    async def follow(self, span: trace.Span, exchange: Exchange, handling: Coroutine[Any, Any, None]) -> None:
+        try:
+            await handling
+        except BaseException as error:
+            _mark(span, type(error))
+            raise
+        else:
+            if exchange.failure is not None:
+                _mark(span, exchange.failure)
+        finally:
+            span.end()
+
+    def ended(self, spec: ModelSpec, calls: Sequence[Call], now: float) -> None:
+        offset = time.time() - time.monotonic()
+        for call in calls:
+            parent = None if call.caller is None else call.caller.span
+            if not call.counted or not (parent is None or parent.get_span_context().trace_flags.sampled):
+                continue
+            arrived, started, end = (int((each + offset) * 1e9) for each in (call.arrived, call.started or now, now))
+            attributes: dict[str, str | int] = {
+                "inferry.model": spec.name,
+                "inferry.version": spec.version,
+                "inferry.method": call.form.name,
+                "inferry.request_id": call.name,
+                "inferry.rows": call.form.rows,
+                "inferry.outcome": outcome_of(call.outcome),
+            }
+            if parent is None:  # A job, or a call from the embedding program.
+                parent = self._tracer.start_span(f"call {spec.name}", Context(), start_time=arrived)
+                parent.end(end)
+            context = trace.set_span_in_context(parent, Context())
+            stages = [("queue", arrived, started), *[("model", started, end)] * bool(call.started)]
+            for stage, start, stop in stages:
+                span = self._tracer.start_span(f"{stage} {spec.name}", context, attributes=attributes, start_time=start)
+                if stage == stages[-1][0] and isinstance(call.outcome, BaseException):
+                    _mark(span, type(call.outcome))
+                span.end(stop)
+
+    def close(self) -> None:
+        """Sends what is left, and may block for the exporter's timeout."""
+        self._provider.shutdown()
+
+
+def _mark(span: trace.Span, kind: type[BaseException]) -> None:
+    """Only the kind: an error's message may quote the caller's data. A caller's own mistake is no failure of ours."""
+    span.set_attribute("error.type", kind.__name__)
+    if issubclass(kind, Exception) and is_servers_fault(kind):
+        span.set_status(trace.StatusCode.ERROR, kind.__name__)
+
+
+def _exporter(name: str) -> SpanExporter:
+    if name == "otlp":
+        variables = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+        protocol = next(filter(None, map(os.environ.get, variables)), "http/protobuf").strip()
+        if protocol not in _OTLP:
+            raise InvalidInput(f"{variables[1]}: expected {' or '.join(_OTLP)}, got {show(protocol)}")
+        name = _OTLP[protocol]
+    installed = entry_points(group="opentelemetry_traces_exporter")
+    if name not in installed.names:
+        raise InvalidInput(f"OTEL_TRACES_EXPORTER: {show(name)} is not installed; {suggest(name, installed.names)}")
+    exporter: SpanExporter = installed[name].load()()
+    return exporter
