@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
@@ -14,11 +15,14 @@ from typing import Any, Self, TypeVar
 import uvloop
 
 from inferry.client.handle import AsyncModelHandle, ModelHandle
-from inferry.core.errors import Unavailable
+from inferry.core.errors import LoadError, Unavailable
 from inferry.embedded import LoopLink, OpenStreams, ThreadLink
 from inferry.engine.engine import Engine
 from inferry.engine.version import ModelVersion
+from inferry.net import asgi
+from inferry.net.asgi import App, Receive, Scope, Send
 from inferry.net.tls import File
+from inferry.repository.catalog import Catalog, Plan
 from inferry.service import Addresses, Network, Policy, Service
 
 _T = TypeVar("_T")
@@ -42,9 +46,7 @@ class AsyncServer:
         if not paths:
             raise TypeError("give the path of a model or of a repository")
         state = None if state_dir is None else Path(state_dir).expanduser().absolute()
-        self._make_service = functools.partial(
-            Service, paths, Policy(device, allow_url_hosts, watch=watch, state_dir=state)
-        )
+        self._paths, self._policy = paths, Policy(device, allow_url_hosts, watch=watch, state_dir=state)
         self._streams = OpenStreams()
         self._service: Service | None = None
         self._starting = asyncio.Lock()
@@ -54,7 +56,7 @@ class AsyncServer:
         """Load the models. Raises `LoadError` if none loads; one that fails beside others is logged."""
         async with self._starting:
             if self._service is None and not self._closed:
-                self._service = self._make_service()
+                self._service = Service(self._paths, self._policy)
                 try:
                     await self._service.start()
                 except BaseException:
@@ -78,6 +80,13 @@ class AsyncServer:
         await self.start()
         return await self._running().listen(network)
 
+    def asgi(self, *, allow_hosts: Sequence[str] = ()) -> App:
+        """Every HTTP route as an ASGI app, for this event loop. It starts the server at the first request.
+
+        Run as the main app, it starts and closes the server with its lifespan. A mounted app is told of none.
+        """
+        return asgi.with_lifespan(self._sites(allow_hosts), self.start, self.close)
+
     def model(
         self, name: str, *, version: str | int = "", timeout: float | None = None, priority: int = 0
     ) -> AsyncModelHandle:
@@ -97,6 +106,16 @@ class AsyncServer:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    def _sites(self, allow_hosts: Sequence[str]) -> App:
+        site_on = functools.lru_cache(maxsize=16)(lambda address: self._running().hosted_site(address, allow_hosts))
+
+        async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+            (await self.start())._running()
+            address, port = scope.get("server") or ("", None)
+            await asgi.serve(site_on("" if port is None else address), scope, receive, send)
+
+        return serve
 
     def _link(self, name: str, version: str | int) -> LoopLink:
         def find() -> ModelVersion:
@@ -159,6 +178,22 @@ class Server:
         network = Network(host, http_port, grpc_port, allow_hosts, tls_cert, tls_key, tls_client_ca)
         return self.start()._submit(self._server._running().listen(network)).result()
 
+    def asgi(self, *, allow_hosts: Sequence[str] = ()) -> App:
+        """Every HTTP route as an ASGI app, for any event loop. `AsyncServer`'s saves each request a change of threads.
+
+        Run as the main app, it closes the server with its lifespan. A mounted app is told of none.
+        """
+        there = self.start()._server._sites(allow_hosts)
+
+        async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+            async def run() -> None:
+                await there(scope, *proxies)
+
+            proxies = asgi.for_loop(asyncio.get_running_loop(), receive, send)
+            await asyncio.wrap_future(self._submit(run()))
+
+        return asgi.with_lifespan(serve, lambda: asyncio.sleep(0), lambda: asyncio.to_thread(self.close))
+
     def model(
         self, name: str, *, version: str | int = "", timeout: float | None = None, priority: int = 0
     ) -> ModelHandle:
@@ -204,9 +239,33 @@ class Server:
                 loop.call_soon_threadsafe(callback)
 
 
-def engine_of(server: Server) -> Engine:
-    """For the commands, which show what loaded and what did not."""
-    return server._server._running().engine
+def engine_of(server: Server | AsyncServer) -> Engine:
+    """For our own code, to see what loaded and what did not."""
+    return (server._server if isinstance(server, Server) else server)._running().engine
+
+
+def with_policy(server: AsyncServer, **changes: Any) -> AsyncServer:
+    """For our own code, to set what users cannot. The server must not have started."""
+    server._policy = dataclasses.replace(server._policy, **changes)
+    return server
+
+
+def open_model(
+    path: str, name: str, version: str, device: str | None, url_hosts: Sequence[str], *, renamed: bool = False
+) -> tuple[Server, ModelHandle]:
+    """A started server of one model, chosen as by `Catalog.single`. Raises `LoadError` if that does not load."""
+    server, chosen = Server(path, device=device, allow_url_hosts=url_hosts), {}
+
+    def choose(catalog: Catalog) -> dict[str, Plan]:
+        chosen.update(catalog.single(name, version, renamed=renamed))
+        return chosen
+
+    with_policy(server._server, only=choose)
+    engine = engine_of(server.start())
+    if reason := engine.failures.get(found := next(iter(chosen))):  # One that it calls may have loaded.
+        server.close()
+        raise LoadError(f"model {found!r} could not be loaded: {reason}")
+    return server, server.model(found)
 
 
 async def _other_tasks() -> None:

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,6 +36,7 @@ from inferry.protocols import (
     instances,
     jobs,
     metrics,
+    replicas,
     triton_reports,
     triton_repository,
     triton_settings,
@@ -47,7 +48,7 @@ from inferry.protocols.regions import Regions
 from inferry.protocols.restrictions import Gate
 from inferry.protocols.routes import Routes
 from inferry.repository import store
-from inferry.repository.catalog import Catalog
+from inferry.repository.catalog import Catalog, Plan
 from inferry.repository.triton import Reading
 
 if TYPE_CHECKING:
@@ -109,6 +110,8 @@ class Policy:
     watch: bool = False
     #: In explicit mode, the models to start with, where `*` is all. `None` is the usual mode.
     load_models: Sequence[str] | None = None
+    #: Picks the one model that is wanted. Those that it calls are loaded when it does.
+    only: Callable[[Catalog], Mapping[str, Plan]] | None = None
     #: Whether someone can add and mend models while the server runs, so that it may start with none.
     administered: bool = False
     state_dir: Path | None = None
@@ -140,7 +143,8 @@ class Service:
         if policy.device is not None and not re.fullmatch(DEVICE_PATTERN, policy.device):
             raise InvalidInput(f"device: expected cpu, mps, cuda or cuda:N, got {show(policy.device)}")
         catalog = Catalog(paths, device=policy.device, state_dir=policy.state_dir, reading=policy.reading)
-        plans = catalog.survey(policy.load_models, may_be_empty=policy.is_managed or policy.exit_on_error is not None)
+        may_be_empty = policy.is_managed or policy.exit_on_error is not None
+        plans = policy.only(catalog) if policy.only else catalog.survey(policy.load_models, may_be_empty=may_be_empty)
         fetcher, tracer = (
             UrlFetcher(policy.url_hosts, policy.max_download_bytes),
             Tracer(policy.trace_file, policy.trace_settings),
@@ -159,6 +163,7 @@ class Service:
             is_replica=policy.is_replica,
             cpus=policy.cpus,
         )
+        self.engine.loads_callees = policy.only is not None
         if policy.load_models is not None:
             self.engine.control = TritonControl(self.engine)
         self.jobs = Jobs(self.engine, policy.state_dir, policy.job_ttl_s, policy.max_jobs_bytes)
@@ -194,7 +199,18 @@ class Service:
         admin.register(routes, models, WorkerManager(engine))
         admin_bundles.register(routes, models)
         grpc_reflection.register(routes)
+        if self._policy.is_replica:
+            replicas.withhold(routes)
         return routes
+
+    def hosted_site(self, address: str, allow_hosts: Sequence[str]) -> Site:
+        """For another program's listener on that address."""
+        network = Network(address, 0, 0)
+        return Site(self.routes(network, Access(address, allow_hosts)), network.limits, self._memory(network.limits))
+
+    def _memory(self, limits: Limits) -> BodyMemory:
+        capacity = max(_LARGEST_BODIES_AT_ONCE * limits.max_request_bytes, _BODY_MEMORY_FLOOR)
+        return BodyMemory(self.engine.arena.allocate, capacity)
 
     async def listen(self, network: Network) -> Addresses:
         """Both ports speak both protocols, so they may be the same one. One that is turned off has no URL.
@@ -202,7 +218,7 @@ class Service:
         Where Triton's flags guard the two differently, each keeps to its own, or it would be a way round the other's.
         """
         limits, triton, allocate = network.limits, network.triton, self.engine.arena.allocate
-        memory = BodyMemory(allocate, max(_LARGEST_BODIES_AT_ONCE * limits.max_request_bytes, _BODY_MEMORY_FLOOR))
+        memory = self._memory(limits)
         regions, usual_tls = (
             Regions(allowed=triton.shares_memory),
             (network.tls_cert, network.tls_key, network.tls_client_ca),

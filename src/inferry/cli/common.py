@@ -1,6 +1,5 @@
 """What the commands share: their flags' form, their log, and the reading and showing of values."""
 
-import base64
 import contextlib
 import io
 import json
@@ -15,10 +14,11 @@ import numpy as np
 
 from inferry.client.arguments import Rows
 from inferry.core.errors import Error, InvalidInput, show
-from inferry.core.media import MEDIA, Media
+from inferry.core.media import MEDIA
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
 from inferry.wire.forms import read_values
+from inferry.wire.json import jsonable, text_if_valid
 from inferry.wire.log_lines import FORMATS
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -105,32 +105,16 @@ def print_responses(responses: Iterable[Mapping[str, Array]], *, streamed: bool,
     try:
         for outputs in responses:
             values = [value for array in outputs.values() for value in array.flat[:2]]
-            if not as_json and len(outputs) == len(values) == 1 and isinstance(text := _text(values[0]), str):
+            if not as_json and len(outputs) == len(values) == 1 and isinstance(text := text_if_valid(values[0]), str):
                 click.echo(harmless(text, sys.stdout), nl=not streamed, color=True)
                 in_line = streamed and not text.endswith("\n") if text else in_line
                 continue
-            line = json.dumps(dict(outputs), default=_jsonable, ensure_ascii=False)
+            line = json.dumps(dict(outputs), default=jsonable, ensure_ascii=False)
             click.echo("\n" * in_line + harmless(line, sys.stdout), color=True)
             in_line = False
     finally:
         if in_line:
             click.echo()
-
-
-def _text(value: Any) -> Any:
-    """Other servers do not say which bytes are text."""
-    with contextlib.suppress(UnicodeDecodeError):
-        return value.decode() if isinstance(value, bytes) else value
-    return value
-
-
-def _jsonable(value: Any) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.itemsize < 8:
-        return value.astype(str).astype(float).tolist()  # 0.1, and not 0.10000000149011612.
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    data = value.data if isinstance(value, Media) else _text(value)
-    return data if isinstance(data, str) else {"b64": base64.b64encode(data).decode()}
 
 
 def harmless(text: str, stream: Any) -> str:

@@ -51,6 +51,19 @@ def fit(tensor: RawTensor, field: Field | None) -> RawTensor:
     return replace(tensor, shape=tuple(shape)) if math.prod(shape) == count else tensor
 
 
+def fit_rows(rows: Any, field: Field) -> Any:
+    """Give rows that are single or flat the declared shape of a row. One that has axes of its own is left as it is."""
+    if field.one_a_row or field.shape is None or len(field.shape) < 2 or not len(rows):
+        return rows
+    if isinstance(rows, list) and len(field.shape) == 2 and hasattr(rows[0], "__iter__") and field.datatype != "BYTES":
+        return rows
+    with contextlib.suppress(ValueError):
+        array = rows if isinstance(rows, np.ndarray) else np.array(rows, object)
+        if array.ndim <= 2:
+            return array.reshape(len(array), *field.shape[1:])
+    return rows
+
+
 def plain(value: Any) -> Any:
     """Take an Enum, an array of no axes or a pandas Series, whose gaps NumPy would lose, down to its values."""
     if isinstance(value, list):

@@ -38,6 +38,8 @@ class Exchange(abc.ABC):
     #: Whether that is how the body ended, so that more may have been meant to come.
     was_cut_off = False
 
+    #: The path that the routes are mounted under, percent-encoded. `target` does not have it.
+    prefix = ""
     #: Set before its handler runs, if it has an id or is traced.
     caller: Caller | None = None
     #: The kind of error that its handler has answered with, and not raised.

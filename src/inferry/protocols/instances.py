@@ -8,7 +8,7 @@ from inferry.engine.engine import Engine
 from inferry.net.exchange import JSON, Exchange
 from inferry.protocols.inference_http import respond_json
 from inferry.protocols.routes import Routes
-from inferry.protocols.uploads import read_upload, with_query_options
+from inferry.protocols.uploads import is_csv, read_csv, read_upload, with_query_options
 from inferry.wire import instances
 
 
@@ -17,13 +17,14 @@ def register(routes: Routes, engine: Engine) -> None:
         body = routes.small_body(exchange) or await routes.read_body(exchange)
         model = engine.model(name, version)
         try:
-            request = read_request(exchange, body, model.description)
+            request = await read_request(exchange, body, model.description)
         except Error as error:
             model.turned_away(error, exchange.caller)
             raise
         request.size, request.caller = len(body), exchange.caller
         del body
-        exchange.respond(200, JSON, [instances.encode_response(await model.submit(request))])
+        response = await engine.model(name, version).submit(request)  # It may have been swapped meanwhile.
+        exchange.respond(200, JSON, [instances.encode_response(response)])
 
     async def models(exchange: Exchange) -> None:
         respond_json(exchange, {"models": engine.names})
@@ -39,9 +40,12 @@ def register(routes: Routes, engine: Engine) -> None:
     routes.add("GET", "/v1/models/{name}", status)
 
 
-def read_request(exchange: Exchange, body: Buffer, description: Description) -> Request:
-    if (request := read_upload(exchange, body, description.choose(None, streamed=False))) is not None:
+async def read_request(exchange: Exchange, body: Buffer, description: Description) -> Request:
+    signature = description.choose(None, streamed=False)
+    if (request := read_upload(exchange, body, signature)) is not None:
         return request
+    if body[:1] != b"{" and is_csv(exchange, body):
+        return with_query_options(exchange, await read_csv(exchange, body, signature), signature)
     message = instances.decode(body)
     signature = description.choose(message.parameters, streamed=False)
     return with_query_options(exchange, instances.to_request(message, signature), signature)

@@ -25,7 +25,7 @@ def register(routes: Routes, engine: Engine, jobs: Jobs) -> None:
         model = engine.model(name, version)
         if inference_http.JSON_SIZE in exchange.headers or (forms.is_json(body) and wire.has_tensors(body)):
             return "tensors", inference_http.read_request(exchange, body, model)[0]
-        return "rows", instances.read_request(exchange, body, model.description)
+        return "rows", await instances.read_request(exchange, body, model.description)
 
     async def put(exchange: Exchange, name: str, version: str, id: str = "") -> None:
         body, id = await routes.read_body(exchange), id or uuid.uuid4().hex
@@ -36,7 +36,7 @@ def register(routes: Routes, engine: Engine, jobs: Jobs) -> None:
                 raise Conflict(f"job {show(id)} exists, so GET it; this request cannot be read now: {error}") from None
             raise
         status = await jobs.put(name, version, id, form, request)
-        location = f"/v1/models/{quote(name, '')}/jobs/{quote(id, '')}".encode()
+        location = f"{exchange.prefix}/v1/models/{quote(name, '')}/jobs/{quote(id, '')}".encode()
         exchange.respond(202, (*JSON, (b"location", location)), [wire.to_json(name, status)])
 
     async def put_latest(exchange: Exchange, name: str, id: str = "") -> None:

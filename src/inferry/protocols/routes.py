@@ -88,6 +88,19 @@ class Routes:
 
         self.add_grpc(name, handler, level)
 
+    def refuse_all(self, pattern: re.Pattern[str], error: Error) -> None:
+        """Have the routes that match, as `METHOD TEMPLATE` or a gRPC method's path, only answer with `error`."""
+
+        async def refuse(*_: object) -> None:
+            raise type(error)(*error.args)
+
+        for index, route in enumerate(self.http):
+            if pattern.search(f"{route.method} {route.template}"):
+                self.http[index] = Route(route.method, route.template, refuse, Level.API)
+        for path, (method, _) in self.grpc.items():
+            if pattern.search(path.decode()):
+                self.grpc[path] = (dataclasses.replace(method, handler=refuse), Level.API)
+
     def __call__(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
         route = method = None
         if b"x-request-id" in exchange.headers:

@@ -108,6 +108,20 @@ class Catalog:
                 discovery.name_those_passed_over(plan[0].spec)
         return plans
 
+    def single(self, name: str, version: str, *, renamed: bool = False) -> dict[str, Plan]:
+        """The plan of that model; or of the only one, if no name is given or it may have been `renamed`."""
+        found = self.scan()
+        if len(found) == 1 and (not name or renamed):
+            name = next(iter(found))
+        if not found:
+            raise LoadError(f"there is no model{f' {show(name)}' * bool(name)} in {self.repositories[0]}")
+        if not name:
+            raise LoadError(f"there are {len(found)} models, so choose one with --model; {suggest('', found)}")
+        try:
+            return {name: self.plan(name, self.place(name), version)}
+        except NotFound as error:
+            raise LoadError(str(error)) from None
+
     def scan(self) -> dict[str, list[Place]]:
         """Where each name is found, which should be one place."""
         found: dict[str, list[Place]] = {}

@@ -61,7 +61,7 @@ def read_values(pairs: Iterable[tuple[str, bytes]], signature: Signature) -> tup
         elif options.get(name) == "bytes":
             parameters[name] = data
         else:
-            parameters[name] = _text(name, data) if options.get(name) == "str" else _literal(name, data)
+            parameters[name] = _text(name, data) if options.get(name) == "str" else literal(name, data)
     inputs: dict[str, Any] = {}
     for name, values in rows.items():
         field = fields.get(name)
@@ -71,7 +71,7 @@ def read_values(pairs: Iterable[tuple[str, bytes]], signature: Signature) -> tup
 
 
 def read_multipart(body: bytes, content_type: bytes) -> list[tuple[str, bytes]]:
-    boundary = _header_parameter(content_type, "boundary", "latin-1").encode("latin-1", "replace")
+    boundary = header_parameter(content_type, "boundary", "latin-1").encode("latin-1", "replace")
     if not boundary:
         raise InvalidInput("a multipart form needs a boundary in its Content-Type")
     pieces = (b"\r\n" + body).split(b"\r\n--" + boundary, MAX_PARTS + 1)[1:]
@@ -83,13 +83,13 @@ def read_multipart(body: bytes, content_type: bytes) -> list[tuple[str, bytes]]:
             raise TooLarge(f"the form has over {MAX_PARTS} parts")
         end = piece.find(b"\r\n\r\n", 0, _MAX_PART_HEAD)
         disposition = re.search(rb"\r\ncontent-disposition:([^\r\n]*)", piece[: max(end, 0)], re.IGNORECASE)
-        if not disposition or not (name := _header_parameter(disposition[1], "name", "utf-8")):
+        if not disposition or not (name := header_parameter(disposition[1], "name", "utf-8")):
             raise InvalidInput(f"part {len(parts)} of the form has no Content-Disposition with a name")
         parts.append((name, piece[end + 4 :]))
     raise InvalidInput("the multipart form is cut short: it has no closing boundary")
 
 
-def _header_parameter(header: bytes, name: str, encoding: str) -> str:
+def header_parameter(header: bytes, name: str, encoding: str) -> str:
     message = email.message.Message()
     try:
         message["content-type"] = header[:_MAX_PART_HEAD].decode(encoding, "replace")
@@ -109,10 +109,10 @@ def _input_value(name: str, data: bytes, field: Field | None) -> Any:
             return data
     if field is not None and field.datatype == "BYTES" and field.kind != "json":
         return _text(name, data)
-    return None if not data and (field is None or field.nullable) else _literal(name, data)
+    return None if not data and (field is None or field.nullable) else literal(name, data)
 
 
-def _literal(name: str, data: bytes) -> Any:
+def literal(name: str, data: bytes) -> Any:
     """JSON, or else plain text, which the signature's check then takes or refuses."""
     text = _text(name, data)
     if text.lstrip().startswith(("[", "{")):

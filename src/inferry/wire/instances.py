@@ -39,7 +39,7 @@ def decode(body: Buffer) -> Instances:
 
 
 def to_request(message: Instances, signature: Signature) -> Request:
-    columns = _columns(message.instances, signature)
+    columns = columns_of(message.instances, signature)
     structured = {field.name for field in signature.all_inputs if field.kind == "json"}
     for name, values in columns.items():
         if name not in structured and any(type(value) is dict for value in values):
@@ -59,7 +59,7 @@ def encode_response(response: Response) -> bytes:
     return msgspec.json.encode({"predictions": predictions})
 
 
-def _columns(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
+def columns_of(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
     """The rows' values by input name."""
     if not rows:
         raise InvalidInput("expected at least one instance, got none")

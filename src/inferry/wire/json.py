@@ -1,5 +1,7 @@
-"""Reads request bodies as JSON, with the `NaN` and `Infinity` that Python clients write."""
+"""Reads JSON, with the `NaN` and `Infinity` that Python clients write, and readies outputs to be written as it."""
 
+import base64
+import contextlib
 import json
 import math
 from typing import Any, TypeVar
@@ -8,6 +10,7 @@ import msgspec
 import numpy as np
 
 from inferry.core.errors import InvalidInput, TooLarge, show
+from inferry.core.media import Media
 from inferry.core.tensors import Buffer
 
 _T = TypeVar("_T")
@@ -56,6 +59,23 @@ def decode_trusted(decoder: msgspec.json.Decoder[_T], data: Buffer) -> _T:
             return value
     except (msgspec.ValidationError, RecursionError) as error:
         raise ValueError(str(error)) from None
+
+
+def text_if_valid(value: Any) -> Any:
+    """Other servers do not say which bytes are text."""
+    with contextlib.suppress(UnicodeDecodeError):
+        return value.decode() if isinstance(value, bytes) else value
+    return value
+
+
+def jsonable(value: Any) -> Any:
+    """An array, bytes or media among a handle's outputs, as JSON holds it."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.itemsize < 8:
+        return value.astype(str).astype(float).tolist()  # 0.1, and not 0.10000000149011612.
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    data = value.data if isinstance(value, Media) else text_if_valid(value)
+    return data if isinstance(data, str) else {"b64": base64.b64encode(data).decode()}
 
 
 def _check_bulk(data: Buffer) -> None:

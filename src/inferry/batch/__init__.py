@@ -1,0 +1,1 @@
+"""Scores a file, for `inferry batch`. It needs the `batch` extra."""

@@ -1,0 +1,174 @@
+"""Writes columns as CSV, JSON Lines or Parquet. A column is an Arrow array, a NumPy array or a list."""
+
+import abc
+import base64
+from collections.abc import Mapping, Sequence
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from inferry.core.errors import InvalidInput, show
+from inferry.core.media import Media
+from inferry.core.signature import Field
+from inferry.wire.json import jsonable
+
+#: What a spreadsheet would run, unless it is only a number.
+_FORMULA = r"^[\s\x{FEFF}]*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]|^[\t\r]"
+_NUMBER = r"^[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?$"
+_GROUP_BYTES = 8 << 20
+
+
+class Sink(abc.ABC):
+    def __init__(self, file: IO[bytes], outputs: Mapping[str, Field]) -> None:
+        """`outputs` are the declared ones, by the name of their column."""
+        self._file = file
+        self._outputs = outputs
+
+    @abc.abstractmethod
+    def write(self, columns: Mapping[str, Any]) -> None: ...
+
+    def close(self, names: Sequence[str]) -> None:  # noqa: B027
+        """`names` are the columns of a file with no rows."""
+
+
+class JsonLines(Sink):
+    def write(self, columns: Mapping[str, Any]) -> None:
+        values = [_listed(column) for column in columns.values()]
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
+        self._file.write(_JSON.encode_lines(rows))
+
+
+class Csv(Sink):
+    """An output of a declared width takes that many columns. Any other that is not one value is JSON text."""
+
+    _names: list[str] | None = None
+
+    def write(self, columns: Mapping[str, Any]) -> None:
+        flat = {}
+        for name, column in columns.items():
+            if not (isinstance(column, np.ndarray) and column.ndim == 2):
+                flat[name] = column
+            elif (field := self._outputs.get(name)) and (field.shape or ())[-1:] == (width := column.shape[1],):
+                labels = field.labels if len({*field.labels}) == width else range(width)
+                names = [f"{name}_{label}" for label in labels] if width > 1 else [name]
+                flat |= zip(names, column.T, strict=True)
+            else:
+                flat[name] = column
+        self._begin(list(flat))
+        if extra := flat.keys() - {*(names := self._names or [])}:
+            raise InvalidInput(
+                f"only later rows have the output {show(min(extra))}; write JSON Lines, which allows that"
+            )
+        count = len(next(iter(flat.values())))
+        self._write([_cells(flat[name]) if name in flat else pa.nulls(count) for name in names])
+
+    def close(self, names: Sequence[str]) -> None:
+        self._begin(list(names))
+
+    def _begin(self, names: list[str]) -> None:
+        if self._names is None:
+            self._names = names
+            self._write([_cells([name]) for name in names])
+
+    def _write(self, columns: list[Any]) -> None:
+        table = pa.table(columns, list(map(str, range(len(columns)))))
+        pyarrow.csv.write_csv(table, buffer := pa.BufferOutputStream(), pyarrow.csv.WriteOptions(include_header=False))
+        self._file.write(buffer.getvalue())
+
+
+class Parquet(Sink):
+    """The first group of rows fixes the types. A structured output is its JSON text, since its parts may vary."""
+
+    def __init__(self, file: IO[bytes], outputs: Mapping[str, Field]) -> None:
+        super().__init__(file, outputs)
+        self._writer: Any = None
+        self._waiting: list[Any] = []
+        self._size = 0
+
+    def write(self, columns: Mapping[str, Any]) -> None:
+        self._waiting.append(pa.table({name: _typed(column) for name, column in columns.items()}))
+        self._size += self._waiting[-1].nbytes + 4096
+        if self._size > _GROUP_BYTES:
+            self._flush()
+
+    def close(self, names: Sequence[str]) -> None:
+        if self._writer is None and not self._waiting:
+            self.write({name: [] for name in names})
+        self._flush()
+        self._writer.close()
+
+    def _flush(self) -> None:
+        tables, self._waiting, self._size = self._waiting, [], 0
+        try:
+            if self._writer is None:
+                schema = pa.unify_schemas([table.schema for table in tables], promote_options="permissive")
+                fields = [each.with_type(pa.string()) if pa.types.is_null(each.type) else each for each in schema]
+                self._writer = pyarrow.parquet.ParquetWriter(self._file, pa.schema(fields))
+            if tables:
+                table = pa.concat_tables([self._writer.schema.empty_table(), *tables], promote_options="permissive")
+                self._writer.write_table(table.cast(self._writer.schema))
+        except (pa.ArrowException, ValueError) as error:
+            raise InvalidInput(f"a column's type changes, which JSON Lines allows and Parquet not: {error}") from None
+
+
+BY_SUFFIX: dict[str, type[Sink]] = {".csv": Csv, ".jsonl": JsonLines, ".ndjson": JsonLines, ".parquet": Parquet}
+
+
+def _json_value(value: Any) -> Any:
+    return jsonable(value) if isinstance(value, np.ndarray | np.generic | Media) else str(value)
+
+
+_JSON = msgspec.json.Encoder(enc_hook=_json_value)
+
+
+def _listed(column: Any) -> list[Any]:
+    if isinstance(column, np.ndarray):
+        if column.dtype == object:
+            flat = [jsonable(each) if isinstance(each, bytes) else each for each in column.flat]
+            column = np.fromiter(flat, object, len(flat)).reshape(column.shape)
+        return list(jsonable(column))
+    return column if isinstance(column, list) else list(column.to_pylist())
+
+
+def _is_numbers(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, Media):
+        return base64.b64encode(value.data).decode()
+    return value if isinstance(value, str | None) else _JSON.encode(value).decode()
+
+
+def _cells(column: Any) -> Any:
+    if _is_numbers(column) and column.ndim == 1:
+        return pa.array(column.astype(np.float32) if column.dtype == np.float16 else column, from_pandas=True)
+    if isinstance(column, pa.Array) and pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if isinstance(column, pa.Array) and pa.types.is_primitive(column.type):
+        return column
+    if not (isinstance(column, pa.Array) and pa.types.is_string(column.type)):
+        column = pa.array(list(map(_text, _listed(column))), pa.string())
+    if not pc.any(runs := pc.match_substring_regex(column, _FORMULA)).as_py():
+        return column
+    runs = pc.and_not(runs, pc.match_substring_regex(column, _NUMBER))
+    return pc.if_else(runs, pc.binary_join_element_wise("'", column, ""), column)
+
+
+def _typed(column: Any) -> Any:
+    if isinstance(column, pa.Array):
+        return column
+    if isinstance(column, np.ndarray) and column.ndim > 1:
+        inner = _typed(column.reshape(len(column) * column.shape[1], *column.shape[2:]))
+        return pa.ListArray.from_arrays(np.arange(len(column) + 1, dtype=np.int32) * column.shape[1], inner)
+    if _is_numbers(column):
+        return pa.array(column)
+    values = [each.data if isinstance(each, Media) else each for each in column]
+    if (kinds := {*map(type, values)} - {type(None)}) <= {int, float} or kinds in ({bytes}, {bool}):
+        return pa.array(values)
+    return pa.array(list(map(_text, values)), pa.string())

@@ -1,0 +1,256 @@
+"""Reads CSV, JSON Lines, Parquet or a folder of files as rows, a bounded number at a time."""
+
+import abc
+import gzip
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from inferry.batch.rows import Reject, Rows, text_of
+from inferry.core.binding import sole_input
+from inferry.core.errors import InvalidInput, show
+from inferry.core.media import MEDIA
+from inferry.core.signature import Signature
+from inferry.core.tensors import Array
+from inferry.tables import layout
+from inferry.tables.cells import Numbers
+from inferry.tables.columns import Converter, Values
+from inferry.tables.csv import CsvFile, Dialect, Misfit, open_text, read_lines
+from inferry.tables.layout import Choices, Names, expected_names, fold, lay_out
+from inferry.wire.instances import unwrap_bytes
+from inferry.wire.json import decode_any
+
+Chunks = Iterator[tuple[Rows, list[Reject]]]
+
+_CHUNK_BYTES = 4 << 20
+_NOT_USERS_FILES = ("thumbs.db", "desktop.ini", "__macosx")
+
+
+class Source(abc.ABC):
+    #: What a reject's place counts.
+    unit = "line"
+    #: The work in all and so far, in bytes or rows or files.
+    size: int
+    done = 0
+
+    def __init__(self, path: Path, signature: Signature, choices: Choices) -> None:
+        self._path, self._signature, self._choices = path, signature, choices
+        #: The names of the columns that are carried over. With none chosen, that is each row's number.
+        self.kept = list(choices.kept) or ["row"]
+        self._count = 0
+
+    @abc.abstractmethod
+    def chunks(self) -> Chunks: ...
+
+    def _numbers(self, places: Array, rejects: Sequence[Reject]) -> dict[str, Array]:
+        """Bad rows count, and blank ones do not."""
+        before = np.searchsorted(sorted(reject.place for reject in rejects), places)
+        numbers = self._count + 1 + np.arange(len(places)) + before
+        self._count += len(places) + len(rejects)
+        return {"row": numbers}
+
+    def _with_files(self, values: dict[str, Values]) -> dict[str, Values]:
+        """A cell of media that is no URL and names a file, beside the table or under it, stands for that file."""
+
+        def file_of(cell: Any) -> Any:
+            is_path = isinstance(cell, str) and cell and len(cell) < 1000 and "://" not in cell[:10]
+            is_file = is_path and ("." in cell or os.path.isfile(self._path.parent / cell))  # noqa: PTH113
+            return self._path.parent / cell if is_file and not cell.startswith("data:") else cell
+
+        media = {field.name for field in self._signature.inputs if field.kind in MEDIA}
+        return {name: list(map(file_of, each)) if name in media else each for name, each in values.items()}
+
+
+def open_source(path: Path, file: IO[bytes] | None, signature: Signature, choices: Choices, dialect: Dialect) -> Source:
+    """`file` is `None` for a folder. A file's name decides its format only where its first bytes cannot."""
+    if file is None:
+        return _Folder(path, signature, choices)
+    start, text = cast(Any, file).peek(4)[:4], file
+    if start == b"PAR1":
+        return _Parquet(path, file, signature, choices, dialect)
+    if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        raise InvalidInput("it is a workbook or an archive; save it as CSV")
+    if start.startswith(b"\x1f\x8b"):
+        text = cast(IO[bytes], gzip.GzipFile(fileobj=file))
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix == ".parquet":
+        raise InvalidInput("it is not a Parquet file: it does not begin as one")
+    is_json = suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".csv" and start.startswith(b"{"))
+    return (_JsonLines if is_json else _Csv)(path, file, text, signature, choices, dialect)
+
+
+class _Table(Source):
+    def _lay_out(self, names: list[str], numbers: Numbers, *, headed: bool, typed: bool) -> None:
+        self._names = Names(names)
+        sources = lay_out(self._signature, self._names, self._choices, headed=headed)
+        self._converter = Converter(sources, names, numbers, typed=typed)
+        self._kept = {name: self._names.require(name) for name in self._choices.kept}
+
+    def _chunk(self, table: Any, places: Array, misfits: Sequence[Misfit] = ()) -> tuple[Rows, list[Reject]]:
+        values, faults = self._converter.convert(table, places)
+        table = table.rename_columns(self._names.names)
+        rejects = [Reject(*misfit) for misfit in misfits]
+        rejects += [Reject(int(places[row]), cause, text_of(table, row)) for row, cause in faults.items()]
+        if faults:
+            good = np.delete(np.arange(len(table)), list(faults))
+            table, places = table.take(good), places[good]
+        kept = {name: table.column(index).combine_chunks() for name, index in self._kept.items()}
+        return Rows(places, self._with_files(values), kept or self._numbers(places, rejects), table), rejects
+
+
+class _Csv(_Table):
+    def __init__(
+        self, path: Path, file: IO[bytes], text: IO[bytes], signature: Signature, choices: Choices, dialect: Dialect
+    ) -> None:
+        super().__init__(path, signature, choices)
+        self._file, self.size = file, os.fstat(file.fileno()).st_size
+        self._csv = csv = CsvFile(text, dialect, expected_names(signature, choices))
+        self._lay_out(csv.names, Numbers(dialect, csv.delimiter), headed=csv.headed, typed=False)
+
+    def chunks(self) -> Chunks:
+        for block in self._csv.blocks():
+            yield self._chunk(*block)
+            self.done = self.size and self._file.tell()
+
+
+class _Parquet(_Table):
+    unit = "row"
+
+    def __init__(self, path: Path, file: IO[bytes], signature: Signature, choices: Choices, dialect: Dialect) -> None:
+        super().__init__(path, signature, choices)
+        self._file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        self.size = self._file.metadata.num_rows
+        self._columns = [name for name in self._file.schema_arrow.names if not name.startswith("__index_level_")]
+        self._lay_out(self._columns, Numbers(dialect, ","), headed=True, typed=True)
+
+    def chunks(self) -> Chunks:
+        about = self._file.metadata
+        size = sum(about.row_group(index).total_byte_size for index in range(about.num_row_groups))
+        rows = max(1, min(16_384, _CHUNK_BYTES * self.size // max(size, 1)))
+        for batch in self._file.iter_batches(rows, columns=self._columns, use_threads=False):
+            yield self._chunk(pa.Table.from_batches([batch]), np.arange(len(batch)) + self.done + 1)
+            self.done += len(batch)
+
+
+class _JsonLines(Source):
+    """The keys of the first objects stand for a header. A line that is no object is the model's only input."""
+
+    def __init__(
+        self, path: Path, file: IO[bytes], text: IO[bytes], signature: Signature, choices: Choices, dialect: Dialect
+    ) -> None:
+        super().__init__(path, signature, choices)
+        self._file, self.size = file, os.fstat(file.fileno()).st_size
+        self._text, self._dialect = open_text(text, dialect), dialect
+        self._sole = sole_input(signature)
+        self._sources: list[layout.Source] | None = None
+
+    def chunks(self) -> Chunks:
+        number = 1
+        while block := read_lines(self._text, number, self._dialect):
+            lines = block.split("\n")[:-1]
+            if number == 1 and lines[0].strip() in ("[", "{", "[{"):
+                raise InvalidInput("it is one JSON value over many lines; JSON Lines has one row on each")
+            yield self._chunk({number + index: line for index, line in enumerate(lines) if line.strip()})
+            number += len(lines)
+            self.done = self.size and self._file.tell()
+
+    def _chunk(self, lines: dict[int, str]) -> tuple[Rows, list[Reject]]:
+        decoded, rows, rejects = {}, {}, []
+        for number, line in lines.items():
+            try:
+                decoded[number] = decode_any(line.encode())
+            except InvalidInput as error:
+                rejects.append(Reject(number, str(error).replace("the request", "the line", 1), line))
+        if self._sources is None and (keys := {key: 0 for row in decoded.values() if type(row) is dict for key in row}):
+            self._lay_out(list(keys))
+        for number, row in decoded.items():
+            try:
+                rows[number] = self._inputs(row)
+            except InvalidInput as error:
+                rejects.append(Reject(number, str(error), lines[number]))
+        names = {name: 0 for row in rows.values() for name in row}
+        values: dict[str, Values] = {name: [row.get(name) for row in rows.values()] for name in names}
+        places = np.array(list(rows), np.int64)
+        kept: dict[str, Any] = {name: [_get(decoded[each], name) for each in rows] for name in self._choices.kept}
+        originals = [lines[number] for number in rows]
+        return Rows(places, self._with_files(values), kept or self._numbers(places, rejects), originals), rejects
+
+    def _lay_out(self, keys: list[str]) -> None:
+        own = {fold(field.name): field.name for field in self._signature.inputs}
+        optional = [field.name for field in self._signature.inputs if field.optional]  # A later row may have it.
+        self._keys = list({fold(key): own.get(fold(key), key) for key in (*keys, *optional)}.values())
+        names, sole = Names(self._keys), self._sole
+        if sole and sole.kind == "json" and not self._choices.sources and names.find(sole.name) is None:
+            self._sources = []  # The whole object is its value.
+        else:
+            self._sources = lay_out(self._signature, names, self._choices)
+
+    def _inputs(self, row: Any) -> dict[str, Any]:
+        if type(row) is not dict or not self._sources:
+            if self._sole is None:
+                raise InvalidInput(f"expected an object, got {show(row)}")
+            return {self._sole.name: row}
+        inputs = {}
+        for field, columns in self._sources:
+            cells = [_get(row, self._keys[index]) for index in columns]
+            if None in cells and not (field.nullable or field.optional or field.kind in ("features", "json")):
+                raise InvalidInput(f"key {show(self._keys[columns[cells.index(None)]])}: expected a value, got none")
+            if len(cells) > 1 or cells[0] is not None or not field.optional:
+                value = cells[0] if len(cells) == 1 else cells
+                inputs[field.name] = value if field.kind == "json" else unwrap_bytes(field.name, value)
+        return inputs
+
+
+def _get(row: Any, key: str) -> Any:
+    if type(row) is not dict:
+        return None
+    return row[key] if key in row else next((value for other, value in row.items() if fold(other) == fold(key)), None)
+
+
+class _Folder(Source):
+    """Its files and those of the folders under it, in the order of their names."""
+
+    unit = "number"
+
+    def __init__(self, path: Path, signature: Signature, choices: Choices) -> None:
+        super().__init__(path, signature, choices)
+        sole = sole_input(signature)
+        if sole is None or not (sole.kind in (*MEDIA, "bytes") or (sole.kind, sole.datatype) == ("tensor", "BYTES")):
+            raise InvalidInput(f"a folder needs a model whose one input is an image or a file, and this is {signature}")
+        if choices != Choices():
+            raise InvalidInput("a folder has no columns to choose among")
+        self._input, self.kept = sole.name, ["file"]
+        self._files = sorted(_files_under(path))
+        self.size = len(self._files)
+
+    def chunks(self) -> Chunks:
+        while self.done < self.size:
+            contents, rejects, size = {}, [], 0
+            while self.done < self.size and size < _CHUNK_BYTES:
+                name, self.done = self._files[self.done], self.done + 1
+                shown = name.encode(errors="backslashreplace").decode()
+                try:
+                    contents[self.done] = shown, (self._path / name).read_bytes()
+                    size += len(contents[self.done][1]) + 1024
+                except OSError as error:
+                    rejects.append(Reject(self.done, f"cannot be read: {error.strerror}", shown))
+            names, data = [name for name, _ in contents.values()], [each for _, each in contents.values()]
+            yield Rows(np.array(list(contents), np.int64), {self._input: data}, {"file": names}, names), rejects
+
+
+def _files_under(root: Path) -> Iterator[str]:
+    def wanted(names: list[str]) -> list[str]:
+        return [name for name in names if not name.startswith(".") and name.lower() not in _NOT_USERS_FILES]
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for folder, folders, files in os.walk(root, onerror=refuse):
+        folders[:] = wanted(folders)
+        paths = (Path(folder, name) for name in wanted(files))
+        yield from (str(path.relative_to(root)) for path in paths if path.is_file() or not path.exists())

@@ -1,0 +1,380 @@
+"""Inferry's models in Apache Beam pipelines: handlers for `RunInference`, and a transform that adds to it.
+
+A handler is pickled, so it holds only settings. What it loads may live in another process, behind a proxy that passes
+only method calls, so all the work with a model is in `_Model.score`.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from inferry.client.client import Client
+from inferry.client.handle import ModelHandle
+from inferry.client.scoring import Result, Scorer
+from inferry.core.binding import sole_input
+from inferry.core.errors import Error, InvalidInput, show, suggest
+from inferry.core.settings import API_KEY_VARIABLE
+from inferry.core.signature import Signature
+from inferry.wire.instances import columns_of
+
+try:
+    import apache_beam as beam
+    from apache_beam.ml.inference.base import ModelHandler, PredictionResult, RunInference
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("inferry.beam needs Apache Beam; run: pip install 'inferry[beam]'") from error
+
+__all__ = ["FailedElement", "InferryModelHandler", "InferryRemoteModelHandler", "RunInferry"]
+
+#: Gives what is to be closed, and the handle.
+_Open: TypeAlias = Callable[[], tuple[Any, ModelHandle]]
+_ARGUMENTS = ("input_tensor_name", "output_tensor_name", "parameters")
+#: In `inference_args`, which is what gets through Beam's own wrappers to the handler.
+_DEAD_LETTER = "_inferry_dead_letter"
+
+
+class FailedElement(NamedTuple):
+    """An element that the model refused or failed on, by itself."""
+
+    example: Any
+    #: The name of the error's class, such as `InvalidInput`.
+    error: str
+    message: str
+
+
+class _Handler(ModelHandler):
+    _path = ""
+
+    def __init__(
+        self,
+        model_name: str,
+        input_tensor_name: str | None,
+        output_tensor_name: str | Sequence[str] | None,
+        parse_output_fn: Callable[[dict[str, Any], Any], Any] | None,
+        options: dict[str, Any],
+    ) -> None:
+        known = [*ModelHandler.__init__.__kwdefaults__, "env_vars"]
+        for name in options.keys() - {*known}:  # Beam would pass over it.
+            raise TypeError(f"unexpected argument {name!r}; {suggest(name, known)}")
+        super().__init__(**options)
+        self._name = model_name
+        self._arguments: dict[str, Any] = {
+            "input_tensor_name": input_tensor_name,
+            "output_tensor_name": output_tensor_name,
+        }
+        self._parse = parse_output_fn
+        #: The same in every copy.
+        self._identity = uuid.uuid4().hex
+
+    def load_model(self) -> "_Model":
+        model = _Model(self._opener())
+        try:
+            model.score([], **self._arguments)  # So that a wrong name fails now.
+        except BaseException:
+            model.close()
+            raise
+        _OPEN.use(self._identity, self._path, model)
+        return model
+
+    def run_inference(
+        self, batch: Sequence[Any], model: "_Model", inference_args: Mapping[str, Any] | None = None
+    ) -> list[Any]:
+        _OPEN.use(self._identity, self._path, model)
+        arguments = {**self._arguments, **(inference_args or {})}
+        keeps_going = arguments.pop(_DEAD_LETTER, False)
+        model_id, parts = model.score(list(batch), **arguments, keeps_going=keeps_going)
+        model_id, wanted = self._path or model_id, arguments["output_tensor_name"]
+        results: list[Any] = []
+        for count, result in parts:
+            examples = batch[len(results) : len(results) + count]
+            if isinstance(result, Error):
+                results.append(FailedElement(examples[0], type(result).__name__, str(result)))
+                continue
+            rows = _rows(result, count)
+            if self._parse is not None:
+                wanted = next(iter(result), None) if wanted is None and len(result) == 1 else wanted
+                rows = [self._parse(row, wanted) for row in rows]
+            results += [PredictionResult(example, row, model_id) for example, row in zip(examples, rows, strict=True)]
+        return results
+
+    def validate_inference_args(self, inference_args: Mapping[str, Any] | None) -> None:
+        for name in (inference_args or {}).keys() - {*_ARGUMENTS, _DEAD_LETTER}:
+            raise ValueError(f"unknown inference argument {name!r}; {suggest(name, _ARGUMENTS)}")
+
+    def update_model_path(self, model_path: str | None = None) -> None:
+        self._path = model_path or self._path
+
+    def get_num_bytes(self, batch: Sequence[Any]) -> int:
+        """An estimate from a few elements. Beam's own pickles the whole batch."""
+        sample = batch[:: len(batch) // 8 + 1]
+        return sum(map(_size, sample)) * len(batch) // max(len(sample), 1)
+
+    def get_metrics_namespace(self) -> str:
+        return "BeamML_Inferry"
+
+    def _opener(self) -> _Open:
+        raise NotImplementedError
+
+
+class InferryModelHandler(_Handler):
+    """Runs one model of a repository, native or Triton's, in an embedded server. An element is one row.
+
+    A result's `inference` maps output names to the row's values, or is `parse_output_fn(outputs, output_name)`.
+    `inference_args` may hold the two tensor names, and the model's options under `parameters`. A model update's
+    `model_id` is the path of another repository, or of one model. Other keywords are those of Beam's `ModelHandler`.
+    """
+
+    def __init__(
+        self,
+        model_repository: str | os.PathLike[str],
+        model_name: str,
+        *,
+        model_version: str | int = "",
+        input_tensor_name: str | None = None,
+        output_tensor_name: str | Sequence[str] | None = None,
+        parse_output_fn: Callable[[dict[str, Any], Any], Any] | None = None,
+        device: str | None = None,
+        allow_url_hosts: Sequence[str] = (),
+        **options: Any,
+    ) -> None:
+        super().__init__(model_name, input_tensor_name, output_tensor_name, parse_output_fn, options)
+        self._repository, self._version = os.fspath(model_repository), str(model_version)
+        self._device, self._url_hosts = device, tuple(allow_url_hosts)
+
+    def _opener(self) -> _Open:
+        from inferry.server import open_model
+
+        version = "" if self._path else self._version
+        path, settings = self._path or self._repository, (self._device, self._url_hosts)
+        return functools.partial(open_model, path, self._name, version, *settings, renamed=bool(self._path))
+
+
+class InferryRemoteModelHandler(_Handler):
+    """`InferryModelHandler` for a model on a running server. A model update's `model_id` is `NAME` or `NAME/VERSION`.
+
+    `client_args` go to `inferry.Client`. With no `api_key` among them, each worker reads `INFERRY_API_KEY`.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        model_name: str,
+        *,
+        model_version: str | int = "",
+        input_tensor_name: str | None = None,
+        output_tensor_name: str | Sequence[str] | None = None,
+        parse_output_fn: Callable[[dict[str, Any], Any], Any] | None = None,
+        client_args: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(model_name, input_tensor_name, output_tensor_name, parse_output_fn, options)
+        self._url, self._version, self._client_args = url, str(model_version), dict(client_args or {})
+
+    def _opener(self) -> _Open:
+        name, _, version = self._path.partition("/") if self._path else (self._name, "", self._version)
+        return functools.partial(_connect, self._url, name, version, self._client_args)
+
+
+class RunInferry(beam.PTransform):
+    """`RunInference`, with its arguments, that also stops the models' workers when Beam tears the step down."""
+
+    def __init__(self, model_handler: Any, inference_args: Mapping[str, Any] | None = None, **options: Any) -> None:
+        super().__init__()
+        self._handler, self._arguments, self._options = model_handler, dict(inference_args or {}), options
+
+    def with_dead_letter(self) -> Self:
+        """Give `(results, failed)`. A `FailedElement` is only ever one that failed by itself, under its key if any."""
+        if list(self._handler.get_postprocess_fns()):
+            raise ValueError("a dead letter cannot pass a postprocess function; apply that to the results afterwards")
+        self._arguments[_DEAD_LETTER] = True
+        return self
+
+    def expand(self, elements: Any) -> Any:
+        results = elements | RunInference(self._handler, inference_args=self._arguments, **self._options)
+        if _DEAD_LETTER not in self._arguments:
+            return results | "Release" >> beam.ParDo(_Release())
+        both = results | "Release" >> beam.ParDo(_Release()).with_outputs("failed", main="results")
+        return both.results, both.failed
+
+
+class _Release(beam.DoFn):
+    """Beam fuses it with the step before, so it is set up and torn down where the models are."""
+
+    _holds = False
+
+    def setup(self) -> None:
+        _OPEN.hold()
+        self._holds = True
+
+    def process(self, result: Any) -> Iterator[Any]:
+        failed = type(result) is FailedElement or (type(result) is tuple and FailedElement in map(type, result))
+        yield beam.pvalue.TaggedOutput("failed", result) if failed else result
+
+    def teardown(self) -> None:
+        if self._holds:
+            self._holds = False
+            _OPEN.release()
+
+
+class _Registry:
+    """The models that this process has used. Beam closes none, neither at its end nor at an update."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._models: dict[tuple[str, str, int], _Model] = {}
+        self._holders = 0
+
+    def use(self, handler: str, path: str, model: "_Model") -> None:
+        if (key := (handler, path, id(model))) not in self._models:
+            with self._lock:
+                outdated = [
+                    self._models.pop(each) for each in list(self._models) if each[0] == handler and each[1] != path
+                ]
+                self._models[key] = model
+            _close(outdated)
+
+    def hold(self) -> None:
+        with self._lock:
+            self._holders += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            unused = [] if self._holders else [self._models.pop(each) for each in list(self._models)]
+        _close(unused)
+
+
+_OPEN = _Registry()
+
+
+def _close(models: Iterable["_Model"]) -> None:
+    for model in models:
+        with contextlib.suppress(OSError, EOFError):  # The process behind a proxy has gone, and its workers with it.
+            model.close()
+
+
+class _Model:
+    """Beam may hand it out again after it was closed, so the next call opens it again. Threads share it."""
+
+    def __init__(self, opener: _Open) -> None:
+        self._opener = opener
+        self._changed = threading.Condition()
+        self._calls = 0
+        self._opened: tuple[Any, ModelHandle] | None = None
+        self._scorers: dict[str, Scorer] = {}
+
+    def score(
+        self,
+        elements: list[Any],
+        input_tensor_name: str | None,
+        output_tensor_name: str | Sequence[str] | None,
+        parameters: Mapping[str, Any] | None = None,
+        *,
+        keeps_going: bool = False,
+    ) -> tuple[str, list[tuple[int, Result]]]:
+        """The model's name and version, and each run of elements with its result."""
+        outputs = [output_tensor_name] if isinstance(output_tensor_name, str) else list(output_tensor_name or ())
+        with self._changed:
+            self._opened = self._opened or self._opener()
+            handle = self._opened[1]
+            if (key := repr((outputs, parameters))) not in self._scorers:
+                self._scorers[key] = Scorer(handle, outputs, parameters)
+            scorer = self._scorers[key]
+            self._calls += 1
+        try:
+            _check_input(handle.name, scorer.signature, input_tensor_name)
+            parts = []
+            for part, result in scorer.run([_Elements(elements, scorer.signature, input_tensor_name)]):
+                if isinstance(result, Error) and not keeps_going:
+                    raise result
+                parts.append((len(part), result))
+            return f"{handle.name}/{handle.config.version}", parts
+        finally:
+            with self._changed:
+                self._calls -= 1
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._calls)
+            opened, self._opened, self._scorers = self._opened, None, {}
+        if opened is not None:
+            opened[0].close()
+
+
+class _Elements:
+    """A `client.scoring.Part`."""
+
+    def __init__(self, elements: list[Any], signature: Signature, name: str | None) -> None:
+        self._elements, self._signature, self._name = elements, signature, name
+
+    def __len__(self) -> int:
+        return len(self._elements)
+
+    def __getitem__(self, rows: slice) -> Self:
+        return type(self)(self._elements[rows], self._signature, self._name)
+
+    def inputs(self) -> dict[str, Any]:
+        elements, sole = self._elements, sole_input(self._signature)
+        if (name := self._name or (sole and sole.name)) and {*map(type, elements)} == {np.ndarray}:
+            return {name: _stacked(elements)}
+        rows = list(map(_plain, elements))
+        if self._name and not isinstance(rows[0], dict):
+            return {self._name: rows}
+        try:
+            columns = columns_of(rows, self._signature)
+        except InvalidInput as error:
+            raise InvalidInput(str(error).removeprefix("instance 0: ").replace("instance", "element")) from None
+        return {name: _stacked(each) if {*map(type, each)} == {np.ndarray} else each for name, each in columns.items()}
+
+
+def _stacked(arrays: list[Any]) -> Any:
+    """Elements of unlike shapes or datatypes are refused together, and so end up in requests of their own."""
+    if len({(each.shape, each.dtype.kind) for each in arrays}) > 1:
+        raise InvalidInput("the elements differ in shape")
+    return np.array(arrays)
+
+
+def _plain(element: Any) -> Any:
+    if hasattr(element, "_asdict"):  # A NamedTuple, or a `beam.Row`.
+        return dict(element._asdict())
+    if isinstance(element, Mapping):
+        return dict(element)
+    return list(element) if isinstance(element, tuple) else element
+
+
+def _check_input(model: str, signature: Signature, name: str | None) -> None:
+    known = [field.name for field in signature.all_inputs]
+    if not (name is None or name in known or signature.features or signature.open_inputs):
+        raise InvalidInput(
+            f"model {show(model)} has no input {show(name)}; its inputs are {', '.join(map(show, known))}"
+        )
+
+
+def _rows(outputs: dict[str, Any], count: int) -> list[Any]:
+    """Single values as Python's own, which Beam encodes far faster than NumPy's."""
+    columns = {name: array.tolist() if array.ndim == 1 else list(array) for name, array in outputs.items()}
+    if len(columns) == 1:
+        [(name, values)] = columns.items()
+        return [{name: value} for value in values]
+    return [{name: values[row] for name, values in columns.items()} for row in range(count)]
+
+
+def _size(element: Any) -> int:
+    if isinstance(element, Mapping | list | tuple):
+        return sum(map(_size, element.values() if isinstance(element, Mapping) else element))
+    return len(element) if isinstance(element, str | bytes) else int(getattr(element, "nbytes", 8))
+
+
+def _connect(url: str, name: str, version: str, arguments: dict[str, Any]) -> tuple[Client, ModelHandle]:
+    client = Client(url, **{"api_key": os.environ.get(API_KEY_VARIABLE) or None, **arguments})
+    try:
+        return client, client.model(name, version=version)
+    except BaseException:
+        client.close()
+        raise

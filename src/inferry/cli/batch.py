@@ -1,0 +1,146 @@
+"""`inferry batch`."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from inferry.cli.common import harmless, model_flags, read_arguments, reporting_errors, tls_flags
+from inferry.core.errors import InvalidInput, Unsupported, show, suggest
+from inferry.core.settings import API_KEY_VARIABLE
+from inferry.protocols import log_settings
+from inferry.tables.layout import Choices
+
+if TYPE_CHECKING:
+    from inferry.batch.run import Progress
+    from inferry.client.handle import ModelHandle
+
+SOME_REJECTED = 3
+_PATH = click.Path(dir_okay=False, path_type=Path)
+_STEPS = 1000
+
+
+def _names(context: object, parameter: object, entries: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.strip() for entry in entries for name in entry.split(",") if name.strip()))
+
+
+@click.command(epilog=f"It exits with 0 if every row was scored, {SOME_REJECTED} if some were rejected, and else 1.")
+@click.argument("model")
+@click.argument("path", metavar="INPUT", type=click.Path(exists=True, path_type=Path))
+@click.option("--output", "-o", required=True, type=_PATH, help="A .csv, .jsonl or .parquet file.")
+@click.option("--keep", multiple=True, callback=_names, help="Columns to carry over.  [default: the row's number]")
+@click.option("--ignore", multiple=True, callback=_names, help="Columns that are not for the model.")
+@click.option("--column", "columns", multiple=True, metavar="INPUT=COLUMN", help="Take an input from that column.")
+@click.option("--select", multiple=True, callback=_names, help="Outputs to write, in place of the default ones.")
+@click.option("--set", "options", multiple=True, metavar="OPTION=VALUE", help="An option of the model, for all rows.")
+@click.option("--rejects", type=_PATH, help="Where bad rows go.  [default: OUTPUT's stem and .rejects.csv]")
+@click.option("--encoding", help="Of a text file with no byte-order mark, such as cp1252.  [default: utf-8]")
+@click.option("--delimiter", type=click.Choice([",", ";", "|", "tab"]), help="[default: as the file shows]")
+@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark.  [default: as the file shows]")
+@click.option("--batch-size", type=click.IntRange(1), help="The most rows a request.  [default: as the model allows]")
+@click.option("--url", help=f"A server, on which MODEL is a name. The key is read from {API_KEY_VARIABLE}.")
+@click.option("--model", "name", default="", help="The one to use, if MODEL is a repository of several.")
+@click.option("--model-version", default="", help="[default: the one that would be served]")
+@model_flags
+@tls_flags
+def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tuple[str, ...], **flags: Any) -> None:
+    """Score INPUT with MODEL, a model's file or folder. INPUT is CSV, JSON Lines, Parquet or a folder of images."""
+    with reporting_errors():
+        try:
+            from inferry.batch import run, sinks
+        except ModuleNotFoundError:
+            raise Unsupported("inferry batch needs pyarrow; run: pip install 'inferry[batch]'") from None
+        from inferry.client.scoring import Scorer
+        from inferry.tables.csv import Dialect
+
+        rejects = rejects or output.with_name(f"{output.stem}.rejects.csv")
+        if output.suffix.lower() not in sinks.BY_SUFFIX:
+            raise InvalidInput(f"{output}: expected a name that ends in {', '.join(sinks.BY_SUFFIX)}")
+        if len({each.resolve() for each in (path, output, rejects)}) < 3:
+            raise InvalidInput("the input, the output and the rejects must be three different files")
+        choices = Choices(dict(map(_pair, flags["columns"])), flags["keep"], flags["ignore"])
+        delimiter = {"tab": "\t"}.get(flags["delimiter"], flags["delimiter"])
+        dialect = Dialect("--{} {}".format, flags["encoding"], delimiter, flags["decimal"])
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # So that no partial file is left.
+        with _handle(model, flags) as handle:
+            scorer = Scorer(handle, select, _options(handle, flags["options"]), flags["batch_size"])
+            started = time.monotonic()
+            with run.reading(path, scorer.signature, choices, dialect) as source, _Bar() as bar:
+                if scorer.is_cautious:
+                    _say(
+                        "Rows go one by one, since the model does not say that they can go together; see --batch-size."
+                    )
+                progress = run.score(source, path, scorer, select, output, rejects, bar.show)
+    _say(f"Scored {progress.scored:,} rows in {time.monotonic() - started:.1f} s: {output}")
+    if progress.rejected:
+        _say("\n  ".join([f"Rejected {progress.rejected:,}: {rejects}", *progress.examples]))
+        sys.exit(SOME_REJECTED)
+
+
+@contextlib.contextmanager
+def _handle(model: str, flags: dict[str, Any]) -> Iterator["ModelHandle"]:
+    if flags["url"] is None:
+        from inferry.server import open_model
+
+        log_settings.write_to()
+        server, handle = open_model(
+            model, flags["name"], flags["model_version"], flags["device"], flags["allow_url_host"]
+        )
+        with server:
+            yield handle
+        return
+    from inferry.client.client import Client
+
+    tls = {name: flags[name] for name in ("tls_ca", "tls_cert", "tls_key")}
+    with Client(flags["url"], api_key=os.environ.get(API_KEY_VARIABLE) or None, **tls) as client:
+        yield client.model(model, version=flags["model_version"])
+
+
+def _options(handle: "ModelHandle", arguments: tuple[str, ...]) -> dict[str, Any]:
+    from inferry.client.handle import served_by
+
+    signature = served_by(handle).description.main
+    others, options = read_arguments(arguments, signature)
+    for name in () if signature.open_options else others:
+        raise InvalidInput(
+            f"--set: unknown option {show(name)}; {suggest(name, [it.name for it in signature.options])}"
+        )
+    return options | {name: values[-1] for name, values in others.items()}
+
+
+def _pair(argument: str) -> tuple[str, str]:
+    name, equals, column = argument.partition("=")
+    if not (name and equals):
+        raise InvalidInput(f"--column: expected INPUT=COLUMN, got {show(argument)}")
+    return name, column
+
+
+def _say(text: str) -> None:
+    click.echo(harmless(text, sys.stderr), err=True)
+
+
+class _Bar(contextlib.ExitStack):
+    """It is drawn on a terminal only, from the first answer on."""
+
+    _bar: Any = None
+    _shown_at = 0.0
+
+    def show(self, progress: "Progress") -> None:
+        if sys.stderr.isatty() and time.monotonic() - self._shown_at > 0.1:
+            self._shown_at = time.monotonic()
+            if self._bar is None:
+                self._bar = self.enter_context(click.progressbar(length=_STEPS, file=sys.stderr, item_show_func=_same))
+                self.push(lambda kind, *_: kind is None and self._bar.update(_STEPS - self._bar.pos, " "))
+            counts = f"{progress.scored:,} rows" + f", {progress.rejected:,} rejected" * bool(progress.rejected)
+            self._bar.update(int(progress.share * _STEPS) - self._bar.pos, counts)
+            self._bar.render_progress()
+
+
+def _same(text: Any) -> Any:
+    return text

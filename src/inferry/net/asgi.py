@@ -1,0 +1,166 @@
+"""An exchange over ASGI, for a server that some other program has the sockets of."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from typing import Any, TypeAlias
+from urllib.parse import quote
+
+import msgspec
+
+from inferry.core.errors import Error
+from inferry.net.body import Body
+from inferry.net.exchange import JSON, Exchange, Headers, Part
+from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT
+from inferry.net.session import Site
+from inferry.net.status import headers_too_large
+
+Scope: TypeAlias = MutableMapping[str, Any]
+Message: TypeAlias = MutableMapping[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[Message]]
+Send: TypeAlias = Callable[[Message], Awaitable[None]]
+App: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+_READ_AHEAD = 64 * 1024
+
+
+async def serve(site: Site, scope: Scope, receive: Receive, send: Send) -> None:
+    """Answer one HTTP request. If the answer is aborted it returns early, and the host drops the connection."""
+    exchange = _Exchange(site, scope)
+    if len(exchange.headers) > MAX_HEADER_COUNT or sum(map(len, exchange.headers.values())) > MAX_HEADER_BYTES:
+        exchange.refuse(headers_too_large())
+    else:
+        exchange.run(site.handler)  # Before any of the body is asked for, so that a refusal costs none.
+    reading = None if exchange.finished else asyncio.create_task(exchange.read(receive))
+    try:
+        with contextlib.suppress(OSError):  # How a host says that the client has left.
+            while (message := await exchange.outbox.get()) is not None:
+                await send(message)
+                exchange.outbox.task_done()
+    finally:
+        exchange.abandon()
+        if reading is not None:
+            reading.cancel()
+
+
+def with_lifespan(http: App, start: Callable[[], Awaitable[object]], close: Callable[[], Awaitable[object]]) -> App:
+    """A whole app. An error that `http` raises must come before its answer, and makes a 503."""
+
+    async def lifespan(receive: Receive, send: Send) -> None:
+        for stage, act in (("startup", start), ("shutdown", close)):
+            await receive()
+            try:
+                await act()
+            except Error as error:
+                await send({"type": f"lifespan.{stage}.failed", "message": str(error)})
+                return
+            await send({"type": f"lifespan.{stage}.complete"})
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await lifespan(receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            try:
+                await http(scope, receive, send)
+            except Error as error:
+                await send({"type": "http.response.start", "status": 503, "headers": list(JSON)})
+                await send({"type": "http.response.body", "body": msgspec.json.encode({"error": str(error)})})
+
+    return app
+
+
+def for_loop(loop: asyncio.AbstractEventLoop, receive: Receive, send: Send) -> tuple[Receive, Send]:
+    """The same two, for a coroutine on another thread. They still run on `loop`."""
+
+    async def run(step: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
+        async def there() -> Any:
+            return await step(*arguments)
+
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(there(), loop))
+
+    return lambda: run(receive), lambda message: run(send, message)
+
+
+class _Exchange(Exchange):
+    _timer: asyncio.TimerHandle | None = None
+
+    def __init__(self, site: Site, scope: Scope) -> None:
+        #: `None` follows the last message.
+        self.outbox: asyncio.Queue[Message | None] = asyncio.Queue()
+        self._timeout = site.limits.client_timeout_s
+        self._wanted = asyncio.Event()
+        self.method = scope["method"].encode()
+        self.prefix, self.target = quote(scope.get("root_path", "").rstrip("/")), _target(scope)
+        headers: dict[bytes, bytes] = {}
+        for name, value in scope["headers"]:
+            key = name.lower()
+            headers[key] = headers[key] + b"," + value if key in headers else value
+        self.headers = headers
+        length = headers.get(b"content-length", b"")
+        self.body = Body(site.memory, int(length) if length.isdigit() and len(length) < 20 else None)
+        self.body.demand = self._wanted.set
+
+    async def read(self, receive: Receive) -> None:
+        """Feed the body at its reader's pace, and then wait for the client to leave."""
+        body = self.body
+        self._check_pace()
+        try:
+            while (message := await receive())["type"] == "http.request":
+                body.feed([message.get("body", b"")])
+                if not message.get("more_body"):
+                    body.end()
+                while body.buffered > _READ_AHEAD and not (body.wanted or body.ended):
+                    self._wanted.clear()
+                    await self._wanted.wait()
+        finally:
+            if self._timer is not None:
+                self._timer.cancel()
+            self.abandon()
+            self.outbox.put_nowait(None)
+
+    def respond(self, status: int, headers: Headers, parts: Sequence[Part] = (), trailers: Headers = ()) -> None:
+        self.start(status, (*headers, (b"content-length", b"%d" % sum(map(len, parts)))))
+        self._end(parts)
+
+    def start(self, status: int, headers: Headers) -> None:
+        if not self.finished:
+            self.started = True
+            self.outbox.put_nowait({"type": "http.response.start", "status": status, "headers": list(headers)})
+
+    async def write(self, parts: Sequence[Part]) -> None:
+        if not self.finished:
+            self._put(parts, more=True)
+            await self.outbox.join()
+
+    def finish(self, trailers: Headers = (), last: Part = b"") -> None:
+        self._end([last])
+
+    def abort(self) -> None:
+        self._close()
+        self.outbox.put_nowait(None)
+
+    def _end(self, parts: Sequence[Part]) -> None:
+        if not self.finished:
+            self._put(parts, more=False)
+            self.abort()
+
+    def _put(self, parts: Sequence[Part], *, more: bool) -> None:
+        body = b"" if self.method == b"HEAD" else b"".join(parts)
+        self.outbox.put_nowait({"type": "http.response.body", "body": body, "more_body": more})
+
+    def _check_pace(self) -> None:
+        if not self.body.ended:
+            self.body.check_pace(time.monotonic(), self._timeout)
+            self._timer = asyncio.get_running_loop().call_later(min(self._timeout / 4, 1), self._check_pace)
+
+
+def _target(scope: Scope) -> bytes:
+    """From the raw path, in which a slash within a name still differs from one between names."""
+    path, root = scope["path"], scope.get("root_path", "").rstrip("/")
+    raw: bytes = (scope.get("raw_path") or quote(path).encode()).partition(b"?")[0]
+    if root and (path == root or path.startswith(f"{root}/")):  # Some hosts have taken it off, and some not.
+        raw = b"/" + b"/".join(raw.split(b"/")[root.count("/") + 1 :])
+    return (raw or b"/") + (b"?" + query if (query := scope.get("query_string")) else b"")

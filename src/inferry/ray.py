@@ -1,0 +1,197 @@
+"""Inferry as a Ray Serve application: `serve run inferry.ray:application repository=models`.
+
+Each replica embeds a whole server. Ray's proxies hold the sockets, and hand it HTTP as ASGI and gRPC as bare messages.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+import struct
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
+from typing import Annotated, Any, NamedTuple
+from urllib.parse import unquote
+
+import msgspec
+
+from inferry.core.errors import Error, InvalidInput, Unavailable, suggest
+from inferry.net.asgi import App, Message
+from inferry.server import AsyncServer, engine_of, with_policy
+from inferry.wire import admin, jobs
+from inferry.wire.protobuf import POOL
+
+try:
+    import grpc
+    from ray import serve
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("inferry.ray needs Ray Serve; run: pip install 'inferry[ray]'") from error
+
+__all__ = ["add_grpc_service", "application"]
+
+_INFERENCE = "inference.GRPCInferenceService"
+#: The other two are there only to say why they are refused.
+_SERVICES = [POOL.FindServiceByName(name) for name in (_INFERENCE, jobs.SERVICE, admin.SERVICE)]
+_PREFIX = struct.Struct(">BI")
+#: With Ray's own 5, no batch would form.
+_MAX_ONGOING = 256
+
+
+class _Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    repository: str | list[str]
+    num_replicas: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    min_replicas: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    max_replicas: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    target_ongoing_requests: Annotated[float, msgspec.Meta(gt=0)] = 32
+    num_cpus: Annotated[float, msgspec.Meta(ge=0)] = 1
+    num_gpus: Annotated[float, msgspec.Meta(ge=0)] = 0
+    device: str | None = None
+    allow_hosts: str | list[str] = ""
+    allow_url_hosts: str | list[str] = ""
+
+
+def application(args: Mapping[str, Any]) -> Any:
+    """The application for `serve.run`. The command line gives `args` as KEY=VALUE, and a config file under `args`.
+
+    `repository` is a path that every node has, or a list of them. Replicas are `num_replicas`, or scale between
+    `min_replicas` and `max_replicas` to hold `target_ongoing_requests` each. One takes `num_cpus` and `num_gpus`.
+    `device`, `allow_hosts` and `allow_url_hosts` are as for `inferry.Server`. The deployment is named `Inferry`.
+    """
+    known = _Arguments.__struct_fields__
+    for name in args.keys() - {*known}:
+        raise InvalidInput(f"unknown argument {name!r}; {suggest(name, known)}")
+    try:
+        plain = msgspec.to_builtins(dict(args), enc_hook=os.fspath)
+        given = msgspec.convert(plain, _Arguments, strict=False)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise InvalidInput(f"the application's arguments: {error}") from None
+    options: dict[str, Any] = {"num_replicas": given.num_replicas or 1}
+    if given.min_replicas is not None or given.max_replicas is not None:
+        if given.num_replicas is not None or given.max_replicas is None:
+            raise InvalidInput("give num_replicas; or max_replicas, with min_replicas if that is not 1")
+        least = 1 if given.min_replicas is None else given.min_replicas
+        scaling = {"min_replicas": least, "max_replicas": given.max_replicas}
+        options = {"autoscaling_config": scaling | {"target_ongoing_requests": given.target_ongoing_requests}}
+    deployment = serve.deployment(
+        serve.ingress()(_Replica),
+        name="Inferry",
+        max_ongoing_requests=_MAX_ONGOING,
+        ray_actor_options={"num_cpus": given.num_cpus, "num_gpus": given.num_gpus},
+        **options,
+    )
+    return deployment.bind(given)
+
+
+def add_grpc_service(servicer: object, server: Any) -> None:
+    """The Open Inference service, for `grpc_servicer_functions`. Its messages stay bytes on their way through Ray."""
+    for service in _SERVICES:
+        handlers = {name: grpc.unary_unary_rpc_method_handler(None) for name in _unary_methods(service)}
+        if service.full_name == _INFERENCE:
+            handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(None)
+        server.add_generic_rpc_handlers((grpc.method_handlers_generic_handler(service.full_name, handlers),))
+
+
+def _unary_methods(service: Any) -> list[str]:
+    return [method.name for method in service.methods if not (method.client_streaming or method.server_streaming)]
+
+
+class _Serialized(NamedTuple):
+    """All that Ray asks of a response."""
+
+    data: bytes
+
+    def SerializeToString(self) -> bytes:
+        return self.data
+
+
+class _Replica:
+    async def __init__(self, given: _Arguments) -> None:  # type: ignore[misc]
+        paths = [given.repository] if isinstance(given.repository, str) else given.repository
+        device = given.device or ("cuda" if given.num_gpus else None)
+        server = AsyncServer(*paths, device=device, allow_url_hosts=_listed(given.allow_url_hosts))
+        self._server = await with_policy(server, is_replica=True, cpus=max(1, math.floor(given.num_cpus))).start()
+        self._app = server.asgi(allow_hosts=_listed(given.allow_hosts))
+
+    def __serve_build_asgi_app__(self) -> App:
+        """Ray ends its lifespan with the replica, and that closes the server."""
+        return self._app
+
+    async def check_health(self) -> None:
+        """The server replaces its own workers. Only when no model can serve is Ray to replace the replica."""
+        if not (engine := engine_of(self._server)).ready and len(engine.failures) == len(engine.names):
+            raise Unavailable(f"no model is ready: {engine.failures}")
+
+    async def ModelStreamInfer(self, requests: AsyncIterable[bytes], grpc_context: Any) -> AsyncIterator[_Serialized]:
+        call = _call(self._app, f"/{_INFERENCE}/ModelStreamInfer", requests, grpc_context)
+        async with contextlib.aclosing(call) as responses:
+            async for response in responses:
+                yield response
+
+
+def _unary(path: str) -> Callable[..., Any]:
+    async def method(self: _Replica, request: bytes, grpc_context: Any) -> _Serialized:
+        async def once() -> AsyncIterator[bytes]:
+            yield request
+
+        try:
+            [response] = [response async for response in _call(self._app, path, once(), grpc_context)]
+        except Error:  # The context has its status. Ray would log an exception as the replica's fault.
+            return _Serialized(b"")
+        return _Serialized(response.data)
+
+    return method
+
+
+for _service in _SERVICES:
+    for _name in _unary_methods(_service):
+        setattr(_Replica, _name, _unary(f"/{_service.full_name}/{_name}"))
+
+
+async def _call(app: App, path: str, requests: AsyncIterable[bytes], context: Any) -> Any:
+    """A gRPC call as gRPC-Web, which the app speaks, so that it takes the way of every other."""
+    incoming, ended = aiter(requests), False
+    outgoing: asyncio.Queue[bytes | None] = asyncio.Queue()
+
+    async def receive() -> Message:
+        nonlocal ended
+        if ended:
+            await asyncio.Future()  # The caller's leaving is a cancellation.
+        if ended := (data := await anext(incoming, None)) is None:
+            is_cut_off = getattr(requests, "is_cancelled", bool)()
+            return {"type": "http.disconnect" if is_cut_off else "http.request"}
+        return {"type": "http.request", "body": _PREFIX.pack(0, len(data)) + data, "more_body": True}
+
+    async def send(message: Message) -> None:
+        outgoing.put_nowait(message.get("body", b""))
+        await outgoing.join()
+
+    metadata = [(key, value) for key, value in context.invocation_metadata() if isinstance(value, str)]
+    headers = [(key.encode(), value.encode()) for key, value in metadata if not key.startswith(("grpc-", "content-"))]
+    scope = {"type": "http", "method": "POST", "path": path}
+    serving = asyncio.ensure_future(
+        app({**scope, "headers": [*headers, (b"content-type", b"application/grpc-web")]}, receive, send)
+    )
+    serving.add_done_callback(lambda _: outgoing.put_nowait(None))
+    trailers = b"grpc-status:14\r\ngrpc-message:the replica did not finish its answer"
+    try:
+        while (body := await outgoing.get()) is not None:
+            start = 0
+            while start < len(body):  # Each piece of the body holds whole frames.
+                flags, size = _PREFIX.unpack_from(body, start)
+                frame, start = body[start + _PREFIX.size : start + _PREFIX.size + size], start + _PREFIX.size + size
+                if flags:
+                    trailers = frame
+                else:
+                    yield _Serialized(frame)
+            outgoing.task_done()
+    finally:
+        serving.cancel()
+    fields = dict(line.split(":", 1) for line in trailers.decode().splitlines())
+    if (status := int(fields["grpc-status"])) != 0:
+        context.set_code(next(code for code in grpc.StatusCode if code.value[0] == status))
+        context.set_details(message := unquote(fields.get("grpc-message", "")))
+        context.set_trailing_metadata([(key, fields[key]) for key in fields.keys() & {"retry-after"}])
+        raise Error(message)
+
+
+def _listed(hosts: str | list[str]) -> list[str]:
+    return [host for host in hosts.split(",") if host] if isinstance(hosts, str) else hosts

@@ -1,0 +1,4 @@
+"""Tables of users, as a model's inputs: for `inferry batch` and for a request whose body is CSV.
+
+All but `layout` need pyarrow, of the `batch` extra.
+"""
