@@ -17,7 +17,7 @@ import msgspec
 from inferry.core.errors import Error, InvalidInput, Unavailable, suggest
 from inferry.net.asgi import App, Message
 from inferry.server import AsyncServer, engine_of, with_policy
-from inferry.wire import admin, jobs
+from inferry.wire import jobs
 from inferry.wire.protobuf import POOL
 
 try:
@@ -30,7 +30,7 @@ __all__ = ["add_grpc_service", "application"]
 
 _INFERENCE = "inference.GRPCInferenceService"
 #: The other two are there only to say why they are refused.
-_SERVICES = [POOL.FindServiceByName(name) for name in (_INFERENCE, jobs.SERVICE, admin.SERVICE)]
+_SERVICES = [POOL.FindServiceByName(name) for name in (_INFERENCE, jobs.SERVICE, "inferry.admin.v1.Admin")]
 _PREFIX = struct.Struct(">BI")
 #: With Ray's own 5, no batch would form.
 _MAX_ONGOING = 256

@@ -36,6 +36,7 @@ from inferry.protocols import (
     instances,
     jobs,
     metrics,
+    openapi,
     replicas,
     triton_reports,
     triton_repository,
@@ -191,7 +192,7 @@ class Service:
         triton_reports.register(routes, engine)
         inference_http.register(routes, engine, network.triton.name)
         inference_grpc.register(routes, engine, network.triton.name)
-        for protocol in (generate, instances, console, graphpipe, grpc_health, triton_settings, metrics):
+        for protocol in (generate, instances, console, openapi, graphpipe, grpc_health, triton_settings, metrics):
             protocol.register(routes, engine)
         clarifai.register(routes, self._clarifai)
         jobs.register(routes, engine, self.jobs)

@@ -7,28 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 import numpy as np
 
 from inferry.cli.banner import describe
 from inferry.cli.common import (
     VALUES_HELP,
-    as_rows,
     harmless,
+    made_up,
     model_flags,
     print_responses,
     read_arguments,
     reporting_errors,
 )
 from inferry.cli.infer import method_to_call
-from inferry.client.arguments import to_arrays
 from inferry.client.handle import ModelHandle
 from inferry.core.errors import Error, InvalidInput, ModelError
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
 from inferry.protocols import log_settings
-from inferry.wire import instances
-from inferry.wire.samples import is_guess, sample_instances
+from inferry.wire.samples import is_guess
 
 #: A made-up call may stream for ever.
 _MAX_CHUNKS = 100
@@ -76,7 +73,7 @@ def _is_value(argument: str) -> bool:
 def _works(model: ModelHandle, signature: Signature, values: tuple[str, ...]) -> bool:
     click.echo(f"\n{signature.name}, on {'your' if values else 'a made-up'} input:")
     try:
-        inputs, parameters = read_arguments(values, signature) if values else (_made_up(signature), {})
+        inputs, parameters = read_arguments(values, signature) if values else (made_up(signature), {})
         with model.infer(inputs, parameters=parameters | {"method": signature.name}) as responses:
             chunks = (response.outputs for response in responses)
             print_responses(chunks if values else _abridged(chunks), streamed=signature.method != "predict")
@@ -90,12 +87,6 @@ def _works(model: ModelHandle, signature: Signature, values: tuple[str, ...]) ->
     finally:
         click.echo()
     return True
-
-
-def _made_up(signature: Signature) -> dict[str, Any]:
-    message = instances.decode(msgspec.json.encode({"instances": sample_instances(signature)}))
-    arrays = to_arrays(instances.to_request(message, signature).inputs)
-    return as_rows({name: each.tolist() if each.dtype == object else each for name, each in arrays.items()}, signature)
 
 
 def _abridged(chunks: Iterator[Mapping[str, Array]]) -> Iterator[Mapping[str, Any]]:

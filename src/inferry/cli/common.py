@@ -10,16 +10,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+import msgspec
 import numpy as np
 
-from inferry.client.arguments import Rows
+from inferry.client.arguments import Rows, to_arrays
 from inferry.core.errors import Error, InvalidInput, show
 from inferry.core.media import MEDIA
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
+from inferry.wire import instances
 from inferry.wire.forms import read_values
 from inferry.wire.json import jsonable, text_if_valid
 from inferry.wire.log_lines import FORMATS
+from inferry.wire.samples import sample_instances
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -97,6 +100,12 @@ def read_arguments(arguments: Iterable[str], signature: Signature) -> tuple[dict
 def as_rows(columns: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
     structured = {field.name for field in signature.all_inputs if field.kind == "json"}
     return {name: Rows(column) if name in structured else column for name, column in columns.items()}
+
+
+def made_up(signature: Signature) -> dict[str, Any]:
+    message = instances.decode(msgspec.json.encode({"instances": sample_instances(signature)}))
+    arrays = to_arrays(instances.to_request(message, signature).inputs)
+    return as_rows({name: each.tolist() if each.dtype == object else each for name, each in arrays.items()}, signature)
 
 
 def print_responses(responses: Iterable[Mapping[str, Array]], *, streamed: bool, as_json: bool = False) -> None:

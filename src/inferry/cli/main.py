@@ -3,6 +3,7 @@
 import click
 
 from inferry.cli.batch import batch
+from inferry.cli.bench import bench
 from inferry.cli.bundles import export, import_
 from inferry.cli.check import check
 from inferry.cli.infer import infer
@@ -19,5 +20,5 @@ def main() -> None:
     """Serve machine-learning models over HTTP and gRPC."""
 
 
-for command in (serve, runner, check, infer, batch, models, workers, export, import_):
+for command in (serve, runner, check, infer, batch, bench, models, workers, export, import_):
     main.add_command(command)

@@ -220,6 +220,10 @@ def served_by(handle: ModelHandle) -> Served:
     return run_now(handle._served())
 
 
+async def described(handle: AsyncModelHandle) -> Served:
+    return await handle._served()
+
+
 def _piece(signature: Signature, piece: Any) -> Request:
     """A piece of a stream's input is its value, or a dict of that under the input's name."""
     assert signature.streamed is not None

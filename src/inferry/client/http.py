@@ -79,6 +79,12 @@ class HttpTransport:
             raise refusal(response)
         return answer(response)
 
+    def encode(self, name: str, version: str, served: Served, request: Request) -> bytes:
+        """All that `call` would send."""
+        headers, parts = self._plain(served, request)
+        head = self._head("POST", f"{_model_path(name, version)}/infer", headers, sum(map(len, parts)))
+        return b"".join([head, *parts])
+
     async def open(self, name: str, version: str, served: Served, request: Request) -> Flow:
         flow: HttpFlow
         if (method := method_of(served, request)) == "predict":

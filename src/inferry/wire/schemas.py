@@ -1,0 +1,123 @@
+"""A signature's fields and options as JSON Schema, in the forms that the JSON routes give them."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from inferry.core.media import MEDIA
+from inferry.core.signature import Field, Option
+from inferry.core.tensors import FLOATS, STORAGE, Shape
+
+Schema: TypeAlias = dict[str, Any]
+
+TEXT: Schema = {"type": "string"}
+_NULL: Schema = {"type": "null"}
+_BASE64: Schema = {
+    "type": "object",
+    "properties": {"b64": {"type": "string", "contentEncoding": "base64", "format": "byte"}},
+    "required": ["b64"],
+    "additionalProperties": False,
+}
+_OPTION_TYPES = {"str": "string", "bytes": "string", "int": "integer", "float": "number", "bool": "boolean"}
+
+
+def array(items: Schema, size: int = -1) -> Schema:
+    return {"type": "array", "items": items, **({"minItems": size, "maxItems": size} if size >= 0 else {})}
+
+
+def record(properties: Mapping[str, Schema], required: Iterable[str] = (), *, more: Schema | bool = False) -> Schema:
+    needed = {"required": names} if (names := list(required)) else {}
+    return {"type": "object", "properties": dict(properties), **needed, "additionalProperties": more}
+
+
+def either(*choices: Schema) -> Schema:
+    distinct = [each for index, each in enumerate(choices) if each not in choices[:index]]
+    return {} if {} in distinct or not distinct else distinct[0] if len(distinct) == 1 else {"anyOf": distinct}
+
+
+def of_option(option: Option) -> Schema:
+    schema: Schema = {"enum": list(option.choices)} if option.choices else {"type": _OPTION_TYPES[option.type]}
+    if option.type == "int" and not option.choices:
+        schema |= {"minimum": -(2**63), "maximum": 2**64 - 1}
+    default = option.default
+    shown = not isinstance(default, bytes) and (not isinstance(default, float) or math.isfinite(default))
+    schema = either(schema, _NULL) if option.nullable else schema
+    return _described(schema | ({"default": default} if shown else {}), option.description)
+
+
+class Schemas:
+    """Gathers the named types that fields refer to, for one document."""
+
+    def __init__(self) -> None:
+        self.components: dict[str, Schema] = {}
+
+    def of_row(self, field: Field, *, output: bool = False) -> Schema:
+        return self.nested(field, None if field.shape is None else field.shape[1:], output=output)
+
+    def nested(self, field: Field, shape: Shape | None, *, output: bool = False) -> Schema:
+        if shape is None and not field.one_a_row:
+            return _described({}, field.description)
+        schema = self.of_element(field, output=output)
+        for size in reversed(shape or ()):
+            schema = array(schema, size)
+        return _described(schema, field.description)
+
+    def of_element(self, field: Field, *, output: bool = False) -> Schema:
+        """Null is NaN in a float, both ways. An output may also have lost a value to a gap or a threshold."""
+        datatype = field.datatype
+        if field.kind == "json":
+            schema = self._own(field.schema or {})
+            return either(schema, _NULL) if output else schema
+        if field.kind in MEDIA or field.kind == "bytes" or (datatype == "BYTES" and field.kind == "tensor"):
+            about = "A file as base64, a data URI or a URL." * (field.kind in MEDIA and not output)
+            schema = either(_described(TEXT, about), _BASE64)
+        elif datatype is None:
+            schema = {"type": ["number", "string", "boolean"]} if not output else {}
+        else:
+            schema = _of_datatype(datatype) | {
+                key: value for key, value in (field.schema or {}).items() if key not in ("type", "anyOf")
+            }
+        gaps = field.nullable or datatype in FLOATS or datatype is None or (output and not field.one_a_row)
+        return either(schema, _NULL) if gaps else schema
+
+    def _own(self, schema: Schema) -> Schema:
+        """With its definitions moved out. Two models may have different types of one name."""
+        definitions = schema.get("$defs", {})
+
+        def moved(part: Any, names: Mapping[str, str]) -> Any:
+            if isinstance(part, list):
+                return [moved(item, names) for item in part]
+            if not isinstance(part, dict):
+                return part
+            if isinstance(target := part.get("$ref"), str) and (name := target.rpartition("/")[2]) in names:
+                return part | {"$ref": f"#/components/schemas/{names[name]}"}
+            return {key: moved(value, names) for key, value in part.items()}
+
+        attempt = 1
+        while True:
+            suffix = f".{attempt}" * (attempt > 1)
+            names = {name: re.sub(r"[^\w.-]", "_", name, flags=re.ASCII) + suffix for name in definitions}
+            added = {names[name]: moved(definition, names) for name, definition in definitions.items()}
+            if all(self.components.get(name, each) == each for name, each in added.items()):
+                self.components |= added
+                return dict(moved({key: value for key, value in schema.items() if key != "$defs"}, names))
+            attempt += 1
+
+
+def _of_datatype(datatype: str) -> Schema:
+    if datatype in ("BYTES", "BOOL"):
+        return TEXT if datatype == "BYTES" else {"type": "boolean"}
+    if datatype not in FLOATS:
+        limits = np.iinfo(STORAGE[datatype])
+        return {"type": "integer", "minimum": int(limits.min), "maximum": int(limits.max)}
+    if datatype == "FP64":
+        return {"type": "number"}
+    largest = 3.3895313892515355e38 if datatype == "BF16" else float(np.finfo(STORAGE[datatype]).max)
+    return {"type": "number", "minimum": -largest, "maximum": largest}
+
+
+def _described(schema: Schema, description: str) -> Schema:
+    return schema | {"description": description} if description else schema
