@@ -7,7 +7,6 @@ from importlib import resources
 from typing import Any
 
 from inferry.core.about import __version__
-from inferry.core.binding import sole_input
 from inferry.core.errors import NotFound, show
 from inferry.core.signature import Signature
 from inferry.engine import reports
@@ -97,11 +96,10 @@ def _version(version: ModelVersion) -> dict[str, Any]:
 
 
 def _method(signature: Signature) -> dict[str, Any]:
-    sample: Any = None
-    if samples.sample_size(signature) <= _MAX_SAMPLE:
-        sample = (
-            samples.sample_instances(signature) if signature.method == "predict" else samples.sample_keys(signature)
-        )
-    sole = sole_input(signature)
-    about = {"name": signature.name, "sole_input": sole and sole.name, "is_guess": samples.is_guess(signature)}
+    """The sample is by input name: one row's value, or a whole tensor."""
+    sample: dict[str, Any] = {}
+    for field in signature.all_inputs:
+        if samples.sample_size(alone := Signature(signature.method, (field,), ())) <= _MAX_SAMPLE:
+            sample |= samples.sample_keys(alone)
+    about = {"name": signature.name, "summary": str(signature), "is_guess": samples.is_guess(signature)}
     return about | {"signature": signature, "sample": sample}

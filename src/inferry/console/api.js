@@ -1,0 +1,55 @@
+// Requests to the server, and the key that goes with them.
+
+import { parse } from "./json.js";
+
+const KEY_ITEM = `inferry-key:${location.pathname}`;
+const PATIENCE_MS = 5000;
+
+export const key = {
+  get: () => sessionStorage.getItem(KEY_ITEM),
+  set: (value) => sessionStorage.setItem(KEY_ITEM, value),
+  forget: () => sessionStorage.removeItem(KEY_ITEM),
+};
+
+export class HttpError extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** One that a stream reported after it had begun, too late for a status. */
+export class StreamError extends Error {}
+
+export async function request(path, options) {
+  const headers = key.get() ? { authorization: `Bearer ${key.get()}` } : {};
+  // With credentials, a 401 would open the browser's own password dialog.
+  const response = await fetch(path, { ...options, headers, credentials: "omit", cache: "no-store" });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null); // A proxy's error may be anything.
+  throw new HttpError(response.status, String(body?.error ?? response.statusText));
+}
+
+const get = (path) => request(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
+
+export const fetchState = async () => (await get("console/state")).json();
+
+export async function fetchMethods(model, version) {
+  const response = await get(`console/models/${encodeURIComponent(model)}/${encodeURIComponent(version)}`);
+  return parse(await response.text());
+}
+
+/** The data of each server-sent event, as it comes. */
+export async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (rest + read.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data:"))) {
+      const data = parse(line.slice("data:".length));
+      if (!("model_name" in data)) throw new StreamError(data.error);
+      yield data;
+    }
+  }
+}

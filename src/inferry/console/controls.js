@@ -1,0 +1,130 @@
+// The widgets of a form. Each is `{ input, node, read }`: what its label points at, what is shown (if that is more),
+// and a function that gives its value, gives `undefined` when it is blank, or throws a `Mistake`.
+
+import { el } from "./dom.js";
+import { fromBase64, Urls } from "./files.js";
+import * as format from "./format.js";
+import { isNumber, isObject, parse, pretty, write } from "./json.js";
+
+export class Mistake extends Error {}
+
+const CODE = { class: "mono", spellcheck: "false", autocapitalize: "off", autocomplete: "off" };
+const SAMPLE_NAMES = { image: "A grey square", audio: "A moment of silence", video: "One grey frame" };
+
+function attempt(text) {
+  try {
+    return parse(text);
+  } catch {
+    return undefined;
+  }
+}
+
+/** People write `.5`, `+2` and `3.`, which JSON lacks. */
+function toNumber(text) {
+  const exact = attempt(text);
+  if (isNumber(exact)) return exact;
+  if (Number.isFinite(Number(text))) return Number(text);
+  throw new Mistake(`“${text}” is not a number.`);
+}
+
+function typedIn(input, text, convert) {
+  input.value = text;
+  return { input, read: () => (input.value.trim() ? convert(input.value.trim()) : undefined) };
+}
+
+export function text(value, { multiline }) {
+  const input = multiline ? el("textarea", { rows: 3 }) : el("input", { autocomplete: "off" });
+  input.value = value ?? "";
+  return { input, read: () => input.value || undefined };
+}
+
+export const number = (value) => typedIn(el("input", CODE), String(value ?? ""), toNumber);
+
+/** A cell whose type the model does not tell. */
+export const anyScalar = (value) => typedIn(el("input", CODE), String(value ?? ""), (typed) => attempt(typed) ?? typed);
+
+export function checkbox(value) {
+  const input = el("input", { type: "checkbox", checked: value === true });
+  return { input, read: () => input.checked };
+}
+
+export function choice(value, choices) {
+  const option = (each) => el("option", { selected: write(each) === write(value ?? null) }, String(each ?? "(none)"));
+  const input = el("select", {}, choices.map(option));
+  return { input, read: () => choices[input.selectedIndex] ?? undefined };
+}
+
+export function json(value, { objectOnly = false } = {}) {
+  return typedIn(el("textarea", { ...CODE, rows: 3 }), value === undefined ? "" : pretty(value), (typed) => {
+    const parsed = attempt(typed);
+    if (parsed === undefined) throw new Mistake("This is not valid JSON.");
+    if (objectOnly && !isObject(parsed)) throw new Mistake("Expected a JSON object.");
+    return parsed;
+  });
+}
+
+/** A table's row, as a JSON list's items or as numbers pasted from elsewhere. A `width` of -1 is any. */
+export function row(values, width) {
+  return typedIn(el("textarea", { ...CODE, rows: 4 }), write(values).slice(1, -1), (typed) => {
+    const bare = typed.replace(/^\[+|[\],\s]+$/g, "");
+    const cells =
+      attempt(`[${bare}]`) ??
+      bare
+        .trim()
+        .split(/\s*[,;\t]\s*|\s+/)
+        .map((cell) => (cell ? toNumber(cell) : null));
+    if (width !== -1 && cells.length !== width) {
+      throw new Mistake(`Expected ${format.plural(width, "value")}, got ${cells.length}.`);
+    }
+    return cells;
+  });
+}
+
+/** Its value is the chosen `File`, or until then the sample: base64 for media, and text for plain bytes. */
+export function file(sample, kind) {
+  const input = el("input", { type: "file", class: "unseen", accept: kind !== "bytes" && `${kind}/*` });
+  const [preview, caption, urls] = [el("div", { class: "preview" }), el("span"), new Urls()];
+  const remove = el("button", { type: "button", class: "link" }, "Remove");
+  const prompt = el("label", {}, input, el("span", { class: "link" }, "Choose a file"), " or drop one here");
+  const node = el("div", { class: "drop" }, preview, el("div", {}, el("p", {}, caption, " ", remove), prompt));
+  let chosen;
+
+  function show(blob) {
+    const source = { src: urls.lend(blob) };
+    const media = kind === "image" ? el("img", { ...source, alt: "Preview" }) : el(kind, { ...source, controls: true });
+    media.onerror = () => media.remove(); // The server reads more formats than a browser does.
+    preview.append(media);
+  }
+
+  function choose(next) {
+    chosen = next;
+    urls.release();
+    preview.replaceChildren();
+    remove.hidden = !chosen;
+    if (chosen) caption.textContent = `${chosen.name} · ${format.bytes(chosen.size)}`;
+    else caption.textContent = sample ? `${SAMPLE_NAMES[kind] ?? write(sample)}, as a sample` : "No file";
+    if (kind !== "bytes" && (chosen || sample)) show(chosen ?? fromBase64(sample));
+    node.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+
+  input.onchange = () => {
+    choose(input.files[0] ?? chosen);
+    input.value = ""; // Or choosing the same file again, once it has been edited, would go unnoticed.
+  };
+  remove.onclick = () => {
+    choose(undefined);
+    input.focus();
+  };
+  node.ondragover = (event) => {
+    event.preventDefault();
+    node.classList.add("over");
+  };
+  node.ondragleave = () => node.classList.remove("over");
+  node.ondrop = (event) => {
+    event.preventDefault();
+    node.classList.remove("over");
+    choose(event.dataTransfer.files[0] ?? chosen);
+  };
+  choose(undefined);
+  return { input, node, read: () => chosen ?? sample };
+}
