@@ -30,7 +30,10 @@ class Embedder(inferry.Model):
         options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0"))
         self.session = onnxruntime.InferenceSession(hf_hub_download(REPOSITORY, "onnx/model.onnx"), options)
 
-    @inferry.batched(max_size=32)
+    def tokens(self, text: str) -> int:
+        return len(self.tokenizer.encode(text))
+
+    @inferry.batched(max_size=64, cost=tokens, max_cost=1024)
     def predict(self, text: list[str]) -> Embeddings:
         """A vector of length 1 for each text, so that the dot product of two is their cosine similarity."""
         encodings = self.tokenizer.encode_batch(text)

@@ -1,5 +1,6 @@
 """What an author adds to type hints and methods. None of it changes how the code runs when called directly."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
@@ -11,6 +12,7 @@ from inferry.core.tensors import DATATYPES, datatype_of
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 BATCH_SIZE_ATTRIBUTE = "_inferry_max_batch_size"
+BUDGET_ATTRIBUTE = "_inferry_budget"
 #: The schema of a column that travels as ISO text.
 DATETIME = {"type": "string", "format": "date-time", "examples": ["2025-01-31T12:00:00"]}
 
@@ -50,12 +52,28 @@ class Columns:
 @overload
 def batched(function: _F, /) -> _F: ...
 @overload
-def batched(*, max_size: int = 64) -> Callable[[_F], _F]: ...
-def batched(function: _F | None = None, /, *, max_size: int = 64) -> _F | Callable[[_F], _F]:
+def batched(
+    *, max_size: int = 64, cost: Callable[..., float] | None = None, max_cost: float | None = None
+) -> Callable[[_F], _F]: ...
+def batched(
+    function: _F | None = None,
+    /,
+    *,
+    max_size: int = 64,
+    cost: Callable[..., float] | None = None,
+    max_cost: float | None = None,
+) -> _F | Callable[[_F], _F]:
     """Promise that a method's rows are independent, so that many requests can share one call.
 
     The method gets up to `max_size` rows, and returns one entry a row, in order.
+
+    `cost` gives one row's cost, such as its length. Each call then has rows of like cost; and with `max_cost`, their
+    number times the highest of their costs stays within that. A costlier row runs alone.
     """
+    if not (cost is None or callable(cost)):
+        raise TypeError(f"cost must be a function of one row, such as len; got {cost!r}")
+    if max_cost is not None and (cost is None or not isinstance(max_cost, int | float) or not max_cost > 0):
+        raise ValueError(f"max_cost must be a number above 0, and needs cost; got {max_cost!r}")
     if not isinstance(max_size, int) or max_size < 1:
         raise ValueError(f"max_size must be a whole number of at least 1, got {max_size!r}")
 
@@ -63,6 +81,8 @@ def batched(function: _F | None = None, /, *, max_size: int = 64) -> _F | Callab
         if not callable(method):
             raise TypeError(f"give the size by name: @inferry.batched(max_size={method!r})")
         setattr(method, BATCH_SIZE_ATTRIBUTE, max_size)
+        if cost is not None:
+            setattr(method, BUDGET_ATTRIBUTE, (cost, max_cost or math.inf))
         return method
 
     return mark if function is None else mark(function)

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator, Mapping
 from typing import Any
 
+from inferry.authoring import costs
 from inferry.authoring.hints import Hint, HintError, read_docstring, unwrap
-from inferry.authoring.markers import BATCH_SIZE_ATTRIBUTE
+from inferry.authoring.markers import BATCH_SIZE_ATTRIBUTE, BUDGET_ATTRIBUTE
 from inferry.authoring.parameters import Input, OptionParameter, Tensors, read_parameter, read_streamed
 from inferry.authoring.results import Outputs, Results
 from inferry.core.errors import LoadError, ModelError
@@ -24,6 +25,8 @@ class Method:
         inner = function.func if isinstance(function, functools.partial) else function
         batch_size: int = getattr(function, BATCH_SIZE_ATTRIBUTE, getattr(inner, BATCH_SIZE_ATTRIBUTE, 0))
         self._batched = batch_size > 0
+        budget = getattr(function, BUDGET_ATTRIBUTE, getattr(inner, BUDGET_ATTRIBUTE, None))
+        self._budget = budget and costs.Budget(*budget).bound_to(getattr(inner, "__self__", None))
         self._inputs: list[Input] = []
         self._streamed: list[Input] = []
         self._options: dict[str, OptionParameter] = {}
@@ -77,8 +80,14 @@ class Method:
     def call(self, tensors: Tensors, options: Mapping[str, Any], rows: int) -> Outputs | Coroutine[Any, Any, Outputs]:
         """A coroutine, if the method is async."""
         calls = self._calls(tensors, options, rows)
+        groups: list[list[int]] = []
+        if self._budget is not None and rows > 1:
+            [whole] = calls
+            inputs = {found.name: whole[found.name] for found in self._inputs if found.name in whole}
+            groups = self._budget.groups(inputs, rows)
+            calls = [whole | {name: costs.take(each, group) for name, each in inputs.items()} for group in groups]
         if self.signature.is_async:
-            return self._call_async(calls)
+            return self._call_async(calls, groups)
         results = []
         for arguments in calls:
             try:
@@ -88,7 +97,7 @@ class Method:
                     error.args = (f"{error}; with no hint, {unhinted[0]} is an array: try `{unhinted[0]}: str`",)
                 raise
             results.append(self._wait_for(result) if inspect.iscoroutine(result) else result)
-        return self._outputs(results)
+        return self._outputs(results, groups)
 
     def chunks(
         self, tensors: Tensors, options: Mapping[str, Any], source: Iterator[Tensors]
@@ -123,8 +132,8 @@ class Method:
             if hasattr(results, "aclose"):
                 await results.aclose()
 
-    async def _call_async(self, calls: list[dict[str, Any]]) -> Outputs:
-        return self._outputs([await self._function(**arguments) for arguments in calls])
+    async def _call_async(self, calls: list[dict[str, Any]], groups: list[list[int]]) -> Outputs:
+        return self._outputs([await self._function(**arguments) for arguments in calls], groups)
 
     def _calls(self, tensors: Tensors, options: Mapping[str, Any], rows: int) -> list[dict[str, Any]]:
         """The arguments of each call to be made."""
@@ -141,7 +150,9 @@ class Method:
             return [arguments]
         return [arguments | {key: values[row] for key, values in by_row.items()} for row in range(rows)]
 
-    def _outputs(self, results: list[Any]) -> Outputs:
+    def _outputs(self, results: list[Any], groups: list[list[int]]) -> Outputs:
+        if groups:
+            return costs.in_order(groups, list(map(self._results.of_batch, results)))
         if self._batched:
             return self._results.of_batch(results[0])
         return self._results.of_rows(results) if self._by_row else self._results.of_call(results[0])

@@ -46,6 +46,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     load_timeout_s: _Seconds = 600
     #: Whether a request may be run again after its batch failed or its worker died.
     repeatable: bool = True
+    #: Whether a tree model may run on a faster engine that agrees with it. True is the same as auto.
+    accelerate: Literal["auto"] | bool = "auto"
     runtime: RuntimeName | None = None
     #: For the model's own code.
     settings: dict[str, Any] = msgspec.field(default_factory=dict)

@@ -9,7 +9,7 @@ from inferry.net.exchange import JSON, Exchange
 from inferry.protocols.inference_http import respond_json
 from inferry.protocols.routes import Routes
 from inferry.protocols.uploads import is_csv, read_csv, read_upload, with_query_options
-from inferry.wire import instances
+from inferry.wire import instances, json_arrays
 
 
 def register(routes: Routes, engine: Engine) -> None:
@@ -46,6 +46,8 @@ async def read_request(exchange: Exchange, body: Buffer, description: Descriptio
         return request
     if body[:1] != b"{" and is_csv(exchange, body):
         return with_query_options(exchange, await read_csv(exchange, body, signature), signature)
+    if len(body) > json_arrays.LARGE and (request := instances.decode_large(body, description)) is not None:
+        return with_query_options(exchange, request, description.choose(request.parameters, streamed=False))
     message = instances.decode(body)
     signature = description.choose(message.parameters, streamed=False)
     return with_query_options(exchange, instances.to_request(message, signature), signature)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from inferry.runtimes import lightgbm, xgboost
+from inferry.runtimes.acceleration import Trees
 from inferry.runtimes.tabular import Column
 
 _LIBRARIES = {"builtins", "collections", "lightgbm", "numpy", "pandas", "re", "scipy", "sklearn", "xgboost"}
@@ -75,6 +76,41 @@ def first_steps(estimator: Any) -> list[Any]:
         if hasattr(estimator, attribute):
             return first_steps(getattr(estimator, attribute))
     return [estimator]
+
+
+def last_step(estimator: Any) -> tuple[list[Any], Any]:
+    """The transformers that a row passes, and the estimator that then answers for it."""
+    before: list[Any] = []
+    while library_of(estimator) == "sklearn":
+        if _is(estimator, "BaseSearchCV") and hasattr(estimator, "best_estimator_"):
+            estimator = estimator.best_estimator_
+        elif _is(estimator, "Pipeline"):
+            *steps, estimator = (step for _, step in estimator.steps)
+            before += [step for step in steps if step not in (None, "passthrough")]
+        else:
+            break
+    return before, estimator
+
+
+def trees_of(step: Any) -> Trees | None:
+    """If it is one of the libraries' own tree ensembles, and reads its input as plain numbers."""
+    library, name, classes = library_of(step), type(step).__name__, getattr(step, "classes_", None)
+
+    def original(rows: Any, outputs: Sequence[str]) -> dict[str, Any]:
+        return {output: getattr(step, output)(rows) for output in outputs}
+
+    if isinstance(classes, list) or getattr(step, "_preprocessor", None) is not None:
+        return None
+    if library == "sklearn" and name.startswith(("RandomForest", "ExtraTrees", "GradientBoosting", "HistGradient")):
+        precision = np.float64 if name.startswith("Hist") else np.float32
+        return Trees("scikit-learn", original, lambda treelite: treelite.sklearn.import_model(step), precision, classes)
+    if library == "xgboost" and step.missing != step.missing and step.booster != "gblinear":
+        best = step.get_booster().attr("best_iteration")
+        convert = xgboost.to_treelite(step.get_booster(), 0 if best is None else int(best) + 1)
+        return Trees("XGBoost", original, convert, np.float32, classes)
+    if library == "lightgbm":
+        return Trees("LightGBM", original, lightgbm.to_treelite(step.booster_), np.float64, classes)
+    return None
 
 
 def reads_text(step: object) -> bool:

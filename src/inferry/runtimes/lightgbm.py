@@ -1,22 +1,25 @@
 """LightGBM boosters, from the files that `save_model` writes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from inferry.core.errors import LoadError
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Array
 from inferry.core.text import decode
+from inferry.runtimes.acceleration import Trees, accelerated
 from inferry.runtimes.base import require
-from inferry.runtimes.tabular import Column, TabularRuntime, booster_outputs, classify
+from inferry.runtimes.tabular import BoosterRuntime, Column, booster_outputs, classify
 
 
 def load(spec: ModelSpec) -> "LightGBMRuntime":
     return LightGBMRuntime(spec)
 
 
-class LightGBMRuntime(TabularRuntime):
+class LightGBMRuntime(BoosterRuntime):
     def __init__(self, spec: ModelSpec, booster: Any = None) -> None:
         if booster is None:
             # Read as text: LightGBM finds its trees by byte offsets, which Windows line ends would shift.
@@ -31,10 +34,16 @@ class LightGBMRuntime(TabularRuntime):
         self._classes = 2 if objective == "binary" else width if objective.startswith("multiclass") else 0
         outputs = booster_outputs(self._classes, width, "FP64")
         self._describe(spec, columns_of(booster), booster.num_feature(), outputs, underscored=True)
+        classes = np.arange(self._classes) if self._classes else None
+        self._engine = accelerated(Trees("LightGBM", self._on_booster, to_treelite(booster), np.float64, classes), spec)
 
-    def _predict(self, rows: Array | dict[str, Array], outputs: Sequence[str]) -> Mapping[str, Any]:
-        scores = self._booster.predict(self._matrix(rows), num_threads=self._threads)
+    def _on_booster(self, matrix: Array, outputs: Sequence[str]) -> Mapping[str, Any]:
+        scores = self._booster.predict(matrix, num_threads=self._threads)
         return classify(scores) if self._classes else {"predict": scores}
+
+
+def to_treelite(booster: Any) -> Callable[[Any], Any]:
+    return lambda treelite: treelite.frontend.from_lightgbm(booster)
 
 
 def columns_of(booster: Any) -> list[Column]:

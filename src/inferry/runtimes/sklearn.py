@@ -12,6 +12,7 @@ from inferry.core.signature import Field
 from inferry.core.tensors import Array
 from inferry.core.values import from_array
 from inferry.runtimes import estimators
+from inferry.runtimes.acceleration import Accelerator, accelerated
 from inferry.runtimes.base import Runtime, require
 from inferry.runtimes.lightgbm import LightGBMRuntime
 from inferry.runtimes.tabular import Column, TabularRuntime
@@ -74,13 +75,44 @@ class SklearnRuntime(TabularRuntime):
         self._dtype = getattr(getattr(estimator, "cluster_centers_", None), "dtype", None)
         batch, underscored = estimators.rows_are_independent(estimator), estimators.library_of(steps[0]) == "lightgbm"
         self._describe(spec, columns, width, _outputs(estimator), batch=batch, underscored=underscored)
+        self._before, self._last = estimators.last_step(estimator)
+        trees = estimators.trees_of(self._last)
+        self._engine = None if trees is None else accelerated(trees, spec)
 
     def _predict(self, rows: Array | dict[str, Array], outputs: Sequence[str]) -> Mapping[str, Any]:
         try:
+            if self._engine is not None:
+                return self._accelerated(self._engine, rows, outputs)
             table = self._table(rows)
             return {name: getattr(self._estimator, name)(table) for name in outputs}
         except ValueError as error:  # How scikit-learn refuses a value: NaN, an unknown category, text.
             raise InvalidInput(f"the estimator refused its input: {str(error).partition(chr(10))[0]}") from None
+
+    def _accelerated(
+        self, engine: Accelerator, rows: Array | dict[str, Array], outputs: Sequence[str]
+    ) -> Mapping[str, Any]:
+        if not (self._before or any(self._codes.values())):  # A DataFrame would cost more than the trees do.
+            matrix = np.column_stack(list(rows.values())) if isinstance(rows, dict) else rows
+            if (results := engine.predict(matrix)) is not None:
+                return results
+        table = self._table(rows)
+        for step in self._before:
+            table = step.transform(table)
+        numbers = self._numbers(table) if self._before and table.shape[0] <= engine.max_rows else None
+        results = None if numbers is None else engine.predict(numbers)
+        return results or {name: getattr(self._last, name)(table) for name in outputs}
+
+    def _numbers(self, table: Any) -> Array | None:
+        """What the transformers gave as a plain matrix, if the last step would read that just the same."""
+        if type(table) is np.ndarray:
+            return table
+        if isinstance(table, self._pandas.DataFrame):
+            is_plain = all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in table.dtypes)
+            as_fitted = list(table.columns) == list(getattr(self._last, "feature_names_in_", ()))
+            return table.to_numpy() if is_plain and as_fitted else None
+        # To XGBoost, what a sparse matrix leaves out is missing. scikit-learn refuses NaN in one.
+        is_sparse = hasattr(table, "toarray") and estimators.library_of(self._last) == "sklearn"
+        return table.toarray() if is_sparse and not np.isnan(table.data).any() else None
 
     def _table(self, rows: Array | dict[str, Array]) -> Any:
         """The rows in the form that the estimator was fitted on."""

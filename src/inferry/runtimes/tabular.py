@@ -13,6 +13,7 @@ from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description, Field, Kind, Signature
 from inferry.core.tensors import Array, RawTensor, numbers
 from inferry.core.values import from_array, from_flat
+from inferry.runtimes.acceleration import Accelerator
 from inferry.runtimes.base import Outputs, Runtime
 
 #: These libraries pay far more for a call than for a row.
@@ -132,6 +133,17 @@ class TabularRuntime(Runtime):
             codes = self._encode(column, values) if column.categories else None
             columns.append(values if codes is None else np.where(codes < 0, np.nan, codes))
         return np.column_stack(columns)
+
+
+class BoosterRuntime(TabularRuntime):
+    _engine: Accelerator | None = None
+
+    @abc.abstractmethod
+    def _on_booster(self, matrix: Array, outputs: Sequence[str]) -> Mapping[str, Any]: ...
+
+    def _predict(self, rows: Array | dict[str, Array], outputs: Sequence[str]) -> Mapping[str, Any]:
+        matrix = self._matrix(rows)
+        return (self._engine and self._engine.predict(matrix)) or self._on_booster(matrix, outputs)
 
 
 def booster_outputs(classes: int, targets: int, datatype: str) -> list[Field]:

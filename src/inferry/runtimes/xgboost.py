@@ -1,7 +1,7 @@
 """XGBoost boosters, from the files that `save_model` writes."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,16 @@ from inferry.core.errors import InvalidInput, LoadError
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Array
 from inferry.core.text import decode
+from inferry.runtimes.acceleration import Trees, accelerated
 from inferry.runtimes.base import require
-from inferry.runtimes.tabular import Column, TabularRuntime, booster_outputs, classify
+from inferry.runtimes.tabular import BoosterRuntime, Column, booster_outputs, classify
 
 
 def load(spec: ModelSpec) -> "XGBoostRuntime":
     return XGBoostRuntime(spec)
 
 
-class XGBoostRuntime(TabularRuntime):
+class XGBoostRuntime(BoosterRuntime):
     def __init__(self, spec: ModelSpec, booster: Any = None) -> None:
         self._xgboost = require("xgboost", "tabular")
         if booster is None:
@@ -43,6 +44,12 @@ class XGBoostRuntime(TabularRuntime):
         if self._multilabel:
             outputs = [replace(field, shape=(-1, targets), holds="") for field in outputs]
         self._describe(spec, columns_of(booster), booster.num_features(), outputs)
+        if not (self._linear or self._multilabel):
+            convert, classes = (
+                to_treelite(booster, self._rounds[1]),
+                np.arange(self._classes) if self._classes else None,
+            )
+            self._engine = accelerated(Trees("XGBoost", self._on_booster, convert, np.float32, classes), spec)
 
     def _read(self, path: Path) -> Any:
         raw = path.read_bytes()
@@ -54,8 +61,7 @@ class XGBoostRuntime(TabularRuntime):
         except ValueError as error:  # After its first line comes a native stack trace.
             raise LoadError(f"XGBoost cannot read {path.name}: {str(error).partition(chr(10))[0]}") from None
 
-    def _predict(self, rows: Array | dict[str, Array], outputs: Sequence[str]) -> Mapping[str, Any]:
-        matrix = self._matrix(rows)
+    def _on_booster(self, matrix: Array, outputs: Sequence[str]) -> Mapping[str, Any]:
         if matrix.dtype.kind == "f" and np.isinf(matrix).any():
             raise InvalidInput("expected finite numbers or missing values, got infinity")
         margin = self._objective == "multi:softmax"
@@ -72,6 +78,11 @@ class XGBoostRuntime(TabularRuntime):
             scores = np.exp(scores - scores.max(axis=1, keepdims=True))
             scores /= scores.sum(axis=1, keepdims=True)
         return classify(scores) if self._classes else {"predict": scores}
+
+
+def to_treelite(booster: Any, rounds: int) -> Callable[[Any], Any]:
+    """Of its first `rounds`, or with 0, of all."""
+    return lambda treelite: treelite.frontend.from_xgboost(booster[:rounds] if rounds else booster)
 
 
 def columns_of(booster: Any) -> list[Column]:

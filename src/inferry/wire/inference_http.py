@@ -1,5 +1,6 @@
 """Inference requests and responses of the Open Inference Protocol over HTTP: JSON, with binary tensors after it."""
 
+import contextlib
 import json
 import math
 from typing import Any
@@ -12,7 +13,7 @@ from inferry.core.request import Request, Response
 from inferry.core.signature import Signature
 from inferry.core.tensors import FLOATS, ITEM_SIZES, BadValue, Buffer, RawTensor, count_elements, from_bytes
 from inferry.core.values import flatten, from_flat, to_flat, to_texts
-from inferry.wire import raw
+from inferry.wire import json_arrays, raw
 from inferry.wire.json import decode as decode_json
 
 
@@ -67,7 +68,7 @@ def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary
         if json_size > len(body):
             raise InvalidInput(f"Inference-Header-Content-Length is {json_size}, but the body has {len(body)} bytes")
         body, tail = memoryview(body)[:json_size], memoryview(body)[json_size:]
-    message = decode_json(_DECODER, body)
+    message = (len(body) > json_arrays.LARGE and _decode_large(body)) or decode_json(_DECODER, body)
     inputs: dict[str, RawTensor] = {}
     shared: dict[str, Any] = {}
     for entry in message.inputs:
@@ -153,9 +154,30 @@ def encode_response(response: Response, binary: Binary, exact: bool = False) -> 
     return [text, *tails]
 
 
+def _decode_large(body: Buffer) -> _Request | None:
+    """With its large arrays of numbers as tensors already. `None` leaves the body to the usual way."""
+    rest, arrays = json_arrays.lift(body, b"data")
+    if not arrays:
+        return None
+    with contextlib.suppress(InvalidInput, BadValue):
+        message = decode_json(_DECODER, rest)
+        for entry in message.inputs:
+            if type(entry.data) is str and (text := arrays.pop(entry.data, None)):
+                flat = (count_elements(entry.datatype, entry.shape),)
+                if (tensor := json_arrays.read(text, entry.datatype)) is None or tensor.shape not in (
+                    entry.shape,
+                    flat,
+                ):
+                    return None
+                entry.data = RawTensor(entry.datatype, entry.shape, tensor.data)
+        return None if arrays else message
+    return None
+
+
 def _from_json(entry: _Input) -> RawTensor:
+    if type(values := entry.data) is RawTensor:
+        return values
     count = count_elements(entry.datatype, entry.shape)
-    values = entry.data
     if type(values) is not list or (values and type(values[0]) is list):
         values, nesting = flatten(values)
         if len(nesting) == len(entry.shape) > 1 and nesting != entry.shape and len(values) == count:

@@ -9,9 +9,10 @@ import msgspec
 from inferry.core.binding import bind, sole_input
 from inferry.core.errors import InvalidInput, TooLarge, show
 from inferry.core.request import Request, Response
-from inferry.core.signature import Field, Signature
+from inferry.core.signature import Description, Field, Signature, shape_fits
 from inferry.core.tensors import Buffer, RawTensor, elements
 from inferry.core.values import from_base64, to_flat
+from inferry.wire import json_arrays
 from inferry.wire.json import MAX_VALUES
 from inferry.wire.json import decode as decode_json
 
@@ -26,6 +27,25 @@ class Instances(msgspec.Struct, gc=False, forbid_unknown_fields=True):
 
 
 _DECODER = msgspec.json.Decoder(Instances)
+
+
+def decode_large(body: Buffer, description: Description) -> Request | None:
+    """A large body of bare rows of numbers, for a model's one tensor. `None` leaves any other to `decode`."""
+    rest, arrays = json_arrays.lift(body, b"instances")
+    if len(arrays) != 1:
+        return None
+    [(name, text)] = arrays.items()
+    try:
+        message = decode(rest.replace(quoted := b'"%b"' % name.encode(), b"[%b]" % quoted))
+    except InvalidInput:
+        return None
+    sole = sole_input(description.choose(message.parameters, streamed=False))
+    if message.instances != [name] or sole is None or sole.one_a_row:
+        return None
+    tensor = json_arrays.read(text, sole.datatype)
+    if tensor is None or len(tensor.shape) < 2 or not (sole.shape is None or shape_fits(tensor.shape, sole.shape)):
+        return None
+    return Request({sole.name: tensor}, message.parameters, message.outputs or (), message.id or "")
 
 
 def decode(body: Buffer) -> Instances:

@@ -1,0 +1,74 @@
+"""Cuts a batch into calls of rows of like cost, for `@batched(cost=...)`, and puts their results back in order."""
+
+import dataclasses
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from inferry.authoring.results import Outputs
+from inferry.core.errors import ModelError, show
+from inferry.core.tensors import RawTensor, split
+from inferry.core.values import is_frame
+
+#: The share of a call that may be padding. Less would make more and smaller calls, each with a cost of its own.
+_MAX_PADDING = 0.15
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    cost: Callable[..., float]
+    max_cost: float = math.inf
+
+    def bound_to(self, model: object) -> "Budget":
+        """A `cost` that was written in the class gets the model as its `self`."""
+        takes_self = inspect.isfunction(self.cost) and [*inspect.signature(self.cost).parameters][:1] == ["self"]
+        return dataclasses.replace(self, cost=self.cost.__get__(model)) if takes_self and model is not None else self
+
+    def groups(self, inputs: Mapping[str, Any], rows: int) -> list[list[int]]:
+        """The rows of each call. A call costs as if all its rows were like its costliest, as padding makes them."""
+        costs = [self._cost_of({name: _row(each, row) for name, each in inputs.items()}) for row in range(rows)]
+        groups: list[list[int]] = [[]]
+        spent = 0.0
+        for row in sorted(range(rows), key=costs.__getitem__):
+            padded, spent = costs[row] * (len(groups[-1]) + 1), spent + costs[row]
+            if groups[-1] and (padded > self.max_cost or spent < (1 - _MAX_PADDING) * padded):
+                groups.append([])
+                spent = costs[row]
+            groups[-1].append(row)
+        return groups
+
+    def _cost_of(self, row: dict[str, Any]) -> float:
+        cost = self.cost(*row.values()) if len(row) == 1 else self.cost(**row)
+        if not isinstance(cost, numbers.Real) or not 0 <= float(cost) < math.inf:
+            raise ModelError(f"cost must return a number that is not negative, got {show(cost)}")
+        return float(cost)
+
+
+def take(column: Any, rows: list[int]) -> Any:
+    if isinstance(column, list):
+        return [column[row] for row in rows]
+    return column.iloc[rows].reset_index(drop=True) if is_frame(column) else column[rows]
+
+
+def in_order(groups: Sequence[list[int]], results: Sequence[Outputs]) -> Outputs:
+    """One tensor a row, since the calls may have padded theirs to different shapes."""
+    placed: dict[str, dict[int, RawTensor]] = {name: {} for name in results[0]}
+    for group, outputs in zip(groups, results, strict=True):
+        if outputs.keys() != placed.keys():
+            raise ModelError(f"one call's result has the fields {list(placed)}, and another's {list(outputs)}")
+        for name, output in outputs.items():
+            count = len(output) if isinstance(output, list) else output.shape[0] if output.shape else "no"
+            if count != len(group):
+                raise ModelError(
+                    f"predict returned {count} rows of {show(name)} for {len(group)} rows; return one a row"
+                )
+            placed[name] |= zip(
+                group, output if isinstance(output, list) else split(output, [1] * len(group)), strict=True
+            )
+    return {name: [rows[row] for row in range(len(rows))] for name, rows in placed.items()}
+
+
+def _row(column: Any, row: int) -> Any:
+    return column.iloc[row] if is_frame(column) else column[row]

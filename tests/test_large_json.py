@@ -1,0 +1,81 @@
+"""Large arrays of numbers skip Python's objects, and the request or its error is just what the usual way gives."""
+
+import json
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import inferry
+from inferry.core.signature import Description, Field, Signature
+from inferry.core.tensors import DATATYPES
+from inferry.wire import inference_http, instances, json_arrays
+
+PLAIN = st.one_of(st.integers(0, 100), st.integers(-(2**65), 2**65), st.floats(width=32), st.floats())
+LEAVES = st.one_of(PLAIN, PLAIN, PLAIN, st.sampled_from([None, True, "7", [], {}, 255, 256, 1.0, 65504, 65520, -0.0]))
+
+
+@st.composite
+def arrays(draw):
+    """Its shape, and its text: mostly even and of one kind of number, and now and then not."""
+    shape = draw(st.lists(st.integers(1, 3), min_size=1, max_size=3))
+    leaves = draw(st.sampled_from([st.integers(0, 100), st.floats(-1e3, 1e3), LEAVES]))
+
+    def nested(sizes):
+        size = sizes and sizes[0] + (draw(st.integers(0, 40)) == 20)
+        return [nested(sizes[1:]) for _ in range(size)] if sizes else draw(leaves)
+
+    value = nested([int(np.prod(shape))] if draw(st.booleans()) else shape)
+    return shape, json.dumps(value, indent=draw(st.sampled_from([None, 1])))
+
+
+def outcome(read, large):
+    with mock.patch.object(json_arrays, "LARGE", large):
+        try:
+            return repr(read())
+        except inferry.Error as error:
+            return f"{type(error).__name__}: {error}"
+
+
+@settings(max_examples=600)
+@given(arrays(), st.sampled_from(DATATYPES), st.sampled_from(["", ', "parameters": {"data": [1, 2]}', ', "id": 5']))
+def test_a_tensor_reads_the_same_either_way(array, datatype, more):
+    shape, text = array
+    body = f'{{"inputs": [{{"name": "x", "datatype": "{datatype}", "shape": {shape}, "data": {text}}}]{more}}}'.encode()
+
+    def read():
+        return inference_http.decode_request(body, None)
+
+    assert outcome(read, 1) == outcome(read, 10**9)
+
+
+@settings(max_examples=400)
+@given(arrays(), st.sampled_from([None, *DATATYPES]), st.sampled_from([None, (-1, 1), (-1, 2), (-1, -1, 3)]))
+def test_instances_read_the_same_either_way(array, datatype, shape):
+    signature = Signature("predict", (Field("x", "tensor", datatype, shape),), ())
+    body = f'{{"outputs": ["y"], "instances": {array[1]}, "id": "7"}}'.encode()
+
+    def read():
+        large = instances.decode_large(body, Description("python", {"predict": signature}))
+        return large or instances.to_request(instances.decode(body), signature)
+
+    assert outcome(read, 1) == outcome(read, 10**9)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_large_tensor_is_read_with_no_list_of_its_numbers(nested):
+    image = np.random.default_rng(0).random((2, 40, 30), np.float32)
+    tensor = {
+        "name": "x",
+        "datatype": "FP32",
+        "shape": image.shape,
+        "data": (image if nested else image.ravel()).tolist(),
+    }
+    description = Description("python", {"predict": Signature("predict", (Field("x", "tensor", "FP32"),), ())})
+    with mock.patch.object(inference_http, "from_flat", side_effect=AssertionError):
+        request, _ = inference_http.decode_request(json.dumps({"inputs": [tensor]}).encode(), None)
+    rows = instances.decode_large(json.dumps({"instances": image.tolist()}).encode(), description)
+    for read in (request.inputs["x"], rows.inputs["x"]):
+        assert (read.shape, read.data) == (image.shape, image.tobytes())
