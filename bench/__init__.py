@@ -1,1 +1,1 @@
-"""Measures Inferry beside Triton. `make bench` runs it; docs/benchmarks.md has the method."""
+"""Measures Inferry beside other servers. `make bench` runs it; docs/benchmarks.md has the method."""

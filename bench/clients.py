@@ -8,20 +8,20 @@ import tritonclient.grpc
 import tritonclient.http
 
 import inferry
-from bench.workloads import TINY
+from bench.targets import OURS
 
 _TURNS, _CALLS = 10, 200
 
 
-def microseconds_a_call(protocol, port):
-    """The processor time of all the caller's threads: ours, and tritonclient's. The two take short turns."""
-    row, address = TINY.row, f"127.0.0.1:{port}"
+def microseconds_a_call(workload, protocol, port):
+    """The processor time of all the caller's threads, by client. The two take short turns."""
+    row, address = workload.samples, f"127.0.0.1:{port}"
     module = tritonclient.grpc if protocol == "grpc" else tritonclient.http
     with (
         inferry.Client(f"{protocol}://{address}") as client,
         contextlib.closing(module.InferenceServerClient(address)) as theirs,
     ):
-        model = client.model(TINY.name)
+        model = client.model(workload.name)
 
         def our_call():
             return model.predict(x=row)["output"]
@@ -29,7 +29,7 @@ def microseconds_a_call(protocol, port):
         def their_call():
             tensor = module.InferInput("x", list(row.shape), "FP32")
             tensor.set_data_from_numpy(row)
-            return theirs.infer(TINY.name, [tensor]).as_numpy("output")
+            return theirs.infer(workload.name, [tensor]).as_numpy("output")
 
         spent = {our_call: 0.0, their_call: 0.0}
         for _ in range(_TURNS):
@@ -39,4 +39,5 @@ def microseconds_a_call(protocol, port):
                 for _ in range(_CALLS):
                     call()
                 spent[call] += time.process_time() - started
-    return [seconds / (_TURNS * _CALLS) * 1e6 for seconds in spent.values()]
+    ours, theirs = (seconds / (_TURNS * _CALLS) * 1e6 for seconds in spent.values())
+    return {OURS: ours, "tritonclient": theirs}

@@ -1,83 +1,118 @@
-"""Load from wrk and h2load. A run in which any request fails is an error, not a figure."""
+"""Turns of load. An answer is checked before and after each, and a request that fails is counted, but not as work."""
 
-import functools
+import contextlib
+import itertools
+import math
 import re
 import subprocess
-from statistics import mean, median
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 
+from bench.calls import connect, post
 from bench.servers import pinned
 
-
-def in_turns(running, measure):
-    """Each server's mean figure, after a turn to warm up. The machine's speed drifts, so the turns go A B C C B A."""
-    for server in running.values():
-        measure(server, True)
-    figures = {name: [] for name in running}
-    for name in [*running, *reversed(running)]:
-        figures[name].append(measure(running[name], False))
-    return {name: mean(each) for name, each in figures.items()}
+_SUMMARY = """
+function done(summary, latency)
+    local e = summary.errors
+    io.write(string.format("figures %d %d %d %d %d\\n", summary.requests, e.status,
+        e.connect + e.read + e.write + e.timeout, summary.duration, latency:percentile(99)))
+end
+"""
 
 
-def spread(ratios):
-    return f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+def turn(run, server, callers, protocol="http"):
+    """A function that loads `server` for about so many seconds, and returns the figures."""
+    call, port = server.call, server.ports[protocol]
+    pace = None
+
+    def take(seconds):
+        nonlocal pace
+        size = call.check(protocol, port)
+        if len(call.samples) > 1:
+            figures = _cycle(call, port, callers, seconds)
+        elif protocol == "http" and call.answers > 1:  # By time, since some of Triton's event streams never end.
+            figures = _h2load(run, call, protocol, port, callers, size, seconds=seconds)
+        elif protocol == "http" and callers > 1:
+            figures = _wrk(run, call, port, callers, seconds)
+        else:
+            # By count, since Triton may crash when the clock cuts gRPC calls short. The last turn says how many.
+            pace = pace or _h2load(run, call, protocol, port, callers, size, count=max(callers, 20))["rate"]
+            count = max(int(pace * seconds / call.answers), callers)
+            figures = _h2load(run, call, protocol, port, callers, size, count=count)
+            pace = figures["rate"]
+        call.check(protocol, port)  # This also waits for what the turn left in the queue.
+        return figures
+
+    return take
 
 
-def rates(running, workload, protocol, core, seconds, scratch):
-    def measure(server, warming):
-        return answers_a_second(workload, protocol, server.ports[protocol], core, 1 if warming else seconds, scratch)
-
-    return in_turns(running, measure)
-
-
-def answers_a_second(workload, protocol, port, core, seconds, scratch):
-    answer_size = workload.check(protocol, port)
-    h2load = functools.partial(_h2load, workload, protocol, port, core, scratch=scratch, answer_size=answer_size)
-    if protocol == "grpc":
-        # By count, since Triton may crash when the clock cuts gRPC calls short. A trial says how many fill the time.
-        trial = h2load(f"-n{max(400 // workload.answers, workload.callers)}") / workload.answers
-        rate = h2load(f"-n{max(int(trial * seconds), workload.callers)}")
-    elif workload.answers > 1:
-        rate = h2load(f"-D{seconds}")  # By time, since under load some of Triton's event streams never end.
-    else:
-        rate = _wrk(workload, port, core, seconds, scratch)
-    workload.check(protocol, port)
-    return rate
-
-
-def _wrk(workload, port, core, seconds, scratch):
-    body, headers = workload.http_request()
-    (scratch / "body").write_bytes(body)
-    lines = ['wrk.method = "POST"', f'wrk.body = io.open("{scratch / "body"}", "rb"):read("*a")']
+def _wrk(run, call, port, callers, seconds):
+    body, headers = call.http_request()
+    (run.scratch / "body").write_bytes(body)
+    lines = ['wrk.method = "POST"', f'wrk.body = io.open("{run.scratch / "body"}", "rb"):read("*a")']
     lines += [f'wrk.headers["{name}"] = "{value}"' for name, value in headers.items()]
-    (scratch / "post.lua").write_text("\n".join(lines))
-    url = f"http://127.0.0.1:{port}{workload.path}"
-    report = _run(
-        core, ["wrk", "-t1", f"-c{workload.callers}", f"-d{seconds}s", "--timeout=60s", "-s", scratch / "post.lua", url]
-    )
-    if "Non-2xx" in report or "Socket errors" in report:
-        raise RuntimeError(f"requests failed:\n{report}")
-    return float(re.search(r"Requests/sec:\s+([\d.]+)", report)[1])
+    (run.scratch / "post.lua").write_text("\n".join(lines) + _SUMMARY)
+    command = ["wrk", "-t1", f"-c{callers}", f"-d{math.ceil(seconds)}s", "--timeout=60s"]
+    if seconds % 1:  # It counts only whole seconds, but reports when it is interrupted.
+        command = ["timeout", "--foreground", "--preserve-status", "--signal=INT", seconds, *command]
+    report = _output(run, [*command, "-s", run.scratch / "post.lua", f"http://127.0.0.1:{port}{call.path}"])
+    answered, refused, broken, microseconds, p99 = map(int, re.search(r"figures (.*)", report)[1].split())
+    return {"rate": (answered - refused) / microseconds * 1e6, "p99_ms": p99 / 1e3, "errors": refused + broken}
 
 
-def _h2load(workload, protocol, port, core, extent, scratch, answer_size):
+def _h2load(run, call, protocol, port, callers, answer_size, *, count=0, seconds=0):
     if protocol == "http":
-        body, path, flags = workload.http_request()[0], workload.path, ["--h1"]
+        (body, headers), path, flags = call.http_request(), call.path, ["--h1"]
     else:
-        body, path = workload.grpc_request(), workload.grpc_path
-        flags = ["-H", "content-type: application/grpc", "-H", "te: trailers"]
-    (scratch / "body").write_bytes(body)
-    command = ["h2load", "-t1", f"-c{workload.callers}", "-m1", extent, "-d", scratch / "body", *flags]
-    report = _run(core, [*command, f"http://127.0.0.1:{port}{path}"])
-    done, failed = map(int, re.search(r"(\d+) succeeded, (\d+) failed", report).groups())
+        body, path, flags = call.grpc_request(), call.grpc_path, []
+        headers = {"content-type": "application/grpc", "te": "trailers"}
+    (run.scratch / "body").write_bytes(body)
+    log = run.scratch / "latencies"
+    log.write_text("")  # h2load appends.
+    flags += [f"--header={name}: {value}" for name, value in headers.items()]
+    flags += [f"-n{count}" if count else f"-D{int(seconds * 1000)}ms", *[f"--log-file={log}"] * (callers == 1)]
+    command = ["h2load", "-t1", f"-c{callers}", "-m1", "-d", run.scratch / "body", *flags]
+    report = _output(run, [*command, f"http://127.0.0.1:{port}{path}"])
+    done, errors = map(int, re.search(r"(\d+) succeeded, (\d+) failed", report).groups())
     # h2load does not read grpc-status. A failed call has no message, so the count of bytes tells.
-    answers = int(re.search(r"\((\d+)\) data", report)[1]) / answer_size
-    # Event streams are rated by the chunks that came, since under load Triton drops a few.
-    if failed or (protocol == "grpc" and answers < done):
-        raise RuntimeError(f"only {answers:.2f} of {done + failed} calls were answered:\n{report}")
-    amount, unit = re.search(r"finished in ([\d.]+)(m?s)", report).groups()
-    seconds = int(extent[2:]) if extent.startswith("-D") else float(amount) / (1000 if unit == "ms" else 1)
-    return answers * workload.answers / seconds  # The chunks of a stream that was cut short count too.
+    answered = int(re.search(r"\((\d+)\) data", report)[1]) / answer_size
+    if protocol == "grpc":
+        errors += max(done - int(answered), 0)
+    if protocol == "grpc" or call.answers > 1:
+        done = answered  # The chunks of a stream that was cut short count too.
+    amount, unit = re.search(r"finished in ([\d.]+)([mu]?s)", report).groups()
+    elapsed = seconds or float(amount) / {"s": 1, "ms": 1e3, "us": 1e6}[unit]
+    figures = {"rate": done * call.answers / elapsed, "errors": errors}
+    if callers == 1:  # Not from wrk, which adds made-up samples after each slow answer.
+        figures["latency_us"] = median(int(line.split()[2]) for line in log.read_text().splitlines())
+    return figures
 
 
-def _run(core, command):
-    return subprocess.run(pinned(core, command), capture_output=True, text=True, check=True, timeout=120).stdout
+def share_of(samples, seconds):
+    """The indexes of a turn that goes by count: once through all the samples for each of its seconds."""
+    return list(itertools.islice(itertools.cycle(range(len(samples))), math.ceil(len(samples) * seconds)))
+
+
+def _cycle(call, port, callers, seconds):
+    """For a slow model with unequal requests. A clock would give each server other work, and cut off whole batches."""
+    work = [(index, call.http_request(index)) for index in share_of(call.samples, seconds)]
+    waiting = iter(work)
+
+    def caller(_):
+        with contextlib.closing(connect(port)) as connection:
+            return [(index, post(connection, call.path, *request)) for index, request in waiting]
+
+    with ThreadPoolExecutor(callers) as pool:
+        started = time.perf_counter()
+        replies = list(itertools.chain.from_iterable(pool.map(caller, range(callers))))
+        elapsed = time.perf_counter() - started
+    answered = [(index, reply) for index, reply in replies if reply.status == 200]
+    for index, reply in answered:
+        call.verify(call.read(reply), index)
+    return {"rate": len(answered) / elapsed, "errors": len(work) - len(answered)}
+
+
+def _output(run, command):
+    command = pinned(run.load_core, command)
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout

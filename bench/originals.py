@@ -13,16 +13,16 @@ from clarifai_grpc.grpc.api import service_pb2
 from graphpipe import convert, remote
 
 from bench import load, servers
-from bench.workloads import framed
+from bench.calls import Call, framed
+from bench.targets import OURS, UNCHANGED_CLASS
 
 ORIGINALS = servers.MODELS / "originals"
 _CALLS = 5
 
 
-class Features:
+class Features(Call):
     """One GraphPipe request of 128 images, 77 MB, whose answer is 13 MB."""
 
-    name = "features"
     path = "/graphpipe/features"
 
     def __init__(self):
@@ -62,15 +62,12 @@ class Features:
         return bytes(convert.serialize_infer_request(convert.InferReq(input_tensors=[images])))
 
 
-class Shout:
+class Shout(Call):
     """What the SDK sends for `predict(text="hello")`."""
 
-    name = "shout"
-    callers = 32
-    answers = 1
     grpc_path = "/clarifai.api.V2/PostModelOutputs"
     request = service_pb2.PostModelOutputsRequest(
-        model_id=name,
+        model_id="shout",
         inputs=[{"data": {"parts": [{"id": "text", "data": {"string_value": "hello"}}]}}],
     )
     request.inputs[0].data.metadata["_method_name"] = "predict"
@@ -90,63 +87,37 @@ class Shout:
             return self.check("grpc", ports["grpc"])
 
 
-def measure_graphpipe(seconds, cores, scratch, figures):
-    workload = Features()
+def graphpipe(run):
+    call = Features()
     # With a later flatbuffers, the library's answers are corrupt.
     environment = servers.install("graphpipe", ["flatbuffers==1.9", f"numpy=={np.__version__}", "graphpipe==1.0.4"])
     plain = [environment / "bin/python", "-B", ORIGINALS / "serve_graphpipe.py"]
-    variables = {"PYTHONPATH": str(servers.MODELS / "inferry")}
+
+    def take(timed, server, _):
+        return {"ms": median(timed(server.ports["http"]) for _ in range(_CALLS)) * 1e3}
+
     with (
-        servers.inferry(workload, cores[0], scratch) as ours,
-        servers.serve(plain, servers.answering(workload), cores[0], scratch, variables) as theirs,
+        servers.inferry(run, call, servers.MODELS / "inferry/features.py") as ours,
+        servers.serve(run, plain, call, {"PYTHONPATH": str(servers.MODELS / "inferry")}) as theirs,
     ):
-        for call in (workload.on_the_wire, workload.with_the_client):
-            times = load.in_turns(
-                {"ours": ours, "theirs": theirs},
-                lambda server, _, call=call: median(call(server.ports["http"]) for _ in range(_CALLS)),
-            )
-            figures["graphpipe", call.__name__].append((times["ours"], times["theirs"]))
+        for timed in (call.on_the_wire, call.with_the_client):
+            running = {OURS: ours, "the library's server": theirs}
+            turns = {name: functools.partial(take, timed, server) for name, server in running.items()}
+            run.compare(f"graphpipe, {timed.__name__}", turns, "ms")
 
 
-def measure_clarifai(seconds, cores, scratch, figures):
-    workload = Shout()
+def clarifai(run):
     sdk = [sys.executable, "-B", ORIGINALS / "serve_clarifai.py"]
-    commands = {
-        "native": [servers.INFERRY, "serve", servers.MODELS / "inferry/shout.py"],
-        "unchanged": [servers.INFERRY, "serve", ORIGINALS / "shout.py"],
-        "32 threads": [*sdk, "--threads=32"],
-        "1 thread": [*sdk, "--threads=1"],
-    }
     variables = {"CLARIFAI_API_BASE": "http://127.0.0.1:1", "LOG_LEVEL": "WARNING"}
     with contextlib.ExitStack() as stack:
-        running = {
-            name: stack.enter_context(servers.serve(command, workload.is_up, cores[0], scratch, variables))
-            for name, command in commands.items()
+
+        def turn(*command):
+            return load.turn(run, stack.enter_context(servers.serve(run, command, Shout(), variables)), 32, "grpc")
+
+        turns = {
+            OURS: turn(servers.INFERRY, "serve", servers.MODELS / "inferry/shout.py"),
+            UNCHANGED_CLASS: turn(servers.INFERRY, "serve", ORIGINALS / "shout.py"),
         }
-        rates = load.rates(running, workload, "grpc", cores[1], seconds, scratch)
-    for name in ("native", "unchanged"):
-        figures["clarifai", name].append((rates[name], max(rates["32 threads"], rates["1 thread"])))
-
-
-MEASURES = {"graphpipe": measure_graphpipe, "clarifai": measure_clarifai}
-
-
-def report(names, figures):
-    """Print a table, and say whether every target in it was met."""
-    rows = [
-        ("graphpipe", "on_the_wire", "GraphPipe, 77 MB, on the wire", 2.0),
-        ("graphpipe", "with_the_client", "GraphPipe, 77 MB, with the `graphpipe` client's own work", None),
-        ("clarifai", "native", "Clarifai predict, 32 callers", 3.0),
-        ("clarifai", "unchanged", "Clarifai predict, 32 callers, the same `ModelClass` file", None),
-    ]
-    print("\n| Workload | Inferry | The library's server | Times as fast (range) | Target |\n|---|--:|--:|--:|--:|")
-    met = True
-    for name, kind, title, target in (row for row in rows if row[0] in names):
-        pairs, timed = figures[name, kind], name == "graphpipe"
-        ratios = [theirs / ours if timed else ours / theirs for ours, theirs in pairs]
-        cells = [
-            f"{median(each) * 1e3:.0f} ms" if timed else f"{median(each):,.0f}" for each in zip(*pairs, strict=True)
-        ]
-        met &= target is None or median(ratios) >= target
-        print(f"| {title} | {' | '.join(cells)} | {load.spread(ratios)} | {target or ''} |")
-    return met
+        threads = {"32 threads": turn(*sdk, "--threads=32"), "1 thread": turn(*sdk, "--threads=1")}
+        turns["the SDK's server"] = run.best("clarifai", "the SDK's server", threads)
+        run.compare("clarifai", turns)

@@ -1,9 +1,8 @@
-"""Installs and starts the servers, each with all its children on one core."""
+"""Installs and starts servers, each with all its children on one core."""
 
 import contextlib
 import dataclasses
 import filecmp
-import http.client
 import os
 import shutil
 import socket
@@ -19,12 +18,15 @@ INFERRY = Path(sys.executable).with_name("inferry")
 #: This wheel holds a real Triton 2.51 with its Python backend.
 TRITON_PACKAGE = "nvidia-pytriton==0.7.0"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+UNACCELERATED = "accelerate = false"
 
 
 @dataclasses.dataclass
 class Running:
     pid: int
     ports: dict[str, int]
+    #: What it is sent, from `bench.calls`.
+    call: object
     #: From starting the process to the first answered request.
     start_seconds: float
 
@@ -37,19 +39,20 @@ def install(name, packages, *, alone=True):
     """An environment of its own under the user's cache, for a peer whose pins do not agree with ours."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     environment = cache / "inferry-bench" / f"{name}-python{PYTHON}"
-    if not (environment / "installed").exists():
+    installed = environment / "installed"
+    if not installed.exists() or not set(packages) <= set(installed.read_text().split()):
         print(f"Installing {', '.join(packages)} into {environment}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
         subprocess.run([environment / "bin/pip", "install", "--quiet", *["--no-deps"] * alone, *packages], check=True)
-        (environment / "installed").touch()
+        installed.write_text("\n".join(packages))
     return environment
 
 
-def install_triton():
+def install_triton(libraries=()):
     """Returns its environment."""
     if not sysconfig.get_config_var("Py_ENABLE_SHARED") and not Path(_library_folder(), _libpython()).exists():
         sys.exit(f"Triton's Python backend needs {_libpython()}, which this Python was built without.")
-    environment = install("triton", [TRITON_PACKAGE], alone=False)
+    environment = install("triton", [TRITON_PACKAGE, *libraries], alone=False)
     stub = _triton_home(environment) / "backends/python/triton_python_backend_stub"
     wanted = _triton_home(environment) / "python_backend_stubs" / PYTHON / stub.name
     if not stub.exists() or not filecmp.cmp(wanted, stub, shallow=False):
@@ -57,34 +60,18 @@ def install_triton():
     return environment
 
 
-def inferry(workload, core, scratch):
+def inferry(run, call, *arguments, cores=None):
     """Inferry at its defaults."""
-    return serve([INFERRY, "serve", MODELS / "inferry" / f"{workload.name}.py"], answering(workload), core, scratch)
+    return serve(run, [INFERRY, "serve", *arguments], call, cores=cores)
 
 
-def inferry_as_triton(workload, core, scratch, setting):
-    """Inferry on the files that Triton gets."""
-    command = [
-        INFERRY,
-        "serve",
-        f"--model-repository={_repository(workload, scratch, setting)}",
-        "--allow-metrics=false",
-    ]
-    return serve(command, answering(workload), core, scratch)
-
-
-def triton(workload, core, scratch, setting):
-    environment, repository = install_triton(), _repository(workload, scratch, setting)
-    home = _triton_home(environment)
-    command = [home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={home}/backends"]
-    command += ["--allow-metrics=false", "--http-address=127.0.0.1", "--grpc-address=127.0.0.1"]
-    variables = {"LD_LIBRARY_PATH": _library_folder(), "PATH": f"{environment / 'bin'}:{os.environ['PATH']}"}
-    return serve(command, answering(workload), core, scratch, variables)
-
-
-def answering(workload):
-    body, headers = workload.http_request()
-    return lambda ports: _answers(ports["http"], workload.path, body, headers)
+def model_folder(run, name, file, settings):
+    """A model's folder for Inferry, in a repository of its own."""
+    folder = Path(tempfile.mkdtemp(dir=run.scratch)) / name
+    folder.mkdir()
+    shutil.copy(file, folder / f"model{file.suffix}")
+    (folder / "inferry.toml").write_text(settings)
+    return folder
 
 
 def memory_mb(pid):
@@ -98,49 +85,33 @@ def memory_mb(pid):
 
 
 @contextlib.contextmanager
-def serve(command, is_up, core, scratch, variables=None):
+def serve(run, command, call, variables=None, cores=None):
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
         ports = {"http": first.getsockname()[1], "grpc": second.getsockname()[1]}
-    command = pinned(core, [*command, f"--http-port={ports['http']}", f"--grpc-port={ports['grpc']}"])
-    log = scratch / f"server-{ports['http']}.log"
+    command = [*command, f"--http-port={ports['http']}", f"--grpc-port={ports['grpc']}"]
+    command, log = pinned(cores or run.server_core, command), run.scratch / f"server-{ports['http']}.log"
     with log.open("w") as output:
         started = time.monotonic()
-        process = subprocess.Popen(command, env=os.environ | (variables or {}), stdout=output, stderr=output)
+        environment = os.environ | (variables or {})
+        # In the scratch folder, since MLServer makes folders wherever it is started.
+        process = subprocess.Popen(command, cwd=run.scratch, env=environment, stdout=output, stderr=output)
     try:
-        while not is_up(ports):
+        while not call.is_up(ports):
             if process.poll() is not None or time.monotonic() - started > 120:
-                sys.exit(f"The server did not start:\n{log.read_text()}")
+                raise RuntimeError(f"The server did not start:\n{log.read_text()[-4000:]}")
             time.sleep(0.005)
-        yield Running(process.pid, ports, time.monotonic() - started)
+        yield Running(process.pid, ports, call, time.monotonic() - started)
     finally:
-        if process.poll() is not None:
-            print(f"{command[3]} ended with status {process.returncode}:\n{log.read_text()[-1500:]}", file=sys.stderr)
-        process.terminate()
-        try:
-            process.wait(40)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+        stop(process)
 
 
-def _repository(workload, scratch, setting):
-    file, config = workload.triton_settings[setting]
-    repository = Path(tempfile.mkdtemp(dir=scratch))
-    (repository / workload.name / "1").mkdir(parents=True)
-    shutil.copy(MODELS / "triton" / f"{file}.py", repository / workload.name / "1/model.py")
-    common = 'backend: "python" instance_group { kind: KIND_CPU }'
-    (repository / workload.name / "config.pbtxt").write_text(f"{common}\n{config}")
-    return repository
-
-
-def _answers(port, path, body, headers):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as connection:
-        try:
-            connection.request("POST", path, body, headers)
-            response = connection.getresponse()
-            return response.status == 200 and bool(response.read())
-        except OSError:
-            return False
+def stop(process):
+    process.terminate()
+    try:
+        process.wait(40)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
 
 
 def _triton_home(environment):

@@ -7,14 +7,15 @@ import socket
 import time
 
 from bench.servers import memory_mb
-from bench.workloads import TOKENS
+
+CALLERS = 100
 
 
 def least_share(server, seconds):
     """Of 100 endless streams, the chunks that the slowest got, as a share of the mean."""
     with contextlib.ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
-        counts = {stack.enter_context(_endless(server, "token")): 0 for _ in range(TOKENS.callers)}
+        counts = {stack.enter_context(_endless(server, "token")): 0 for _ in range(CALLERS)}
         for connection in counts:
             selector.register(connection, selectors.EVENT_READ)
         end = time.monotonic() + seconds
@@ -38,6 +39,6 @@ def _endless(server, chunk):
     body = json.dumps({"prompt": chunk, "count": 2**62})
     connection = socket.create_connection(("127.0.0.1", server.ports["http"]), timeout=30)
     connection.sendall(
-        f"POST {TOKENS.path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+        f"POST {server.call.path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
     )
     return connection

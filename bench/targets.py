@@ -1,0 +1,118 @@
+"""The rows of the report, and what each must reach."""
+
+import operator
+from typing import NamedTuple
+
+OURS, UNCHANGED, ACCELERATED = "Inferry", "Inferry on Triton's files", "Inferry accelerated"
+UNCHANGED_CLASS, DIRECT = "Inferry on the ModelClass", "the model called directly"
+OTHER_PEERS = ("mosec", "FastAPI", "MLServer")
+PROTOCOLS = {"http": "HTTP", "grpc": "gRPC"}
+_TESTS = {"≥": operator.ge, "≤": operator.le, ">": operator.gt, "<": operator.lt}
+
+
+def contest_name(workload, callers, protocol):
+    return f"{workload}, {callers} caller{'s' * (callers > 1)}, {PROTOCOLS[protocol]}"
+
+
+def is_met(target, figure):
+    test, bound = target.split()
+    return _TESTS[test](figure, float(bound))
+
+
+class Serving(NamedTuple):
+    """A row of the main table. Its targets are of Inferry's rate over a peer's, or for one caller, of its latency."""
+
+    workload: str
+    callers: int
+    protocol: str
+    triton: str
+    other: str = ""
+    #: The peer that `other` is against. By default, the best.
+    rival: str = ""
+    ours: str = OURS
+    note: str = ""
+
+    @property
+    def contest(self):
+        return contest_name(self.workload, self.callers, self.protocol)
+
+    @property
+    def title(self):
+        return contest_name(self.workload + self.note, self.callers, self.protocol)
+
+    @property
+    def quantity(self):
+        return "latency_us" if self.callers == 1 else "rate"
+
+
+class Measure(NamedTuple):
+    """A row of a smaller table."""
+
+    title: str
+    contest: str
+    quantity: str
+    #: The contenders that it is set against. The best counts.
+    against: tuple[str, ...] = ()
+    #: Targets of the ratio to that, and of the figure itself.
+    ratio: str = ""
+    figure: str = ""
+    ours: str = OURS
+
+
+_THEIR_FILE, _ENGINE = " as Triton's `model.py`", " on another engine"
+SERVING = [
+    Serving("tiny", 64, "http", "≥ 4", "≥ 1.5"),
+    Serving("tiny", 64, "grpc", "≥ 2.5"),
+    Serving("tiny", 1, "http", "≤ 0.7", "≤ 1", rival="FastAPI"),
+    Serving("tiny", 1, "grpc", "≤ 0.7", "≤ 1", rival="FastAPI"),
+    Serving("tiny", 64, "http", "≥ 2", ours=UNCHANGED, note=_THEIR_FILE),
+    Serving("tiny", 64, "grpc", "≥ 2", ours=UNCHANGED, note=_THEIR_FILE),
+    Serving("image", 8, "http", "≥ 4", "≥ 2.5"),
+    Serving("image", 8, "grpc", "≥ 1.5"),
+    Serving("forest", 64, "http", "≥ 1.5", "≥ 1.1", note=" with `accelerate = false`"),
+    Serving("forest", 64, "http", "≥ 3", "≥ 2", ours=ACCELERATED, note=_ENGINE),
+    Serving("forest", 1, "http", "≤ 0.1", ours=ACCELERATED, note=_ENGINE),
+    Serving("embed", 32, "http", "≥ 1.1", "≥ 1.1"),
+    Serving("tokens", 100, "http", "≥ 2"),
+    Serving("tokens", 100, "grpc", "≥ 2"),
+]
+
+_TRITON, _CLIENT, _LIBRARY, _SDK = ("Triton",), ("tritonclient",), ("the library's server",), ("the SDK's server",)
+_FEW, _ONE, _SCRIPTS = ("64 connections",), ("one model",), ("a script with pandas", "a script with pyarrow")
+TABLES = {
+    "Costs": [
+        Measure("Start to first answer", "start", "seconds", _TRITON, figure="< 1"),
+        Measure("Idle memory", "start", "mb", _TRITON, figure="< 90"),
+        Measure("The client's processor time a call, HTTP", "client, http", "us", _CLIENT, "≤ 1"),
+        Measure("The client's processor time a call, gRPC", "client, grpc", "us", _CLIENT, "≤ 1"),
+        Measure("embed, against no server", contest_name("embed", 32, "http"), "rate", (DIRECT,), "≥ 0.9"),
+        Measure(
+            "tiny, with `/metrics` read each second", "metrics", "rate", ("no counting",), "> 0.95", ours="scraped"
+        ),
+        Measure("The slowest of 100 streams, as a share of their mean", "streams", "share", figure="> 0.5"),
+        Measure("Memory taken by a reader that stops", "streams", "mb", figure="< 5"),
+    ],
+    "Scaling": [
+        Measure("1,000 connections, rate", "connections", "rate", _FEW, ours="1,000 connections"),
+        Measure("1,000 connections, p99", "connections", "p99_ms", _FEW, ours="1,000 connections"),
+        Measure("50 models, start until all answer", "models", "seconds", _ONE, ours="50 models"),
+        Measure("50 models, memory a model", "models", "mb_each", _ONE, ours="50 models"),
+        Measure("50 models, the rate of one", "models", "rate", _ONE, ours="50 models"),
+        Measure("Two workers, bound by the CPU", "workers", "rate", ("one worker",), ours="two workers"),
+    ],
+    "Files and Beam": [
+        Measure("`inferry batch`, a million rows", "batch", "seconds", _SCRIPTS, "≤ 1.5"),
+        Measure("Its peak memory", "batch", "mb", ("100,000 rows",), "≤ 1.1"),
+        Measure("`InferryModelHandler`, 200,000 rows", "beam", "seconds", ("Beam's own handler",), "≤ 1.25"),
+    ],
+    "GraphPipe and Clarifai": [
+        Measure("GraphPipe, 77 MB, on the wire", "graphpipe, on_the_wire", "ms", _LIBRARY, "≤ 0.5"),
+        Measure(
+            "GraphPipe, 77 MB, with the `graphpipe` client's own work", "graphpipe, with_the_client", "ms", _LIBRARY
+        ),
+        Measure("Clarifai predict, 32 callers", "clarifai", "rate", _SDK, "≥ 3"),
+        Measure(
+            "Clarifai predict, 32 callers, the same `ModelClass` file", "clarifai", "rate", _SDK, ours=UNCHANGED_CLASS
+        ),
+    ],
+}
