@@ -13,7 +13,7 @@ demo: .venv/.base  ## Train the digits example, serve it, and show a prediction
 test: .venv/.dev  ## Run the tests
 	$(BIN)/python -m pytest --ignore tests/integrations --numprocesses 3 --dist loadfile
 
-test-integrations: .venv/.integrations  ## Run the tests that download models or Triton, or need curl, grpcurl, ffmpeg or git
+test-integrations: .venv/.integrations  ## Run the tests that download models or Triton, or need Beam, Ray or other programs
 	$(BIN)/python -m pytest tests/integrations
 
 lint: .venv/.dev  ## Check style, types and the direction of imports
@@ -26,7 +26,7 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
-bench: .venv/.dev  ## Measure Inferry beside Triton; see docs/benchmarks.md
+bench: .venv/.integrations  ## Measure Inferry beside other servers; see docs/benchmarks.md
 	$(BIN)/python -m bench $(ARGS)
 
 faults: .venv/.dev  ## Crash, hang, flood and stop a server under load; see docs/failures.md

@@ -22,9 +22,9 @@ export class HttpError extends Error {
 export class StreamError extends Error {}
 
 export async function request(path, options) {
-  const headers = key.get() ? { authorization: `Bearer ${key.get()}` } : {};
-  // With credentials, a 401 would open the browser's own password dialog.
-  const response = await fetch(path, { ...options, headers, credentials: "omit", cache: "no-store" });
+  // With this header, a 401 does not open the browser's own password dialog.
+  const headers = { "x-requested-with": "fetch", ...(key.get() && { authorization: `Bearer ${key.get()}` }) };
+  const response = await fetch(path, { ...options, headers, cache: "no-store" });
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // A proxy's error may be anything.
   throw new HttpError(response.status, String(body?.error ?? response.statusText));

@@ -15,8 +15,9 @@ from inferry.core.tensors import RawTensor
 from inferry.engine.cache import ResponseCache
 from inferry.engine.call import Call
 from inferry.engine.checks import Form
-from inferry.engine.scheduler import Scheduler, Terms
+from inferry.engine.scheduler import Scheduler
 from inferry.engine.sequences import Sequences
+from inferry.engine.waiting import Terms
 
 _LOWEST_PRIORITY = 2**31
 _NO_POLICY = {

@@ -1,7 +1,7 @@
 """Moves one model version's requests from its queue to its workers, and their answers back.
 
 Invariants:
-- A call that has not ended is in exactly one place: a queue, which may be one seat's own; `_held`; or one seat.
+- A call that has not ended is in exactly one place: `_waiting`, one seat's own queue, or one seat.
 - A seat keeps a call until the worker answers it or dies, even if the caller has left.
 - A call runs a second time only if the model is repeatable and nothing of its answer has been sent.
 """
@@ -12,13 +12,13 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from inferry.core.errors import DeadlineExceeded, Error, Interrupted, Unavailable, show
-from inferry.core.logs import Named, logger
-from inferry.core.request import BACKGROUND, Request, Response
+from inferry.core.errors import Error, Interrupted
+from inferry.core.logs import logger
+from inferry.core.request import Request, Response
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import RawTensor
 from inferry.core.worker import Answer, Beat, Chunk, Credit, Returned, Turn
@@ -28,6 +28,8 @@ from inferry.engine.checks import Form
 from inferry.engine.queue import BatchQueue
 from inferry.engine.seat import Seat
 from inferry.engine.statistics import Statistics
+from inferry.engine.waiting import Terms, Waiting
+from inferry.engine.watchdog import watch
 
 #: A worker gets about this many seconds of work at once. More would save no hops worth having, and would
 #: keep requests from a worker that falls free sooner.
@@ -37,22 +39,10 @@ _MAX_HANDFUL = 64
 _MAX_OPEN_BATCHES = 4
 #: What a request may hold beside its tensors before that counts against `max_queue_mb`.
 _UNCOUNTED = 16 * 1024
-_LAST_LOOK_S = 0.05
 #: One count for all versions, since a waiting call may pass from one to the next.
 _numbers = itertools.count()
 
 Observer: TypeAlias = Callable[[ModelSpec, Sequence[Call], float], None]
-
-
-class Terms(NamedTuple):
-    """How one request waits."""
-
-    rank: int = 0
-    #: After this long in the queue it is refused, or if it `delays`, goes behind the others of its rank.
-    timeout: float | None = None
-    delays: bool = False
-    #: The most of its rank that may wait. 0 is any number.
-    limit: int = 0
 
 
 class Scheduler:
@@ -60,13 +50,7 @@ class Scheduler:
         self._spec = spec
         self._settings = spec.settings
         self._loop = asyncio.get_running_loop()
-        wait, config = spec.settings.max_wait_ms / 1000, spec.config or {}
-        preferred = {*config.get("dynamic_batching", {}).get("preferred_batch_size", ())}
-        self._queue = BatchQueue(wait, preferred)
-        #: Calls that overlap in a worker wait for room in one, and not for it to fall idle.
-        self._async_queue = BatchQueue(wait)
-        self._stream_queue = BatchQueue(wait, preferred)
-        self._queues = (self._queue, self._async_queue, self._stream_queue)
+        self._waiting = Waiting(spec, self)
         self.seats: set[Seat] = set()
         #: When a worker last left.
         self.vacated_at = 0.0
@@ -77,16 +61,13 @@ class Scheduler:
         #: Whether callers are told a model's tracebacks.
         self.debug = False
         self._idle: list[Seat] = []
-        #: The calls that wait for their turn in a sequence.
-        self._held: set[Call] = set()
-        self._held_size = 0
         #: The seats whose own queues hold calls.
         self._reserved: set[Seat] = set()
         self._dispatch_is_due = False
         self._batch_timer: asyncio.TimerHandle | None = None
         #: Recent seconds a batch, hop included. Their median shrugs off one slow call.
         self._timings: deque[float] = deque(maxlen=9)
-        self._batch_seconds = 0.0
+        self.batch_seconds = 0.0
         self._to_wake: list[Call] = []
         self._emptied = asyncio.Event()
         #: Edits the outputs of each answer.
@@ -96,11 +77,11 @@ class Scheduler:
 
     @property
     def has_waiting(self) -> bool:
-        return any(self._queues) or bool(self._held)
+        return bool(self._waiting)
 
     @property
     def queued(self) -> int:
-        return len(self._held) + sum(map(len, (*self._queues, *(seat.queue for seat in self.seats))))
+        return len(self._waiting) + sum(len(seat.queue) for seat in self.seats)
 
     @property
     def streams(self) -> int:
@@ -112,18 +93,12 @@ class Scheduler:
 
     def submit(self, request: Request, inputs: dict[str, RawTensor], form: Form, terms: Terms | None) -> Call:
         """Queue a checked request, or refuse it at once with `Unavailable`."""
-        now, queue = time.monotonic(), self._queue_for(form)
         if request.size > form.size + _UNCOUNTED:
             form = replace(form, size=request.size)
-        if queue.count >= self._settings.max_queue:
-            raise self._full(f"{self._settings.max_queue} requests (max_queue)")
-        if queue.size + form.size > self._settings.max_queue_mb << 20 and queue.count:
-            raise self._full(f"{self._settings.max_queue_mb} MB (max_queue_mb)")
+        now = time.monotonic()
         call = Call(self, next(_numbers), request.id, inputs, form, now, request.deadline, request.caller, request.rank)
-        if terms is not None or request.deadline is not None:
-            self._impose(terms or Terms(), call, queue)
-        queue.add(call)
-        if not self._dispatch_is_due and (self._idle or queue is not self._queue):
+        queue = self._waiting.add(call, terms)
+        if not self._dispatch_is_due and (self._idle or queue is not self._waiting.plain):
             self.dispatch_soon()
         return call
 
@@ -133,33 +108,28 @@ class Scheduler:
 
     def hold(self, request: Request, inputs: dict[str, RawTensor], form: Form) -> Call:
         """One that its maker will `assign` later."""
-        if len(self._held) >= self._settings.max_queue:
-            raise self._full(f"{self._settings.max_queue} requests (max_queue)")
-        if self._held and self._held_size + form.size > self._settings.max_queue_mb << 20:
-            raise self._full(f"{self._settings.max_queue_mb} MB (max_queue_mb)")
-        self._held.add(call := self.new_call(request, inputs, form))
-        self._held_size += form.size
+        self._waiting.hold(call := self.new_call(request, inputs, form))
         return call
 
     def assign(self, call: Call, seat: Seat) -> None:
         """Queue a call for one worker, whether or not that is open."""
-        self._dequeue(call)
+        self._waiting.remove(call)
         call.seat = seat
         seat.queue.add(call)
         self._reserved.add(seat)
         self.dispatch_soon()
 
     def take_waiting(self) -> list[Call]:
-        calls = [call for queue in self._queues for call in queue]
+        calls = [call for queue in self._waiting.queues for call in queue]
         for call in calls:
-            self._dequeue(call)
+            self._waiting.remove(call)
         self._emptied.set()
         return calls
 
     def adopt(self, call: Call) -> None:
         """Take over a call that waited for another version. It was accepted there, so no limit applies."""
         call.owner = self
-        self._queue_for(call.form).add(call)
+        self._waiting.queue_for(call.form).add(call)
         self.dispatch_soon()
 
     def attach(self, seat: Seat) -> None:
@@ -211,7 +181,7 @@ class Scheduler:
             seat.heard_at = now
         if not seat.calls and seat.hung is None:
             self._timings.append((now - seat.given_at) / len(seat.batches))
-            self._batch_seconds = sorted(self._timings)[(len(self._timings) - 1) // 2]
+            self.batch_seconds = sorted(self._timings)[(len(self._timings) - 1) // 2]
             seat.batches = []
             if seat.open:
                 self._idle.append(seat)
@@ -233,7 +203,7 @@ class Scheduler:
         if isinstance(event, Turn):
             seat.turn, seat.heard_at = event.id, now
             if seat.watchdog is None:
-                self._watch(seat)
+                watch(seat, self._spec)
             return
         if (call := seat.overlapping.get(event.id)) is None:
             return
@@ -267,15 +237,17 @@ class Scheduler:
             if call.seat is not None:
                 seat.queue.remove(call)
                 call.end(Interrupted(f"this request's worker {ending}, and no other can run it"))
-        for queue in self._queues:
-            queue.put_back([call for call in seat.held() if not call.ended and self._queue_for(call.form) is queue])
+        for queue in self._waiting.queues:
+            queue.put_back(
+                [call for call in seat.held() if not call.ended and self._waiting.queue_for(call.form) is queue]
+            )
         explained = bool(seat.running())
         seat.calls, seat.overlapping, seat.batches = {}, {}, []
         self._dispatch()
         return explained
 
     def withdraw(self, call: Call) -> None:
-        if not self._dequeue(call):
+        if not self._waiting.remove(call):
             for seat in self.seats:
                 # A lone batch has started already, unless streams take turns with it. A Triton model may look.
                 waits = call.id in seat.calls and (len(seat.batches) > 1 or seat.streams or call.form.separate)
@@ -286,7 +258,7 @@ class Scheduler:
         self._emptied.set()
 
     def is_waiting(self, call: Call) -> bool:
-        return call in self._queue_for(call.form).calls
+        return call in self._waiting.queue_for(call.form).calls
 
     def wake_soon(self, call: Call) -> None:
         if not self._to_wake:
@@ -296,7 +268,7 @@ class Scheduler:
     def fail_waiting(self, error: Error) -> None:
         for call in self.take_waiting():
             call.end(error)
-        for call in list(self._held):
+        for call in list(self._waiting.held):
             call.abort(error)
 
     def fail_running(self, error: Error) -> None:
@@ -307,9 +279,7 @@ class Scheduler:
     async def finish_accepted(self) -> None:
         """Wait for the plain calls accepted so far. Another model's own threads may never stop calling, or reading."""
         held = (call for seat in self.seats for call in (*seat.held(), *seat.queue))
-        calls = [
-            call for call in (*self._queue, *self._async_queue, *self._held, *held) if call.form.method == "predict"
-        ]
+        calls = [call for call in (*self._waiting, *held) if call.form.method == "predict"]
         await self.wait_until(lambda: all(call.ended or call.owner is not self for call in calls))
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
@@ -317,43 +287,6 @@ class Scheduler:
         while not condition():
             self._emptied.clear()
             await self._emptied.wait()
-
-    def _queue_for(self, form: Form) -> BatchQueue:
-        return self._stream_queue if form.method != "predict" else self._async_queue if form.is_async else self._queue
-
-    def _impose(self, terms: Terms, call: Call, queue: BatchQueue) -> None:
-        """Triton's models promise that a request waits for its timeout, so they refuse none on a forecast."""
-        call.rank = call.rank or terms.rank
-        if (
-            0 < terms.limit <= queue.count
-            and sum(each.rank in (call.rank, call.rank + 1) for each in queue) >= terms.limit
-        ):
-            raise self._full(f"{terms.limit} requests (max_queue_size)")
-        timed = call.deadline is not None or terms.timeout is not None
-        if timed and queue is self._queue and self._spec.config is None and call.rank >= 0:
-            self._check_time(call.form, None if call.deadline is None else call.deadline - call.arrived, terms.timeout)
-        if terms.timeout is not None and call.rank != BACKGROUND:
-            call.timer = self._loop.call_later(
-                terms.timeout, self._delay if terms.delays else self._expire, call, terms.timeout
-            )
-
-    def _check_time(self, form: Form, time_left: float | None, queue_timeout: float | None) -> None:
-        queue = self._queue
-        ahead = min(queue.count, queue.rows // form.max_rows) if form.max_rows else queue.count
-        if not ahead:
-            return
-        # One more batch is running now. Requests admitted with no margin would all end just too late.
-        wait = 1.25 * (ahead / max(len(self.seats), 1) + 1) * self._batch_seconds
-        if (queue_timeout is not None and wait > queue_timeout) or (
-            time_left is not None and wait + self._batch_seconds > time_left
-        ):
-            raise Unavailable(
-                f"model {show(self._spec.name)} cannot meet this request's deadline: "
-                f"the {queue.count} requests ahead need about {wait:.3g} s"
-            )
-
-    def _full(self, bound: str) -> Unavailable:
-        return Unavailable(f"Exceeds maximum queue size: model {show(self._spec.name)} holds at most {bound}")
 
     def dispatch_soon(self) -> None:
         """Not at once: the requests read in this turn of the loop go to the worker together."""
@@ -363,16 +296,16 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
-        queue = self._queue
+        queue = self._waiting.plain
         now = time.monotonic()
         if self._reserved:
             self._reserved = {seat for seat in self._reserved if self._give_own(seat, now)}
         while self._idle and queue:
             count = 1
             # Where nothing may run twice, a dead worker must leave no doubt about what had started.
-            if self._settings.repeatable and self._batch_seconds:
+            if self._settings.repeatable and self.batch_seconds:
                 fair_share = math.ceil(len(queue) / len(self._idle))
-                count = max(1, min(int(_HANDFUL / self._batch_seconds), fair_share, _MAX_HANDFUL))
+                count = max(1, min(int(_HANDFUL / self.batch_seconds), fair_share, _MAX_HANDFUL))
             batches: list[list[Call]] = []
             while len(batches) < count and (batch := queue.take(now)):
                 batches.append(batch)
@@ -380,10 +313,10 @@ class Scheduler:
                 self._dispatch_when_due(queue, now)
                 break
             self._give(self._idle.pop(), batches, now)
-        if self._async_queue.calls:
-            self._fill(self._async_queue, lambda seat: len(seat.open_batches), now)
-        if self._stream_queue.calls:
-            self._fill(self._stream_queue, lambda seat: seat.streams, now)
+        if self._waiting.overlapping.calls:
+            self._fill(self._waiting.overlapping, lambda seat: len(seat.open_batches), now)
+        if self._waiting.streams.calls:
+            self._fill(self._waiting.streams, lambda seat: seat.streams, now)
         self._emptied.set()
 
     def _dispatch_when_due(self, queue: BatchQueue, now: float) -> None:
@@ -405,7 +338,7 @@ class Scheduler:
     def _give_own(self, seat: Seat, now: float) -> bool:
         """Says whether calls are left in the seat's own queue."""
         while seat.queue and seat.hung is None and not seat.executing:
-            if self._queue_for(seat.queue.head.form) is not self._queue:
+            if self._waiting.queue_for(seat.queue.head.form) is not self._waiting.plain:
                 self._give_overlapping(seat, seat.queue.take(now), now)
             elif seat.calls:
                 break
@@ -427,7 +360,7 @@ class Scheduler:
         """Give calls that overlap to the least loaded workers, while those have room."""
         while queue.calls:
             room = self._settings.max_streams
-            if queue is self._async_queue and queue.head.form.max_rows:
+            if queue is self._waiting.overlapping and queue.head.form.max_rows:
                 room = min(room, _MAX_OPEN_BATCHES)
             seats = [seat for seat in self.seats if load(seat) < room and seat.takes_overlapping()]
             if not seats:
@@ -439,24 +372,8 @@ class Scheduler:
 
     def _hand_over(self, seat: Seat, batches: list[list[Call]]) -> None:
         if seat.watchdog is None:
-            self._watch(seat)
+            watch(seat, self._spec)
         seat.worker.run([as_batch(batch) for batch in batches])
-
-    def _watch(self, seat: Seat, overdue: bool = False) -> None:
-        """One timer a worker, moved on when it fires, costs less than one a batch."""
-        seat.watchdog = None
-        timeout, now = self._settings.timeout_s, time.monotonic()
-        if (due := seat.due(timeout)) is None or seat.hung is not None:
-            return
-        if due > now:
-            seat.watchdog = self._loop.call_later(min(due - now + 0.001, timeout, 3600), self._watch, seat)
-            return
-        if not overdue:  # If it was the front that was held up, the answer is waiting to be read.
-            seat.watchdog = self._loop.call_later(_LAST_LOOK_S, self._watch, seat, True)
-            return
-        logger.error("model %s ran past timeout_s (%g s)", Named(self._spec.name), timeout)
-        seat.hung = seat.stuck(now, timeout)
-        seat.worker.kill()
 
     def _wake(self) -> None:
         calls, self._to_wake, now = self._to_wake, [], time.monotonic()
@@ -468,22 +385,3 @@ class Scheduler:
                 call.wake()
             except Exception:  # One caller's fault must not leave the rest of its batch waiting.
                 logger.exception("internal error")
-
-    def _dequeue(self, call: Call) -> bool:
-        if call in self._held:
-            self._held.remove(call)
-            self._held_size -= call.form.size
-            return True
-        return (self._queue_for(call.form) if call.seat is None else call.seat.queue).remove(call)
-
-    def _expire(self, call: Call, timeout: float) -> None:
-        # Waiting behind another batch of the same handful is time in the queue too.
-        started = any(call.id in seat.overlapping or call.id in seat.running() for seat in self.seats)
-        if not (started or call.alone):
-            kind = DeadlineExceeded if self._spec.config is None else Unavailable  # As Triton's clients expect.
-            call.abort(kind(f"Request timeout expired after {timeout:g} s in the queue"))
-
-    def _delay(self, call: Call, timeout: float) -> None:
-        if self._dequeue(call):
-            call.rank += 1
-            self._queue_for(call.form).add(call)

@@ -83,7 +83,9 @@ class Exchange(abc.ABC):
         elif isinstance(error, MethodNotAllowed):
             headers += ((b"allow", ", ".join(error.allowed).encode()),)
         elif isinstance(error, Unauthenticated):
-            headers += ((b"www-authenticate", b'Basic realm="inferry"'),)
+            # Basic has a browser ask for the key, which a page's own script would rather do itself.
+            scheme = b"Bearer" if b"x-requested-with" in self.headers else b"Basic"
+            headers += ((b"www-authenticate", scheme + b' realm="inferry"'),)
         self.respond(http_status(error), headers, [msgspec.json.encode({"error": str(error)})])
 
     def run(self, handler: Handler) -> None:

@@ -3,7 +3,7 @@
 import re
 
 from inferry.core.errors import Unsupported
-from inferry.engine.version import ACROSS_REPLICAS
+from inferry.engine.intake import ACROSS_REPLICAS
 from inferry.protocols.routes import Routes
 
 #: By what each is: the HTTP routes, as a method and a template, and the gRPC methods that it matches.
