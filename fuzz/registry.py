@@ -8,7 +8,8 @@ from collections.abc import Callable
 from inferry.core.errors import Error
 
 _MODULES = [
-    f"fuzz.{name}" for name in ("connections", "codecs", "media", "management", "triton", "graphpipe", "clarifai")
+    f"fuzz.{name}"
+    for name in ("connections", "codecs", "media", "management", "triton", "graphpipe", "clarifai", "tables")
 ]
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import heapq
 import os
 import secrets
+import shutil
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -76,14 +77,19 @@ def score(
             due.append(heapq.heappop(waiting))
         if due:
             columns = map(list, zip(*due, strict=True))
-            rejects_sink.write(dict(zip((source.unit, "cause", "input"), columns, strict=True)))
+            with _writing(rejects):
+                rejects_sink.write(dict(zip((source.unit, "cause", "input"), columns, strict=True)))
             progress.rejected += len(due)
             progress.examples += [f"{source.unit} {each.place}: {each.cause}" for each in due[:3]]
             del progress.examples[3:]
 
-    with _whole(output) as output_file, _whole(rejects) as rejects_file:
-        sink = sinks.BY_SUFFIX[output.suffix.lower()](output_file, {column(field.name): field for field in chosen})
-        rejects_sink = sinks.Csv(rejects_file, {})
+    with (
+        _whole(output) as output_file,
+        _whole(rejects) as rejects_file,
+        sinks.for_file(output, output_file, {column(field.name): field for field in chosen}) as sink,
+        sinks.for_file(rejects, rejects_file, {}) as rejects_sink,
+        _writing(output),
+    ):
         for rows, result in scorer.run(chunks()):
             if isinstance(result, Error):
                 heapq.heappush(waiting, rows.reject(str(result)))
@@ -94,7 +100,9 @@ def score(
             progress.share = source.done / (source.size or 1)
             report(progress)
         write_rejects()
-        sink.close([*source.kept, *(column(field.name) for field in chosen)])
+        sink.finish(source.kept)
+        rejects_sink.finish(())
+        output_file.flush()  # A full disk is to show before an earlier run's rejects are replaced.
     if not progress.rejected:
         rejects.unlink()
     return progress
@@ -109,16 +117,25 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _whole(path: Path) -> Iterator[IO[bytes]]:
-    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+def _writing(path: Path) -> Iterator[None]:
     try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        yield
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def _whole(path: Path) -> Iterator[IO[bytes]]:
+    partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
+    try:
+        with _writing(path):
+            with partial.open("xb") as file:
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copymode(path, partial)  # What was private stays so.
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

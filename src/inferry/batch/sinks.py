@@ -2,7 +2,9 @@
 
 import abc
 import base64
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import msgspec
@@ -23,17 +25,18 @@ _NUMBER = r"^[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?$"
 _GROUP_BYTES = 8 << 20
 
 
-class Sink(abc.ABC):
+class Sink(contextlib.ExitStack, abc.ABC):
     def __init__(self, file: IO[bytes], outputs: Mapping[str, Field]) -> None:
         """`outputs` are the declared ones, by the name of their column."""
+        super().__init__()
         self._file = file
         self._outputs = outputs
 
     @abc.abstractmethod
     def write(self, columns: Mapping[str, Any]) -> None: ...
 
-    def close(self, names: Sequence[str]) -> None:  # noqa: B027
-        """`names` are the columns of a file with no rows."""
+    def finish(self, kept: Sequence[str]) -> None:
+        """`kept` and the outputs are the columns of a file with no rows."""
 
 
 class JsonLines(Sink):
@@ -49,16 +52,11 @@ class Csv(Sink):
     _names: list[str] | None = None
 
     def write(self, columns: Mapping[str, Any]) -> None:
-        flat = {}
+        flat: dict[str, Any] = {}
         for name, column in columns.items():
-            if not (isinstance(column, np.ndarray) and column.ndim == 2):
-                flat[name] = column
-            elif (field := self._outputs.get(name)) and (field.shape or ())[-1:] == (width := column.shape[1],):
-                labels = field.labels if len({*field.labels}) == width else range(width)
-                names = [f"{name}_{label}" for label in labels] if width > 1 else [name]
-                flat |= zip(names, column.T, strict=True)
-            else:
-                flat[name] = column
+            for part, values in self._spread(name, column):
+                if flat.setdefault(part, values) is not values:
+                    raise InvalidInput(f"two columns would be named {show(part)}; write JSON Lines or Parquet")
         self._begin(list(flat))
         if extra := flat.keys() - {*(names := self._names or [])}:
             raise InvalidInput(
@@ -67,8 +65,16 @@ class Csv(Sink):
         count = len(next(iter(flat.values())))
         self._write([_cells(flat[name]) if name in flat else pa.nulls(count) for name in names])
 
-    def close(self, names: Sequence[str]) -> None:
-        self._begin(list(names))
+    def finish(self, kept: Sequence[str]) -> None:
+        self._begin([*kept, *self._outputs])
+
+    def _spread(self, name: str, column: Any) -> Iterable[tuple[str, Any]]:
+        field = self._outputs.get(name)
+        width = column.shape[1] if isinstance(column, np.ndarray) and column.ndim == 2 else 0
+        if not (width and field and field.shape and field.shape[-1] == width):
+            return [(name, column)]
+        labels = field.labels if len({*field.labels}) == width else range(width)
+        return zip([f"{name}_{label}" for label in labels] if width > 1 else [name], column.T, strict=True)
 
     def _begin(self, names: list[str]) -> None:
         if self._names is None:
@@ -96,9 +102,9 @@ class Parquet(Sink):
         if self._size > _GROUP_BYTES:
             self._flush()
 
-    def close(self, names: Sequence[str]) -> None:
+    def finish(self, kept: Sequence[str]) -> None:
         if self._writer is None and not self._waiting:
-            self.write({name: [] for name in names})
+            self.write({name: [] for name in (*kept, *self._outputs)})
         self._flush()
         self._writer.close()
 
@@ -108,7 +114,7 @@ class Parquet(Sink):
             if self._writer is None:
                 schema = pa.unify_schemas([table.schema for table in tables], promote_options="permissive")
                 fields = [each.with_type(pa.string()) if pa.types.is_null(each.type) else each for each in schema]
-                self._writer = pyarrow.parquet.ParquetWriter(self._file, pa.schema(fields))
+                self._writer = self.enter_context(pyarrow.parquet.ParquetWriter(self._file, pa.schema(fields)))
             if tables:
                 table = pa.concat_tables([self._writer.schema.empty_table(), *tables], promote_options="permissive")
                 self._writer.write_table(table.cast(self._writer.schema))
@@ -117,6 +123,10 @@ class Parquet(Sink):
 
 
 BY_SUFFIX: dict[str, type[Sink]] = {".csv": Csv, ".jsonl": JsonLines, ".ndjson": JsonLines, ".parquet": Parquet}
+
+
+def for_file(path: Path, file: IO[bytes], outputs: Mapping[str, Field]) -> Sink:
+    return BY_SUFFIX.get(path.suffix.lower(), Csv)(file, outputs)
 
 
 def _json_value(value: Any) -> Any:
@@ -142,7 +152,10 @@ def _is_numbers(column: Any) -> bool:
 def _text(value: Any) -> str | None:
     if isinstance(value, Media):
         return base64.b64encode(value.data).decode()
-    return value if isinstance(value, str | None) else _JSON.encode(value).decode()
+    if isinstance(value, str | None):
+        return value
+    text = _JSON.encode(value).decode()
+    return text[1:-1] if text.startswith('"') else text  # A decimal, or the base64 of bytes, is text already.
 
 
 def _cells(column: Any) -> Any:
@@ -170,5 +183,6 @@ def _typed(column: Any) -> Any:
         return pa.array(column)
     values = [each.data if isinstance(each, Media) else each for each in column]
     if (kinds := {*map(type, values)} - {type(None)}) <= {int, float} or kinds in ({bytes}, {bool}):
-        return pa.array(values)
+        with contextlib.suppress(OverflowError, pa.ArrowInvalid):  # Beyond 64 bits, a number is its text.
+            return pa.array(values)
     return pa.array(list(map(_text, values)), pa.string())

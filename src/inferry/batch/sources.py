@@ -1,8 +1,10 @@
 """Reads CSV, JSON Lines, Parquet or a folder of files as rows, a bounded number at a time."""
 
 import abc
+import functools
 import gzip
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, cast
@@ -21,13 +23,19 @@ from inferry.tables import layout
 from inferry.tables.cells import Numbers
 from inferry.tables.columns import Converter, Values
 from inferry.tables.csv import CsvFile, Dialect, Misfit, open_text, read_lines
-from inferry.tables.layout import Choices, Names, expected_names, fold, lay_out
+from inferry.tables.layout import Choices, Header, Names, expected_names, fold, lay_out
 from inferry.wire.instances import unwrap_bytes
 from inferry.wire.json import decode_any
 
 Chunks = Iterator[tuple[Rows, list[Reject]]]
 
 _CHUNK_BYTES = 4 << 20
+_NO_PATH = re.compile(r"^\s*(\w+://|data:)|\0")
+_JSON_LINE = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*(\{|\[[-\d\s\0\"[{])")
+#: A list of objects, or a value that goes on after its first line.
+_JSON_DOCUMENT = re.compile(r"\s*([\[{]\s*\n|\[\s*\{.*(,\n|[^\]\s]\s*\n|\n\s*\Z))")
+#: The same keys come on every line.
+_fold = functools.lru_cache(4096)(fold)
 _NOT_USERS_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 
 
@@ -42,10 +50,19 @@ class Source(abc.ABC):
         self._path, self._signature, self._choices = path, signature, choices
         #: The names of the columns that are carried over. With none chosen, that is each row's number.
         self.kept = list(choices.kept) or ["row"]
+        #: What was decided of the file that its user could not know, and may want to check.
+        self.notes: list[str] = []
         self._count = 0
 
     @abc.abstractmethod
     def chunks(self) -> Chunks: ...
+
+    def _match(self, names: Names, header: Header = "named") -> list[layout.Source]:
+        sources = lay_out(self._signature, names, self._choices, header)
+        for field, columns in sources:
+            if field.name not in self._choices.sources and columns != (names.find(field.name),):
+                self.notes.append(f"Input {show(field.name)} is taken from: {names.listed(columns)}; see --column.")
+        return sources
 
     def _numbers(self, places: Array, rejects: Sequence[Reject]) -> dict[str, Array]:
         """Bad rows count, and blank ones do not."""
@@ -55,12 +72,12 @@ class Source(abc.ABC):
         return {"row": numbers}
 
     def _with_files(self, values: dict[str, Values]) -> dict[str, Values]:
-        """A cell of media that is no URL and names a file, beside the table or under it, stands for that file."""
+        """A cell of media that is no URL and names a file stands for that file. Paths start from the table's folder."""
 
         def file_of(cell: Any) -> Any:
-            is_path = isinstance(cell, str) and cell and len(cell) < 1000 and "://" not in cell[:10]
+            is_path = isinstance(cell, str) and cell and len(cell) < 1000 and not _NO_PATH.search(cell)
             is_file = is_path and ("." in cell or os.path.isfile(self._path.parent / cell))  # noqa: PTH113
-            return self._path.parent / cell if is_file and not cell.startswith("data:") else cell
+            return self._path.parent / cell if is_file else cell
 
         media = {field.name for field in self._signature.inputs if field.kind in MEDIA}
         return {name: list(map(file_of, each)) if name in media else each for name, each in values.items()}
@@ -70,8 +87,10 @@ def open_source(path: Path, file: IO[bytes] | None, signature: Signature, choice
     """`file` is `None` for a folder. A file's name decides its format only where its first bytes cannot."""
     if file is None:
         return _Folder(path, signature, choices)
-    start, text = cast(Any, file).peek(4)[:4], file
+    start, text = _start(file)[:4], file
     if start == b"PAR1":
+        if not file.seekable():
+            raise InvalidInput("Parquet is read from its end, so it must be a file, and not a pipe")
         return _Parquet(path, file, signature, choices, dialect)
     if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise InvalidInput("it is a workbook or an archive; save it as CSV")
@@ -80,14 +99,18 @@ def open_source(path: Path, file: IO[bytes] | None, signature: Signature, choice
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix == ".parquet":
         raise InvalidInput("it is not a Parquet file: it does not begin as one")
-    is_json = suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".csv" and start.startswith(b"{"))
+    is_json = suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".csv" and _JSON_LINE.match(_start(text)))
     return (_JsonLines if is_json else _Csv)(path, file, text, signature, choices, dialect)
 
 
+def _start(file: IO[bytes]) -> bytes:
+    return bytes(cast(Any, file).peek(100)[:100])
+
+
 class _Table(Source):
-    def _lay_out(self, names: list[str], numbers: Numbers, *, headed: bool, typed: bool) -> None:
+    def _lay_out(self, names: list[str], numbers: Numbers, header: Header, *, typed: bool) -> None:
         self._names = Names(names)
-        sources = lay_out(self._signature, self._names, self._choices, headed=headed)
+        sources = self._match(self._names, header)
         self._converter = Converter(sources, names, numbers, typed=typed)
         self._kept = {name: self._names.require(name) for name in self._choices.kept}
 
@@ -110,7 +133,9 @@ class _Csv(_Table):
         super().__init__(path, signature, choices)
         self._file, self.size = file, os.fstat(file.fileno()).st_size
         self._csv = csv = CsvFile(text, dialect, expected_names(signature, choices))
-        self._lay_out(csv.names, Numbers(dialect, csv.delimiter), headed=csv.headed, typed=False)
+        if csv.start.title:
+            self.notes.append(f"The table begins on line {csv.start.title + 1}; what is above it is taken for a title.")
+        self._lay_out(csv.names, Numbers(dialect, csv.start.delimiter), csv.start.header, typed=False)
 
     def chunks(self) -> Chunks:
         for block in self._csv.blocks():
@@ -126,7 +151,7 @@ class _Parquet(_Table):
         self._file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
         self.size = self._file.metadata.num_rows
         self._columns = [name for name in self._file.schema_arrow.names if not name.startswith("__index_level_")]
-        self._lay_out(self._columns, Numbers(dialect, ","), headed=True, typed=True)
+        self._lay_out(self._columns, Numbers(dialect, ","), "named", typed=True)
 
     def chunks(self) -> Chunks:
         about = self._file.metadata
@@ -148,16 +173,19 @@ class _JsonLines(Source):
         self._text, self._dialect = open_text(text, dialect), dialect
         self._sole = sole_input(signature)
         self._sources: list[layout.Source] | None = None
+        self._folded: set[str] = set()
 
     def chunks(self) -> Chunks:
         number = 1
         while block := read_lines(self._text, number, self._dialect):
             lines = block.split("\n")[:-1]
-            if number == 1 and lines[0].strip() in ("[", "{", "[{"):
-                raise InvalidInput("it is one JSON value over many lines; JSON Lines has one row on each")
+            if number == 1 and _JSON_DOCUMENT.match(block):
+                raise InvalidInput("it is one JSON value, and JSON Lines has a row on each line; try jq -c '.[]'")
             yield self._chunk({number + index: line for index, line in enumerate(lines) if line.strip()})
             number += len(lines)
             self.done = self.size and self._file.tell()
+        if number == 1:
+            raise InvalidInput("it is empty")
 
     def _chunk(self, lines: dict[int, str]) -> tuple[Rows, list[Reject]]:
         decoded, rows, rejects = {}, {}, []
@@ -166,8 +194,8 @@ class _JsonLines(Source):
                 decoded[number] = decode_any(line.encode())
             except InvalidInput as error:
                 rejects.append(Reject(number, str(error).replace("the request", "the line", 1), line))
-        if self._sources is None and (keys := {key: 0 for row in decoded.values() if type(row) is dict for key in row}):
-            self._lay_out(list(keys))
+        if self._sources is None and (objects := [row for row in decoded.values() if row and type(row) is dict]):
+            self._lay_out(objects)
         for number, row in decoded.items():
             try:
                 rows[number] = self._inputs(row)
@@ -180,24 +208,33 @@ class _JsonLines(Source):
         originals = [lines[number] for number in rows]
         return Rows(places, self._with_files(values), kept or self._numbers(places, rejects), originals), rejects
 
-    def _lay_out(self, keys: list[str]) -> None:
-        own = {fold(field.name): field.name for field in self._signature.inputs}
+    def _lay_out(self, objects: list[dict[str, Any]]) -> None:
         optional = [field.name for field in self._signature.inputs if field.optional]  # A later row may have it.
-        self._keys = list({fold(key): own.get(fold(key), key) for key in (*keys, *optional)}.values())
+        self._keys: list[str] = []
+        for keys in dict.fromkeys(map(tuple, (*objects, optional))):
+            self._keys += [key for key in keys if _fold(key) not in self._folded]
+            self._folded.update(map(_fold, keys))
         names, sole = Names(self._keys), self._sole
         if sole and sole.kind == "json" and not self._choices.sources and names.find(sole.name) is None:
             self._sources = []  # The whole object is its value.
         else:
-            self._sources = lay_out(self._signature, names, self._choices)
+            self._sources = self._match(names)
+            self._wanted = {_fold(self._keys[index]) for source in self._sources for index in source.columns}
 
     def _inputs(self, row: Any) -> dict[str, Any]:
         if type(row) is not dict or not self._sources:
             if self._sole is None:
                 raise InvalidInput(f"expected an object, got {show(row)}")
             return {self._sole.name: row}
+        if self._signature.open_inputs and (late := [key for key in row if _fold(key) not in self._folded]):
+            raise InvalidInput(f"key {show(late[0])} is in none of the first rows; put it there too, as null")
+        if not any(_fold(key) in self._wanted for key in row):
+            raise InvalidInput(f"expected a key of the model's, such as {show(min(self._wanted))}, got none")
         inputs = {}
         for field, columns in self._sources:
             cells = [_get(row, self._keys[index]) for index in columns]
+            if field.kind == "features":
+                cells = [int(cell) if type(cell) is bool else cell for cell in cells]
             if None in cells and not (field.nullable or field.optional or field.kind in ("features", "json")):
                 raise InvalidInput(f"key {show(self._keys[columns[cells.index(None)]])}: expected a value, got none")
             if len(cells) > 1 or cells[0] is not None or not field.optional:
@@ -209,7 +246,7 @@ class _JsonLines(Source):
 def _get(row: Any, key: str) -> Any:
     if type(row) is not dict:
         return None
-    return row[key] if key in row else next((value for other, value in row.items() if fold(other) == fold(key)), None)
+    return row[key] if key in row else next((value for other, value in row.items() if _fold(other) == _fold(key)), None)
 
 
 class _Folder(Source):

@@ -30,13 +30,15 @@ def _names(context: object, parameter: object, entries: tuple[str, ...]) -> tupl
     return tuple(dict.fromkeys(name.strip() for entry in entries for name in entry.split(",") if name.strip()))
 
 
-@click.command(epilog=f"It exits with 0 if every row was scored, {SOME_REJECTED} if some were rejected, and else 1.")
+@click.command(
+    epilog=f"It exits with 0 if every row was scored, {SOME_REJECTED} if some were rejected, and 1 on failure."
+)
 @click.argument("model")
-@click.argument("path", metavar="INPUT", type=click.Path(exists=True, path_type=Path))
+@click.argument("path", metavar="INPUT", type=click.Path(exists=True, allow_dash=True, path_type=Path))
 @click.option("--output", "-o", required=True, type=_PATH, help="A .csv, .jsonl or .parquet file.")
 @click.option("--keep", multiple=True, callback=_names, help="Columns to carry over.  [default: the row's number]")
 @click.option("--ignore", multiple=True, callback=_names, help="Columns that are not for the model.")
-@click.option("--column", "columns", multiple=True, metavar="INPUT=COLUMN", help="Take an input from that column.")
+@click.option("--column", "columns", multiple=True, metavar="INPUT=COLUMN", help="An input's column, or its A,B,C.")
 @click.option("--select", multiple=True, callback=_names, help="Outputs to write, in place of the default ones.")
 @click.option("--set", "options", multiple=True, metavar="OPTION=VALUE", help="An option of the model, for all rows.")
 @click.option("--rejects", type=_PATH, help="Where bad rows go.  [default: OUTPUT's stem and .rejects.csv]")
@@ -50,7 +52,10 @@ def _names(context: object, parameter: object, entries: tuple[str, ...]) -> tupl
 @model_flags
 @tls_flags
 def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tuple[str, ...], **flags: Any) -> None:
-    """Score INPUT with MODEL, a model's file or folder. INPUT is CSV, JSON Lines, Parquet or a folder of images."""
+    """Score INPUT with MODEL, a model's file or folder.
+
+    INPUT is CSV, JSON Lines, Parquet or a folder of images. With -, it is read from standard input.
+    """
     with reporting_errors():
         try:
             from inferry.batch import run, sinks
@@ -59,15 +64,15 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
         from inferry.client.scoring import Scorer
         from inferry.tables.csv import Dialect
 
-        rejects = rejects or output.with_name(f"{output.stem}.rejects.csv")
         if output.suffix.lower() not in sinks.BY_SUFFIX:
             raise InvalidInput(f"{output}: expected a name that ends in {', '.join(sinks.BY_SUFFIX)}")
-        if len({each.resolve() for each in (path, output, rejects)}) < 3:
-            raise InvalidInput("the input, the output and the rejects must be three different files")
+        rejects = rejects or output.with_name(f"{output.stem}.rejects.csv")
+        path = Path("/dev/stdin") if path == Path("-") else path
+        _check_paths(path, output, rejects)
         choices = Choices(dict(map(_pair, flags["columns"])), flags["keep"], flags["ignore"])
         delimiter = {"tab": "\t"}.get(flags["delimiter"], flags["delimiter"])
         dialect = Dialect("--{} {}".format, flags["encoding"], delimiter, flags["decimal"])
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # So that no partial file is left.
+        _exit_on_signals()
         with _handle(model, flags) as handle:
             scorer = Scorer(handle, select, _options(handle, flags["options"]), flags["batch_size"])
             started = time.monotonic()
@@ -77,10 +82,25 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
                         "Rows go one by one, since the model does not say that they can go together; see --batch-size."
                     )
                 progress = run.score(source, path, scorer, select, output, rejects, bar.show)
-    _say(f"Scored {progress.scored:,} rows in {time.monotonic() - started:.1f} s: {output}")
+    _say("\n".join([*source.notes, f"Scored {progress.scored:,} rows in {time.monotonic() - started:.1f} s: {output}"]))
     if progress.rejected:
         _say("\n  ".join([f"Rejected {progress.rejected:,}: {rejects}", *progress.examples]))
         sys.exit(SOME_REJECTED)
+
+
+def _check_paths(path: Path, output: Path, rejects: Path) -> None:
+    if len({os.path.realpath(each) for each in (path, output, rejects)}) < 3:
+        raise InvalidInput("the input, the output and the rejects must be three different files")
+    for each in (output, rejects):
+        if os.path.islink(each) or (os.path.exists(each) and not each.is_file()):  # noqa: PTH110, PTH114
+            raise InvalidInput(f"{each} would be replaced, and is no plain file; name another")
+
+
+def _exit_on_signals() -> None:
+    """So that no partial file is left. Under nohup, a hang-up stays ignored."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda caught, _: sys.exit(128 + caught))
 
 
 @contextlib.contextmanager

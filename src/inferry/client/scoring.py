@@ -154,7 +154,7 @@ class Scorer:
         except Error as error:
             return error.with_traceback(None)
         if self.signature.method != "predict":
-            return _gathered(chunks)
+            return _gathered(chunks, self._outputs or [each.name for each in self.signature.outputs])
         outputs = chunks[0] if chunks else {}
         if rows == 1:
             return {name: each[None] if sent[1] or each.shape[:1] != (1,) else each for name, each in outputs.items()}
@@ -176,11 +176,11 @@ def _as_whole_tensor(values: Any, field: Field) -> Array | None:
     return row
 
 
-def _gathered(chunks: list[dict[str, Array]]) -> dict[str, Array]:
+def _gathered(chunks: list[dict[str, Array]], names: Sequence[str]) -> dict[str, Array]:
     """A stream as one row: its text run together, and any other output as a list with an entry for each chunk."""
     pieces: dict[str, list[Any]] = {}
     for chunk in chunks:
         for name, array in chunk.items():
             pieces.setdefault(name, []).append(array[0] if array.shape[:1] == (1,) else array)
     joined = {name: "".join(each) if {*map(type, each)} == {str} else each for name, each in pieces.items()}
-    return {name: elements([value], (1,)) for name, value in joined.items()}
+    return {name: elements([value], (1,)) for name, value in (dict.fromkeys(names) | joined).items()}

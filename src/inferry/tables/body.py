@@ -21,8 +21,8 @@ def read(body: Buffer, content_type: bytes, signature: Signature) -> Request:
         raise InvalidInput(f'Content-Type: expected decimal="," or decimal=".", got {show(decimal)}')
     dialect = Dialect(_spell, charset, None, decimal)
     file = CsvFile(io.BufferedReader(io.BytesIO(body)), dialect, expected_names(signature, None))
-    sources = lay_out(signature, Names(file.names), None, headed=file.headed)
-    converter = Converter(sources, file.names, Numbers(dialect, file.delimiter), typed=False)
+    sources = lay_out(signature, Names(file.names), None, file.start.header)
+    converter = Converter(sources, file.names, Numbers(dialect, file.start.delimiter), typed=False)
     blocks, cells = [], 0
     for table, lines, misfits in file.blocks():
         if (cells := cells + len(table) * len(file.names)) > MAX_VALUES:

@@ -39,11 +39,17 @@ class Numbers:
             votes = {mark: sum(_shows(column[:rows], mark) for column in marked) for mark in ".,"}
             if any(votes.values()):
                 self._mark = max(votes, key=votes.__getitem__)
+                if all(votes.values()) or self._mark == self._delimiter:  # It may be a slip in a few cells.
+                    self._refuse_doubt(marked, lines, ".,".replace(self._mark, ""))
                 return
         # Where commas part the cells, a point is a point. Semicolons are a sign that it may not be.
-        doubtful = _EITHER.format(",." if self._delimiter == ";" else ",")
-        for column in marked:
-            if (index := pc.index(pc.match_substring_regex(column, doubtful), True).as_py()) >= 0:
+        self._refuse_doubt(marked, lines, ",." if self._delimiter == ";" else ",")
+        if any(pc.any(pc.match_substring_regex(column, _EITHER.format("."))).as_py() for column in marked):
+            self._mark = "."
+
+    def _refuse_doubt(self, columns: list[Any], lines: Array, marks: str) -> None:
+        for column in columns:
+            if (index := pc.index(pc.match_substring_regex(column, _EITHER.format(marks)), True).as_py()) >= 0:
                 spell = self._dialect.spell
                 raise InvalidInput(
                     f"line {lines[index]}: {show(column[index].as_py())} may have a decimal mark or a thousands "
@@ -74,7 +80,7 @@ class Numbers:
 
     def _number(self, text: str, whole: bool, truths: bool) -> float | None:
         text = text.strip().lower().replace("\u2212", "-")
-        if text in _GAPS:
+        if text in _GAPS and (whole or text != "nan"):  # As the cast of a whole column reads it.
             return None
         if truths and text in ("true", "false"):
             return int(text == "true")

@@ -65,6 +65,8 @@ class Converter:
             else:
                 lenient = field.nullable or field.kind == "features"
                 column, faults = self._numbers.read(column, whole=datatype not in FLOATS, truths=lenient)
+        if field.kind == "features" and pa.types.is_boolean(column.type):
+            column = column.cast(pa.int8())
         if column.null_count and not (field.nullable or field.kind in ("features", "json")):
             gaps = pc.indices_nonzero(pc.is_null(column)).to_pylist()
             faults = dict.fromkeys(gaps, "expected a value, got none") | faults
@@ -75,7 +77,7 @@ class Converter:
         if self._typed:
             return "BYTES"
         if index not in self._inferred:
-            values, faults = self._numbers.read(column[:1000])
+            values, faults = self._numbers.read(column.filter(pc.not_equal(column, ""))[:1000])
             numbers = len(values) - values.null_count
             if not (numbers or faults):
                 return "FP64"
@@ -103,7 +105,7 @@ def _plain(column: Any) -> Any:
 
 
 def _has_lists(column: Any) -> bool:
-    return bool(pc.any(pc.starts_with(column[:100], "[")).as_py())
+    return bool(pc.any(pc.starts_with(column[:1000], "[")).as_py())
 
 
 def _literals(column: Any, name: str) -> tuple[list[Any], Faults]:
