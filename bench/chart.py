@@ -29,7 +29,8 @@ def draw(results, file):
         axes.axhline(place + 0.5, color=_INK, linewidth=0.4, alpha=0.4)
     axes.axvline(1, color=_INK, linewidth=1)
     axes.set_xscale("log", base=2)
-    axes.margins(x=0.2)
+    least, most = axes.get_xlim()
+    axes.set_xlim(least, most * (most / least) ** 0.25)  # Room for the labels.
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("Times as fast as the peer: the median round, and the range")
     axes.set_yticks(range(len(rows)), [row.title.replace("`", "") for row in rows])
@@ -49,4 +50,4 @@ def _mark(axes, ratio, place, color, marker):
     axes.plot(median(gains), place, color=color, marker=marker, markersize=5)
     axes.plot(target, [place] * len(target), color=color, marker="|", markersize=10)
     label = f"{median(gains):.2f} {ratio.other}" + ", target missed" * ratio.missed
-    axes.annotate(label, (max(gains + target), place), (7, 0), textcoords="offset points", va="center", fontsize=8)
+    axes.annotate(label, (max(*gains, *target, 1), place), (7, 0), textcoords="offset points", va="center", fontsize=8)

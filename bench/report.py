@@ -99,7 +99,7 @@ def _table(heading, head, alignment, rows):
 
 
 def _amount(figure, quantity):
-    return f"{figure:,.{0 if figure >= 20 else 2}f}{_UNITS[quantity]}"
+    return f"{figure:,.{0 if figure >= 10 else 2}f}{_UNITS[quantity]}"
 
 
 def _spread(ratio):

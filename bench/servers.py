@@ -19,6 +19,8 @@ INFERRY = Path(sys.executable).with_name("inferry")
 TRITON_PACKAGE = "nvidia-pytriton==0.7.0"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 UNACCELERATED = "accelerate = false"
+#: Below those that Linux gives to outgoing connections, one of which could take a port while its server starts.
+_PORTS = iter(range(24_000, 32_000))
 
 
 @dataclasses.dataclass
@@ -86,8 +88,7 @@ def memory_mb(pid):
 
 @contextlib.contextmanager
 def serve(run, command, call, variables=None, cores=None):
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        ports = {"http": first.getsockname()[1], "grpc": second.getsockname()[1]}
+    ports = {"http": _free_port(), "grpc": _free_port()}
     command = [*command, f"--http-port={ports['http']}", f"--grpc-port={ports['grpc']}"]
     command, log = pinned(cores or run.server_core, command), run.scratch / f"server-{ports['http']}.log"
     with log.open("w") as output:
@@ -112,6 +113,13 @@ def stop(process):
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
+
+
+def _free_port():
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("no port is free")
 
 
 def _triton_home(environment):

@@ -80,8 +80,8 @@ def tokens(run):
         for protocol in call.protocols:  # Triton takes a second to answer each caller once.
             _contest(run, "tokens", streams.CALLERS, protocol, {OURS: ours}, {"Triton": triton}, length=2)
         for _ in range(run.rounds):
-            growth = streams.growth_with_a_stopped_reader(ours, 2 * run.seconds)
-            run.note("streams", OURS, mb=growth, share=streams.least_share(ours, 2 * run.seconds))
+            growth = streams.growth_with_a_stopped_reader(ours, 4 * run.seconds)
+            run.note("streams", OURS, mb=growth, share=streams.least_share(ours, 4 * run.seconds))
 
 
 def _contest(run, workload, callers, protocol, ours, others, *, length=1, beside=None):
