@@ -4,37 +4,52 @@ An exchange is a server span, under the caller's `traceparent`. Each call of a m
 the queue and one for the model, made from the call's times once it has ended.
 """
 
+import logging
 import os
+import threading
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from importlib.metadata import entry_points
 from typing import Any
 
-from opentelemetry import propagate, trace
+from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import SERVICE_NAME, SERVICE_VERSION, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from inferry.core.about import __version__
-from inferry.core.errors import InvalidInput, show, suggest
+from inferry.core.errors import show, suggest
+from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec
 from inferry.engine.call import Call
-from inferry.engine.statistics import outcome_of
+from inferry.engine.statistics import outcome_at
 from inferry.net.exchange import Exchange
 from inferry.net.status import is_servers_fault
 
 _OTLP = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}
+#: An exporter tries a dead collector for longer than a container is given to stop.
+_FLUSH_S = 3.0
 
 
 class Telemetry:
-    """Its provider is its own, so that a program which embeds the server keeps the global one."""
+    """Its provider is its own, so that a program which embeds the server keeps the global one.
+
+    Platforms set the variables for every container, so one that cannot be followed does not stop the server.
+    """
 
     def __init__(self) -> None:
+        for handler in logger.handlers:  # For what the exporters have to say.
+            logging.getLogger("opentelemetry").addHandler(handler)
         ours = Resource.create({SERVICE_NAME: "inferry", SERVICE_VERSION: __version__})
-        self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()))
+        self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
         for name in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").split(","):
-            self._provider.add_span_processor(BatchSpanProcessor(_exporter(name.strip())))
+            try:
+                self._provider.add_span_processor(BatchSpanProcessor(_exporter(name.strip())))
+            except Exception as error:
+                logger.warning("traces are not exported to %s: %s", show(name), error)
+        self._extract = _propagator()
         self._tracer = self._provider.get_tracer("inferry", __version__)
 
     def begin(self, exchange: Exchange, route: str | None) -> trace.Span:
@@ -46,7 +61,7 @@ class Telemetry:
         else:
             name, attributes = f"{method} {route}", {"http.request.method": method, "http.route": route}
             attributes["url.path"] = path
-        return self._tracer.start_span(name, propagate.extract(headers, Context()), trace.SpanKind.SERVER, attributes)
+        return self._tracer.start_span(name, self._extract(headers, Context()), trace.SpanKind.SERVER, attributes)
 
     async def follow(self, span: trace.Span, exchange: Exchange, handling: Coroutine[Any, Any, None]) -> None:
         try:
@@ -73,22 +88,26 @@ class Telemetry:
                 "inferry.method": call.form.name,
                 "inferry.request_id": call.name,
                 "inferry.rows": call.form.rows,
-                "inferry.outcome": outcome_of(call.outcome),
+                "inferry.outcome": outcome_at(call, now),
             }
             if parent is None:  # A job, or a call from the embedding program.
                 parent = self._tracer.start_span(f"call {spec.name}", Context(), start_time=arrived)
                 parent.end(end)
             context = trace.set_span_in_context(parent, Context())
-            stages = [("queue", arrived, started), *[("model", started, end)] * bool(call.started)]
-            for stage, start, stop in stages:
-                span = self._tracer.start_span(f"{stage} {spec.name}", context, attributes=attributes, start_time=start)
-                if stage == stages[-1][0] and isinstance(call.outcome, BaseException):
-                    _mark(span, type(call.outcome))
-                span.end(stop)
+            span = self._tracer.start_span(f"queue {spec.name}", context, attributes=attributes, start_time=arrived)
+            if call.started:
+                span.end(started)
+                span = self._tracer.start_span(f"model {spec.name}", context, attributes=attributes, start_time=started)
+            if isinstance(call.outcome, BaseException):
+                _mark(span, type(call.outcome))
+            span.end(end)
 
     def close(self) -> None:
-        """Sends what is left, and may block for the exporter's timeout."""
-        self._provider.shutdown()
+        """Sends what is left, and blocks meanwhile."""
+        (flushing := threading.Thread(target=self._provider.shutdown, name="inferry-traces", daemon=True)).start()
+        flushing.join(_FLUSH_S)
+        if flushing.is_alive():
+            logger.warning("the last traces are dropped: their collector has not taken them in %g s", _FLUSH_S)
 
 
 def _mark(span: trace.Span, kind: type[BaseException]) -> None:
@@ -98,15 +117,25 @@ def _mark(span: trace.Span, kind: type[BaseException]) -> None:
         span.set_status(trace.StatusCode.ERROR, kind.__name__)
 
 
+def _propagator() -> Callable[[Mapping[str, str], Context], Context]:
+    try:
+        from opentelemetry.propagate import extract  # It reads the variable as it is imported.
+    except ValueError as error:
+        logger.warning("only traceparent is followed, and not OTEL_PROPAGATORS: %s", error)
+        return TraceContextTextMapPropagator().extract
+    return extract
+
+
 def _exporter(name: str) -> SpanExporter:
     if name == "otlp":
         variables = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
         protocol = next(filter(None, map(os.environ.get, variables)), "http/protobuf").strip()
         if protocol not in _OTLP:
-            raise InvalidInput(f"{variables[1]}: expected {' or '.join(_OTLP)}, got {show(protocol)}")
+            raise ValueError(f"{variables[1]}: expected {' or '.join(_OTLP)}, got {show(protocol)}")
         name = _OTLP[protocol]
     installed = entry_points(group="opentelemetry_traces_exporter")
     if name not in installed.names:
-        raise InvalidInput(f"OTEL_TRACES_EXPORTER: {show(name)} is not installed; {suggest(name, installed.names)}")
+        advice = "run: pip install 'inferry[otel]'" if name in _OTLP.values() else suggest(name, installed.names)
+        raise ValueError(f"that exporter is not installed; {advice}")
     exporter: SpanExporter = installed[name].load()()
     return exporter

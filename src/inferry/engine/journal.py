@@ -9,7 +9,7 @@ from inferry.core.logs import Named, logger
 from inferry.core.settings import ModelSpec
 from inferry.core.worker import Log
 from inferry.engine.call import Call
-from inferry.engine.statistics import outcome_of
+from inferry.engine.statistics import outcome_at, outcome_of
 
 
 def fields(spec: ModelSpec, calls: Sequence[Call]) -> dict[str, Any]:
@@ -29,7 +29,8 @@ def said(spec: ModelSpec, message: Log, calls: Sequence[Call]) -> None:
 
 def turned_away(spec: ModelSpec, request_id: str, error: Error) -> None:
     extra = {"version": spec.version, "request_id": request_id, "outcome": (outcome := outcome_of(error))}
-    logger.info("model %s request %s: %s: %s", Named(spec.name), show(request_id), outcome, error, extra=extra)
+    named = f" {show(request_id)}" if request_id else ""
+    logger.info("model %s request%s: %s: %s", Named(spec.name), named, outcome, error, extra=extra)
 
 
 def ended(spec: ModelSpec, calls: Sequence[Call], now: float) -> None:
@@ -37,7 +38,7 @@ def ended(spec: ModelSpec, calls: Sequence[Call], now: float) -> None:
         if call.counted:
             started = call.started or now
             figures = {
-                "outcome": outcome_of(call.outcome),
+                "outcome": outcome_at(call, now),
                 "rows": call.form.rows,
                 "queue_ms": round(1000 * (started - call.arrived), 3),
                 "model_ms": round(1000 * (now - started), 3),

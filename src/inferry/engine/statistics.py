@@ -21,6 +21,13 @@ _ROWS = tuple(2**power for power in range(13))
 _MAX_UNSETTLED = 3 * 1024
 
 
+def outcome_at(call: Call, now: float) -> Outcome:
+    """A gRPC client cancels its call at the deadline, which by our clock is a little before."""
+    outcome, deadline = outcome_of(call.outcome), call.deadline
+    is_late = deadline is not None and now - call.arrived >= 0.9 * (deadline - call.arrived)
+    return "timeout" if outcome == "cancelled" and is_late else outcome
+
+
 def outcome_of(ending: object) -> Outcome:
     if isinstance(ending, Response):
         return "ok"
@@ -128,7 +135,7 @@ class Statistics:
     def _ended_otherwise(self, call: Call, now: float) -> None:
         ending, seconds = call.outcome, now - call.arrived
         self.last = time.time()
-        self.outcomes[outcome_of(ending)] += 1
+        self.outcomes[outcome_at(call, now)] += 1
         if isinstance(ending, Response):  # No worker has seen it.
             self.total.add(np.array([seconds]))
             self.queue.add(np.zeros(1))
