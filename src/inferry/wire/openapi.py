@@ -9,11 +9,13 @@ from inferry.core.about import __version__
 from inferry.core.binding import sole_input
 from inferry.core.signature import Description, Field, Signature
 from inferry.core.tensors import DATATYPES
-from inferry.wire import samples
-from inferry.wire.schemas import TEXT, Schema, Schemas, array, either, of_option, record
+from inferry.core.values import to_flat, to_texts
+from inferry.wire import instances, samples
+from inferry.wire.schemas import ANY_LIST, TEXT, Schema, Schemas, array, either, of_option, or_null, record
 
 _FLAG: Schema = {"type": "boolean"}
 _COUNT: Schema = {"type": "integer", "minimum": 0, "maximum": 2**64 - 1}
+_SIZE: Schema = {"type": "integer", "minimum": 0, "maximum": 2**31 - 1}
 _SHAPE = array({"type": "integer"})
 _CONTROLS = {
     "priority": _COUNT | {"description": "1 goes first in the queue, and none last."},
@@ -82,10 +84,20 @@ def _predict(name: str, signature: Signature, schemas: Schemas) -> Schema:
         forms[0]["minProperties"] = 1
     if sole := sole_input(signature):
         forms.insert(0 if sole in fields else 1, schemas.of_row(sole))
+    if fields and all(field.nullable for field in fields):  # A table's row may list its cells.
+        forms.append(array({}, len(rows)) | {"prefixItems": list(rows.values())})
     fixed = next((field.shape[0] for field in fields if field.shape and field.shape[0] != -1), -1)
     bounds = {"minItems": 1, **({"maxItems": signature.max_rows} if signature.max_rows else {})}
-    instances = either(*(bounds | array(form, fixed) for form in forms))
-    asked = {"parameters": _parameters(signature), "outputs": array(_output_name(signature)), "id": TEXT}
+    given = {"instances": either(*(bounds | array(form, fixed) for form in forms))}
+    request = record(given | _asked(signature, _output_name(signature)), given)
+    example = {"instances": samples.sample_instances(signature)} if _has_example(signature) else None
+    answer = record({"predictions": array(_prediction(signature, schemas))}, ["predictions"])
+    return _post(name, "predict", signature, request, _json("A prediction for each instance.", answer), example)
+
+
+def _prediction(signature: Signature, schemas: Schemas) -> Schema:
+    if signature.open_outputs:
+        return {}
     outputs = {}
     for field in signature.outputs:
         # Outputs that have no rows in common come whole, as one prediction.
@@ -94,54 +106,88 @@ def _predict(name: str, signature: Signature, schemas: Schemas) -> Schema:
         if whole and field.one_a_row:
             whole = [] if all(each.one_a_row for each in signature.outputs) else [array(whole[0]), *whole]
         outputs[field.name] = either(schemas.of_row(field, output=True), *whole)
-    several = [record(outputs)] * (len(outputs) > 1)
-    prediction = {} if signature.open_outputs else either(*several, *outputs.values())
-    example = {"instances": samples.sample_instances(signature)} if _has_example(signature) else None
-    answer = _json("A prediction for each instance.", record({"predictions": array(prediction)}, ["predictions"]))
-    return _post(name, "predict", signature, record({"instances": instances, **asked}, ["instances"]), answer, example)
+    return either(*[record(outputs)] * (len(outputs) > 1), *outputs.values())  # One that is asked for alone is bare.
 
 
 def _infer(name: str, signature: Signature, schemas: Schemas) -> Schema:
     def tensor(field: Field) -> Schema:
-        sizes = [_COUNT if size == -1 else {"const": size} for size in field.shape or ()]
-        shape = array(_COUNT) if field.shape is None or field.one_a_row else array(_COUNT, len(sizes))
-        exact = field.kind == "tensor" and field.datatype
         element = TEXT if field.datatype == "BYTES" else schemas.of_element(field)
         properties = {
             "name": TEXT if field.kind == "features" else {"const": field.name},
-            "datatype": {"const": field.datatype} if exact else {"enum": list(DATATYPES)},
-            "shape": shape | ({"prefixItems": sizes} if sizes and not field.one_a_row else {}),
-            "data": array(either(element, {"type": "array"})) | {"description": "Flat in row-major order, or nested."},
+            "datatype": {"enum": _datatypes(field)},
+            "shape": _shape(field),
+            "data": _values(field, element) | {"description": "As many as the shape holds, in row-major order."},
         }
         return record(properties, properties, more=True)
 
-    any_tensor = record(_TENSOR | {"data": {"type": "array"}}, [*_TENSOR, "data"], more=True)
-    known = [tensor(field) for field in (*signature.inputs, signature.features) if field]
-    inputs = array(any_tensor if signature.open_inputs else either(*known))
-    wanted = array(record({"name": _output_name(signature)}, ["name"], more=True))
-    request = record(
-        {"inputs": inputs, "parameters": _parameters(signature), "outputs": wanted, "id": TEXT}, ["inputs"], more=True
-    )
+    any_tensor = record(_TENSOR | {"data": ANY_LIST}, [*_TENSOR, "data"], more=True)
+    if signature.open_inputs:
+        inputs = array(any_tensor) | {"minItems": 1}
+    else:
+        counts = {"minItems": len(_required(signature.inputs)), "maxItems": len(signature.inputs)}
+        inputs = array(either(*map(tensor, signature.inputs))) | counts
+    if signature.features:
+        inputs = either(inputs, array(tensor(signature.features), 1))
+    wanted = record({"name": _output_name(signature)}, ["name"], more=True)
+    request = record({"inputs": inputs, **_asked(signature, wanted)}, ["inputs"], more=True)
     about = {"model_name": TEXT, "model_version": TEXT, "outputs": array(any_tensor)}
     answer = _json("The output tensors.", record(about | {"id": TEXT, "parameters": {"type": "object"}}, about))
-    return _post(name, "infer", signature, request, answer, None)
+    return _post(name, "infer", signature, request, answer, _sample_tensors(signature))
+
+
+def _datatypes(field: Field) -> list[str]:
+    """A tensor must have its own. Numbers that stand for rows are converted."""
+    if field.datatype is not None and (field.kind == "tensor" or field.datatype in ("BYTES", "BOOL")):
+        return [field.datatype]
+    takes_text = field.datatype is None and field.kind != "features"
+    return [each for each in DATATYPES if takes_text or each != "BYTES"]
+
+
+def _shape(field: Field) -> Schema:
+    if field.one_a_row:  # [rows], as a rule.
+        return array(_SIZE) | {"prefixItems": [_SIZE, {"const": 1}], "maxItems": 2}
+    if field.shape is None:
+        return array(_SIZE)
+    sizes = [_SIZE if size == -1 else {"const": size} for size in field.shape]
+    return array(_SIZE, len(sizes)) | ({"prefixItems": sizes} if sizes else {})
+
+
+def _values(field: Field, element: Schema) -> Schema:
+    """A tensor's elements, flat or nested. One that is alone needs no list."""
+    listed = array(either(element, ANY_LIST))
+    return listed if any(size > 1 for size in field.shape or ()) else either(listed, element)
+
+
+def _sample_tensors(signature: Signature) -> dict[str, Any] | None:
+    if not _has_example(signature):
+        return None
+    rows, inputs = instances.Instances(samples.sample_instances(signature)), []
+    for name, tensor in instances.to_request(rows, signature).inputs.items():
+        data = to_texts(tensor) if tensor.datatype == "BYTES" else to_flat(tensor)
+        inputs.append({"name": name, "datatype": tensor.datatype, "shape": tensor.shape, "data": data})
+    return {"inputs": inputs}
 
 
 def _generate(name: str, signature: Signature, schemas: Schemas) -> Schema:
     def value(field: Field) -> Schema:
-        element = schemas.of_element(field)
-        if field.one_a_row and field is not signature.streamed:
-            return schemas.of_row(field)
-        return element if field.kind == "json" else either(element, array(either(element, {"type": "array"})))
+        if not field.one_a_row:
+            return _values(field, schemas.of_element(field))
+        row = schemas.of_row(field)
+        return row if field.kind == "json" else either(row, array(row, -1 if field is signature.streamed else 1))
 
     keys = {field.name: value(field) for field in signature.all_inputs}
     keys = {"id": TEXT} | _parameters(signature)["properties"] | keys
     request = record(keys, _required(signature.inputs), more=signature.open_options or signature.open_inputs)
     names = ", ".join(field.name for field in signature.outputs) or "its outputs"
     about = f"An event for each chunk, whose data is JSON with {names}. A late error is an event with error."
-    answer = {"description": about, "content": {"text/event-stream": {"schema": TEXT}}}
+    event = record({"data": TEXT | {"contentMediaType": "application/json"}}, ["data"], more=True)
+    answer = {"description": about, "content": {"text/event-stream": {"schema": event}}}
     example = samples.sample_keys(signature) if _has_example(signature) else None
     return _post(name, "generate_stream", signature, request, answer, example)
+
+
+def _asked(signature: Signature, output: Schema) -> dict[str, Schema]:
+    return {"parameters": or_null(_parameters(signature)), "outputs": or_null(array(output)), "id": or_null(TEXT)}
 
 
 def _parameters(signature: Signature) -> Schema:

@@ -14,7 +14,7 @@ from inferry.core.tensors import FLOATS, STORAGE, Shape
 Schema: TypeAlias = dict[str, Any]
 
 TEXT: Schema = {"type": "string"}
-_NULL: Schema = {"type": "null"}
+ANY_LIST: Schema = {"type": "array"}
 _BASE64: Schema = {
     "type": "object",
     "properties": {"b64": {"type": "string", "contentEncoding": "base64", "format": "byte"}},
@@ -22,6 +22,8 @@ _BASE64: Schema = {
     "additionalProperties": False,
 }
 _OPTION_TYPES = {"str": "string", "bytes": "string", "int": "integer", "float": "number", "bool": "boolean"}
+#: The least number that rounds to infinity.
+_OVERFLOWS = {"FP16": 2.0**16 - 2**4, "BF16": 2.0**128 - 2**119, "FP32": 2.0**128 - 2**103}
 
 
 def array(items: Schema, size: int = -1) -> Schema:
@@ -34,8 +36,15 @@ def record(properties: Mapping[str, Schema], required: Iterable[str] = (), *, mo
 
 
 def either(*choices: Schema) -> Schema:
-    distinct = [each for index, each in enumerate(choices) if each not in choices[:index]]
-    return {} if {} in distinct or not distinct else distinct[0] if len(distinct) == 1 else {"anyOf": distinct}
+    flat = [each for choice in choices for each in (choice["anyOf"] if choice.keys() == {"anyOf"} else [choice])]
+    distinct = [each for index, each in enumerate(flat) if each not in flat[:index]]
+    if not distinct or {} in distinct:
+        return {}
+    return distinct[0] if len(distinct) == 1 else {"anyOf": distinct}
+
+
+def or_null(schema: Schema) -> Schema:
+    return either(schema, {"type": "null"})
 
 
 def of_option(option: Option) -> Schema:
@@ -44,7 +53,7 @@ def of_option(option: Option) -> Schema:
         schema |= {"minimum": -(2**63), "maximum": 2**64 - 1}
     default = option.default
     shown = not isinstance(default, bytes) and (not isinstance(default, float) or math.isfinite(default))
-    schema = either(schema, _NULL) if option.nullable else schema
+    schema = or_null(schema) if option.nullable else schema
     return _described(schema | ({"default": default} if shown else {}), option.description)
 
 
@@ -58,9 +67,9 @@ class Schemas:
         return self.nested(field, None if field.shape is None else field.shape[1:], output=output)
 
     def nested(self, field: Field, shape: Shape | None, *, output: bool = False) -> Schema:
-        if shape is None and not field.one_a_row:
-            return _described({}, field.description)
         schema = self.of_element(field, output=output)
+        if shape is None and not field.one_a_row:
+            schema = either(schema, ANY_LIST)
         for size in reversed(shape or ()):
             schema = array(schema, size)
         return _described(schema, field.description)
@@ -70,7 +79,7 @@ class Schemas:
         datatype = field.datatype
         if field.kind == "json":
             schema = self._own(field.schema or {})
-            return either(schema, _NULL) if output else schema
+            return or_null(schema) if output else schema
         if field.kind in MEDIA or field.kind == "bytes" or (datatype == "BYTES" and field.kind == "tensor"):
             about = "A file as base64, a data URI or a URL." * (field.kind in MEDIA and not output)
             schema = either(_described(TEXT, about), _BASE64)
@@ -80,8 +89,10 @@ class Schemas:
             schema = _of_datatype(datatype) | {
                 key: value for key, value in (field.schema or {}).items() if key not in ("type", "anyOf")
             }
+        if field.nullable and datatype in FLOATS and not output:  # A table's column of numbers.
+            schema = either(schema, {"type": "boolean"})
         gaps = field.nullable or datatype in FLOATS or datatype is None or (output and not field.one_a_row)
-        return either(schema, _NULL) if gaps else schema
+        return or_null(schema) if gaps else schema
 
     def _own(self, schema: Schema) -> Schema:
         """With its definitions moved out. Two models may have different types of one name."""
@@ -113,10 +124,9 @@ def _of_datatype(datatype: str) -> Schema:
     if datatype not in FLOATS:
         limits = np.iinfo(STORAGE[datatype])
         return {"type": "integer", "minimum": int(limits.min), "maximum": int(limits.max)}
-    if datatype == "FP64":
+    if (limit := _OVERFLOWS.get(datatype)) is None:
         return {"type": "number"}
-    largest = 3.3895313892515355e38 if datatype == "BF16" else float(np.finfo(STORAGE[datatype]).max)
-    return {"type": "number", "minimum": -largest, "maximum": largest}
+    return {"type": "number", "exclusiveMinimum": -limit, "exclusiveMaximum": limit}
 
 
 def _described(schema: Schema, description: str) -> Schema:
