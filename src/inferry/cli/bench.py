@@ -76,22 +76,29 @@ async def _run(url: str, model: str, flags: dict[str, Any]) -> None:
                 pass
         except Error as error:
             advice = "\nThat input was made up. Give a real one, as NAME=VALUE or with --input."
-            raise Error(f"the first call failed: {error}{advice * (not (given or flags['file']))}") from None
+            raise Error(f"the first call failed: {error}{'' if given or flags['file'] else advice}") from None
         streamed = signature.method != "predict"
-        make_caller = await load.callers_of(client, handle, str(flags["model_version"]), samples, parameters)
+        make_caller = await load.callers_of(client, handle, flags["model_version"], samples, parameters)
         click.echo(harmless(f"{model}: {signature}\n", sys.stdout))
         _print(["callers", "requests/s", "p50 ms", "p95 ms", "p99 ms", *["chunks/s", "first ms"] * streamed, "errors"])
         tallies = []
         for callers in flags["callers"]:
             tallies.append(tally := await load.measure(make_caller, callers, flags["seconds"]))
-            _print([f"{callers:,}", *_cells(tally, streamed=streamed)], " *" * (tally.busy > _SATURATED))
-    if (busy := max(tally.busy for tally in tallies)) > _SATURATED:
+            _print([f"{callers:,}", *_cells(tally, streamed=streamed)], " *" * _is_limit(tally))
+            if not tally.latencies:  # The server has gone, and more callers would show nothing more.
+                break
+    if busy := max((tally.busy for tally in tallies if _is_limit(tally)), default=0):
         click.echo(
             f"\n* The load generator was the limit: it was busy for {min(busy, 1):.0%} of the time. "
             "Run several at once, on cores that the server does not use."
         )
     if failed := [tally for tally in tallies if tally.errors]:
         raise Error(f"{sum(tally.errors for tally in failed):,} requests failed, first with: {failed[0].first_error}")
+
+
+def _is_limit(tally: "Tally") -> bool:
+    """Calls that fail at once keep it busy too, and say nothing of the server's rate."""
+    return tally.busy > _SATURATED and tally.errors < len(tally.latencies)
 
 
 def _rows(path: Path, signature: Signature) -> list[dict[str, Any]]:

@@ -19,7 +19,8 @@ from inferry.core.errors import Error, Unavailable
 from inferry.core.link import Link
 from inferry.core.request import Request
 
-_TIMEOUT_S = 60.0
+#: How long a step may outlast its seconds.
+_PATIENCE_S = 120.0
 
 
 @dataclasses.dataclass
@@ -62,12 +63,14 @@ async def measure(make_caller: MakeCaller, callers: int, seconds: float) -> Tall
     with contextlib.ExitStack() as stack:
         tally, calls = Tally(), [make_caller(stack) for _ in range(callers)]
         try:
-            async with asyncio.timeout(seconds + 2 * _TIMEOUT_S):
+            async with asyncio.timeout(seconds + _PATIENCE_S):
                 await asyncio.gather(*(attempt(call, Tally()) for call in calls))
                 started, processor = time.perf_counter(), _busy_seconds()
                 await asyncio.gather(*map(keep_calling, calls))
         except TimeoutError:
-            raise Error(f"with {callers} callers, some had no answer in {_TIMEOUT_S:g} s") from None
+            raise Error(
+                f"with {callers} callers, some calls had not ended {_PATIENCE_S:g} s after their time"
+            ) from None
     tally.seconds = time.perf_counter() - started
     tally.busy = (_busy_seconds() - processor) / tally.seconds
     return tally
@@ -106,7 +109,8 @@ def _through_link(link: Link, requests: Sequence[Request], *, streamed: bool) ->
         with contextlib.closing(await link.open(next(turns))) as flow:
             await flow.send(None)
             while await flow.receive() is not None:
-                tally.firsts += [time.perf_counter() - began] * (not chunks)
+                if not chunks:
+                    tally.firsts.append(time.perf_counter() - began)
                 chunks += 1
         tally.chunks += chunks
 
@@ -175,5 +179,9 @@ class _Connection(asyncio.Protocol):
         self._end(Unavailable("the server closed the connection"))
 
     def _end(self, error: Error | None) -> None:
-        if (answer := self._answer) is not None and not answer.done():
-            answer.set_result(None) if error is None else answer.set_exception(error)
+        if self._answer is None or self._answer.done():
+            return
+        if error is None:
+            self._answer.set_result(None)
+        else:
+            self._answer.set_exception(error)
