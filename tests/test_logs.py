@@ -11,7 +11,7 @@ import psutil
 import pytest
 from support import callers
 from support.managed import ADMIN, KEY
-from support.server import environment, serve, wait_for, write_files
+from support.server import environment, run_inferry, serve, wait_for, write_files
 
 MODEL = Path(__file__).with_name("support").joinpath("talkative_model.py").read_bytes()
 FORGERIES = [f'x{end}2030-01-01 00:00:00 ERROR forged{end}{{"level": "forged"}}' for end in "\n\r\x0b\x85\u2028"]
@@ -197,3 +197,16 @@ def test_an_embedded_server_shows_prints_however_its_program_has_set_up_logging(
     output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, env=environment(), timeout=120)
     [line] = [line for line in output.splitlines() if "hello" in line]
     assert line.startswith(expected)
+
+
+def test_an_error_that_ends_the_server_is_json_too(tmp_path):
+    ended = run_inferry("serve", tmp_path / "absent", "--log-format=json")
+    assert ended.returncode == 1
+    assert "cannot read" in json.loads(ended.stderr)["message"]
+
+
+def test_a_model_whose_name_is_not_text_is_named_and_passed_over(tmp_path):
+    source = "def predict(word: str) -> str: return word"
+    with serve(write_files(tmp_path, {"good.py": source, "caf\udce9.py": source})) as server:
+        assert "'caf\\udce9.py' is not served: its name is not UTF-8" in server.output
+    assert "is not UTF-8; rename it" in run_inferry("serve", tmp_path / "caf\udce9.py").stderr

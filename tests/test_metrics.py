@@ -5,6 +5,7 @@ import http.client
 import json
 from collections import Counter
 
+import grpc
 import pytest
 from support import callers
 from support.net import INFER, Http2, framed
@@ -12,6 +13,7 @@ from support.scripted import scripted
 from support.server import wait_for
 from support.triton_site import WORDS
 from support.watched import metric, outcomes, samples
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 import inferry
 
@@ -187,3 +189,19 @@ def test_each_version_has_its_series_and_all_workers_share_those_that_a_model_ke
     assert metric(m.server, "words_total", by='the "model"') == 3
     assert [sample.value for sample in samples(m.server, "word_bytes_bucket")] == [1, 2, 3]
     assert all("model" in sample.labels for sample in samples(m.server, "inferry_workers"))
+
+
+@pytest.mark.parametrize("method", ["ModelInfer", "ModelStreamInfer"])
+def test_a_grpc_tensor_that_cannot_be_read_is_counted_once(m, method):
+    tensor = {"name": "word", "datatype": "FP32", "shape": [2]}
+    request = service_pb2.ModelInferRequest(model_name="m", inputs=[tensor], raw_input_contents=[b"short"])
+    with grpc.insecure_channel(m.server.grpc) as channel, counting(m.server, "m", invalid=1):
+        call = getattr(service_pb2_grpc.GRPCInferenceServiceStub(channel), method)
+        with contextlib.suppress(grpc.RpcError):
+            call(request) if method == "ModelInfer" else list(call(iter([request])))
+
+
+@pytest.mark.parametrize("ask", callers.CALLERS)
+def test_a_request_to_a_model_that_is_not_ready_is_counted_once_as_refused(m, ask):
+    with counting(m.server, "broken", refused=1):
+        ask(m.server, "broken", "hello")

@@ -78,3 +78,10 @@ def test_it_brings_no_server_with_it():
         "assert not {'inferry.engine', 'inferry.net', 'torch'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("label", ["__name__", "le"])
+def test_a_label_that_would_spoil_the_page_of_metrics_is_refused(label):
+    family = pb_utils.MetricFamily("sizes", "", pb_utils.MetricFamily.HISTOGRAM)
+    with pytest.raises(pb_utils.TritonModelException, match="Prometheus's own"):
+        family.Metric({label: "x"}, buckets=[1])

@@ -22,6 +22,7 @@ from inferry.engine.version import ModelVersion
 from inferry.net import asgi
 from inferry.net.asgi import App, Receive, Scope, Send
 from inferry.net.tls import File
+from inferry.protocols.access import Access
 from inferry.repository.catalog import Catalog, Plan
 from inferry.service import Addresses, Network, Policy, Service
 
@@ -108,12 +109,13 @@ class AsyncServer:
         await self.close()
 
     def _sites(self, allow_hosts: Sequence[str]) -> App:
+        Access("", allow_hosts)  # So that an unusable key fails now, and not each request.
         site_on = functools.lru_cache(maxsize=16)(lambda address: self._running().hosted_site(address, allow_hosts))
 
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
             (await self.start())._running()
             address, port = scope.get("server") or ("", None)
-            await asgi.serve(site_on("" if port is None else address), scope, receive, send)
+            await asgi.serve(site_on("" if port is None else address), scope, receive, send, lambda: self._closed)
 
         return serve
 
@@ -183,7 +185,8 @@ class Server:
 
         Run as the main app, it closes the server with its lifespan. A mounted app is told of none.
         """
-        there = self.start()._server._sites(allow_hosts)
+        there = self._server._sites(allow_hosts)
+        self.start()
 
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
             async def run() -> None:
@@ -242,6 +245,15 @@ class Server:
 def engine_of(server: Server | AsyncServer) -> Engine:
     """For our own code, to see what loaded and what did not."""
     return (server._server if isinstance(server, Server) else server)._running().engine
+
+
+def kill_workers(server: Server) -> None:
+    """For our own code, so that closing waits for no call."""
+
+    async def kill() -> None:
+        await asyncio.gather(*(version.kill() for version in engine_of(server).versions()))
+
+    server._submit(kill()).result()
 
 
 def with_policy(server: AsyncServer, **changes: Any) -> AsyncServer:

@@ -106,14 +106,18 @@ def _exit_on_signals() -> None:
 @contextlib.contextmanager
 def _handle(model: str, flags: dict[str, Any]) -> Iterator["ModelHandle"]:
     if flags["url"] is None:
-        from inferry.server import open_model
+        from inferry.server import kill_workers, open_model
 
         log_settings.write_to()
         server, handle = open_model(
             model, flags["name"], flags["model_version"], flags["device"], flags["allow_url_host"]
         )
         with server:
-            yield handle
+            try:
+                yield handle
+            except BaseException:  # Nobody is left to read what the model is still working on.
+                kill_workers(server)
+                raise
         return
     from inferry.client.client import Client
 

@@ -15,9 +15,11 @@ import numpy as np
 
 from inferry.client.arguments import Rows, to_arrays
 from inferry.core.errors import Error, InvalidInput, show
+from inferry.core.logs import logger
 from inferry.core.media import MEDIA
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
+from inferry.protocols import log_settings
 from inferry.wire import instances
 from inferry.wire.forms import read_values
 from inferry.wire.json import jsonable, text_if_valid
@@ -68,6 +70,9 @@ def reporting_errors() -> Iterator[None]:
     try:
         yield
     except Error as error:
+        if log_settings.settings["log_format"] == "json":
+            logger.critical("%s", error)
+            sys.exit(1)
         raise click.ClickException(harmless(str(error), sys.stderr)) from None
 
 

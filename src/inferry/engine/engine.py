@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from inferry.core.caller import Caller
 from inferry.core.errors import Error, LoadError, NotFound, Unavailable, show, suggest
 from inferry.core.logs import Named, logger
 from inferry.core.metrics import Metrics
@@ -119,6 +120,11 @@ class Engine:
         with contextlib.suppress(Error):
             return self.in_service and self.model(name, version).is_ready
         return False
+
+    def turned_away(self, name: str, version: str, label: str, error: Error, caller: Caller | None) -> None:
+        """Count a request that could not be read, if it names a model of ours."""
+        with contextlib.suppress(Error):
+            self.model(name, version).turned_away(error, caller, label)
 
     def record(self, name: str) -> Model:
         """The model of a name that is known to be on disk."""

@@ -25,6 +25,7 @@ from inferry.core.worker import Answer, Beat, Chunk, Credit, Returned, Turn
 from inferry.engine.blame import condemned, explain
 from inferry.engine.call import Call, as_batch
 from inferry.engine.checks import Form
+from inferry.engine.linger import Linger
 from inferry.engine.queue import BatchQueue
 from inferry.engine.seat import Seat
 from inferry.engine.statistics import Statistics
@@ -51,6 +52,8 @@ class Scheduler:
         self._settings = spec.settings
         self._loop = asyncio.get_running_loop()
         self._waiting = Waiting(spec, self)
+        #: A Triton model's batches are as its configuration says.
+        self._linger = Linger() if spec.config is None and not spec.settings.max_wait_ms else None
         self.seats: set[Seat] = set()
         #: When a worker last left.
         self.vacated_at = 0.0
@@ -182,6 +185,8 @@ class Scheduler:
         if not seat.calls and seat.hung is None:
             self._timings.append((now - seat.given_at) / len(seat.batches))
             self.batch_seconds = sorted(self._timings)[(len(self._timings) - 1) // 2]
+            if self._linger is not None and len(self.seats) == 1:
+                self._linger.answered(len(seat.batches[-1]), self._timings[-1], self._waiting.plain, now)
             seat.batches = []
             if seat.open:
                 self._idle.append(seat)
@@ -301,6 +306,9 @@ class Scheduler:
         if self._reserved:
             self._reserved = {seat for seat in self._reserved if self._give_own(seat, now)}
         while self._idle and queue:
+            if (linger := self._linger) is not None and linger.until and linger.holds(queue, now):
+                self._dispatch_at(linger.until, now)
+                break
             count = 1
             # Where nothing may run twice, a dead worker must leave no doubt about what had started.
             if self._settings.repeatable and self.batch_seconds:
@@ -310,7 +318,7 @@ class Scheduler:
             while len(batches) < count and (batch := queue.take(now)):
                 batches.append(batch)
             if not batches:
-                self._dispatch_when_due(queue, now)
+                self._dispatch_at(queue.due, now)
                 break
             self._give(self._idle.pop(), batches, now)
         if self._waiting.overlapping.calls:
@@ -319,10 +327,10 @@ class Scheduler:
             self._fill(self._waiting.streams, lambda seat: seat.streams, now)
         self._emptied.set()
 
-    def _dispatch_when_due(self, queue: BatchQueue, now: float) -> None:
+    def _dispatch_at(self, due: float, now: float) -> None:
         if self._batch_timer is not None:
             self._batch_timer.cancel()
-        self._batch_timer = self._loop.call_later(max(queue.due - now, 0.001), self._dispatch)
+        self._batch_timer = self._loop.call_later(max(due - now, 0.001), self._dispatch)
 
     def _give(self, seat: Seat, batches: list[list[Call]], now: float) -> None:
         for batch in batches:
@@ -366,7 +374,7 @@ class Scheduler:
             if not seats:
                 return
             if not (batch := queue.take(now)):
-                self._dispatch_when_due(queue, now)
+                self._dispatch_at(queue.due, now)
                 return
             self._give_overlapping(min(seats, key=load), batch, now)
 

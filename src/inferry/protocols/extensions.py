@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from inferry.core.errors import InvalidInput, TooLarge, show
+from inferry.core.errors import Error, InvalidInput, TooLarge, show
 from inferry.core.request import Asides, Request, Response, is_control
 from inferry.core.signature import Signature
 from inferry.core.tensors import BadValue, RawTensor, from_bytes
@@ -39,8 +39,13 @@ class Extensions:
     ) -> Finish | None:
         """Gives what is to be done to each response, if anything is."""
         self.forward(request, model, headers, grpc=grpc)
-        if (asides := request.asides) is None:
-            return None
+        try:
+            return None if request.asides is None else self._see_to(request.asides, request, model)
+        except Error as error:
+            model.turned_away(error, request.caller, request.id)
+            raise
+
+    def _see_to(self, asides: Asides, request: Request, model: ModelVersion) -> Finish:
         if (size := sum(window.size for _, _, window in asides.inputs.values())) > self.max_bytes:
             raise TooLarge(
                 f"the inputs in shared memory have {show(size)} bytes, over the limit of {self.max_bytes} "

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from inferry.core.errors import Error
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.net.grpc import GrpcCall
@@ -31,7 +32,11 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
         return [_MetadataResponse(**fields).SerializeToString()]
 
     async def infer(data: Buffer, call: GrpcCall) -> list[Buffer]:
-        name, version, request = inference_grpc.decode_request(data)
+        try:
+            name, version, request = inference_grpc.decode_request(data)
+        except Error as error:
+            engine.turned_away(*inference_grpc.identify(data), error, call.caller)
+            raise
         request.deadline, request.caller = call.deadline, call.caller
         exact = request.parameters is not None and raw.EXACT in request.parameters
         model, finish = engine.model(name, version), None

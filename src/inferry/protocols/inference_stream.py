@@ -97,7 +97,6 @@ class _Conversation:
             await self._answered.wait()
 
     async def _accept(self, data: Buffer) -> None:
-        request: Request | None = None
         try:
             name, version, request = inference_grpc.decode_request(data)
             request.deadline, request.caller = self._deadline, self._call.caller
@@ -106,7 +105,14 @@ class _Conversation:
             follows = key in self._fed and not parameters.get("sequence_start")
             # A stream keeps its version, which may have been swapped out since.
             description = self._described[key] if follows else self._engine.model(name, version).description
-            if not (follows and key[2]) and description.choose(parameters, streamed=True).method != "stream":
+            is_whole = not (follows and key[2]) and description.choose(parameters, streamed=True).method != "stream"
+        except Error as error:
+            name, version, label = inference_grpc.identify(data)
+            self._engine.turned_away(name, version, label, error, self._call.caller)
+            self._refuse(error, label)
+            return
+        try:
+            if is_whole:
                 await self._begin(self._engine.model(name, version), request)
                 return
             if follows:
@@ -123,7 +129,7 @@ class _Conversation:
             if parameters.get("sequence_end"):
                 await self._end_input(key)
         except Error as error:
-            self._refuse(error, inference_grpc.request_id(data) if request is None else request.id)
+            self._refuse(error, request.id)
 
     async def _feed(self, key: _Key, request: Request) -> None:
         if request.asides is not None and request.asides.inputs:

@@ -26,6 +26,7 @@ def write_to(file: str | None = None) -> None:
     except OSError as error:
         raise InvalidInput(f"cannot write the log to {file}: {error.strerror}") from None
     logger.addHandler(_handlers[-1])
+    logging.lastResort = _handlers[-1]  # For asyncio's complaints, and those of other libraries.
     settings["log_file"] = file or ""
     _apply()
 

@@ -76,6 +76,8 @@ class Catalog:
                 continue
             # Links are not resolved: a model goes by the name that the user sees.
             path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
+            if not discovery.is_text(str(path)):
+                raise LoadError(f"the path {str(path)!a} is not UTF-8; rename it")
             try:
                 path.stat()
                 if given in self._reading.repositories and path.is_dir():

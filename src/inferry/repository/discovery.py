@@ -30,7 +30,9 @@ def models_in(repository: Path, passed_over: Callable[[str], None], *, only_fold
                 wanted = _is_model_file(entry)
         except OSError:
             wanted = True  # Reading it reports the cause under its name.
-        if wanted and only_folders and not os.path.isdir(entry):  # noqa: PTH112
+        if wanted and not is_text(entry.name):
+            passed_over(f"{entry.name!a} is not served: its name is not UTF-8")
+        elif wanted and only_folders and not os.path.isdir(entry):  # noqa: PTH112
             passed_over(f"{entry.name} is not served: in a --model-repository, each model is a folder")
         elif wanted:
             yield entry
@@ -149,6 +151,10 @@ def _spec(name: str, version: str, file: Path, folder: Path | None, settings: Se
     if runtime is None:
         raise LoadError(f"{file.name} is not a model file of a known kind ({SUFFIXES})")
     return ModelSpec(name, version, runtime, str(file), str(folder) if folder else None, settings)
+
+
+def is_text(name: str) -> bool:
+    return not re.search("[\ud800-\udfff]", name)
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import enum
 import logging
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
@@ -69,9 +70,12 @@ class MetricFamily:
 
     def Metric(self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None) -> "Metric":
         pairs = tuple(sorted((key, str(value)) for key, value in (labels or {}).items()))
-        if not all(re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", key) for key, _ in pairs):
-            raise TritonModelException(f"a label's name is letters, digits and _, got {[key for key, _ in pairs]}")
-        bounds = tuple(map(float, buckets or ()))
+        reserved = "(?!__|le$)" if self._about[1] == self.HISTOGRAM else "(?!__)"
+        if wrong := [key for key, _ in pairs if not re.fullmatch(reserved + r"[a-zA-Z_][a-zA-Z0-9_]*", key)]:
+            raise TritonModelException(
+                f"a label's name is letters, digits and _, and not Prometheus's own; got {wrong}"
+            )
+        bounds = tuple(bound for bound in map(float, buckets or ()) if bound != math.inf)  # That one is always there.
         if (buckets is None) == (self._about[1] == self.HISTOGRAM) or list(bounds) != sorted(set(bounds)):
             raise TritonModelException("a histogram, and nothing else, takes buckets, in rising order")
         return Metric(Series(*self._about, pairs, bounds))

@@ -131,12 +131,13 @@ def _remembered_outline(data: bytes) -> _Outline:
     return _outline(parse(_Request, data))
 
 
-def request_id(data: Buffer) -> str:
-    """Of a request that `decode_request` has refused, if it has one to be read."""
+def identify(data: Buffer) -> tuple[str, str, str]:
+    """The model, version and id of a request that `decode_request` has refused, as far as they can be read."""
     try:
-        return str(parse(_Request, lift_field(data, _RAW_INPUTS)[0]).id)
+        message = parse(_Request, lift_field(data, _RAW_INPUTS)[0])
     except Error:
-        return ""
+        return "", "", ""
+    return message.model_name, message.model_version, message.id
 
 
 def encode_stream_response(response: Response, *, final: bool, exact: bool) -> list[Buffer]:

@@ -142,10 +142,13 @@ class Api:
             if len(names := self._engine.names) != 1:
                 raise NotFound(f"the request names no model, and this server has {len(names)}")
             name = names[0]
+        version = "" if self._only else request.version_id
         try:
-            model = self._engine.model(name, "" if self._only else request.version_id)
+            model = self._engine.model(name, version)
             _ = model.description
         except Unavailable as error:
+            if hasattr(request, "inputs"):  # And so is no look-up.
+                self._engine.turned_away(name, version, "", error, None)
             failed = reports.of_model(name, self._engine.models[name], []).state != "loading"
             raise (statuses.NotDeployed(*error.args) if failed else error) from None
         return model
