@@ -28,7 +28,7 @@ from support.net import (
     listening,
     tensor,
 )
-from support.server import run_inferry, serve, wait_for, write_files
+from support.server import FRONTS, run_inferry, serve, wait_for, write_files
 
 from inferry.core.errors import Forbidden, InvalidInput
 from inferry.net.listener import Listener
@@ -62,9 +62,9 @@ def echo(tmp_path_factory):
     return write_files(tmp_path_factory.mktemp("models"), MODELS) / "echo.py"
 
 
-@pytest.fixture(scope="module")
-def server(echo):
-    with serve(echo, "--allow-host=models.example,https://App.example/", env=KEYS) as server:
+@pytest.fixture(scope="module", params=FRONTS)
+def server(request, echo):
+    with serve(echo, "--allow-host=models.example,https://App.example/", env=KEYS, front=request.param) as server:
         yield server
 
 
@@ -97,7 +97,7 @@ def test_only_the_probes_are_open_of_all_routes_and_methods(server):
         return service.routes(Network("127.0.0.1", 0, 0), Access("127.0.0.1"))
 
     routes, answered = asyncio.run(table()), set()
-    with Http2(server.port) as client:
+    with Http2(server.http2_port) as client:
         for route in routes.http:
             path = re.sub(r"\{\w+\}", lambda field: "1" if field[0] == "{version}" else "echo", route.template)
             for method in {route.method, route.method.replace("GET", "HEAD")}:
@@ -189,7 +189,7 @@ def test_host_and_origin_must_be_this_server_or_listed(server, host, origin, sta
     reply = server.get("/v2/health/live", {"Host": host, **more})
     assert reply.status == status
     assert status == 200 or re.search(f"{re.escape(repr(origin or host))}.*; see --allow-host$", reply.error)
-    with Http2(server.port) as client:
+    with Http2(server.http2_port) as client:
         headers = [(":authority", host), *GRPC, *more.items()]
         stream = client.request("/grpc.health.v1.Health/Check", framed(b""), headers)
     assert stream.headers["grpc-status"] == ("0" if status == 200 else "7")

@@ -6,7 +6,7 @@ import struct
 
 import pytest
 from support.net import INFER, MODELS, channel, failure, infer_message, tensor
-from support.server import serve, write_files
+from support.server import FRONTS, serve, write_files
 
 MORE_MODELS = {
     "flip.py": """
@@ -30,11 +30,12 @@ MORE_MODELS = {
 }
 GOOD = tensor(data=[1, 2])
 JSON_SIZE = "Inference-Header-Content-Length"
+only_listener = pytest.mark.parametrize("server", ["listener"], indirect=True)
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with serve(write_files(tmp_path_factory.mktemp("models"), MODELS | MORE_MODELS)) as server:
+@pytest.fixture(scope="module", params=FRONTS)
+def server(request, tmp_path_factory):
+    with serve(write_files(tmp_path_factory.mktemp("models"), MODELS | MORE_MODELS), front=request.param) as server:
         yield server
 
 
@@ -207,6 +208,7 @@ def test_bytes_that_json_cannot_carry_are_refused_with_the_way_out(server):
         (tensor(), [bytes(8)] * 2, "expected 1 raw_input_contents, one an input, got 2"),
     ],
 )
+@only_listener
 def test_grpc_contents_must_fit_their_tensor(infer, entry, raws, why):
     status, message = failure(infer, infer_message("echo", entry, raws=raws))
     assert status == "INVALID_ARGUMENT"
@@ -214,6 +216,7 @@ def test_grpc_contents_must_fit_their_tensor(infer, entry, raws, why):
 
 
 @pytest.mark.parametrize("data", [b"\xff", b"\x0a\x01\xff", b"\x3a\xff\xff\x7f" + bytes(20_000)], ids=len)
+@only_listener
 def test_bytes_that_are_no_message_are_invalid(infer, data):
     assert failure(infer, data) == ("INVALID_ARGUMENT", "the message is not a valid inference.ModelInferRequest")
 

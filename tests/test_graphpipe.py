@@ -11,7 +11,7 @@ from graphpipe import convert, remote
 from hypothesis import given
 from hypothesis import strategies as st
 from support.other_servers import http_server, reply
-from support.server import serve, write_files
+from support.server import FRONTS, serve, write_files
 
 import inferry
 from inferry import graphpipe
@@ -77,9 +77,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:numElems is deprecated")
 each_client = pytest.mark.parametrize("client", [remote, graphpipe], ids=["theirs", "ours"])
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with serve(write_files(tmp_path_factory.mktemp("models"), MODELS), "--max-request-mb=8") as server:
+@pytest.fixture(scope="module", params=FRONTS)
+def server(request, tmp_path_factory):
+    folder = write_files(tmp_path_factory.mktemp("models"), MODELS)
+    with serve(folder, "--max-request-mb=8", front=request.param) as server:
         yield server
 
 
@@ -307,7 +308,9 @@ def test_damaged_requests_disturb_nobody(server, at):
 
 def test_the_root_serves_a_lone_model_and_a_key_is_needed_there_too(server, tmp_path):
     assert "this server has 5 models, so name one" in message_of(remote.execute, f"http://{server.http}", A)
-    with serve(write_files(tmp_path, MODELS) / "echo.py", env={"INFERRY_API_KEY": "test-key"}) as lone:
+    with serve(
+        write_files(tmp_path, MODELS) / "echo.py", env={"INFERRY_API_KEY": "test-key"}, front=server.front
+    ) as lone:
         same(remote.execute(f"http://anyone:test-key@{lone.http}", A), A)
         assert remote.get_input_names(f"http://anyone:test-key@{lone.http}/") == ["x"]
         for uri in (f"http://{lone.http}", f"http://{lone.http}/", lone.http):

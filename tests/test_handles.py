@@ -17,7 +17,7 @@ import PIL.Image
 import pytest
 from support.handle_models import MODELS, Gate, only
 from support.handles import Awaited, Pieces, client_of, lists, running_loop, sockets_to, values
-from support.server import wait_for, write_files
+from support.server import under_uvicorn, wait_for, write_files
 
 import inferry
 
@@ -34,11 +34,18 @@ def loop():
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory, loop):
     folder = write_files(tmp_path_factory.mktemp("models"), MODELS)
-    with inferry.Server(folder) as server, Awaited(inferry.AsyncServer(folder), loop) as async_server:
-        yield {"embedded": server, "async-embedded": async_server, **server.listen("127.0.0.1", 0, 0)._asdict()}
+    with (
+        inferry.Server(folder) as server,
+        Awaited(inferry.AsyncServer(folder), loop) as async_server,
+        under_uvicorn(server.asgi()) as hosted,
+    ):
+        addresses = server.listen("127.0.0.1", 0, 0)._asdict()
+        yield {"embedded": server, "async-embedded": async_server, "asgi": f"http://{hosted.http}", **addresses}
 
 
-@pytest.fixture(scope="module", params=["embedded", "http", "grpc", "async-embedded", "async-http", "async-grpc"])
+@pytest.fixture(
+    scope="module", params=["embedded", "http", "grpc", "asgi", "async-embedded", "async-http", "async-grpc"]
+)
 def kind(request):
     return request.param
 
@@ -379,8 +386,9 @@ def test_closing_a_client_ends_its_calls_and_leaves_no_socket_or_thread(kind, se
 def test_closing_a_server_answers_plain_calls_and_ends_streams_after_their_chunks(kind, loop, gate, tmp_path):
     folder, second = write_files(tmp_path / "models", only("gated", "script")), Gate(tmp_path / "second")
     server = Awaited(inferry.AsyncServer(folder), loop) if kind == "async-embedded" else inferry.Server(folder)
-    with server, ThreadPoolExecutor(2) as pool:
-        with opened(kind, {kind: server, **server.listen("127.0.0.1", 0, 0)._asdict()}, loop) as way:
+    with server, ThreadPoolExecutor(2) as pool, contextlib.ExitStack() as stack:
+        place = f"http://{stack.enter_context(under_uvicorn(server.asgi())).http}" if kind == "asgi" else server
+        with opened(kind, {kind: place, **server.listen("127.0.0.1", 0, 0)._asdict()}, loop) as way:
             plain, script = way.model("gated").infer(gate.path), way.model("script")
             chunks = script.generate("a wait b", gate=second.path)
             wait_for(lambda: gate.reached() and second.reached())

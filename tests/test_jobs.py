@@ -12,7 +12,7 @@ import grpc
 import pytest
 from support.handles import Awaited, client_of, lists, running_loop
 from support.scripted import MODEL, Scripted
-from support.server import serve, wait_for, write_files
+from support.server import FRONTS, serve, wait_for, write_files
 
 import inferry
 from inferry.core.request import Request
@@ -20,6 +20,7 @@ from inferry.engine.job_store import JobStore
 from inferry.wire.protobuf import message_class
 
 ADMIN = {"authorization": "Bearer admin-key"}
+only_listener = pytest.mark.parametrize("model", ["listener"], indirect=True)
 
 
 class Desk(Scripted):
@@ -56,11 +57,11 @@ class Desk(Scripted):
 
 
 @contextlib.contextmanager
-def desk(folder, *flags, settings=""):
+def desk(folder, *flags, settings="", front="listener"):
     """The models and the state stay in `folder`, for the next server."""
     write_files(folder, {"models/m/model.py": MODEL, "models/m/inferry.toml": settings})
     flags = (folder / "models", f"--state-dir={folder}/state", *flags)
-    with serve(*flags, env={"INFERRY_ADMIN_KEY": "admin-key"}) as server, contextlib.ExitStack() as stack:
+    with serve(*flags, env={"INFERRY_ADMIN_KEY": "admin-key"}, front=front) as server, contextlib.ExitStack() as stack:
         yield Desk(server, folder / "models/m", stack)
 
 
@@ -79,9 +80,11 @@ def stored_states(folder):
         return dict(database.execute("SELECT id, state FROM jobs"))
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    with desk(tmp_path_factory.mktemp("jobs"), "--max-jobs-mb=1", settings="max_queue = 4") as model:
+@pytest.fixture(scope="module", params=FRONTS)
+def model(request, tmp_path_factory):
+    with desk(
+        tmp_path_factory.mktemp("jobs"), "--max-jobs-mb=1", settings="max_queue = 4", front=request.param
+    ) as model:
         yield model
 
 
@@ -244,6 +247,7 @@ def over_grpc(model, method, **fields):
     return message_class("inferry.jobs.v1.Job").FromString(answer)
 
 
+@only_listener
 def test_a_job_is_the_same_one_over_grpc(model):
     def request(word):
         tensor = {"name": "word", "datatype": "BYTES", "shape": [1], "contents": {"bytes_contents": [word]}}
@@ -279,6 +283,7 @@ def handle(request, model, tmp_path):
         yield stack.enter_context(host).model("m"), folder
 
 
+@only_listener
 def test_a_handle_submits_finds_waits_for_and_cancels_jobs(handle):
     model, folder = handle
     job = model.submit({"word": ["a", "é"]}, parameters={"suffix": "!"})

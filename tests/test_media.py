@@ -17,7 +17,7 @@ import pytest
 import tritonclient.grpc
 import tritonclient.http
 from support.origin import origin
-from support.server import serve, write_files
+from support.server import FRONTS, serve, write_files
 
 import inferry
 
@@ -121,9 +121,11 @@ def site():
         yield site
 
 
-@pytest.fixture(scope="module")
-def server(site, tmp_path_factory):
-    with serve(write_files(tmp_path_factory.mktemp("models"), MODELS), "--allow-url-host", site.host) as server:
+@pytest.fixture(scope="module", params=FRONTS)
+def server(request, site, tmp_path_factory):
+    with serve(
+        write_files(tmp_path_factory.mktemp("models"), MODELS), "--allow-url-host", site.host, front=request.param
+    ) as server:
         yield server
 
 

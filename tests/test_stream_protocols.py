@@ -9,7 +9,8 @@ import pytest
 import tritonclient.grpc
 import tritonclient.grpc.aio
 from support.net import INFER, PATIENCE_S, Http1, Http2, channel, failure, framed, head
-from support.streaming import STREAM_INFER, StreamResponse, message, models_of, serve_files, streaming, unique
+from support.server import FRONTS, serve, write_files
+from support.streaming import STREAM_INFER, StreamResponse, message, models_of, streaming, unique
 
 FILES = {
     "plain/model.py": """
@@ -27,11 +28,14 @@ FILES = {
     **streaming("async", "Async", "max_streams = 2000\nmax_queue = 2000"),
     **streaming("narrow", "Sync", "max_streams = 1"),
 }
+each_front = pytest.mark.parametrize("server", FRONTS, indirect=True)
 
 
 @pytest.fixture(scope="module")
-def server():
-    with serve_files(FILES) as server:
+def server(request, tmp_path_factory):
+    folder = write_files(tmp_path_factory.mktemp("models"), FILES)
+    with serve(folder, front=getattr(request, "param", "listener")) as server:
+        server.models = folder
         yield server
 
 
@@ -247,6 +251,7 @@ def test_more_plain_requests_than_a_call_holds_at_once_are_all_answered_in_order
         ("counts", {"word": "a", "count": 0}, {}),
     ],
 )
+@each_front
 def test_generate_gives_one_flat_object(server, path, body, outputs):
     reply = server.post(f"/v2/models/{path}/generate", body)
     assert reply.json == {"model_name": path.partition("/")[0], "model_version": "1", **outputs}
@@ -261,6 +266,7 @@ def test_generate_gives_one_flat_object(server, path, body, outputs):
         ("counts", {"word": "a", "count": 0}, []),
     ],
 )
+@each_front
 def test_generate_stream_gives_an_event_a_chunk_over_both_versions_of_http(server, name, body, outputs):
     path = f"/v2/models/{name}/generate_stream"
     reply = server.post(path, body)
@@ -268,7 +274,7 @@ def test_generate_stream_gives_an_event_a_chunk_over_both_versions_of_http(serve
     *events, last = reply.body.split(b"\n\n")
     expected = [{"model_name": name, "model_version": "1", **each} for each in outputs]
     assert ([json.loads(event.removeprefix(b"data: ")) for event in events], last) == (expected, b"")
-    with Http2(server.port) as client:
+    with Http2(server.http2_port) as client:
         assert client.request(path, json.dumps(body).encode()).body == reply.body
 
 
@@ -287,11 +293,13 @@ def test_generate_stream_gives_an_event_a_chunk_over_both_versions_of_http(serve
         ("sync", {"word": "raise", "method": "generate"}, 500, "ValueError"),
     ],
 )
+@each_front
 def test_an_error_before_the_first_chunk_has_its_own_status(server, route, name, body, status, text):
     reply = server.post(f"/v2/models/{name}/{route}", body)
     assert (reply.status, text in reply.error) == (status, True), reply.error
 
 
+@each_front
 def test_a_plain_call_to_a_model_that_only_streams_is_unsupported(server):
     body = {"inputs": [{"name": "word", "datatype": "BYTES", "shape": [1], "data": ["a"]}]}
     joined = server.post("/v2/models/counts/generate", {"word": "a"})
@@ -308,6 +316,7 @@ def frames(body):
         body = body[end:]
 
 
+@each_front
 def test_grpc_web_gets_each_chunk_as_it_is_made_and_then_its_trailers(server, named):
     wait = unique("wait")
     request = message("sync", f"a {wait} b")
@@ -325,6 +334,7 @@ def test_grpc_web_gets_each_chunk_as_it_is_made_and_then_its_trailers(server, na
 
 
 @pytest.mark.parametrize("path", [INFER, STREAM_INFER])
+@each_front
 def test_grpc_web_gets_an_errors_code_in_its_last_frame(server, path):
     headers = {"Content-Type": "application/grpc-web+proto", "triton_grpc_error": "true"}
     [(flag, trailers)] = frames(server.post(path, message("absent", "a"), headers).body)

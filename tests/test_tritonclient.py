@@ -16,7 +16,7 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from support.net import MODELS, channel, failure, model
-from support.server import serve, write_files
+from support.server import FRONTS, serve, write_files
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -55,7 +55,7 @@ APIS = {
     "grpc": tritonclient.grpc,
     "grpc.aio": tritonclient.grpc.aio,
 }
-only_http = pytest.mark.parametrize("client", ["http", "http.aio"], indirect=True)
+only_http = pytest.mark.parametrize("client", ["http", "http.aio", "http asgi", "http.aio asgi"], indirect=True)
 
 
 class Client:
@@ -86,20 +86,27 @@ class Client:
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with serve(write_files(tmp_path_factory.mktemp("models"), MODELS)) as server:
-        yield server
+def servers(tmp_path_factory):
+    folder = write_files(tmp_path_factory.mktemp("models"), MODELS)
+    with serve(folder) as listener, serve(folder, front="asgi") as asgi:
+        yield {"listener": listener, "asgi": asgi}
 
 
-@pytest.fixture(scope="module", params=APIS)
-def client(request, server):
-    with asyncio.Runner() as runner, contextlib.closing(Client(request.param, server, runner)) as client:
+@pytest.fixture(params=FRONTS)
+def server(request, servers):
+    return servers[request.param]
+
+
+@pytest.fixture(scope="module", params=[*APIS, "http asgi", "http.aio asgi"])
+def client(request, servers):
+    kind, _, front = request.param.partition(" ")
+    with asyncio.Runner() as runner, contextlib.closing(Client(kind, servers[front or "listener"], runner)) as client:
         yield client
 
 
 @pytest.fixture
-def calls(server):
-    with channel(server.grpc) as opened:
+def calls(servers):
+    with channel(servers["listener"].grpc) as opened:
         yield opened
 
 
@@ -211,7 +218,9 @@ def test_errors_have_the_status_and_the_words_that_programs_match(client):
         assert caught.value.message().startswith(words)
 
 
-@pytest.mark.parametrize("kind", ["http.aio", "grpc.aio"])
+@pytest.mark.parametrize(
+    ("server", "kind"), [("listener", "http.aio"), ("listener", "grpc.aio"), ("asgi", "http.aio")], indirect=["server"]
+)
 def test_large_requests_at_once_each_get_their_own_answer(server, kind):
     async def ask(client, x):
         inputs = [APIS[kind].InferInput("x", list(x.shape), "INT32").set_data_from_numpy(x)]

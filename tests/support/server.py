@@ -6,10 +6,12 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -17,14 +19,20 @@ import psutil
 
 REPOSITORY = Path(__file__).parents[2]
 INFERRY = str(Path(sys.executable).with_name("inferry"))
+_COMMANDS = {
+    "listener": [INFERRY, "serve", "--http-port=0", "--grpc-port=0"],
+    "asgi": [sys.executable, "-P", str(Path(__file__).with_name("asgi_host.py"))],
+}
+#: What answers HTTP: our own listener, or uvicorn with `AsyncServer.asgi()`. For a fixture's `params`.
+FRONTS = [*_COMMANDS]
 
 
-def wait_for(condition, what="the condition", timeout=60):
+def wait_for(condition, what="the condition", timeout=60, pause=0.01):
     """Poll until `condition()` is true, and return its value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.01)
+        time.sleep(pause)
     return value
 
 
@@ -66,39 +74,15 @@ class Reply:
         return self.json["error"]
 
 
-class ServerProcess:
-    """`http` and `grpc` are `host:port`. `output` is all that it has printed, on either stream."""
+class Caller:
+    """Calls whatever listens at `http`, which is `host:port`."""
 
-    def __init__(self, arguments, env, log):
-        self._log = log
-        command = [INFERRY, "serve", "--http-port=0", "--grpc-port=0", *map(str, arguments)]
-        with log.open("wb") as output:
-            variables = environment(**{"XDG_STATE_HOME": str(log.parent), **env})
-            self.process = subprocess.Popen(command, stdout=output, stderr=output, env=variables)
-
-    @property
-    def output(self):
-        return self._log.read_text(errors="replace")
+    def __init__(self, http):
+        self.http = http
 
     @property
     def port(self):
         return int(self.http.rpartition(":")[2])
-
-    def wait_until_started(self):
-        pattern = r"HTTP  https?://(\S+)\n  gRPC  grpcs?://(\S+)\n"
-        wait_for(lambda: re.search(pattern, self.output) or self.process.poll() is not None, "the banner", 170)
-        assert self.process.poll() is None, self.output
-        self.http, self.grpc = re.search(pattern, self.output).groups()
-
-    def workers(self, model=None):
-        """The live worker processes, of one model or of all."""
-        found = []
-        for child in psutil.Process(self.process.pid).children():
-            with contextlib.suppress(psutil.Error):
-                command = child.cmdline()
-                if "inferry.workers.child" in command and model in (None, command[-1]):
-                    found.append(child)
-        return found
 
     def request(self, method, path, body=None, headers=None):
         """One request on a new connection. A body that is not bytes is sent as JSON."""
@@ -117,6 +101,42 @@ class ServerProcess:
     def predict(self, model, instances, **more):
         return self.post(f"/v1/models/{model}:predict", {"instances": instances, **more})
 
+
+class ServerProcess(Caller):
+    """`http` and `grpc` are `host:port`. `output` is all that it has printed, on either stream."""
+
+    def __init__(self, arguments, env, log, front="listener"):
+        self._log, self.front = log, front
+        command = [*_COMMANDS[front], *map(str, arguments)]
+        with log.open("wb") as output:
+            variables = environment(**{"XDG_STATE_HOME": str(log.parent), **env})
+            self.process = subprocess.Popen(command, stdout=output, stderr=output, env=variables)
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    @property
+    def http2_port(self):
+        """Uvicorn speaks only HTTP/1."""
+        return self.port if self.front == "listener" else int(self.grpc.rpartition(":")[2])
+
+    def wait_until_started(self):
+        pattern = r"HTTP  https?://(\S+)\n  gRPC  grpcs?://(\S+)\n"
+        wait_for(lambda: re.search(pattern, self.output) or self.process.poll() is not None, "the banner", 170)
+        assert self.process.poll() is None, self.output
+        self.http, self.grpc = re.search(pattern, self.output).groups()
+
+    def workers(self, model=None):
+        """The live worker processes, of one model or of all."""
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.Error):
+                command = child.cmdline()
+                if "inferry.workers.child" in command and model in (None, command[-1]):
+                    found.append(child)
+        return found
+
     def stop(self):
         self.process.terminate()
         try:
@@ -127,10 +147,10 @@ class ServerProcess:
 
 
 @contextlib.contextmanager
-def serve(*arguments, env=None, wait=True):
+def serve(*arguments, env=None, wait=True, front="listener"):
     """A running server. Leaving fails if it met a fault of its own, whatever the test looked at."""
     with tempfile.TemporaryDirectory() as scratch:
-        server = ServerProcess(arguments, env or {}, Path(scratch, "server.log"))
+        server = ServerProcess(arguments, env or {}, Path(scratch, "server.log"), front)
         try:
             if wait:
                 server.wait_until_started()
@@ -138,5 +158,27 @@ def serve(*arguments, env=None, wait=True):
         finally:
             server.stop()
             print(server.output[-20_000:])
-        faults = re.search("internal error|Exception in callback|Fatal error|never retrieved", server.output)
+        faults = re.search(
+            "internal error|Exception in callback|Exception in ASGI|Fatal error|never retrieved", server.output
+        )
         assert faults is None, server.output[faults.start() :][:5000]
+
+
+@contextlib.contextmanager
+def under_uvicorn(app, **settings):
+    """A `Caller` of an ASGI app that runs on a thread of this process."""
+    import uvicorn
+
+    host = uvicorn.Server(uvicorn.Config(app, lifespan="on", log_config=None, access_log=False, **settings))
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        thread = threading.Thread(target=host.run, args=([listening],), daemon=True)
+        caller = Caller(f"127.0.0.1:{listening.getsockname()[1]}")
+        thread.start()
+        try:
+            wait_for(lambda: host.started or not thread.is_alive(), "uvicorn")
+            assert host.started
+            yield caller
+        finally:
+            host.should_exit = True
+            thread.join()

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from inferry.core.errors import Error
+from inferry.core.errors import Error, Unavailable
 from inferry.net.body import Body
 from inferry.net.exchange import JSON, Exchange, Headers, Part
 from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT
@@ -25,18 +25,19 @@ App: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
 _READ_AHEAD = 64 * 1024
 
 
-async def serve(site: Site, scope: Scope, receive: Receive, send: Send) -> None:
+async def serve(site: Site, scope: Scope, receive: Receive, send: Send, is_closed: Callable[[], bool]) -> None:
     """Answer one HTTP request. If the answer is aborted it returns early, and the host drops the connection."""
-    exchange = _Exchange(site, scope)
+    exchange = _Exchange(site, scope, is_closed)
     if len(exchange.headers) > MAX_HEADER_COUNT or sum(map(len, exchange.headers.values())) > MAX_HEADER_BYTES:
         exchange.refuse(headers_too_large())
     else:
         exchange.run(site.handler)  # Before any of the body is asked for, so that a refusal costs none.
     reading = None if exchange.finished else asyncio.create_task(exchange.read(receive))
     try:
-        with contextlib.suppress(OSError):  # How a host says that the client has left.
+        with contextlib.suppress(OSError):  # How a host says that the client has left; or it has stopped reading.
             while (message := await exchange.outbox.get()) is not None:
-                await send(message)
+                async with asyncio.timeout(site.limits.client_timeout_s):
+                    await send(message)
                 exchange.outbox.task_done()
     finally:
         exchange.abandon()
@@ -87,10 +88,10 @@ def for_loop(loop: asyncio.AbstractEventLoop, receive: Receive, send: Send) -> t
 class _Exchange(Exchange):
     _timer: asyncio.TimerHandle | None = None
 
-    def __init__(self, site: Site, scope: Scope) -> None:
+    def __init__(self, site: Site, scope: Scope, is_closed: Callable[[], bool]) -> None:
         #: `None` follows the last message.
         self.outbox: asyncio.Queue[Message | None] = asyncio.Queue()
-        self._timeout = site.limits.client_timeout_s
+        self._timeout, self._is_closed = site.limits.client_timeout_s, is_closed
         self._wanted = asyncio.Event()
         self.method = scope["method"].encode()
         self.prefix, self.target = quote(scope.get("root_path", "").rstrip("/")), _target(scope)
@@ -152,7 +153,11 @@ class _Exchange(Exchange):
         self.outbox.put_nowait({"type": "http.response.body", "body": body, "more_body": more})
 
     def _check_pace(self) -> None:
-        if not self.body.ended:
+        if self.body.ended:
+            return
+        if self._is_closed() and not self.body.held:
+            self.body.fail(Unavailable("the server is closed"))
+        else:
             self.body.check_pace(time.monotonic(), self._timeout)
             self._timer = asyncio.get_running_loop().call_later(min(self._timeout / 4, 1), self._check_pace)
 
