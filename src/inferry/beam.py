@@ -9,6 +9,7 @@ import functools
 import os
 import threading
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -35,7 +36,7 @@ __all__ = ["FailedElement", "InferryModelHandler", "InferryRemoteModelHandler", 
 _Open: TypeAlias = Callable[[], tuple[Any, ModelHandle]]
 _ARGUMENTS = ("input_tensor_name", "output_tensor_name", "parameters")
 #: In `inference_args`, which is what gets through Beam's own wrappers to the handler.
-_DEAD_LETTER = "_inferry_dead_letter"
+_DEAD_LETTER, _STEP = "_inferry_dead_letter", "_inferry_step"
 
 
 class FailedElement(NamedTuple):
@@ -78,14 +79,14 @@ class _Handler(ModelHandler):
         except BaseException:
             model.close()
             raise
-        _OPEN.use(self._identity, self._path, model)
+        _OPEN.use(self._identity, self._path, model, None)
         return model
 
     def run_inference(
         self, batch: Sequence[Any], model: "_Model", inference_args: Mapping[str, Any] | None = None
     ) -> list[Any]:
-        _OPEN.use(self._identity, self._path, model)
         arguments = {**self._arguments, **(inference_args or {})}
+        _OPEN.use(self._identity, self._path, model, arguments.pop(_STEP, ""))
         keeps_going = arguments.pop(_DEAD_LETTER, False)
         model_id, parts = model.score(list(batch), **arguments, keeps_going=keeps_going)
         model_id, wanted = self._path or model_id, arguments["output_tensor_name"]
@@ -103,7 +104,7 @@ class _Handler(ModelHandler):
         return results
 
     def validate_inference_args(self, inference_args: Mapping[str, Any] | None) -> None:
-        for name in (inference_args or {}).keys() - {*_ARGUMENTS, _DEAD_LETTER}:
+        for name in (inference_args or {}).keys() - {*_ARGUMENTS, _DEAD_LETTER, _STEP}:
             raise ValueError(f"unknown inference argument {name!r}; {suggest(name, _ARGUMENTS)}")
 
     def update_model_path(self, model_path: str | None = None) -> None:
@@ -195,20 +196,23 @@ class RunInferry(beam.PTransform):
         return self
 
     def expand(self, elements: Any) -> Any:
-        results = elements | RunInference(self._handler, inference_args=self._arguments, **self._options)
+        step = uuid.uuid4().hex
+        arguments = {**self._arguments, _STEP: step}
+        results = elements | RunInference(self._handler, inference_args=arguments, **self._options)
         if _DEAD_LETTER not in self._arguments:
-            return results | "Release" >> beam.ParDo(_Release())
-        both = results | "Release" >> beam.ParDo(_Release()).with_outputs("failed", main="results")
+            return results | "Release" >> beam.ParDo(_Release(step))
+        both = results | "Release" >> beam.ParDo(_Release(step)).with_outputs("failed", main="results")
         return both.results, both.failed
 
 
 class _Release(beam.DoFn):
     """Beam fuses it with the step before, so it is set up and torn down where the models are."""
 
-    _holds = False
+    def __init__(self, step: str) -> None:
+        self._step, self._holds = step, False
 
     def setup(self) -> None:
-        _OPEN.hold()
+        _OPEN.hold(self._step)
         self._holds = True
 
     def process(self, result: Any) -> Iterator[Any]:
@@ -218,7 +222,7 @@ class _Release(beam.DoFn):
     def teardown(self) -> None:
         if self._holds:
             self._holds = False
-            _OPEN.release()
+            _OPEN.release(self._step)
 
 
 class _Registry:
@@ -226,26 +230,27 @@ class _Registry:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._models: dict[tuple[str, str, int], _Model] = {}
-        self._holders = 0
+        #: Each with the `RunInferry` step that it last ran for: empty for Beam's own, and `None` until it has run.
+        self._models: dict[tuple[str, str, int], tuple[_Model, str | None]] = {}
+        #: By step, since Beam tears down none whose stage failed in its setup.
+        self._holders: Counter[str] = Counter()
 
-    def use(self, handler: str, path: str, model: "_Model") -> None:
-        if (key := (handler, path, id(model))) not in self._models:
-            with self._lock:
-                outdated = [
-                    self._models.pop(each) for each in list(self._models) if each[0] == handler and each[1] != path
-                ]
-                self._models[key] = model
-            _close(outdated)
-
-    def hold(self) -> None:
+    def use(self, handler: str, path: str, model: "_Model", step: str | None) -> None:
         with self._lock:
-            self._holders += 1
+            outdated = [key for key in self._models if key[0] == handler and key[1] != path]
+            unused = [self._models.pop(key)[0] for key in outdated]
+            self._models[handler, path, id(model)] = (model, step)
+        _close(unused)
 
-    def release(self) -> None:
+    def hold(self, step: str) -> None:
         with self._lock:
-            self._holders -= 1
-            unused = [] if self._holders else [self._models.pop(each) for each in list(self._models)]
+            self._holders[step] += 1
+
+    def release(self, step: str) -> None:
+        with self._lock:
+            self._holders -= Counter([step])
+            own = [key for key, (_, user) in self._models.items() if user in (step, None)]
+            unused = [] if self._holders[step] else [self._models.pop(key)[0] for key in own]
         _close(unused)
 
 
@@ -282,8 +287,13 @@ class _Model:
         with self._changed:
             self._opened = self._opened or self._opener()
             handle = self._opened[1]
-            if (key := repr((outputs, parameters))) not in self._scorers:
-                self._scorers[key] = Scorer(handle, outputs, parameters)
+            if (key := repr((outputs, parameters, keeps_going))) not in self._scorers:
+                scorer = Scorer(handle, outputs, parameters)
+                most = scorer.signature.max_rows or scorer.signature.max_batch_size
+                # A failed request to a model that is not repeatable cannot be halved. Only a dead letter needs that.
+                if scorer.is_cautious and most and not keeps_going:
+                    scorer = Scorer(handle, outputs, parameters, most)
+                self._scorers[key] = scorer
             scorer = self._scorers[key]
             self._calls += 1
         try:
