@@ -37,7 +37,7 @@ _MAX_ONGOING = 256
 
 
 class _Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    repository: str | list[str]
+    repository: Annotated[str, msgspec.Meta(min_length=1)] | Annotated[list[str], msgspec.Meta(min_length=1)]
     num_replicas: Annotated[int, msgspec.Meta(ge=1)] | None = None
     min_replicas: Annotated[int, msgspec.Meta(ge=0)] | None = None
     max_replicas: Annotated[int, msgspec.Meta(ge=1)] | None = None
@@ -69,6 +69,8 @@ def application(args: Mapping[str, Any]) -> Any:
         if given.num_replicas is not None or given.max_replicas is None:
             raise InvalidInput("give num_replicas; or max_replicas, with min_replicas if that is not 1")
         least = 1 if given.min_replicas is None else given.min_replicas
+        if least > given.max_replicas:
+            raise InvalidInput(f"min_replicas is {least}, which is over max_replicas")
         scaling = {"min_replicas": least, "max_replicas": given.max_replicas}
         options = {"autoscaling_config": scaling | {"target_ongoing_requests": given.target_ongoing_requests}}
     deployment = serve.deployment(

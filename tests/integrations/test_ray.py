@@ -1,0 +1,47 @@
+"""Ray Serve. What needs a cluster is in `support/ray_cases.py`, and runs where there is no network but loopback."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from support.server import REPOSITORY, environment
+
+import inferry
+from inferry.ray import application
+
+
+@pytest.mark.timeout(1500)
+def test_the_cases_pass_on_a_cluster_of_two_nodes(tmp_path):
+    """Ray's gRPC proxy listens on every interface. The namespace of processes takes all of Ray's with it at its end."""
+    alone = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child", *["--map-root-user"] * (os.geteuid() != 0)]
+    shell = ["sh", "-ec", 'ip link set lo up; "$@"; exit', "sh"]  # It stays, to reap the orphans.
+    cases = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "tests/support/ray_cases.py",
+        "--tb=short",
+        "--durations=8",
+        f"--basetemp={tmp_path}/t",
+    ]
+    variables = environment(RAY_USAGE_STATS_ENABLED="0", PATH=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+    assert subprocess.run([*alone, *shell, *cases], cwd=REPOSITORY, env=variables, check=False).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "why"),
+    [
+        ({}, "missing required field `repository`"),
+        ({"repository": "m", "num_replica": "2"}, "unknown argument 'num_replica'; did you mean 'num_replicas'"),
+        ({"repository": "m", "num_replicas": "0"}, ">= 1.*num_replicas"),
+        ({"repository": "m", "num_cpus": "many"}, "num_cpus"),
+        ({"repository": "m", "min_replicas": "2"}, "give num_replicas; or max_replicas"),
+        ({"repository": "m", "num_replicas": "2", "max_replicas": "3"}, "give num_replicas; or max_replicas"),
+        ({"repository": "m", "min_replicas": "3", "max_replicas": "2"}, "min_replicas is 3, which is over max_"),
+        ({"repository": []}, "repository"),
+    ],
+)
+def test_a_mistake_in_the_arguments_is_named_before_anything_starts(arguments, why):
+    with pytest.raises(inferry.InvalidInput, match=why):
+        application(arguments)
