@@ -55,7 +55,7 @@ def from_flat(values: Sequence[Any], datatype: str, shape: Shape) -> RawTensor:
     if datatype == "BF16":
         floats = [_number(value, datatype, index) for index, value in enumerate(values)]
         return cast(from_flat(floats, "FP32", shape), datatype)
-    pack = _packer(datatype, len(values))
+    pack = packer(datatype, len(values))
     if _PACKABLE[datatype].issuperset(map(type, values)):
         try:
             return RawTensor(datatype, shape, pack(*values))
@@ -191,7 +191,7 @@ def _is_nested(value: object) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _packer(datatype: str, count: int) -> Callable[..., bytes]:
+def packer(datatype: str, count: int) -> Callable[..., bytes]:
     return struct.Struct(f"<{count}{_PACK_CODES[datatype]}").pack
 
 
@@ -246,7 +246,7 @@ def _number(value: Any, datatype: str, index: int) -> Any:
     if not fits:
         raise BadValue(f"expected {expected}, got {show(value)} at element {index}")
     try:
-        _packer("FP32" if datatype == "BF16" else datatype, 1)(value)
+        packer("FP32" if datatype == "BF16" else datatype, 1)(value)
     except (struct.error, OverflowError):
         raise _out_of_range(value, datatype, index) from None
     return value

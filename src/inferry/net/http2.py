@@ -10,6 +10,8 @@ import asyncio
 import math
 import time
 from collections.abc import Sequence
+from operator import attrgetter
+from typing import cast
 
 import ngh2
 
@@ -25,6 +27,7 @@ PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _STREAM_WINDOW = 4 << 20
 _WRITE_SIZE = 256 * 1024
 _QUEUE_LIMIT = 64 * 1024
+_STREAM_ID, _DATA = attrgetter("stream_id"), attrgetter("data")
 _DRAIN_PING = b"draining"
 #: An idle client may not be reading at all, and so never echoes that ping.
 _DRAIN_PING_S = 1.0
@@ -168,6 +171,11 @@ class Http2Session(Session):
             super().close()
             return
         streams = self._streams
+        if len(events) > 4 and {*map(type, events)} == {ngh2.DataReceived} and len({*map(_STREAM_ID, events)}) == 1:
+            last = cast(ngh2.DataReceived, events[-1])  # The middle of a large body, which needs no look at each frame.
+            if last.stream_id in streams:
+                streams[last.stream_id].received(list(map(_DATA, events)), last.end_stream)
+                return
         opened, oversized = [], []
         #: The frames of a large body are handed over together, which costs far less than one by one.
         arrived: dict[int, list[bytes]] = {}

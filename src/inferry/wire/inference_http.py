@@ -1,9 +1,12 @@
 """Inference requests and responses of the Open Inference Protocol over HTTP: JSON, with binary tensors after it."""
 
 import contextlib
+import functools
 import json
 import math
-from typing import Any
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -11,8 +14,8 @@ from inferry.core.binding import sole_input
 from inferry.core.errors import InvalidInput, show
 from inferry.core.request import Request, Response
 from inferry.core.signature import Signature
-from inferry.core.tensors import FLOATS, ITEM_SIZES, BadValue, Buffer, RawTensor, count_elements, from_bytes
-from inferry.core.values import flatten, from_flat, to_flat, to_texts
+from inferry.core.tensors import FLOATS, ITEM_SIZES, BadValue, Buffer, RawTensor, Shape, count_elements, from_bytes
+from inferry.core.values import flatten, from_flat, packer, to_flat, to_texts
 from inferry.wire import json_arrays, raw
 from inferry.wire.json import decode as decode_json
 
@@ -60,8 +63,60 @@ _DECODER = msgspec.json.Decoder(_Request)
 _encode = msgspec.json.Encoder().encode
 
 
+class _Frame(NamedTuple):
+    """All of a small request with one flat tensor of numbers, but for those."""
+
+    name: str
+    datatype: str
+    shape: Shape
+    read: Callable[[bytes], list[Any]]
+    pack: Callable[..., bytes]
+    parameters: Mapping[str, Any] | None
+    outputs: tuple[str, ...]
+    binary: Binary
+
+
+#: By the text before the numbers and after them. Callers repeat that, and it then needs no parsing and no checking.
+_FRAMES: dict[tuple[bytes, bytes], _Frame] = {}
+_FLOATS, _INTEGERS = msgspec.json.Decoder(list[float]).decode, msgspec.json.Decoder(list[int]).decode
+
+
 def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
     """`json_size` is the `Inference-Header-Content-Length`, if the request has one."""
+    if json_size is not None or type(body) is not bytes or len(body) > json_arrays.LARGE:
+        return _decode(body, json_size)
+    before, _, rest = body.partition(b'"data":')
+    numbers, _, after = rest.partition(b"]")
+    if (frame := _FRAMES.get((before, after))) is not None:
+        name, datatype, shape, read, pack, parameters, outputs, binary = frame
+        try:
+            tensor = RawTensor(datatype, shape, pack(*read(numbers + b"]")))
+        except (ValueError, OverflowError, struct.error, msgspec.DecodeError):
+            return _decode(body, None)
+        return Request({name: tensor}, parameters, outputs, "", None, len(body)), binary
+    request, binary = _decode(body, None)
+    # With no escape and no other such key, those were the tensor's numbers.
+    is_plain = b"\\" not in body and body.count(b'"data"') == 1 and numbers.count(b"[") == 1
+    if is_plain and len(request.inputs) == 1 and not request.id and request.asides is None:
+        _remember(before, after, request, binary)
+    return request, binary
+
+
+def _remember(before: bytes, after: bytes, request: Request, binary: Binary) -> None:
+    [(name, tensor)] = request.inputs.items()
+    if tensor.datatype not in ("BYTES", "BOOL", "BF16") and len(tensor.data):
+        if len(_FRAMES) >= 1024:
+            _FRAMES.clear()
+        read, pack = (
+            _FLOATS if tensor.datatype in FLOATS else _INTEGERS,
+            packer(tensor.datatype, math.prod(tensor.shape)),
+        )
+        _FRAMES[before, after] = _Frame(
+            name, tensor.datatype, tensor.shape, read, pack, request.parameters, request.outputs, binary
+        )
+
+
+def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
     tail: Buffer = b""
     whole = len(body)
     if json_size is not None:
@@ -132,6 +187,10 @@ def decode_bare_request(body: Buffer, signature: Signature) -> Request:
 
 def encode_response(response: Response, binary: Binary, exact: bool = False) -> list[Buffer]:
     """The JSON, and then one part for each binary output."""
+    if not (binary or response.id or response.parameters or response.placed) and len(response.outputs) == 1:
+        [(name, tensor)] = response.outputs.items()
+        if tensor.datatype != "BYTES" and b"null" not in (text := _encode(to_flat(tensor))):
+            return [_opening(response.model, response.version, name, tensor.datatype, tensor.shape) + text + b"}]}"]
     outputs = []
     tails = []
     for name, tensor in response.outputs.items():
@@ -152,6 +211,12 @@ def encode_response(response: Response, binary: Binary, exact: bool = False) -> 
                 output.data = msgspec.Raw(json.dumps(output.data, separators=(",", ":")).encode())
         text = _encode(message)
     return [text, *tails]
+
+
+@functools.lru_cache(maxsize=1024)
+def _opening(model: str, version: str, name: str, datatype: str, shape: Shape) -> bytes:
+    """What comes before the numbers, in an answer that has nothing else."""
+    return _encode(_Response(model, version, [_Output(name, datatype, shape, [])])).removesuffix(b"[]}]}")
 
 
 def _decode_large(body: Buffer) -> _Request | None:

@@ -2,7 +2,8 @@
 
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any
+from operator import attrgetter
+from typing import Any, cast
 
 from inferry.core.errors import InvalidInput, ModelError, show, suggest
 from inferry.core.tensors import RawTensor, concatenate, split
@@ -10,6 +11,8 @@ from inferry.core.worker import Answer, Batch, Failure, Work
 from inferry.runtimes.base import Outputs, Runtime
 from inferry.workers.failures import describe
 from inferry.workers.loans import Loans
+
+_WANTED = attrgetter("outputs")
 
 
 class BatchRunner:
@@ -80,6 +83,9 @@ class BatchRunner:
         if limit:
             _count_rows(batch.method, outputs, rows)
         parts = {name: _share_out(output, counts) for name, output in outputs.items()}
+        if len(wanted) == 1 and type(outputs.get(name := wanted[0])) is RawTensor and all(map(_WANTED, group)):
+            shares = cast(list[RawTensor], parts[name])  # The commonest answer, with nothing to look at in each.
+            return [Answer(work.id, {name: share}) for work, share in zip(group, shares, strict=True)]
         answers = []
         for index, work in enumerate(group):
             try:

@@ -1,4 +1,4 @@
-"""Large arrays of numbers skip Python's objects, and the request or its error is just what the usual way gives."""
+"""The short ways through JSON, for large arrays and for repeated requests, give just what the usual way does."""
 
 import json
 from unittest import mock
@@ -15,6 +15,14 @@ from inferry.wire import inference_http, instances, json_arrays
 
 PLAIN = st.one_of(st.integers(0, 100), st.integers(-(2**65), 2**65), st.floats(width=32), st.floats())
 LEAVES = st.one_of(PLAIN, PLAIN, PLAIN, st.sampled_from([None, True, "7", [], {}, 255, 256, 1.0, 65504, 65520, -0.0]))
+
+TENSOR = '"name": "x", "datatype": "TYPE", "shape": [3]'
+DECOYS = [
+    '{"inputs": [{' + TENSOR + ', "data": DATA}], "outputs": [{"name": "y"}]}',
+    '{"parameters": {"data": DATA}, "inputs": [{' + TENSOR + ', "data": [1, 2, 3]}]}',
+    '{"parameters": {"data": DATA}, "inputs": [{' + TENSOR + ', "d\\u0061ta": [1, 2, 3]}]}',
+    '{"inputs": [{' + TENSOR + ', "data": [DATA]}]}',
+]
 
 
 @st.composite
@@ -49,6 +57,20 @@ def test_a_tensor_reads_the_same_either_way(array, datatype, more):
         return inference_http.decode_request(body, None)
 
     assert outcome(read, 1) == outcome(read, 10**9)
+
+
+@settings(max_examples=400)
+@given(st.lists(LEAVES, min_size=2, max_size=4), st.sampled_from(DATATYPES), st.sampled_from(DECOYS))
+def test_a_request_that_repeats_another_but_for_its_numbers_reads_as_if_it_came_first(values, datatype, form):
+    def read(data):
+        body = form.replace("TYPE", datatype).replace("DATA", json.dumps(data)).encode()
+        return outcome(lambda: inference_http.decode_request(body, None), json_arrays.LARGE)
+
+    inference_http._FRAMES.clear()
+    first = read(values)
+    inference_http._FRAMES.clear()
+    read([1, 2, 3])
+    assert read(values) == first
 
 
 @settings(max_examples=400)
