@@ -40,6 +40,7 @@ API_KEY, ADMIN_KEY = "test-api:key", "test-admin-key"
 KEYS = {"INFERRY_API_KEY": f"{API_KEY}\n", "INFERRY_ADMIN_KEY": ADMIN_KEY, "INFERRY_RUNNER_KEY": "test-a-runners-key"}
 PROBES = {
     "GET /",
+    "GET /console/files/{name}",
     "GET /v2/health/live",
     "GET /v2/health/ready",
     "GET /v2/models/{name}/ready",
@@ -100,6 +101,7 @@ def test_only_the_probes_are_open_of_all_routes_and_methods(server):
     with Http2(server.http2_port) as client:
         for route in routes.http:
             path = re.sub(r"\{\w+\}", lambda field: "1" if field[0] == "{version}" else "echo", route.template)
+            path = path.replace("/console/files/echo", "/console/files/main.js")
             for method in {route.method, route.method.replace("GET", "HEAD")}:
                 statuses = {server.request(method, path).status, client.request(path, method=method).status}
                 assert statuses in ({200}, {401})

@@ -133,7 +133,7 @@ def test_single_rows_from_many_callers_get_their_own_answers(server, models, fil
 
 
 def test_tabular_models_batch_with_no_settings(server):
-    assert server.output.count("batches of up to 4096 rows") == 4
+    assert server.output.count("batches of up to 16384 rows") == 4
 
 
 @pytest.mark.parametrize("model", ["pipeline", "xgb", "lgb"])
@@ -223,7 +223,7 @@ def test_each_kind_of_model_answers_as_it_does_when_called(load, tmp_path, file,
         assert_same(call(runtime, rows, [output])[output], expected)
         for row in range(3):  # Alone, a row with an empty cell shows nothing of that column's type.
             assert_same(call(runtime, rows[row : row + 1], [output])[output], expected[row : row + 1])
-    assert runtime.description.signatures["predict"].max_batch_size == 4096
+    assert runtime.description.signatures["predict"].max_batch_size == 16384
 
 
 def test_a_text_pipeline_takes_plain_texts(load, tmp_path):

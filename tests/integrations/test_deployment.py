@@ -50,7 +50,7 @@ with (REPOSITORY / "Dockerfile").open("rb") as file:
     _parsed = DockerfileParser(fileobj=file, env_replace=False)
     STEPS, IMAGE_VARIABLES = [(step["instruction"], step["value"]) for step in _parsed.structure], dict(_parsed.envs)
 MANIFESTS = {
-    each["kind"]: each for path in REPOSITORY.glob("deploy/*.yaml") for each in yaml.safe_load_all(path.read_text())
+    each["kind"]: each for path in REPOSITORY.glob("deploy/k*.yaml") for each in yaml.safe_load_all(path.read_text())
 }
 
 

@@ -1,6 +1,7 @@
 """`inferry batch`."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -73,6 +74,10 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
         delimiter = {"tab": "\t"}.get(flags["delimiter"], flags["delimiter"])
         dialect = Dialect("--{} {}".format, flags["encoding"], delimiter, flags["decimal"])
         _exit_on_signals()
+        if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson", ".gz"):
+            # pyarrow would import it, in half a second, only to see that no value is one of its own.
+            sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+        gc.freeze()  # What the imports have made need not be walked by every collection, nor at the exit.
         with _handle(model, flags) as handle:
             scorer = Scorer(handle, select, _options(handle, flags["options"]), flags["batch_size"])
             started = time.monotonic()

@@ -66,7 +66,7 @@ def accelerated(trees: Trees, spec: ModelSpec) -> "Accelerator | None":
         tell("its trees run on %s, and not on Treelite: %s", trees.library, str(error).partition("\n")[0][:200])
     else:
         agreement = "exactly" if engine.is_exact else f"within {_TOLERANCE:g}"
-        larger = f"; batches of over {engine.max_rows} rows run on {trees.library}" * (engine.max_rows < 4096)
+        larger = f"; batches of over {engine.max_rows} rows run on {trees.library}" * (engine.max_rows < 10_000)
         tell("its trees run on Treelite, which agrees with %s %s%s", trees.library, agreement, larger)
         return engine
     return None

@@ -1,6 +1,8 @@
 """scikit-learn estimators and pipelines, saved with joblib, pickle or skops."""
 
 import dataclasses
+import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -75,6 +77,10 @@ class SklearnRuntime(TabularRuntime):
         self._dtype = getattr(getattr(estimator, "cluster_centers_", None), "dtype", None)
         batch, underscored = estimators.rows_are_independent(estimator), estimators.library_of(steps[0]) == "lightgbm"
         self._describe(spec, columns, width, _outputs(estimator), batch=batch, underscored=underscored)
+        if batch and not sys.warnoptions:
+            # A forest sets up every filter of warnings anew for each tree, which is a third of a small call's time.
+            warnings.resetwarnings()
+            warnings.simplefilter("ignore", DeprecationWarning)
         self._before, self._last = estimators.last_step(estimator)
         trees = estimators.trees_of(self._last)
         self._engine = None if trees is None else accelerated(trees, spec)
@@ -122,6 +128,8 @@ class SklearnRuntime(TabularRuntime):
         if not isinstance(rows, dict) and not any(self._codes.values()):
             return self._pandas.DataFrame(rows, columns=list(self._codes))
         columns: dict[str, Any] = dict(self._by_name(rows))
+        if self._named and not any(self._codes.values()) and {each.dtype.char for each in columns.values()} == {"d"}:
+            return self._pandas.DataFrame(np.array([*columns.values()]).T, columns=list(columns), copy=False)
         for column in self._columns:
             values = columns[column.name]
             if column.closed and not self._coded:

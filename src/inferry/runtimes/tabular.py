@@ -17,7 +17,7 @@ from inferry.runtimes.acceleration import Accelerator
 from inferry.runtimes.base import Outputs, Runtime
 
 #: These libraries pay far more for a call than for a row.
-_BATCH_SIZE = 4096
+_BATCH_SIZE = 16_384
 _FEATURES = "input"
 
 

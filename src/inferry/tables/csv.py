@@ -101,9 +101,8 @@ class CsvFile:
         text, line = self._text, self._line
         self._text = ""
         while True:
-            block, count = self._parse(text, line)
+            block, count, rest = self._parse(text, line)
             yield block
-            rest = text.split("\n", count)[count] if count < text.count("\n") else ""
             line += count
             more = read_lines(self._file, line + rest.count("\n"), self._dialect)
             if rest and (not more or len(rest) > _MAX_ROW):
@@ -111,8 +110,8 @@ class CsvFile:
             if not (text := rest + more):
                 return
 
-    def _parse(self, text: str, first: int) -> tuple[Block, int]:
-        """Also gives the number of lines read, which leaves out a last row that is not whole yet."""
+    def _parse(self, text: str, first: int) -> tuple[Block, int, str]:
+        """Also gives the number of lines read, and the text of a last row that is not whole yet."""
         delimiter, width = self.start.delimiter, len(self.start.names)
         data = f"\n{text}{_MARK}{delimiter * width}\n".encode()
         table, odd = _read(data, delimiter, width)
@@ -128,10 +127,12 @@ class CsvFile:
         starts = lines[ends - heights]
         if (tall := np.flatnonzero(heights[:-1] > 1)).size:
             _check_quotes(text.split("\n"), zip(starts[tall], lines[ends[tall] - 1], strict=True), delimiter, first)
-        if odd.pop(len(fits) - 1, None) is None:  # The last row is the mark, or else has swallowed it.
+        if (last := odd.pop(len(fits) - 1, None)) is None:  # The last row is the mark, or else has swallowed it.
             table = table[:-1]
+        count = int(starts[-1])
+        rest = "" if (last or "").startswith(_MARK) else text.split("\n", count)[count]
         misfits = [(first + int(starts[index]), row) for index, row in odd.items()]
-        return self._tidied(table, first + starts[fits][: len(table)], misfits), int(starts[-1])
+        return self._tidied(table, first + starts[fits][: len(table)], misfits), count, rest
 
     def _tidied(self, table: Any, lines: Array, odd: list[tuple[int, str]]) -> Block:
         """Rows that lack only the empty cells at the header's end are taken in."""
@@ -168,7 +169,7 @@ def _read(data: bytes, delimiter: str, width: int) -> tuple[Any, dict[int, str]]
     table = pyarrow.csv.read_csv(
         pa.py_buffer(data),
         pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=len(data) + 1),
-        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=note),
+        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=b'"' in data, invalid_row_handler=note),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), check_utf8=False),
     )
     return table.combine_chunks(), odd

@@ -6,11 +6,13 @@ the model's code runs, and for them a thread takes over the reading.
 """
 
 import contextlib
+import gc
 import os
 import socket
 import threading
 import traceback
 from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from inferry.core.link import run_now
@@ -30,6 +32,20 @@ from inferry.workers.turns import Turns
 if TYPE_CHECKING:
     from inferry.workers.desk import Desk
     from inferry.workers.overlap import Overlap
+
+_LOAD_THRESHOLD = 50_000
+
+
+@contextlib.contextmanager
+def _settling() -> Iterator[None]:
+    """What a load makes lives for good. Walking it again and again slows the load, each later call, and the exit."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_LOAD_THRESHOLD)
+    yield
+    if gc.get_threshold()[0] == _LOAD_THRESHOLD:  # Or else the model has set its own.
+        gc.set_threshold(*usual)
+    gc.collect()
+    gc.freeze()
 
 
 class Worker:
@@ -61,7 +77,8 @@ class Worker:
         while not hasattr(self, "_spec"):
             self._receive()
         try:
-            self._load()
+            with _settling():
+                self._load()
         except BaseException as error:
             self._send(channel.LoadFailed(describe_load(error, self._spec)))
             return
