@@ -1,0 +1,327 @@
+"""The README and the pages under docs/, followed to the letter.
+
+`test_PAGE` follows one page, and fails if it leaves out a `sh`, `python` or `toml` block that is not in `NOT_RUN`.
+"""
+
+import http.server
+import json
+import re
+import threading
+
+import click
+import pandas as pd
+import pytest
+from support import manual_files
+from support.manual import PAGES, RUNNABLE, Reader, anchors, blocks, prose
+from support.manual_files import files
+from support.server import REPOSITORY, wait_for
+
+from inferry.cli.main import main
+from inferry.repository.discovery import read_model
+
+#: By page, how each command that is not run here starts, and why it is not.
+NOT_RUN = {
+    "README": {"pip install ": "test_install.py installs the package, and `make` its extras"},
+    "triton": {"pip install ": "the same"},
+    "deploying": {
+        "docker ": "needs Docker; test_deployment.py runs the Dockerfile's steps",
+        "kubectl ": "needs a cluster; test_deployment.py checks the manifests",
+    },
+    "ray": {"serve run ": "needs a Ray cluster; test_ray.py starts one", "serve deploy ": "the same"},
+}
+#: Flags of other programs that the manual mentions.
+FOREIGN_FLAGS = {"--no-deps", "--stop-timeout", "--seconds", "--workload", "--rounds"}
+
+
+def excused(page):
+    return tuple(NOT_RUN.get(page, ()))
+
+
+def name_of_test(page):
+    return "test_" + page.lower().replace("-", "_")
+
+
+@pytest.fixture
+def page(request, tmp_path):
+    [name] = [name for name in PAGES if name_of_test(name) == request.node.name]
+    reader, failures = Reader(name, tmp_path, excused(name)), request.session.testsfailed
+    yield reader
+    reader.close()
+    if request.session.testsfailed == failures:
+        assert not reader.unread, "run these, or list them in NOT_RUN"
+
+
+def predictions(page, model, instances, **more):
+    reply = page.server.predict(model, instances, **more)
+    assert reply.status == 200, reply.body
+    return reply.json["predictions"]
+
+
+def comment(page, words):
+    """What a block's last comment says that it prints."""
+    return page.block(words).text.rpartition("# ")[2].strip()
+
+
+def test_readme(page):
+    page.write(files("forest.joblib"))
+    [banner] = page.sh("inferry serve forest.joblib")
+    assert "curl " in banner
+    page.save("def predict", "shout.py")
+    assert page.sh("inferry serve shout.py")[-1].strip() == comment(page, "inferry serve shout.py")
+    assert page.python("inferry.Client").strip() == comment(page, "inferry.Client")
+    assert b"<html" in page.server.get("/", {"Accept": "text/html"}).body
+
+
+def test_batch(page):
+    page.write(files("churn.joblib", "customers.csv", "customers.parquet", "photos/cat.jpg"))
+    page.write(files("models/classify.py", "models/shout.py"))
+    page.type("inferry serve churn.joblib")
+    page.sh("inferry batch churn.joblib")
+    scores = pd.read_csv(page.folder / "scores.csv")
+    assert list(scores["id"]) == list(manual_files.CUSTOMERS["id"])
+    assert list(pd.read_parquet(page.folder / "scores.parquet")["predict"]) == list(scores["predict"])
+    assert json.loads((page.folder / "labels.jsonl").read_text())["file"] == "cat.jpg"
+
+
+def test_beam(page):
+    page.write(files("models/shout.py"))
+    assert sorted(page.python("result.inference").splitlines()) == ["a A", "b B"]
+    assert page.python("with_dead_letter").startswith("5 InvalidInput ")
+
+
+def test_clarifai(page):
+    page.write(files("shout.py"))
+    page.type("inferry serve shout.py")
+    page.python("CLARIFAI_API_BASE", 'BLOCK\nassert model.predict(text="a", repeat=2) == "AA"')
+    page.sh("inferry runner")
+    wait_for(lambda: page.server.get("/v2/models/shout/ready").status == 200, "the runner")
+    assert predictions(page, "shout", ["a"]) == ["A"]
+
+
+def test_commands(page):
+    page.write(files("models/distilgpt2.py", "models/resnet-50.py", "models/forest.joblib", "cat.jpg"))
+    page.type("inferry serve models")
+    text, concepts, probabilities = page.sh("inferry infer")
+    assert text.rstrip() == " The New York"
+    assert concepts.count('"name"') == 3
+    assert json.loads(probabilities) == {"predict_proba": [[1, 0, 0]]}
+
+
+def test_formats(page):
+    page.write({"pets/1/model.py": manual_files.PETS, "pets/2/model.py": manual_files.PETS})
+    page.save("[pin]", "pets/inferry.site.toml")
+    page.type("inferry serve pets")
+    assert [concept["name"] for concept in predictions(page, "pets", ["a"])[0]] == ["Kätzchen", "hej"]
+    assert page.server.get("/v2/models/pets").json["versions"] == ["1"]
+
+
+def test_graphpipe(page):
+    page.write(files("diabetes.joblib"))
+    page.type("inferry serve diabetes.joblib")
+    [mean] = predictions(page, "diabetes", [[0] * 10])
+    assert float(page.python("remote.execute").strip("[]\n")) == pytest.approx(mean)
+
+
+def test_jobs(page):
+    page.write(files("shout.py"))
+    page.type("inferry serve shout.py")
+    assert json.loads(page.sh("curl -X PUT")[-1]) == json.loads(page.block('"state"').text)
+    within = """
+        import inferry
+        model = inferry.Client("http://localhost:8000").model("shout")
+        BLOCK
+        assert list(job.result()["output"]) == ["HELLO"]
+    """
+    page.python("model.submit", within)
+
+
+def test_managing(page):
+    def labels():
+        return [concept["name"] for concept in predictions(page, "pets", ["a"])[0]]
+
+    page.write(files("shout.py"))
+    page.sh("inferry serve models")
+    page.sh("inferry models create")
+    assert (page.folder / "shout-1.inferry.tar.gz").exists()
+    assert page.type("inferry workers list shout").count("ready") == 2
+
+    page.save("[[warmup]]", "shout.toml")
+    page.type("inferry check shout.py")
+
+    page.write({"models/pets/3/model.py": manual_files.PETS, "edge.toml": "[thresholds]\ncat = 0.5"})
+    page.type("inferry models load pets")
+    page.sh("inferry models configure")
+    assert labels() == ["cat", "hej"]
+
+    page.type("mkdir elsewhere && inferry serve elsewhere")
+    page.sh("inferry import")
+    assert (page.folder / "edge-models/pets/3/model.py").exists()
+    assert labels() == ["dog", "hello"]
+
+
+def test_model_files(page):
+    page.write(files("churn.joblib"))
+    within = """
+        import torch
+        net, example = torch.nn.Linear(2, 1), torch.ones(2, 2)
+        BLOCK
+        assert torch.export.load("net.pt2").module()(torch.ones(5, 2)).shape == (5, 1)
+    """
+    page.python("torch.export.save", within)
+    page.type("inferry serve churn.joblib")
+    [answer] = page.sh("churn:predict")
+    assert list(json.loads(answer)["predictions"][0]) == ["predict", "predict_proba"]
+    page.save('runtime = "hf"', "gpt/inferry.toml")
+    assert read_model("gpt", page.folder / "gpt", "").runtime == "hf"
+
+
+class _Collector(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.server.spans += self.rfile.read(int(self.headers["content-length"]))
+        self.send_response(200)
+        self.end_headers()
+
+
+def test_observing(page):
+    page.write(files("shout.py", "churn.joblib", "customers.csv"))
+    with http.server.HTTPServer(("127.0.0.1", 0), _Collector) as collector:
+        collector.spans, page.ports["4318"] = b"", collector.server_port
+        threading.Thread(target=collector.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            page.sh("OTEL_EXPORTER_OTLP_ENDPOINT")
+            predictions(page, "shout", ["a"])
+            page.close()
+        finally:
+            collector.shutdown()
+    assert b"model shout" in collector.spans
+    page.type("inferry serve shout.py churn.joblib")
+    page.sh("inferry bench")
+    for series in re.findall(r"inferry_\w+", page.block("histogram_quantile").text):
+        assert series.encode() in page.server.get("/metrics").body
+
+
+def test_protocols(page):
+    page.write(files("models/distilgpt2.py", "models/resnet-50.py", "models/churn.joblib", "cat.jpg", "customers.csv"))
+    page.type("inferry serve models")
+    form, raw = map(json.loads, page.sh("image=@cat.jpg"))
+    assert form == raw
+    assert len(form["predictions"][0]) == 3
+    assert len(json.loads(*page.sh("@customers.csv"))["predictions"]) == len(manual_files.CUSTOMERS)
+    assert page.sh("generate_stream") == [page.block("data: ").text + "\n"]
+
+
+def test_python(page):
+    page.write({"served/name/2/model.py": manual_files.EVERY_METHOD})
+    page.write(files("served/embed.py", "served/distilgpt2.py", "models/embed.py"))
+    page.type("inferry serve served")
+    client = 'import inferry\nclient = inferry.Client("http://localhost:8000")\n'
+    assert page.python("model.stream", client + 'texts = ["a", "b"]\nBLOCK') == "Once more\nA\nB\n[0.5]\n"
+    page.python("wait_until_ready", 'import inferry\nkey = "any"\nBLOCK\nassert vectors.shape == (2, 384)')
+    page.python("register_plugin", client + 'get_token = lambda: "any"\nBLOCK\nassert client.is_ready("embed")')
+    page.python("server.listen", "import inferry\nBLOCK")
+    within = """
+        BLOCK
+        from fastapi.testclient import TestClient
+        with TestClient(app, "http://localhost") as caller:
+            caller.post("/inference/v1/models/embed:predict", json={"instances": ["a"]}).raise_for_status()
+    """
+    page.python("fastapi.FastAPI", within)
+    within = """
+        import asyncio, inferry
+        async def main():
+            BLOCK
+        asyncio.run(main())
+    """
+    assert page.python("inferry.AsyncClient", within) == " The New York"
+
+
+def test_triton(page):
+    model = manual_files.TRITON_MODEL
+    page.write({"model.py": model, "models/twice/1/model.py": model})
+    page.write({"models/twice/config.pbtxt": manual_files.TRITON_CONFIG})
+    page.save("repeatable = true", "models/twice/inferry.toml")
+    page.sh("--model-repository")
+    assert predictions(page, "twice", [[2]]) == [[4]]
+    page.python("install()", "BLOCK\nassert response.output_tensors()[0].as_numpy().tolist() == [[2, 2]]")
+
+
+def test_writing_models(page):
+    page.write(files("models/scorer/weights.npy", "models/shout.py", "cat.jpg"))
+    page.save("class Scorer", "models/scorer/model.py")
+    page.save("max_size=32", "models/letters.py")
+    page.save("max_cost", "models/padded.py")
+    page.save("def generate", "models/streams.py")
+    page.save("inferry.Image", "models/bright.py")
+    page.save('inferry.model("shout")', "models/length.py")
+    page.type("inferry serve models")
+    assert predictions(page, "scorer", [[1, 2], [3, 4]]) == [5, 11]
+    assert predictions(page, "letters", ["aAb"], parameters={"lower": True}) == [2]
+    assert predictions(page, "padded", ["a", "b" * 5000]) == ["a", "b" * 5000]
+    assert predictions(page, "length", ["maß"]) == [4]
+    assert page.type("inferry infer localhost:8000 streams prompt=a count=2") == "a 0\na 1\n"
+    assert page.type("inferry infer localhost:8000 streams --method stream chunk=a chunk=b").strip() == "AB"
+    bright = page.server.post("/v1/models/bright:predict", (page.folder / "cat.jpg").read_bytes())
+    assert bright.json == {"predictions": [[{"name": "bright", "value": 1}]]}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_every_block_is_run_or_has_a_reason_not_to_be(name):
+    assert {block.language for block in blocks(name)} <= {*RUNNABLE, "json", "promql", ""}
+    assert PAGES[name].read_text().count("```") == 2 * len(blocks(name))
+    steps = [step for block in blocks(name) for step in block.steps]
+    assert name_of_test(name) in globals() or all(step.startswith(excused(name)) for step in steps)
+    for start in excused(name):
+        assert any(step.startswith(start) for step in steps), f"NOT_RUN no longer needs {start!r}"
+    for block in blocks(name):
+        if block.language == "json":
+            json.loads(block.text)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_every_relative_link_leads_to_a_file_and_a_heading(name):
+    broken = []
+    for link in re.findall(r"\]\((?!https?://)([^)]+)\)", prose(PAGES[name])):
+        path, _, anchor = link.partition("#")
+        target = PAGES[name].parent / path if path else PAGES[name]
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert not broken
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+)\.md\)", prose(REPOSITORY / "README.md")))
+    assert linked == set(PAGES) - {"README"}
+
+
+def flags_of(command, hidden=True):
+    """Its long flags, and those of its subcommands."""
+    options = [each for each in command.params if isinstance(each, click.Option) and (hidden or not each.hidden)]
+    own = {flag for option in options for flag in option.opts if flag.startswith("--")}
+    return own.union(*(flags_of(each, hidden) for each in getattr(command, "commands", {}).values()))
+
+
+def spelled_out(flag):
+    """The flags that `--{a,b}-c[-d]` stands for."""
+    if (group := re.search(r"\{(.*?)\}|\[(.*?)\]", flag)) is None:
+        return {flag}
+    choices = group[1].split(",") if group[1] else ["", group[2]]
+    return {each for choice in choices for each in spelled_out(flag.replace(group[0], choice, 1))}
+
+
+def flags_in(text):
+    found = re.findall(r"(?<![\w-])--(?:[a-z-]|\{[a-z,-]+\}|\[[a-z-]+\])+(?![\w*-])", text)
+    return {each for flag in found if re.search("[a-z]", flag) for each in spelled_out(flag)}
+
+
+def test_the_flags_under_each_command_are_that_commands():
+    sections = re.findall(r"^## `inferry (\w+)(.*?)(?=^## |\Z)", PAGES["commands"].read_text(), re.M | re.S)
+    assert sections
+    for command, text in sections:
+        assert flags_in(text) <= flags_of(main.commands[command]), command
+
+
+def test_the_manual_names_every_flag_and_no_other():
+    unknown = flags_in("\n".join(map(prose, PAGES.values()))) - flags_of(main) - FOREIGN_FLAGS
+    assert not unknown
+    missing = flags_of(main, hidden=False) - flags_in("\n".join(path.read_text() for path in PAGES.values()))
+    assert not missing
