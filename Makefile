@@ -4,17 +4,17 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOS := src/inferry/wire/protos
 
-.PHONY: demo test test-integrations faults fuzz lint format bench protos constraints clean
+.PHONY: demo test test-integrations faults fuzz lint format bench protos constraints clean bytecode
 
 demo: .venv/.base  ## Train the digits example, serve it, and show a prediction
 	$(BIN)/python examples/digits/train.py
 	$(BIN)/python examples/digits/demo.py
 
-test: .venv/.dev  ## Run the tests
+test: .venv/.dev bytecode  ## Run the tests
 	$(BIN)/python -m pytest --ignore tests/integrations --numprocesses 3 --dist loadfile
 
-test-integrations: .venv/.integrations  ## Run the tests that download models or Triton, or need Beam, Ray or other programs
-	$(BIN)/python -m pytest tests/integrations
+test-integrations: .venv/.integrations bytecode  ## Run the tests that download models or Triton, or need Beam, Ray or other programs
+	$(BIN)/python -m pytest tests/integrations --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -26,7 +26,7 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
-bench: .venv/.integrations  ## Measure Inferry beside other servers; see docs/benchmarks.md
+bench: .venv/.integrations bytecode  ## Measure Inferry beside other servers; see docs/benchmarks.md
 	$(BIN)/python -m bench $(ARGS)
 
 faults: .venv/.dev  ## Crash, hang, flood and stop a server under load; see docs/failures.md
@@ -42,6 +42,10 @@ protos: .venv/.dev  ## Compile the .proto files
 
 constraints: .venv/.integrations  ## Pin the versions that are installed now
 	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
+
+# As pip would for a wheel. Where Python may not write it by itself, every server and worker would compile the source.
+bytecode: .venv/.base
+	$(BIN)/python -m compileall -q src
 
 clean:
 	rm -rf .venv

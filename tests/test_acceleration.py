@@ -14,7 +14,7 @@ from sklearn import ensemble
 from sklearn.compose import make_column_transformer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from support.server import serve, write_files
 
 import inferry
@@ -179,11 +179,35 @@ def test_an_engine_that_rounds_otherwise_at_the_thresholds_is_found_out(load, en
         (lightgbm.LGBMRegressor(verbose=-1, zero_as_missing=True, **FEW), FRAME.mask(FRAME.abs() < 0.5, 0)),
         (xgboost.XGBRegressor(missing=-999.0, **FEW), FRAME.mask(FRAME > 0.5, -999.0)),
         (encoded(xgboost.XGBRegressor(**FEW)), MIXED),
+        (make_pipeline(FunctionTransformer(list), ensemble.RandomForestRegressor(**FEW)), ROWS),
     ],
 )
 def test_a_model_that_reads_its_input_in_a_way_of_its_own_keeps_its_answers(model, rows, load):
     run = load(model.fit(rows, AMOUNT + 5 * (MIXED.kind < "m")))
     np.testing.assert_allclose(run(rows[:50])["predict"], model.predict(rows[:50]), rtol=0, atol=1e-5)
+
+
+def test_a_few_splits_that_take_zero_for_missing_are_enough_to_keep_the_original(load, caplog):
+    random = np.random.default_rng(55)
+    rows = random.uniform(1, 10, (2000, 10)) * (random.random((2000, 10)) > 0.05)
+    target = rows @ random.uniform(0.5, 2, 10) + random.normal(size=2000) * 0.3
+    load(lightgbm.LGBMRegressor(zero_as_missing=True, num_leaves=8, n_jobs=1, verbose=-1).fit(rows, target))
+    assert "not on Treelite: it takes zero for a missing value" in caplog.text
+
+
+def test_a_boosters_exact_tie_gets_the_originals_class(load):
+    random = np.random.default_rng(4)
+    rows, labels = random.integers(0, 2, (150, 12)) * 1.0, random.integers(0, 2, 150)
+    model = ensemble.GradientBoostingClassifier(n_estimators=1, max_depth=None, init="zero", random_state=0)
+    run = load(model.fit(np.vstack([rows, rows[:1]]), np.r_[labels, 1 - labels[0]]))
+    assert run(rows[:1])["predict"].tolist() == model.predict(rows[:1]).tolist() == [1]
+
+
+def test_the_log_says_when_a_pipelines_table_turns_out_not_to_suit_the_engine(load, caplog):
+    run = load(encoded(xgboost.XGBRegressor(**FEW)).fit(MIXED, AMOUNT))
+    with caplog.at_level(logging.INFO, "inferry"):
+        run(MIXED[:1])
+    assert "its trees run on XGBRegressor after all" in caplog.text
 
 
 def test_without_the_engine_the_original_runs_and_the_log_says_how_to_get_it(load, caplog, monkeypatch):

@@ -298,6 +298,13 @@ def test_rows_keep_their_order_and_rejects_their_lines_across_blocks(remote):
     assert column("out.rejects.csv", 0)[1:] == bad
 
 
+def test_what_may_surprise_in_the_reading_of_a_file_is_said(models):
+    write("in.csv", "text;n\na;1,5\n;\nb;2\n")
+    assert "Rows of empty cells are passed over, the first on line 3" in batch(
+        models / "echo", "in.csv", "-o", "out.csv"
+    )
+
+
 def test_formulas_stay_text_in_cells_headers_and_rejects(remote):
     write("in.csv", "=id,text\n@a,=1+1\n-5,+cmd\n\t1, =x\n=1,2,3\n1,bad\n")
     remote("echo", "in.csv", "-o", "out.csv", "--keep", "=id", status=3)

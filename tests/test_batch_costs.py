@@ -91,7 +91,7 @@ def test_a_tables_rows_are_grouped(server):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"), [(["a", "b"], "returned 1 rows of 'output' for 2"), (["a", "odd"], "cost must return")]
+    ("words", "message"), [(["a", "b"], "returned 1 rows of 'output' for 2"), (["odd"], "cost must return")]
 )
 def test_an_authors_mistake_is_named(server, words, message):
     with pytest.raises(inferry.ModelError, match=message):

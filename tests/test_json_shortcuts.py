@@ -73,6 +73,12 @@ def test_a_request_that_repeats_another_but_for_its_numbers_reads_as_if_it_came_
     assert read(values) == first
 
 
+def test_an_odd_request_does_not_change_how_the_next_is_read():
+    opening = b'{"inputs":[{"name":"x","shape":[1],"datatype":"FP64","data":'
+    inference_http.decode_request(opening + b'5,"name":"other","shape":[1]}]}', None)
+    assert list(inference_http.decode_request(opening + b"[7]}]}", None)[0].inputs) == ["x"]
+
+
 @settings(max_examples=400)
 @given(arrays(), st.sampled_from([None, *DATATYPES]), st.sampled_from([None, (-1, 1), (-1, 2), (-1, -1, 3)]))
 def test_instances_read_the_same_either_way(array, datatype, shape):

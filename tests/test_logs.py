@@ -77,7 +77,7 @@ def test_a_request_with_no_id_gets_one_that_leads_from_its_error_to_its_tracebac
 def test_a_request_that_is_turned_away_is_logged_with_the_reason(server, mark):
     server.predict("m", ["a"], parameters={mark: 1})
     [record] = records(server, mark)
-    assert record["message"].startswith("model 'm' request: invalid: unknown parameter")
+    assert record["message"].startswith(f"model 'm' request {record['request_id']!r}: invalid: unknown parameter")
 
 
 @pytest.mark.parametrize(

@@ -336,6 +336,9 @@ class _Elements:
         rows = list(map(_plain, elements))
         if self._name and not isinstance(rows[0], dict):
             return {self._name: rows}
+        is_named = isinstance(rows[0], dict) and not (sole and sole.kind == "json")
+        if is_named and any(not isinstance(row, dict) or row.keys() != rows[0].keys() for row in rows):
+            raise InvalidInput("the elements differ in their keys")  # Or one would lend another its inputs.
         try:
             columns = columns_of(rows, self._signature)
         except InvalidInput as error:
@@ -355,6 +358,8 @@ def _plain(element: Any) -> Any:
         return dict(element._asdict())
     if isinstance(element, Mapping):
         return dict(element)
+    if hasattr(element, "to_dict") and hasattr(element, "index"):  # A row of a DataFrame.
+        return element.to_dict() if all(isinstance(key, str) for key in element.index) else element.tolist()
     return list(element) if isinstance(element, tuple) else element
 
 

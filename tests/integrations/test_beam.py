@@ -12,6 +12,7 @@ from typing import NamedTuple
 import apache_beam as beam
 import joblib
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 from apache_beam.ml.inference.base import KeyedModelHandler, KeyModelMapping, ModelMetadata, RunInference
@@ -335,6 +336,18 @@ def test_the_dead_letter_holds_only_the_bad_elements_with_their_keys(scripted, t
     assert {key: each.example for key, each in failed} == bad
     assert dict(failed)[3] == FailedElement("refuse", "InvalidInput", "will not take refuse")
     assert (dict(failed)[4].error, "ValueError: cannot take raise" in dict(failed)[4].message) == ("ModelError", True)
+
+
+def test_an_elements_fate_does_not_depend_on_its_neighbours(tmp_path):
+    model = """
+        def predict(text: str, note: str | None, repeat: int = 1) -> str:
+            return text * repeat
+    """
+    handler = InferryModelHandler(write_files(tmp_path, {"m.py": model}), "m", min_batch_size=4)
+    elements = [{"text": "a", "note": "n", "repeat": 2}, {"text": "b", "note": "n", "repeat": 3}, {"text": "c"}]
+    good, failed = through(RunInferry(handler).with_dead_letter(), [*elements, pd.Series({"text": "d", "note": "n"})])
+    assert [each.inference["output"] for each in good] == ["aa", "bbb", "d"]
+    assert [each.example for each in failed] == [{"text": "c"}]
 
 
 def test_the_dead_letter_is_as_exact_for_a_model_that_may_not_run_twice(tmp_path):

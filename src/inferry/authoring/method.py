@@ -81,7 +81,7 @@ class Method:
         """A coroutine, if the method is async."""
         calls = self._calls(tensors, options, rows)
         groups: list[list[int]] = []
-        if self._budget is not None and rows > 1:
+        if self._budget is not None and rows:
             [whole] = calls
             inputs = {found.name: whole[found.name] for found in self._inputs if found.name in whole}
             groups = self._budget.groups(inputs, rows)

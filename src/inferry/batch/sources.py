@@ -51,7 +51,7 @@ class Source(abc.ABC):
         #: The names of the columns that are carried over. With none chosen, that is each row's number.
         self.kept = list(choices.kept) or ["row"]
         #: What was decided of the file that its user could not know, and may want to check.
-        self.notes: list[str] = []
+        self.notes: dict[str, str] = {}
         self._count = 0
 
     @abc.abstractmethod
@@ -61,7 +61,8 @@ class Source(abc.ABC):
         sources = lay_out(self._signature, names, self._choices, header)
         for field, columns in sources:
             if field.name not in self._choices.sources and columns != (names.find(field.name),):
-                self.notes.append(f"Input {show(field.name)} is taken from: {names.listed(columns)}; see --column.")
+                text = f"Input {show(field.name)} is taken from: {names.listed(columns)}; see --column."
+                self.notes[f"input {field.name}"] = text
         return sources
 
     def _numbers(self, places: Array, rejects: Sequence[Reject]) -> dict[str, Array]:
@@ -133,8 +134,11 @@ class _Csv(_Table):
         super().__init__(path, signature, choices)
         self._file, self.size = file, os.fstat(file.fileno()).st_size
         self._csv = csv = CsvFile(text, dialect, expected_names(signature, choices))
+        self.notes = dialect.notes
         if csv.start.title:
-            self.notes.append(f"The table begins on line {csv.start.title + 1}; what is above it is taken for a title.")
+            dialect.note(
+                "title", f"The table begins on line {csv.start.title + 1}; what is above is taken for a title."
+            )
         self._lay_out(csv.names, Numbers(dialect, csv.start.delimiter), csv.start.header, typed=False)
 
     def chunks(self) -> Chunks:

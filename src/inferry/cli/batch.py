@@ -75,8 +75,7 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
         dialect = Dialect("--{} {}".format, flags["encoding"], delimiter, flags["decimal"])
         _exit_on_signals()
         if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson", ".gz"):
-            # pyarrow would import it, in half a second, only to see that no value is one of its own.
-            sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+            sys.meta_path.insert(0, _WithoutPandas())
         gc.freeze()  # What the imports have made need not be walked by every collection, nor at the exit.
         with _handle(model, flags) as handle:
             scorer = Scorer(handle, select, _options(handle, flags["options"]), flags["batch_size"])
@@ -87,10 +86,22 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
                         "Rows go one by one, since the model does not say that they can go together; see --batch-size."
                     )
                 progress = run.score(source, path, scorer, select, output, rejects, bar.show)
-    _say("\n".join([*source.notes, f"Scored {progress.scored:,} rows in {time.monotonic() - started:.1f} s: {output}"]))
+    _say(
+        "\n".join(
+            [*source.notes.values(), f"Scored {progress.scored:,} rows in {time.monotonic() - started:.1f} s: {output}"]
+        )
+    )
     if progress.rejected:
         _say("\n  ".join([f"Rejected {progress.rejected:,}: {rejects}", *progress.examples]))
         sys.exit(SOME_REJECTED)
+
+
+class _WithoutPandas:
+    """pyarrow would import it, in half a second, only to see that no value is one of its own."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name, name=name)
 
 
 def _check_paths(path: Path, output: Path, rejects: Path) -> None:

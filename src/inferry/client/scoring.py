@@ -31,7 +31,7 @@ _MAX_ROWS = 16_384
 #: After the client's own, which are over in two seconds: long enough for a queue to empty or a server to restart.
 _PAUSES_S = (0.05, 0.2, 1, 2, 4, 8, 15)
 _NO_ROWS_FAULT = (Unavailable, errors.NotFound, errors.Unauthenticated, errors.Forbidden, errors.LoadError)
-_ABOUT_EVERY_ROW = ("unexpected inference output", "unknown parameter", "option ", "parameter ")
+_ABOUT_EVERY_ROW = ("unexpected inference output", "unknown parameter", "parameter ")
 
 
 class Part(Protocol):
@@ -63,6 +63,7 @@ class Scorer:
         self._handle, self._outputs, self._parameters = handle, outputs, parameters
         self._fields = {field.name: field for field in (*signature.all_inputs, signature.features) if field}
         self._repeatable = served.repeatable
+        self._about_every_row = (*_ABOUT_EVERY_ROW, *(f"option {show(name)}" for name in parameters or ()))
         known = [field.name for field in signature.outputs]
         for name in () if signature.open_outputs else outputs:
             if name not in known:
@@ -134,7 +135,7 @@ class Scorer:
             time.sleep(pause)
             sent = self._send(part)
         if isinstance(result, _NO_ROWS_FAULT) or (
-            isinstance(result, InvalidInput) and str(result).startswith(_ABOUT_EVERY_ROW)
+            isinstance(result, InvalidInput) and str(result).startswith(self._about_every_row)
         ):
             raise result
         if len(part) == 1 or not isinstance(result, Error):

@@ -32,7 +32,7 @@ const CHARTS = [
   },
   {
     title: "Where the time goes",
-    note: "mean of a request",
+    note: "stacked, a request's mean",
     unit: format.seconds,
     least: 0.001,
     stacked: true,

@@ -79,7 +79,7 @@ class Intake(abc.ABC):
         """Count a request that never became a call. A protocol tells of those that it could not read."""
         self.scheduler.statistics.turned_away(error)
         if self.logs_requests:
-            journal.turned_away(self.spec, label[:200] or (caller.request_id if caller else ""), error)
+            journal.turned_away(self.spec, label, caller, error)
 
     def _submit(self, request: Request) -> Call | asyncio.Task[Response]:
         if (holder := self._holder(request)) is not None:

@@ -3,7 +3,7 @@
 Invariants:
 - The engine is used only if it has agreed with the original on probe rows, which sit on the trees' own thresholds.
 - Whatever the original might refuse or read otherwise goes to the original, and so does a batch that it runs faster.
-- Unless the probes agreed to the last bit, so does a row whose two highest scores nearly tie.
+- Unless a forest's probes agreed to the last bit, so does a row whose two highest scores nearly tie.
 """
 
 import dataclasses
@@ -49,6 +49,8 @@ class Trees:
     precision: type[np.floating[Any]]
     #: `None` for a regressor.
     classes: Array | None
+    #: Whether its class is that of the first highest probability. A booster's goes by its margins.
+    is_forest: bool = False
 
 
 def accelerated(trees: Trees, spec: ModelSpec) -> "Accelerator | None":
@@ -105,7 +107,7 @@ class Accelerator:
         if ((sizes < _NEAR_ZERO) & (sizes > 0)).any():
             return None
         results = self._results(rows)
-        return results if self.is_exact else self._settled(results, rows)
+        return results if self.is_exact and self._trees.is_forest else self._settled(results, rows)
 
     def _results(self, rows: Array) -> dict[str, Array]:
         # A team of threads costs more to wake than a few rows do to run.
@@ -143,10 +145,10 @@ class Accelerator:
 
         def seconds(run: Callable[[Array], object], count: int) -> float:
             times = []
-            for _ in range(3):
-                began = time.perf_counter()
+            for _ in range(5):
+                began = time.process_time()
                 run(rows[:count])
-                times.append(time.perf_counter() - began)
+                times.append(time.process_time() - began)
             return min(times)
 
         def original(some: Array) -> object:
@@ -192,6 +194,5 @@ def _probes(model: Any) -> tuple[Array, Array]:
 
 
 def _around(threshold: float) -> list[float]:
-    """Zero too, which LightGBM may take for a missing value."""
     near = [np.nextafter(kind(threshold), kind(side)) for kind in (np.float32, np.float64) for side in ("-inf", "inf")]
-    return [threshold, threshold, float(np.float32(threshold)), 0.0, *map(float, near)]
+    return [threshold, threshold, float(np.float32(threshold)), *map(float, near)]

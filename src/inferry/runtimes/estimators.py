@@ -103,7 +103,8 @@ def trees_of(step: Any) -> Trees | None:
         return None
     if library == "sklearn" and name.startswith(("RandomForest", "ExtraTrees", "GradientBoosting", "HistGradient")):
         precision = np.float64 if name.startswith("Hist") else np.float32
-        return Trees("scikit-learn", original, lambda treelite: treelite.sklearn.import_model(step), precision, classes)
+        convert, is_forest = lambda treelite: treelite.sklearn.import_model(step), "Boosting" not in name
+        return Trees("scikit-learn", original, convert, precision, classes, is_forest)
     if library == "xgboost" and step.missing != step.missing and step.booster != "gblinear":
         best = step.get_booster().attr("best_iteration")
         convert = xgboost.to_treelite(step.get_booster(), 0 if best is None else int(best) + 1)

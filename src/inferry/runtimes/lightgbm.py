@@ -1,5 +1,6 @@
 """LightGBM boosters, from the files that `save_model` writes."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from inferry.core.text import decode
 from inferry.runtimes.acceleration import Trees, accelerated
 from inferry.runtimes.base import require
 from inferry.runtimes.tabular import BoosterRuntime, Column, booster_outputs, classify
+
+_ZERO_IS_MISSING = 1
 
 
 def load(spec: ModelSpec) -> "LightGBMRuntime":
@@ -43,7 +46,14 @@ class LightGBMRuntime(BoosterRuntime):
 
 
 def to_treelite(booster: Any) -> Callable[[Any], Any]:
-    return lambda treelite: treelite.frontend.from_lightgbm(booster)
+    def convert(treelite: Any) -> Any:
+        # Treelite has no such kind of split, and there may be too few of them for a probe to meet one.
+        kinds = " ".join(re.findall(r"^decision_type=(.*)", booster.model_to_string(), re.MULTILINE)).split()
+        if any(int(kind) >> 2 & 3 == _ZERO_IS_MISSING for kind in set(kinds)):
+            raise ValueError("it takes zero for a missing value")
+        return treelite.frontend.from_lightgbm(booster)
+
+    return convert
 
 
 def columns_of(booster: Any) -> list[Column]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from inferry.core.errors import InvalidInput, LoadError
+from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Field
 from inferry.core.tensors import Array
@@ -104,21 +105,29 @@ class SklearnRuntime(TabularRuntime):
         table = self._table(rows)
         for step in self._before:
             table = step.transform(table)
-        numbers = self._numbers(table) if self._before and table.shape[0] <= engine.max_rows else None
-        results = None if numbers is None else engine.predict(numbers)
+        results = None
+        if self._before and not self._reads_alike(table):
+            self._engine, name = None, type(self._last).__name__
+            logger.info(
+                "its trees run on %s after all: Treelite would read the pipeline's %s otherwise",
+                name,
+                type(table).__name__,
+            )
+        elif self._before and table.shape[0] <= engine.max_rows:
+            if not hasattr(table, "toarray"):
+                results = engine.predict(np.asarray(table))
+            elif not np.isnan(table.data).any():  # scikit-learn refuses that in a sparse matrix.
+                results = engine.predict(table.toarray())
         return results or {name: getattr(self._last, name)(table) for name in outputs}
 
-    def _numbers(self, table: Any) -> Array | None:
-        """What the transformers gave as a plain matrix, if the last step would read that just the same."""
-        if type(table) is np.ndarray:
-            return table
+    def _reads_alike(self, table: Any) -> bool:
+        """Whether the last step reads what the transformers gave as a plain matrix of the same numbers."""
         if isinstance(table, self._pandas.DataFrame):
             is_plain = all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in table.dtypes)
-            as_fitted = list(table.columns) == list(getattr(self._last, "feature_names_in_", ()))
-            return table.to_numpy() if is_plain and as_fitted else None
-        # To XGBoost, what a sparse matrix leaves out is missing. scikit-learn refuses NaN in one.
+            return is_plain and list(table.columns) == list(getattr(self._last, "feature_names_in_", ()))
+        # To XGBoost, what a sparse matrix leaves out is missing.
         is_sparse = hasattr(table, "toarray") and estimators.library_of(self._last) == "sklearn"
-        return table.toarray() if is_sparse and not np.isnan(table.data).any() else None
+        return is_sparse or type(table) is np.ndarray
 
     def _table(self, rows: Array | dict[str, Array]) -> Any:
         """The rows in the form that the estimator was fitted on."""

@@ -21,12 +21,13 @@ _TRUTHS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0
 _SPACES = "[ '\u2019\u00a0\u202f]"
 #: One thousand and more, or one and a bit.
 _EITHER = r"^\s*[-+]?[1-9]\d{{0,2}}[{}]\d{{3}}\s*$"
-_FRACTION = r"^\s*[-+]?[\d{other} ]*[{mark}]\d+([eE][-+]?\d+)?\s*$"
+#: A fraction; or millions, whose separator cannot be the mark.
+_FRACTION = r"^\s*[-+]?([\d{other} ]*[{mark}]\d+([eE][-+]?\d+)?|[1-9]\d{{0,2}}([{other}]\d{{3}}){{2,}})\s*$"
 
 
 class Numbers:
     def __init__(self, dialect: Dialect, delimiter: str) -> None:
-        self._dialect = dialect
+        self.dialect = dialect
         self._delimiter = delimiter
         self._mark = dialect.decimal
 
@@ -41,6 +42,10 @@ class Numbers:
                 self._mark = max(votes, key=votes.__getitem__)
                 if all(votes.values()) or self._mark == self._delimiter:  # It may be a slip in a few cells.
                     self._refuse_doubt(marked, lines, ".,".replace(self._mark, ""))
+                if self._mark == ",":
+                    self.dialect.note(
+                        "decimal", "The file has decimal commas, so 1.250 is read as 1250; see --decimal."
+                    )
                 return
         # Where commas part the cells, a point is a point. Semicolons are a sign that it may not be.
         self._refuse_doubt(marked, lines, ",." if self._delimiter == ";" else ",")
@@ -50,7 +55,7 @@ class Numbers:
     def _refuse_doubt(self, columns: list[Any], lines: Array, marks: str) -> None:
         for column in columns:
             if (index := pc.index(pc.match_substring_regex(column, _EITHER.format(marks)), True).as_py()) >= 0:
-                spell = self._dialect.spell
+                spell = self.dialect.spell
                 raise InvalidInput(
                     f"line {lines[index]}: {show(column[index].as_py())} may have a decimal mark or a thousands "
                     f"separator; give {spell('decimal', ',')} or {spell('decimal', '.')}"

@@ -59,6 +59,9 @@ class Converter:
                 return _literals(column, field.name)
             if datatype == "BYTES":
                 gaps = field.nullable and not self._typed
+                if gaps and pc.any(pc.is_in(column, pa.array(["NA", "N/A", "#N/A", "NULL"]))).as_py():
+                    name = show(self._names[index])
+                    self._numbers.dialect.note(name, f"In column {name}, NA is text; only an empty cell is missing.")
                 return pc.if_else(pc.equal(column, ""), None, column) if gaps else column, {}
             if datatype == "BOOL":
                 column, faults = cells.truths(column)

@@ -39,6 +39,11 @@ class Dialect:
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    #: By subject, what its reader has made of the file that its user might not expect.
+    notes: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
+
+    def note(self, subject: str, text: str) -> None:
+        self.notes.setdefault(subject, text)
 
 
 class Misfit(NamedTuple):
@@ -155,6 +160,10 @@ class CsvFile:
         for column in table.columns:
             if blank.any():
                 blank &= pc.binary_length(pc.utf8_trim_whitespace(column)).to_numpy() == 0
+        if width == 1:  # A blank line is no row at all, so an empty cell was written as "".
+            blank &= pc.binary_length(table.column(0)).to_numpy() > 0
+        elif blank.any():
+            self._dialect.note("blank", f"Rows of empty cells are passed over, the first on line {lines[blank][0]}.")
         return Block(table.filter(~blank), lines[~blank], misfits) if blank.any() else Block(table, lines, misfits)
 
 

@@ -14,7 +14,9 @@ _DELIMITERS = ";\t|,"
 #: For a table of one column, whose cells may hold any of the others.
 _NO_DELIMITER = "\x1f"
 #: A number, a list of numbers or a truth: what no column is named.
-_VALUE = re.compile(r"[\[\s]*[-+\u2212]?[.,]?\d[-+\d.,e'\s\[\]]*|nan|true|false", re.IGNORECASE)
+_VALUE = re.compile(
+    r"[\[\s]*[-+\u2212]?[.,]?\d[-+\d.,e'\s\[\]]*|nan|true|false|(?-i:NA|#?N/A|NULL|-?inf)", re.IGNORECASE
+)
 #: A single name below more rows than this, each as full as its own, is a word in the data.
 _MAX_NOTES = 5
 
@@ -90,6 +92,8 @@ def _by_names(readings: dict[str, list[_Row]], expected: Collection[str]) -> tup
 
 
 def _is_among_data(row: _Row, above: list[_Row]) -> bool:
+    if above and above[-1].end == row.start and len(above[-1].filled) == len(above[-1].cells) == len(row.cells):
+        return True  # It follows straight on a row of its own shape.
     as_full = sum(len(other.filled) >= len(row.filled) for other in above)
     return as_full > (0 if row.has_values else _MAX_NOTES)
 
@@ -106,10 +110,14 @@ def _agreement(rows: list[_Row]) -> int:
 
 
 def _by_shape(rows: list[_Row]) -> tuple[Header, int]:
-    """The first row that is over half full is the header, if it holds no values. A title is less full."""
+    """The first row that is over half full is the header, if it holds no values. A title is less full, or shorter."""
     width = _usual_width(rows)
     fullest = max(len(row.filled) for row in rows if len(row.cells) == width)
-    index = next(index for index, row in enumerate(rows) if 2 * len(row.filled) > fullest)
+    index = next(
+        index
+        for index, row in enumerate(rows)
+        if 2 * len(row.filled) > fullest and not (len(row.cells) < width and row.has_values)
+    )
     row = rows[index]
     if not row.has_values or _counts_columns(row, rows[index + 1 :]):
         return "guessed", index

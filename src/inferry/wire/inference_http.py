@@ -78,6 +78,7 @@ class _Frame(NamedTuple):
 
 #: By the text before the numbers and after them. Callers repeat that, and it then needs no parsing and no checking.
 _FRAMES: dict[tuple[bytes, bytes], _Frame] = {}
+_FLAT = ((b"", b"["), (b" ", b"["))
 _FLOATS, _INTEGERS = msgspec.json.Decoder(list[float]).decode, msgspec.json.Decoder(list[int]).decode
 
 
@@ -95,8 +96,8 @@ def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary
             return _decode(body, None)
         return Request({name: tensor}, parameters, outputs, "", None, len(body)), binary
     request, binary = _decode(body, None)
-    # With no escape and no other such key, those were the tensor's numbers.
-    is_plain = b"\\" not in body and body.count(b'"data"') == 1 and numbers.count(b"[") == 1
+    # With no escape and no other such key, a list that begins right there was the tensor's numbers.
+    is_plain = b"\\" not in body and body.count(b'"data"') == 1 and numbers.rpartition(b"[")[:2] in _FLAT
     if is_plain and len(request.inputs) == 1 and not request.id and request.asides is None:
         _remember(before, after, request, binary)
     return request, binary
