@@ -317,6 +317,15 @@ def test_a_missing_model_or_output_fails_the_pipeline_and_is_no_dead_letter(repo
             through(RunInferry(InferryModelHandler(repository, name), arguments).with_dead_letter(), [[1, 2]])
 
 
+def test_the_public_names_are_these():
+    assert {*inferry.beam.__all__} == {
+        "FailedElement",
+        "InferryModelHandler",
+        "InferryRemoteModelHandler",
+        "RunInferry",
+    }
+
+
 def test_a_misspelt_argument_fails_while_the_pipeline_is_built(repository):
     with pytest.raises(TypeError, match="did you mean 'max_batch_size'"):
         InferryModelHandler(repository, "scale", max_batchsize=4)

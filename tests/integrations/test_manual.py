@@ -30,7 +30,7 @@ NOT_RUN = {
     "ray": {"serve run ": "needs a Ray cluster; test_ray.py starts one", "serve deploy ": "the same"},
 }
 #: Flags of other programs that the manual mentions.
-FOREIGN_FLAGS = {"--no-deps", "--stop-timeout", "--seconds", "--workload", "--rounds"}
+FOREIGN_FLAGS = {"--no-deps", "--stop-timeout", "--seconds", "--workload", "--rounds", "--out"}
 
 
 def excused(page):
