@@ -25,7 +25,8 @@ def test_a_new_install_serves_a_model_and_names_the_extras_it_lacks(source, tmp_
         [package] = tmp_path.glob("dist/*.whl")
     subprocess.run([sys.executable, "-m", "venv", "venv"], check=True)
     subprocess.run(["venv/bin/pip", "install", "--constraint", REPOSITORY / "constraints.txt", package], check=True)
-    monkeypatch.setattr(support.server, "INFERRY", str(tmp_path / "venv/bin/inferry"))
+    command = [str(tmp_path / "venv/bin/inferry"), *support.server._COMMANDS["listener"][1:]]
+    monkeypatch.setitem(support.server._COMMANDS, "listener", command)
     with serve(write_files(tmp_path / "models", MODELS)) as server:
         [file] = server.predict("where", ["a"]).json["predictions"]
         assert file.startswith(str(tmp_path / "venv"))
