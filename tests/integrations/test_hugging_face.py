@@ -20,9 +20,9 @@ from support.origin import origin
 from support.server import run_inferry, serve, write_files
 
 import inferry
-from inferry.wire.samples import sample_instances
 from inferry.core.signature import Field, Signature
 from inferry.runtimes.hf_generation import TextGeneration
+from inferry.wire.samples import sample_instances
 
 pytestmark = pytest.mark.timeout(600)
 
