@@ -5,6 +5,7 @@ import inspect
 import typing
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator, Mapping
+from types import CoroutineType
 from typing import Any
 
 from inferry.authoring import costs
@@ -96,7 +97,7 @@ class Method:
                 if unhinted := [name for name in self._unhinted if arguments.get(name) is error.obj]:
                     error.args = (f"{error}; with no hint, {unhinted[0]} is an array: try `{unhinted[0]}: str`",)
                 raise
-            results.append(self._wait_for(result) if inspect.iscoroutine(result) else result)
+            results.append(self._wait_for(result) if type(result) is CoroutineType else result)
         return self._outputs(results, groups)
 
     def chunks(
@@ -137,7 +138,7 @@ class Method:
 
     def _calls(self, tensors: Tensors, options: Mapping[str, Any], rows: int) -> list[dict[str, Any]]:
         """The arguments of each call to be made."""
-        arguments = {key: self._options[key].convert(value) for key, value in options.items()}
+        arguments = {key: self._options[key].convert(value) for key, value in options.items()} if options else {}
         by_row: dict[str, Any] = {}
         for found in self._inputs:
             given = tensors

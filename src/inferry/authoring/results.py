@@ -13,7 +13,7 @@ from inferry.core.errors import ModelError, show
 from inferry.core.media import MEDIA, Media, file_of
 from inferry.core.signature import Field, shape_fits
 from inferry.core.tensors import BadValue, RawTensor
-from inferry.core.values import frame_columns, from_json_values, from_nested, is_frame
+from inferry.core.values import frame_columns, from_array, from_json_values, from_nested, is_frame
 
 #: An output's tensor; or one tensor a row where rows differ in shape, as those of different requests may.
 Outputs: TypeAlias = Mapping[str, RawTensor | list[RawTensor]]
@@ -86,6 +86,8 @@ class Results:
 
     def of_batch(self, result: Any) -> Outputs:
         """The outputs of a batched call, which gave a list of rows or else columns."""
+        if self._single and type(result) is np.ndarray:
+            return {_UNNAMED: _tensor(_UNNAMED, result, self.fields[_UNNAMED])}
         if isinstance(result, list) or type(result) is tuple:
             return self.of_rows(result)
         return {name: self._column(name, column) for name, column in self._parts(result).items()}
@@ -137,12 +139,15 @@ class Results:
 
 def _tensor(name: str, value: Any, field: Field | None) -> RawTensor:
     try:
-        if field is not None and field.kind == "json":
+        if field is not None and field.kind == "tensor" and type(value) is np.ndarray:
+            tensor = from_array(value, field.datatype)
+        elif field is not None and field.kind == "json":
             return from_json_values(value)
-        if field is None and isinstance(value, list) and value and isinstance(value[0], Media):
-            field = Field(name, value[0].kind, "BYTES", (-1,))
-        value = list(map(file_of, value)) if field is not None and field.kind in MEDIA else plain(value)
-        tensor = from_nested(value, field.datatype) if field and field.datatype else _undeclared(value)
+        else:
+            if field is None and isinstance(value, list) and value and isinstance(value[0], Media):
+                field = Field(name, value[0].kind, "BYTES", (-1,))
+            value = list(map(file_of, value)) if field is not None and field.kind in MEDIA else plain(value)
+            tensor = from_nested(value, field.datatype) if field and field.datatype else _undeclared(value)
         if field is not None:
             _check(tensor, field)
     except BadValue as error:

@@ -10,6 +10,8 @@ from inferry.core.tensors import RawTensor, Shape
 
 #: Request parameters that belong to the server or to a protocol, and so cannot name a model's option.
 _CONTROLS = frozenset({"method", "timeout", "priority", "binary_data_output"})
+#: Those that only choose the form of the answer on the wire. Clients send them with every request.
+WIRE_CONTROLS = frozenset({"binary_data_output", "inferry_exact"})
 #: The rank of work that yields to every caller who is waiting, and takes none of their room in a queue.
 BACKGROUND = 2**62
 

@@ -1,5 +1,6 @@
 """What a model takes and gives. A worker describes its model at load; the front checks requests by it."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -166,13 +167,11 @@ def open_column(name: str) -> Field:
     return Field(name, "scalar", shape=(-1,), nullable=True)
 
 
+@functools.lru_cache(maxsize=256)
 def shape_fits(shape: Shape, declared: Shape) -> bool:
-    if len(shape) != len(declared):
-        return False
-    for index, wanted in enumerate(declared):  # noqa: SIM110 (every request pays for a generator)
-        if wanted != -1 and wanted != shape[index]:
-            return False
-    return True
+    return len(shape) == len(declared) and all(
+        wanted in (-1, size) for size, wanted in zip(shape, declared, strict=True)
+    )
 
 
 def _abridged(fields: tuple[Field, ...], limit: int = 12) -> list[str]:

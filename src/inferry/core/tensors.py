@@ -9,6 +9,7 @@ import math
 import struct
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain
+from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -36,6 +37,7 @@ DATATYPES = (*STORAGE, "BYTES")
 _BY_DTYPE = {dtype: datatype for datatype, dtype in STORAGE.items() if datatype != "BF16"}
 
 STRING_LENGTH = struct.Struct("<I")
+_DATA, _MISSING = attrgetter("data"), attrgetter("missing")
 
 #: From this size NumPy asks for huge pages, which are several times cheaper to get than those of `bytes`.
 LARGE = 4 * 1024 * 1024
@@ -144,16 +146,22 @@ def bytes_of(array: Array) -> Buffer:
     return array.tobytes() if array.nbytes < LARGE else np.array(array, order="C").reshape(-1).view(np.uint8).data
 
 
+def copied(tensor: RawTensor) -> RawTensor:
+    """In new, writable memory."""
+    data = list(tensor.data) if tensor.datatype == "BYTES" else copy_of([tensor.data])
+    return RawTensor(tensor.datatype, tensor.shape, data, tensor.content, tensor.missing)
+
+
 def concatenate(parts: Sequence[RawTensor]) -> RawTensor:
     """Join tensors of one datatype and trailing shape along axis 0, into new, writable memory."""
     first = parts[0]
     shape = first.shape
     if len(parts) > 1:
         shape = (sum([part.shape[0] for part in parts]), *shape[1:])
-    pieces = [part.data for part in parts]
+    pieces = list(map(_DATA, parts))
     data = list(chain.from_iterable(pieces)) if first.datatype == "BYTES" else copy_of(pieces)
     missing: list[int] = []
-    if any([part.missing for part in parts]):  # noqa: C419 (a list is faster than a generator here)
+    if any(map(_MISSING, parts)):
         offset = 0
         for part in parts:
             missing += [offset + index for index in part.missing]

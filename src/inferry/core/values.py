@@ -68,7 +68,7 @@ def from_flat(values: Sequence[Any], datatype: str, shape: Shape) -> RawTensor:
 
 def from_nested(value: Any, datatype: str | None = None) -> RawTensor:
     """Make a tensor of an array, of nested lists or of one value. With no datatype, the values decide."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, (np.ndarray, np.generic)):
         return from_array(np.asarray(value), datatype)
     if hasattr(value, "__array__"):  # A pandas Series, a PyTorch tensor.
         return from_array(np.asarray(value.detach().cpu() if hasattr(value, "detach") else value), datatype)
@@ -80,6 +80,8 @@ def from_nested(value: Any, datatype: str | None = None) -> RawTensor:
 
 def from_array(array: Array, datatype: str | None = None) -> RawTensor:
     """Copy an array into a tensor, converting it to `datatype` if one is given."""
+    if datatype and datatype != "BF16" and array.dtype is STORAGE.get(datatype):
+        return RawTensor(datatype, array.shape, bytes_of(array))
     own = datatype_of(array.dtype)
     if own == "BYTES":
         values = array.ravel().tolist()

@@ -10,7 +10,7 @@ from inferry.core.caller import Caller
 from inferry.core.errors import Error, Unavailable, Unsupported, show
 from inferry.core.link import Served
 from inferry.core.logs import Named, logger
-from inferry.core.request import Request, Response
+from inferry.core.request import WIRE_CONTROLS, Request, Response
 from inferry.core.settings import ModelSpec, Settings
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import RawTensor, byte_size
@@ -67,7 +67,8 @@ class Intake(abc.ABC):
     def submit(self, request: Request) -> Call | asyncio.Task[Response]:
         """Check and queue a plain call. Whatever this raises, the request has not run."""
         try:
-            if self._plain is not None and not request.parameters and self.not_ready is None:
+            asks_nothing = not request.parameters or request.parameters.keys() <= WIRE_CONTROLS
+            if asks_nothing and self._plain is not None and self.not_ready is None:
                 inputs, form = self._plain.check(request)
                 return self.scheduler.submit(request, inputs, form, None)
             return self._submit(request)

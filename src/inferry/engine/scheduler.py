@@ -305,13 +305,13 @@ class Scheduler:
         now = time.monotonic()
         if self._reserved:
             self._reserved = {seat for seat in self._reserved if self._give_own(seat, now)}
-        while self._idle and queue:
+        while self._idle and queue.calls:
             if (linger := self._linger) is not None and linger.until and linger.holds(queue, now):
                 self._dispatch_at(linger.until, now)
                 break
             count = 1
             # Where nothing may run twice, a dead worker must leave no doubt about what had started.
-            if self._settings.repeatable and self.batch_seconds:
+            if len(queue.calls) > 1 and self._settings.repeatable and self.batch_seconds:
                 fair_share = math.ceil(len(queue) / len(self._idle))
                 count = max(1, min(int(_HANDFUL / self.batch_seconds), fair_share, _MAX_HANDFUL))
             batches: list[list[Call]] = []
@@ -381,7 +381,7 @@ class Scheduler:
     def _hand_over(self, seat: Seat, batches: list[list[Call]]) -> None:
         if seat.watchdog is None:
             watch(seat, self._spec)
-        seat.worker.run([as_batch(batch) for batch in batches])
+        seat.worker.run(list(map(as_batch, batches)))
 
     def _wake(self) -> None:
         calls, self._to_wake, now = self._to_wake, [], time.monotonic()

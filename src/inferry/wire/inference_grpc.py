@@ -49,21 +49,20 @@ class _Outline(NamedTuple):
     asides: Asides | None
 
 
-#: By its length, all but the values of the last small request with one tensor and no id. A like one needs no parsing.
+#: By its length, all but the values of the last request with one tensor and no id. A like one needs no parsing.
 _OPENINGS: dict[int, tuple[bytes, _Outline]] = {}
 
 
 def decode_request(data: Buffer) -> tuple[str, str, Request]:
     """The model's name, its version, and the request."""
-    raws: Any = None
     whole = len(data)
     if (known := _OPENINGS.get(whole)) is not None and data[: len(known[0])] == known[0]:
         opening, (model, version, parameters, outputs, [(name, datatype, shape, _, _)], _) = known
-        tensor = RawTensor(datatype, shape, bytes(data[len(opening) :]))
+        values = bytes(data[len(opening) :]) if whole < _LIFT_FROM else memoryview(data)[len(opening) :]
+        tensor = RawTensor(datatype, shape, values)
         return model, version, Request({name: tensor}, parameters, outputs, "", None, whole)
-    if len(data) >= _LIFT_FROM:
-        data, raws = lift_field(data, _RAW_INPUTS)
-    message = parse(_Request, data)
+    fields, raws = lift_field(data, _RAW_INPUTS) if whole >= _LIFT_FROM else (data, [])
+    message = parse(_Request, fields)
     label, raws = message.id, raws or message.raw_input_contents[:]
     if raws:
         # Reading a message's fields from Python is slow, and callers repeat all but the id and the tensors.
@@ -91,17 +90,18 @@ def decode_request(data: Buffer) -> tuple[str, str, Request]:
                 inputs[name] = raw.with_gaps(inputs[name], gaps)
         except BadValue as error:
             raise InvalidInput(f"input {show(name)}: {error}") from None
-    if len(raws) == 1 and not label and whole < _LIFT_FROM:
-        _remember_opening(data, rest, raws[0], outline)
+    if len(raws) == 1 and not label:
+        _remember_opening(data, rest, len(raws[0]), outline)
     return model, version, Request(inputs, parameters, outputs, label, None, whole, 0, asides)
 
 
-def _remember_opening(data: Buffer, rest: bytes, values: bytes, outline: _Outline) -> None:
+def _remember_opening(data: Buffer, rest: bytes, size: int, outline: _Outline) -> None:
     """Only if any other values of that length, after the same opening, would be as valid."""
     [(_, datatype, _, _, gaps)] = outline.inputs
     if datatype in ("BYTES", "BOOL") or gaps is not None or outline.asides is not None or len(rest) > _MAX_REMEMBERED:
         return
-    if data == (opening := rest + field_header(_RAW_INPUTS, len(values))) + values:
+    opening = rest + field_header(_RAW_INPUTS, size)
+    if len(data) == len(opening) + size and data[: len(opening)] == opening:
         if len(_OPENINGS) >= 1024:
             _OPENINGS.clear()
         _OPENINGS[len(data)] = opening, outline
@@ -160,6 +160,9 @@ def encode_response(response: Response, exact: bool = False) -> list[Buffer]:
         parts.append(_Response(parameters=to_parameters(response.parameters)).SerializeToString())
     # Always raw, whatever the request used: tritonclient cannot read typed contents.
     for name, tensor in response.outputs.items():
+        if tensor.datatype != "BYTES" and not tensor.missing:
+            parts += (_encode_output(name, tensor.datatype, tensor.shape, len(tensor.data)), tensor.data)
+            continue
         datatype, data, notes = raw.encode_noted(name, tensor, exact=exact)
         encode = _encode_output.__wrapped__ if raw.MISSING in notes else _encode_output
         parts += (encode(name, datatype, tensor.shape, len(data), *notes.items()), data)

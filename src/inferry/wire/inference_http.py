@@ -64,7 +64,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class _Frame(NamedTuple):
-    """All of a small request with one flat tensor of numbers, but for those."""
+    """All of a request with one tensor of numbers, flat or binary, but for those."""
 
     name: str
     datatype: str
@@ -76,16 +76,20 @@ class _Frame(NamedTuple):
     binary: Binary
 
 
-#: By the text before the numbers and after them. Callers repeat that, and it then needs no parsing and no checking.
-_FRAMES: dict[tuple[bytes, bytes], _Frame] = {}
+#: By the text before the numbers, and the text after them or else their count of bytes. Callers repeat that, and it
+#: then needs no parsing and no checking.
+_FRAMES: dict[tuple[bytes, bytes | int], _Frame] = {}
+_MAX_REMEMBERED = 2048
 _FLAT = ((b"", b"["), (b" ", b"["))
 _FLOATS, _INTEGERS = msgspec.json.Decoder(list[float]).decode, msgspec.json.Decoder(list[int]).decode
 
 
 def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
     """`json_size` is the `Inference-Header-Content-Length`, if the request has one."""
-    if json_size is not None or type(body) is not bytes or len(body) > json_arrays.LARGE:
-        return _decode(body, json_size)
+    if json_size is not None:
+        return _decode_binary(body, json_size) if json_size <= _MAX_REMEMBERED else _decode(body, json_size)
+    if type(body) is not bytes or len(body) > json_arrays.LARGE:
+        return _decode(body, None)
     before, _, rest = body.partition(b'"data":')
     numbers, _, after = rest.partition(b"]")
     if (frame := _FRAMES.get((before, after))) is not None:
@@ -97,24 +101,33 @@ def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary
         return Request({name: tensor}, parameters, outputs, "", None, len(body)), binary
     request, binary = _decode(body, None)
     # With no escape and no other such key, a list that begins right there was the tensor's numbers.
-    is_plain = b"\\" not in body and body.count(b'"data"') == 1 and numbers.rpartition(b"[")[:2] in _FLAT
-    if is_plain and len(request.inputs) == 1 and not request.id and request.asides is None:
-        _remember(before, after, request, binary)
+    if b"\\" not in body and body.count(b'"data"') == 1 and numbers.rpartition(b"[")[:2] in _FLAT:
+        _remember((before, after), request, binary)
     return request, binary
 
 
-def _remember(before: bytes, after: bytes, request: Request, binary: Binary) -> None:
+def _decode_binary(body: Buffer, json_size: int) -> tuple[Request, Binary]:
+    data = memoryview(body)[json_size:]
+    if (frame := _FRAMES.get(key := (bytes(body[:json_size]), len(data)))) is not None:
+        name, datatype, shape, _, _, parameters, outputs, binary = frame
+        return Request({name: RawTensor(datatype, shape, data)}, parameters, outputs, "", None, len(body)), binary
+    request, binary = _decode(body, json_size)
+    if data:
+        _remember(key, request, binary)
+    return request, binary
+
+
+def _remember(key: tuple[bytes, bytes | int], request: Request, binary: Binary) -> None:
+    """Only if other numbers in the same frame would make the same request of them."""
+    if len(request.inputs) != 1 or request.id or request.asides is not None:
+        return
     [(name, tensor)] = request.inputs.items()
-    if tensor.datatype not in ("BYTES", "BOOL", "BF16") and len(tensor.data):
-        if len(_FRAMES) >= 1024:
-            _FRAMES.clear()
-        read, pack = (
-            _FLOATS if tensor.datatype in FLOATS else _INTEGERS,
-            packer(tensor.datatype, math.prod(tensor.shape)),
-        )
-        _FRAMES[before, after] = _Frame(
-            name, tensor.datatype, tensor.shape, read, pack, request.parameters, request.outputs, binary
-        )
+    if tensor.datatype in ("BYTES", "BOOL", "BF16") or tensor.missing or not len(tensor.data):
+        return
+    if len(_FRAMES) >= 1024:
+        _FRAMES.clear()
+    read, pack = _FLOATS if tensor.datatype in FLOATS else _INTEGERS, packer(tensor.datatype, math.prod(tensor.shape))
+    _FRAMES[key] = _Frame(name, tensor.datatype, tensor.shape, read, pack, request.parameters, request.outputs, binary)
 
 
 def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:

@@ -2,17 +2,19 @@
 
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from itertools import chain
 from operator import attrgetter
+from types import CoroutineType
 from typing import Any, cast
 
 from inferry.core.errors import InvalidInput, ModelError, show, suggest
-from inferry.core.tensors import RawTensor, concatenate, split
+from inferry.core.tensors import RawTensor, concatenate, copied, split
 from inferry.core.worker import Answer, Batch, Failure, Work
 from inferry.runtimes.base import Outputs, Runtime
 from inferry.workers.failures import describe
 from inferry.workers.loans import Loans
 
-_WANTED = attrgetter("outputs")
+_WANTED, _ROWS = attrgetter("outputs"), attrgetter("rows")
 
 
 class BatchRunner:
@@ -72,9 +74,10 @@ class BatchRunner:
 
     async def _answers(self, batch: Batch, group: list[Work]) -> list[Answer]:
         limit = self._runtime.description.signatures[batch.method].max_batch_size
-        wanted = list({name: None for work in group for name in work.outputs})
-        inputs = {name: self._join([work.inputs[name] for work in group]) for name in group[0].inputs}
-        counts = [work.rows for work in group]
+        asked = dict.fromkeys(map(_WANTED, group))
+        wanted = list(dict.fromkeys(chain.from_iterable(asked)))
+        inputs = self._joined(group)
+        counts = list(map(_ROWS, group))
         rows = sum(counts)
         if limit and rows > limit:
             outputs = await self._in_parts(batch, inputs, wanted, rows, limit)
@@ -82,10 +85,11 @@ class BatchRunner:
             outputs = await self._call(batch, inputs, wanted, rows)
         if limit:
             _count_rows(batch.method, outputs, rows)
+        if len(wanted) == 1 and type(whole := outputs.get(name := wanted[0])) is RawTensor and all(asked):
+            if len(group) == 1:  # The commonest answers, with nothing to look at in each.
+                return [Answer(group[0].id, {name: whole})]
+            return [Answer(work.id, {name: share}) for work, share in zip(group, split(whole, counts), strict=True)]
         parts = {name: _share_out(output, counts) for name, output in outputs.items()}
-        if len(wanted) == 1 and type(outputs.get(name := wanted[0])) is RawTensor and all(map(_WANTED, group)):
-            shares = cast(list[RawTensor], parts[name])  # The commonest answer, with nothing to look at in each.
-            return [Answer(work.id, {name: share}) for work, share in zip(group, shares, strict=True)]
         answers = []
         for index, work in enumerate(group):
             try:
@@ -100,13 +104,16 @@ class BatchRunner:
                 answers.append(Answer(work.id, failure=describe(error)))
         return answers
 
-    def _join(self, parts: list[RawTensor]) -> RawTensor:
+    def _joined(self, group: list[Work]) -> dict[str, RawTensor]:
         """Also the one copy out of shared memory: the model may change its inputs, or keep them."""
-        return (self._loans is not None and len(parts) == 1 and self._loans.lend(parts[0])) or concatenate(parts)
+        if len(group) > 1:
+            return {name: concatenate([work.inputs[name] for work in group]) for name in group[0].inputs}
+        loans = self._loans
+        return {name: (loans and loans.lend(each)) or copied(each) for name, each in group[0].inputs.items()}
 
     async def _call(self, batch: Batch, inputs: dict[str, RawTensor], wanted: list[str], rows: int) -> Outputs:
         outputs = self._runtime.run(batch.method, inputs, batch.options, wanted, rows)
-        return await self._limit(outputs) if isinstance(outputs, Coroutine) else outputs
+        return await self._limit(outputs) if isinstance(outputs, CoroutineType) else cast(Outputs, outputs)
 
     async def _in_parts(
         self, batch: Batch, inputs: dict[str, RawTensor], wanted: list[str], rows: int, limit: int

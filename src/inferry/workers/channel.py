@@ -7,7 +7,7 @@ attachment, a frame of bare bytes, which saves three copies.
 
 import struct
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import msgspec
@@ -71,6 +71,15 @@ def encode(message: ToWorker | ToFront) -> bytearray:
 
 def frames(message: ToFront) -> list[Buffer]:
     """What is to be written for it, with nothing else in between."""
+    if type(message) is Answers:
+        for answer in message.answers:
+            for tensor in answer.outputs.values() if answer.outputs else ():
+                if len(tensor.data) >= LARGE:
+                    return _with_attachments(message.answers)
+    return [encode(message)]
+
+
+def _with_attachments(answers: list[Answer]) -> list[Buffer]:
     parts: list[Buffer] = []
 
     def attach(tensor: RawTensor) -> RawTensor:
@@ -79,20 +88,11 @@ def frames(message: ToFront) -> list[Buffer]:
         parts.extend((_LENGTH.pack(_BARE | len(tensor.data)), tensor.data))
         return replace(tensor, data=msgspec.msgpack.Ext(_ATTACHED, b""))
 
-    if type(message) is Answers and _has_large_output(message.answers):
-        message = Answers(
-            [
-                replace(
-                    answer, outputs=answer.outputs and {name: attach(each) for name, each in answer.outputs.items()}
-                )
-                for answer in message.answers
-            ]
-        )
-    return [*parts, encode(message)]
-
-
-def _has_large_output(answers: list[Answer]) -> bool:
-    return any([len(each.data) >= LARGE for answer in answers if answer.outputs for each in answer.outputs.values()])  # noqa: C419
+    answers = [
+        replace(answer, outputs=answer.outputs and {name: attach(each) for name, each in answer.outputs.items()})
+        for answer in answers
+    ]
+    return [*parts, encode(Answers(answers))]
 
 
 def reference(offset: int, size: int) -> msgspec.msgpack.Ext:
@@ -118,7 +118,13 @@ class Reader(Generic[_M]):
         self._window: memoryview | None = None
         self._buffer = bytearray()
 
-    def feed(self, data: Buffer) -> Iterator[_M]:
+    def feed(self, data: Buffer) -> Iterable[_M]:
+        size = len(data) - _LENGTH.size
+        if size > 0 and not self._buffer and self._window is None and _LENGTH.unpack_from(data)[0] == size:
+            return (self._decode(memoryview(data)[_LENGTH.size :]),)  # Most reads are one whole message.
+        return self._reassemble(data)
+
+    def _reassemble(self, data: Buffer) -> Iterator[_M]:
         buffer = self._buffer
         buffer += data if self._window is None else memoryview(data)[self._fill(self._window, data) :]
         while len(buffer) >= _LENGTH.size:

@@ -174,8 +174,8 @@ class Worker:
             raise ConnectionResetError
         for message in self._reader.feed(self._scratch[:size]):
             match message:
-                case channel.Run(batches):
-                    for batch in batches:
+                case channel.Run():
+                    for batch in message.batches:
                         self._accept(batch)
                 case Credit() if self._desk is not None:
                     self._desk.credit(message)
