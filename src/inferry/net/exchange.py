@@ -45,6 +45,9 @@ class Exchange(abc.ABC):
     #: The kind of error that its handler has answered with, and not raised.
     failure: type[Error] | None = None
 
+    #: Shared only by exchanges whose protocol, method, target and headers are all alike.
+    head_key: object = None
+
     _continued = False
 
     method: bytes

@@ -26,6 +26,8 @@ class Head(NamedTuple):
     keep_alive: bool
     #: HTTP/1.0, which has no chunks.
     legacy: bool
+    #: See `Exchange.head_key`.
+    key: object = None
 
 
 def parse_head(data: bytes) -> Head:
@@ -93,7 +95,9 @@ def _parse_head(data: bytes) -> Head:
     return Head(method, target, headers, length, keep_alive, version != "1.1")
 
 
-_remembered = functools.lru_cache(maxsize=1024)(_parse_head)
+@functools.lru_cache(maxsize=1024)
+def _remembered(data: bytes) -> Head:
+    return _parse_head(data)._replace(key=object())
 
 
 class ChunkedParser:

@@ -9,9 +9,10 @@ queue is long.
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from operator import attrgetter
-from typing import cast
+from typing import NamedTuple, cast
 
 import ngh2
 
@@ -27,6 +28,7 @@ PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _STREAM_WINDOW = 4 << 20
 _WRITE_SIZE = 256 * 1024
 _QUEUE_LIMIT = 64 * 1024
+_MAX_REMEMBERED = 2048
 _STREAM_ID, _DATA = attrgetter("stream_id"), attrgetter("data")
 _DRAIN_PING = b"draining"
 #: An idle client may not be reading at all, and so never echoes that ping.
@@ -176,45 +178,78 @@ class Http2Session(Session):
             if last.stream_id in streams:
                 streams[last.stream_id].received(list(map(_DATA, events)), last.end_stream)
                 return
-        opened, oversized = [], []
+        opened = []
         #: The frames of a large body are handed over together, which costs far less than one by one.
         arrived: dict[int, list[bytes]] = {}
-        ended = set()
         for event in events:
             if type(event) is ngh2.DataReceived:
-                arrived.setdefault(event.stream_id, []).append(event.data)
-                if event.end_stream:
-                    ended.add(event.stream_id)
+                if not event.end_stream:
+                    arrived.setdefault(event.stream_id, []).append(event.data)
+                else:
+                    self._deliver(event.stream_id, [*arrived.pop(event.stream_id, ()), event.data], True)
             elif type(event) is ngh2.RequestReceived:
-                stream = streams[event.stream_id] = _Stream(self, event)
-                opened.append(stream)
-                if len(event.headers) > MAX_HEADER_COUNT or sum(map(len, stream.headers.values())) > MAX_HEADER_BYTES:
-                    oversized.append(stream)
+                opened.append(stream := _Stream(self, event))
+                streams[stream.id] = stream
             elif type(event) is ngh2.StreamClosed:
                 if (closed := streams.pop(event.stream_id, None)) is not None:
                     closed.acknowledge()
                     if closed.outlasts_cancel and event.error_code == ngh2.ErrorCode.CANCEL:
-                        closed.cut_off(arrived.get(event.stream_id, ()), event.stream_id in ended)
+                        closed.cut_off(arrived.get(event.stream_id, ()))
                     elif not closed.finished:
                         closed.abandon()
             elif type(event) is ngh2.TrailersReceived:
-                arrived.setdefault(event.stream_id, [])
-                ended.add(event.stream_id)
+                self._deliver(event.stream_id, arrived.pop(event.stream_id, []), True)
             elif type(event) is ngh2.PingAcknowledged and event.opaque_data == _DRAIN_PING:
                 self._say_goodbye()
-        for stream_id, chunks in arrived.items():
-            if stream_id in streams:
-                streams[stream_id].received(chunks, stream_id in ended)
-            else:  # Bytes of a stream that has closed still took from the connection's window.
-                self.frames.acknowledge_received_data(sum(map(len, chunks)), stream_id)
-        for stream in oversized:
-            grpc.refuse(stream, headers_too_large())
+        while arrived:
+            self._deliver(*arrived.popitem(), False)
         # Only now, so that each handler finds as much of its body as has come.
         for stream in opened:
             if not stream.body.ended:
                 stream.body.demand = stream.demand
-            if not stream.finished:
+            if stream.is_oversized:
+                grpc.refuse(stream, headers_too_large())
+            elif not stream.finished:
                 stream.run(self.site.handler)
+
+    def _deliver(self, stream_id: int, chunks: list[bytes], last: bool) -> None:
+        if stream_id in self._streams:
+            self._streams[stream_id].received(chunks, last)
+        elif chunks:  # Bytes of a stream that has closed still took from the connection's window.
+            self.frames.acknowledge_received_data(sum(map(len, chunks)), stream_id)
+
+
+class _Head(NamedTuple):
+    method: bytes
+    target: bytes
+    headers: Mapping[bytes, bytes]
+    length: int | None
+    is_oversized: bool
+    key: object
+
+
+#: Callers send the same few heads again and again.
+_HEADS: dict[Headers, _Head] = {}
+
+
+def _read_head(fields: Headers) -> _Head:
+    headers = dict(fields)
+    if len(headers) < len(fields):
+        headers = {name: b",".join([v for n, v in fields if n == name]) for name in headers}
+    length, size = headers.get(b"content-length"), sum(map(len, chain.from_iterable(fields)))
+    head = _Head(
+        headers[b":method"],
+        headers.get(b":path", b""),
+        headers,
+        None if length is None else int(length[-19:]),
+        len(fields) > MAX_HEADER_COUNT or size > MAX_HEADER_BYTES,
+        object() if size <= _MAX_REMEMBERED else None,
+    )
+    if head.key is not None:
+        if len(_HEADS) >= 1024:
+            _HEADS.clear()
+        _HEADS[fields] = head
+    return head
 
 
 class _Stream(Exchange):
@@ -226,12 +261,9 @@ class _Stream(Exchange):
     def __init__(self, session: Http2Session, event: ngh2.RequestReceived) -> None:
         self.session = session
         self.id = event.stream_id
-        headers = self.headers = dict(event.headers)
-        if len(headers) < len(event.headers):
-            headers.update({name: b",".join([v for n, v in event.headers if n == name]) for name in headers})
-        self.method, self.target = headers[b":method"], headers.get(b":path", b"")
-        length = headers.get(b"content-length")
-        self.body = Body(session.site.memory, None if length is None else int(length[-19:]))
+        head = _HEADS.get(event.headers) or _read_head(event.headers)
+        self.method, self.target, self.headers, length, self.is_oversized, self.head_key = head
+        self.body = Body(session.site.memory, length)
         if event.end_stream:
             self.body.end()
 
@@ -249,10 +281,10 @@ class _Stream(Exchange):
         elif wanted:
             self.acknowledge()
 
-    def cut_off(self, chunks: Sequence[bytes], last: bool) -> None:
+    def cut_off(self, chunks: Sequence[bytes]) -> None:
         """The handler runs on, and what it writes is dropped."""
         self.started = self.finished = True
-        self.was_cut_off = not (last or self.body.ended)
+        self.was_cut_off = not self.body.ended
         self.body.feed(chunks)
         self.body.end()
 

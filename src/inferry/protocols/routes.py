@@ -22,6 +22,7 @@ from inferry.wire.protobuf import POOL, message_class, parse
 #: Gets the exchange, and then the values of its template's fields in order.
 HttpHandler = Callable[..., Coroutine[Any, Any, None]]
 _MAX_REMEMBERED = 1024
+_MAX_ADMITTED = 1024
 #: Probes need no key, and so must not be a way to take up the memory for bodies.
 _MAX_PROBE_BYTES = 16 * 1024
 
@@ -57,6 +58,8 @@ class Routes:
         self.http: list[Route] = []
         self.grpc: dict[bytes, tuple[grpc.Method, Level]] = {}
         self._resolve = functools.lru_cache(maxsize=512)(self._match)
+        #: By the key of a head that has been let in, its handler and what that gets after the exchange.
+        self._admitted: dict[object, tuple[HttpHandler, tuple[object, ...]]] = {}
 
     def add(
         self,
@@ -102,33 +105,41 @@ class Routes:
                 self.grpc[path] = (dataclasses.replace(method, handler=refuse), Level.API)
 
     def __call__(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
+        """Where a request goes, and whether it may, follows from its head alone. So one that repeats is judged once."""
+        if (known := self._admitted.get(exchange.head_key)) is not None:
+            return known[0](exchange, *known[1])
         route = method = None
         if b"x-request-id" in exchange.headers:
             exchange.caller = Caller(exchange.headers[b"x-request-id"][:200].decode(errors="replace"))
         try:
             if not ((exchange.multiplexed or exchange.target in self.grpc) and grpc.is_grpc(exchange)):
                 resolve = self._resolve if len(exchange.target) <= _MAX_REMEMBERED else self._match
-                route, fields = resolve(exchange.method, exchange.target)
+                route, arguments = resolve(exchange.method, exchange.target)
                 self.access.check(exchange.headers, route.level)
                 if self._gate is not None:
                     self._gate.check_http(route.template, exchange.headers)
-                if self.tracing is None or exchange.method in (b"GET", b"HEAD") or not route.template:
-                    return route.handler(exchange, *fields)
-                return _traced(self.tracing, exchange, route.template, route.handler(exchange, *fields))
-            method, level = self.grpc.get(exchange.target) or (None, Level.API)
-            self.access.check(exchange.headers, level)
-            if self._gate is not None:
-                self._gate.check_grpc(exchange.target.decode("latin-1"), exchange.headers, web=grpc.is_web(exchange))
-            if method is None:
-                raise Unsupported(f"there is no gRPC method {show(exchange.target.decode('latin-1'))}")
-            limit = _MAX_PROBE_BYTES if level is Level.PROBE else self.limits.max_request_bytes
-            handling = grpc.GrpcCall(exchange, limit).serve(method)
-            if self.tracing is None or level in (Level.PROBE, Level.RUNNER):
-                return handling
-            return _traced(self.tracing, exchange, None, handling)
+                handler, is_work = route.handler, bool(route.template) and exchange.method not in (b"GET", b"HEAD")
+            else:
+                method, level = self.grpc.get(exchange.target) or (None, Level.API)
+                self.access.check(exchange.headers, level)
+                if self._gate is not None:
+                    self._gate.check_grpc(
+                        exchange.target.decode("latin-1"), exchange.headers, web=grpc.is_web(exchange)
+                    )
+                if method is None:
+                    raise Unsupported(f"there is no gRPC method {show(exchange.target.decode('latin-1'))}")
+                arguments = (method, _MAX_PROBE_BYTES if level is Level.PROBE else self.limits.max_request_bytes)
+                handler, is_work = _serve_grpc, level not in (Level.PROBE, Level.RUNNER)
         except Error as error:
             refuse = (route and route.refuse) or functools.partial(grpc.refuse, method=method)
             return _refuse(exchange, error.with_traceback(None), refuse)
+        if self.tracing is not None and is_work:
+            return _traced(self.tracing, exchange, route.template if route else None, handler(exchange, *arguments))
+        if exchange.head_key is not None and exchange.caller is None:
+            if len(self._admitted) >= _MAX_ADMITTED:
+                self._admitted.clear()
+            self._admitted[exchange.head_key] = handler, tuple(arguments)
+        return handler(exchange, *arguments)
 
     def small_body(self, exchange: Exchange) -> Buffer | None:
         """The body, if it is there to be had without `read_body`'s coroutine, as that of a small request is."""
@@ -159,6 +170,10 @@ class Routes:
                 allowed += {route.method} - {*allowed}
         miss = MethodNotAllowed(wanted, allowed) if allowed else NotFound(f"there is no route {show(text)}")
         return Route(wanted, "", _refuse, Level.API), [miss]
+
+
+def _serve_grpc(exchange: Exchange, method: grpc.Method, limit: int) -> Coroutine[Any, Any, None]:
+    return grpc.GrpcCall(exchange, limit).serve(method)
 
 
 def _traced(
