@@ -8,6 +8,8 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
 
+import msgspec
+
 from inferry.core.errors import Error, TooLarge, Unavailable
 from inferry.net.limits import MIN_PROGRESS, BodyMemory, StallWatch
 from inferry.net.status import TooSlow
@@ -16,34 +18,30 @@ from inferry.net.status import TooSlow
 _UNCOUNTED = 64 * 1024
 
 
-class Body:
-    # Most bodies come whole and at once, and never change these.
-    ended = False
+class Body(msgspec.Struct, eq=False):
+    _memory: BodyMemory
+    #: The announced size, if there is one.
+    length: int | None
+    ended: bool = False
     #: Bytes that have come and that no reader has asked for: `_next`, and then `_later`.
-    buffered = 0
+    buffered: int = 0
     #: Whether a reader is waiting for more than has come.
-    wanted = False
+    wanted: bool = False
     #: Set while accepted work depends on what is still to come, so that a drain waits for it.
-    held = False
-    _next: bytes | memoryview = b""
-    _later: deque[bytes | memoryview] | None = None
+    held: bool = False
     #: What is still to be filled of the buffer that a reader waits for.
     window: memoryview | None = None
-    _filled = 0
-    _counted = 0
-    _received = 0
-    _waiter: asyncio.Future[None]
-    _patient = False
-    _watch: StallWatch | None = None
-    _error: Error | None = None
-
     #: Called when the reader has to wait, so that the connection lets the client send more.
     demand: Callable[[], None] | None = None
-
-    def __init__(self, memory: BodyMemory, length: int | None) -> None:
-        self._memory = memory
-        #: The announced size, if there is one.
-        self.length = length
+    _next: bytes | memoryview = b""
+    _later: deque[bytes | memoryview] | None = None
+    _filled: int = 0
+    _counted: int = 0
+    _received: int = 0
+    _waiter: asyncio.Future[None] | None = None
+    _patient: bool = False
+    _watch: StallWatch | None = None
+    _error: Error | None = None
 
     # The handler's side.
 
@@ -156,13 +154,13 @@ class Body:
     def _fill(self, window: memoryview, chunks: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
         """Copy what fits into the window, and return the rest."""
         start, room = 0, len(window)
-        for index, chunk in enumerate(chunks):
-            stop = start + len(chunk)
-            if stop > room:
+        rest = iter(chunks)
+        for chunk in rest:
+            if (stop := start + len(chunk)) > room:
                 view = memoryview(chunk)
                 window[start:] = view[: room - start]
                 self.advance(room)
-                return [view[room - start :], *chunks[index + 1 :]]
+                return [view[room - start :], *rest]
             window[start:stop] = chunk
             start = stop
         self.advance(start)
@@ -202,7 +200,7 @@ class Body:
     def _wake(self) -> None:
         if self.wanted:
             self.wanted = False
-            if not self._waiter.done():
+            if self._waiter is not None and not self._waiter.done():
                 self._waiter.set_result(None)
 
 

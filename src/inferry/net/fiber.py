@@ -12,16 +12,15 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+import msgspec
 
-class Fiber:
-    __slots__ = ("_cancelled", "_coroutine", "_on_end", "_waiting_for")
 
-    def __init__(self, coroutine: Coroutine[Any, Any, None], on_end: Callable[[Exception | None], None]) -> None:
-        """`on_end` gets the exception that ended the coroutine, if one other than a cancellation did."""
-        self._on_end = on_end
-        self._coroutine = coroutine
-        self._waiting_for: asyncio.Future[Any] | None = None
-        self._cancelled = False
+class Fiber(msgspec.Struct, eq=False):
+    _coroutine: Coroutine[Any, Any, None]
+    #: Gets the exception that ended the coroutine, if one other than a cancellation did.
+    _on_end: Callable[[Exception | None], None]
+    _waiting_for: asyncio.Future[Any] | None = None
+    _cancelled: bool = False
 
     def step(self, _: object = None) -> None:
         """Run until the coroutine next has to wait. Call it once to start; it then calls itself."""

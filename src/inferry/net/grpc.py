@@ -13,6 +13,8 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
+
 from inferry.core.caller import Caller
 from inferry.core.errors import DeadlineExceeded, Error, InvalidInput, Unavailable, show
 from inferry.net import compression
@@ -47,16 +49,14 @@ class Method:
     as_message: Callable[[Error], Part] | None = None
 
 
-class GrpcCall:
-    __slots__ = ("_encoding", "_exchange", "_limit", "_sending", "deadline")
-
-    def __init__(self, exchange: Exchange, max_message_bytes: int) -> None:
-        self._exchange = exchange
-        self._limit = max_message_bytes
-        encoding = exchange.headers.get(b"grpc-encoding")
-        self._encoding = None if encoding == b"identity" else encoding
-        #: On the clock of `time.monotonic`.
-        self.deadline: float | None = None
+class GrpcCall(msgspec.Struct, eq=False):
+    _exchange: Exchange
+    #: The most bytes of one message.
+    _limit: int
+    #: On the clock of `time.monotonic`.
+    deadline: float | None = None
+    _encoding: bytes | None = None
+    _sending: asyncio.Lock | None = None
 
     @property
     def headers(self) -> Mapping[bytes, bytes]:
@@ -80,6 +80,7 @@ class GrpcCall:
 
     async def send(self, parts: Sequence[Part]) -> None:
         """Send one message of a stream, and wait while the client is behind. Several tasks may."""
+        assert self._sending is not None
         async with self._sending:
             await self._exchange.write(await self._compress(parts) if self._encoding else _frame(parts))
 
@@ -89,9 +90,9 @@ class GrpcCall:
         try:
             web = is_web(exchange)
             headers = _WEB_HEADERS if web else _HEADERS
-            if self._encoding is not None:
-                compression.require_known(self._encoding)
-                headers = (*headers, (b"grpc-encoding", self._encoding))
+            if (encoding := exchange.headers.get(b"grpc-encoding", b"identity")) != b"identity":
+                compression.require_known(encoding)
+                self._encoding, headers = encoding, (*headers, (b"grpc-encoding", encoding))
             if (timeout := exchange.headers.get(b"grpc-timeout")) is not None:
                 seconds = _seconds(timeout)
                 self.deadline = time.monotonic() + seconds
