@@ -115,6 +115,22 @@ def test_a_bare_booster_runs_on_the_engine(library, load, engine_calls):
     assert engine_calls == [20]
 
 
+@pytest.mark.parametrize(
+    ("settings", "target"),
+    [
+        ({}, AMOUNT + 2),
+        ({}, np.c_[AMOUNT + 2, 1000 * AMOUNT - 300]),
+        ({"multi_strategy": "multi_output_tree"}, np.c_[AMOUNT + 2, 1000 * AMOUNT - 300]),
+        ({"num_parallel_tree": 3}, AMOUNT + 2),
+    ],
+    ids=["one target", "two targets", "two targets a tree", "parallel trees"],
+)
+def test_xgboosts_estimates_are_the_same_to_the_last_bit(settings, target, load, engine_calls):
+    model = xgboost.XGBRegressor(n_jobs=1, **FEW, **settings).fit(ROWS, target)
+    np.testing.assert_array_equal(load(model)(ROWS[:64])["predict"], model.predict(ROWS[:64]))
+    assert engine_calls == [64]
+
+
 def test_values_on_and_beside_every_threshold_take_the_originals_side(load, engine_calls):
     run = load(model := forest().fit(ROWS, LABEL))
     tree = model.estimators_[0].tree_

@@ -133,8 +133,8 @@ class Accelerator:
         results = self._results(rows)
         expected = self._trees.original(rows, list(results))
         ours, theirs = results[self._output], np.asarray(expected[self._output])
-        scale = 1.0 if self._trees.classes is not None else float(np.abs(theirs).max())
-        if ours.shape != theirs.shape or not np.abs(ours - theirs).max() <= _TOLERANCE * scale:
+        scale = 1.0 if self._trees.classes is not None else np.abs(theirs).max(axis=0)
+        if ours.shape != theirs.shape or not (np.abs(ours - theirs) <= _TOLERANCE * scale).all():
             raise _Unfit("the two give different answers")
         self.is_exact &= all(np.array_equal(results[name], expected[name]) for name in results)
         if self._trees.classes is not None and (self._settled(results, rows)["predict"] != expected["predict"]).any():

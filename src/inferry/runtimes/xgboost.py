@@ -82,7 +82,27 @@ class XGBoostRuntime(BoosterRuntime):
 
 def to_treelite(booster: Any, rounds: int) -> Callable[[Any], Any]:
     """Of its first `rounds`, or with 0, of all."""
-    return lambda treelite: treelite.frontend.from_xgboost(booster[:rounds] if rounds else booster)
+    return lambda treelite: _with_base_first(treelite.frontend.from_xgboost(booster[:rounds] if rounds else booster))
+
+
+def _with_base_first(model: Any) -> Any:
+    """Moves the base scores into the first trees' leaves, so that the sums round as XGBoost's own do.
+
+    Treelite adds them last. Where the trees nearly cancel the base, that changes an answer's fifth digit.
+    """
+    header = model.get_header_accessor()
+    base, targets, classes = (header.get_field(name) for name in ("base_scores", "target_id", "class_id"))
+    if min(targets[0], classes[0]) < 0:  # Each leaf holds every output.
+        shifts = {0: ("leaf_vector", base)}
+    else:
+        outputs, firsts = np.unique(targets * header.get_field("num_class").max() + classes, return_index=True)
+        shifts = {int(first): ("leaf_value", base[[output]]) for output, first in zip(outputs, firsts, strict=True)}
+    for index, (field, shift) in shifts.items():
+        tree = model.get_tree_accessor(index)
+        leaves = tree.get_field(field)
+        tree.set_field(field, (leaves.reshape(-1, len(shift)) + shift.astype(leaves.dtype)).ravel())
+    header.set_field("base_scores", np.zeros_like(base))
+    return model
 
 
 def columns_of(booster: Any) -> list[Column]:
