@@ -133,6 +133,30 @@ def test_the_key_is_checked_before_the_body_is_read_and_for_each_request(server)
         assert client.reply().status == 401
 
 
+@pytest.mark.parametrize("kind", [Http1, Http2])
+def test_a_head_that_one_server_has_let_in_opens_no_other(kind):
+    def statuses(site):
+        with kind(site.port) as client:
+            return [(client.request("GET", "/echo") if kind is Http1 else client.request("/echo")).status for _ in "ab"]
+
+    with listening() as unguarded, listening(environment=KEYS) as guarded:
+        assert [statuses(site) for site in (guarded, unguarded, guarded)] == [[401, 401], [200, 200], [401, 401]]
+
+
+@pytest.mark.parametrize("kind", [Http1, Http2])
+def test_a_repeated_head_keeps_its_request_id(kind):
+    async def named(exchange):
+        exchange.respond(200, (), [exchange.caller.request_id.encode()])
+
+    with listening() as site, kind(site.port) as client:
+        site.routes.add("GET", "/id", named)
+        for _ in range(2):
+            if kind is Http1:
+                assert client.request("GET", "/id", b"", "X-Request-Id: mine").body == b"mine"
+            else:
+                assert client.request("/id", method="GET", headers=[("x-request-id", "mine")]).body == b"mine"
+
+
 def test_keys_reach_neither_the_log_nor_a_worker(server):
     for key in (API_KEY, ADMIN_KEY, f"{API_KEY}-mistyped"):
         server.post("/v1/models/echo:predict", b"{", {"Authorization": f"Bearer {key}"})

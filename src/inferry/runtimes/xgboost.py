@@ -97,12 +97,13 @@ def _with_base_first(model: Any) -> Any:
     else:
         outputs, firsts = np.unique(targets * header.get_field("num_class").max() + classes, return_index=True)
         shifts = {int(first): ("leaf_value", base[[output]]) for output, first in zip(outputs, firsts, strict=True)}
+    changes = [(header, "base_scores", np.zeros_like(base))]
     for index, (field, shift) in shifts.items():
-        tree = model.get_tree_accessor(index)
-        leaves = tree.get_field(field)
-        tree.set_field(field, (leaves.reshape(-1, len(shift)) + shift.astype(leaves.dtype)).ravel())
-    header.set_field("base_scores", np.zeros_like(base))
-    return model
+        leaves = (tree := model.get_tree_accessor(index)).get_field(field)
+        changes.append((tree, field, (leaves.reshape(-1, len(shift)) + shift.astype(leaves.dtype)).ravel()))
+    for accessor, field, values in changes:
+        accessor.set_field(field, values)
+    return model.deserialize_bytes(model.serialize_bytes())  # `set_field` only borrows the arrays. This copy owns them.
 
 
 def columns_of(booster: Any) -> list[Column]:

@@ -1,4 +1,4 @@
-"""The short ways through JSON, for large arrays and for repeated requests, give just what the usual way does."""
+"""The short ways through large JSON arrays and through repeated requests give just what the usual way does."""
 
 import json
 from unittest import mock
@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.net import infer_message
 
 import inferry
 from inferry.core.signature import Description, Field, Signature
-from inferry.core.tensors import DATATYPES
-from inferry.wire import inference_http, instances, json_arrays
+from inferry.core.tensors import DATATYPES, ITEM_SIZES
+from inferry.wire import inference_grpc, inference_http, instances, json_arrays
 
 PLAIN = st.one_of(st.integers(0, 100), st.integers(-(2**65), 2**65), st.floats(width=32), st.floats())
 LEAVES = st.one_of(PLAIN, PLAIN, PLAIN, st.sampled_from([None, True, "7", [], {}, 255, 256, 1.0, 65504, 65520, -0.0]))
@@ -71,6 +72,55 @@ def test_a_request_that_repeats_another_but_for_its_numbers_reads_as_if_it_came_
     inference_http._FRAMES.clear()
     read([1, 2, 3])
     assert read(values) == first
+
+
+def after_another(read, memory, usual, values):
+    """How `values` read in a first request, and in one that follows a request with the `usual` ones."""
+
+    def described(data):
+        try:
+            request, *rest = read(data)
+        except inferry.Error as error:
+            return str(error)
+        for tensor in request.inputs.values():
+            tensor.data = tensor.data if tensor.datatype == "BYTES" else bytes(tensor.data)
+        return request, rest
+
+    memory.clear()
+    first = described(values)
+    memory.clear()
+    described(usual)
+    return first, described(values)
+
+
+@pytest.mark.parametrize("datatype", DATATYPES)
+@pytest.mark.parametrize("notes", [{}, {"inferry_missing": "1"}])
+@pytest.mark.parametrize("more", [{}, {"id": "7"}, {"outputs": [{"name": "y", "parameters": {"classification": 1}}]}])
+@pytest.mark.parametrize("excess", [-1, 0, 1])
+def test_a_binary_request_that_repeats_another_reads_as_if_it_came_first(datatype, notes, more, excess):
+    size = 2 * ITEM_SIZES.get(datatype, 4)
+    tensor = {"name": "x", "datatype": datatype, "shape": [2], "parameters": {"binary_data_size": size, **notes}}
+    head = json.dumps({"inputs": [tensor], **more}).encode()
+
+    def read(data):
+        return inference_http.decode_request(head + data, len(head))
+
+    first, again = after_another(read, inference_http._FRAMES, bytes(size), b"\2" * (size + excess))
+    assert again == first
+
+
+@pytest.mark.parametrize("datatype", DATATYPES)
+@pytest.mark.parametrize("count", [2, 20_000])
+@pytest.mark.parametrize("excess", [-1, 0, 1])
+def test_a_grpc_request_that_repeats_another_reads_as_if_it_came_first(datatype, count, excess):
+    size = count * ITEM_SIZES.get(datatype, 4)
+
+    def read(data):
+        message = infer_message("m", {"name": "x", "datatype": datatype, "shape": [count]}, raws=[data])
+        return inference_grpc.decode_request(memoryview(message))[::-1]
+
+    first, again = after_another(read, inference_grpc._OPENINGS, bytes(size), b"\2" * (size + excess))
+    assert again == first
 
 
 def test_an_odd_request_does_not_change_how_the_next_is_read():
