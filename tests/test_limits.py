@@ -118,7 +118,9 @@ def test_http1_headers_are_bounded(server, data):
 
 
 @pytest.mark.parametrize(
-    "headers", [[(name, "a" * 33_000) for name in "ab"], [("a", "b")] * MAX_HEADER_COUNT], ids=["bytes", "fields"]
+    "headers",
+    [[(name, "a" * 33_000) for name in "ab"], [(name * 33_000, "a") for name in "ab"], [("a", "b")] * MAX_HEADER_COUNT],
+    ids=["values", "names", "fields"],
 )
 def test_http2_headers_past_the_bound_cost_only_their_own_request(server, headers):
     with Http2(server.port) as client:

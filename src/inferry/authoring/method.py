@@ -97,7 +97,7 @@ class Method:
                 if unhinted := [name for name in self._unhinted if arguments.get(name) is error.obj]:
                     error.args = (f"{error}; with no hint, {unhinted[0]} is an array: try `{unhinted[0]}: str`",)
                 raise
-            results.append(self._wait_for(result) if type(result) is CoroutineType else result)
+            results.append(self._wait_for(result) if isinstance(result, CoroutineType) else result)
         return self._outputs(results, groups)
 
     def chunks(
@@ -123,7 +123,7 @@ class Method:
         for found in self._streamed:
             arguments[found.name] = (item async for piece in source for item in found.read(piece))
         results = self._function(**arguments)
-        results = await results if inspect.iscoroutine(results) else results
+        results = await results if isinstance(results, CoroutineType) else results
         if not hasattr(results, "__aiter__"):
             raise self._no_iterator(results)
         try:

@@ -10,8 +10,10 @@ from inferry.core.tensors import RawTensor, Shape
 
 #: Request parameters that belong to the server or to a protocol, and so cannot name a model's option.
 _CONTROLS = frozenset({"method", "timeout", "priority", "binary_data_output"})
-#: Those that only choose the form of the answer on the wire. Clients send them with every request.
-WIRE_CONTROLS = frozenset({"binary_data_output", "inferry_exact"})
+#: Inferry's client sends this parameter. Tensors then carry notes of what the protocol has no place for.
+EXACT = "inferry_exact"
+#: The controls that only choose the form of the answer on the wire. Clients send them with every request.
+WIRE_CONTROLS = frozenset({"binary_data_output", EXACT})
 #: The rank of work that yields to every caller who is waiting, and takes none of their room in a queue.
 BACKGROUND = 2**62
 

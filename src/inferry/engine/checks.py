@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from inferry.core.errors import InvalidInput, show, suggest
 from inferry.core.media import MEDIA
+from inferry.core.memo import remember
 from inferry.core.request import Request, is_control
 from inferry.core.signature import Field, Option, Signature, open_column, shape_fits
 from inferry.core.tensors import FLOATS, BadValue, RawTensor, byte_size
@@ -70,9 +71,7 @@ class Checker:
         unchanged = list(checked) == list(inputs) and all(checked[name] is inputs[name] for name in checked)
         judged_values = self._signature.open_options and (form.options or "method" in (parameters or ()))
         if unchanged and not judged_values and all(tensor.datatype != "BYTES" for tensor in inputs.values()):
-            if len(self._passed) >= _REMEMBERED:
-                self._passed.clear()
-            self._passed[outline] = form
+            remember(self._passed, outline, form, _REMEMBERED)
         return checked, form
 
     def _check(self, request: Request) -> tuple[dict[str, RawTensor], Form]:

@@ -312,7 +312,7 @@ class Scheduler:
             count = 1
             # Where nothing may run twice, a dead worker must leave no doubt about what had started.
             if len(queue.calls) > 1 and self._settings.repeatable and self.batch_seconds:
-                fair_share = math.ceil(len(queue) / len(self._idle))
+                fair_share = math.ceil(len(queue.calls) / len(self._idle))
                 count = max(1, min(int(_HANDFUL / self.batch_seconds), fair_share, _MAX_HANDFUL))
             batches: list[list[Call]] = []
             while len(batches) < count and (batch := queue.take(now)):

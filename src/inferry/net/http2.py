@@ -16,6 +16,7 @@ from typing import NamedTuple, cast
 
 import ngh2
 
+from inferry.core.memo import remember
 from inferry.net import grpc
 from inferry.net.body import Body
 from inferry.net.exchange import Exchange, Headers, Part
@@ -246,9 +247,7 @@ def _read_head(fields: Headers) -> _Head:
         object() if size <= _MAX_REMEMBERED else None,
     )
     if head.key is not None:
-        if len(_HEADS) >= 1024:
-            _HEADS.clear()
-        _HEADS[fields] = head
+        remember(_HEADS, fields, head)
     return head
 
 

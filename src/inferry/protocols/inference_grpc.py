@@ -4,13 +4,14 @@ import functools
 from typing import Any
 
 from inferry.core.errors import Error
+from inferry.core.request import EXACT
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.net.grpc import GrpcCall
 from inferry.protocols import inference_stream
 from inferry.protocols.access import Level
 from inferry.protocols.routes import Routes
-from inferry.wire import inference_grpc, metadata, raw
+from inferry.wire import inference_grpc, metadata
 from inferry.wire.protobuf import message_class, parse
 
 SERVICE = "inference.GRPCInferenceService"
@@ -38,7 +39,7 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
             engine.turned_away(*inference_grpc.identify(data), error, call.caller)
             raise
         request.deadline, request.caller = call.deadline, call.caller
-        exact = request.parameters is not None and raw.EXACT in request.parameters
+        exact = request.parameters is not None and EXACT in request.parameters
         model, finish = engine.model(name, version), None
         if request.asides is not None or extensions.always:
             finish = extensions.prepare(request, model, call.headers, grpc=True)

@@ -3,7 +3,7 @@
 import msgspec
 
 from inferry.core.errors import Error, InvalidInput, show
-from inferry.core.request import Request
+from inferry.core.request import EXACT, Request
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.engine.version import ModelVersion
@@ -11,7 +11,7 @@ from inferry.net import compression
 from inferry.net.exchange import JSON, Exchange
 from inferry.protocols.access import Level
 from inferry.protocols.routes import Routes
-from inferry.wire import inference_http, metadata, raw
+from inferry.wire import inference_http, metadata
 
 JSON_SIZE = b"inference-header-content-length"
 _BINARY = (b"content-type", b"application/octet-stream")
@@ -52,7 +52,7 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
             raise
         request.caller = exchange.caller
         del body
-        exact = request.parameters is not None and raw.EXACT in request.parameters
+        exact = request.parameters is not None and EXACT in request.parameters
         finish = None
         if request.asides is not None or extensions.always:
             finish = extensions.prepare(request, model, exchange.headers, grpc=False)

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Coroutine, Hashable, Mapping
 from typing import Any, TypeAlias
 
 from inferry.core.errors import Error, Interrupted, InvalidInput, Unavailable, Unsupported, show
-from inferry.core.request import Request
+from inferry.core.request import EXACT, Request
 from inferry.core.signature import Description
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
@@ -21,7 +21,7 @@ from inferry.engine.stream import Single, Stream
 from inferry.engine.version import ModelVersion
 from inferry.net.grpc import GrpcCall
 from inferry.protocols.extensions import Extensions, Finish
-from inferry.wire import inference_grpc, raw
+from inferry.wire import inference_grpc
 
 #: Past this many unanswered requests, the call is not read until one ends.
 _MAX_IN_FLIGHT = 1024
@@ -186,7 +186,7 @@ class _Conversation:
         finish: Finish | None,
         previous: asyncio.Task[None] | None,
     ) -> None:
-        exact, plain = raw.EXACT in parameters, isinstance(flow, Single)
+        exact, plain = EXACT in parameters, isinstance(flow, Single)
         marks_end = not plain and parameters.get("triton_enable_empty_final_response")
         if previous is not None:
             await asyncio.wait([previous])

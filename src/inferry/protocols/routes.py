@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from inferry.core.caller import Caller
 from inferry.core.errors import Error, NotFound, Unsupported, show
+from inferry.core.memo import remember
 from inferry.core.tensors import Buffer
 from inferry.net import compression, grpc
 from inferry.net.exchange import Exchange
@@ -22,7 +23,6 @@ from inferry.wire.protobuf import POOL, message_class, parse
 #: Gets the exchange, and then the values of its template's fields in order.
 HttpHandler = Callable[..., Coroutine[Any, Any, None]]
 _MAX_REMEMBERED = 1024
-_MAX_ADMITTED = 1024
 #: Probes need no key, and so must not be a way to take up the memory for bodies.
 _MAX_PROBE_BYTES = 16 * 1024
 
@@ -46,6 +46,8 @@ class Tracing(Protocol):
 
 
 class Routes:
+    """Verdicts are remembered, so routes and `tracing` must be set before the first request."""
+
     tracing: Tracing | None = None
 
     def __init__(
@@ -136,9 +138,7 @@ class Routes:
         if self.tracing is not None and is_work:
             return _traced(self.tracing, exchange, route.template if route else None, handler(exchange, *arguments))
         if exchange.head_key is not None and exchange.caller is None:
-            if len(self._admitted) >= _MAX_ADMITTED:
-                self._admitted.clear()
-            self._admitted[exchange.head_key] = handler, tuple(arguments)
+            remember(self._admitted, exchange.head_key, (handler, tuple(arguments)))
         return handler(exchange, *arguments)
 
     def small_body(self, exchange: Exchange) -> Buffer | None:

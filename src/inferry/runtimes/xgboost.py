@@ -34,7 +34,10 @@ class XGBoostRuntime(BoosterRuntime):
         self._objective = learner["objective"]["name"]
         self._linear = learner["gradient_booster"]["name"] == "gblinear"
         targets = int(sizes["num_target"])
-        binary = self._objective == "binary:logistic"
+        # An estimator's file says which kind saved it. Of a plain Booster, only the objective tells.
+        saved_by = json.loads(booster.attr("scikit_learn") or "{}").get("_estimator_type")
+        classifies = saved_by == "classifier" if saved_by else self._objective == "binary:logistic"
+        binary = classifies and not int(sizes["num_class"])
         self._classes = 2 if binary else int(sizes["num_class"])
         self._multilabel = binary and targets > 1
         # XGBClassifier and XGBRegressor stop at their best round; a plain Booster uses all its trees.

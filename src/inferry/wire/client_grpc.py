@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from inferry.core.errors import InvalidInput, ModelError, TooLarge
-from inferry.core.request import Request, Response
+from inferry.core.request import EXACT, Request, Response
 from inferry.core.tensors import BadValue, Buffer, Shape, from_bytes
 from inferry.wire import raw
 from inferry.wire.inference_grpc import from_contents, parameter_values, to_parameters
@@ -23,7 +23,7 @@ def encode_request(model: str, version: str, request: Request, *, exact: bool) -
     parameters = dict(request.parameters or ())
     inputs = raw.with_byte_options(request.inputs, parameters)
     if exact:
-        parameters[raw.EXACT] = True
+        parameters[EXACT] = True
         if parameters.get("method") == "stream":  # Or nothing would tell of a model that ends before its input does.
             parameters["triton_enable_empty_final_response"] = True
     typed: Any = tuple((name, type(value), value) for name, value in parameters.items())

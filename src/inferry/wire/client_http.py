@@ -7,7 +7,7 @@ import msgspec
 
 from inferry.core.binding import fit
 from inferry.core.errors import InvalidInput, ModelError, show
-from inferry.core.request import Request, Response
+from inferry.core.request import EXACT, Request, Response
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import BadValue, Buffer, RawTensor, from_bytes
 from inferry.core.values import flatten, from_flat, from_nested, to_flat, to_texts
@@ -49,7 +49,7 @@ def encode_request(request: Request, *, binary: bool, exact: bool) -> list[Buffe
             entry["data"] = msgspec.Raw(json.dumps(_values(name, tensor)))
         inputs.append(entry)
     if exact:
-        parameters[raw.EXACT] = True
+        parameters[EXACT] = True
     message: dict[str, Any] = {"inputs": inputs}
     if request.outputs:
         wish = {"parameters": {"binary_data": True}} if binary else {}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from inferry.core.errors import Error, InvalidInput, show
+from inferry.core.memo import remember
 from inferry.core.request import Asides, Request, Response
 from inferry.core.tensors import BadValue, Buffer, RawTensor, Shape, count_elements, from_bytes
 from inferry.core.values import from_flat
@@ -102,9 +103,7 @@ def _remember_opening(data: Buffer, rest: bytes, size: int, outline: _Outline) -
         return
     opening = rest + field_header(_RAW_INPUTS, size)
     if len(data) == len(opening) + size and data[: len(opening)] == opening:
-        if len(_OPENINGS) >= 1024:
-            _OPENINGS.clear()
-        _OPENINGS[len(data)] = opening, outline
+        remember(_OPENINGS, len(data), (opening, outline))
 
 
 def _outline(message: Any) -> _Outline:

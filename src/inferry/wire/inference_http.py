@@ -12,6 +12,7 @@ import msgspec
 
 from inferry.core.binding import sole_input
 from inferry.core.errors import InvalidInput, show
+from inferry.core.memo import remember
 from inferry.core.request import Request, Response
 from inferry.core.signature import Signature
 from inferry.core.tensors import FLOATS, ITEM_SIZES, BadValue, Buffer, RawTensor, Shape, count_elements, from_bytes
@@ -69,6 +70,7 @@ class _Frame(NamedTuple):
     name: str
     datatype: str
     shape: Shape
+    #: For numbers in JSON.
     read: Callable[[bytes], list[Any]]
     pack: Callable[..., bytes]
     parameters: Mapping[str, Any] | None
@@ -102,7 +104,7 @@ def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary
     request, binary = _decode(body, None)
     # With no escape and no other such key, a list that begins right there was the tensor's numbers.
     if b"\\" not in body and body.count(b'"data"') == 1 and numbers.rpartition(b"[")[:2] in _FLAT:
-        _remember((before, after), request, binary)
+        _remember_frame((before, after), request, binary)
     return request, binary
 
 
@@ -113,21 +115,20 @@ def _decode_binary(body: Buffer, json_size: int) -> tuple[Request, Binary]:
         return Request({name: RawTensor(datatype, shape, data)}, parameters, outputs, "", None, len(body)), binary
     request, binary = _decode(body, json_size)
     if data:
-        _remember(key, request, binary)
+        _remember_frame(key, request, binary)
     return request, binary
 
 
-def _remember(key: tuple[bytes, bytes | int], request: Request, binary: Binary) -> None:
+def _remember_frame(key: tuple[bytes, bytes | int], request: Request, binary: Binary) -> None:
     """Only if other numbers in the same frame would make the same request of them."""
     if len(request.inputs) != 1 or request.id or request.asides is not None:
         return
     [(name, tensor)] = request.inputs.items()
     if tensor.datatype in ("BYTES", "BOOL", "BF16") or tensor.missing or not len(tensor.data):
         return
-    if len(_FRAMES) >= 1024:
-        _FRAMES.clear()
     read, pack = _FLOATS if tensor.datatype in FLOATS else _INTEGERS, packer(tensor.datatype, math.prod(tensor.shape))
-    _FRAMES[key] = _Frame(name, tensor.datatype, tensor.shape, read, pack, request.parameters, request.outputs, binary)
+    frame = _Frame(name, tensor.datatype, tensor.shape, read, pack, request.parameters, request.outputs, binary)
+    remember(_FRAMES, key, frame)
 
 
 def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:

@@ -23,8 +23,7 @@ from inferry.core.tensors import (
     numbers,
 )
 
-#: Inferry's client sends this parameter. Tensors then carry notes of what the protocol has no place for.
-EXACT = "inferry_exact"
+#: The notes that tensors carry where `core.request.EXACT` asks for them.
 MISSING = "inferry_missing"
 _CONTENT = "inferry_content"
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import cast
 
 from inferry.core.errors import InvalidInput, show, suggest
-from inferry.core.tensors import RawTensor, concatenate
+from inferry.core.tensors import RawTensor, copied
 from inferry.core.worker import WINDOW, Answer, Batch, Chunk, Credit, Input, cost
 from inferry.runtimes.base import Chunks, Runtime, Source, Tensors
 from inferry.workers import errands
@@ -163,4 +163,4 @@ class SyncStream(Stream):
 
 def _own(inputs: Tensors) -> dict[str, RawTensor]:
     """Copies that the model may change or keep."""
-    return {name: concatenate([tensor]) for name, tensor in inputs.items()}
+    return {name: copied(tensor) for name, tensor in inputs.items()}
