@@ -192,7 +192,9 @@ def peak_mb(server):
 
 
 def threads(server):
-    return sum(process.num_threads() for process in processes(server))
+    """The front's, and those of all its workers."""
+    front, *workers = (process.num_threads() for process in processes(server))
+    return front, sum(workers)
 
 
 def descriptors(server):

@@ -55,17 +55,19 @@ async def streams(random, count=20_000, kills=6):
         for model in _MODELS:
             await _generate(server, model, ["warm"])
         await _all_closed(server)
-        before, sizes = (descriptors(server), threads(server)), []
+        before, sizes = (descriptors(server), *threads(server)), []
         for round_ in range(_ROUNDS):
             numbers = iter(range(count // _ROUNDS))
             await asyncio.gather(*(caller(numbers) for _ in range(CALLERS)), *([] if round_ else [kill()]))
             await _all_closed(server)
             await until(lambda: descriptors(server) <= before[0], "the server to close every connection")
-            await until(lambda: threads(server) <= before[1], "the streams' threads to end")
+            await until(lambda: threads(server)[1] <= before[2], "the streams' threads to end")
             sizes.append(memory(server))
-        after = descriptors(server), threads(server)
+        after = descriptors(server), *threads(server)
     result.notes.append(f"{len(left):,} more were abandoned; {kills} workers killed")
-    result.notes.append(f"descriptors {before[0]}, then {after[0]}; threads {before[1]}, then {after[1]}")
+    result.notes.append(f"descriptors {before[0]}, then {after[0]}; threads {sum(before[1:])}, then {sum(after[1:])}")
+    # A restart looks at the model's files on the front's pool, which may add a thread while its first is still busy.
+    result.expect(after[1] <= before[1] + 1, "no thread left in the front for each kill")
     first, last = sizes[_WARM_UP - 1], sizes[-1]
     figure = f"memory {first:.0f} MB, then {last:.0f} MB"
     result.measure(figure, last - first < _MAX_GROWTH_MB, f"growth under {_MAX_GROWTH_MB} MB")
