@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,3 +13,10 @@ settings.load_profile("seeded")
 os.environ["no_proxy"] = "127.0.0.1,localhost"
 for _name in [name for name in os.environ if name.startswith("INFERRY_")]:
     del os.environ[_name]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _collected():
+    """So that the warning for what one file has left unclosed cannot fail a test of the next."""
+    yield
+    gc.collect()

@@ -1,6 +1,7 @@
 """Bundles: out of and into a repository on disk and a running server, and each way in which one is refused."""
 
 import contextlib
+import gc
 import gzip
 import hashlib
 import http.client
@@ -346,11 +347,13 @@ def test_a_bundle_goes_into_a_server_and_comes_out_the_same(server, source, tmp_
     assert "no model 'nothing'" in refused("export", server.url, "nothing")
 
 
+@pytest.mark.filterwarnings("error::ResourceWarning")
 def test_nothing_goes_in_or_out_without_the_admin_key(server):
     before, data = tree(server.repository), pack(FILES | {"version/weights.bin": WEIGHTS})
     assert "set INFERRY_ADMIN_KEY" in refused("import", "-", server.url, input=data, env={})
     assert "set INFERRY_ADMIN_KEY" in refused("export", server.url, "packed", env={})
     assert tree(server.repository) == before
+    gc.collect()  # A connection that a refusal has left open warns here.
 
 
 def test_a_bundle_that_fails_to_load_is_not_kept(server):

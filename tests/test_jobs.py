@@ -328,6 +328,23 @@ def test_closing_an_embedded_server_answers_those_who_are_handing_in_jobs(tmp_pa
     assert stored_states(tmp_path).keys() == accepted
 
 
+def test_a_job_that_a_shutdown_takes_out_of_the_queue_is_never_said_to_run(tmp_path):
+    async def state_just_after_the_stop():
+        async with inferry.AsyncServer(folder, state_dir=tmp_path / "state") as server:
+            model, service = server.model("m"), server._running()
+            await model.submit(["wait"])
+            await asyncio.to_thread(wait_for, (folder / "calls.tmp").exists)
+            await model.submit(["a"], id="behind")
+            await asyncio.to_thread(wait_for, lambda: service.engine.model("m").scheduler.queued)
+            service.jobs.stop()
+            state = (await service.jobs.get("m", "behind")).state
+            (folder / "wait.tmp").touch()
+        return state
+
+    folder = write_files(tmp_path / "m", {"model.py": MODEL})
+    assert asyncio.run(state_just_after_the_stop()) == "queued"
+
+
 # Across restarts.
 
 

@@ -58,11 +58,11 @@ class Admin:
             try:
                 with contextlib.suppress(ConnectionError, ssl.SSLError):  # A refusal may have come early.
                     connection.request(method, self._target.prefix + ROOT + path, body, headers)
-                response = http.client.HTTPResponse(connection.sock, method=method)
-                response.begin()
-                if response.status != 200:
-                    raise _refusal(response, has_key=bool(key))
-                yield response
+                with http.client.HTTPResponse(connection.sock, method=method) as response:
+                    response.begin()
+                    if response.status != 200:
+                        raise _refusal(response, has_key=bool(key))
+                    yield response
             except (ConnectionError, ssl.SSLError, TimeoutError, http.client.HTTPException) as error:
                 raise Interrupted(f"the connection to {self._target} was lost: {error}") from None
 

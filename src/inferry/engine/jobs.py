@@ -181,7 +181,10 @@ class Jobs:
             raise NotFound(f"model {show(name)} has no job {show(id)}; {why}")
         number, status = found
         if not status.ended and number in self._active:
-            status.state = "queued" if self._active[number].is_waiting else "running"
+            active = self._active[number]
+            # One that was withdrawn or refused has left the queue without running, and is on its way back to the disk.
+            goes_back = active.withdrawn or (number in self._outcomes and self._outcomes[number] is None)
+            status.state = "queued" if goes_back or active.is_waiting else "running"
         return found
 
     def _ask(self, question: Callable[["JobStore"], _T]) -> asyncio.Future[_T]:
