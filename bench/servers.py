@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import filecmp
+import fcntl
 import os
 import shutil
 import socket
@@ -37,16 +37,28 @@ def pinned(core, command):
     return ["taskset", "--cpu-list", str(core), *map(str, command)]
 
 
-def install(name, packages, *, alone=True):
-    """An environment of its own under the user's cache, for a peer whose pins do not agree with ours."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    environment = cache / "inferry-bench" / f"{name}-python{PYTHON}"
-    installed = environment / "installed"
-    if not installed.exists() or not set(packages) <= set(installed.read_text().split()):
-        print(f"Installing {', '.join(packages)} into {environment}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-        subprocess.run([environment / "bin/pip", "install", "--quiet", *["--no-deps"] * alone, *packages], check=True)
-        installed.write_text("\n".join(packages))
+@contextlib.contextmanager
+def cached(name):
+    """A folder under the user's cache, which one process at a time may fill: tests run side by side."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "inferry-bench"
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield cache / name
+
+
+def install(name, packages, *, alone=True, finish=None):
+    """An environment of its own, for a peer whose pins do not agree with ours. `finish` is the last step."""
+    with cached(f"{name}-python{PYTHON}") as environment:
+        installed = environment / "installed"
+        if not installed.exists() or not set(packages) <= set(installed.read_text().split()):
+            print(f"Installing {', '.join(packages)} into {environment}", file=sys.stderr)
+            subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+            pip = [environment / "bin/pip", "install", "--quiet", *["--no-deps"] * alone]
+            subprocess.run([*pip, *packages], check=True)
+            if finish:
+                finish(environment)
+            installed.write_text("\n".join(packages))
     return environment
 
 
@@ -54,12 +66,12 @@ def install_triton(libraries=()):
     """Returns its environment."""
     if not sysconfig.get_config_var("Py_ENABLE_SHARED") and not Path(_library_folder(), _libpython()).exists():
         sys.exit(f"Triton's Python backend needs {_libpython()}, which this Python was built without.")
-    environment = install("triton", [TRITON_PACKAGE, *libraries], alone=False)
+    return install("triton", [TRITON_PACKAGE, *libraries], alone=False, finish=_choose_stub)
+
+
+def _choose_stub(environment):
     stub = _triton_home(environment) / "backends/python/triton_python_backend_stub"
-    wanted = _triton_home(environment) / "python_backend_stubs" / PYTHON / stub.name
-    if not stub.exists() or not filecmp.cmp(wanted, stub, shallow=False):
-        shutil.copy(wanted, stub)
-    return environment
+    shutil.copy(_triton_home(environment) / "python_backend_stubs" / PYTHON / stub.name, stub)
 
 
 def inferry(run, call, *arguments, cores=None):

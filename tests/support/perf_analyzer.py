@@ -12,22 +12,28 @@ VERSION = "2.60.0"
 
 
 def install():
-    """Once, beside Triton. Returns the command that runs it."""
-    folder = servers.install_triton().parent / f"perf-analyzer-{VERSION}"
-    system, machine = folder / "system", platform.machine()
-    if not (folder / "installed").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        # Left to itself, pip on an older system picks an empty release of the same name.
-        wheel = ["--only-binary=:all:", f"--platform=manylinux_2_38_{machine}", f"perf-analyzer=={VERSION}"]
-        subprocess.run([sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, *wheel], check=True)
-        [download] = folder.glob("*.whl")
-        with zipfile.ZipFile(download) as archive:
-            archive.extractall(folder)
-        download.unlink()
-        packages = [f"sysroot_linux-{'64' if machine == 'x86_64' else machine}=2.39", "libstdcxx"]
-        subprocess.run(["micromamba", "create", "-y", "-q", "-p", system, "-c", "conda-forge", *packages], check=True)
-        (folder / "installed").touch()
+    """Once. Returns the command that runs it."""
+    machine = platform.machine()
+    with servers.cached(f"perf-analyzer-{VERSION}") as folder:
+        if not (folder / "installed").exists():
+            _fill(folder, machine)
+    system = folder / "system"
     libc = system / f"{machine}-conda-linux-gnu/sysroot/lib64"
     libraries = f"{libc}:{system / 'lib'}:/usr/lib/{machine}-linux-gnu"
     [program] = folder.glob("**/perf_analyzer/bin/perf_analyzer")
     return [next(libc.glob("ld-linux*")), "--library-path", libraries, program]
+
+
+def _fill(folder, machine):
+    shutil.rmtree(folder, ignore_errors=True)
+    # Left to itself, pip on an older system picks an empty release of the same name.
+    wheel = ["--only-binary=:all:", f"--platform=manylinux_2_38_{machine}", f"perf-analyzer=={VERSION}"]
+    subprocess.run([sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, *wheel], check=True)
+    [download] = folder.glob("*.whl")
+    with zipfile.ZipFile(download) as archive:
+        archive.extractall(folder)
+    download.unlink()
+    packages = [f"sysroot_linux-{'64' if machine == 'x86_64' else machine}=2.39", "libstdcxx"]
+    create = ["micromamba", "create", "-y", "-q", "-p", folder / "system", "-c", "conda-forge"]
+    subprocess.run([*create, *packages], check=True)
+    (folder / "installed").touch()
