@@ -75,7 +75,7 @@ def config_override(data):
 
 
 _SIGNATURE = Signature("predict", (Field("x"),), (Field("x", labels=("cat", "")),), max_rows=4)
-_MODEL = types.SimpleNamespace(description=Description("python", {"predict": _SIGNATURE}))
+_MODEL = types.SimpleNamespace(description=Description("python", {"predict": _SIGNATURE}), turned_away=lambda *_: None)
 _MEMORY = (_PLACE / "memory").open("w+b", buffering=0)
 atexit.register(_MEMORY.close)
 _REGION = Region("r", "/memory", 8, 32, _MEMORY.fileno())
