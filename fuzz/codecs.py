@@ -10,8 +10,10 @@ import struct
 import tempfile
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import msgspec
+import numpy as np
 
 from fuzz.registry import target
 from inferry.core.errors import Error, InvalidInput
@@ -25,7 +27,7 @@ from inferry.engine.checks import Checker
 from inferry.net import compression
 from inferry.protocols.access import Access, Level
 from inferry.repository.settings_file import read_settings
-from inferry.wire import inference_grpc, inference_http, instances, protobuf, raw
+from inferry.wire import inference_grpc, inference_http, instances, json_arrays, protobuf, raw
 from inferry.wire import json as wire_json
 from inferry.workers import channel
 
@@ -158,6 +160,18 @@ def json_scan(data):
     wrap = wire_json.MAX_DEPTH - 5
     value = wire_json.decode(msgspec.json.Decoder(), b"[" * wrap + data + b"]" * wrap + b" " * 16)
     assert _depth(value) <= wire_json.MAX_DEPTH
+
+
+@target(b"1, -2.5e3,3,40", b"[1,2],[3,4]", b"[[1],[2]], [[3],[4]]", refusals=())
+def json_array(data):
+    """Whatever it takes, the standard library reads as the same numbers in the same shape."""
+    text = b"[%b]" % data
+    if b'"' in text or b"}" in text:  # `lift` ends an array before either.
+        return
+    with mock.patch.object(json_arrays, "_SLICE", 3):
+        tensor = json_arrays.read(text, "FP64")
+    if tensor is not None:
+        assert np.array_equal(np.frombuffer(tensor.data).reshape(tensor.shape), np.array(json.loads(text), float))
 
 
 _access = Access("127.0.0.1", ["models.example"], {API_KEY_VARIABLE: "api-key", ADMIN_KEY_VARIABLE: "admin-key"})

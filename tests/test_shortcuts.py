@@ -41,7 +41,7 @@ def arrays(draw):
 
 
 def outcome(read, large):
-    with mock.patch.object(json_arrays, "LARGE", large):
+    with mock.patch.multiple(json_arrays, LARGE=large, _SLICE=3):
         try:
             return repr(read())
         except inferry.Error as error:
@@ -58,6 +58,14 @@ def test_a_tensor_reads_the_same_either_way(array, datatype, more):
         return inference_http.decode_request(body, None)
 
     assert outcome(read, 1) == outcome(read, 10**9)
+
+
+@pytest.mark.parametrize("size", range(6))
+def test_an_array_that_is_parsed_in_slices_is_taken_only_if_it_is_json_as_a_whole(size):
+    with mock.patch.object(json_arrays, "_SLICE", size):
+        assert json_arrays.read(b"[1, 22 ,3,44]", "UINT8").data == bytes([1, 22, 3, 44])
+        for text in (b"[1,2,]", b"[1,2, ]", b"[,1,2]", b"[1,,2]", b"[1, ,2]", b"[1],2]", b"[1,2 3]", b"[1,2]]"):
+            assert json_arrays.read(text, "UINT8") is None, text
 
 
 @settings(max_examples=400)

@@ -6,6 +6,7 @@ It only ever takes what is plainly right. Anything else is left to the usual way
 import math
 import re
 import secrets
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from inferry.wire.json import MAX_VALUES
 
 #: Below this many bytes, an array is parsed sooner with the rest of its body.
 LARGE = 4 * 1024
+_SLICE = 256 * 1024
 _NOT_STRUCTURE = b"0123456789+-.eE \t\r\n"
 
 
@@ -41,23 +43,39 @@ def lift(body: Buffer, key: bytes) -> tuple[bytes, dict[str, bytes]]:
 
 def read(text: bytes, datatype: str | None) -> RawTensor | None:
     """Evenly nested numbers that all fit the datatype, or with none given, the one that they suggest."""
-    import simdjson  # Many servers never see a large body.
-
     if datatype is None:
         datatype = "FP64" if any(mark in text for mark in (b".", b"e", b"E")) else "INT64"
     elif datatype not in STORAGE or datatype in ("BOOL", "BF16"):
         return None
     code, wide = ("d", "<f8") if datatype in FLOATS else ("u", "<u8") if datatype[0] == "U" else ("i", "<i8")
+    flat = text.find(b"[", 1) < 0
     try:
-        array: Any = simdjson.Parser().parse(text)
-        values = np.frombuffer(array.as_buffer(of_type=code), wide)
+        values = np.concatenate([_numbers(each, code, wide) for each in (_slices(text) if flat else [text])])
     except (ValueError, TypeError, RuntimeError):
         return None
-    shape = (len(values),) if text.find(b"[", 1) < 0 else _shape(text.translate(None, _NOT_STRUCTURE))
+    shape = (len(values),) if flat else _shape(text.translate(None, _NOT_STRUCTURE))
     with np.errstate(over="ignore"):
         narrow = values.astype(STORAGE[datatype], copy=False)
     fits = np.isfinite(narrow).all() if datatype in FLOATS else np.array_equal(narrow, values)
     return RawTensor(datatype, shape, narrow.tobytes()) if fits and shape and len(values) == math.prod(shape) else None
+
+
+def _slices(text: bytes) -> Iterator[bytes]:
+    """A flat array as several short ones, since the parser takes some times the memory of what it is given."""
+    start = 1
+    while (comma := text.find(b",", start + _SLICE)) >= 0:
+        yield b"[%b]" % text[start:comma]
+        start = comma + 1
+    yield b"[" + text[start:]
+
+
+def _numbers(text: bytes, code: str, dtype: str) -> np.ndarray:
+    import simdjson  # Many servers never see a large body.
+
+    array: Any = simdjson.Parser().parse(text)
+    if not (values := np.frombuffer(array.as_buffer(of_type=code), dtype)).size:
+        raise ValueError("no numbers")  # A slice that is empty stood beside a comma too many.
+    return values
 
 
 def _shape(skeleton: bytes) -> Shape | None:
