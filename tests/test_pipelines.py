@@ -10,6 +10,7 @@ import pytest
 from support.scripted import MODEL
 from support.server import wait_for, write_files
 from support.streaming import models_of, serve_files, streaming, unique
+from support.watched import metric
 
 import inferry
 
@@ -110,8 +111,7 @@ FILES = {"caller/model.py": SYNC, "async-caller/model.py": ASYNC, "plain/model.p
 
 @pytest.fixture(scope="module")
 def server():
-    batched = {"batched/model.py": MODEL, "batched/inferry.toml": "max_queue_mb = 1"}
-    with serve_files(FILES | streaming("async", "Async") | batched) as server:
+    with serve_files(FILES | streaming("async", "Async") | {"batched/model.py": MODEL}) as server:
         yield server
 
 
@@ -172,11 +172,9 @@ def test_calls_from_threads_and_tasks_share_the_callees_batches_with_outside_req
     held = callee.predict(wait)
     wait_for(lambda: [wait] in batches(callee))
     direct = callee.predict(outside)
-    callee.settle()
     words = [letter * 260_000 for letter in "abc"]
     call = caller.predict(" ".join(words), to="batched", how="threads")
-    # The probe's rows are over max_queue_mb only together with all three words, and it never stays in the queue.
-    wait_for(lambda: "max_queue_mb" in callee.predict("p" * 300_000, timeout=1).result()[1], "the calls to be queued")
+    wait_for(lambda: metric(callee.server, "inferry_queue_depth", model="batched") == 4, "the calls to be queued")
     callee.touch(f"{wait}.tmp")
     assert [each.result() for each in (held, direct, call)] == [
         (200, wait.upper()),
