@@ -15,7 +15,7 @@ import pyarrow.csv
 
 from inferry.core.errors import InvalidInput, show
 from inferry.core.tensors import Array
-from inferry.tables.header import find_start
+from inferry.tables.header import Start, find_start
 
 _BLOCK = 2 << 20
 #: A row that goes on for longer is taken for a quote that was never closed.
@@ -26,6 +26,7 @@ _MAX_COLUMNS = 2**16
 _UNDECODED = re.compile("[\ud800-\udfff\0]")
 _BY_MARK = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _LINE_ENDS = "\n+"
+_QUOTED = '^ +"((?:[^"]|"")*)"$'
 #: No row of a file, and put after a block: if it is not read as a row, the block has ended inside quotes.
 _MARK = "\0"
 
@@ -140,12 +141,12 @@ class CsvFile:
         return self._tidied(table, first + starts[fits][: len(table)], misfits), count, rest
 
     def _tidied(self, table: Any, lines: Array, odd: list[tuple[int, str]]) -> Block:
-        """Rows that lack only the empty cells at the header's end are taken in."""
+        """Takes in rows that lack only the empty cells at the header's end, and those that Arrow cut inside quotes."""
         named, width, misfits, taken = len(self.names), len(self.start.names), [], {}
         table = table.select(range(named))
         for line, text in odd:
-            cells = _cells(text, self.start.delimiter)
-            if named <= len(cells) < width and not "".join(cells[named:]).strip():
+            cells = _cells(text, self.start)
+            if named <= len(cells) < width + self.start.spaced and not "".join(cells[named:]).strip():
                 taken[line] = cells[:named]
             elif "".join(cells).strip():
                 misfits.append(Misfit(line, f"expected {width} cells, got {len(cells)}", text))
@@ -184,16 +185,17 @@ def _read(data: bytes, delimiter: str, width: int) -> tuple[Any, dict[int, str]]
     return table.combine_chunks(), odd
 
 
-def _cells(text: str, delimiter: str) -> list[str]:
+def _cells(text: str, start: Start) -> list[str]:
     try:
-        return next(csv.reader([text], delimiter=delimiter), [])
+        return next(csv.reader([text], delimiter=start.delimiter, skipinitialspace=start.spaced), [])
     except csv.Error:  # A cell beyond that module's limit.
-        return text.split(delimiter)
+        return text.split(start.delimiter)
 
 
 def _unspaced(column: Any) -> Any:
     """After a space, Arrow takes quotes for part of the text."""
-    return pc.utf8_ltrim(pc.replace_substring_regex(column, '^ +"([^"]*)"$', r"\1"), " ")
+    inside = pc.replace_substring(pc.replace_substring_regex(column, _QUOTED, r"\1"), '""', '"')
+    return pc.utf8_ltrim(pc.if_else(pc.match_substring_regex(column, _QUOTED), inside, column), " ")
 
 
 def _check_quotes(lines: list[str], rows: Iterable[tuple[int, int]], delimiter: str, first: int) -> None:
