@@ -370,6 +370,15 @@ def test_a_version_that_fails_to_load_takes_back_the_shared_files_that_it_brough
     assert (reply.status, tree(server.repository)) == (424, before)
 
 
+def test_a_version_that_cannot_be_put_in_place_takes_back_the_shared_files_that_it_brought(tmp_path):
+    (repository := tmp_path / "models").mkdir()
+    write_files(repository, {"packed/1/model.py": GREETER.decode(), "packed/2": "a file, where its folder belongs"})
+    before, file = tree(repository), tmp_path / "second.inferry.tar.gz"
+    file.write_bytes(pack(FILES | {"shared/lib/words.txt": b"new", "shared/more.txt": b"new"}, version="2"))
+    done = run_inferry("import", file, repository, timeout=60)
+    assert (done.returncode, "Not a directory" in done.stderr, tree(repository)) == (1, True, before)
+
+
 def test_of_imports_that_race_for_a_version_one_wins_whole(server):
     def send(number):
         files = {"version/model.py": GREETER, "version/a": b"%d" % number, "version/b": b"%d" % number}
@@ -425,10 +434,26 @@ def test_a_bundle_goes_in_and_out_over_grpc(server, source, admin):
     assert tree(server.repository) == before
 
 
-def begin_upload(server, data):
+def begin_upload(server, data, held_back=1000):
     connection = http.client.HTTPConnection(server.http, timeout=90)
-    connection.request("POST", "/admin/v1/bundles", data[:-1000], ADMIN | {"content-length": str(len(data))})
+    connection.request("POST", "/admin/v1/bundles", data[:-held_back], ADMIN | {"content-length": str(len(data))})
     return connection
+
+
+@pytest.mark.parametrize("files", [{"version/weights.bin": WEIGHTS} | FILES, FILES | {"version/weights.bin": WEIGHTS}])
+def test_an_upload_whose_model_is_deleted_meanwhile_is_refused_and_can_be_sent_again(server, files):
+    before, data = tree(server.repository), pack(files, name="vanishing", version="2")
+    assert server.post("/admin/v1/bundles", pack(name="vanishing"), ADMIN).status == 200
+    with contextlib.closing(begin_upload(server, data, 100_000)) as connection:
+        wait_for(lambda: list(server.repository.glob("vanishing/.*/**/weights.bin")), "the unpacking")
+        assert server.request("DELETE", "/admin/v1/models/vanishing", None, ADMIN).status == 200
+        connection.send(data[-100_000:])
+        reply = connection.getresponse()
+        assert (reply.status, "send it again" in reply.read().decode()) == (409, True)
+    assert tree(server.repository) == before
+    assert server.post("/admin/v1/bundles", data, ADMIN).status == 200
+    assert (server.repository / "vanishing/2/weights.bin").read_bytes() == WEIGHTS
+    assert server.request("DELETE", "/admin/v1/models/vanishing", None, ADMIN).status == 200
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])

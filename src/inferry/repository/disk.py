@@ -60,18 +60,25 @@ def staging(parent: Path) -> Iterator[Path]:
 
 
 def discard(path: Path) -> None:
-    """It vanishes at once, and needs no room on the disk to do so. Of a link, only the link goes."""
     with writing(path.parent):
-        if path.is_dir() and not path.is_symlink():
-            move(path, path.with_name(_STAGING + secrets.token_hex(4)))
-            sweep(path.parent)
-        else:
-            path.unlink()
-            sync(path.parent)
+        hide(path)
+        sweep(path.parent)
+
+
+def hide(path: Path) -> None:
+    """Gone at once, needing no room on the disk: a folder then waits for `sweep`. Of a link, only the link goes."""
+    if path.is_dir() and not path.is_symlink():
+        move(path, path.with_name(_STAGING + secrets.token_hex(4)))
+    else:
+        path.unlink()
+        sync(path.parent)
 
 
 def sweep(parent: Path) -> None:
-    """Remove the staging folders that nobody holds, such as a killed process's, from it and from its models."""
+    """Remove the staging folders that nobody holds, such as a killed process's, from it and from its models.
+
+    It waits for the locks of those, so its caller must hold none.
+    """
     for folder in [*parent.glob(f"{_STAGING}*"), *parent.glob(f"*/{_STAGING}*")]:
         with contextlib.suppress(OSError), locked(folder.parent), locked(folder, fcntl.LOCK_NB):
             shutil.rmtree(folder)

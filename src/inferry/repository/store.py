@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,12 +47,13 @@ def add(
             collections.deque(pieces, 0)
         return None
     parent = target if target.is_dir() else target.parent  # A model's folder may be a link, or a mount of its own.
-    with disk.writing(parent), disk.staging(parent) as scratch:
+    with disk.writing(parent), _unless_removed(parent), disk.staging(parent) as scratch:
         if manifest.size > (free := shutil.disk_usage(parent).free):
             raise TooLarge(f"its files have {manifest.size} bytes, and the disk of {parent} has room for {free}")
         staged = scratch / manifest.name
         _unpack(manifest, contents, staged)
         with disk.locked(parent):
+            staged.stat()  # Whoever held the lock may have removed it.
             if _is_there(catalog, manifest, target):
                 return None
             if target.exists():
@@ -66,15 +67,24 @@ def add(
     return Added(target / manifest.version, [target], [manifest.version])
 
 
+@contextlib.contextmanager
+def _unless_removed(parent: Path) -> Iterator[None]:
+    """A model that is deleted, or taken back, takes along whatever is being unpacked in its folder."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise Conflict(f"{parent} was removed while this version was being added to it; send it again") from None
+
+
 def take_back(added: Added) -> None:
     """A version that has come since lies in the same folder, and may need the same shared files."""
-    is_last = {*discovery.numbered_versions(added.folder.parent)} <= {*added.versions}
-    _discard(added.paths if is_last else [added.folder])
-
-
-def _discard(paths: list[Path]) -> None:
-    for path in reversed(paths):
-        disk.discard(path)
+    model = added.folder.parent
+    with disk.writing(model):
+        with contextlib.suppress(FileNotFoundError), disk.locked(model):  # It may have been deleted already.
+            is_last = {*discovery.numbered_versions(model)} <= {*added.versions}
+            for path in reversed(added.paths if is_last else [added.folder]):
+                disk.hide(path)
+        disk.sweep(model if model.exists() else model.parent)
 
 
 def remove_version(catalog: Catalog, name: str, place: Path, version: str) -> None:
@@ -146,17 +156,20 @@ def _in_the_way(file: Path, entry: Entry) -> Path | None:
 
 
 def _unpack(manifest: Manifest, contents: Contents, folder: Path) -> None:
-    (folder / manifest.version).mkdir(parents=True)
+    places = [_located(path, Path(), manifest.version) for path in manifest.files]
+    inner = {Path(), Path(manifest.version), *(parent for place in places for parent in place.parents)}
+    directories = [folder / each for each in sorted(inner)]
+    for directory in directories:
+        directory.mkdir(exist_ok=True)  # Not with its parents, which may have been removed on purpose.
     for path, pieces in contents:
         file = _located(path, folder, manifest.version)
-        file.parent.mkdir(parents=True, exist_ok=True)
         mode = 0o777 if manifest.files[path].executable else 0o666
         with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as stream:  # noqa: PTH123
             stream.writelines(pieces)
             stream.flush()
             os.fsync(stream.fileno())
-    for directory, _, _ in os.walk(folder):
-        disk.sync(Path(directory))
+    for directory in directories:
+        disk.sync(directory)
     try:
         if manifest.version not in discovery.numbered_versions(folder):
             if discovery.numbered_versions(own := folder / manifest.version):
@@ -175,11 +188,11 @@ def _add_version(manifest: Manifest, staged: Path, target: Path) -> list[Path]:
     """Shared files that the model lacks go first, so that the version never shows without them."""
     added: list[Path] = []
     with contextlib.ExitStack() as undo:
-        undo.callback(_discard, added)
         for path in manifest.files:
             if path.startswith(SHARED) and not (file := _located(path, target, manifest.version)).exists():
                 outermost = [each for each in (file, *file.parents) if not each.exists()][-1]
-                disk.move(staged / outermost.relative_to(target), outermost)
+                disk.move(source := staged / outermost.relative_to(target), outermost)
+                undo.callback(disk.move, outermost, source)
                 added.append(outermost)
         disk.move(staged / manifest.version, target / manifest.version)
         undo.pop_all()
