@@ -15,7 +15,7 @@ import pyarrow.csv
 
 from inferry.core.errors import InvalidInput, show
 from inferry.core.tensors import Array
-from inferry.tables.header import Start, find_start
+from inferry.tables.header import find_start
 
 _BLOCK = 2 << 20
 #: A row that goes on for longer is taken for a quote that was never closed.
@@ -26,7 +26,6 @@ _MAX_COLUMNS = 2**16
 _UNDECODED = re.compile("[\ud800-\udfff\0]")
 _BY_MARK = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _LINE_ENDS = "\n+"
-_QUOTED = '^ +"((?:[^"]|"")*)"$'
 #: No row of a file, and put after a block: if it is not read as a row, the block has ended inside quotes.
 _MARK = "\0"
 
@@ -119,6 +118,8 @@ class CsvFile:
     def _parse(self, text: str, first: int) -> tuple[Block, int, str]:
         """Also gives the number of lines read, and the text of a last row that is not whole yet."""
         delimiter, width = self.start.delimiter, len(self.start.names)
+        if self.start.spaced:
+            text = _close_up_quotes(text, delimiter)
         data = f"\n{text}{_MARK}{delimiter * width}\n".encode()
         table, odd = _read(data, delimiter, width)
         fits = np.ones(len(table) + len(odd), bool)
@@ -141,12 +142,12 @@ class CsvFile:
         return self._tidied(table, first + starts[fits][: len(table)], misfits), count, rest
 
     def _tidied(self, table: Any, lines: Array, odd: list[tuple[int, str]]) -> Block:
-        """Takes in rows that lack only the empty cells at the header's end, and those that Arrow cut inside quotes."""
+        """Rows that lack only the empty cells at the header's end are taken in."""
         named, width, misfits, taken = len(self.names), len(self.start.names), [], {}
         table = table.select(range(named))
         for line, text in odd:
-            cells = _cells(text, self.start)
-            if named <= len(cells) < width + self.start.spaced and not "".join(cells[named:]).strip():
+            cells = _cells(text, self.start.delimiter)
+            if named <= len(cells) < width and not "".join(cells[named:]).strip():
                 taken[line] = cells[:named]
             elif "".join(cells).strip():
                 misfits.append(Misfit(line, f"expected {width} cells, got {len(cells)}", text))
@@ -156,7 +157,7 @@ class CsvFile:
             table = pa.concat_tables([table, pa.table(columns, table.schema.names)]).take(order := lines.argsort())
             lines = lines[order]
         if self.start.spaced:
-            table = pa.table(list(map(_unspaced, table.columns)), table.schema.names)
+            table = pa.table([pc.utf8_ltrim(column, " ") for column in table.columns], table.schema.names)
         blank = np.ones(len(table), bool)
         for column in table.columns:
             if blank.any():
@@ -185,17 +186,16 @@ def _read(data: bytes, delimiter: str, width: int) -> tuple[Any, dict[int, str]]
     return table.combine_chunks(), odd
 
 
-def _cells(text: str, start: Start) -> list[str]:
+def _cells(text: str, delimiter: str) -> list[str]:
     try:
-        return next(csv.reader([text], delimiter=start.delimiter, skipinitialspace=start.spaced), [])
+        return next(csv.reader([text], delimiter=delimiter), [])
     except csv.Error:  # A cell beyond that module's limit.
-        return text.split(start.delimiter)
+        return text.split(delimiter)
 
 
-def _unspaced(column: Any) -> Any:
-    """After a space, Arrow takes quotes for part of the text."""
-    inside = pc.replace_substring(pc.replace_substring_regex(column, _QUOTED, r"\1"), '""', '"')
-    return pc.utf8_ltrim(pc.if_else(pc.match_substring_regex(column, _QUOTED), inside, column), " ")
+def _close_up_quotes(text: str, delimiter: str) -> str:
+    """After a space, Arrow takes a quote for text. Each quoted cell is matched whole, so nothing in it is changed."""
+    return re.sub(rf'(?<![^{re.escape(delimiter)}\n]) *+("(?:[^"]++|"")*+"?)', r"\1", text) if '"' in text else text
 
 
 def _check_quotes(lines: list[str], rows: Iterable[tuple[int, int]], delimiter: str, first: int) -> None:

@@ -59,14 +59,15 @@ def find_start(sample: Sequence[str], delimiter: str | None, expected: Collectio
         delimiter = max(readings, key=lambda each: _agreement(readings[each]))
         header, index = _by_shape(readings[delimiter])
     first, *below = rows = readings[delimiter][index:]
-    spaced = len(first.cells) > 1 and all(cell.startswith(" ") for cell in first.cells[1:])
+    unquoted = re.sub('"[^"]*"', "", "".join(sample[first.start : first.end]))
+    spaced = 0 < unquoted.count(delimiter) == unquoted.count(delimiter + " ")
     if header == "none":
         return Start(delimiter, header, _numbered(rows), first.start, first.start, spaced)
     return Start(delimiter, header, _padded(first, below), first.start, first.end, spaced)
 
 
 def _rows(sample: Sequence[str], delimiter: str) -> Iterator[_Row]:
-    reader, start = csv.reader((line + "\n" for line in sample), delimiter=delimiter), 0
+    reader, start = csv.reader((line + "\n" for line in sample), delimiter=delimiter, skipinitialspace=True), 0
     try:
         for cells in reader:
             if filled := [cell.strip() for cell in cells if cell.strip()]:
