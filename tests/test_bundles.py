@@ -25,8 +25,11 @@ import pytest
 from click.testing import CliRunner
 from support.server import INFERRY, environment, run_inferry, serve, wait_for, write_files
 
+import inferry
 from inferry.cli.main import main
-from inferry.repository import bundle
+from inferry.repository import bundle, store
+from inferry.repository.catalog import Catalog
+from inferry.repository.site import Site
 from inferry.wire.protobuf import message_class
 
 KEY = {"INFERRY_ADMIN_KEY": "admin-key"}
@@ -454,6 +457,20 @@ def test_an_upload_whose_model_is_deleted_meanwhile_is_refused_and_can_be_sent_a
     assert server.post("/admin/v1/bundles", data, ADMIN).status == 200
     assert (server.repository / "vanishing/2/weights.bin").read_bytes() == WEIGHTS
     assert server.request("DELETE", "/admin/v1/models/vanishing", None, ADMIN).status == 200
+
+
+@pytest.mark.parametrize("deleted", ["", "/versions/2"])
+def test_an_import_of_what_is_there_is_refused_if_that_is_deleted_meanwhile(server, deleted):
+    def deleting():
+        assert server.request("DELETE", f"/admin/v1/models/again{deleted}", None, ADMIN).status == 200
+        yield from contents
+
+    for version in "12":
+        assert server.post("/admin/v1/bundles", pack(name="again", version=version), ADMIN).status == 200
+    manifest, contents = store.from_files("again", "2", {"model.py": GREETER, "data/words.txt": b"words\n" * 100})
+    with pytest.raises(inferry.Conflict, match="send it again"):
+        store.add(Catalog([server.repository]), manifest, deleting(), Site())
+    server.request("DELETE", "/admin/v1/models/again", None, ADMIN)
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])

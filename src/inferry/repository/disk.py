@@ -59,12 +59,6 @@ def staging(parent: Path) -> Iterator[Path]:
         yield folder
 
 
-def discard(path: Path) -> None:
-    with writing(path.parent):
-        hide(path)
-        sweep(path.parent)
-
-
 def hide(path: Path) -> None:
     """Gone at once, needing no room on the disk: a folder then waits for `sweep`. Of a link, only the link goes."""
     if path.is_dir() and not path.is_symlink():
@@ -79,7 +73,7 @@ def sweep(parent: Path) -> None:
 
     It waits for the locks of those, so its caller must hold none.
     """
-    for folder in [*parent.glob(f"{_STAGING}*"), *parent.glob(f"*/{_STAGING}*")]:
+    for folder in [*parent.glob(f"{_STAGING}*"), *parent.glob(f"[!.]*/{_STAGING}*")]:
         with contextlib.suppress(OSError), locked(folder.parent), locked(folder, fcntl.LOCK_NB):
             shutil.rmtree(folder)
 

@@ -45,6 +45,8 @@ def add(
     if _is_there(catalog, manifest, target):
         for _, pieces in contents:  # A damaged bundle is refused all the same.
             collections.deque(pieces, 0)
+        if not _is_there(catalog, manifest, target):  # An upload may take minutes.
+            raise _removed(target / manifest.version)
         return None
     parent = target if target.is_dir() else target.parent  # A model's folder may be a link, or a mount of its own.
     with disk.writing(parent), _unless_removed(parent), disk.staging(parent) as scratch:
@@ -73,36 +75,54 @@ def _unless_removed(parent: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise Conflict(f"{parent} was removed while this version was being added to it; send it again") from None
+        disk.sweep(parent.parent)  # Its remover's sweep passed over the folder if this one held its lock.
+        raise _removed(parent) from None
+
+
+def _removed(path: Path) -> Conflict:
+    return Conflict(f"{path} was removed while this version was on its way; send it again")
+
+
+@contextlib.contextmanager
+def _removing(model: Path) -> Iterator[None]:
+    """To `hide` a model, or parts of it. No version is added between a look and what follows from it."""
+    with disk.writing(model):
+        with disk.locked(model) if model.is_dir() else contextlib.nullcontext():
+            yield
+        disk.sweep(model if model.exists() else model.parent)
 
 
 def take_back(added: Added) -> None:
     """A version that has come since lies in the same folder, and may need the same shared files."""
-    model = added.folder.parent
-    with disk.writing(model):
-        with contextlib.suppress(FileNotFoundError), disk.locked(model):  # It may have been deleted already.
-            is_last = {*discovery.numbered_versions(model)} <= {*added.versions}
-            for path in reversed(added.paths if is_last else [added.folder]):
-                disk.hide(path)
-        disk.sweep(model if model.exists() else model.parent)
+    if not added.folder.exists():  # A deletion came first.
+        return
+    with _removing(model := added.folder.parent):
+        is_last = {*discovery.numbered_versions(model)} <= {*added.versions}
+        for path in reversed(added.paths if is_last else [added.folder]):
+            disk.hide(path)
 
 
 def remove_version(catalog: Catalog, name: str, place: Path, version: str) -> None:
     """A repository's model goes with its last version."""
-    if place.parent in catalog.repositories and discovery.numbered_versions(place) == [version]:
-        remove_model(catalog, name, place)
-    else:
-        disk.discard(place / version)
+    with _removing(place):
+        if place.parent in catalog.repositories and discovery.numbered_versions(place) == [version]:
+            _hide_model(catalog, name, place)
+        else:
+            disk.hide(place / version)
 
 
 def remove_model(catalog: Catalog, name: str, place: Place) -> None:
-    path = removable(catalog, name, place)
+    with _removing(path := removable(catalog, name, place)):
+        _hide_model(catalog, name, path)
+
+
+def _hide_model(catalog: Catalog, name: str, path: Path) -> None:
     # Weights under another name may be those of another model too.
     weights = [each for each in weights_beside(path) if each.name.startswith(path.name)]
     beside = [] if path.is_dir() else [path.with_suffix(".toml"), *weights]
     catalog.forget_site(name, path)
     for each in (path, *filter(Path.exists, beside)):
-        disk.discard(each)
+        disk.hide(each)
 
 
 def removable(catalog: Catalog, name: str, place: Place) -> Path:
@@ -181,6 +201,7 @@ def _unpack(manifest: Manifest, contents: Contents, folder: Path) -> None:
             )
         discovery.read_model(manifest.name, folder, manifest.version)
     except LoadError as error:
+        folder.stat()  # If it was removed, its files are not at fault.
         raise InvalidInput(f"its files are not a model: {str(error).replace(f'{folder}/', '')}") from None
 
 
