@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import pytest
-from support.beside_triton import MODELS, Caller, Refused, answer, both, outcome, plain
+from support.beside_triton import MODELS, Caller, Pair, Refused, answer, outcome, plain
 from support.server import wait_for
 from tritonclient.utils import shared_memory
 
@@ -750,8 +751,8 @@ def a_gpu_that_is_not_there(it):
 
 
 @pytest.fixture(scope="module")
-def sides(tmp_path_factory):
-    with both(tmp_path_factory.mktemp("beside"), LOADED) as running:
+def pair(tmp_path_factory):
+    with Pair(tmp_path_factory.mktemp("beside"), LOADED) as running:
         yield running
 
 
@@ -765,16 +766,25 @@ def observe(side, protocol, function):
 
 
 @pytest.mark.parametrize(("name", "protocol", "function", "refused"), CASES)
-def test_both_answer_alike(sides, name, protocol, function, refused):
+def test_both_answer_alike(pair, name, protocol, function, refused):
+    def check(*sides):
+        triton, inferry = (observe(side, protocol, function) for side in sides)
+        if difference := DIFFERENCES.get(name) or DIFFERENCES.get((name, protocol)):
+            assert (triton, inferry) == (difference.triton, difference.inferry), difference.why
+            return
+        assert inferry == triton
+        assert isinstance(triton, Refused) == (refused is not None), triton
+        if refused:
+            assert refused in triton.message
+            assert refused in inferry.message
+
+    pair.compare(check)
+
+
+def alike(protocol, function, *sides):
     triton, inferry = (observe(side, protocol, function) for side in sides)
-    if difference := DIFFERENCES.get(name) or DIFFERENCES.get((name, protocol)):
-        assert (triton, inferry) == (difference.triton, difference.inferry), difference.why
-        return
     assert inferry == triton
-    assert isinstance(triton, Refused) == (refused is not None), triton
-    if refused:
-        assert refused in triton.message
-        assert refused in inferry.message
+    assert not isinstance(triton, Refused)
 
 
 def cancel_a_call(it):
@@ -797,7 +807,36 @@ def cancel_a_stream(it, model="counter"):
 @pytest.mark.parametrize(("model", "function"), [("versions", cancel_a_call), ("counter", cancel_a_stream)])
 def test_a_model_sees_that_its_caller_has_left(tmp_path, model, function):
     """Each has servers of its own, since this Triton may crash after a call is cut short."""
-    with both(tmp_path, [model]) as running:
-        triton, inferry = (observe(side, "grpc", function) for side in running)
-    assert inferry == triton
-    assert not isinstance(triton, Refused)
+    with Pair(tmp_path, [model]) as pair:
+        pair.compare(lambda *sides: alike("grpc", function, *sides))
+
+
+def test_a_comparison_is_repeated_only_when_triton_crashes_and_not_for_ever(tmp_path):
+    def tries(*mishaps):
+        """How many times the comparison ran, with one of those before each, and whether it passed in the end."""
+        folders = []
+
+        def check(*sides):
+            folders.append(sides[1].folder)
+            if len(folders) <= len(mishaps):
+                mishaps[len(folders) - 1](*sides)
+            alike("grpc", lambda it: it.infer("add", PAIR), *sides)
+
+        with contextlib.suppress(AssertionError):
+            pair.compare(check)
+            return len(set(folders)), True
+        return len(folders), False
+
+    def crash(*_):
+        pair.triton.kill()
+
+    def crash_of_a_model(*_):
+        [stub] = psutil.Process(pair.triton.pid).children()
+        stub.kill()
+
+    def fault_of_inferrys(_, inferry):
+        inferry.request("POST", "/v2/repository/models/add/unload", {})
+
+    with Pair(tmp_path, ["add"]) as pair, pytest.warns(UserWarning, match="Triton crashed"):
+        found = [tries(crash, crash_of_a_model), tries(fault_of_inferrys), tries(crash, crash, crash)]
+    assert found == [(3, True), (1, False), (3, False)]

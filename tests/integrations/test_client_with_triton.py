@@ -1,19 +1,18 @@
 """The client against a real Triton, with an ordinary and a decoupled model."""
 
-import os
-import socket
-import subprocess
+import contextlib
 
 import numpy as np
 import pytest
+from support import real_triton
 from support.handle_models import Gate
 from support.handles import client_of, lists, running_loop
 from support.server import run_inferry, wait_for, write_files
 
 import inferry
-from bench import servers
 
 pytestmark = pytest.mark.timeout(900)  # The first run installs Triton.
+KINDS = ["http", "grpc", "async-http", "async-grpc"]
 MODELS = {
     "plain/config.pbtxt": """
         backend: "python" max_batch_size: 4 instance_group { kind: KIND_CPU }
@@ -71,39 +70,42 @@ MODELS = {
 }
 
 
+@contextlib.contextmanager
+def serving(folder):
+    """Its URLs by their schemes."""
+    ports = dict(zip(("http", "grpc"), real_triton.free_ports(2), strict=True))
+    flags = [f"--model-repository={write_files(folder, MODELS)}", f"--backend-directory={real_triton.home()}/backends"]
+    flags += [flag for each in ports for flag in (f"--{each}-address=127.0.0.1", f"--{each}-port={ports[each]}")]
+    urls = {scheme: f"{scheme}://127.0.0.1:{port}" for scheme, port in ports.items()}
+    with real_triton.run(*flags, "--allow-metrics=false", "--exit-timeout-secs=1"):
+        for url in urls.values():
+            with inferry.Client(url) as client:
+                client.wait_until_ready(timeout=120)
+        yield urls
+
+
+@contextlib.contextmanager
+def connected(urls, kind):
+    with running_loop() as loop, client_of(urls[kind[-4:]], "async" in kind and loop) as client:
+        yield client
+
+
 @pytest.fixture(scope="module")
 def triton(tmp_path_factory):
-    environment = servers.install_triton()
-    home, repository = servers._triton_home(environment), write_files(tmp_path_factory.mktemp("triton"), MODELS)
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        ports = {"http": first.getsockname()[1], "grpc": second.getsockname()[1]}
-    command = [home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={home}/backends"]
-    command += [
-        "--allow-metrics=false",
-        "--http-address=127.0.0.1",
-        "--grpc-address=127.0.0.1",
-        "--exit-timeout-secs=1",
-    ]
-    command += [f"--{scheme}-port={port}" for scheme, port in ports.items()]
-    variables = {"LD_LIBRARY_PATH": servers._library_folder(), "PATH": f"{environment / 'bin'}:{os.environ['PATH']}"}
-    urls = {scheme: f"{scheme}://127.0.0.1:{port}" for scheme, port in ports.items()}
-    with subprocess.Popen(command, env={**os.environ, **variables}) as process:
-        try:
-            for url in urls.values():
-                with inferry.Client(url) as client:
-                    client.wait_until_ready(timeout=120)
-            yield urls
-        finally:
-            process.terminate()
-            try:
-                process.wait(40)
-            finally:
-                process.kill()
+    with serving(tmp_path_factory.mktemp("triton")) as urls:
+        yield urls
 
 
-@pytest.fixture(scope="module", params=["http", "grpc", "async-http", "async-grpc"])
+@pytest.fixture(scope="module", params=KINDS)
 def client(request, triton):
-    with running_loop() as loop, client_of(triton[request.param[-4:]], "async" in request.param and loop) as client:
+    with connected(triton, request.param) as client:
+        yield client
+
+
+@pytest.fixture(params=KINDS)
+def lone_client(request, tmp_path):
+    """With a Triton of its own, for a test that cuts a call short: Triton may crash afterwards."""
+    with serving(tmp_path / "models") as urls, connected(urls, request.param) as client:
         yield client
 
 
@@ -183,14 +185,14 @@ def test_its_errors_get_our_classes(client, call, error, message):
         call(client.model)
 
 
-def test_a_stream_that_outlasts_its_timeout_raises(client, gate):
+def test_a_stream_that_outlasts_its_timeout_raises(lone_client, gate):
     with pytest.raises(inferry.DeadlineExceeded):
-        list(client.model("words", timeout=0.2).infer("a wait", parameters={"gate": gate.path}))
+        list(lone_client.model("words", timeout=0.2).infer("a wait", parameters={"gate": gate.path}))
 
 
-@pytest.mark.parametrize("client", ["grpc", "async-grpc"], indirect=True)
-def test_closing_a_stream_cancels_its_request(client, gate):
-    with client.model("words").infer("a wait", parameters={"gate": gate.path}) as chunks:
+@pytest.mark.parametrize("lone_client", ["grpc", "async-grpc"], indirect=True)
+def test_closing_a_stream_cancels_its_request(lone_client, gate):
+    with lone_client.model("words").infer("a wait", parameters={"gate": gate.path}) as chunks:
         next(chunks)
     wait_for(gate.closed)
 

@@ -4,12 +4,11 @@ import contextlib
 import dataclasses
 import http.client
 import json
-import os
 import queue
 import re
 import shutil
-import socket
-import subprocess
+import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from bench import servers
+from support import real_triton
 from support.server import REPOSITORY, Reply, serve, wait_for
 
 MODELS = REPOSITORY / "tests/integrations/triton_repository"
@@ -73,13 +72,9 @@ class Side:
 
 
 @contextlib.contextmanager
-def both(scratch, models):
-    """Triton and Inferry, each with a copy of the repository and with those models loaded."""
-    environment = servers.install_triton()
-    home = servers._triton_home(environment)
-    with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(6)]
-        free = [listener.getsockname()[1] for listener in listeners]
+def _both(scratch, models):
+    """Triton's process and the two sides, each with a copy of the repository and with those models loaded."""
+    home, free = real_triton.home(), real_triton.free_ports(6)
     sides, flags = [], []
     for folder in (scratch / "triton", scratch / "inferry"):
         shutil.copytree(MODELS, folder / "models")
@@ -97,20 +92,43 @@ def both(scratch, models):
                 *("--http-header-forward-pattern=^x-team", "--grpc-header-forward-pattern=^x-team"),
             ]
         )
-    variables = {"LD_LIBRARY_PATH": servers._library_folder(), "PATH": f"{environment / 'bin'}:{os.environ['PATH']}"}
-    with subprocess.Popen([home / "bin/tritonserver", *flags[0]], env={**os.environ, **variables}) as triton:
-        try:
-            # This Triton is older than that flag, and always allows it.
-            with serve(*flags[1], "--allow-client-shm=true"):
-                wait_for(lambda: triton.poll() is not None or all(side.is_ready() for side in sides), "both", 300)
-                assert triton.poll() is None, sides[0].log.read_text()
-                yield sides
-        finally:
-            triton.terminate()
+    # This Triton is older than the last flag, and always allows it.
+    with real_triton.run(*flags[0]) as triton, serve(*flags[1], "--allow-client-shm=true"):
+        wait_for(lambda: triton.poll() is not None or all(side.is_ready() for side in sides), "both", 300)
+        assert triton.poll() is None, sides[0].log.read_text()
+        yield triton, sides
+
+
+class Pair(contextlib.ExitStack):
+    """Triton and Inferry, kept from one comparison to the next for as long as Triton lives."""
+
+    TRIES = 3
+
+    def __init__(self, scratch, models):
+        super().__init__()
+        self._scratch, self._models = scratch, models
+        self.triton = self._sides = None
+
+    def compare(self, check):
+        """Call `check` with Triton's side and Inferry's. It is tried again only if Triton crashed and gave no verdict.
+
+        Both then start afresh, so that they have still seen the same requests.
+        """
+        for tries_left in reversed(range(self.TRIES)):
+            if self.triton is None:
+                scratch = Path(tempfile.mkdtemp(dir=self._scratch))
+                self.triton, self._sides = self.enter_context(_both(scratch, self._models))
             try:
-                triton.wait(60)
-            finally:
-                triton.kill()
+                check(*self._sides)
+                return
+            except Exception as error:
+                if not real_triton.has_crashed(self.triton):
+                    raise
+                self.triton = None
+                self.close()
+                if not tries_left:
+                    raise
+                warnings.warn(f"Triton crashed, so both servers start again: {error!r:.200}", stacklevel=2)
 
 
 class Caller:
