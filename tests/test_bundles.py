@@ -27,7 +27,7 @@ from support.server import INFERRY, environment, run_inferry, serve, wait_for, w
 
 import inferry
 from inferry.cli.main import main
-from inferry.repository import bundle, store
+from inferry.repository import bundle, disk, store
 from inferry.repository.catalog import Catalog
 from inferry.repository.site import Site
 from inferry.wire.protobuf import message_class
@@ -471,6 +471,22 @@ def test_an_import_of_what_is_there_is_refused_if_that_is_deleted_meanwhile(serv
     with pytest.raises(inferry.Conflict, match="send it again"):
         store.add(Catalog([server.repository]), manifest, deleting(), Site())
     server.request("DELETE", "/admin/v1/models/again", None, ADMIN)
+
+
+def test_a_version_that_comes_while_the_last_one_waits_to_be_removed_stays(tmp_path, monkeypatch):
+    def noting(*arguments):
+        asked.append(arguments)
+        return locked(*arguments)
+
+    model, locked, asked = write_files(tmp_path, {"m/1/model.py": GREETER}) / "m", disk.locked, []
+    monkeypatch.setattr(disk, "locked", noting)
+    with ThreadPoolExecutor(1) as pool, locked(model):  # As an import holds it.
+        removal = pool.submit(store.remove_version, Catalog([tmp_path]), "m", model, "1")
+        wait_for(lambda: asked or removal.done(), "the removal")
+        assert (model / "1").exists()
+        write_files(model, {"2/model.py": GREETER})
+    removal.result()
+    assert [path.name for path in model.iterdir()] == ["2"]
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
