@@ -1,7 +1,6 @@
 """The other servers: how each is installed, and started in every setting that might be its best."""
 
 import importlib.metadata
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -60,12 +59,11 @@ def start(run, workload, stack):
 
 def triton(run, repository, call):
     environment = install()["Triton"]
-    home = servers._triton_home(environment)
+    home = servers.triton_home(environment)
     command = [home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={home}/backends"]
     command += ["--allow-metrics=false", "--http-address=127.0.0.1", "--grpc-address=127.0.0.1"]
     command += ["--exit-timeout-secs=2"]  # It would wait for the streams that never end.
-    paths = {"LD_LIBRARY_PATH": servers._library_folder(), "PATH": f"{environment / 'bin'}:{os.environ['PATH']}"}
-    return servers.serve(run, command, call, _variables(run) | paths)
+    return servers.serve(run, command, call, _variables(run) | servers.triton_variables(environment))
 
 
 def triton_repositories(run, workload):

@@ -70,8 +70,8 @@ def install_triton(libraries=()):
 
 
 def _choose_stub(environment):
-    stub = _triton_home(environment) / "backends/python/triton_python_backend_stub"
-    shutil.copy(_triton_home(environment) / "python_backend_stubs" / PYTHON / stub.name, stub)
+    stub = triton_home(environment) / "backends/python/triton_python_backend_stub"
+    shutil.copy(triton_home(environment) / "python_backend_stubs" / PYTHON / stub.name, stub)
 
 
 def inferry(run, call, *arguments, cores=None):
@@ -134,7 +134,12 @@ def _free_port():
     raise RuntimeError("no port is free")
 
 
-def _triton_home(environment):
+def triton_variables(environment):
+    """Where its models find Python and their packages."""
+    return {"LD_LIBRARY_PATH": _library_folder(), "PATH": f"{environment / 'bin'}:{os.environ['PATH']}"}
+
+
+def triton_home(environment):
     return environment / f"lib/python{PYTHON}/site-packages/pytriton/tritonserver"
 
 

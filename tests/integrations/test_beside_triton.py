@@ -781,8 +781,8 @@ def test_both_answer_alike(pair, name, protocol, function, refused):
     pair.compare(check)
 
 
-def alike(protocol, function, *sides):
-    triton, inferry = (observe(side, protocol, function) for side in sides)
+def alike(function, *sides):
+    triton, inferry = (observe(side, "grpc", function) for side in sides)
     assert inferry == triton
     assert not isinstance(triton, Refused)
 
@@ -808,7 +808,7 @@ def cancel_a_stream(it, model="counter"):
 def test_a_model_sees_that_its_caller_has_left(tmp_path, model, function):
     """Each has servers of its own, since this Triton may crash after a call is cut short."""
     with Pair(tmp_path, [model]) as pair:
-        pair.compare(lambda *sides: alike("grpc", function, *sides))
+        pair.compare(lambda *sides: alike(function, *sides))
 
 
 def test_a_comparison_is_repeated_only_when_triton_crashes_and_not_for_ever(tmp_path):
@@ -820,7 +820,7 @@ def test_a_comparison_is_repeated_only_when_triton_crashes_and_not_for_ever(tmp_
             folders.append(sides[1].folder)
             if len(folders) <= len(mishaps):
                 mishaps[len(folders) - 1](*sides)
-            alike("grpc", lambda it: it.infer("add", PAIR), *sides)
+            alike(lambda it: it.infer("add", PAIR), *sides)
 
         with contextlib.suppress(AssertionError):
             pair.compare(check)

@@ -9,6 +9,7 @@ import subprocess
 import psutil
 
 from bench import servers
+from support.scripted import is_gone
 
 
 def free_ports(count):
@@ -18,14 +19,13 @@ def free_ports(count):
 
 
 def home():
-    return servers._triton_home(servers.install_triton())
+    return servers.triton_home(servers.install_triton())
 
 
 @contextlib.contextmanager
 def run(*flags):
     """Its process, which may not be ready yet."""
-    path = f"{servers.install_triton() / 'bin'}:{os.environ['PATH']}"
-    variables = {**os.environ, "LD_LIBRARY_PATH": servers._library_folder(), "PATH": path}
+    variables = os.environ | servers.triton_variables(servers.install_triton())
     with subprocess.Popen([home() / "bin/tritonserver", *flags], env=variables, process_group=0) as process:
         try:
             yield process
@@ -42,10 +42,5 @@ def has_crashed(process):
     try:
         process.wait(3)
     except subprocess.TimeoutExpired:
-        return any(map(_is_zombie, psutil.Process(process.pid).children()))
+        return any(map(is_gone, psutil.Process(process.pid).children()))
     return True
-
-
-def _is_zombie(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
