@@ -68,6 +68,23 @@ def test_an_array_that_is_parsed_in_slices_is_taken_only_if_it_is_json_as_a_whol
             assert json_arrays.read(text, "UINT8") is None, text
 
 
+@pytest.mark.parametrize("size", range(8))
+def test_a_nested_array_is_taken_only_if_every_number_is_inside_its_brackets(size):
+    with mock.patch.object(json_arrays, "_SLICE", size):
+        tensor = json_arrays.read(b"[ [1, 22] ,[3,44 ]]", "UINT8")
+        assert (tensor.shape, tensor.data) == ((2, 2), bytes([1, 22, 3, 44]))
+        for text in (b"[[1,]2,[3,4]]", b"[[1,2],3[,4]]", b"[1[],[2]]", b"[[1]2,[3]]", b"[[],[1]]", b"[[1],[2,3]]"):
+            assert json_arrays.read(text, "UINT8") is None, text
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
+def test_a_large_array_takes_integers_up_to_the_limits_of_its_datatype(dtype):
+    limits = [int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)]
+    assert np.frombuffer(json_arrays.read(json.dumps(limits).encode(), dtype.upper()).data, dtype).tolist() == limits
+    for value in (limits[0] - 1, limits[1] + 1):
+        assert json_arrays.read(b"[%d]" % value, dtype.upper()) is None
+
+
 @settings(max_examples=400)
 @given(st.lists(LEAVES, min_size=2, max_size=4), st.sampled_from(DATATYPES), st.sampled_from(DECOYS))
 def test_a_request_that_repeats_another_but_for_its_numbers_reads_as_if_it_came_first(values, datatype, form):

@@ -1,4 +1,4 @@
-"""Reads the large arrays of numbers in a JSON body straight into tensors, with no Python object for each number.
+"""Reads the large arrays of numbers in a JSON body into tensors, a slice at a time to keep memory use low.
 
 It only ever takes what is plainly right. Anything else is left to the usual way, which takes it or says what is wrong.
 """
@@ -6,18 +6,24 @@ It only ever takes what is plainly right. Anything else is left to the usual way
 import math
 import re
 import secrets
+import struct
 from collections.abc import Iterator
-from typing import Any
 
+import msgspec
 import numpy as np
 
-from inferry.core.tensors import FLOATS, MAX_RANK, STORAGE, Buffer, RawTensor, Shape
+from inferry.core.tensors import FLOATS, MAX_RANK, STORAGE, Array, Buffer, RawTensor, Shape
 from inferry.wire.json import MAX_VALUES
 
 #: Below this many bytes, an array is parsed sooner with the rest of its body.
 LARGE = 4 * 1024
-_SLICE = 256 * 1024
+_SLICE = 64 * 1024
 _NOT_STRUCTURE = b"0123456789+-.eE \t\r\n"
+_BRACKETS_TO_SPACES = bytes.maketrans(b"[]", b"  ")
+_FLOAT_LIST = msgspec.json.Decoder(list[float])
+_INTEGER_LIST = msgspec.json.Decoder(list[int])
+#: This decoder checks the syntax of a text and builds no values.
+_SYNTAX = msgspec.json.Decoder(msgspec.Raw)
 
 
 def lift(body: Buffer, key: bytes) -> tuple[bytes, dict[str, bytes]]:
@@ -47,35 +53,46 @@ def read(text: bytes, datatype: str | None) -> RawTensor | None:
         datatype = "FP64" if any(mark in text for mark in (b".", b"e", b"E")) else "INT64"
     elif datatype not in STORAGE or datatype in ("BOOL", "BF16"):
         return None
-    code, wide = ("d", "<f8") if datatype in FLOATS else ("u", "<u8") if datatype[0] == "U" else ("i", "<i8")
-    flat = text.find(b"[", 1) < 0
+    shape = None
     try:
-        values = np.concatenate([_numbers(each, code, wide) for each in (_slices(text) if flat else [text])])
-    except (ValueError, TypeError, RuntimeError):
+        if text.find(b"[", 1) >= 0:
+            if (shape := _shape(text.translate(None, _NOT_STRUCTURE))) is None:
+                return None
+            _SYNTAX.decode(text)  # Without its brackets, a text such as [[1,]2] would pass for a list.
+        parts = [_numbers(each, datatype) for each in _slices(text, nested=shape is not None)]
+    except (ValueError, msgspec.DecodeError, struct.error):
         return None
-    shape = (len(values),) if flat else _shape(text.translate(None, _NOT_STRUCTURE))
-    with np.errstate(over="ignore"):
-        narrow = values.astype(STORAGE[datatype], copy=False)
-    fits = np.isfinite(narrow).all() if datatype in FLOATS else np.array_equal(narrow, values)
-    return RawTensor(datatype, shape, narrow.tobytes()) if fits and shape and len(values) == math.prod(shape) else None
+    count = sum(map(len, parts))
+    shape = shape or (count,)
+    return RawTensor(datatype, shape, b"".join([part.data for part in parts])) if count == math.prod(shape) else None
 
 
-def _slices(text: bytes) -> Iterator[bytes]:
-    """A flat array as several short ones, since the parser takes some times the memory of what it is given."""
+def _slices(text: bytes, *, nested: bool) -> Iterator[bytes]:
+    """Cut an array at commas into short, flat arrays. A number takes 32 bytes for as long as it is a Python object."""
+    if not (text.startswith(b"[") and text.endswith(b"]")):
+        raise ValueError("the text is not an array")
     start = 1
-    while (comma := text.find(b",", start + _SLICE)) >= 0:
-        yield b"[%b]" % text[start:comma]
-        start = comma + 1
-    yield b"[" + text[start:]
+    while start < len(text):
+        comma = text.find(b",", start + _SLICE)
+        stop = comma if comma >= 0 else len(text) - 1
+        yield b"[%b]" % (text[start:stop].translate(_BRACKETS_TO_SPACES) if nested else text[start:stop])
+        start = stop + 1
 
 
-def _numbers(text: bytes, code: str, dtype: str) -> np.ndarray:
-    import simdjson  # Many servers never see a large body.
-
-    array: Any = simdjson.Parser().parse(text)
-    if not (values := np.frombuffer(array.as_buffer(of_type=code), dtype)).size:
-        raise ValueError("no numbers")  # A slice that is empty stood beside a comma too many.
-    return values
+def _numbers(text: bytes, datatype: str) -> Array:
+    """Parse a flat array. This raises an error unless the array has numbers and all of them fit the datatype."""
+    is_float = datatype in FLOATS
+    values = (_FLOAT_LIST if is_float else _INTEGER_LIST).decode(text)
+    if not values:
+        raise ValueError("the slice is empty, so the array has a comma too many")
+    # In the machine's own byte order, `struct` converts a list about twice as fast as NumPy does.
+    code = "d" if is_float else "Q" if datatype == "UINT64" else "q"
+    wide = np.frombuffer(struct.Struct(f"{len(values)}{code}").pack(*values), code)
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(STORAGE[datatype], copy=False)
+    if not (np.isfinite(narrow).all() if is_float else np.array_equal(narrow, wide)):
+        raise ValueError(f"a number is outside the range of {datatype}")
+    return narrow
 
 
 def _shape(skeleton: bytes) -> Shape | None:
