@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+import itertools
 import json
 import queue
 import struct
@@ -16,6 +17,7 @@ import PIL.Image
 import pytest
 import tritonclient.grpc
 import tritonclient.http
+from PIL import TiffImagePlugin, TiffTags
 from support.origin import origin
 from support.server import FRONTS, serve, write_files
 
@@ -42,6 +44,33 @@ def claiming(width, height):
     """A small PNG whose header gives another size."""
     header = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
     return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
+
+
+def tiff(pixels, order="<", *, compressed=False, photometric=1, bits=None):
+    """Write a TIFF in layouts that Pillow cannot write. Pixels with three axes are one plane for each colour."""
+    planes = pixels.astype(pixels.dtype.newbyteorder(order)).reshape(-1, *pixels.shape[-2:])
+    strips = [plane.tobytes() for plane in planes]
+    if bits:
+        strips = [np.packbits(pixels[..., None] >> np.arange(bits)[::-1] & 1).tobytes()]
+    strips = [zlib.compress(strip) if compressed else strip for strip in strips]
+    directory = TiffImagePlugin.ImageFileDirectory_v2(prefix=b"II" if order == "<" else b"MM")
+    tags = {
+        "ImageWidth": pixels.shape[-1],
+        "ImageLength": pixels.shape[-2],
+        "BitsPerSample": (bits or 8 * pixels.itemsize,) * len(planes),
+        "Compression": 8 if compressed else 1,
+        "PhotometricInterpretation": photometric,
+        "StripOffsets": tuple(itertools.accumulate(map(len, strips[:-1]), initial=0)),
+        "SamplesPerPixel": len(planes),
+        "RowsPerStrip": pixels.shape[-2],
+        "StripByteCounts": tuple(map(len, strips)),
+        "PlanarConfiguration": 2 if len(planes) > 1 else 1,
+        "SampleFormat": ("uif".index(pixels.dtype.kind) + 1,) * len(planes),
+    }
+    directory.update({number: tags[tag.name] for number, tag in TiffTags.TAGS_V2.items() if tag.name in tags})
+    file = io.BytesIO()
+    directory.save(file)
+    return file.getvalue() + b"".join(strips)
 
 
 def b64(data):
@@ -84,6 +113,12 @@ MODELS = {
             return [[each.to_pil().width, len(image)] for each in image]
     """,
     "widths.toml": "max_wait_ms = 60000",
+    "grey.py": """
+        import inferry
+
+        def predict(image: inferry.Image) -> list[int]:
+            return image.to_numpy()[0, :, 0].tolist()
+    """,
     "caption.py": """
         import inferry
 
@@ -297,6 +332,91 @@ def test_sixteen_bits_are_scaled_to_eight_unless_the_mode_is_kept(format):
     image = inferry.Image(saved(np.array([[0, 0x8000, 0xFFFF]], np.uint16), format))
     assert image.to_numpy().tolist() == [[[0] * 3, [128] * 3, [255] * 3]]
     assert image.to_numpy(None).tolist() == [[0, 0x8000, 0xFFFF]]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "LA", "P", "CMYK", "YCbCr", "HSV", "1"])
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize(("dtype", "white"), [("uint16", 65535), ("float32", 1)])
+def test_wide_values_of_a_known_scale_convert_as_the_same_picture_in_eight_bits(dtype, white, order, compressed, mode):
+    grey = PIXELS[..., 0]
+    values = (grey * (white / 255)).round(7).astype(dtype)
+    image = inferry.Image(tiff(values, order, compressed=compressed))
+    assert np.array_equal(image.to_numpy(mode), inferry.Image(saved(grey)).to_numpy(mode))
+    assert np.array_equal(image.to_numpy(None), values)
+    assert np.array_equal(image.to_numpy("F"), values)
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (tiff(np.array([[0, 0x800, 0xFFF, 0x10]], np.uint16), bits=12), [0, 128, 255, 1]),
+        (tiff(np.array([[0, 0x8000, 0xFFFF]], np.uint16), photometric=0), [255, 127, 0]),
+        (tiff(np.array([[0, 0.2, 1]], np.float32), photometric=0), [255, 204, 0]),
+        (tiff(np.array([[-1e-4, 0.2, 1.0001]], np.float32)), [0, 51, 255]),
+        (b"P2 3 1 1023 0 512 1023", [0, 128, 255]),
+    ],
+    ids=["12 bits", "white is zero", "white is 0.0", "rounding errors", "10-bit PGM"],
+)
+def test_the_scale_comes_from_the_header_of_the_file(data, expected):
+    assert inferry.Image(data).to_numpy("L").tolist() == [expected]
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize("order", "<>")
+def test_sixteen_bit_colours_in_separate_planes_are_scaled(order, compressed):
+    planes = np.moveaxis(PIXELS, 2, 0).astype(np.uint16) * 256 + 7
+    assert np.array_equal(inferry.Image(tiff(planes, order, compressed=compressed, photometric=2)).to_numpy(), PIXELS)
+
+
+def test_the_transparent_value_of_a_sixteen_bit_png_stays_transparent():
+    image = inferry.Image(saved(np.array([[0x8000, 0x8001]], np.uint16), transparency=0x8000))
+    assert image.to_numpy("RGBA").tolist() == [[[128, 128, 128, 0], [128, 128, 128, 255]]]
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "values", "cause"),
+    [
+        *((f"{order}f4", [0, 255], "float32 values from 0.0 to 255.0") for order in "<>"),
+        ("<f4", [-1, 1], "float32 values from -1.0 to 1.0"),
+        ("<f4", [0, np.inf], "float32 values from 0.0 to inf"),
+        ("<f4", [0, np.nan], "float32 values that include NaN"),
+        ("<i1", [-100, 100], "int8 values from -100 to 100"),
+        *((f"{order}i2", [-1000, 3000], "values from -1000 to 3000") for order in "<>"),
+        *((f"{order}i4", [0, 65535], "int32 values from 0 to 65535") for order in "<>"),
+        ("<u4", [1, 2**31], "uint32 values from 1 to 2147483648"),
+    ],
+)
+def test_values_of_an_unknown_scale_are_refused_unless_they_are_kept(dtype, values, cause, compressed):
+    image = inferry.Image(tiff(np.array([values], dtype), dtype[0], compressed=compressed))
+    for mode in "RGB", "L", "P", "1":
+        with pytest.raises(inferry.InvalidInput, match=rf"{cause}.*to_numpy\(None\)"):
+            image.to_pil(mode)
+    for mode in None, "F":
+        np.testing.assert_array_equal(image.to_numpy(mode), [values])
+
+
+@pytest.mark.parametrize("mode", ["I", "I;16", "I;16B"])
+def test_a_wide_integer_mode_keeps_the_values_or_refuses_them(mode):
+    for dtype in "uint16", "int32", "float32":
+        assert inferry.Image(tiff(np.array([[3, 60000]], dtype), ">")).to_numpy(mode).tolist() == [[3, 60000]]
+    for values in np.array([[0.5]], np.float32), np.array([[2**31]], np.uint32):
+        with pytest.raises(inferry.InvalidInput, match=f"which mode '{mode}' cannot hold"):
+            inferry.Image(tiff(values)).to_pil(mode)
+
+
+@pytest.mark.parametrize("values", [np.array([[0.25, -3]], np.float32), np.array([[-5, 100_000]], np.int32)])
+def test_from_pil_keeps_values_that_png_cannot_hold(values):
+    assert np.array_equal(inferry.Image.from_pil(PIL.Image.fromarray(values)).to_numpy(None), values)
+
+
+def test_a_float_tiff_reaches_the_model_scaled_or_is_a_400(server):
+    values = np.array([[0, 0.2, 1]], np.float32)
+    assert server.post("/v1/models/grey:predict", saved(values, "TIFF")).json == {"predictions": [[0, 51, 255]]}
+    reply = server.post("/v1/models/grey:predict", saved(values * 1000, "TIFF"))
+    assert reply.status == 400
+    assert "float32 values from 0.0 to 1000.0" in reply.error
 
 
 @pytest.mark.parametrize(

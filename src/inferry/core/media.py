@@ -58,29 +58,31 @@ class Image(Media):
     _expected = "an image (JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or PPM)"
 
     @classmethod
-    def from_pil(cls, image: "PIL.Image.Image", format: str = "PNG") -> Self:
+    def from_pil(cls, image: "PIL.Image.Image", format: str | None = None) -> Self:
+        """Encode an image. The default format is PNG, or TIFF for a mode whose values PNG cannot hold."""
         file = io.BytesIO()
-        image.save(file, format)
+        image.save(file, format or ("TIFF" if image.mode in ("F", "I", "I;16L") else "PNG"))
         return cls(file.getvalue())
 
     def to_pil(self, mode: str | None = "RGB") -> "PIL.Image.Image":
-        """Turned upright, as its EXIF data says. `None` keeps the file's own mode."""
-        image = self._open()
-        from PIL import ImageOps
+        """Decode the image and turn it upright, as its EXIF data says. `None` keeps the file's own mode.
 
-        try:
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
-            if deep and mode in ("RGB", "RGBA", "L"):  # Pillow would clip 16 bits, not scale them.
-                image = _pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        except Exception as error:  # Its decoders raise whatever they like.
-            raise InvalidInput(f"the image cannot be decoded: {error}") from None
-        return image if mode in (None, image.mode) else image.convert(mode)
+        For an 8-bit mode, unsigned 16-bit values and floats from 0 to 1 are scaled, and other wide values raise
+        `InvalidInput` because their scale is unknown. The modes "F", "I" and "I;16" keep the values unscaled.
+        """
+        image = self._open()
+        from inferry.core import pixels
+
+        pixels.decode(image)
+        return pixels.convert(image, mode)
 
     def to_numpy(self, mode: str | None = "RGB") -> Array:
-        """`to_pil` as an array: height by width by 3 of uint8, for RGB."""
-        return np.array(self.to_pil(mode))
+        """`to_pil` as an array: height by width by 3 of uint8, for RGB. `None` keeps the file's own values."""
+        image = self._open()
+        from inferry.core import pixels
+
+        pixels.decode(image)
+        return pixels.samples(image) if mode is None else np.array(pixels.convert(image, mode))
 
     def _check(self) -> None:
         super()._check()
