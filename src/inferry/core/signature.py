@@ -40,6 +40,8 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     ragged: bool = False
     #: The names of the classes whose scores an output holds.
     labels: tuple[str, ...] = ()
+    #: Whether an input applies to the whole request and need not have rows. A request that gives it runs alone, uncut.
+    unbatched: bool = False
 
     @property
     def one_a_row(self) -> bool:

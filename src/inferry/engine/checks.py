@@ -89,10 +89,13 @@ class Checker:
         inputs = {}
         key: list[Hashable] = [signature.name, *(() if signature.separate else options.items())]
         rows, counted_by, size = 1, None, 0
+        runs_alone = False
         for name, field in fields.items():
             try:
                 tensor = inputs[field.name] = _conform(name, given[name], field)
-                if signature.max_batch_size or signature.max_rows or field.kind != "tensor":
+                if field.unbatched:
+                    runs_alone = True
+                elif signature.max_batch_size or signature.max_rows or field.kind != "tensor":
                     if not tensor.shape:
                         raise BadValue("expected rows along a first axis, got shape []")
                     if counted_by is None:
@@ -111,7 +114,7 @@ class Checker:
             size += sum(len(value) for value in options.values() if isinstance(value, str | bytes))
         outputs = self._check_outputs(request.outputs) if request.outputs else self._default_outputs
         # A model may treat no rows as a case of its own, so an empty request never hides in a batch.
-        max_rows = signature.max_batch_size if rows else 0
+        max_rows = signature.max_batch_size if rows and not runs_alone else 0
         traits = signature.is_async, bool(request.outputs), signature.separate
         return inputs, Form(
             signature.method, signature.name, options, outputs, rows, size, max_rows, tuple(key), *traits

@@ -112,8 +112,9 @@ def _by_name(signature: Signature, names: Names, chosen: Mapping[str, str], igno
 
 def _by_place(signature: Signature, names: Names, columns: list[int], header: Header, *, advises: bool) -> list[Source]:
     """Where no column has an input's name: one for each input if there is no header, or all for the only input."""
-    if header == "none" and len(columns) == len(signature.inputs):
-        return [Source(field, (index,)) for field, index in zip(signature.inputs, columns, strict=True)]
+    positional = [field for field in signature.inputs if not field.unbatched]
+    if header == "none" and len(columns) == len(positional):
+        return [Source(field, (index,)) for field, index in zip(positional, columns, strict=True)]
     field = sole_input(signature)
     is_named = field is not None and all(field.name != each.name for each in signature.inputs)
     if field is None or is_named or not columns or (field.one_a_row and len(columns) > 1):

@@ -64,7 +64,26 @@ def to_request(message: Instances, signature: Signature) -> Request:
     for name, values in columns.items():
         if name not in structured and any(type(value) is dict for value in values):
             columns[name] = [unwrap_bytes(name, value) for value in values]
+    for field in signature.inputs:
+        if field.unbatched and field.name in columns:
+            columns[field.name] = _unbatched_value(field, columns[field.name])
     return Request(bind(signature, columns), message.parameters, message.outputs or (), message.id or "")
+
+
+def _unbatched_value(field: Field, values: list[Any]) -> Any:
+    """The instances either hold one row of the input each, or all repeat its whole value."""
+    if None in values:
+        raise InvalidInput(f"instance {values.index(None)}: give input {show(field.name)} in every instance or in none")
+    rank, element = 0, values[0]
+    while type(element) is list and element:
+        rank, element = rank + 1, element[0]
+    if field.shape and rank < len(field.shape):
+        return values
+    if any(value != values[0] for value in values):
+        raise InvalidInput(
+            f"input {show(field.name)} applies to the whole request, so it must be the same in every instance"
+        )
+    return values[0]
 
 
 def encode_response(response: Response) -> bytes:

@@ -38,6 +38,8 @@ class BatchRunner:
         self._runtime = runtime
         self._report = report
         self._repeatable = repeatable
+        signatures = runtime.description.signatures.values()
+        self._unbatched = {field.name for signature in signatures for field in signature.inputs if field.unbatched}
 
     async def run(self, batch: Batch) -> None:
         fit = batch.work
@@ -74,6 +76,8 @@ class BatchRunner:
 
     async def _answers(self, batch: Batch, group: list[Work]) -> list[Answer]:
         limit = self._runtime.description.signatures[batch.method].max_batch_size
+        if self._unbatched and not self._unbatched.isdisjoint(group[0].inputs):
+            limit = 0
         asked = dict.fromkeys(map(_WANTED, group))
         wanted = list(dict.fromkeys(chain.from_iterable(asked)))
         inputs = self._joined(group)
