@@ -2,6 +2,7 @@
 
 import types
 
+import numpy as np
 import onnx.parser
 import onnxruntime
 import pytest
@@ -9,8 +10,9 @@ from support.server import run_inferry, serve, write_files
 
 from inferry.core.errors import LoadError
 from inferry.core.settings import ModelSpec, Settings
+from inferry.core.values import from_array
 from inferry.repository.settings_file import read_settings
-from inferry.runtimes import devices
+from inferry.runtimes import devices, onnx_session
 from inferry.runtimes.onnx import load
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -117,7 +119,7 @@ def test_onnx_runtime_built_for_the_cpu_is_refused_a_gpu_with_advice(two_gpus, g
 def test_onnx_runtime_is_asked_for_the_workers_gpu_and_may_not_fall_back_to_the_cpu(two_gpus, graph, monkeypatch):
     asked = []
 
-    def session(file, options, providers):
+    def session(file, options, providers, **more):
         asked.extend(providers)
         return types.SimpleNamespace(get_providers=lambda: ["CPUExecutionProvider"])
 
@@ -126,3 +128,52 @@ def test_onnx_runtime_is_asked_for_the_workers_gpu_and_may_not_fall_back_to_the_
     with pytest.raises(LoadError, match="no working CUDAExecutionProvider"):
         load(spec("cuda", 1, graph))
     assert asked == [("CUDAExecutionProvider", {"device_id": "1"})]
+
+
+@pytest.fixture
+def other_provider(monkeypatch):
+    """Make `mps` select a real provider other than the CPU's, which every published build of ONNX Runtime has."""
+    name = next(name for name in onnxruntime.get_available_providers() if name != "CPUExecutionProvider")
+    monkeypatch.setitem(onnx_session._PROVIDERS, "mps", name)
+    return name
+
+
+def test_operators_that_stay_on_the_cpu_are_named_in_a_warning(other_provider, tmp_path):
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["ai.onnx.ml": 1]> '
+        "g (float[N] x) => (float[N] y) { y = ai.onnx.ml.Binarizer(x) }"
+    )
+    file = write_files(tmp_path, {"net.onnx": model.SerializeToString()}) / "net.onnx"
+    with pytest.warns(
+        UserWarning, match=f"m runs entirely on the CPU, because {other_provider} did not take Binarizer"
+    ):
+        load(spec("mps", file=file))
+
+
+def test_a_provider_that_fails_at_load_reports_its_cause_and_is_not_retried_on_the_cpu(
+    other_provider, graph, monkeypatch
+):
+    attempts = []
+
+    def create(session, providers, *more):
+        attempts.append(providers)
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "_create_inference_session", create)
+    with pytest.raises(LoadError, match=f"no working {other_provider}: out of memory"):
+        load(spec("mps", file=graph))
+    assert attempts == [[(other_provider, {})]]
+
+
+@pytest.mark.filterwarnings("ignore:m runs .* on the CPU")
+def test_a_provider_that_fails_in_a_run_fails_the_request_and_keeps_its_session(other_provider, graph, monkeypatch):
+    state = onnxruntime.capi.onnxruntime_pybind11_state
+    runtime = load(spec("mps", file=graph))
+
+    def fail(*arguments):
+        raise state.EPFail("the device was lost")
+
+    monkeypatch.setattr(state.InferenceSession, "run", fail)
+    with pytest.raises(state.EPFail, match="the device was lost"):
+        runtime.run("predict", {"x": from_array(np.ones(1, np.float32))}, {}, ["y"], 1)
+    assert other_provider in runtime._session.get_providers()

@@ -170,3 +170,14 @@ def test_each_sequence_has_a_state_of_its_own_that_no_caller_sees(site, strategy
         ]
         assert tuple(pending.result(60).as_numpy("y").item() - first for pending in sent) == expected
     assert [each.name for each in sent[0].result().get_response().outputs] == ["y"]
+
+
+def test_an_input_with_a_default_is_served_only_if_the_configuration_lists_it(site):
+    shifted = graph("g (float[N, 1] x, float[1, 1] bias = {5}) => (float[N, 1] y) { y = Add(x, bias) }")
+    model = load(site, None, shifted)
+    assert model.config["max_batch_size"] == 4
+    assert outline(model.config) == [("x", "TYPE_FP32", [1]), ("y", "TYPE_FP32", [1])]
+    assert model.infer(x=floats([1])).as_numpy("y").tolist() == [[6]]
+    model = load(site, tensor("input", "bias", [1, 1], "optional: true"), shifted)
+    assert model.infer(x=floats([1])).as_numpy("y").tolist() == [[6]]
+    assert model.infer(x=floats([1]), bias=floats([7])).as_numpy("y").tolist() == [[8]]

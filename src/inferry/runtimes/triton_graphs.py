@@ -108,7 +108,11 @@ def _onnx(spec: ModelSpec, config: Config) -> Runtime:
     roles = {"input": signature.inputs, "output": signature.outputs}
     hidden = dict(zip(roles, _supplied(config), strict=True))
     if spec.auto_complete:
-        _complete(config, {role: [field for field in roles[role] if field.name not in hidden[role]] for role in roles})
+        # As in Triton, an input that has a default is served only if the configuration lists it.
+        listed = {each["name"] for each in config["input"]}
+        unlisted = [field.name for field in signature.inputs if field.unbatched and field.name not in listed]
+        omitted = {"input": hidden["input"] + unlisted, "output": hidden["output"]}
+        _complete(config, {role: [field for field in roles[role] if field.name not in omitted[role]] for role in roles})
     for role, fields in roles.items():
         _compare(config, role, {field.name: field for field in fields}, hidden[role])
     return graph
