@@ -20,17 +20,19 @@ PACKAGES = {
     ],
 }
 #: What the models run on. The peers get the versions that Inferry has.
-LIBRARIES = ("numpy", "scipy", "scikit-learn", "joblib", "onnxruntime", "tokenizers")
-#: Triton 2.51's Python backend was built for NumPy 1, and with NumPy 2 every request fails.
-TRITON_NUMPY = "numpy==1.26.4"
+LIBRARIES = ("numpy", "scipy", "scikit-learn", "joblib", "pandas", "onnxruntime", "tokenizers")
+#: Triton 2.51's Python backend was built for NumPy 1, and with NumPy 2 every request fails. pandas 3.1 needs NumPy 2.
+TRITON_LIBRARIES = {"numpy": "numpy==1.26.4", "pandas": "pandas==3.0.6"}
 NO_BATCHING = "no batching"
 
 
 def install():
     """Returns their environments."""
-    same = [f"{name}=={importlib.metadata.version(name)}" for name in LIBRARIES]
-    triton = servers.install_triton([TRITON_NUMPY, *(each for each in same if not each.startswith("numpy="))])
-    others = {name: servers.install(name.lower(), [*pins, *same], alone=False) for name, pins in PACKAGES.items()}
+    same = {name: f"{name}=={importlib.metadata.version(name)}" for name in LIBRARIES}
+    triton = servers.install_triton((same | TRITON_LIBRARIES).values())
+    others = {
+        name: servers.install(name.lower(), [*pins, *same.values()], alone=False) for name, pins in PACKAGES.items()
+    }
     return {"Triton": triton, **others}
 
 

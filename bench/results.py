@@ -15,7 +15,7 @@ from statistics import median
 from bench import peers, servers
 from bench.targets import is_met
 
-_PACKAGES = ("inferry", *peers.LIBRARIES, "treelite", "pandas", "pyarrow", "apache-beam")
+_PACKAGES = ("inferry", *peers.LIBRARIES, "llvmlite", "pyarrow", "apache-beam")
 
 
 @dataclasses.dataclass
@@ -91,7 +91,7 @@ def _versions():
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             ours.append(f"{name} {importlib.metadata.version(name)}")
-    pins = {"Triton": [servers.TRITON_PACKAGE, peers.TRITON_NUMPY], **peers.PACKAGES}
+    pins = {"Triton": [servers.TRITON_PACKAGE, *peers.TRITON_LIBRARIES.values()], **peers.PACKAGES}
     theirs = {peer: [pin.replace("==", " ") for pin in each if "telemetry" not in pin] for peer, each in pins.items()}
     return "; ".join([", ".join(ours), *(f"for {peer}, {', '.join(each)}" for peer, each in theirs.items())])
 
