@@ -17,7 +17,7 @@ from bench.run import Run, say
 WORKLOADS = {
     measure.__name__: measure
     for measure in (
-        *(serving.tiny, serving.image, serving.forest, serving.embed, serving.tokens),
+        *(serving.tiny, serving.image, serving.forest, serving.pipeline, serving.embed, serving.tokens),
         *(scaling.connections, scaling.models, scaling.workers, scaling.metrics),
         *(offline.batch, offline.beam, originals.graphpipe, originals.clarifai),
     )

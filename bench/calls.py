@@ -11,6 +11,8 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import triton_to_np_dtype
 
+from bench import traffic
+
 _JSON = {"Content-Type": "application/json"}
 _HEAD_LENGTH = "Inference-Header-Content-Length"
 
@@ -31,9 +33,10 @@ def post(connection, path, body, headers):
     return Reply(response.status, response.headers, response.read())
 
 
-def post_once(call, port):
+def post_once(call, port, *index):
+    """Send the sample with this index, or else the call's usual request."""
     with contextlib.closing(connect(port)) as connection:
-        return post(connection, call.path, *call.http_request())
+        return post(connection, call.path, *call.http_request(*index))
 
 
 def framed(request):
@@ -46,6 +49,7 @@ class Call:
     answers = 1
     samples = (None,)
     protocols = ("http",)
+    real_traffic = False
 
     def is_up(self, ports):
         with contextlib.suppress(OSError, http.client.HTTPException):
@@ -59,9 +63,14 @@ class Bare(Call):
 
     def __init__(self, workload):
         self.workload, self.samples = workload, workload.samples
+        self.real_traffic = workload.real_traffic
 
     def http_request(self, index=0):
         """The body and its headers."""
+        body, headers = self._encode(index)
+        return body, (headers | traffic.proxy_headers(index) if self.real_traffic else headers)
+
+    def _encode(self, index):
         row = self.samples[index]
         if self.workload.binary:
             return row.encode() if isinstance(row, str) else row.tobytes(), {}
@@ -75,9 +84,13 @@ class Bare(Call):
 
     def check(self, protocol, port):
         """Fail unless the very request of the load gets the right answer, and return the size of that."""
-        reply = post_once(self, port)
+        return self.check_sample(port, 0)
+
+    def check_sample(self, port, index):
+        """Fail unless this sample gets the right answer over HTTP, and return the size of the answer."""
+        reply = post_once(self, port, index)
         assert reply.status == 200, reply
-        self.verify(self.read(reply))
+        self.verify(self.read(reply), index)
         return len(reply.body)
 
 
@@ -87,13 +100,22 @@ class Tensors(Bare):
     protocols = ("http", "grpc")
     grpc_path = "/inference.GRPCInferenceService/ModelInfer"
 
+    def __init__(self, workload, missing=None):
+        """`missing` is the value that is sent for a missing number. By default, that is JSON's null."""
+        super().__init__(workload)
+        self._missing = missing
+
     @property
     def path(self):
         return f"/v2/models/{self.workload.name}/infer"
 
-    def http_request(self, index=0):
+    def _encode(self, index):
         row = self.samples[index]
         request = {"parameters": {"binary_data_output": True}} if self.workload.binary else {}
+        if self.real_traffic:
+            request["id"] = traffic.request_id(index)
+        if self.workload.columns:
+            return json.dumps({"inputs": self._column_tensors(row), **request}).encode(), _JSON
         if isinstance(row, str):
             tensor = {"name": "text", "datatype": "BYTES", "shape": [1, 1], "data": [row]}
         elif not self.workload.binary:
@@ -125,6 +147,12 @@ class Tensors(Bare):
     def _tensor(self):
         return {"name": "x", "datatype": "FP32", "shape": [1, *self.samples[0].shape]}
 
+    def _column_tensors(self, row):
+        return [
+            {"name": name, "datatype": datatype, "shape": [1, 1], "data": [self._missing if cell is None else cell]}
+            for (name, datatype), cell in zip(self.workload.columns.items(), row, strict=True)
+        ]
+
     def _message(self, tensor, raw):
         name = self.workload.name
         return framed(service_pb2.ModelInferRequest(model_name=name, inputs=[tensor], raw_input_contents=[raw]))
@@ -133,7 +161,7 @@ class Tensors(Bare):
 class Packed(Tensors):
     """For MLServer, which unpacks a tensor number by number: a bare body over HTTP, and one BYTES value over gRPC."""
 
-    path, http_request, read = Bare.path, Bare.http_request, Bare.read
+    path, _encode, read = Bare.path, Bare._encode, Bare.read
 
     def grpc_request(self):
         raw = self.samples[0].tobytes()

@@ -16,7 +16,7 @@ _STYLE |= {"font.size": 10, "svg.hashsalt": "inferry"}
 
 @matplotlib.rc_context(_STYLE)
 def draw(results, file):
-    rows = [row for row in SERVING if row.contest in results.figures]
+    rows = results.measured(SERVING)
     if not rows:
         return
     figure = Figure(figsize=(9, 1.2 + 0.45 * len(rows)), layout="constrained")

@@ -4,11 +4,13 @@ import contextlib
 import itertools
 import math
 import re
+import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
+from bench import traffic
 from bench.calls import connect, post
 from bench.servers import pinned
 
@@ -19,11 +21,17 @@ function done(summary, latency)
         e.connect + e.read + e.write + e.timeout, summary.duration, latency:percentile(99)))
 end
 """
+#: The number of different rows whose answers are checked before a turn of real traffic, and again after it.
+_CHECKED_ROWS = 4
 
 
 def turn(run, server, callers, protocol="http"):
     """A function that loads `server` for about so many seconds, and returns the figures."""
     call, port = server.call, server.ports[protocol]
+    if call.real_traffic:
+        if protocol != "http":
+            raise ValueError("real traffic is sent over HTTP only")
+        return _real_traffic_turn(run, call, port, callers)
     pace = None
 
     def take(seconds):
@@ -34,7 +42,7 @@ def turn(run, server, callers, protocol="http"):
         elif protocol == "http" and call.answers > 1:  # By time, since some of Triton's event streams never end.
             figures = _h2load(run, call, protocol, port, callers, size, seconds=seconds)
         elif protocol == "http" and callers > 1:
-            figures = _wrk(run, call, port, callers, seconds)
+            figures = _repeat(run, call, port, callers, seconds)
         else:
             # By count, since Triton may crash when the clock cuts gRPC calls short. The last turn says how many.
             pace = pace or _h2load(run, call, protocol, port, callers, size, count=max(callers, 20))["rate"]
@@ -47,18 +55,59 @@ def turn(run, server, callers, protocol="http"):
     return take
 
 
-def _wrk(run, call, port, callers, seconds):
+def _real_traffic_turn(run, call, port, callers):
+    """Each turn and each check continues where the last one stopped, so that a slow server sees no row twice."""
+    requests, log = traffic.request_file(call, run.scratch), run.scratch / "latencies"
+    position = 0
+
+    def check():
+        nonlocal position
+        for _ in range(_CHECKED_ROWS):
+            call.check_sample(port, position)
+            position = (position + 1) % len(call.samples)
+
+    def take(seconds):
+        nonlocal position
+        check()
+        arguments = [requests, position, log] if callers == 1 else [requests, position]
+        figures = _wrk(run, call, port, callers, seconds, traffic.SCRIPT.read_text(), arguments)
+        if callers == 1:
+            # If no request was answered, the length of the turn is a lower bound on the latency.
+            figures["latency_us"] = median(map(float, log.read_text().split() or [seconds * 1e6]))
+        position = (position + figures["requests"] + callers) % len(call.samples)
+        check()  # This also waits for the requests that the turn left in the queue.
+        return figures
+
+    return take
+
+
+def _repeat(run, call, port, callers, seconds):
+    """Send the same request again and again."""
     body, headers = call.http_request()
     (run.scratch / "body").write_bytes(body)
     lines = ['wrk.method = "POST"', f'wrk.body = io.open("{run.scratch / "body"}", "rb"):read("*a")']
     lines += [f'wrk.headers["{name}"] = "{value}"' for name, value in headers.items()]
-    (run.scratch / "post.lua").write_text("\n".join(lines) + _SUMMARY)
-    command = ["wrk", "-t1", f"-c{callers}", f"-d{math.ceil(seconds)}s", "--timeout=60s"]
-    if seconds % 1:  # It counts only whole seconds, but reports when it is interrupted.
-        command = ["timeout", "--foreground", "--preserve-status", "--signal=INT", seconds, *command]
-    report = _output(run, [*command, "-s", run.scratch / "post.lua", f"http://127.0.0.1:{port}{call.path}"])
+    return _wrk(run, call, port, callers, seconds, "\n".join(lines))
+
+
+def _wrk(run, call, port, callers, seconds, script, arguments=()):
+    (run.scratch / "post.lua").write_text(script + _SUMMARY)
+    command = ["stdbuf", "--output=L", "wrk", "-t1", f"-c{callers}", f"-d{math.ceil(seconds)}s", "--timeout=60s"]
+    command += ["-s", run.scratch / "post.lua", f"http://127.0.0.1:{port}{call.path}", "--", *arguments]
+    with subprocess.Popen(pinned(run.load_core, command), stdout=subprocess.PIPE, text=True) as process:
+        try:
+            if seconds % 1:  # wrk counts only whole seconds, but reports when it is interrupted.
+                process.stdout.readline()  # It prints its first line when the script is ready and the load begins.
+                time.sleep(seconds)
+                process.send_signal(signal.SIGINT)
+            report, _ = process.communicate(timeout=120)
+        finally:
+            process.kill()
+    if process.returncode:
+        raise RuntimeError(f"wrk failed with status {process.returncode}:\n{report}")
     answered, refused, broken, microseconds, p99 = map(int, re.search(r"figures (.*)", report)[1].split())
-    return {"rate": (answered - refused) / microseconds * 1e6, "p99_ms": p99 / 1e3, "errors": refused + broken}
+    rate = (answered - refused) / microseconds * 1e6
+    return {"rate": rate, "p99_ms": p99 / 1e3, "errors": refused + broken, "requests": answered}
 
 
 def _h2load(run, call, protocol, port, callers, answer_size, *, count=0, seconds=0):

@@ -1,6 +1,7 @@
 """The other servers: how each is installed, and started in every setting that might be its best."""
 
 import importlib.metadata
+import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -39,8 +40,9 @@ def install():
 def start(run, workload, stack):
     """By peer and setting, a server that runs until `stack` closes."""
     running = {"Triton": {}, "mosec": {}, "FastAPI": {}, "MLServer": {}}
+    call = calls.Tensors(workload, missing=math.nan)  # Triton refuses null in a tensor, but reads NaN.
     for setting, repository in triton_repositories(run, workload).items():
-        running["Triton"][setting] = stack.enter_context(triton(run, repository, calls.Tensors(workload)))
+        running["Triton"][setting] = stack.enter_context(triton(run, repository, call))
     for peer in PACKAGES:
         call, batchings = calls.Bare(workload), workload.batchings
         if peer == "MLServer" and workload.name != "image":
@@ -71,19 +73,22 @@ def triton(run, repository, call):
 def triton_repositories(run, workload):
     """By setting."""
     row, answer = workload.samples[0], workload.expected[0]
-    name, datatype, dims = ("text", "STRING", [1]) if isinstance(row, str) else ("x", "FP32", list(row.shape))
+    if workload.columns:
+        inputs = [(name, datatype.replace("BYTES", "STRING"), [1]) for name, datatype in workload.columns.items()]
+    else:
+        inputs = [("text", "STRING", [1]) if isinstance(row, str) else ("x", "FP32", list(row.shape))]
     answer_type = "FP32" if answer.dtype.kind == "f" else "INT64"
-    tensors = f"""
-        input {{ name: "{name}" data_type: TYPE_{datatype} dims: {dims} }}
-        output {{ name: "output" data_type: TYPE_{answer_type} dims: {answer.size} }}
-    """
+    tensors = "".join(
+        f'input {{ name: "{name}" data_type: TYPE_{kind} dims: {dims} }}\n' for name, kind, dims in inputs
+    )
+    tensors += f'output {{ name: "output" data_type: TYPE_{answer_type} dims: {answer.size} }}\n'
     configs = {NO_BATCHING: "max_batch_size: 1"} | {
         _setting(
             size, wait
         ): f"max_batch_size: {size} dynamic_batching {{ max_queue_delay_microseconds: {wait * 1000} }}"
         for size, wait in workload.batchings
     }
-    file = workload.name if workload.name in ("tiny", "image") else "joined"
+    file = workload.name if workload.name in ("tiny", "image", "pipeline") else "joined"
     return {setting: _repository(run, workload.name, file, tensors + config) for setting, config in configs.items()}
 
 

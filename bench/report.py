@@ -9,6 +9,7 @@ _UNITS |= {"mb": " MB", "mb_each": " MB"}
 #: These promise something of every round, so the worst is shown.
 _WORST = {("streams", "share"): min, ("streams", "mb"): max}
 _MISSED = "**missed**"
+_TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def markdown(results):
@@ -16,8 +17,10 @@ def markdown(results):
     errors, ours_failed = _errors(results)
     parts = [_about(results), *_serving(results)]
     for heading, rows in TABLES.items():
-        cells = [_measure(results, row) for row in rows if row.contest in results.figures]
+        cells = [_measure(results, row) for row in results.measured(rows)]
         parts += _table(heading, "Measure | Inferry | Against | Ratio (range) | Target", "--:|--:|--:|--:", cells)
+    if any(_TIMES in part for part in parts):
+        parts.append(f"A ratio marked {_TIMES} and its target say how many times better Inferry did, even for a time.")
     text = "\n\n".join([*parts, *_heats(results), "## Errors", errors]) + "\n"
     return text, _MISSED not in text and not ours_failed
 
@@ -36,7 +39,7 @@ def _about(results):
 
 def _serving(results):
     names, rows = ("Triton", *OTHER_PEERS), []
-    for row in (row for row in SERVING if row.contest in results.figures):
+    for row in results.measured(SERVING):
         figures = results.figures[row.contest]
         cells = [
             _amount(median(figures[name][row.quantity]), row.quantity) if name in figures else ""
@@ -103,7 +106,7 @@ def _amount(figure, quantity):
 
 
 def _spread(ratio):
-    middle = f"**{median(ratio.each):.2f}**"
+    middle = f"**{median(ratio.each):.2f}{_TIMES * ratio.times_better}**"
     return f"{middle} ({min(ratio.each):.2f} to {max(ratio.each):.2f})" if len(ratio.each) > 1 else middle
 
 

@@ -20,12 +20,13 @@ _PACKAGES = ("inferry", *peers.LIBRARIES, "llvmlite", "pyarrow", "apache-beam")
 
 @dataclasses.dataclass
 class Ratio:
-    """Inferry's figure over another's, round by round."""
+    """Inferry's figure over another's, round by round, or with `times_better`, how many times better Inferry did."""
 
     other: str
     each: list[float]
     quantity: str
     target: str = ""
+    times_better: bool = False
 
     @property
     def gains(self):
@@ -37,7 +38,7 @@ class Ratio:
         return bool(self.target) and not is_met(self.target, median(self.each))
 
     def as_gain(self, ratio):
-        return ratio if self.quantity == "rate" else 1 / ratio
+        return ratio if self.times_better or self.quantity == "rate" else 1 / ratio
 
 
 class Results:
@@ -50,6 +51,10 @@ class Results:
             for part in ("figures", "heats")
         )
 
+    def measured(self, rows):
+        """Return the rows for which Inferry has figures."""
+        return [row for row in rows if row.ours in self.figures.get(row.contest, ())]
+
     def best(self, contest, names, quantity):
         """`None` if none of them took part."""
         figures = self.figures[contest]
@@ -59,8 +64,10 @@ class Results:
 
     def ratio(self, row, other, target=""):
         ours, theirs = (self.figures[row.contest][name][row.quantity] for name in (row.ours, other))
+        if row.times_better and row.quantity != "rate":
+            ours, theirs = theirs, ours
         each = [one / max(another, 1e-9) for one, another in zip(ours, theirs, strict=True)]
-        return Ratio(other, each, row.quantity, target)
+        return Ratio(other, each, row.quantity, target, row.times_better)
 
     def serving_ratios(self, row, others):
         """To Triton, and to the best of `others` and the one that the target names."""

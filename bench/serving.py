@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from bench import calls, clients, load, peers, servers, streams, workloads
 from bench.models.peers import functions
-from bench.targets import ACCELERATED, DIRECT, OURS, UNCHANGED, contest_name
+from bench.targets import DIRECT, OURS, UNACCELERATED, UNCHANGED, contest_name
 
 _OUR_MODELS = servers.MODELS / "inferry"
 
@@ -48,15 +48,24 @@ def image(run):
 
 
 def forest(run):
-    workload = workloads.forest(run.scratch)
+    _tabular(run, workloads.forest(run.scratch), {OURS: "", UNACCELERATED: servers.UNACCELERATED})
+
+
+def pipeline(run):
+    _tabular(run, workloads.pipeline(run.scratch), {OURS: ""})
+
+
+def _tabular(run, workload, settings_by_name):
+    """Every one of Inferry's settings is measured with 64 callers, and only the default with one caller."""
+    call = calls.Tensors(workload)
     with contextlib.ExitStack() as stack:
         ours = {}
-        for name, settings in ((OURS, servers.UNACCELERATED), (ACCELERATED, "")):
-            folder = servers.model_folder(run, "forest", run.scratch / "model.joblib", settings)
-            ours[name] = stack.enter_context(servers.inferry(run, calls.Tensors(workload), folder))
+        for name, settings in settings_by_name.items():
+            folder = servers.model_folder(run, workload.name, run.scratch / "model.joblib", settings)
+            ours[name] = stack.enter_context(servers.inferry(run, call, folder))
         others = peers.start(run, workload, stack)
-        _contest(run, "forest", 64, "http", ours, others)
-        _contest(run, "forest", 1, "http", {ACCELERATED: ours[ACCELERATED]}, others)
+        _contest(run, workload.name, 64, "http", ours, others)
+        _contest(run, workload.name, 1, "http", {OURS: ours[OURS]}, others)
 
 
 def embed(run):

@@ -3,7 +3,7 @@
 import operator
 from typing import NamedTuple
 
-OURS, UNCHANGED, ACCELERATED = "Inferry", "Inferry on Triton's files", "Inferry accelerated"
+OURS, UNCHANGED, UNACCELERATED = "Inferry", "Inferry on Triton's files", "Inferry unaccelerated"
 UNCHANGED_CLASS, DIRECT = "Inferry on the ModelClass", "the model called directly"
 OTHER_PEERS = ("mosec", "FastAPI", "MLServer")
 PROTOCOLS = {"http": "HTTP", "grpc": "gRPC"}
@@ -31,6 +31,8 @@ class Serving(NamedTuple):
     rival: str = ""
     ours: str = OURS
     note: str = ""
+    #: Whether the ratios and their targets say how many times better Inferry did, even for a latency.
+    times_better: bool = False
 
     @property
     def contest(self):
@@ -57,9 +59,11 @@ class Measure(NamedTuple):
     ratio: str = ""
     figure: str = ""
     ours: str = OURS
+    #: Whether the ratio and its target say how many times better Inferry did, even for a time.
+    times_better: bool = False
 
 
-_THEIR_FILE, _ENGINE = " as Triton's `model.py`", " on another engine"
+_THEIR_FILE = " as Triton's `model.py`"
 SERVING = [
     Serving("tiny", 64, "http", "≥ 4", "≥ 1.5"),
     Serving("tiny", 64, "grpc", "≥ 2.5"),
@@ -69,9 +73,11 @@ SERVING = [
     Serving("tiny", 64, "grpc", "≥ 2", ours=UNCHANGED, note=_THEIR_FILE),
     Serving("image", 8, "http", "≥ 4", "≥ 2.5"),
     Serving("image", 8, "grpc", "≥ 1.5"),
-    Serving("forest", 64, "http", "≥ 1.5", "≥ 1.1", note=" with `accelerate = false`"),
-    Serving("forest", 64, "http", "≥ 3", "≥ 2", ours=ACCELERATED, note=_ENGINE),
-    Serving("forest", 1, "http", "≤ 0.1", ours=ACCELERATED, note=_ENGINE),
+    Serving("forest", 64, "http", "≥ 3.7", times_better=True),
+    Serving("forest", 1, "http", "≥ 20", times_better=True),
+    Serving("forest", 64, "http", "≥ 1.5", "≥ 1.1", ours=UNACCELERATED, note=" with `accelerate = false`"),
+    Serving("pipeline", 64, "http", "≥ 5", times_better=True),
+    Serving("pipeline", 1, "http", "≥ 30", times_better=True),
     Serving("embed", 32, "http", "≥ 1.1", "≥ 1.1"),
     Serving("tokens", 100, "http", "≥ 2"),
     Serving("tokens", 100, "grpc", "≥ 2"),

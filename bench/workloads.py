@@ -7,9 +7,8 @@ from pathlib import Path
 import joblib
 import numpy as np
 from huggingface_hub import hf_hub_download
-from sklearn.datasets import load_digits
-from sklearn.ensemble import RandomForestClassifier
 
+from bench import tables, traffic
 from bench.models.peers import functions
 
 _WORDS = """
@@ -18,6 +17,8 @@ _WORDS = """
     said found opened carried remembered explained built changed waited travelled quietly often never early expensive
     small old bright difficult ordinary northern unremarkable thunderstorm photosynthesis refrigerator
 """
+#: A call of scikit-learn costs about the same for any number of rows, so it may pay to wait for every caller.
+_TABULAR_BATCHINGS = [(64, 0), (64, 10), (64, 50)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Workload:
     batchings: Sequence[tuple[int, int]] = ()
     #: Whether numbers go over HTTP as bytes, and not as JSON.
     binary: bool = False
+    #: The datatype of each column by name, for a model that takes one tensor a column. A missing cell is `None`.
+    columns: dict[str, str] = dataclasses.field(default_factory=dict)
+    #: Whether the load is that of `bench.traffic`. It goes over HTTP only.
+    real_traffic: bool = False
 
 
 def tiny(name="tiny"):
@@ -43,13 +48,19 @@ def image():
 
 
 def forest(folder):
-    """Trains it, into `folder`."""
-    pixels, digits = load_digits(return_X_y=True)
-    model = RandomForestClassifier(n_estimators=100, random_state=0).fit(pixels[:-1], digits[:-1])
+    """Train the forest, and save it in `folder`."""
+    model, rows = tables.train_forest(), tables.forest_rows(traffic.REQUESTS)
     joblib.dump(model, folder / "model.joblib")
-    rows = pixels[-1:].astype(np.float32)
-    # A call costs about the same for any number of rows, so it may pay to wait for every caller.
-    return Workload("forest", rows, model.predict(rows), [(64, 0), (64, 10)])
+    return Workload("forest", rows, model.predict(rows), _TABULAR_BATCHINGS, real_traffic=True)
+
+
+def pipeline(folder):
+    """Train the pipeline, and save it in `folder`."""
+    model, frame = tables.train_pipeline(), tables.pipeline_rows(traffic.REQUESTS)
+    joblib.dump(model, folder / "model.joblib")
+    rows = np.where(frame.isna(), None, frame.to_numpy(object))
+    columns = dict.fromkeys(tables.NUMBER_COLUMNS, "FP64") | dict.fromkeys(tables.TEXT_COLUMNS, "BYTES")
+    return Workload("pipeline", rows, model.predict(frame), _TABULAR_BATCHINGS, columns=columns, real_traffic=True)
 
 
 def embed(folder):

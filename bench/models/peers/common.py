@@ -24,6 +24,7 @@ def _write_json(row):
 read, write = {
     "tiny": (_read_json, _write_json),
     "forest": (_read_json, _write_json),
+    "pipeline": (lambda body: np.array([orjson.loads(body)], object), _write_json),
     "image": (lambda body: np.frombuffer(body, np.float32).reshape(1, 3, 224, 224), np.ndarray.tobytes),
     "embed": (lambda body: np.array([body.decode()], object), np.ndarray.tobytes),
 }[arguments.model]

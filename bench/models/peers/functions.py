@@ -13,9 +13,21 @@ def load(name, folder=None):
         import joblib
 
         return joblib.load(folder / "model.joblib").predict
+    if name == "pipeline":
+        return _pipeline(folder)
     if name == "embed":
         return _embedder(folder)
     return {"tiny": lambda x: x, "image": lambda x: x.reshape(len(x), -1)[:, :1000]}[name]
+
+
+def _pipeline(folder):
+    import joblib
+    import pandas as pd
+
+    model = joblib.load(folder / "model.joblib")
+    columns = pd.Index(model.feature_names_in_)
+    # For a small batch, one block of objects is faster to build and to transform than a typed array for each column.
+    return lambda rows: model.predict(pd.DataFrame(rows, columns=columns, dtype=object, copy=False))
 
 
 def _embedder(folder):

@@ -17,8 +17,10 @@ class Model(MLModel):
         return True
 
     async def predict(self, payload):
-        [tensor] = payload.inputs
-        if arguments.model == "image":  # As BYTES, since it would make a Python float of each raw FP32 value.
+        tensor = payload.inputs[0]
+        if arguments.model == "pipeline":  # The tensors are in the order of the model's columns.
+            rows = np.array([column.data.root for column in payload.inputs], object).T
+        elif arguments.model == "image":  # As BYTES, since it would make a Python float of each raw FP32 value.
             rows = read(tensor.data[0])
         else:
             rows = tensor.data.root if arguments.model == "embed" else NumpyCodec.decode_input(tensor)
