@@ -11,7 +11,7 @@ import time
 import traceback
 from pathlib import Path
 
-from bench import chart, offline, originals, peers, report, results, scaling, serving
+from bench import chart, in_process, offline, originals, peers, report, results, scaling, serving
 from bench.run import Run, say
 
 WORKLOADS = {
@@ -19,7 +19,7 @@ WORKLOADS = {
     for measure in (
         *(serving.tiny, serving.image, serving.forest, serving.pipeline, serving.embed, serving.tokens),
         *(scaling.connections, scaling.models, scaling.workers, scaling.metrics),
-        *(offline.batch, offline.beam, originals.graphpipe, originals.clarifai),
+        *(in_process.in_process, offline.batch, offline.beam, originals.graphpipe, originals.clarifai),
     )
 }
 

@@ -5,9 +5,10 @@ from statistics import median
 from bench.targets import OTHER_PEERS, OURS, SERVING, TABLES, is_met
 
 _UNITS = {"rate": "", "latency_us": " µs", "us": " µs", "ms": " ms", "p99_ms": " ms", "seconds": " s", "share": ""}
-_UNITS |= {"mb": " MB", "mb_each": " MB"}
+_UNITS |= {"mb": " MB", "mb_each": " MB", "extra_seconds": " s"}
 #: These promise something of every round, so the worst is shown.
 _WORST = {("streams", "share"): min, ("streams", "mb"): max}
+_ROWS = [row for rows in (SERVING, *TABLES.values()) for row in rows]
 _MISSED = "**missed**"
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
@@ -76,7 +77,7 @@ def _measure(results, row):
 def _heats(results):
     rows = []
     for contest, heats in results.heats.items():
-        quantity = next((row.quantity for row in SERVING if row.contest == contest), "rate")
+        quantity = next((row.quantity for row in _ROWS if row.contest == contest), "rate")
         for name, heat in heats.items():
             best, *rest = (f"{setting} ({_amount(figure, quantity)})" for setting, figure in heat.items())
             rows.append([contest, name, best, ", ".join(rest)])
@@ -91,7 +92,7 @@ def _errors(results):
         for name, figures in contenders.items()
         if (count := sum(figures.get("errors", ())))
     ]
-    ours = {OURS, *(row.ours for rows in (SERVING, *TABLES.values()) for row in rows)}
+    ours = {OURS, *(row.ours for row in _ROWS)}
     lines = [f"- {contest}: {count:,} requests failed for {name}." for contest, name, count in counts]
     return "\n".join(lines) or "No request failed.", any(name in ours for _, name, _ in counts)
 

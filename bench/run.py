@@ -1,6 +1,8 @@
 """One workload's run: how its contenders take turns, and the figures that they leave."""
 
+import contextlib
 import dataclasses
+import os
 import sys
 import time
 from collections import defaultdict
@@ -28,6 +30,15 @@ class Run:
     figures: dict = dataclasses.field(default_factory=lambda: defaultdict(lambda: defaultdict(dict)))
     #: By contest and contender, the figure of each setting that was tried, the best first.
     heats: dict = dataclasses.field(default_factory=lambda: defaultdict(dict))
+
+    @contextlib.contextmanager
+    def on_server_core(self):
+        """Move this thread to the servers' core, for a model that is called with no server."""
+        os.sched_setaffinity(0, [self.server_core])
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(0, [self.load_core])
 
     def note(self, contest, name, **figures):
         for quantity, figure in figures.items():

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import time
 from pathlib import Path
 
@@ -114,14 +113,11 @@ def _direct_turns(run, sentences):
         texts = [sentences[index] for index in load.share_of(sentences, seconds)]
         if by_length:
             texts.sort(key=lambda text: len(tokenizer.encode(text)))
-        os.sched_setaffinity(0, [run.server_core])
-        try:
+        with run.on_server_core():
             started = time.perf_counter()
             for start in range(0, len(texts), size):
                 predict(texts[start : start + size])
             return {"rate": len(texts) / (time.perf_counter() - started)}
-        finally:
-            os.sched_setaffinity(0, [run.load_core])
 
     turns = {peers.NO_BATCHING: functools.partial(take, 1, False), "batches of 4": functools.partial(take, 4, False)}
     return turns | {f"sorted batches of {size}": functools.partial(take, size, True) for size in (4, 8, 16, 32)}

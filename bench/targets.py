@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 OURS, UNCHANGED, UNACCELERATED = "Inferry", "Inferry on Triton's files", "Inferry unaccelerated"
 UNCHANGED_CLASS, DIRECT = "Inferry on the ModelClass", "the model called directly"
+ONNX_RUNTIME, PIPELINE_START = "ONNX Runtime", "pipeline, start"
+#: The rows in one call of a model in process.
+BATCH_SIZES = (1, 64, 1024)
 OTHER_PEERS = ("mosec", "FastAPI", "MLServer")
 PROTOCOLS = {"http": "HTTP", "grpc": "gRPC"}
 _TESTS = {"≥": operator.ge, "≤": operator.le, ">": operator.gt, "<": operator.lt}
@@ -12,6 +15,10 @@ _TESTS = {"≥": operator.ge, "≤": operator.le, ">": operator.gt, "<": operato
 
 def contest_name(workload, callers, protocol):
     return f"{workload}, {callers} caller{'s' * (callers > 1)}, {PROTOCOLS[protocol]}"
+
+
+def in_process_name(model, rows):
+    return f"{model}, {rows:,} row{'s' * (rows > 1)} a call"
 
 
 def is_met(target, figure):
@@ -85,10 +92,14 @@ SERVING = [
 
 _TRITON, _CLIENT, _LIBRARY, _SDK = ("Triton",), ("tritonclient",), ("the library's server",), ("the SDK's server",)
 _FEW, _ONE, _SCRIPTS = ("64 connections",), ("one model",), ("a script with pandas", "a script with pyarrow")
+_IN_PROCESS = [in_process_name(model, rows) for model in ("forest", "pipeline") for rows in BATCH_SIZES]
 TABLES = {
+    "In process": [Measure(name, name, "us", (ONNX_RUNTIME,), "≥ 2", times_better=True) for name in _IN_PROCESS],
     "Costs": [
         Measure("Start to first answer", "start", "seconds", _TRITON, figure="< 1"),
         Measure("Idle memory", "start", "mb", _TRITON, figure="< 90"),
+        Measure("Start to first answer of the pipeline", PIPELINE_START, "seconds", (UNACCELERATED,)),
+        Measure("That start, minus the same with `accelerate = false`", PIPELINE_START, "extra_seconds", figure="≤ 1"),
         Measure("The client's processor time a call, HTTP", "client, http", "us", _CLIENT, "≤ 1"),
         Measure("The client's processor time a call, gRPC", "client, grpc", "us", _CLIENT, "≤ 1"),
         Measure("embed, against no server", contest_name("embed", 32, "http"), "rate", (DIRECT,), "≥ 0.9"),
