@@ -8,26 +8,24 @@ import time
 
 import joblib
 import numpy as np
-import pandas as pd
 import pyarrow.csv
 from sklearn.ensemble import RandomForestClassifier
 
-from bench import servers
+from bench import servers, tables
 from bench.targets import OURS
 
 _SCRIPTS = servers.MODELS / "offline"
-_NAMES = [f"feature_{number}" for number in range(16)]
 _FILE_ROWS, _BEAM_ROWS = 1_000_000, 200_000
 _LIMIT_S = 300
 
 
 def batch(run):
-    frame = pd.DataFrame(_rows(_FILE_ROWS), columns=_NAMES)
-    folder, expected = _forest(run, frame)
+    model, frame = tables.train_pipeline(), tables.pipeline_rows(_FILE_ROWS)
+    folder, expected = _model_folder(run, "pipeline", model, ""), model.predict(frame)
     table, target = pyarrow.table({"id": np.arange(len(frame)), **frame}), run.scratch / "out.csv"
     sources = {rows: run.scratch / f"{rows}.csv" for rows in (_FILE_ROWS, _FILE_ROWS // 10)}
-    for rows, source in sources.items():
-        pyarrow.csv.write_csv(table[:rows], source)
+    for rows, source in sources.items():  # The cells have no quotes and a missing one is empty, as pandas writes them.
+        pyarrow.csv.write_csv(table[:rows], source, pyarrow.csv.WriteOptions(quoting_style="none"))
 
     def score(command, rows, _):
         figures = _process(run, command, target)
@@ -47,8 +45,9 @@ def batch(run):
 
 
 def beam(run):
-    rows, source, target = _rows(_BEAM_ROWS), run.scratch / "in.npy", run.scratch / "out.npy"
-    folder, expected = _forest(run, rows)  # Fitted without names, or Beam's handler would pay for a warning a batch.
+    rows = np.random.default_rng(0).normal(size=(_BEAM_ROWS, 16)).round(6)
+    source, target, model = run.scratch / "in.npy", run.scratch / "out.npy", _small_forest(rows[:5000])
+    folder, expected = _model_folder(run, "forest", model, servers.UNACCELERATED), model.predict(rows)
     np.save(source, rows)
 
     def score(kind, _):
@@ -60,17 +59,18 @@ def beam(run):
     run.compare_processes("beam", {kind: functools.partial(score, kind) for kind in (OURS, "Beam's own handler")})
 
 
-def _rows(count):
-    return np.random.default_rng(0).normal(size=(count, len(_NAMES))).round(6)
+def _small_forest(rows):
+    """The forest is small, so that its own time does not hide the handlers' difference.
+
+    It is fitted without column names, or Beam's handler would pay for a warning in each batch.
+    """
+    labels = np.digitize(rows[:, 0] + rows[:, 1] * rows[:, 2] - rows[:, 3], [-1, 1])
+    return RandomForestClassifier(n_estimators=20, max_depth=8, random_state=0).fit(rows, labels)
 
 
-def _forest(run, rows):
-    """Its folder, and its answers. It is small, so that its own time does not hide the rest."""
-    known = np.asarray(rows[:5000])
-    labels = np.digitize(known[:, 0] + known[:, 1] * known[:, 2] - known[:, 3], [-1, 1])
-    model = RandomForestClassifier(n_estimators=20, max_depth=8, random_state=0).fit(rows[:5000], labels)
+def _model_folder(run, name, model, settings):
     joblib.dump(model, run.scratch / "model.joblib")
-    return servers.model_folder(run, "forest", run.scratch / "model.joblib", servers.UNACCELERATED), model.predict(rows)
+    return servers.model_folder(run, name, run.scratch / "model.joblib", settings)
 
 
 def _process(run, command, target):

@@ -91,7 +91,8 @@ SERVING = [
 ]
 
 _TRITON, _CLIENT, _LIBRARY, _SDK = ("Triton",), ("tritonclient",), ("the library's server",), ("the SDK's server",)
-_FEW, _ONE, _SCRIPTS = ("64 connections",), ("one model",), ("a script with pandas", "a script with pyarrow")
+_FEW, _ONE = ("64 connections",), ("one model",)
+_PANDAS, _PYARROW = ("a script with pandas",), ("a script with pyarrow",)
 _IN_PROCESS = [in_process_name(model, rows) for model in ("forest", "pipeline") for rows in BATCH_SIZES]
 TABLES = {
     "In process": [Measure(name, name, "us", (ONNX_RUNTIME,), "≥ 2", times_better=True) for name in _IN_PROCESS],
@@ -118,7 +119,8 @@ TABLES = {
         Measure("Two workers, bound by the CPU", "workers", "rate", ("one worker",), ours="two workers"),
     ],
     "Files and Beam": [
-        Measure("`inferry batch`, a million rows", "batch", "seconds", _SCRIPTS, "≤ 1.5"),
+        Measure("`inferry batch`, a million pipeline rows", "batch", "seconds", _PANDAS, "≥ 1.5", times_better=True),
+        Measure("The same, against pyarrow", "batch", "seconds", _PYARROW, times_better=True),
         Measure("Its peak memory", "batch", "mb", ("100,000 rows",), "≤ 1.1"),
         Measure("`InferryModelHandler`, 200,000 rows", "beam", "seconds", ("Beam's own handler",), "≤ 1.25"),
     ],
