@@ -30,7 +30,7 @@ def draw(results, file):
     axes.axvline(1, color=_INK, linewidth=1)
     axes.set_xscale("log", base=2)
     least, most = axes.get_xlim()
-    axes.set_xlim(least, most * (most / least) ** 0.25)  # Room for the labels.
+    axes.set_xlim(least, most * (most / least) ** 0.35)  # Room for the labels.
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("Times as fast as the peer: the median round, and the range")
     axes.set_yticks(range(len(rows)), [row.title.replace("`", "") for row in rows])
