@@ -53,11 +53,11 @@ clean:
 .venv/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
-	$(PIP) --editable '.[tabular]'
+	$(PIP) --editable '.[batch,sklearn]'
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(PIP) --editable '.[batch,clarifai,grpc,media,onnx,otel,tabular]' --group dev
+	$(PIP) --editable '.[batch,catboost,clarifai,grpc,lightgbm,media,onnx,otel,skops,xgboost-cpu]' --group dev
 	@# It pins versions of requests and flatbuffers that no longer import.
 	$(PIP) --no-deps graphpipe
 	touch $@

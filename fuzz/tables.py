@@ -11,6 +11,7 @@ from inferry.core.signature import Field, Signature
 from inferry.engine.checks import Checker
 from inferry.tables import body
 from inferry.tables import csv as reader
+from inferry.tables.layout import Expected
 
 _FEATURES = Field("features", "features", "FP64", (-1, 2))
 _SIGNATURES = [
@@ -39,9 +40,11 @@ def csv_rows(data):
     """Also, wherever the blocks end, the rows and their lines are those that Python's own reader finds."""
     text = b"x,y\n" + data
     with mock.patch.object(reader, "_BLOCK", 16):
-        file = reader.CsvFile(io.BufferedReader(io.BytesIO(text)), reader.Dialect("{} {}".format, None, ","), "xy")
+        file = reader.CsvFile(
+            io.BufferedReader(io.BytesIO(text)), reader.Dialect("{} {}".format, None, ","), Expected("xy")
+        )
         found = {}
-        for table, lines, misfits in file.blocks():
+        for table, lines, misfits, _ in file.blocks():
             found |= zip(lines.tolist(), ([*row.values()] for row in table.to_pylist()), strict=True)
             found |= {misfit.line: None for misfit in misfits}
     if file.start.names == ["x", "y"] and file.start.skipped == 1 and not file.start.spaced:

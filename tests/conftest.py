@@ -15,6 +15,19 @@ for _name in [name for name in os.environ if name.startswith("INFERRY_")]:
     del os.environ[_name]
 
 
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Loads a tabular model, or a path, in this process. Further arguments are its settings."""
+    from support.tables import Loaded, save
+
+    def load(model, file="model.joblib", **settings):
+        return Loaded(model if isinstance(model, os.PathLike) else save(model, tmp_path / file), **settings)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("inferry.runtimes.tabular.compiled.fast_path._LOAD_BUDGET_S", 600)
+    return load
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _collected():
     """So that the warning for what one file has left unclosed cannot fail a test of the next."""

@@ -299,10 +299,9 @@ def test_rows_keep_their_order_and_rejects_their_lines_across_blocks(remote):
 
 
 def test_what_may_surprise_in_the_reading_of_a_file_is_said(models):
-    write("in.csv", "text;n\na;1,5\n;\nb;2\n")
-    assert "Rows of empty cells are passed over, the first on line 3" in batch(
-        models / "echo", "in.csv", "-o", "out.csv"
-    )
+    write("in.csv", "Export of May\n\ntext;n\na;1,5\n;\nb;2\n")
+    assert "The table begins on line 3" in batch(models / "echo", "in.csv", "-o", "out.csv")
+    assert column("out.csv", 0) == ["row", "1", "2", "3"]
 
 
 def test_formulas_stay_text_in_cells_headers_and_rejects(remote):
@@ -373,7 +372,7 @@ def test_a_terminal_gets_a_progress_bar(server):
         ("in.csv", "text\na\n", ["--rejects", "in.csv"], "three different files"),
         ("in.csv", "text\na\n", ["-o", "absent/out.csv"], "cannot write absent/out.csv"),
         ("in.jsonl", "", [], "it is empty"),
-        ("in.xlsx", b"PK\3\4", [], "save it as CSV"),
+        ("in.xlsx", b"PK\3\4", [], "save it as .xlsx or CSV"),
         ("in.json", '[{"text": "a"}, {"text": "b"}]', [], "it is one JSON value"),
         ("in.csv.gz", gzip.compress(b"text\na\n")[:-9], [], "cannot read in.csv.gz"),
     ],

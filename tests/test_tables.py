@@ -14,6 +14,7 @@ from sklearn.linear_model import LinearRegression
 from support.server import serve, write_files
 
 from inferry.tables import csv as reader
+from inferry.tables.layout import Expected
 
 MODELS = {
     "named.py": """
@@ -62,7 +63,7 @@ def answers(*arguments, **more):
         CLEAN.rstrip(),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
-        CLEAN.replace("\n", "\n\n,,\n \n"),
+        CLEAN.replace("\n", "\n\n \n") + ",,\n,\n\n,,\n",
         CLEAN.replace("\n", ",\n"),
         CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
         CLEAN.replace("count", "count,,"),
@@ -124,6 +125,8 @@ def test_columns_with_no_known_names_go_side_by_side(server, body):
         ("cased", "X,x\n1,5\n", [4]),
         ("record", 'tags,on\n"[""a"",""b""]",TRUE\n[],no\n', [2, 0]),
         ("frame", "a,b,c,d\n1,1.5,x,true\n2,,,False\n", ["1 1.5 x True", "2 nan nan False"]),
+        ("frame", "zip,n\n94107,1\n01234,0\n", ["94107 1", "01234 0"]),
+        ("frame", "a,b\n1,x\n,\n2,y\n,\n", ["1.0 x", "nan nan", "2.0 y"]),
         ("frame", "a,b\n" + "1,\n" * 1500 + "2,x\n", ["1 nan"] * 1500 + ["2 x"]),
     ],
     ids=lambda value: ascii(value)[:40],
@@ -138,6 +141,9 @@ def test_cells_are_read_as_the_model_declares(server, model, body, expected):
         ("named", CLEAN + "\nBo,free,1\n", "line 5: column 'unit_price': expected a number, got 'free'"),
         ("named", CLEAN + "Bo,1,1.5\n", "line 4: column 'count': expected a whole number, got '1.5'"),
         ("named", CLEAN + "Bo,,1\n", "line 4: column 'unit_price': expected a value, got none"),
+        ("named", CLEAN + ",,\nBo,1,1\n", "line 4: column 'unit_price': expected a value, got none"),
+        ("named", CLEAN + "Total,1234.25,3002\n", r"line 4: this is a row of totals \('Total'\)"),
+        ("named", CLEAN + "Bo,12%,1\n", "line 4: column 'unit_price': '12%' could be 12 or 0.12"),
         ("named", CLEAN + "Bo,1\n", "line 4: expected 3 cells, got 2"),
         ("text", "id, text\n1, a\n2, b\n3, c, d\n", "line 4: expected 2 cells, got 3"),
         ("text", 'id, text\n1, x\n2, "a, b\n3, y\n', "line 3 opens a quote that is never closed"),
@@ -216,14 +222,20 @@ def test_a_body_of_several_blocks_is_answered_in_order(server):
 def test_rows_and_their_lines_are_the_same_wherever_a_block_ends(rows, size):
     text, expected, found = io.StringIO(), {}, {}
     text.write("x,y\nfirst,row\n")
-    for cells in rows:
+    last_filled = max((index for index, cells in enumerate(rows) if "".join(cells).strip()), default=-1)
+    for index, cells in enumerate(rows):
+        line = text.getvalue().count("\n") + 1
         if "".join(cells).strip():
-            expected[text.getvalue().count("\n") + 1] = cells if len(cells) == 2 else None
+            expected[line] = cells if len(cells) == 2 else None
+        elif len(cells) > 1 and index < last_filled:
+            expected[line] = cells if len(cells) == 2 else ["", ""]
         csv.writer(text, lineterminator="\n").writerow(cells)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reader, "_BLOCK", size)
         file = io.BufferedReader(io.BytesIO(text.getvalue().encode()))
-        for table, lines, misfits in reader.CsvFile(file, reader.Dialect("{} {}".format), {"x", "y"}).blocks():
-            found |= zip(lines.tolist(), ([*row.values()] for row in table.to_pylist()), strict=True)
-            found |= {misfit.line: None for misfit in misfits}
+        blocks = list(reader.CsvFile(file, reader.Dialect("{} {}".format), Expected({"x", "y"})).blocks())
+    for table, lines, misfits, _ in blocks:
+        found |= zip(lines.tolist(), ([*row.values()] for row in table.to_pylist()), strict=True)
+        found |= {misfit.line: None for misfit in misfits}
     assert found == {2: ["first", "row"], **expected}
+    assert [block.is_last for block in blocks] == [False] * (len(blocks) - 1) + [True]

@@ -1,35 +1,37 @@
-"""scikit-learn, XGBoost and LightGBM models, served from their files and compared with a direct call."""
+"""scikit-learn, XGBoost, LightGBM and CatBoost models, served from their files and compared with a direct call."""
 
 import json
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-import joblib
+import catboost
 import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
-import skops.io
 import xgboost
-from sklearn.cluster import KMeans
-from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier, VotingClassifier
+from sklearn.base import clone
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.cluster import DBSCAN, KMeans
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    RandomForestClassifier,
+    StackingClassifier,
+    VotingClassifier,
+)
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, TunedThresholdClassifierCV
 from sklearn.multiclass import OneVsRestClassifier
+from sklearn.multioutput import MultiOutputRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler, TargetEncoder
-from support.discovery import discover
 from support.server import serve, write_files
-from support.tables import ROUTES, ask, assert_same, customers
+from support.tables import ROUTES, ask, assert_same, customers, save
 
 import inferry
-from inferry.client.arguments import name_inputs, to_arrays, to_tensors
-from inferry.core.request import Request
-from inferry.engine.checks import Checker
-from inferry.runtimes import loading
 
 TABLE, LABELS = customers()
 CODED = TABLE.astype({"country": "category"})
@@ -50,20 +52,18 @@ def xgb(kind=xgboost.XGBClassifier, **more):
     return kind(enable_categorical=True, **TREES | more)
 
 
+def cat(kind=catboost.CatBoostClassifier, **more):
+    quiet = {"verbose": 0, "allow_writing_files": False, "thread_count": 1}
+    return kind(iterations=8, **quiet, **{"cat_features": ["country"]} | more)
+
+
+def passing_on(booster):
+    first = make_column_transformer((StandardScaler(), ["amount"]), remainder="passthrough")
+    return make_pipeline(first.set_output(transform="pandas"), booster)
+
+
 def lgb(kind=lightgbm.LGBMClassifier, **more):
     return kind(verbose=-1, min_child_samples=5, min_data_per_group=5, **TREES | more)
-
-
-def save(model, path):
-    if path.suffix == ".skops":
-        skops.io.dump(model, path)
-    elif path.suffix == ".joblib":
-        joblib.dump(model, path)
-    elif path.suffix == ".pkl":
-        path.write_bytes(pickle.dumps(model))
-    else:
-        getattr(model, "booster_", model).save_model(path)
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -83,20 +83,6 @@ def server(models, tmp_path_factory):
         save(model, folder / file)
     with serve(folder) as server:
         yield server
-
-
-@pytest.fixture
-def load(monkeypatch):
-    """Loads a file in this process, which has imported the libraries already. A worker takes seconds to."""
-    monkeypatch.syspath_prepend("")
-    return lambda path: loading.load(discover([path])[path.stem])
-
-
-def call(runtime, rows, outputs=("predict",)):
-    signature = runtime.description.signatures["predict"]
-    request = Request(to_tensors(signature, name_inputs(signature, rows)), None, tuple(outputs))
-    inputs, form = Checker(signature).check(request)
-    return to_arrays(runtime.run("predict", inputs, {}, form.outputs, form.rows))
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -140,9 +126,9 @@ def test_tabular_models_batch_with_no_settings(server):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"amount": "12"}, "input 'amount': expected a number"),
+        ({"amount": "a dozen"}, "input 'amount': expected a number"),
         ({"country": 3}, "input 'country': expected a string, got 3"),
-        ({"colour": 1}, "unexpected inference input 'colour'"),
+        ({"visits": {}}, "input 'visits': expected a number"),
     ],
 )
 def test_a_cell_of_the_wrong_type_is_refused_by_column(server, model, change, message):
@@ -175,11 +161,16 @@ NUMBERS = pd.DataFrame(MATRIX, columns=["sum paid", "input", "member"])
 GAPLESS = TABLE.fillna({"country": "de", "amount": 0})
 ORDERED = TABLE.astype({"country": pd.CategoricalDtype(["jp", "fr", "de"], ordered=True)})
 NUMBERED = CODED.astype({"visits": "category"})
+ACCENTED = CODED.assign(country=CODED.country.cat.rename_categories(["Köln", "Genève", "東京"]))
 FLAGGED = CODED.astype({"member": "category"})
 FILLED = make_pipeline(SimpleImputer(strategy="most_frequent"), OneHotEncoder())
 TARGETS = np.column_stack([MATRIX[:, 0], CLASSES])
 LINEAR = LogisticRegression(max_iter=1000)
 VOTERS = [("a", prepared(LINEAR)), ("b", prepared(RandomForestClassifier(**TREES)))]
+SPECIALISTS = [
+    (name, make_pipeline(make_column_transformer((step, [name])), LINEAR))
+    for name, step in (("visits", StandardScaler()), ("country", OneHotEncoder()))
+]
 WORDS = make_column_transformer((TfidfVectorizer(), "text"), ("passthrough", ["visits"]))
 KINDS = {
     "named numbers": ("m.pkl", LinearRegression(), NUMBERS, CLASSES),
@@ -218,39 +209,94 @@ KINDS = {
     "lightgbm binary": ("m.txt", lgb(), MATRIX, CLASSES > 0),
     "lightgbm regression": ("m.lgb", lgb(lightgbm.LGBMRegressor), CODED, CLASSES),
     "lightgbm numbered categories": ("m.txt", lgb(), NUMBERED, CLASSES),
+    "lightgbm ordered categories": ("m.txt", lgb(), ORDERED, CLASSES),
+    "lightgbm ordered categories in joblib": ("m.joblib", lgb(), ORDERED, LABELS),
+    "lightgbm named as KServe names it": ("model.bst", lgb(), CODED, CLASSES),
+    "lightgbm categories outside ASCII": ("m.joblib", lgb(), ACCENTED, LABELS),
+    "lightgbm with categories passed through": ("m.joblib", passing_on(lgb()), NUMBERED, LABELS),
+    "lightgbm with ordered categories passed through": ("m.joblib", passing_on(lgb()), ORDERED, LABELS),
+    "xgboost with categories passed through": ("m.joblib", passing_on(xgb()), NUMBERED, CLASSES),
+    "histogram boosting with categories passed through": (
+        "m.joblib",
+        passing_on(HistGradientBoostingClassifier(max_iter=5)),
+        NUMBERED,
+        LABELS,
+    ),
+    "catboost": ("m.cbm", cat(), GAPLESS, LABELS),
+    "catboost binary": ("m.cbm", cat(), GAPLESS, CLASSES > 0),
+    "catboost counts": ("m.cbm", cat(catboost.CatBoostRegressor, loss_function="Poisson"), GAPLESS, CLASSES),
+    "catboost in joblib": ("m.joblib", cat(cat_features=["country", "visits"]), GAPLESS, LABELS),
+    "catboost on a matrix": ("m.cbm", cat(cat_features=None), MATRIX, CLASSES),
+    "catboost in a pipeline": ("m.joblib", prepared(cat(cat_features=None)), TABLE, CLASSES),
+    "calibrated": ("m.joblib", CalibratedClassifierCV(prepared(LINEAR), cv=2), TABLE, LABELS),
+    "frozen": (
+        "m.joblib",
+        CalibratedClassifierCV(FrozenEstimator(clone(prepared(LINEAR)).fit(TABLE, LABELS))),
+        TABLE,
+        LABELS,
+    ),
+    "fixed threshold": ("m.joblib", FixedThresholdClassifier(prepared(LINEAR), threshold=0.8), TABLE, CLASSES > 0),
+    "tuned threshold": ("m.joblib", TunedThresholdClassifierCV(prepared(LINEAR), cv=2), TABLE, CLASSES > 0),
+    "one versus rest": ("m.joblib", OneVsRestClassifier(prepared(LINEAR)), TABLE, LABELS),
+    "one model a target": ("m.joblib", MultiOutputRegressor(prepared(LinearRegression())), TABLE, TARGETS),
+    "transformed target": ("m.joblib", TransformedTargetRegressor(prepared(LinearRegression())), TABLE, CLASSES),
+    "stacking": ("m.joblib", StackingClassifier(VOTERS, cv=2), TABLE, LABELS),
+    "voters that read different columns": ("m.joblib", VotingClassifier(SPECIALISTS, voting="soft"), TABLE, LABELS),
+    "a booster in a wrapper": ("m.joblib", CalibratedClassifierCV(xgb(), cv=2), NUMBERED, CLASSES),
+    "clusters of named float32": (
+        "m.joblib",
+        make_pipeline(StandardScaler(), KMeans(3, n_init=1)),
+        NUMBERS.astype("float32"),
+        None,
+    ),
+    "text in an array": ("m.joblib", make_pipeline(OneHotEncoder(), LINEAR), GAPLESS[["country"]].to_numpy(), LABELS),
+    "polars between the steps": (
+        "m.joblib",
+        clone(prepared(LINEAR, OneHotEncoder(sparse_output=False))).set_output(transform="polars"),
+        GAPLESS,
+        LABELS,
+    ),
     "lightgbm boolean categories": ("m.txt", lgb(), FLAGGED, CLASSES),
 }
 
 
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names", "error::FutureWarning")
 @pytest.mark.parametrize(("file", "model", "rows", "target"), KINDS.values(), ids=KINDS)
-def test_each_kind_of_model_answers_as_it_does_when_called(load, tmp_path, file, model, rows, target):
-    runtime = load(save(model.fit(rows, target), tmp_path / file))
+@pytest.mark.parametrize("accelerate", [True, False])
+def test_each_kind_of_model_answers_as_it_does_when_called(load, accelerate, file, model, rows, target):
+    runtime = load(model.fit(rows, target), file, accelerate=accelerate)
+    given = (
+        pd.DataFrame(rows, columns=["x0"])
+        if np.asarray(rows).dtype == object and not hasattr(rows, "columns")
+        else rows
+    )
     for output in [name for name in BOTH if hasattr(model, name)]:
         expected = getattr(model, output)(rows)
-        assert_same(call(runtime, rows, [output])[output], expected)
+        assert_same(runtime.call(given, output), expected)
+        if isinstance(rows, pd.DataFrame):
+            assert_same(runtime.csv(rows.to_csv(index=False), output), expected)
         for row in range(3):  # Alone, a row with an empty cell shows nothing of that column's type.
-            assert_same(call(runtime, rows[row : row + 1], [output])[output], expected[row : row + 1])
-    assert runtime.description.signatures["predict"].max_batch_size == 16384
+            assert_same(runtime.call(given[row : row + 1], output), expected[row : row + 1])
+    assert runtime.signature.max_batch_size == 16384
 
 
 def test_a_text_pipeline_takes_plain_texts(load, tmp_path):
     model = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(TEXTS.text, LABELS)
     runtime = load(save(model, tmp_path / "m.joblib"))
-    assert_same(call(runtime, [*TEXTS.text, ""])["predict"], model.predict([*TEXTS.text, ""]))
-    assert_same(call(runtime, ["a", None])["predict"], model.predict(["a", ""]))
+    assert_same(runtime.call([*TEXTS.text, ""]), model.predict([*TEXTS.text, ""]))
+    assert_same(runtime.call(["a", None]), model.predict(["a", ""]))
 
 
 def test_xgboost_stops_at_its_best_round(load, tmp_path):
     model = xgb(n_estimators=50, early_stopping_rounds=3)
     model.fit(MATRIX, CLASSES, eval_set=[(MATRIX, np.roll(CLASSES, 1))], verbose=False)
     assert model.best_iteration + 1 < model.get_booster().num_boosted_rounds()
-    assert_same(call(load(save(model, tmp_path / "m.json")), MATRIX, BOTH)[BOTH[1]], model.predict_proba(MATRIX))
+    assert_same(load(model, "m.json").call(MATRIX, "predict_proba"), model.predict_proba(MATRIX))
 
 
 def test_a_pipeline_with_a_function_in_it_is_not_batched(load, tmp_path):
     model = make_pipeline(FunctionTransformer(np.sort), LinearRegression()).fit(MATRIX, CLASSES)
-    assert load(save(model, tmp_path / "m.joblib")).description.signatures["predict"].max_batch_size == 0
+    assert load(save(model, tmp_path / "m.joblib")).signature.max_batch_size == 0
 
 
 @pytest.mark.parametrize("file", ["xgb.json", "lgb.txt"])
@@ -263,7 +309,7 @@ def test_a_model_file_that_an_editor_saved_again_answers_the_same(load, models, 
     if path.suffix == ".json":
         text = json.dumps(dict(reversed(json.loads(text).items())), indent=2)
     path.write_text(f"\n{text}\n", encoding, newline=newline)
-    assert_same(call(load(path), TABLE, BOTH)["predict_proba"], models[file].predict_proba(CODED))
+    assert_same(load(path).call(TABLE, "predict_proba"), models[file].predict_proba(CODED))
 
 
 def pickle_of(module):
@@ -273,13 +319,13 @@ def pickle_of(module):
 
 def test_a_pickles_own_class_is_found_beside_it_and_its_rows_are_not_batched(load, tmp_path):
     source = "class Total:\n    def predict(self, rows):\n        return rows.sum(axis=1)"
-    runtime = load(write_files(tmp_path, {"model.pkl": pickle_of("own_total"), "own_total.py": source}))
-    assert_same(call(runtime, MATRIX)["predict"], MATRIX.sum(axis=1))
-    assert runtime.description.signatures["predict"].max_batch_size == 0
+    runtime = load(write_files(tmp_path, {"model.pkl": pickle_of("own_total"), "own_total.py": source}) / "model.pkl")
+    assert_same(runtime.call(MATRIX), MATRIX.sum(axis=1))
+    assert runtime.signature.max_batch_size == 0
 
 
 def test_a_pickle_of_a_training_scripts_class_says_how_to_save_it(load, tmp_path):
-    with pytest.raises(inferry.LoadError, match=r"Move that code into a module .*'Total'"):
+    with pytest.raises(inferry.LoadError, match=r"refers to 'Total' .*Move that code into a module"):
         load(write_files(tmp_path, {"m.pkl": pickle_of("__main__")}) / "m.pkl")
 
 
@@ -288,7 +334,7 @@ def test_column_names_outside_ascii_survive_json_escapes(load, tmp_path):
     model = xgb().fit(table, CLASSES)
     path = save(model, tmp_path / "m.json")
     path.write_text(json.dumps(json.loads(path.read_bytes())))
-    assert_same(call(load(path), table)["predict"], model.predict(table))
+    assert_same(load(path).call(table), model.predict(table))
 
 
 @pytest.mark.parametrize("file", ["xgb.json", "xgb.ubj", "lgb.txt"])
@@ -303,7 +349,7 @@ def test_a_half_copied_file_fails_the_load_in_one_line(load, models, tmp_path, f
     ("file", "make", "message"),
     [
         ("m.joblib", lambda: {"model": 1}, "holds a dict, which has no predict"),
-        ("m.txt", lambda: lgb().fit(ORDERED, CLASSES), "train with unordered categories"),
+        ("m.joblib", lambda: DBSCAN().fit(MATRIX), "holds a DBSCAN, which has no predict"),
     ],
 )
 def test_a_file_that_cannot_be_served_says_why(load, tmp_path, file, make, message):

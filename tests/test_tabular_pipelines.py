@@ -73,9 +73,8 @@ def test_lightgbm_takes_the_names_that_it_was_trained_with(server):
     np.testing.assert_allclose(server.model("trees").predict(table)["predict"], TREES.predict(table))
 
 
-def test_a_pipeline_that_takes_dicts_fails_its_load(server):
-    with pytest.raises(inferry.Unavailable, match="DictVectorizer takes no table"):
-        server.model("dicts").predict([[1]])
+def test_a_pipeline_that_takes_dicts_gets_the_keys_that_were_given(server):
+    assert [server.model("dicts").predict(**{key: 1})["predict"][0] for key in "ab"] == [0, 1]
 
 
 def test_dates_travel_as_iso_text(server):

@@ -31,5 +31,5 @@ def test_a_new_install_serves_a_model_and_names_the_extras_it_lacks(source, tmp_
         [file] = server.predict("where", ["a"]).json["predictions"]
         assert file.startswith(str(tmp_path / "venv"))
         assert "net FAILED: onnxruntime is not installed; run: pip install 'inferry[onnx]'" in server.output
-        assert "forest FAILED: sklearn is not installed; run: pip install 'inferry[tabular]'" in server.output
+        assert "forest FAILED: joblib is not installed; run: pip install 'inferry[sklearn]'" in server.output
     assert list(tmp_path.glob("venv/lib/*/site-packages/inferry/py.typed"))

@@ -1,10 +1,24 @@
-"""A small table to train on, and one way to send columns over each protocol."""
+"""A small table to train on, and ways to give rows to a tabular model: over each protocol, or in this process."""
 
+import json
+import pickle
+
+import joblib
 import numpy as np
 import pandas as pd
+import skops.io
 import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import np_to_triton_dtype
+
+from inferry.client.arguments import name_inputs, to_arrays, to_tensors
+from inferry.core.request import Request
+from inferry.core.settings import ModelSpec, Settings
+from inferry.engine.checks import Checker
+from inferry.repository.formats import runtime_of
+from inferry.runtimes import loading
+from inferry.tables import body
+from inferry.wire import instances
 
 ROUTES = ["v1", "http", "grpc"]
 
@@ -24,6 +38,45 @@ def customers(rows=240):
     table.loc[1::5, "amount"] = np.nan
     table.loc[2::7, "country"] = np.nan
     return table, np.select([score < 50, score < 80], ["bas", "moyen"], "élevé")
+
+
+def save(model, path):
+    if path.suffix == ".skops":
+        skops.io.dump(model, path)
+    elif path.suffix == ".joblib":
+        joblib.dump(model, path)
+    elif path.suffix == ".pkl":
+        path.write_bytes(pickle.dumps(model))
+    else:
+        getattr(model, "booster_", model).save_model(path)
+    return path
+
+
+class Loaded:
+    """A model's file, loaded as a worker loads it but in this process, which has imported the libraries already."""
+
+    def __init__(self, path, **settings):
+        spec = ModelSpec(path.stem, "1", runtime_of(path), str(path), None, Settings(**{"threads": 1} | settings))
+        self.runtime = loading.load(spec)
+        self.signature = self.runtime.description.main
+        self.execution = self.runtime.description.execution
+
+    def call(self, rows, output=None):
+        """For a DataFrame or an array, as a model handle takes them."""
+        return self.run(Request(to_tensors(self.signature, name_inputs(self.signature, rows))), output)
+
+    def json(self, rows, output=None):
+        message = instances.decode(json.dumps({"instances": rows}).encode())
+        return self.run(instances.to_request(message, self.signature), output)
+
+    def csv(self, text, output=None, content_type="text/csv"):
+        data = text.encode() if isinstance(text, str) else text
+        return self.run(body.read(data, content_type.encode(), self.signature), output)
+
+    def run(self, request, output):
+        inputs, form = Checker(self.signature).check(request)
+        output = output or form.outputs[0]
+        return to_arrays(self.runtime.run("predict", inputs, {}, [output], form.rows))[output]
 
 
 def ask(server, route, model, inputs, outputs):

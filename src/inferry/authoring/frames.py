@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from inferry.authoring.markers import DATETIME
 from inferry.core.errors import InvalidInput, show
 from inferry.core.signature import Field
 from inferry.core.tensors import Array, RawTensor, elements, numbers
@@ -36,7 +35,7 @@ def to_frame(tensors: Mapping[str, RawTensor], fields: Sequence[Field]) -> "pd.D
         tensor = tensors[field.name]
         if field.kind == "category":
             columns[field.name] = pd.Categorical(to_column(tensor, field))
-        elif field.schema == DATETIME:
+        elif field.holds_dates:
             columns[field.name] = _dates(to_texts(tensor), field.name)
         elif tensor.missing and tensor.datatype != "BYTES":  # Integers and booleans keep their type.
             column = pd.array(numbers(tensor))

@@ -6,15 +6,13 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from inferry.core.signature import Field
+from inferry.core.signature import DATETIME, Field
 from inferry.core.tensors import DATATYPES, datatype_of
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 BATCH_SIZE_ATTRIBUTE = "_inferry_max_batch_size"
 BUDGET_ATTRIBUTE = "_inferry_budget"
-#: The schema of a column that travels as ISO text.
-DATETIME = {"type": "string", "format": "date-time", "examples": ["2025-01-31T12:00:00"]}
 
 
 class Tensor:

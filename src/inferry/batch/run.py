@@ -40,8 +40,7 @@ class Progress:
 def reading(path: Path, signature: Signature, choices: Choices, dialect: Dialect) -> Iterator[Source]:
     with contextlib.ExitStack() as stack:
         with _naming(path):
-            file = None if path.is_dir() else stack.enter_context(path.open("rb"))
-            source = open_source(path, file, signature, choices, dialect)
+            source = stack.enter_context(open_source(path, signature, choices, dialect))
         yield source
 
 

@@ -1,10 +1,14 @@
-"""Reads CSV, JSON Lines, Parquet or a folder of files as rows, a bounded number at a time."""
+"""Reads CSV, a workbook, JSON Lines, Parquet or a folder of files as rows, a bounded number at a time."""
 
 import abc
+import contextlib
+import dataclasses
 import functools
 import gzip
+import math
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, cast
@@ -14,16 +18,18 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from inferry.batch.rows import Reject, Rows, text_of
+from inferry.core import tabular
 from inferry.core.binding import sole_input
 from inferry.core.errors import InvalidInput, show
 from inferry.core.media import MEDIA
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
-from inferry.tables import layout
-from inferry.tables.cells import Numbers
+from inferry.tables import layout, workbook
 from inferry.tables.columns import Converter, Values
-from inferry.tables.csv import CsvFile, Dialect, Misfit, open_text, read_lines
-from inferry.tables.layout import Choices, Header, Names, expected_names, fold, lay_out
+from inferry.tables.csv import CsvFile, Dialect, open_text, read_lines
+from inferry.tables.header import Start
+from inferry.tables.layout import Choices, Header, Names, expected_of, fold, lay_out
+from inferry.tables.records import Block
 from inferry.wire.instances import unwrap_bytes
 from inferry.wire.json import decode_any
 
@@ -84,17 +90,31 @@ class Source(abc.ABC):
         return {name: list(map(file_of, each)) if name in media else each for name, each in values.items()}
 
 
-def open_source(path: Path, file: IO[bytes] | None, signature: Signature, choices: Choices, dialect: Dialect) -> Source:
-    """`file` is `None` for a folder. A file's name decides its format only where its first bytes cannot."""
-    if file is None:
-        return _Folder(path, signature, choices)
+@contextlib.contextmanager
+def open_source(path: Path, signature: Signature, choices: Choices, dialect: Dialect) -> Iterator[Source]:
+    if path.is_dir():
+        yield _Folder(path, signature, choices)
+        return
+    with path.open("rb") as file:
+        if _start(file)[:4] != workbook.ZIP_SIGNATURE:
+            yield _file_source(path, file, signature, choices, dialect)
+            return
+        if not file.seekable():
+            raise InvalidInput("a workbook is read from its end, so it must be a file, and not a pipe")
+        with tempfile.TemporaryFile() as text:
+            workbook.write_as_csv(file, text, dialect, max_cells=math.inf, max_bytes=math.inf)
+            yield _Csv(path, text, text, signature, choices, dataclasses.replace(dialect, encoding=None, delimiter=","))
+
+
+def _file_source(path: Path, file: IO[bytes], signature: Signature, choices: Choices, dialect: Dialect) -> Source:
+    """A file's name decides its format only where its first bytes cannot."""
     start, text = _start(file)[:4], file
     if start == b"PAR1":
         if not file.seekable():
             raise InvalidInput("Parquet is read from its end, so it must be a file, and not a pipe")
         return _Parquet(path, file, signature, choices, dialect)
-    if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-        raise InvalidInput("it is a workbook or an archive; save it as CSV")
+    if start == workbook.OLD_WORKBOOK_SIGNATURE:
+        raise InvalidInput("it is an .xls workbook, or has a password; save it as .xlsx or CSV")
     if start.startswith(b"\x1f\x8b"):
         text = cast(IO[bytes], gzip.GzipFile(fileobj=file))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -109,21 +129,25 @@ def _start(file: IO[bytes]) -> bytes:
 
 
 class _Table(Source):
-    def _lay_out(self, names: list[str], numbers: Numbers, header: Header, *, typed: bool) -> None:
-        self._names = Names(names)
-        sources = self._match(self._names, header)
-        self._converter = Converter(sources, names, numbers, typed=typed)
+    def _lay_out(self, names: Names, dialect: Dialect, start: Start | None) -> None:
+        """`start` is `None` for a file whose columns are typed."""
+        self._names = names
+        sources = self._match(names, "named" if start is None else start.header)
+        self._converter = Converter(self._signature, sources, names, dialect, start)
         self._kept = {name: self._names.require(name) for name in self._choices.kept}
 
-    def _chunk(self, table: Any, places: Array, misfits: Sequence[Misfit] = ()) -> tuple[Rows, list[Reject]]:
-        values, faults = self._converter.convert(table, places)
+    def _chunk(self, block: Block) -> tuple[Rows, list[Reject]]:
+        table, places, misfits, _ = block
+        values, faults = self._converter.convert(block)
         table = table.rename_columns(self._names.names)
         rejects = [Reject(*misfit) for misfit in misfits]
         rejects += [Reject(int(places[row]), cause, text_of(table, row)) for row, cause in faults.items()]
         if faults:
             good = np.delete(np.arange(len(table)), list(faults))
             table, places = table.take(good), places[good]
-        kept = {name: table.column(index).combine_chunks() for name, index in self._kept.items()}
+        kept = {
+            name: self._converter.trimmed(table.column(index).combine_chunks()) for name, index in self._kept.items()
+        }
         return Rows(places, self._with_files(values), kept or self._numbers(places, rejects), table), rejects
 
 
@@ -133,17 +157,17 @@ class _Csv(_Table):
     ) -> None:
         super().__init__(path, signature, choices)
         self._file, self.size = file, os.fstat(file.fileno()).st_size
-        self._csv = csv = CsvFile(text, dialect, expected_names(signature, choices))
+        self._csv = csv = CsvFile(text, dialect, expected_of(signature, choices))
         self.notes = dialect.notes
         if csv.start.title:
             dialect.note(
                 "title", f"The table begins on line {csv.start.title + 1}; what is above is taken for a title."
             )
-        self._lay_out(csv.names, Numbers(dialect, csv.start.delimiter), csv.start.header, typed=False)
+        self._lay_out(Names(csv.names, csv.start.written_names), dialect, csv.start)
 
     def chunks(self) -> Chunks:
         for block in self._csv.blocks():
-            yield self._chunk(*block)
+            yield self._chunk(block)
             self.done = self.size and self._file.tell()
 
 
@@ -155,14 +179,14 @@ class _Parquet(_Table):
         self._file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
         self.size = self._file.metadata.num_rows
         self._columns = [name for name in self._file.schema_arrow.names if not name.startswith("__index_level_")]
-        self._lay_out(self._columns, Numbers(dialect, ","), "named", typed=True)
+        self._lay_out(Names(self._columns), dialect, None)
 
     def chunks(self) -> Chunks:
         about = self._file.metadata
         size = sum(about.row_group(index).total_byte_size for index in range(about.num_row_groups))
         rows = max(1, min(16_384, _CHUNK_BYTES * self.size // max(size, 1)))
         for batch in self._file.iter_batches(rows, columns=self._columns, use_threads=False):
-            yield self._chunk(pa.Table.from_batches([batch]), np.arange(len(batch)) + self.done + 1)
+            yield self._chunk(Block(pa.Table.from_batches([batch]), np.arange(len(batch)) + self.done + 1, []))
             self.done += len(batch)
 
 
@@ -234,23 +258,37 @@ class _JsonLines(Source):
             raise InvalidInput(f"key {show(late[0])} is in none of the first rows; put it there too, as null")
         if not any(_fold(key) in self._wanted for key in row):
             raise InvalidInput(f"expected a key of the model's, such as {show(min(self._wanted))}, got none")
+        if self._signature.tabular and not self._signature.open_inputs:
+            self._refuse_misspelling(row)
         inputs = {}
         for field, columns in self._sources:
-            cells = [_get(row, self._keys[index]) for index in columns]
+            cells = [
+                _get(row, self._keys[index], tabular.absent_value(field) if field.nullable else None)
+                for index in columns
+            ]
             if field.kind == "features":
                 cells = [int(cell) if type(cell) is bool else cell for cell in cells]
             if None in cells and not (field.nullable or field.optional or field.kind in ("features", "json")):
                 raise InvalidInput(f"key {show(self._keys[columns[cells.index(None)]])}: expected a value, got none")
-            if len(cells) > 1 or cells[0] is not None or not field.optional:
+            if len(cells) > 1 or cells[0] is not None or not field.optional or self._signature.tabular:
                 value = cells[0] if len(cells) == 1 else cells
                 inputs[field.name] = value if field.kind == "json" else unwrap_bytes(field.name, value)
         return inputs
 
+    def _refuse_misspelling(self, row: dict[str, Any]) -> None:
+        keys = set(map(_fold, row))
+        if not keys >= self._wanted:
+            known = self._wanted.union(map(_fold, (*self._choices.kept, *self._choices.ignored)))
+            given = {field.name for field, columns in self._sources or () if _fold(self._keys[columns[0]]) in keys}
+            tabular.refuse_misspelling(self._signature, [key for key in row if _fold(key) not in known], given)
 
-def _get(row: Any, key: str) -> Any:
+
+def _get(row: Any, key: str, absent: Any = None) -> Any:
     if type(row) is not dict:
         return None
-    return row[key] if key in row else next((value for other, value in row.items() if _fold(other) == _fold(key)), None)
+    return (
+        row[key] if key in row else next((value for other, value in row.items() if _fold(other) == _fold(key)), absent)
+    )
 
 
 class _Folder(Source):

@@ -15,6 +15,7 @@ import click
 from inferry.cli.common import harmless, model_flags, read_arguments, reporting_errors, tls_flags
 from inferry.core.errors import InvalidInput, Unsupported, show, suggest
 from inferry.core.settings import API_KEY_VARIABLE
+from inferry.core.spelling import DATE_ORDERS
 from inferry.protocols import log_settings
 from inferry.tables.layout import Choices
 
@@ -46,6 +47,8 @@ def _names(context: object, parameter: object, entries: tuple[str, ...]) -> tupl
 @click.option("--encoding", help="Of a text file with no byte-order mark, such as cp1252.  [default: utf-8]")
 @click.option("--delimiter", type=click.Choice([",", ";", "|", "tab"]), help="[default: as the file shows]")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark.  [default: as the file shows]")
+@click.option("--dates", type=click.Choice(DATE_ORDERS), help="Day or month first.  [default: as the file shows]")
+@click.option("--sheet", help="The sheet of a workbook.  [default: the first]")
 @click.option("--batch-size", type=click.IntRange(1), help="The most rows a request.  [default: as the model allows]")
 @click.option("--url", help=f"A server, on which MODEL is a name. The key is read from {API_KEY_VARIABLE}.")
 @click.option("--model", "name", default="", help="The one to use, if MODEL is a repository of several.")
@@ -55,7 +58,7 @@ def _names(context: object, parameter: object, entries: tuple[str, ...]) -> tupl
 def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tuple[str, ...], **flags: Any) -> None:
     """Score INPUT with MODEL, a model's file or folder.
 
-    INPUT is CSV, JSON Lines, Parquet or a folder of images. With -, it is read from standard input.
+    INPUT is CSV, an .xlsx workbook, JSON Lines, Parquet or a folder of images. With -, it is read from standard input.
     """
     with reporting_errors():
         try:
@@ -72,9 +75,11 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
         _check_paths(path, output, rejects)
         choices = Choices(dict(map(_pair, flags["columns"])), flags["keep"], flags["ignore"])
         delimiter = {"tab": "\t"}.get(flags["delimiter"], flags["delimiter"])
-        dialect = Dialect("--{} {}".format, flags["encoding"], delimiter, flags["decimal"])
+        dialect = Dialect(
+            "--{} {}".format, flags["encoding"], delimiter, flags["decimal"], flags["dates"], flags["sheet"]
+        )
         _exit_on_signals()
-        if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson", ".gz"):
+        if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson", ".gz", ".xlsx"):
             sys.meta_path.insert(0, _WithoutPandas())
         gc.freeze()  # What the imports have made need not be walked by every collection, nor at the exit.
         with _handle(model, flags) as handle:

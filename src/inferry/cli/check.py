@@ -58,6 +58,8 @@ def check(
             if name in failed:
                 continue
             description = engine.model(name).description
+            if description.execution:
+                click.echo(harmless(f"  {description.execution}", sys.stdout))
             signatures = [method_to_call(description, method)] if values or method else description.signatures.values()
             for signature in signatures:
                 if not _works(server.model(name), signature, values):

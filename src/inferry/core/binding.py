@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from inferry.core import tabular
 from inferry.core.errors import InvalidInput, show
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import BadValue, RawTensor
@@ -22,11 +23,12 @@ def bind(signature: Signature, columns: Mapping[str, Any]) -> dict[str, RawTenso
     converted too, and left for the engine's check to take or refuse.
     """
     fields = {field.name: field for field in signature.all_inputs}
+    columns = tabular.with_model_columns(signature, columns) if signature.tabular else columns
     tensors = {}
     for name, value in columns.items():
         field = fields.get(name) or (signature.features if len(columns) == 1 else None)
         try:
-            tensors[name] = _convert(value, field)
+            tensors[name] = _convert_cells(value, field) if signature.tabular and field else _convert(value, field)
         except BadValue as error:
             raise InvalidInput(f"input {show(name)}: {error}") from None
     return tensors
@@ -78,6 +80,18 @@ def _plain_element(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.value
     return value.item() if getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic) else value
+
+
+def _convert_cells(value: Any, field: Field) -> RawTensor:
+    """A tabular model also takes numbers and dates as text, since its column's type says how to read that."""
+    if field.holds_dates:
+        return _convert(tabular.read_dates(value), field)
+    try:
+        return _convert(value, field)
+    except BadValue:
+        if field.datatype in (None, "BYTES"):
+            raise
+    return _convert(tabular.read_texts(value, field), field)
 
 
 def _convert(value: Any, field: Field | None) -> RawTensor:

@@ -12,6 +12,21 @@ class InvalidInput(Error):
     """The request breaks the protocol or the model's signature. A model may raise it too."""
 
 
+class BadRow(InvalidInput):
+    """A model refuses one row of a request. A protocol may name that row in its own way, such as by its line."""
+
+    def __init__(self, cause: str, row: int = 0, rows: int = 1) -> None:
+        super().__init__(cause, row, rows)
+        self.cause, self.row, self.rows = cause, row, rows
+
+    def __str__(self) -> str:
+        return f"row {self.row} (counting from 0): {self.cause}" if self.rows > 1 else self.cause
+
+    def moved_to(self, row: int, rows: int) -> "BadRow":
+        """The same error for a larger table, of which the refused one was a part."""
+        return BadRow(self.cause, row, rows)
+
+
 class TooLarge(Error):
     """The request is over a size limit."""
 

@@ -58,6 +58,8 @@ class Request(msgspec.Struct, gc=False):
     rank: int = 0
     asides: Asides | None = None
     caller: Caller | None = None
+    #: For rows that came as a file, an array with each row's line, by which an error names the row.
+    lines: Any = None
 
 
 class Response(msgspec.Struct, gc=False):

@@ -7,8 +7,11 @@ import msgspec
 from msgspec import Meta
 
 RuntimeName: TypeAlias = Literal[
-    "python", "onnx", "sklearn", "xgboost", "lightgbm", "torch", "hf", "triton", "ensemble", "remote"
+    "python", "onnx", "sklearn", "xgboost", "lightgbm", "catboost", "torch", "hf", "triton", "ensemble", "remote"
 ]
+TABULAR_RUNTIMES = ("sklearn", "xgboost", "lightgbm", "catboost")
+#: An entry of `[columns]`: the name of a type, or the column's categories.
+DeclaredColumn: TypeAlias = str | tuple[str | bool | int | float, ...]
 
 API_KEY_VARIABLE = "INFERRY_API_KEY"
 ADMIN_KEY_VARIABLE = "INFERRY_ADMIN_KEY"
@@ -46,8 +49,12 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     load_timeout_s: _Seconds = 600
     #: Whether a request may be run again after its batch failed or its worker died.
     repeatable: bool = True
-    #: Whether a tree model may run on a faster engine that agrees with it. True is the same as auto.
+    #: Whether a tabular model may run on the fast path. True is the same as auto.
     accelerate: Literal["auto"] | bool = "auto"
+    #: The outputs that a request gets if it names none. `None` leaves that to the runtime.
+    outputs: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+    #: For a tabular model, what its file does not tell about its columns.
+    columns: dict[str, DeclaredColumn] = msgspec.field(default_factory=dict)
     runtime: RuntimeName | None = None
     #: For the model's own code.
     settings: dict[str, Any] = msgspec.field(default_factory=dict)

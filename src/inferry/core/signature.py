@@ -16,6 +16,9 @@ Scalar: TypeAlias = str | bytes | int | float | bool | None
 #: rows, as any numbers. Each of the others has one element a row, and is converted to its datatype.
 Kind: TypeAlias = Literal["tensor", "features", "scalar", "text", "bytes", "json", "category", MediaKind]
 
+#: The schema of a column of dates, which travel as ISO text.
+DATETIME = {"type": "string", "format": "date-time", "examples": ["2025-01-31T12:00:00"]}
+
 
 class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     """One input or output."""
@@ -42,14 +45,24 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     labels: tuple[str, ...] = ()
     #: Whether an input applies to the whole request and need not have rows. A request that gives it runs alone, uncut.
     unbatched: bool = False
+    #: The texts that a tabular model knows in this column. The cells of a file are matched to them.
+    categories: tuple[str, ...] = ()
+    #: Whether a tabular model drops this column, so that its values need not be read.
+    unused: bool = False
 
     @property
     def one_a_row(self) -> bool:
         return self.kind not in ("tensor", "features")
 
+    @property
+    def holds_dates(self) -> bool:
+        return self.kind == "text" and (self.schema or {}).get("format") == DATETIME["format"]
+
     def __str__(self) -> str:
-        if self.kind in ("text", "bytes", "json", "category", *MEDIA):
-            form: str = f"{self.holds}s" if self.holds and self.kind == "json" else self.kind
+        if self.holds_dates:
+            form: str = "datetime"
+        elif self.kind in ("text", "bytes", "json", "category", *MEDIA):
+            form = f"{self.holds}s" if self.holds and self.kind == "json" else self.kind
         elif self.kind == "scalar":
             form = self.datatype or "any"
         else:
@@ -105,6 +118,8 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
     alias: str = ""
     #: Of a method that was written for Clarifai: its `MethodSignature`, which says more than ours can.
     origin: bytes = b""
+    #: Whether the model was fitted on a table. Its rows are then read as pandas reads them, and may have extra columns.
+    tabular: bool = False
 
     @property
     def name(self) -> str:
@@ -130,6 +145,8 @@ class Description(msgspec.Struct, frozen=True):
     signatures: dict[str, Signature]
     #: Of a Triton model: its configuration, once completed.
     config: dict[str, Any] | None = None
+    #: For a tabular model: which of its steps run on the fast path, and why the others do not.
+    execution: str = ""
 
     @property
     def main(self) -> Signature:

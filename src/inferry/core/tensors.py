@@ -186,6 +186,18 @@ def split(tensor: RawTensor, counts: Sequence[int]) -> list[RawTensor]:
     return parts
 
 
+def take_rows(tensor: RawTensor, rows: Array) -> RawTensor:
+    """A copy of the rows at these indices."""
+    shape = (len(rows), *tensor.shape[1:])
+    flat = np.arange(math.prod(tensor.shape)).reshape(tensor.shape)[rows].ravel()
+    if tensor.datatype == "BYTES":
+        data: Any = [tensor.data[index] for index in flat.tolist()]
+    else:
+        data = np.frombuffer(tensor.data, STORAGE[tensor.datatype])[flat].tobytes()
+    missing = np.flatnonzero(np.isin(flat, tensor.missing)).tolist()
+    return RawTensor(tensor.datatype, shape, data, tensor.content, missing or ())
+
+
 def elements(values: Sequence[Any], shape: Shape) -> Array:
     """An object array of exactly these elements, whatever they are."""
     return np.fromiter(values, object, len(values)).reshape(shape)

@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import msgspec
 
-from inferry.core.errors import ERRORS_BY_NAME, Error, ModelError, name_of
+from inferry.core.errors import ERRORS_BY_NAME, BadRow, Error, ModelError, name_of
 from inferry.core.link import Served
 from inferry.core.metrics import MetricChange
 from inferry.core.request import Request, Response
@@ -52,12 +52,17 @@ class Failure(msgspec.Struct, array_like=True, gc=False):
     message: str
     #: For the log, never for the caller.
     traceback: str = ""
+    #: The arguments of a `BadRow`, if the error is one.
+    bad_row: tuple[str, int, int] | None = None
 
     @classmethod
     def of(cls, error: Error) -> "Failure":
-        return cls(name_of(error), str(error))
+        bad_row = (error.cause, error.row, error.rows) if isinstance(error, BadRow) else None
+        return cls(name_of(error), str(error), bad_row=bad_row)
 
     def exception(self) -> Error:
+        if self.bad_row is not None:
+            return BadRow(*self.bad_row)
         return ERRORS_BY_NAME.get(self.error, ModelError)(self.message)
 
 

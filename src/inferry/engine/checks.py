@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from inferry.core.errors import InvalidInput, show, suggest
 from inferry.core.media import MEDIA
 from inferry.core.memo import remember
-from inferry.core.request import Request, is_control
+from inferry.core.request import EXACT, Request, is_control
 from inferry.core.signature import Field, Option, Signature, open_column, shape_fits
 from inferry.core.tensors import FLOATS, BadValue, RawTensor, byte_size
 from inferry.core.values import cast, to_flat, to_texts
@@ -89,10 +89,10 @@ class Checker:
         inputs = {}
         key: list[Hashable] = [signature.name, *(() if signature.separate else options.items())]
         rows, counted_by, size = 1, None, 0
-        runs_alone = False
+        runs_alone, has_nulls = False, EXACT in (request.parameters or ())
         for name, field in fields.items():
             try:
-                tensor = inputs[field.name] = _conform(name, given[name], field)
+                tensor = inputs[field.name] = _conform(name, given[name], field, has_nulls=has_nulls)
                 if field.unbatched:
                     runs_alone = True
                 elif signature.max_batch_size or signature.max_rows or field.kind != "tensor":
@@ -186,7 +186,7 @@ def _open_options(parameters: Mapping[str, Any], method: str) -> dict[str, Any]:
     return options
 
 
-def _conform(name: str, tensor: RawTensor, field: Field) -> RawTensor:
+def _conform(name: str, tensor: RawTensor, field: Field, *, has_nulls: bool) -> RawTensor:
     if field.kind == "tensor":
         if field.datatype is not None and tensor.datatype != field.datatype:
             raise BadValue(f"expected datatype {field.datatype}, got {tensor.datatype}")
@@ -195,7 +195,7 @@ def _conform(name: str, tensor: RawTensor, field: Field) -> RawTensor:
             raise BadValue("expected numbers, got BYTES")
         tensor = cast(tensor, "FP64") if tensor.missing else tensor
     else:
-        tensor = _conform_rows(tensor, field)
+        tensor = _conform_rows(tensor, field, has_nulls=has_nulls)
     if field.shape is not None and not shape_fits(tensor.shape, field.shape):
         raise InvalidInput(
             f"unexpected shape for input {show(name)}: expected {list(field.shape)}, got {list(tensor.shape)}"
@@ -205,7 +205,7 @@ def _conform(name: str, tensor: RawTensor, field: Field) -> RawTensor:
     return tensor
 
 
-def _conform_rows(tensor: RawTensor, field: Field) -> RawTensor:
+def _conform_rows(tensor: RawTensor, field: Field, *, has_nulls: bool) -> RawTensor:
     """One element a row. Triton's clients send those as [rows, 1], and a single one may have no shape."""
     if not tensor.shape or tensor.shape[1:] == (1,):
         tensor = replace(tensor, shape=tensor.shape[:1] or (1,))
@@ -213,10 +213,10 @@ def _conform_rows(tensor: RawTensor, field: Field) -> RawTensor:
         tensor = replace(tensor, datatype="UINT8")  # The libraries count a table's true and false as 1 and 0.
     if field.datatype is not None:
         tensor = cast(tensor, field.datatype)
-    if tensor.datatype == "BYTES" and field.kind != "bytes" and field.kind not in MEDIA:
-        if tensor.content != "text":
-            to_texts(tensor)
-        if field.kind == "category":  # Binary tensors have no null, so an empty cell stands for it.
+    if tensor.datatype == "BYTES" and tensor.content != "text" and field.kind != "bytes" and field.kind not in MEDIA:
+        to_texts(tensor)
+        # A binary tensor has no null, so an empty cell stands for one. JSON and Inferry's client do have null.
+        if field.kind == "category" and not has_nulls and not all(tensor.data) and "" not in field.categories:
             tensor = replace(tensor, missing=[index for index, cell in enumerate(tensor.data) if not cell])
     return tensor
 

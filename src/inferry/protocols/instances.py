@@ -1,6 +1,6 @@
 """`/v1/models`: plain JSON rows, as in KServe's first protocol and TensorFlow Serving."""
 
-from inferry.core.errors import Error
+from inferry.core.errors import BadRow, Error, InvalidInput
 from inferry.core.request import Request
 from inferry.core.signature import Description
 from inferry.core.tensors import Buffer
@@ -8,7 +8,7 @@ from inferry.engine.engine import Engine
 from inferry.net.exchange import JSON, Exchange
 from inferry.protocols.inference_http import respond_json
 from inferry.protocols.routes import Routes
-from inferry.protocols.uploads import is_csv, read_csv, read_upload, with_query_options
+from inferry.protocols.uploads import read_table, read_upload, table_in, with_query_options
 from inferry.wire import instances, json_arrays
 
 
@@ -23,7 +23,11 @@ def register(routes: Routes, engine: Engine) -> None:
             raise
         request.size, request.caller = len(body), exchange.caller
         del body
-        response = await engine.model(name, version).submit(request)  # It may have been swapped meanwhile.
+        try:
+            response = await engine.model(name, version).submit(request)  # It may have been swapped meanwhile.
+        except BadRow as error:
+            place = f"instance {error.row}" if request.lines is None else f"line {request.lines[error.row]}"
+            raise InvalidInput(f"{place}: {error.cause}") from None
         exchange.respond(200, JSON, [instances.encode_response(response)])
 
     async def models(exchange: Exchange) -> None:
@@ -42,10 +46,11 @@ def register(routes: Routes, engine: Engine) -> None:
 
 async def read_request(exchange: Exchange, body: Buffer, description: Description) -> Request:
     signature = description.choose(None, streamed=False)
-    if (request := read_upload(exchange, body, signature)) is not None:
-        return request
-    if body[:1] != b"{" and is_csv(exchange, body):
-        return with_query_options(exchange, await read_csv(exchange, body, signature), signature)
+    if body[:1] != b"{":
+        if (table := table_in(exchange, body, signature)) is not None:
+            return with_query_options(exchange, await read_table(*table, signature), signature)
+        if (request := read_upload(exchange, body, signature)) is not None:
+            return request
     if len(body) > json_arrays.LARGE and (request := instances.decode_large(body, description)) is not None:
         return with_query_options(exchange, request, description.choose(request.parameters, streamed=False))
     message = instances.decode(body)

@@ -1,9 +1,10 @@
-"""The bodies that the JSON routes also take: a multipart form, a file as it is, and CSV."""
+"""The bodies that the JSON routes also take: a multipart form, a file as it is, CSV and a workbook."""
 
 import asyncio
 import re
 
 from inferry.core.errors import InvalidInput, Unsupported, show
+from inferry.core.media import MEDIA
 from inferry.core.request import Request
 from inferry.core.signature import Signature
 from inferry.core.tensors import Buffer
@@ -11,8 +12,11 @@ from inferry.net.exchange import Exchange
 from inferry.wire import forms
 
 _CSV_TYPES = re.compile(rb"\s*(text/csv|application/csv|text/tab-separated-values)\s*(;|$)", re.IGNORECASE)
-#: Lines of text, the first of which is no JSON.
-_LIKE_CSV = re.compile(rb"(?!(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[])[^\r\n]*[\r\n]+[^\r\n]")
+_WORKBOOK = re.compile(rb"PK\x03\x04|\xd0\xcf\x11\xe0")
+_NOT_JSON = rb"(?!(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[])"
+#: A workbook, or lines of text of which the first is not JSON.
+_LIKE_TABLE = re.compile(_WORKBOOK.pattern + rb"|" + _NOT_JSON + rb"[^\r\n]*[\r\n]+[^\r\n]")
+_LIKE_ONE_ROW = re.compile(_NOT_JSON + rb"[^,;\t|]*[,;\t|]")
 
 
 def read_upload(exchange: Exchange, body: Buffer, signature: Signature) -> Request | None:
@@ -23,13 +27,35 @@ def read_upload(exchange: Exchange, body: Buffer, signature: Signature) -> Reque
     return forms.upload(body, exchange.headers.get(b"content-type", b""), query, signature)
 
 
-def is_csv(exchange: Exchange, body: Buffer) -> bool:
-    """curl labels a file as a form unless told otherwise, so the body itself counts too."""
-    labelled = _CSV_TYPES.match(exchange.headers.get(b"content-type", b""))
-    return bool(_LIKE_CSV.match(body) or (labelled and not forms.is_json(body)))
+def table_in(exchange: Exchange, body: Buffer, signature: Signature) -> tuple[Buffer, bytes] | None:
+    """The CSV file or workbook that the body is, or that is the only part of its form, with its content type."""
+    content_type = exchange.headers.get(b"content-type", b"")
+    if not body or forms.is_json(body) or forms.is_file_for_input(content_type, signature):
+        return None
+    if forms.is_multipart(content_type):
+        return _table_in_form(body, content_type, signature)
+    # curl labels a file as a form unless told otherwise, so the body itself counts too.
+    is_one_row = signature.tabular and _LIKE_ONE_ROW.match(body)
+    return (body, content_type) if _CSV_TYPES.match(content_type) or _LIKE_TABLE.match(body) or is_one_row else None
 
 
-async def read_csv(exchange: Exchange, body: Buffer, signature: Signature) -> Request:
+def _table_in_form(body: Buffer, content_type: bytes, signature: Signature) -> tuple[Buffer, bytes] | None:
+    if any(
+        field.kind in (*MEDIA, "bytes") or (field.kind, field.datatype) == ("tensor", "BYTES")
+        for field in signature.inputs
+    ):
+        return None  # The file is one of the model's inputs.
+    parts = forms.read_multipart(bytes(body), content_type)
+    if (
+        len(parts) != 1
+        or not parts[0].is_file
+        or [parts[0].name] == [field.name for field in signature.inputs if not field.optional]
+    ):
+        return None
+    return parts[0].data, parts[0].content_type
+
+
+async def read_table(body: Buffer, content_type: bytes, signature: Signature) -> Request:
     """On a thread, since a table may be large, and the first also has pyarrow imported."""
 
     def read() -> Request:
@@ -40,9 +66,10 @@ async def read_csv(exchange: Exchange, body: Buffer, signature: Signature) -> Re
                 "the body is not JSON, and CSV needs pyarrow; run: pip install 'inferry[batch]'"
             ) from None
         try:
-            return table.read(body, exchange.headers.get(b"content-type", b""), signature)
+            return table.read(body, content_type, signature)
         except InvalidInput as error:
-            raise InvalidInput(f"the body, read as CSV: {error}") from None
+            kind = "a workbook" if _WORKBOOK.match(body) else "CSV"
+            raise InvalidInput(f"the body, read as {kind}: {error}") from None
 
     return await asyncio.to_thread(read)
 

@@ -10,7 +10,7 @@ from inferry.core.errors import LoadError, NotFound, show
 from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec, Settings
 from inferry.repository import triton
-from inferry.repository.formats import RUNTIME_BY_SUFFIX, SHARED_SUFFIXES, defines_model, runtime_of
+from inferry.repository.formats import RUNTIME_BY_SUFFIX, SHARED_SUFFIXES, defines_model, looks_like_model, runtime_of
 from inferry.repository.settings_file import SETTINGS_FILE, read_settings
 
 VERSION = re.compile(r"[1-9][0-9]{0,17}")
@@ -42,6 +42,11 @@ def models_in(repository: Path, passed_over: Callable[[str], None], *, only_fold
             )
         elif entry.is_dir() and _model_files(entry):
             passed_over(f"{entry.name}/ is not served: it holds several model files, and none is named model")
+        elif (file := _unreadable_model_in(entry)) is not None:
+            passed_over(
+                f"{file.relative_to(repository)} is not served: no runtime reads it under that name. Rename it "
+                f"({SUFFIXES}), or load it in a model.py"
+            )
 
 
 def name_of(place: Path) -> str:
@@ -175,6 +180,15 @@ def _is_file(path: Path) -> bool:
 def _is_model_file(file: Path) -> bool:
     runtime = runtime_of(file) if _is_file(file) else None
     return runtime is not None and (runtime != "python" or not file.exists() or defines_model(file))
+
+
+def _unreadable_model_in(entry: Path) -> Path | None:
+    """A file that looks like a model: the entry itself, or a file in that folder or in one of its version folders."""
+    with contextlib.suppress(OSError):
+        folders = [entry, *(directory for _, directory in _versions(entry))] if entry.is_dir() else []
+        files = [file for folder in folders for file in _entries(folder)] or [entry]
+        return next((file for file in files if file.is_file() and looks_like_model(file)), None)
+    return None
 
 
 def _is_pretrained(directory: Path) -> bool:

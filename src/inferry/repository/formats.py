@@ -13,27 +13,42 @@ RUNTIME_BY_SUFFIX: dict[str, RuntimeName] = {
     ".py": "python",
     ".onnx": "onnx",
     **dict.fromkeys((".pt2", ".pt", ".pth", ".torchscript"), "torch"),
-    **dict.fromkeys((".joblib", ".skops", ".pkl", ".pickle"), "sklearn"),
+    **dict.fromkeys((".joblib", ".skops", ".pkl", ".pickle", ".dill"), "sklearn"),
     **dict.fromkeys((".ubj", ".xgb", ".bst"), "xgboost"),
     **dict.fromkeys((".lgb", ".lgbm"), "lightgbm"),
+    ".cbm": "catboost",
 }
 #: Many things end like this, so only the first bytes tell.
 SHARED_SUFFIXES = (".json", ".txt", ".model")
 _OPENINGS: dict[RuntimeName, re.Pattern[bytes]] = {
     "xgboost": re.compile(rb'\s*\{\s*("version"\s*:[][\d\s,]+)?"learner"\s*:|\{L\0{7}\x07learner'),
     "lightgbm": re.compile(rb"\s*tree[\r\n]+version="),
+    "catboost": re.compile(rb"CBM1"),
 }
+#: Files of models that no runtime reads under that name.
+_UNSERVED = re.compile(
+    r".*\.(h5|hdf5|keras|pb|tflite|safetensors|ckpt|gguf|ggml|pmml|mlmodel|rds|sav|bin|engine|plan|ort|mar|model|jl|pck"
+    r"|(joblib|pkl|pickle|skops|onnx|ubj|bst|cbm|pt)\.(gz|bz2|xz|z|lzma|lz4|zip|tar\.gz))|model\.\w+|MLmodel",
+    re.IGNORECASE,
+)
 
 
 def runtime_of(file: Path) -> RuntimeName | None:
     suffix = file.suffix.lower()
-    if suffix not in SHARED_SUFFIXES:
+    # KServe names LightGBM's files model.bst too.
+    if suffix not in SHARED_SUFFIXES and not (suffix == ".bst" and file.is_file()):
         return RUNTIME_BY_SUFFIX.get(suffix)
     with file.open("rb") as stream:
         opening = stream.read(256).removeprefix(codecs.BOM_UTF8)
     if opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         opening = opening.decode("utf-16", "ignore").encode()
-    return next((runtime for runtime, pattern in _OPENINGS.items() if pattern.match(opening)), None)
+    found = (runtime for runtime, pattern in _OPENINGS.items() if pattern.match(opening))
+    return next(found, RUNTIME_BY_SUFFIX.get(suffix))
+
+
+def looks_like_model(file: Path) -> bool:
+    """For a file that no runtime reads: whether its name suggests that its owner meant it to be served."""
+    return _UNSERVED.fullmatch(file.name) is not None and file.suffix.lower() not in (".toml", ".md")
 
 
 def defines_model(file: Path) -> bool:

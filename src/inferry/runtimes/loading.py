@@ -4,11 +4,14 @@ import importlib
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from inferry.core.errors import LoadError
-from inferry.core.settings import ModelSpec
+from msgspec.structs import replace
+
+from inferry.core.errors import LoadError, show, suggest
+from inferry.core.settings import TABULAR_RUNTIMES, ModelSpec
+from inferry.core.signature import Description
 from inferry.core.text import decode
 from inferry.runtimes.base import Runtime
 from inferry.runtimes.sources import ignore_bytecode_under
@@ -17,10 +20,32 @@ from inferry.runtimes.sources import ignore_bytecode_under
 def load(spec: ModelSpec) -> Runtime:
     if spec.runtime != "hf":  # None of its files is code to be run.
         _open_folders(spec)
-    name = spec.runtime if spec.config is None or spec.runtime == "triton" else "triton_graphs"
-    module = importlib.import_module(f"inferry.runtimes.{name}")
+    if spec.settings.columns and (spec.runtime not in TABULAR_RUNTIMES or spec.config is not None):
+        raise LoadError(f"[columns] is for {', '.join(TABULAR_RUNTIMES)} models; a Python model has inferry.Columns")
+    module = importlib.import_module(f"inferry.runtimes.{_module_for(spec)}")
     runtime: Runtime = module.load(spec)
+    if spec.settings.outputs is not None:
+        runtime.description = _with_default_outputs(runtime.description, spec.settings.outputs)
     return runtime
+
+
+def _module_for(spec: ModelSpec) -> str:
+    if spec.config is not None and spec.runtime != "triton":
+        return "triton_graphs"
+    return "tabular" if spec.runtime in TABULAR_RUNTIMES else spec.runtime
+
+
+def _with_default_outputs(description: Description, names: Sequence[str]) -> Description:
+    """The main method gives these outputs, in this order, to a request that names none."""
+    main = description.main
+    if description.config is not None or main.open_outputs:
+        raise LoadError("the setting outputs is for a model that declares its outputs, and has no config.pbtxt")
+    fields = {field.name: field for field in main.outputs}
+    for name in names:
+        if name not in fields:
+            raise LoadError(f"outputs: the model has no output {show(name)}; {suggest(name, fields)}")
+    outputs = tuple(replace(fields[name], optional=name not in names) for name in dict.fromkeys((*names, *fields)))
+    return replace(description, signatures=description.signatures | {main.name: replace(main, outputs=outputs)})
 
 
 def _open_folders(spec: ModelSpec) -> None:

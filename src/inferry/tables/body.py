@@ -1,40 +1,73 @@
-"""A request whose body is CSV. It is answered whole or not at all, so its first bad row is the error."""
+"""A request whose body is CSV or a workbook. It is answered whole or not at all, so its first bad row is the error."""
 
+import dataclasses
 import io
+from typing import IO, cast
+
+import numpy as np
+import pyarrow as pa
 
 from inferry.core.binding import bind, fit_rows
 from inferry.core.errors import InvalidInput, TooLarge, show
 from inferry.core.request import Request
 from inferry.core.signature import Signature
+from inferry.core.spelling import DATE_ORDERS
 from inferry.core.tensors import Buffer
-from inferry.tables.cells import Numbers
-from inferry.tables.columns import Converter, join
+from inferry.tables import workbook
+from inferry.tables.columns import Converter
 from inferry.tables.csv import CsvFile, Dialect
-from inferry.tables.layout import Names, expected_names, lay_out
+from inferry.tables.layout import Names, expected_of, lay_out
+from inferry.tables.records import Block
 from inferry.wire.forms import header_parameter
 from inferry.wire.json import MAX_VALUES
 
+#: The most that a workbook may unpack to.
+_MAX_WORKBOOK_BYTES = 256 << 20
+
 
 def read(body: Buffer, content_type: bytes, signature: Signature) -> Request:
-    charset, decimal = (header_parameter(content_type, name, "latin-1") or None for name in ("charset", "decimal"))
+    dialect, text = _dialect_of(content_type), io.BytesIO(body)
+    if body[:4] == workbook.OLD_WORKBOOK_SIGNATURE:
+        raise InvalidInput("it is an .xls workbook, or has a password; save it as .xlsx or CSV")
+    if body[:4] == workbook.ZIP_SIGNATURE:
+        source, text = text, io.BytesIO()
+        workbook.write_as_csv(source, text, dialect, max_cells=MAX_VALUES, max_bytes=_MAX_WORKBOOK_BYTES)
+        dialect = dataclasses.replace(dialect, encoding=None, delimiter=",")
+    file = CsvFile(cast(IO[bytes], io.BufferedReader(text)), dialect, expected_of(signature, None))
+    names = Names(file.names, file.start.written_names)
+    sources = lay_out(signature, names, None, file.start.header)
+    block = _whole(file)
+    inputs, faults = Converter(signature, sources, names, dialect, file.start).convert(block)
+    if bad := [misfit[:2] for misfit in block.misfits] + [(block.lines[row], cause) for row, cause in faults.items()]:
+        raise InvalidInput("line {}: {}".format(*min(bad)))
+    if not len(block.table):
+        raise InvalidInput("the CSV has a header and no rows")
+    columns = {field.name: fit_rows(inputs[field.name], field) for field, _ in sources if field.name in inputs}
+    return Request(bind(signature, columns), lines=block.lines)
+
+
+def _dialect_of(content_type: bytes) -> Dialect:
+    charset, decimal, dates, sheet = (
+        header_parameter(content_type, name, "utf-8") or None for name in ("charset", "decimal", "dates", "sheet")
+    )
     if decimal not in (None, ".", ","):
         raise InvalidInput(f'Content-Type: expected decimal="," or decimal=".", got {show(decimal)}')
-    dialect = Dialect(_spell, charset, None, decimal)
-    file = CsvFile(io.BufferedReader(io.BytesIO(body)), dialect, expected_names(signature, None))
-    sources = lay_out(signature, Names(file.names), None, file.start.header)
-    converter = Converter(sources, file.names, Numbers(dialect, file.start.delimiter), typed=False)
+    if dates not in (None, *DATE_ORDERS):
+        raise InvalidInput(f"Content-Type: expected dates=dmy or dates=mdy, got {show(dates)}")
+    return Dialect(_spell, charset, None, decimal, dates, sheet)
+
+
+def _whole(file: CsvFile) -> Block:
+    """All rows as one block, so that a column's type and the order of its dates follow from all of its cells."""
     blocks, cells = [], 0
-    for table, lines, misfits in file.blocks():
-        if (cells := cells + len(table) * len(file.names)) > MAX_VALUES:
+    for block in file.blocks():
+        if (cells := cells + len(block.table) * len(file.names)) > MAX_VALUES:
             raise TooLarge(f"the CSV has over {MAX_VALUES} cells; send it in parts, as inferry batch does")
-        inputs, faults = converter.convert(table, lines)
-        if bad := [misfit[:2] for misfit in misfits] + [(lines[row], cause) for row, cause in faults.items()]:
-            raise InvalidInput("line {}: {}".format(*min(bad)))
-        blocks += [inputs] * bool(len(table))
-    if not blocks:
-        raise InvalidInput("the CSV has a header and no rows")
-    columns = {field.name: fit_rows(join([block[field.name] for block in blocks]), field) for field, _ in sources}
-    return Request(bind(signature, columns))
+        blocks.append(block)
+        if block.misfits:  # No later row can be the first bad one.
+            break
+    table, lines = pa.concat_tables([each.table for each in blocks]), np.concatenate([each.lines for each in blocks])
+    return blocks[-1]._replace(table=table, lines=lines)
 
 
 def _spell(setting: str, value: str) -> str:

@@ -1,6 +1,5 @@
 """Converts the columns of an Arrow table, whether of text or typed, to the values of a model's inputs."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inferry.core.errors import InvalidInput, show
-from inferry.core.signature import Field
+from inferry.core.signature import Field, Signature
 from inferry.core.tensors import FLOATS, Array, elements
-from inferry.tables import cells
-from inferry.tables.cells import Faults, Numbers
-from inferry.tables.layout import Source
+from inferry.tables import categories, cells
+from inferry.tables.categories import Categories
+from inferry.tables.cells import Faults, Numbers, all_match
+from inferry.tables.csv import Dialect
+from inferry.tables.dates import Dates
+from inferry.tables.header import Start
+from inferry.tables.layout import Names, Source
+from inferry.tables.records import Block
+from inferry.tables.totals import Totals
 from inferry.wire.forms import literal
 
 #: An array or a list, with one entry a row.
@@ -23,26 +28,46 @@ Values = Array | list[Any]
 class Converter:
     """For one file. What its first rows show, a decimal mark or an undeclared column's type, holds for the rest."""
 
-    def __init__(self, sources: Sequence[Source], names: Sequence[str], numbers: Numbers, *, typed: bool) -> None:
-        """In a `typed` file, text is text wherever the model does not ask for numbers."""
-        self._sources = sources
+    def __init__(
+        self, signature: Signature, sources: Sequence[Source], names: Names, dialect: Dialect, start: Start | None
+    ) -> None:
+        """`start` is `None` for a file with typed columns, whose text is text unless the model asks for numbers."""
+        self._sources = [source for source in sources if not source.field.unused]
+        self._fields = [(source.field, index) for source in self._sources for index in source.columns]
         self._names = names
-        self._numbers = numbers
-        self._typed = typed
+        self._typed = start is None
+        self._spaced = start is not None and start.spaced
+        self._reads_as_pandas = signature.tabular and not self._typed
+        self._numbers = Numbers(dialect, "," if start is None else start.delimiter)
+        self._dates = Dates(dialect)
+        self._totals = Totals({index: field.categories for field, index in self._fields})
         self._inferred: dict[int, str] = {}
+        # Training kept the space after each delimiter if the model's own column names begin with one.
+        self._trims = self._spaced and not (
+            signature.tabular and any(each.name[:1] == " " for each in signature.inputs)
+        )
+        self._categories = {
+            index: Categories(field, trims=self._trims)
+            for field, index in self._fields
+            if self._reads_as_pandas and (field.kind == "category" or field.datatype is None)
+        }
 
-    def convert(self, table: Any, lines: Array) -> tuple[dict[str, Values], Faults]:
+    def convert(self, block: Block) -> tuple[dict[str, Values], Faults]:
         """The rows that have a fault are left out of the values."""
-        fields = [(source.field, index) for source in self._sources for index in source.columns]
-        columns = {index: _plain(table.column(index).combine_chunks()) for _, index in fields}
+        table = block.table
+        columns = {index: _plain(table.column(index).combine_chunks()) for _, index in self._fields}
+        texts = [(field, columns[index]) for field, index in self._fields if pa.types.is_string(columns[index].type)]
         if not self._typed:
-            self._numbers.learn([columns[index] for field, index in fields if field.datatype != "BYTES"], lines)
+            self._numbers.learn([column for field, column in texts if field.datatype != "BYTES"], block.lines)
+        self._dates.learn([column for field, column in texts if field.holds_dates], block.lines)
         faults: Faults = {}
         read = {}
-        for field, index in fields:
-            read[field.name, index], own = self._read(columns[index], field, index)
+        for field, index in self._fields:
+            read[field.name, index], own = self._read(columns[index], field, index, block.lines)
             for row, cause in own.items():
-                faults.setdefault(row, f"column {show(self._names[index])}: {cause}")
+                faults.setdefault(row, f"column {show(self._names.names[index])}: {cause}")
+        if not self._typed:
+            faults |= self._rows_of_totals(block, {index: column for (_, index), column in read.items()})
         good = np.delete(np.arange(len(table)), list(faults)) if faults else None
         inputs = {}
         for field, indices in self._sources:
@@ -50,24 +75,40 @@ class Converter:
             inputs[field.name] = parts[0] if len(parts) == 1 else _side_by_side(parts)
         return inputs, faults
 
-    def _read(self, column: Any, field: Field, index: int) -> tuple[Any, Faults]:
+    def trimmed(self, column: Any) -> Any:
+        """A column without the space that the file has after each delimiter."""
+        return pc.utf8_ltrim(column, " ") if self._spaced else column
+
+    def _rows_of_totals(self, block: Block, columns: dict[int, Any]) -> Faults:
+        numbers = {
+            index: column.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
+            for index, column in columns.items()
+            if isinstance(column, pa.Array) and column.type in (pa.int64(), pa.float64())
+        }
+        if block.is_last:
+            return self._totals.find(block.table, numbers)
+        self._totals.add(numbers)
+        return {}
+
+    def _read(self, column: Any, field: Field, index: int, lines: Array) -> tuple[Any, Faults]:
         faults: Faults = {}
         if pa.types.is_string(column.type):
-            datatype = field.datatype or self._infer(column, field, index)
+            written, column = column, self.trimmed(column)
+            datatype = field.datatype or self._infer(column, field, index, lines)
             holds_lists = not field.one_a_row and datatype != "BYTES" and _has_lists(column)
             if field.kind == "json" or holds_lists:
                 return _literals(column, field.name)
+            if field.holds_dates:
+                return self._dates.read(column)
+            if datatype == "BYTES" and index in self._categories:
+                return self._categories[index].read(written)
             if datatype == "BYTES":
-                gaps = field.nullable and not self._typed
-                if gaps and pc.any(pc.is_in(column, pa.array(["NA", "N/A", "#N/A", "NULL"]))).as_py():
-                    name = show(self._names[index])
-                    self._numbers.dialect.note(name, f"In column {name}, NA is text; only an empty cell is missing.")
-                return pc.if_else(pc.equal(column, ""), None, column) if gaps else column, {}
+                return self._texts(column if self._trims else written, field, index), {}
             if datatype == "BOOL":
                 column, faults = cells.truths(column)
             else:
                 lenient = field.nullable or field.kind == "features"
-                column, faults = self._numbers.read(column, whole=datatype not in FLOATS, truths=lenient)
+                column, faults = self._numbers.read(column, index, whole=datatype not in FLOATS, truths=lenient)
         if field.kind == "features" and pa.types.is_boolean(column.type):
             column = column.cast(pa.int8())
         if column.null_count and not (field.nullable or field.kind in ("features", "json")):
@@ -75,25 +116,68 @@ class Converter:
             faults = dict.fromkeys(gaps, "expected a value, got none") | faults
         return column, faults
 
-    def _infer(self, column: Any, field: Field, index: int) -> str:
-        """Much as pandas typed the column in training. But a stray word does not turn a column of numbers into text."""
+    def _texts(self, column: Any, field: Field, index: int) -> Any:
+        if self._typed or not field.nullable:
+            return column
+        if not self._reads_as_pandas and pc.any(pc.is_in(column, pa.array(["NA", "N/A", "#N/A", "NULL"]))).as_py():
+            name = show(self._names.names[index])
+            self._numbers.dialect.note(name, f"In column {name}, NA is text; only an empty cell is missing.")
+        return pc.if_else(pc.equal(column, ""), None, column)
+
+    def _infer(self, column: Any, field: Field, index: int, lines: Array) -> str:
+        """The datatype of a column for which the model declares none."""
         if self._typed:
             return "BYTES"
+        earlier = self._inferred.get(index)
+        if earlier == "BYTES":
+            return earlier
+        code = pc.index(pc.match_substring_regex(column, categories.CODE), True).as_py()
+        if self._reads_as_pandas:
+            datatype = self._infer_as_pandas(column, field, index, lines)
+        elif earlier is None and code >= 0 and field.one_a_row:
+            datatype = self._inferred[index] = "BYTES"
+        else:
+            datatype = self._infer_leniently(column, field, index)
+        if code >= 0 and datatype != "BYTES" and field.one_a_row:
+            raise self._unknown_type(index, f"line {lines[code]} has {show(column[code].as_py())}, a code or a number")
+        return datatype
+
+    def _infer_as_pandas(self, column: Any, field: Field, index: int, lines: Array) -> str:
+        """pandas types a column by all of its cells. If a later block changes the type, earlier rows were misread."""
+        found = categories.datatype_as_pandas(column, field, self._numbers.mark)
+        earlier = self._inferred.get(index)
+        if found is None and earlier != "INT64":
+            return earlier or "FP64"
+        if earlier is None and found is not None:
+            return self._inferred.setdefault(index, found)
+        if earlier is None or (found != earlier and (earlier, found) != ("FP64", "INT64")):
+            raise self._unknown_type(index, f"its values from line {lines[0]} on are of another type than those above")
+        return earlier
+
+    def _infer_leniently(self, column: Any, field: Field, index: int) -> str:
+        """For a Python model, a stray word does not turn a column of numbers into text."""
         if index not in self._inferred:
-            values, faults = self._numbers.read(column.filter(pc.not_equal(column, ""))[:1000])
+            values, faults = self._numbers.read(column.filter(pc.not_equal(column, ""))[:1000], index)
             numbers = len(values) - values.null_count
             if not (numbers or faults):
                 return "FP64"
             if len(faults) <= min(numbers - 1, max(1, numbers // 10)) or (not field.one_a_row and _has_lists(column)):
                 self._inferred[index] = "FP64"
             else:
-                self._inferred[index] = "BOOL" if _all_match(column, "(?i)^(true|false|)$") else "BYTES"
-        is_whole = self._inferred[index] == "FP64" and _all_match(column, r"^\s*[-+]?\d{1,18}\s*$")
+                self._inferred[index] = "BOOL" if all_match(column, "(?i)^(true|false|)$") else "BYTES"
+        is_whole = self._inferred[index] == "FP64" and all_match(column, categories.WHOLE_NUMBER)
         return "INT64" if is_whole else self._inferred[index]
 
-
-def _all_match(column: Any, pattern: str) -> bool:
-    return all(pc.all(pc.match_substring_regex(part, pattern)).as_py() is not False for part in (column[:10], column))
+    def _unknown_type(self, index: int, evidence: str) -> InvalidInput:
+        name = show(self._names.names[index])
+        remedy = (
+            'as "str", "int" or "float" under [columns] in inferry.toml'
+            if self._reads_as_pandas
+            else "with inferry.Columns"
+        )
+        return InvalidInput(
+            f"the model does not tell the type of column {name}, and {evidence}; declare the type {remedy}"
+        )
 
 
 def _plain(column: Any) -> Any:
@@ -126,6 +210,8 @@ def _values(column: Any, good: Array | None) -> Values:
     if isinstance(column, list):
         return column if good is None else [column[row] for row in good]
     column = column if good is None else column.take(good)
+    if isinstance(column, np.ndarray):
+        return column
     kind = column.type
     if pa.types.is_floating(kind) or (_is_number(kind) and not column.null_count):
         return np.asarray(column.to_numpy(zero_copy_only=False))
@@ -142,10 +228,3 @@ def _is_number(kind: Any) -> bool:
 
 def _side_by_side(parts: list[Values]) -> Array:
     return np.column_stack([elements(part, (len(part),)) if isinstance(part, list) else part for part in parts])
-
-
-def join(blocks: Sequence[Values]) -> Values:
-    """One input's values from several blocks."""
-    if all(isinstance(block, np.ndarray) and block.shape[1:] == np.shape(blocks[0])[1:] for block in blocks):
-        return np.concatenate(blocks)
-    return functools.reduce(list.__iadd__, (each if isinstance(each, list) else each.tolist() for each in blocks), [])

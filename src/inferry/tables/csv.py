@@ -5,8 +5,8 @@ import csv
 import dataclasses
 import io
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import IO, Any, NamedTuple, cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from inferry.core.errors import InvalidInput, show
+from inferry.core.spelling import DateOrder
 from inferry.core.tensors import Array
 from inferry.tables.header import find_start
+from inferry.tables.layout import Expected
+from inferry.tables.records import Block, Misfit, is_blank, without_trailing_empty_rows
 
 _BLOCK = 2 << 20
 #: A row that goes on for longer is taken for a quote that was never closed.
@@ -39,26 +42,14 @@ class Dialect:
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    dates: DateOrder | None = None
+    #: For a workbook.
+    sheet: str | None = None
     #: By subject, what its reader has made of the file that its user might not expect.
     notes: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
     def note(self, subject: str, text: str) -> None:
         self.notes.setdefault(subject, text)
-
-
-class Misfit(NamedTuple):
-    """A row that cannot be read."""
-
-    line: int
-    cause: str
-    text: str
-
-
-class Block(NamedTuple):
-    #: Of text. Blank rows are left out.
-    table: Any
-    lines: Array
-    misfits: list[Misfit]
 
 
 def open_text(file: IO[bytes], dialect: Dialect) -> io.TextIOWrapper:
@@ -89,9 +80,7 @@ def read_lines(file: io.TextIOWrapper, line: int, dialect: Dialect) -> str:
 
 
 class CsvFile:
-    """`expected` are the folded names that the header is likely to hold."""
-
-    def __init__(self, file: IO[bytes], dialect: Dialect, expected: Collection[str]) -> None:
+    def __init__(self, file: IO[bytes], dialect: Dialect, expected: Expected) -> None:
         self._dialect = dialect
         self._file = open_text(file, dialect)
         text = read_lines(self._file, 1, dialect)
@@ -103,6 +92,9 @@ class CsvFile:
         self._text, self._line = "".join(text.split("\n", start.skipped)[start.skipped :]), start.skipped + 1
 
     def blocks(self) -> Iterator[Block]:
+        return without_trailing_empty_rows(self._blocks())
+
+    def _blocks(self) -> Iterator[Block]:
         text, line = self._text, self._line
         self._text = ""
         while True:
@@ -142,7 +134,7 @@ class CsvFile:
         return self._tidied(table, first + starts[fits][: len(table)], misfits), count, rest
 
     def _tidied(self, table: Any, lines: Array, odd: list[tuple[int, str]]) -> Block:
-        """Rows that lack only the empty cells at the header's end are taken in."""
+        """Rows that lack only the empty cells at the header's end are taken in, as are empty rows of any width."""
         named, width, misfits, taken = len(self.names), len(self.start.names), [], {}
         table = table.select(range(named))
         for line, text in odd:
@@ -151,21 +143,17 @@ class CsvFile:
                 taken[line] = cells[:named]
             elif "".join(cells).strip():
                 misfits.append(Misfit(line, f"expected {width} cells, got {len(cells)}", text))
+            elif len(cells) > 1 and named > 1:
+                taken[line] = [""] * named
         if taken:
             columns = [pa.array(cells, pa.string()) for cells in zip(*taken.values(), strict=True)]
             lines = np.concatenate([lines, list(taken)])
             table = pa.concat_tables([table, pa.table(columns, table.schema.names)]).take(order := lines.argsort())
             lines = lines[order]
-        if self.start.spaced:
-            table = pa.table([pc.utf8_ltrim(column, " ") for column in table.columns], table.schema.names)
-        blank = np.ones(len(table), bool)
-        for column in table.columns:
-            if blank.any():
-                blank &= pc.binary_length(pc.utf8_trim_whitespace(column)).to_numpy() == 0
-        if width == 1:  # A blank line is no row at all, so an empty cell was written as "".
-            blank &= pc.binary_length(table.column(0)).to_numpy() > 0
-        elif blank.any():
-            self._dialect.note("blank", f"Rows of empty cells are passed over, the first on line {lines[blank][0]}.")
+        if named > 1:
+            return Block(table, lines, misfits)
+        # With one column, a line of spaces or of a margin's delimiters is a blank line. An empty cell is written "".
+        blank = is_blank(table) & ((width > 1) | (pc.binary_length(table.column(0)).to_numpy() > 0))
         return Block(table.filter(~blank), lines[~blank], misfits) if blank.any() else Block(table, lines, misfits)
 
 

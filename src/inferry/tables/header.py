@@ -7,15 +7,15 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from inferry.core.errors import InvalidInput, show
-from inferry.tables.layout import Header, fold
+from inferry.tables.layout import Expected, Header, fold
 
 #: Decimal commas also give each row as many parts, so of two that fit as well, the comma comes last.
 _DELIMITERS = ";\t|,"
 #: For a table of one column, whose cells may hold any of the others.
 _NO_DELIMITER = "\x1f"
-#: A number, a list of numbers or a truth: what no column is named.
+#: A number, a date, a list of numbers or a truth value: what no column is named.
 _VALUE = re.compile(
-    r"[\[\s]*[-+\u2212]?[.,]?\d[-+\d.,e'\s\[\]]*|nan|true|false|(?-i:NA|#?N/A|NULL|-?inf)", re.IGNORECASE
+    r"[\[\s]*[-+\u2212]?[$€£]?[.,]?\d[-+\d.,e'\s\[\]/:%€]*|nan|true|false|(?-i:NA|#?N/A|NULL|-?inf)", re.IGNORECASE
 )
 #: A single name below more rows than this, each as full as its own, is a word in the data.
 _MAX_NOTES = 5
@@ -31,6 +31,8 @@ class Start(NamedTuple):
     skipped: int
     #: Whether each delimiter has a space after it.
     spaced: bool
+    #: The names with the space around them, as `pandas.read_csv` gives them.
+    written_names: Sequence[str] = ()
 
 
 class _Row(NamedTuple):
@@ -46,24 +48,25 @@ class _Row(NamedTuple):
         return any(map(_VALUE.fullmatch, self.filled))
 
 
-def find_start(sample: Sequence[str], delimiter: str | None, expected: Collection[str]) -> Start:
-    """`expected` are the folded names that a header is likely to hold."""
+def find_start(sample: Sequence[str], delimiter: str | None, expected: Expected) -> Start:
     tried = delimiter or _NO_DELIMITER + _DELIMITERS
     readings = {each: rows for each in tried if (rows := list(_rows(sample, each)))}
     if not readings:
         raise InvalidInput("there is no header and no row")
     header: Header
-    if named := _by_names(readings, expected):
+    if named := _by_names(readings, expected.names):
         header, (delimiter, index) = "named", named
     else:
         delimiter = max(readings, key=lambda each: _agreement(readings[each]))
-        header, index = _by_shape(readings[delimiter])
+        header, index = _by_shape(readings[delimiter], expected)
     first, *below = rows = readings[delimiter][index:]
     unquoted = re.sub('"[^"]*"', "", "".join(sample[first.start : first.end]))
     spaced = 0 < unquoted.count(delimiter) == unquoted.count(delimiter + " ")
     if header == "none":
-        return Start(delimiter, header, _numbered(rows), first.start, first.start, spaced)
-    return Start(delimiter, header, _padded(first, below), first.start, first.end, spaced)
+        return Start(delimiter, header, _numbered(rows, expected), first.start, first.start, spaced)
+    written = next(csv.reader((line + "\n" for line in sample[first.start : first.end]), delimiter=delimiter))
+    written = written if len(written) == len(first.cells) else []
+    return Start(delimiter, header, _padded(first, below), first.start, first.end, spaced, written)
 
 
 def _rows(sample: Sequence[str], delimiter: str) -> Iterator[_Row]:
@@ -110,7 +113,7 @@ def _agreement(rows: list[_Row]) -> int:
     return sum(alike) if width > 1 and sum(alike) >= 0.6 * (len(rows) - alike.index(True)) else 0
 
 
-def _by_shape(rows: list[_Row]) -> tuple[Header, int]:
+def _by_shape(rows: list[_Row], expected: Expected) -> tuple[Header, int]:
     """The first row that is over half full is the header, if it holds no values. A title is less full, or shorter."""
     width = _usual_width(rows)
     fullest = max(len(row.filled) for row in rows if len(row.cells) == width)
@@ -120,6 +123,8 @@ def _by_shape(rows: list[_Row]) -> tuple[Header, int]:
         if 2 * len(row.filled) > fullest and not (len(row.cells) < width and row.has_values)
     )
     row = rows[index]
+    if len(row.cells) in expected.widths and not expected.categories.isdisjoint(row.filled):
+        return "none", index
     if not row.has_values or _counts_columns(row, rows[index + 1 :]):
         return "guessed", index
     return "none", next(index for index, row in enumerate(rows) if row.has_values)
@@ -137,8 +142,11 @@ def _counts_columns(row: _Row, below: list[_Row]) -> bool:
     return True
 
 
-def _numbered(rows: list[_Row]) -> list[str]:
+def _numbered(rows: list[_Row], expected: Expected) -> list[str]:
+    """Empty columns at either side are a margin, unless the model has just as many columns as the rows have cells."""
     width = _usual_width(rows)
+    if width in expected.widths:
+        return [str(index + 1) for index in range(width)]
     used = [index for row in rows if len(row.cells) == width for index, cell in enumerate(row.cells) if cell.strip()]
     first, last = min(used), max(used)
     return [str(index + 1) if first <= index <= last else "" for index in range(width)]

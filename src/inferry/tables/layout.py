@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from inferry.core.binding import sole_input
@@ -33,19 +33,37 @@ class Choices:
 
 def fold(name: str) -> str:
     """Names that differ only in letter case, or in the space between their words, are the same."""
-    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip()).casefold()
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name)).strip("_").casefold()
+
+
+class Expected(NamedTuple):
+    """What a model leads one to expect of a table. It tells a header from a title, and from a first row of data."""
+
+    #: The names that a header is likely to hold, folded.
+    names: Collection[str]
+    #: For a tabular model: how many cells a row has if there is no header, and the texts that such a row may hold.
+    widths: Collection[int] = ()
+    categories: frozenset[str] = frozenset()
 
 
 class Names:
-    def __init__(self, names: Sequence[str]) -> None:
+    """A table's column names. `written` are the same with the space around them, where the file has such space."""
+
+    def __init__(self, names: Sequence[str], written: Sequence[str] = ()) -> None:
         self.names = names
+        self.written = [*written[: len(names)], *names[len(written) :]]
         self._alike: dict[str, list[int]] = {}
         for index, name in enumerate(names):
-            self._alike.setdefault(fold(name), []).append(index)
+            # A model that was trained on a saved DataFrame's index knows it by the name that pandas gives it.
+            self._alike.setdefault(fold(name or f"Unnamed: {index}"), []).append(index)
 
     def find(self, name: str) -> int | None:
         alike = self._alike.get(fold(name), [])
-        found = [index for index in alike if self.names[index] == name] or alike
+        found = (
+            [each for each in alike if self.written[each] == name]
+            or [each for each in alike if self.names[each] == name]
+            or alike
+        )
         if len(found) > 1:
             raise InvalidInput(f"columns {found[0] + 1} and {found[1] + 1} are both named {show(name)}")
         return found[0] if found else None
@@ -60,12 +78,17 @@ class Names:
         return ", ".join(shown if len(shown) <= 12 else [*shown[:8], "...", *shown[-3:]]) or "none"
 
 
-def expected_names(signature: Signature, choices: Choices | None) -> set[str]:
-    """Folded. They tell a header from a title above it."""
+def expected_of(signature: Signature, choices: Choices | None) -> Expected:
     chosen = choices or Choices()
     named = [chosen.sources.get(field.name, field.name) for field in signature.inputs]
     parts = [part for name in chosen.sources.values() for part in name.split(",")]
-    return set(map(fold, (*named, *parts, *chosen.kept, *chosen.ignored)))
+    names = set(map(fold, (*named, *parts, *chosen.kept, *chosen.ignored)))
+    if not signature.tabular:
+        return Expected(names)
+    widths = {len(signature.inputs), sum(not field.unused for field in signature.inputs)}
+    if signature.features and signature.features.shape:
+        widths = widths - {1} | {signature.features.shape[1]}
+    return Expected(names, widths, frozenset(text.strip() for field in signature.inputs for text in field.categories))
 
 
 def lay_out(signature: Signature, names: Names, choices: Choices | None, header: Header = "named") -> list[Source]:
@@ -80,11 +103,12 @@ def lay_out(signature: Signature, names: Names, choices: Choices | None, header:
         if names.find(option.name) in unkept:
             advice = f"give --set {option.name}=VALUE, and --ignore the column" if advises else "put it in the query"
             raise InvalidInput(f"column {show(option.name)} is an option, with one value for all rows; {advice}")
-    if signature.open_inputs:
+    if signature.open_inputs and not (signature.tabular and header == "none"):
         sources += [Source(open_column(names.names[index]), (names.require(names.names[index]),)) for index in rest]
     sources = sources or _by_place(signature, names, unkept or rest, header, advises=advises)
     given = {source.field.name for source in sources}
-    absent = [each.name for each in signature.inputs if each.name not in given and not (each.optional and sources)]
+    needed = [each for each in signature.inputs if not (each.unused or (each.optional and sources))]
+    absent = [each.name for each in needed if each.name not in given]
     if absent:
         more = f" (nor {len(absent) - 1} more that the model needs)" * (len(absent) > 1)
         advice = f"; --column {absent[0]}=COLUMN names another" * advises
@@ -105,7 +129,8 @@ def _by_name(signature: Signature, names: Names, chosen: Mapping[str, str], igno
             parts = [column] if field.one_a_row or names.find(column) is not None else column.split(",")
             sources.append(Source(field, tuple(map(names.require, parts))))
         elif (index := names.find(field.name)) is not None and index not in ignored:
-            is_anothers = names.names[index] != field.name and names.names[index] in known
+            spellings = [each for each in (names.written[index], names.names[index]) if each in known]
+            is_anothers = spellings and spellings[0] != field.name
             sources += [] if is_anothers else [Source(field, (index,))]
     return sources
 
@@ -113,8 +138,9 @@ def _by_name(signature: Signature, names: Names, chosen: Mapping[str, str], igno
 def _by_place(signature: Signature, names: Names, columns: list[int], header: Header, *, advises: bool) -> list[Source]:
     """Where no column has an input's name: one for each input if there is no header, or all for the only input."""
     positional = [field for field in signature.inputs if not field.unbatched]
-    if header == "none" and len(columns) == len(positional):
-        return [Source(field, (index,)) for field, index in zip(positional, columns, strict=True)]
+    for fields in (positional, [field for field in positional if not field.unused]) if header == "none" else ():
+        if len(columns) == len(fields):
+            return [Source(field, (index,)) for field, index in zip(fields, columns, strict=True)]
     field = sole_input(signature)
     is_named = field is not None and all(field.name != each.name for each in signature.inputs)
     if field is None or is_named or not columns or (field.one_a_row and len(columns) > 1):

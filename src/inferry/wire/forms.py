@@ -5,7 +5,7 @@ import email.utils
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 from inferry.core.binding import bind, sole_input
@@ -22,19 +22,40 @@ _MAX_PART_HEAD = 4096
 _JSON_OBJECT = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{")
 
 
+class Part(NamedTuple):
+    """One part of a multipart form."""
+
+    name: str
+    data: bytes
+    is_file: bool
+    content_type: bytes
+
+
 def is_json(body: Buffer) -> bool:
     """Clients label their bodies in any way, or not at all, so the first bytes decide."""
     return _JSON_OBJECT.match(body) is not None
 
 
+def is_multipart(content_type: bytes) -> bool:
+    return _media_type(content_type) == b"multipart/form-data"
+
+
+def is_file_for_input(content_type: bytes, signature: Signature) -> bool:
+    """Whether a body of this type, if it is neither JSON nor a form, is a file for the model's one input."""
+    kind = sole.kind if (sole := sole_input(signature)) else None
+    return kind in MEDIA or (kind == "bytes" and _media_type(content_type) == b"application/octet-stream")
+
+
+def _media_type(content_type: bytes) -> bytes:
+    return content_type.partition(b";")[0].strip().lower()
+
+
 def upload(body: Buffer, content_type: bytes, query: bytes, signature: Signature) -> Request | None:
     """A multipart form, or a file for the model's one input with its options in the query. `None` if it is neither."""
     pairs = read_query(query)
-    sole = sole_input(signature)
-    media_type = content_type.partition(b";")[0].strip().lower()
-    if media_type == b"multipart/form-data":
-        pairs += read_multipart(bytes(body), content_type)
-    elif sole and (sole.kind in MEDIA or (sole.kind == "bytes" and media_type == b"application/octet-stream")):
+    if is_multipart(content_type):
+        pairs += [(part.name, part.data) for part in read_multipart(bytes(body), content_type)]
+    elif (sole := sole_input(signature)) and is_file_for_input(content_type, signature):
         pairs.append((sole.name, bytes(body)))
     else:
         return None
@@ -70,12 +91,12 @@ def read_values(pairs: Iterable[tuple[str, bytes]], signature: Signature) -> tup
     return inputs, parameters
 
 
-def read_multipart(body: bytes, content_type: bytes) -> list[tuple[str, bytes]]:
+def read_multipart(body: bytes, content_type: bytes) -> list[Part]:
     boundary = header_parameter(content_type, "boundary", "latin-1").encode("latin-1", "replace")
     if not boundary:
         raise InvalidInput("a multipart form needs a boundary in its Content-Type")
     pieces = (b"\r\n" + body).split(b"\r\n--" + boundary, MAX_PARTS + 1)[1:]
-    parts: list[tuple[str, bytes]] = []
+    parts: list[Part] = []
     for piece in pieces:
         if piece.startswith(b"--"):
             return parts
@@ -85,7 +106,9 @@ def read_multipart(body: bytes, content_type: bytes) -> list[tuple[str, bytes]]:
         disposition = re.search(rb"\r\ncontent-disposition:([^\r\n]*)", piece[: max(end, 0)], re.IGNORECASE)
         if not disposition or not (name := header_parameter(disposition[1], "name", "utf-8")):
             raise InvalidInput(f"part {len(parts)} of the form has no Content-Disposition with a name")
-        parts.append((name, piece[end + 4 :]))
+        own_type = re.search(rb"\r\ncontent-type:([^\r\n]*)", piece[:end], re.IGNORECASE)
+        is_file = bool(header_parameter(disposition[1], "filename", "utf-8"))
+        parts.append(Part(name, piece[end + 4 :], is_file, own_type[1] if own_type else b""))
     raise InvalidInput("the multipart form is cut short: it has no closing boundary")
 
 

@@ -2,10 +2,12 @@
 
 import base64
 import contextlib
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
 
+from inferry.core import tabular
 from inferry.core.binding import bind, sole_input
 from inferry.core.errors import InvalidInput, TooLarge, show
 from inferry.core.request import Request, Response
@@ -117,12 +119,16 @@ def columns_of(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
         keys = {name: None for row in rows for name in row}
         if len(rows) * len(keys) > MAX_VALUES:  # A key that one row has takes a cell in every row.
             raise TooLarge(f"{len(rows)} instances with {len(keys)} different keys make over {MAX_VALUES} values")
+        if signature.tabular:
+            return _table_columns(rows, keys, signature)
         if sum(map(len, rows)) < len(rows) * len(keys):
             _refuse_gaps(rows, [field for field in signature.all_inputs if field.name in keys])
         return {name: [row.get(name) for row in rows] for name in keys}
     names = [field.name for field in signature.all_inputs]
     is_table = bool(names) and all(field.nullable for field in signature.all_inputs)
-    if is_table and type(first) is list and not (signature.features and _only_numbers(rows)):
+    # In a matrix, whole numbers become floats. Code that reads a column of unknown type may notice that.
+    is_matrix = signature.features and all(field.datatype or field.unused for field in signature.inputs)
+    if is_table and type(first) is list and not (is_matrix and _only_numbers(rows)):
         for index, row in enumerate(rows):
             if type(row) is not list or len(row) != len(names):
                 raise InvalidInput(f"instance {index}: expected a list of {len(names)} values, one a column")
@@ -133,6 +139,24 @@ def columns_of(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
         wanted = f"the keys {', '.join(map(show, names[:20]))}" if names else "a key for each column"
         raise InvalidInput(f"expected each instance to be an object with {wanted}, got {show(first)}")
     return {sole.name: rows}
+
+
+def _table_columns(rows: list[dict[str, Any]], keys: Collection[str], signature: Signature) -> dict[str, list[Any]]:
+    """A row may leave out a column of a tabular model, unless it has a key that the model does not know."""
+    if sum(map(len, rows)) == len(rows) * len(keys):
+        return {key: [row[key] for row in rows] for key in keys}
+    named_rows = []
+    for index, row in enumerate(rows):
+        names = tabular.column_names(signature, row)
+        unknown = {key: value for key, value in row.items() if key not in names}
+        try:
+            tabular.refuse_misspelling(signature, unknown, set(names.values()))
+        except InvalidInput as error:
+            raise InvalidInput(f"instance {index}: {error}") from None
+        named_rows.append({name: row[key] for key, name in names.items()} | (unknown if signature.open_inputs else {}))
+    absent = {field.name: tabular.absent_value(field) for field in signature.inputs}
+    columns = {name: None for row in named_rows for name in row}
+    return {name: [row.get(name, absent.get(name)) for row in named_rows] for name in columns}
 
 
 def _refuse_gaps(rows: list[dict[str, Any]], fields: list[Field]) -> None:

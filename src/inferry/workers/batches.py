@@ -7,7 +7,7 @@ from operator import attrgetter
 from types import CoroutineType
 from typing import Any, cast
 
-from inferry.core.errors import InvalidInput, ModelError, show, suggest
+from inferry.core.errors import BadRow, InvalidInput, ModelError, show, suggest
 from inferry.core.tensors import RawTensor, concatenate, copied, split
 from inferry.core.worker import Answer, Batch, Failure, Work
 from inferry.runtimes.base import Outputs, Runtime
@@ -128,7 +128,10 @@ class BatchRunner:
         pieces: dict[str, list[RawTensor]] = {}
         for index, count in enumerate(counts):
             part = {name: tensors[index] for name, tensors in parts.items()}
-            outputs = await self._call(batch, part, wanted, count)
+            try:
+                outputs = await self._call(batch, part, wanted, count)
+            except BadRow as error:
+                raise error.moved_to(index * limit + error.row, rows) from None
             _count_rows(batch.method, outputs, count)
             for name, output in outputs.items():
                 pieces.setdefault(name, []).extend(output if isinstance(output, list) else [output])

@@ -1,0 +1,112 @@
+"""What is known about one input column of a tabular model, and the `[columns]` setting that adds to it."""
+
+import dataclasses
+import datetime
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from inferry.core.errors import LoadError, show, suggest
+from inferry.core.settings import DeclaredColumn
+from inferry.core.signature import DATETIME, Field, Kind
+
+#: `str` holds labels, among which a CSV file's `NA` is a missing value. `text` is free text, in which `NA` is a word.
+ColumnType: TypeAlias = Literal["float", "int", "bool", "str", "text", "datetime"]
+
+_WIRE_FORMS: dict[ColumnType | None, tuple[Kind, str | None]] = {
+    "float": ("scalar", "FP64"),
+    "int": ("scalar", "INT64"),
+    "bool": ("scalar", "BOOL"),
+    "str": ("category", "BYTES"),
+    "text": ("text", "BYTES"),
+    "datetime": ("text", "BYTES"),
+    None: ("scalar", None),
+}
+_DECLARABLE: dict[str, ColumnType] = {name: name for name in _WIRE_FORMS if name} | {"category": "str"}
+_TYPES_OF_VALUES: dict[type, ColumnType] = {str: "str", bool: "bool", int: "int", float: "float"}
+NUMERIC_TYPES = ("float", "int", "bool")
+
+
+@dataclasses.dataclass
+class Column:
+    name: str
+    #: `None` where the model does not tell. Such a column is passed on as pandas would read it.
+    type: ColumnType | None = None
+    #: The values that the model knows, without missing ones. For a `category` dtype, in the order of their codes.
+    categories: tuple[Any, ...] = ()
+    #: Whether the model gets the column with pandas' `category` dtype.
+    as_category: bool = False
+    #: Whether `as_category` is only a guess, which the probe may reverse.
+    dtype_is_guess: bool = False
+    #: Whether a value outside `categories` must be refused, because the model would take it for another category.
+    closed: bool = False
+    #: What stands for a missing cell in the table that the model gets.
+    missing: Any = math.nan
+    #: Whether any step reads the column. Clients need not send a column that none reads.
+    used: bool = False
+    #: Whether a row may leave the column out, as the rows of a `DictVectorizer` may.
+    optional: bool = False
+    #: A typical value from training, for made-up rows.
+    example: Any = None
+
+    def learn_categories(self, values: Iterable[Any]) -> None:
+        known = (_as_python(value) for value in values if not is_missing(value))
+        self.categories = tuple(dict.fromkeys((*self.categories, *known)))
+
+    def declare(self, declared: DeclaredColumn) -> None:
+        """Apply the column's entry in `[columns]`, after the model has been inspected."""
+        where = f"[columns], column {show(self.name)}"
+        if isinstance(declared, str):
+            if (wanted := _DECLARABLE.get(declared)) is None:
+                raise LoadError(f"{where}: unknown type {show(declared)}; {suggest(declared, _DECLARABLE)}")
+        elif (wanted := type_of(declared)) is None or len(set(declared)) < len(declared):
+            raise LoadError(f"{where}: expected different categories of one type")
+        if self.type and self.categories and (wanted in NUMERIC_TYPES) != (self.type in NUMERIC_TYPES):
+            raise LoadError(f"{where}: the model was fitted on values such as {show(self.categories[0])}, not {wanted}")
+        if self.type != "datetime":
+            self.type = wanted
+        if self.as_category:
+            return
+        self.dtype_is_guess = declared == "category" or not isinstance(declared, str)
+        if not isinstance(declared, str):
+            self.categories = tuple(dict.fromkeys((*declared, *self.categories)))
+
+    @property
+    def field(self) -> Field:
+        if not self.used:
+            return Field(self.name, "scalar", None, (-1,), optional=True, nullable=True, unused=True)
+        kind, datatype = _WIRE_FORMS[self.type]
+        schema: dict[str, Any] = {}
+        if self.type == "datetime":
+            schema = DATETIME | {"examples": [each.isoformat() for each in self.categories[:8]] or DATETIME["examples"]}
+        elif examples := [each for each in self.categories[:8] if isinstance(each, str | int | float)]:
+            schema = {"examples": examples}
+        if self.optional and self.type == "float":
+            schema["default"] = 0
+        texts = tuple(value for value in self.categories if isinstance(value, str))
+        return Field(
+            self.name, kind, datatype, (-1,), self.optional, nullable=True, schema=schema or None, categories=texts
+        )
+
+
+def type_of(values: Sequence[Any]) -> ColumnType | None:
+    """The type of a column that holds these values, or `None` if they have no type in common."""
+    kinds = set(map(type, values))
+    if kinds and all(issubclass(kind, datetime.date) for kind in kinds):
+        return "datetime"
+    if kinds == {int, float}:
+        return "float"
+    return _TYPES_OF_VALUES.get(kinds.pop()) if len(kinds) == 1 else None
+
+
+def is_missing(value: Any) -> bool:
+    """Whether the value is `None`, NaN, NaT or pandas' `NA`."""
+    return value is None or type(value).__name__ == "NAType" or bool(value != value)
+
+
+def _as_python(value: Any) -> Any:
+    if isinstance(value, np.datetime64):
+        return value.astype("datetime64[us]").item()
+    return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,152 @@
+"""Runs a model's plan, and leaves to the original whatever the plan does not cover."""
+
+import threading
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+import numpy as np
+
+from inferry.core.errors import BadRow
+from inferry.core.logs import logger
+from inferry.core.settings import ModelSpec
+from inferry.core.tensors import Array, RawTensor, take_rows
+from inferry.runtimes.tabular import estimators, refusals
+from inferry.runtimes.tabular.compiled import operations
+from inferry.runtimes.tabular.compiled.operations import Declined
+from inferry.runtimes.tabular.compiled.plan import Plan, Planner
+from inferry.runtimes.tabular.compiled.predictor import Predictor
+from inferry.runtimes.tabular.layout import Layout, Rows
+from inferry.runtimes.tabular.outputs import as_array
+
+#: The processor time that a load spends on compiling. A larger model is served by the original until it is compiled.
+_LOAD_BUDGET_S = 0.7
+#: A batch is scored in chunks of at most this many rows, which bounds its memory and is the unit of work of a thread.
+_CHUNK_ROWS = 512
+
+
+class Original(Protocol):
+    def __call__(
+        self, inputs: Mapping[str, RawTensor], count: int, methods: Sequence[str], chosen: Array | None = None, /
+    ) -> dict[str, Array]:
+        """Call the original on all `count` rows, or on those at the indices `chosen`."""
+
+
+class FastPath:
+    def __init__(
+        self, spec: ModelSpec, estimator: Any, layout: Layout, good_row: Rows | None, original: Original
+    ) -> None:
+        self._original = original
+        self._layout = layout
+        self._last_step = estimators.steps_of(estimator)[-1]
+        self._log = logger.info if spec.place == 0 else logger.debug
+        threads = spec.settings.threads or 1
+        self._threads = ThreadPoolExecutor(threads, "inferry-score") if threads > 1 else None
+        self._plan: Plan | None = None
+        self._compiler: threading.Thread | None = None
+        #: Which steps run on the fast path, and why the others do not.
+        self.summary = "it runs on the original until its fast path is compiled"
+        if spec.settings.accelerate is False:
+            self._report("it runs on the original, since accelerate is false")
+        elif good_row is None:
+            self._report("it runs on the original, since it rejects the made-up rows that would check a fast path")
+        else:
+            self._compile_within_budget(Planner(estimator, layout, good_row, spec.settings.columns))
+
+    def predict(self, inputs: Mapping[str, RawTensor], count: int, methods: Sequence[str]) -> dict[str, Array]:
+        if (plan := self._plan) is None:
+            return self._original(inputs, count, methods)
+        if plan.predictor is not None and not all(map(plan.predictor.links.__contains__, methods)):
+            covered = [name for name in methods if name in plan.predictor.links]
+            others = self._original(inputs, count, [name for name in methods if name not in covered])
+            return others | (self.predict(inputs, count, covered) if covered else {})
+        try:
+            return self._run(plan, inputs, count, methods)
+        except Declined as declined:
+            is_declined = declined.rows
+        except Exception as error:
+            if not refusals.is_refusal(error, self._layout):
+                raise
+            is_declined = None  # An original step has refused a row, and the original as a whole says which.
+        if is_declined is None or is_declined.all() or self._layout.has_user_code:
+            return self._original(inputs, count, methods)
+        return self._split(inputs, methods, np.flatnonzero(is_declined), np.flatnonzero(~is_declined))
+
+    def close(self) -> None:
+        if self._compiler is not None:
+            self._compiler.join()
+        if self._threads is not None:
+            self._threads.shutdown()
+
+    def _compile_within_budget(self, planner: Planner) -> None:
+        with warnings.catch_warnings(action="ignore"):  # The made-up rows may make the original steps warn.
+            if self._layout.has_user_code:  # Such code need not be safe to call from two threads.
+                self._compile(planner)
+                return
+            self._compiler = threading.Thread(target=self._compile, args=[planner], name="inferry-compile", daemon=True)
+            deadline = time.process_time() + _LOAD_BUDGET_S
+            self._compiler.start()
+            while self._compiler.is_alive() and time.process_time() < deadline:
+                self._compiler.join(0.02)
+
+    def _compile(self, planner: Planner) -> None:
+        with np.errstate(all="ignore"):
+            plan = planner.plan()
+        self._plan = plan if plan.lowered else None
+        parts = [f"the fast path runs {', '.join(plan.lowered)}"] * bool(plan.lowered)
+        self._report("; ".join([*parts, *(f"{name} runs on the original, since {why}" for name, why in plan.kept)]))
+
+    def _report(self, summary: str) -> None:
+        self.summary = summary
+        self._log("%s", summary)
+
+    def _run(self, plan: Plan, inputs: Mapping[str, RawTensor], count: int, methods: Sequence[str]) -> dict[str, Array]:
+        table: Any = inputs
+        for stage in plan.stages:
+            table = stage(table)
+        if (predictor := plan.predictor) is None:
+            return {name: as_array(getattr(self._last_step, name)(table)) for name in methods}
+        steps = predictor.table.operations
+        scores = operations.apply(steps, table) if count <= _CHUNK_ROWS else self._in_chunks(predictor, table)
+        results = {name: predictor.links[name](scores) for name in methods}
+        if (
+            predictor.near_ties is not None
+            and "predict" in results
+            and np.count_nonzero(tied := predictor.near_ties(scores))
+        ):
+            chosen = None if self._layout.has_user_code else np.flatnonzero(tied)
+            labels = self._original(inputs, count, ["predict"], chosen)["predict"]
+            results["predict"][tied] = labels[tied] if chosen is None else labels
+        return results
+
+    def _in_chunks(self, predictor: Predictor, matrix: Array) -> Array:
+        is_declined = np.zeros(len(matrix), bool)
+
+        def score(start: int) -> Array | None:
+            try:
+                return operations.apply(predictor.table.operations, matrix[start : start + _CHUNK_ROWS])
+            except Declined as declined:
+                is_declined[start : start + _CHUNK_ROWS] = declined.rows
+                return None
+
+        chunks = list((self._threads.map if self._threads else map)(score, range(0, len(matrix), _CHUNK_ROWS)))
+        if is_declined.any():
+            raise Declined(is_declined[:, None])
+        return np.concatenate(chunks)  # type: ignore[arg-type]
+
+    def _split(
+        self, inputs: Mapping[str, RawTensor], methods: Sequence[str], declined: Array, accepted: Array
+    ) -> dict[str, Array]:
+        """Answer the declined rows on the original, and the accepted ones on the fast path."""
+        count = len(declined) + len(accepted)
+        theirs = self._original(inputs, count, methods, declined)
+        try:
+            ours = self.predict(
+                {name: take_rows(each, accepted) for name, each in inputs.items()}, len(accepted), methods
+            )
+        except BadRow as error:
+            raise error.moved_to(int(accepted[error.row]), count) from None
+        order = np.argsort(np.concatenate([declined, accepted]))
+        return {name: np.concatenate([theirs[name], ours[name]])[order] for name in methods}

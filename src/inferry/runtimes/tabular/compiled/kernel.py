@@ -1,0 +1,222 @@
+"""The machine code that walks an ensemble's trees. llvmlite compiles it at load, so no compiler is installed.
+
+In Python, the kernel would read:
+
+    for each block of rows:
+        for each row in the block:
+            return 1 if a value is out of range
+            slots[2 * feature], slots[2 * feature + 1] = the value, or (-inf, +inf) if it is missing
+            scores[row] = base
+        for each group of LANES trees:
+            for each row in the block:
+                at = the group's roots
+                repeat, until no lane moves:
+                    for each lane: at[lane] = nodes[at[lane]].child + (slots[node.slot] > node.threshold)
+                for each lane: scores[row, the tree's output:] += values[at[lane]]
+
+A step has no branch, and the lanes do not depend on each other, so the processor overlaps their loads. A split that
+sends missing values left reads the first of its feature's two slots, and one that sends them right reads the second.
+A leaf is its own child, with an infinite threshold. The trees are added in their order, as their library adds them.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from inferry.core.tensors import Array
+
+LANES = 8
+NODE = np.dtype([("threshold", "f8"), ("slot", "u4"), ("child", "u4")])
+#: The slots of one block of rows lie on the stack, and should stay in the processor's cache beside a group of trees.
+_BLOCK_BYTES = 64 * 1024
+#: A leaf with more values than this is added in a loop, and not as one vector.
+_MAX_VECTOR = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class FlatTrees:
+    """An ensemble as the contiguous arrays that the kernel reads."""
+
+    #: Of dtype `NODE`. A split's right child directly follows its left child.
+    nodes: Array
+    #: For each node, the values that it adds if it is a leaf. Their dtype is the precision of the sums.
+    values: Array
+    #: For each tree, its root and the first score that it adds to, as uint32. Their number is a multiple of `LANES`.
+    roots: Array
+    outputs: Array
+    #: The scores before any tree is added.
+    base: Array
+    features: int
+    #: A value beyond this magnitude, or a missing one unless `takes_missing`, makes the kernel give up.
+    limit: float
+    takes_missing: bool
+    #: For each node, where its bits begin in `category_bits`. That is 0, and bit 0 is clear, for a numeric split.
+    category_starts: Array | None = None
+    #: For each code of a categorical split, whether it goes right.
+    category_bits: Array | None = None
+
+
+class Kernel:
+    """Calls release the interpreter's lock, and any number of threads may make them at once."""
+
+    def __init__(self, trees: FlatTrees) -> None:
+        from llvmlite import binding, ir
+
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        machine = binding.Target.from_default_triple().create_target_machine(
+            cpu=binding.get_host_cpu_name(), features=binding.get_host_cpu_features().flatten(), jit=True
+        )
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(str(_Emitter(ir, trees).module)), machine)
+        self._engine.finalize_object()
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)
+        self._function = prototype(self._engine.get_function_address("score"))
+        self._trees = trees  # The code holds the addresses of its arrays.
+
+    def score(self, matrix: Array) -> Array | None:
+        """The scores of a matrix with at least one row, or `None` if the kernel gave up on a value."""
+        trees = self._trees
+        if matrix.shape[1] != trees.features:  # The code checks no bound itself.
+            raise ValueError(f"expected {trees.features} columns, got {matrix.shape[1]}")
+        scores: Any = np.empty((len(matrix), len(trees.base)), trees.base.dtype)
+        rows = matrix.astype(np.float64, copy=False).tobytes()
+        return None if self._function(rows, len(matrix), ctypes.byref(ctypes.c_char.from_buffer(scores))) else scores
+
+
+class _Emitter:
+    """Writes the function `score(rows, count, scores)` for one ensemble, in LLVM's intermediate representation."""
+
+    def __init__(self, ir: Any, trees: FlatTrees) -> None:
+        self._ir, self._trees = ir, trees
+        self._byte, self._word, self._index, self._double = (
+            ir.IntType(8),
+            ir.IntType(32),
+            ir.IntType(64),
+            ir.DoubleType(),
+        )
+        self._score = ir.FloatType() if trees.base.dtype == np.float32 else self._double
+        self.module = ir.Module()
+        parameters = [self._double.as_pointer(), self._index, self._score.as_pointer()]
+        function = ir.Function(self.module, ir.FunctionType(self._word, parameters), "score")
+        self._code = ir.IRBuilder(function.append_basic_block())
+        self._emit(*function.args)
+
+    def _emit(self, rows: Any, count: Any, scores: Any) -> None:
+        code, trees = self._code, self._trees
+        slot_count, width = 2 * trees.features, len(trees.base)
+        block_size = max(1, _BLOCK_BYTES // (8 * slot_count))
+        slots = code.alloca(self._double, self._index(block_size * slot_count))
+        with self._loop(count, step=block_size) as first:
+            left = code.sub(count, first)
+            size = code.select(code.icmp_signed("<", left, self._index(block_size)), left, self._index(block_size))
+            block_rows, block_scores = self._row(rows, first, trees.features), self._row(scores, first, width)
+            with self._loop(size) as row:
+                self._fill_slots(self._row(block_rows, row, trees.features), self._row(slots, row, slot_count))
+                with self._loop(self._index(width)) as output:
+                    base = self._read(trees.base, self._score, output)
+                    code.store(base, code.gep(self._row(block_scores, row, width), [output]))
+            with self._loop(self._index(len(trees.roots)), step=LANES) as group, self._loop(size) as row:
+                lanes = [code.add(group, self._index(lane)) for lane in range(LANES)]
+                leaves = self._walk(
+                    [self._read_index(trees.roots, each) for each in lanes], self._row(slots, row, slot_count)
+                )
+                for tree, leaf in zip(lanes, leaves, strict=True):
+                    target = self._row(block_scores, row, width)
+                    if trees.outputs.any():
+                        target = code.gep(target, [self._read_index(trees.outputs, tree)])
+                    self._add_leaf(leaf, target)
+        code.ret(self._word(0))
+
+    def _fill_slots(self, row: Any, slots: Any) -> None:
+        code, trees = self._code, self._trees
+        # An ordered comparison is false for NaN, and an unordered one is true.
+        compare = code.fcmp_ordered if trees.takes_missing else code.fcmp_unordered
+        with self._loop(self._index(trees.features)) as feature:
+            value = code.load(code.gep(row, [feature]), align=1)
+            magnitude = code.call(self.module.declare_intrinsic("llvm.fabs", [self._double]), [value])
+            with code.if_then(compare(">", magnitude, self._double(trees.limit)), likely=False):
+                code.ret(self._word(1))
+            is_missing = code.fcmp_unordered("uno", value, value)
+            for side, stand_in in enumerate((-math.inf, math.inf)):
+                slot = code.gep(self._row(slots, feature, 2), [self._index(side)])
+                code.store(code.select(is_missing, self._double(stand_in), value), slot)
+
+    def _walk(self, roots: list[Any], slots: Any) -> list[Any]:
+        """Move each lane from its root to its leaf."""
+        code = self._code
+        before, body, after = code.block, code.append_basic_block(), code.append_basic_block()
+        code.branch(body)
+        code.position_at_end(body)
+        nodes = [code.phi(self._index) for _ in roots]
+        children = [self._step(node, slots) for node in nodes]
+        moved = self._index(0)
+        for node, root, child in zip(nodes, roots, children, strict=True):
+            node.add_incoming(root, before)
+            node.add_incoming(child, body)
+            moved = code.or_(moved, code.xor(node, child))
+        code.cbranch(code.icmp_unsigned("!=", moved, self._index(0)), body, after)
+        code.position_at_end(after)
+        return children
+
+    def _step(self, node: Any, slots: Any) -> Any:
+        code, trees = self._code, self._trees
+        record = self._address(trees.nodes, self._ir.LiteralStructType([self._double, self._word, self._word]))
+        threshold, slot, child = (code.load(code.gep(record, [node, self._word(field)])) for field in range(3))
+        value = code.load(code.gep(slots, [code.zext(slot, self._index)]))
+        goes_right = code.zext(code.fcmp_ordered(">", value, threshold), self._index)
+        if trees.category_starts is not None and trees.category_bits is not None:
+            start = self._read_index(trees.category_starts, node)
+            # The mask is all ones for a categorical split, whose value is a code, and zero for any other node.
+            mask = code.sext(code.icmp_unsigned("!=", start, self._index(0)), self._index)
+            as_code = code.bitcast(code.and_(code.bitcast(value, self._index), mask), self._double)
+            bit = code.add(start, code.fptosi(as_code, self._index))
+            byte = code.zext(self._read(trees.category_bits, self._byte, code.lshr(bit, self._index(3))), self._index)
+            is_set = code.and_(code.lshr(byte, code.and_(bit, self._index(7))), self._index(1))
+            goes_right = code.or_(goes_right, is_set)
+        return code.add(code.zext(child, self._index), goes_right)
+
+    def _add_leaf(self, leaf: Any, scores: Any) -> None:
+        code, width = self._code, self._trees.values.shape[1]
+        values = self._row(self._address(self._trees.values, self._score), leaf, width)
+        if width > _MAX_VECTOR:
+            with self._loop(self._index(width)) as index:
+                self._add(code.gep(values, [index]), code.gep(scores, [index]))
+        else:
+            vector = (self._ir.VectorType(self._score, width) if width > 1 else self._score).as_pointer()
+            self._add(code.bitcast(values, vector), code.bitcast(scores, vector))
+
+    def _add(self, source: Any, target: Any) -> None:
+        code = self._code
+        code.store(code.fadd(code.load(target, align=4), code.load(source, align=4)), target, align=4)
+
+    @contextlib.contextmanager
+    def _loop(self, stop: Any, step: int = 1) -> Iterator[Any]:
+        """`for index in range(0, stop, step)`, where `stop` is above 0."""
+        code = self._code
+        before, body = code.block, code.append_basic_block()
+        code.branch(body)
+        code.position_at_end(body)
+        index = code.phi(self._index)
+        index.add_incoming(self._index(0), before)
+        yield index
+        following, after = code.add(index, self._index(step)), code.append_basic_block()
+        index.add_incoming(following, code.block)
+        code.cbranch(code.icmp_signed("<", following, stop), body, after)
+        code.position_at_end(after)
+
+    def _row(self, matrix: Any, row: Any, width: int) -> Any:
+        return self._code.gep(matrix, [self._code.mul(row, self._index(width))])
+
+    def _address(self, array: Array, element: Any) -> Any:
+        return self._code.inttoptr(self._index(array.ctypes.data), element.as_pointer())
+
+    def _read(self, array: Array, element: Any, index: Any) -> Any:
+        return self._code.load(self._code.gep(self._address(array, element), [index]))
+
+    def _read_index(self, array: Array, index: Any) -> Any:
+        return self._code.zext(self._read(array, self._word, index), self._index)

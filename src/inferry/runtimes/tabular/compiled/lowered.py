@@ -1,0 +1,108 @@
+"""A table in the middle of a pipeline, as the operations that compute it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from inferry.runtimes.tabular.compiled import operations
+from inferry.runtimes.tabular.compiled.operations import NotLowerable, Operation
+
+#: The fast path works on dense rows. Beyond this width, the original's sparse rows are faster.
+MAX_WIDTH = 4096
+
+
+class Feature(NamedTuple):
+    """One column of a table."""
+
+    #: Its place in the matrix that the operations give.
+    place: int
+    #: For a column of text, the index that stands for each known text. The next index stands for any other text.
+    vocabulary: Mapping[str, int] | None = None
+    #: Why the fast path cannot read this input column, if it cannot. That matters only once a step uses the column.
+    obstacle: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowered:
+    features: Sequence[Feature]
+    #: The width of the matrix that the operations give. `features` may pick from it in any order.
+    width: int
+    operations: tuple[Operation, ...] = ()
+    #: Whether the original has a sparse matrix here. Scalers round differently then, and XGBoost takes 0 for missing.
+    is_sparse: bool = False
+    #: False once a sum has been added in another order than the original's.
+    is_exact: bool = True
+
+    def pick(self, columns: Sequence[int]) -> Self:
+        """Choosing columns costs nothing until an operation needs them."""
+        return dataclasses.replace(self, features=[self.features[index] for index in columns])
+
+    def branch(self) -> Self:
+        """The same table, for operations that start from this one's matrix."""
+        return dataclasses.replace(self, operations=())
+
+    def settled(self) -> Self:
+        """The same table, with a matrix that holds exactly its columns in order."""
+        for feature in self.features:
+            if feature.obstacle:
+                raise NotLowerable(feature.obstacle)
+        places = [feature.place for feature in self.features]
+        if places == list(range(self.width)):
+            return self
+        return self._with([operations.select(places)], [feature.vocabulary for feature in self.features])
+
+    def then(
+        self, *more: Operation, vocabularies: Sequence[Mapping[str, int] | None] | None = None, **changes: Any
+    ) -> Self:
+        """Apply operations that keep the columns, or that give the columns described by `vocabularies`."""
+        table = self.settled()
+        kept = [feature.vocabulary for feature in table.features]
+        return dataclasses.replace(table._with(more, kept if vocabularies is None else vocabularies), **changes)
+
+    def numbers(self) -> Self:
+        """The table, for a step that takes only numbers."""
+        if any(feature.vocabulary is not None for feature in self.features):
+            raise NotLowerable("it gets text")
+        return self
+
+    def joined(self, branches: Sequence["Lowered"], *, is_sparse: bool) -> Self:
+        """Tables that were computed from `self.branch()`, side by side."""
+        branches = [branch.settled() for branch in branches]
+        steps = [branch.operations for branch in branches]
+        join = steps[0] if len(steps) == 1 else [operations.side_by_side(steps)]
+        table = self._with(join, [feature.vocabulary for branch in branches for feature in branch.features])
+        return dataclasses.replace(table, is_sparse=is_sparse, is_exact=all(branch.is_exact for branch in branches))
+
+    def coded(self, categories: Sequence[Sequence[Any]]) -> tuple[Self, list[list[Any]]]:
+        """The table with every column as codes, and the values that each column's codes stand for.
+
+        `categories` are, for each column, the values that the next step knows.
+        """
+        table = self.settled()
+        numeric: list[Any] = []
+        for feature, known in zip(table.features, categories, strict=True):
+            values = [value for value in known if value is not None and value == value]
+            if feature.vocabulary is None and not all(
+                isinstance(each, int | float) and abs(each) < 2**53 for each in values
+            ):
+                raise NotLowerable("it has categories that are neither text nor small numbers")
+            numeric.append(np.array(sorted(values), float) if feature.vocabulary is None else None)
+        meanings = [
+            list(feature.vocabulary or ()) if values is None else values.tolist()
+            for feature, values in zip(table.features, numeric, strict=True)
+        ]
+        return (
+            table.then(operations.number_codes(numeric)) if any(each is not None for each in numeric) else table
+        ), meanings
+
+    def _with(self, more: Sequence[Operation], vocabularies: Sequence[Mapping[str, int] | None]) -> Self:
+        require_narrow(len(vocabularies))
+        features = [Feature(place, vocabulary) for place, vocabulary in enumerate(vocabularies)]
+        return dataclasses.replace(self, features=features, width=len(features), operations=(*self.operations, *more))
+
+
+def require_narrow(width: int) -> None:
+    if width > MAX_WIDTH:
+        raise NotLowerable(f"it works on {width} columns, and the fast path on at most {MAX_WIDTH}")

@@ -1,0 +1,111 @@
+"""Lowers scikit-learn's decision trees, forests and boosted trees."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from inferry.core.tensors import Array
+from inferry.runtimes.tabular.compiled import operations, transformers
+from inferry.runtimes.tabular.compiled.lowered import Lowered
+from inferry.runtimes.tabular.compiled.operations import NotLowerable
+from inferry.runtimes.tabular.compiled.predictor import Predictor, classifier, flat
+from inferry.runtimes.tabular.compiled.tree_models import compile_trees
+from inferry.runtimes.tabular.compiled.trees import Ensemble, Tree, float32_threshold, set_bits
+from inferry.runtimes.tabular.estimators import is_a
+
+_FLOAT32_LIMIT = float(np.finfo(np.float32).max)
+
+
+def _forest(step: Any, table: Lowered) -> Predictor:
+    """A forest's sums are exact, so even a tie gets the original's label."""
+    classes = getattr(step, "classes_", None)
+    if isinstance(classes, list):
+        raise NotLowerable("it classifies several targets")
+    trees = [_tree(each.tree_) for each in getattr(step, "estimators_", [step])]
+    count = float(len(trees))
+
+    def predictor_of(sums: Lowered) -> Predictor:
+        if classes is None:
+            return Predictor(sums, {"predict": lambda total: flat(total / count)})
+        return Predictor(
+            sums,
+            {
+                "predict": lambda total: classes.take((total / count).argmax(axis=1)),
+                "predict_proba": lambda total: total / count,
+            },
+        )
+
+    ensemble = Ensemble(trees, np.zeros(trees[0].values.shape[1]), step.n_features_in_, _FLOAT32_LIMIT)
+    return compile_trees(ensemble, _as_given(table), transformers.plain_copy(step), predictor_of)
+
+
+def _gradient_boosting(step: Any, table: Lowered) -> Predictor:
+    if step.init_ != "zero" and step.init is not None:
+        raise NotLowerable("it starts from another estimator's predictions")
+    trees = [
+        _tree(each.tree_, step.learning_rate, output) for stage in step.estimators_ for output, each in enumerate(stage)
+    ]
+    base = step._raw_predict_init(np.zeros((1, step.n_features_in_), np.float32))[0]
+    ensemble = Ensemble(trees, base.astype(np.float64), step.n_features_in_, _FLOAT32_LIMIT)
+    return compile_trees(ensemble, _as_given(table), transformers.plain_copy(step), _boosted(step, flat))
+
+
+def _histogram_boosting(step: Any, table: Lowered) -> Predictor:
+    reference = transformers.plain_copy(step)
+    if step._preprocessor is not None:  # It encodes the categorical columns, and moves them to the front.
+        table, reference._preprocessor = transformers.lower(step._preprocessor, table), None
+    trees = [_histogram_tree(each, output) for stage in step._predictors for output, each in enumerate(stage)]
+    ensemble = Ensemble(trees, step._baseline_prediction.ravel().astype(np.float64), step.n_features_in_)
+    return compile_trees(ensemble, table, reference, _boosted(step, lambda raw: step._loss.link.inverse(raw[:, 0])))
+
+
+def _boosted(step: Any, estimate: Callable[[Array], Array]) -> Callable[[Lowered], Predictor]:
+    if not is_a(step, "ClassifierMixin"):
+        return lambda raw: Predictor(raw, {"predict": estimate})
+    # The loss works on a copy, since it may change its argument.
+    links = {"decision_function": flat, "predict_proba": lambda raw: step._loss.predict_proba(np.array(flat(raw)))}
+    return lambda raw: classifier(raw, step.classes_, links)
+
+
+def _as_given(table: Lowered) -> Lowered:
+    """These trees take missing values, if at all, only in a dense matrix."""
+    return table.then(operations.decline_non_finite) if table.is_sparse else table
+
+
+def _tree(tree: Any, weight: float = 1.0, output: int = 0) -> Tree:
+    values = tree.value.reshape(tree.node_count, -1)
+    return Tree(
+        tree.children_left,
+        tree.children_right,
+        tree.feature,
+        float32_threshold(tree.threshold),
+        tree.missing_go_to_left,
+        values if weight == 1 else values * weight,
+        output,
+    )
+
+
+def _histogram_tree(predictor: Any, output: int) -> Tree:
+    nodes = predictor.nodes
+    is_leaf = nodes["is_leaf"].astype(bool)
+    left, right = (np.where(is_leaf, -1, nodes[side].astype(np.int64)) for side in ("left", "right"))
+    categories = {
+        int(node): set_bits(predictor.raw_left_cat_bitsets[nodes["bitset_idx"][node]])
+        for node in np.flatnonzero(nodes["is_categorical"].astype(bool) & ~is_leaf)
+    }
+    feature, threshold = nodes["feature_idx"].astype(np.int64), nodes["num_threshold"]
+    return Tree(
+        left, right, feature, threshold, nodes["missing_go_to_left"], nodes["value"][:, None], output, categories
+    )
+
+
+LOWERINGS: dict[str, Callable[[Any, Lowered], Predictor]] = {
+    f"{family}{task}": lowering
+    for family, lowering in {
+        **dict.fromkeys(("DecisionTree", "ExtraTree", "RandomForest", "ExtraTrees"), _forest),
+        "GradientBoosting": _gradient_boosting,
+        "HistGradientBoosting": _histogram_boosting,
+    }.items()
+    for task in ("Classifier", "Regressor")
+}

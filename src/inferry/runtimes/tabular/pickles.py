@@ -1,0 +1,161 @@
+"""Reads an estimator that was saved with pickle, joblib, cloudpickle, dill or skops."""
+
+import ast
+import contextlib
+import importlib
+import mmap
+import re
+import sys
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from inferry.core.errors import LoadError
+from inferry.core.settings import TABULAR_RUNTIMES
+from inferry.runtimes.base import require
+from inferry.runtimes.tabular import releases, xgboost
+from inferry.runtimes.tabular.estimators import is_a, library_of, parts, sklearn_class
+from inferry.runtimes.tabular.releases import SavedBy
+
+#: By module, the extra that provides it.
+_EXTRAS = {name: name for name in TABULAR_RUNTIMES} | {"scipy": "sklearn", "pandas": "sklearn"}
+#: A module that calls one of these outside any function is a training script. Importing it would train again.
+_TRAINING_CALLS = ("fit", "dump", "save", "read_", "load_", "fetch_", "open", "main", "train")
+_SKLEARN_RELEASE = re.compile(rb"_sklearn_version.{1,200}?(\d+\.\d+(?:\.\d+)?)", re.DOTALL)
+_LIGHTGBM_RELEASE = re.compile(rb"tree(?:\n|\\+n)version=v(\d+)")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+class Unpickled(NamedTuple):
+    estimator: Any
+    #: The releases of its libraries that saved it, where those are not the installed ones.
+    saved_by: list[SavedBy]
+
+
+def read(path: Path) -> Unpickled:
+    """Raises `LoadError` for a file whose estimators may answer differently in the installed release."""
+    #: By release of scikit-learn, the names of the classes that it saved.
+    classes: dict[str, set[str]] = {}
+    try:
+        with _main_resolved_beside(path), _recording_sklearn_releases(classes):
+            saved = _unpickle(path)
+    except LoadError:
+        raise
+    except Exception as error:
+        raise _unreadable(error, path) from error
+    estimators = list(parts(saved))
+    for release, names in classes.items():
+        kinds = [releases.kind_of(part) for part in estimators if sklearn_class(part) in names]
+        SavedBy("sklearn", release).require_compatible(path, kinds)
+    has_booster = any(library_of(part) == "xgboost" and is_a(part, "Booster") for part in estimators)
+    boosters = [SavedBy("xgboost", xgboost.release_in(_content(path)))] if has_booster else []
+    for each in boosters:
+        each.require_compatible(path, ["Booster"])
+    saved_by = [SavedBy("sklearn", release) for release in classes] + boosters
+    if any(library_of(part) == "lightgbm" for part in estimators) and (
+        found := _LIGHTGBM_RELEASE.search(_content(path))
+    ):
+        saved_by.insert(0, SavedBy("lightgbm", f"{found[1].decode()}.*"))
+    return Unpickled(saved, [each for each in saved_by if each.is_other_release])
+
+
+def _unpickle(path: Path) -> Any:
+    if path.suffix.lower() == ".skops":
+        skops = require("skops.io", "skops")
+        # A model's files are trusted as its code is, so this refuses no more than joblib would.
+        return skops.load(path, trusted=skops.get_untrusted_types(file=path))
+    joblib = require("joblib", "sklearn")
+    if not path.stat().st_size:
+        raise LoadError(f"{path.name} is empty")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        needs_dill = content.find(b"dill._dill") >= 0
+        return importlib.import_module("dill").load(file) if needs_dill else joblib.load(path)
+
+
+@contextlib.contextmanager
+def _recording_sklearn_releases(classes: dict[str, set[str]]) -> Iterator[None]:
+    """scikit-learn warns about each estimator from another release as it is unpickled, and keeps no record."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            yield
+        finally:
+            for found in (vars(each.message) for each in caught if is_a(each.message, "InconsistentVersionWarning")):
+                classes.setdefault(found["original_sklearn_version"], set()).add(found["estimator_name"])
+
+
+def _content(path: Path) -> bytes:
+    """The file without its compression. The releases that saved it are in there, whether or not it can be loaded."""
+    with path.open("rb") as file:
+        if path.suffix.lower() == ".skops":
+            with zipfile.ZipFile(file) as archive:
+                return b"".join(map(archive.read, archive.namelist()))
+        for compressor in importlib.import_module("joblib.compressor")._COMPRESSORS.values():
+            if file.peek(len(compressor.prefix)).startswith(compressor.prefix):
+                return bytes(compressor.decompressor_file(file).read())
+        return file.read()
+
+
+def _unreadable(error: Exception, path: Path) -> LoadError:
+    package = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+    if package in _EXTRAS and package not in sys.modules:
+        return LoadError(f"{package} is not installed; run: pip install 'inferry[{_EXTRAS[package]}]'")
+    if package and package not in sys.modules and not package.startswith("_"):
+        return LoadError(
+            f"{path.name} needs the module {package}. If it is a package, run: pip install {package}. "
+            f"If it is your own code, put {package}.py beside {path.name}"
+        )
+    cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+    content = b""
+    with contextlib.suppress(Exception):  # A damaged file has no release to blame.
+        content = _content(path)
+    saved_by = [SavedBy("sklearn", found[1].decode()) for found in [_SKLEARN_RELEASE.search(content)] if found]
+    saved_by += [SavedBy("xgboost", xgboost.release_in(content))] * (b"xgboost.core" in content)
+    for each in saved_by:
+        if each.library in sys.modules and each.is_other_release:
+            return each.mismatch(path, f"cannot read it ({cause})")
+    return LoadError(f"{path.name} cannot be unpickled: {cause}").with_traceback(error.__traceback__)
+
+
+@contextlib.contextmanager
+def _main_resolved_beside(path: Path) -> Iterator[None]:
+    """Look for the classes and functions of the script that saved the file in the modules beside the file."""
+
+    def find(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        modules = [file for file in sorted(path.parent.glob("*.py")) if _defines(file, name)]
+        if len(modules) != 1:
+            found = f"{' and '.join(file.name for file in modules)} each define it" if modules else ""
+            raise LoadError(
+                f"{path.name} refers to {name!r} of the script that saved it. Move that code into a module beside the "
+                f"file, such as steps.py, that holds {name!r} and its imports and trains nothing when it is imported"
+                + f"; {found}"
+                * bool(found)
+            )
+        return getattr(importlib.import_module(modules[0].stem), name)
+
+    namespace = vars(sys.modules["__main__"])
+    namespace["__getattr__"] = find
+    try:
+        yield
+    finally:
+        del namespace["__getattr__"]
+
+
+def _defines(file: Path, name: str) -> bool:
+    """Whether the file defines the name at its top level, and can be imported without training anything."""
+    try:
+        body = ast.parse(file.read_bytes()).body
+    except (SyntaxError, ValueError, OSError):
+        return False
+    unguarded = [
+        statement
+        for statement in body
+        if not isinstance(statement, _DEFINITIONS)
+        and not (isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test))
+    ]
+    calls = [ast.unparse(node.func) for each in unguarded for node in ast.walk(each) if isinstance(node, ast.Call)]
+    is_script = any(call.rpartition(".")[2].startswith(_TRAINING_CALLS) for call in calls)
+    return not is_script and any(isinstance(each, _DEFINITIONS) and each.name == name for each in body)

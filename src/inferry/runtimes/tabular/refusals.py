@@ -1,0 +1,104 @@
+"""Finds the row and the column that a model has refused. The libraries' own messages name neither."""
+
+import bisect
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from inferry.core.errors import BadRow, InvalidInput, show, suggest
+from inferry.runtimes.tabular.columns import Column, is_missing
+from inferry.runtimes.tabular.estimators import is_a
+from inferry.runtimes.tabular.layout import Layout, Rows, count_of, take
+
+
+def is_refusal(error: Exception, layout: Layout) -> bool:
+    """Whether the error is the model's way to refuse a value, rather than a fault of the model's."""
+    if isinstance(error, TypeError):
+        return layout.is_open or any(column.used and column.type is None for column in layout.columns)
+    return isinstance(error, ValueError) or is_a(error, "CatBoostError")
+
+
+def unexplained(error: Exception) -> InvalidInput:
+    return InvalidInput(f"the estimator refused its input: {_first_line(error)}")
+
+
+class Diagnosis:
+    """Calls the model again on parts of a refused table. `good_row` is a row that the model has answered."""
+
+    def __init__(self, call: Callable[[Rows], object], layout: Layout, good_row: Rows | None) -> None:
+        self._call = call
+        self._layout = layout
+        self._good_row = good_row
+
+    def explain(self, rows: Rows, error: Exception) -> InvalidInput:
+        with warnings.catch_warnings(action="ignore"):
+            index = self._first_refused(count_of(rows), lambda count: take(rows, slice(count)))
+            row = take(rows, slice(index, index + 1))
+            alone = error if count_of(rows) == 1 else self._error_for(row)
+            if alone is None:  # The rows are refused only together.
+                return unexplained(error)
+            return BadRow(self._blame_column(row, alone) or str(unexplained(alone)), index, count_of(rows))
+
+    def _error_for(self, rows: Rows) -> Exception | None:
+        try:
+            self._call(rows)
+        except Exception as error:
+            return error
+        return None
+
+    def _first_refused(self, count: int, with_first: Callable[[int], Rows]) -> int:
+        """Of `count` parts that are refused together, the index of the first with which the refusal begins."""
+
+        def is_refused(index: int) -> bool:
+            return self._error_for(with_first(index + 1)) is not None
+
+        if count == 1 or is_refused(0):
+            return 0
+        return bisect.bisect_left(range(count - 1), True, lo=1, key=is_refused)
+
+    def _blame_column(self, row: Rows, error: Exception) -> str | None:
+        """Put the row's cells into the good row, the suspicious ones first, until the model refuses that too."""
+        if self._good_row is None:
+            return None
+        columns = {column.name: column for column in self._layout.columns}
+        bad, good = self._cells(row), self._cells(self._good_row)
+        if not (columns or self._layout.is_open) and bad.keys() != good.keys():
+            return None
+        names = sorted(bad, key=lambda name: _cause(columns.get(name), bad[name].tolist()[0]) is None)
+
+        def with_first(count: int) -> Rows:
+            mixed = good | {name: bad[name] for name in names[:count]}
+            return mixed if columns or self._layout.is_open else np.column_stack(list(mixed.values()))
+
+        name = names[self._first_refused(len(names), with_first)]
+        value = bad[name].tolist()[0]
+        cause = _cause(columns.get(name), value) or f"the estimator refused {show(value)}: {_first_line(error)}"
+        return f"input {show(name)}: {cause}" if columns or self._layout.is_open else f"{name}: {cause}"
+
+    def _cells(self, row: Rows) -> dict[str, Any]:
+        if isinstance(row, dict) or self._layout.columns:
+            return self._layout.by_name(row)
+        return {f"column {index + 1} of {row.shape[1]}": row[:, index] for index in range(row.shape[1])}
+
+
+def _cause(column: Column | None, value: Any) -> str | None:
+    """What is plainly wrong with a cell, if anything is."""
+    if is_missing(value):
+        return "the value is missing (NaN), and the model takes no missing value there"
+    if isinstance(value, float) and math.isinf(value):
+        return "the value is infinite, and the model takes only finite numbers there"
+    if (
+        column is not None
+        and column.type not in (None, "datetime")
+        and column.categories
+        and value not in column.categories
+    ):
+        return f"unknown category {show(value)}; {suggest(str(value), map(str, column.categories))}"
+    return None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
