@@ -6,9 +6,9 @@ PROTOS := src/inferry/wire/protos
 
 .PHONY: demo test test-integrations faults fuzz lint format bench protos constraints clean bytecode
 
-demo: .venv/.base  ## Train the digits example, serve it, and show a prediction
-	$(BIN)/python examples/digits/train.py
-	$(BIN)/python examples/digits/demo.py
+demo: .venv/.base  ## Train a pipeline, serve it, and score an untidy CSV file
+	$(BIN)/python examples/homes/train.py
+	$(BIN)/python examples/homes/demo.py
 
 test: .venv/.dev bytecode  ## Run the tests
 	$(BIN)/python -m pytest --ignore tests/integrations --numprocesses 3 --dist loadfile

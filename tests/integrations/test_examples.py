@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import joblib
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 from huggingface_hub import hf_hub_download
-from sklearn.datasets import load_diabetes, load_digits
+from sklearn.datasets import load_diabetes
 from support.server import REPOSITORY, serve
 from support.tables import ROUTES, ask, assert_same
 from tokenizers import Tokenizer
@@ -24,15 +25,17 @@ def run(script, *arguments):
     return subprocess.run([sys.executable, script, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def test_digits_trains_shows_a_right_prediction_and_serves(tmp_path):
-    folder = shutil.copytree(REPOSITORY / "examples/digits", tmp_path / "digits", ignore=lambda *_: ["model.joblib"])
+def test_homes_trains_a_pipeline_and_scores_an_untidy_file_on_the_fast_path(tmp_path):
+    folder = shutil.copytree(REPOSITORY / "examples/homes", tmp_path / "homes", ignore=lambda *_: ["model.joblib"])
     run(folder / "train.py")
-    assert re.search(r"Predicted (\d) with probability .* It is a \1\.", run(folder / "demo.py"))
-    pixels, forest = load_digits().data[:200], joblib.load(folder / "model.joblib")
+    assert "These prices equal scikit-learn's own" in run(folder / "demo.py")
+    homes = pd.DataFrame({"area": [80.5, np.nan], "tax": [900.0, 2500], "zip": ["01234", "94107"], "fence": "wire"})
+    expected = joblib.load(folder / "model.joblib").predict(homes)
     with serve(folder) as server:
         for route in ROUTES:
-            for output, got in ask(server, route, "digits", {"pixels": pixels}, ["predict", "predict_proba"]).items():
-                assert_same(got, getattr(forest, output)(pixels))
+            assert_same(ask(server, route, "homes", homes, ["predict"])["predict"], expected)
+        assert "the fast path runs" in server.output
+        assert "on the original" not in server.output
 
 
 def test_graphpipe_identity_gives_back_what_it_is_sent():
