@@ -160,7 +160,6 @@ def test_managing(page):
 
 
 def test_model_files(page):
-    page.write(files("churn.joblib"))
     within = """
         import torch
         net, example = torch.nn.Linear(2, 1), torch.ones(2, 2)
@@ -168,9 +167,6 @@ def test_model_files(page):
         assert torch.export.load("net.pt2").module()(torch.ones(5, 2)).shape == (5, 1)
     """
     page.python("torch.export.save", within)
-    page.type("inferry serve churn.joblib")
-    [answer] = page.sh("churn:predict")
-    assert list(json.loads(answer)["predictions"][0]) == ["predict", "predict_proba"]
     page.save('runtime = "hf"', "gpt/inferry.toml")
     assert read_model("gpt", page.folder / "gpt", "").runtime == "hf"
 
@@ -206,7 +202,9 @@ def test_protocols(page):
     form, raw = map(json.loads, page.sh("image=@cat.jpg"))
     assert form == raw
     assert len(form["predictions"][0]) == 3
-    assert len(json.loads(*page.sh("@customers.csv"))["predictions"]) == len(manual_files.CUSTOMERS)
+    body, upload = map(json.loads, page.sh("@customers.csv"))
+    assert body == upload
+    assert len(body["predictions"]) == len(manual_files.CUSTOMERS)
     assert page.sh("generate_stream") == [page.block("data: ").text + "\n"]
 
 
@@ -233,6 +231,18 @@ def test_python(page):
         asyncio.run(main())
     """
     assert page.python("inferry.AsyncClient", within) == " The New York"
+
+
+def test_tabular(page):
+    page.write(files("churn.joblib"))
+    page.save("[columns]", "churn.toml")
+    page.type("inferry serve churn.joblib")
+    [answer] = page.sh("churn:predict")
+    assert list(json.loads(answer)["predictions"][0]) == ["predict", "predict_proba"]
+    assert (
+        predictions(page, "churn", [{"age": "41", "plan": "pro", "id": 7, "spend": None}])
+        == json.loads(answer)["predictions"]
+    )
 
 
 def test_triton(page):
