@@ -350,3 +350,11 @@ def test_inferry_batch_reads_json_lines_by_the_rules_for_json(folder, tmp_path):
     scores, rejects = scored(folder, tmp_path, "in.jsonl", "\n".join(map(json.dumps, rows)))
     assert_same(scores.predict.to_numpy(), EXPECTED[:2])
     assert "did you mean 'fence'" in rejects.cause[0]
+
+
+def test_inferry_batch_points_out_a_category_in_another_letter_case(folder, tmp_path):
+    shouted = HOMES.assign(fence=HOMES["fence"].str.upper())
+    write_files(tmp_path, {"homes.csv": shouted.to_csv(index=False)})
+    done = run_inferry("batch", folder / "homes.joblib", tmp_path / "homes.csv", "-o", tmp_path / "scores.csv")
+    assert "the model knows 'wood', and takes 'WOOD' for an unknown category" in done.stderr
+    assert_same(pd.read_csv(tmp_path / "scores.csv")["predict"].to_numpy(), MODEL.predict(shouted))

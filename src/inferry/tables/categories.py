@@ -1,6 +1,8 @@
 """Reads a CSV file's columns for a tabular model as `pandas.read_csv` read them in training."""
 
+import functools
 import re
+import unicodedata
 from typing import Any
 
 import pyarrow as pa
@@ -10,6 +12,7 @@ from inferry.core.errors import show
 from inferry.core.signature import Field
 from inferry.core.tensors import Array, BadValue
 from inferry.tables.cells import MISSING_MARKERS, Faults, all_match, map_distinct
+from inferry.tables.csv import Dialect
 
 #: Digits that a number would not keep: a leading zero, as in a postcode, or more than 64 bits hold.
 CODE = r"^\s*(0\d+|\d{19,})\s*$"
@@ -20,8 +23,10 @@ _NUMBER = r"(?i)^\s*[-+]?(\d+[{mark}]?\d*(e[-+]?\d+)?|[{mark}]\d+(e[-+]?\d+)?|in
 class Categories:
     """Matches the cells of one column to the texts that the model knows."""
 
-    def __init__(self, field: Field, *, trims: bool) -> None:
+    def __init__(self, field: Field, dialect: Dialect, *, trims: bool) -> None:
         """With `trims`, the space after each delimiter is no part of a cell that the model does not know."""
+        self._name = field.name
+        self._dialect = dialect
         self._known = frozenset(field.categories)
         self._trims = trims
         self._by_stripped: dict[str, list[str]] = {}
@@ -41,7 +46,22 @@ class Categories:
         if alike:
             return alike[0]
         cell = cell.lstrip(" ") if self._trims else cell
-        return None if cell in MISSING_MARKERS else cell
+        if cell in MISSING_MARKERS:
+            return None
+        if (similar := self._by_folded.get(_folded(cell))) is not None:
+            name = show(self._name)
+            note = f"In column {name}, the model knows {show(similar)}, and takes {show(cell)} for an unknown category."
+            self._dialect.note(f"category of {name}", note)
+        return cell
+
+    @functools.cached_property
+    def _by_folded(self) -> dict[str, str]:
+        return {_folded(category): category for category in sorted(self._known)}
+
+
+def _folded(text: str) -> str:
+    """The text without the differences that a reader would overlook."""
+    return unicodedata.normalize("NFKC", text).casefold().strip().rstrip(".")
 
 
 def datatype_as_pandas(column: Any, field: Field, mark: str) -> str | None:

@@ -47,7 +47,7 @@ class Converter:
             signature.tabular and any(each.name[:1] == " " for each in signature.inputs)
         )
         self._categories = {
-            index: Categories(field, trims=self._trims)
+            index: Categories(field, dialect, trims=self._trims)
             for field, index in self._fields
             if self._reads_as_pandas and (field.kind == "category" or field.datatype is None)
         }
