@@ -16,6 +16,8 @@ BEYOND_SCHEMAS = [
     ("/infer", r"values for shape|at most \d+ elements|rows, as in|batch-size must be|got it twice|nested as"),
     # Lists must be even, and the elements of a tensor or a column must be of one type.
     ("/infer|anything|table|named", r"at element \d+$|lists of equal length|expected \w+, got BYTES"),
+    # A tabular model reads a string as a number, and takes an unknown key beside an absent column for a misspelling.
+    ("named:predict", "expected a number, got '|while the model's column"),
     # A string may have to hold a file, or JSON.
     ("picture", "expected an image|expected a file's bytes|URL"),
     ("tree/infer", r"input '\w+', row \d+"),

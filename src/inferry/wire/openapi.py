@@ -78,12 +78,12 @@ def document(models: Mapping[str, Description], prefix: str, *, needs_key: bool)
 def _predict(name: str, signature: Signature, schemas: Schemas) -> Schema:
     fields = signature.inputs
     cell = {"type": ["number", "string", "boolean", "null"]}
-    rows = {field.name: schemas.of_row(field) for field in fields}
-    forms = [record(rows, _required(fields), more=cell if signature.open_inputs else False)]
+    rows = {field.name: schemas.of_row(field, or_text=signature.tabular) for field in fields}
+    forms = [record(rows, _required(fields), more=cell if signature.open_inputs else signature.tabular)]
     if signature.open_inputs:
         forms[0]["minProperties"] = 1
     if sole := sole_input(signature):
-        forms.insert(0 if sole in fields else 1, schemas.of_row(sole))
+        forms.insert(0 if sole in fields else 1, schemas.of_row(sole, or_text=signature.tabular))
     if fields and all(field.nullable for field in fields):  # A table's row may list its cells.
         forms.append(array({}, len(rows)) | {"prefixItems": list(rows.values())})
     fixed = next((field.shape[0] for field in fields if field.shape and field.shape[0] != -1), -1)

@@ -63,11 +63,14 @@ class Schemas:
     def __init__(self) -> None:
         self.components: dict[str, Schema] = {}
 
-    def of_row(self, field: Field, *, output: bool = False) -> Schema:
-        return self.nested(field, None if field.shape is None else field.shape[1:], output=output)
+    def of_row(self, field: Field, *, output: bool = False, or_text: bool = False) -> Schema:
+        return self.nested(field, None if field.shape is None else field.shape[1:], output=output, or_text=or_text)
 
-    def nested(self, field: Field, shape: Shape | None, *, output: bool = False) -> Schema:
+    def nested(self, field: Field, shape: Shape | None, *, output: bool = False, or_text: bool = False) -> Schema:
+        """With `or_text`, a number or a truth value may also be written as a string."""
         schema = self.of_element(field, output=output)
+        if or_text and field.datatype not in (None, "BYTES"):
+            schema = either(schema, TEXT)
         if shape is None and not field.one_a_row:
             schema = either(schema, ANY_LIST)
         for size in reversed(shape or ()):
