@@ -12,6 +12,7 @@ from support.net import infer_message
 import inferry
 from inferry.core.signature import Description, Field, Signature
 from inferry.core.tensors import DATATYPES, ITEM_SIZES
+from inferry.engine.checks import Checker
 from inferry.wire import inference_grpc, inference_http, instances, json_arrays
 
 PLAIN = st.one_of(st.integers(0, 100), st.integers(-(2**65), 2**65), st.floats(width=32), st.floats())
@@ -146,6 +147,48 @@ def test_a_grpc_request_that_repeats_another_reads_as_if_it_came_first(datatype,
 
     first, again = after_another(read, inference_grpc._OPENINGS, bytes(size), b"\2" * (size + excess))
     assert again == first
+
+
+CELLS = st.one_of(LEAVES, st.sampled_from(["", "é", False, 1e18, 1e39, 2**63]))
+
+
+@settings(max_examples=400)
+@given(CELLS, st.sampled_from(DATATYPES), st.sampled_from([[1], [1, 1]]))
+def test_a_tensor_of_one_cell_reads_the_same_either_way(cell, datatype, shape):
+    body = json.dumps(
+        {"inputs": [{"name": name, "datatype": datatype, "shape": shape, "data": [cell]} for name in "xy"]}
+    )
+
+    def read():
+        return outcome(lambda: inference_http.decode_request(body.encode(), None), json_arrays.LARGE)
+
+    with mock.patch.object(inference_http, "_ONE_CELL", ()):
+        usual = read()
+    assert read() == usual
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(CELLS, st.sampled_from(["a", "", None])), min_size=2, max_size=2), st.sampled_from(DATATYPES))
+def test_a_row_of_a_table_is_checked_after_another_as_if_it_came_first(rows, datatype):
+    fields = Field("x", "scalar", "FP64", (-1,), nullable=True), Field("y", "category", "BYTES", (-1,), nullable=True)
+    signature = Signature("predict", fields, (), max_batch_size=8, tabular=True)
+
+    def check(checker, number, text):
+        cells = ("x", datatype, number), ("y", "BYTES", text)
+        tensors = [{"name": name, "datatype": kind, "shape": [1, 1], "data": [cell]} for name, kind, cell in cells]
+        body = json.dumps({"inputs": tensors}).encode()
+
+        def read():
+            request, _ = inference_http.decode_request(body, None)
+            request.size = len(body)
+            inputs, form = checker.check(request)
+            return form.rows, {name: (each.datatype, each.data, each.missing) for name, each in inputs.items()}
+
+        return outcome(read, json_arrays.LARGE)
+
+    used = Checker(signature)
+    check(used, *rows[0])
+    assert check(used, *rows[1]) == check(Checker(signature), *rows[1])
 
 
 def test_an_odd_request_does_not_change_how_the_next_is_read():

@@ -5,6 +5,7 @@ wrapped, truncated or guessed. Floats may be rounded to a narrower float, but ma
 """
 
 import base64
+import contextlib
 import functools
 import math
 import struct
@@ -213,6 +214,8 @@ def _infer_datatype(values: Sequence[Any]) -> str:
 
 
 def _from_strings(values: Sequence[Any], shape: Shape) -> RawTensor:
+    with contextlib.suppress(TypeError, UnicodeEncodeError):
+        return RawTensor("BYTES", shape, list(map(str.encode, values)), "text")
     data: list[bytes] = []
     missing = []
     all_text = True

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -20,7 +21,9 @@ _IGNORED = frozenset({"content_type", "headers"})
 _RESERVED = frozenset({"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers"})
 _RESERVED |= {"binary_data_output", "triton_enable_empty_final_response"}
 _REMEMBERED = 256
-_MAX_OUTLINED = 32
+_MAX_OUTLINED = 512
+_MAX_REMEMBERED_SIZE = 16 * 1024
+_OUTLINE, _MISSING = attrgetter("datatype", "shape", "content"), attrgetter("missing")
 
 
 class Form(msgspec.Struct, frozen=True, gc=False):
@@ -51,26 +54,28 @@ class Checker:
         self._default_outputs = tuple(field.name for field in signature.outputs if not field.optional)
         #: The inputs that may come as base64 or as URLs.
         self.media = [field.name for field in signature.inputs if field.kind in MEDIA]
+        #: A tabular model reads its columns by name, as [rows] or as [rows, 1], and any cell may be missing.
+        self._takes_columns = signature.tabular and not signature.open_inputs
         self._passed: dict[Hashable, Form] = {}
 
     def check(self, request: Request) -> tuple[dict[str, RawTensor], Form]:
         """The inputs in their declared form. Raises `InvalidInput`, naming the input, what was expected and what came.
 
-        Numbers that pass unconverted are judged by their names, datatypes and shapes alone. Most requests repeat
+        Tensors that pass unconverted are judged by their names, datatypes and shapes alone. Most requests repeat
         those, so that verdict is remembered.
         """
         inputs, parameters = request.inputs, request.parameters
-        if self._options or len(inputs) > _MAX_OUTLINED:
+        tensors = inputs.values()
+        are_columns = self._takes_columns and len(inputs) > 1  # A lone tensor may be a matrix of whole rows.
+        if self._options or len(inputs) > _MAX_OUTLINED or (not are_columns and any(map(_MISSING, tensors))):
             return self._check(request)
-        outline: Any = (request.outputs, *parameters) if parameters else request.outputs
-        for name, tensor in inputs.items():
-            outline = (outline, name, tensor.datatype, tensor.shape, not tensor.missing)
+        # The scheduler counts a request's text by its size on the wire, so a request without that size is measured.
+        outline = (request.outputs, not request.size, *(parameters or ()), *inputs, *map(_OUTLINE, tensors))
         if (form := self._passed.get(outline)) is not None:
             return inputs, form
         checked, form = self._check(request)
-        unchanged = list(checked) == list(inputs) and all(checked[name] is inputs[name] for name in checked)
         judged_values = self._signature.open_options and (form.options or "method" in (parameters or ()))
-        if unchanged and not judged_values and all(tensor.datatype != "BYTES" for tensor in inputs.values()):
+        if not judged_values and (_are_plain_columns(request, checked) if are_columns else _are_same(inputs, checked)):
             remember(self._passed, outline, form, _REMEMBERED)
         return checked, form
 
@@ -168,6 +173,22 @@ class Checker:
                     advice = suggest(name, [field.name for field in self._signature.outputs])
                     raise InvalidInput(f"unexpected inference output {show(name)}; {advice}")
         return names
+
+
+def _are_same(given: dict[str, RawTensor], checked: dict[str, RawTensor]) -> bool:
+    """Whether the tensors are numbers that the check has left as they came."""
+    is_unchanged = list(checked) == list(given) and all(checked[name] is given[name] for name in given)
+    return is_unchanged and all(tensor.datatype != "BYTES" for tensor in given.values())
+
+
+def _are_plain_columns(request: Request, checked: dict[str, RawTensor]) -> bool:
+    """Whether the check has neither converted nor read the cells of a small table."""
+    return 0 < request.size <= _MAX_REMEMBERED_SIZE and all(
+        name in checked
+        and checked[name].datatype == tensor.datatype
+        and (tensor.datatype != "BYTES" or tensor.content == "text")
+        for name, tensor in request.inputs.items()
+    )
 
 
 def _open_options(parameters: Mapping[str, Any], method: str) -> dict[str, Any]:

@@ -83,6 +83,13 @@ class _Frame(NamedTuple):
 _FRAMES: dict[tuple[bytes, bytes | int], _Frame] = {}
 _MAX_REMEMBERED = 2048
 _FLAT = ((b"", b"["), (b" ", b"["))
+_ONE_CELL = ((1, 1), (1,))
+_ALWAYS_IN_RANGE = 1e18
+_CELL_PACKERS = {
+    (datatype, kind): packer(datatype, 1)
+    for datatype, kinds in {"FP64": (float, int), "FP32": (float, int), "INT64": (int,), "BOOL": (bool,)}.items()
+    for kind in kinds
+}
 _FLOATS, _INTEGERS = msgspec.json.Decoder(list[float]).decode, msgspec.json.Decoder(list[int]).decode
 
 
@@ -142,6 +149,16 @@ def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
     inputs: dict[str, RawTensor] = {}
     shared: dict[str, Any] = {}
     for entry in message.inputs:
+        # A table's row comes as many tensors of one cell each, which need none of the checks below.
+        if entry.shape in _ONE_CELL and type(cells := entry.data) is list and len(cells) == 1 and not entry.parameters:
+            name, datatype, cell = entry.name, entry.datatype, cells[0]
+            if name not in inputs and not shared:
+                if datatype == "BYTES" and type(cell) is str:
+                    inputs[name] = RawTensor(datatype, entry.shape, [cell.encode()], "text")
+                    continue
+                if (pack := _CELL_PACKERS.get((datatype, type(cell)))) and abs(cell) < _ALWAYS_IN_RANGE:
+                    inputs[name] = RawTensor(datatype, entry.shape, pack(cell))
+                    continue
         try:
             if entry.name in inputs or entry.name in shared:
                 raise BadValue("expected it once, got it twice")

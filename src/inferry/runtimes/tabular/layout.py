@@ -11,7 +11,7 @@ import numpy as np
 from inferry.authoring.frames import to_column
 from inferry.core.errors import show
 from inferry.core.signature import Field, open_column
-from inferry.core.tensors import Array, RawTensor, elements, numbers
+from inferry.core.tensors import Array, RawTensor, elements, numbers, to_array
 from inferry.runtimes.base import require
 from inferry.runtimes.tabular.columns import Column, is_missing
 
@@ -59,8 +59,10 @@ class Layout:
         return Field(name, "features", "FP64", (-1, len(self.columns) or self.width))
 
     def matrix_in(self, inputs: Mapping[str, RawTensor]) -> Array | None:
-        tensor = inputs.get(self.matrix_field.name) if self.matrix_field else None
-        return None if tensor is None else numbers(tensor).reshape(tensor.shape)
+        field = self.matrix_field
+        if field is None or (tensor := inputs.get(field.name)) is None:
+            return None
+        return numbers(tensor).reshape(tensor.shape) if tensor.datatype == "BF16" else to_array(tensor)
 
     def rows_of(self, inputs: Mapping[str, RawTensor], count: int) -> Rows:
         if (matrix := self.matrix_in(inputs)) is not None:

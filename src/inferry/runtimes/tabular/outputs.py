@@ -64,11 +64,11 @@ def as_array(result: Any) -> Array:
 
 
 def to_tensor(result: Array, field: Field) -> RawTensor:
-    if result.dtype.kind == "M":
-        result = np.datetime_as_string(result)
     try:
         return from_array(result, field.datatype)
     except BadValue:
+        if result.dtype.kind == "M":
+            return from_array(np.datetime_as_string(result))
         if result.dtype != object or result.ndim != 2:
             raise
     # A transformer has left numbers beside text, which no tensor holds. Each row becomes a JSON list.

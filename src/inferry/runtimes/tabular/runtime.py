@@ -1,6 +1,7 @@
 """Serves an estimator: on the fast path where there is one, and otherwise through the estimator's own methods."""
 
 import contextlib
+import gc
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -33,10 +34,8 @@ class TabularRuntime(Runtime):
         estimators.limit_threads(estimator, spec.settings.threads)
         self._layout, self._good_row = layout, row = _probed(estimator, spec)[:2]
         self._outputs = {field.name: field for field in fields_of(estimator, layout, row)}
-        if not layout.has_user_code and not sys.warnoptions:
-            # A forest sets up every warning filter again for each tree, which is a third of a small call's time.
-            warnings.resetwarnings()
-            warnings.simplefilter("ignore", DeprecationWarning)
+        if not layout.has_user_code:
+            _tune_interpreter()
         self._fast_path = FastPath(spec, estimator, layout, row, self._on_original)
         size = spec.settings.max_batch_size
         matrix_only = layout.matrix_field is not None and not layout.columns
@@ -99,6 +98,16 @@ class TabularRuntime(Runtime):
         if not isinstance(rows, dict) or self._good_row is None or not known or known.issuperset(rows):
             return rows
         return {name: cells for name, cells in rows.items() if name in known}
+
+
+def _tune_interpreter() -> None:
+    """For a worker that runs only the libraries' code, which depends on neither setting."""
+    # A batch of rows with many columns is thousands of small objects, none of them garbage.
+    gc.set_threshold(20_000)
+    if not sys.warnoptions:
+        # A forest sets up every warning filter again for each tree, which is a third of a small call's time.
+        warnings.resetwarnings()
+        warnings.simplefilter("ignore", DeprecationWarning)
 
 
 def _probed(estimator: Any, spec: ModelSpec) -> probe.Probe:

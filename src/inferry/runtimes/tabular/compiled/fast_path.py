@@ -15,14 +15,14 @@ from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Array, RawTensor, take_rows
 from inferry.runtimes.tabular import estimators, refusals
 from inferry.runtimes.tabular.compiled import operations
-from inferry.runtimes.tabular.compiled.operations import Declined
+from inferry.runtimes.tabular.compiled.operations import Declined, Operation
 from inferry.runtimes.tabular.compiled.plan import Plan, Planner
 from inferry.runtimes.tabular.compiled.predictor import Predictor
 from inferry.runtimes.tabular.layout import Layout, Rows
 from inferry.runtimes.tabular.outputs import as_array
 
 #: The processor time that a load spends on compiling. A larger model is served by the original until it is compiled.
-_LOAD_BUDGET_S = 0.7
+_LOAD_BUDGET_S = 0.6
 #: A batch is scored in chunks of at most this many rows, which bounds its memory and is the unit of work of a thread.
 _CHUNK_ROWS = 512
 
@@ -58,12 +58,15 @@ class FastPath:
     def predict(self, inputs: Mapping[str, RawTensor], count: int, methods: Sequence[str]) -> dict[str, Array]:
         if (plan := self._plan) is None:
             return self._original(inputs, count, methods)
-        if plan.predictor is not None and not all(map(plan.predictor.links.__contains__, methods)):
-            covered = [name for name in methods if name in plan.predictor.links]
-            others = self._original(inputs, count, [name for name in methods if name not in covered])
-            return others | (self.predict(inputs, count, covered) if covered else {})
         try:
-            return self._run(plan, inputs, count, methods)
+            table: Any = inputs
+            for stage in plan.stages:
+                table = stage(table)
+            if plan.predictor is None:
+                return {name: as_array(getattr(self._last_step, name)(table)) for name in methods}
+            steps = plan.predictor.table.operations
+            scores = operations.apply(steps, table) if count <= _CHUNK_ROWS else self._in_chunks(steps, table)
+            return self._outputs(plan.predictor, scores, inputs, methods)
         except Declined as declined:
             is_declined = declined.rows
         except Exception as error:
@@ -102,31 +105,25 @@ class FastPath:
         self.summary = summary
         self._log("%s", summary)
 
-    def _run(self, plan: Plan, inputs: Mapping[str, RawTensor], count: int, methods: Sequence[str]) -> dict[str, Array]:
-        table: Any = inputs
-        for stage in plan.stages:
-            table = stage(table)
-        if (predictor := plan.predictor) is None:
-            return {name: as_array(getattr(self._last_step, name)(table)) for name in methods}
-        steps = predictor.table.operations
-        scores = operations.apply(steps, table) if count <= _CHUNK_ROWS else self._in_chunks(predictor, table)
-        results = {name: predictor.links[name](scores) for name in methods}
-        if (
-            predictor.near_ties is not None
-            and "predict" in results
-            and np.count_nonzero(tied := predictor.near_ties(scores))
-        ):
+    def _outputs(
+        self, predictor: Predictor, scores: Array, inputs: Mapping[str, RawTensor], methods: Sequence[str]
+    ) -> dict[str, Array]:
+        results = {}
+        for name in methods:
+            link = predictor.links.get(name)
+            results[name] = link(scores) if link else self._original(inputs, len(scores), [name])[name]
+        if predictor.near_ties and "predict" in results and np.count_nonzero(tied := predictor.near_ties(scores)):
             chosen = None if self._layout.has_user_code else np.flatnonzero(tied)
-            labels = self._original(inputs, count, ["predict"], chosen)["predict"]
+            labels = self._original(inputs, len(scores), ["predict"], chosen)["predict"]
             results["predict"][tied] = labels[tied] if chosen is None else labels
         return results
 
-    def _in_chunks(self, predictor: Predictor, matrix: Array) -> Array:
+    def _in_chunks(self, steps: Sequence[Operation], matrix: Array) -> Array:
         is_declined = np.zeros(len(matrix), bool)
 
         def score(start: int) -> Array | None:
             try:
-                return operations.apply(predictor.table.operations, matrix[start : start + _CHUNK_ROWS])
+                return operations.apply(steps, matrix[start : start + _CHUNK_ROWS])
             except Declined as declined:
                 is_declined[start : start + _CHUNK_ROWS] = declined.rows
                 return None

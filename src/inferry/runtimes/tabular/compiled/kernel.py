@@ -13,6 +13,7 @@ In Python, the kernel would read:
                 repeat, until no lane moves:
                     for each lane: at[lane] = nodes[at[lane]].child + (slots[node.slot] > node.threshold)
                 for each lane: scores[row, the tree's output:] += values[at[lane]]
+        divide the block's scores by the divisor
 
 A step has no branch, and the lanes do not depend on each other, so the processor overlaps their loads. A split that
 sends missing values left reads the first of its feature's two slots, and one that sends them right reads the second.
@@ -30,12 +31,15 @@ import numpy as np
 
 from inferry.core.tensors import Array
 
-LANES = 8
+LANES = 12
 NODE = np.dtype([("threshold", "f8"), ("slot", "u4"), ("child", "u4")])
 #: The slots of one block of rows lie on the stack, and should stay in the processor's cache beside a group of trees.
-_BLOCK_BYTES = 64 * 1024
+_BLOCK_BYTES = 128 * 1024
 #: A leaf with more values than this is added in a loop, and not as one vector.
 _MAX_VECTOR = 32
+_DOUBLE = np.dtype(np.float64)
+#: The cheapest way to hand an array's memory to ctypes.
+_pointer_to = (ctypes.c_char * 0).from_buffer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +55,7 @@ class FlatTrees:
     outputs: Array
     #: The scores before any tree is added.
     base: Array
+    divisor: int
     features: int
     #: A value beyond this magnitude, or a missing one unless `takes_missing`, makes the kernel give up.
     limit: float
@@ -74,18 +79,18 @@ class Kernel:
         )
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(str(_Emitter(ir, trees).module)), machine)
         self._engine.finalize_object()
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_int64, ctypes.c_char_p)
         self._function = prototype(self._engine.get_function_address("score"))
         self._trees = trees  # The code holds the addresses of its arrays.
+        self._row_bytes, self._width, self._precision = 8 * trees.features, len(trees.base), trees.base.dtype
 
     def score(self, matrix: Array) -> Array | None:
-        """The scores of a matrix with at least one row, or `None` if the kernel gave up on a value."""
-        trees = self._trees
-        if matrix.shape[1] != trees.features:  # The code checks no bound itself.
-            raise ValueError(f"expected {trees.features} columns, got {matrix.shape[1]}")
-        scores: Any = np.empty((len(matrix), len(trees.base)), trees.base.dtype)
-        rows = matrix.astype(np.float64, copy=False).tobytes()
-        return None if self._function(rows, len(matrix), ctypes.byref(ctypes.c_char.from_buffer(scores))) else scores
+        """The scores of a matrix, or `None` if the kernel gave up on a value."""
+        count, rows = len(matrix), (matrix if matrix.dtype is _DOUBLE else matrix.astype(_DOUBLE)).tobytes()
+        if not rows or len(rows) != count * self._row_bytes:  # The code checks no bound itself.
+            raise ValueError(f"expected rows of {self._trees.features} values, got the shape {matrix.shape}")
+        scores: Any = np.empty((count, self._width), self._precision)
+        return None if self._function(rows, count, _pointer_to(scores)) else scores
 
 
 class _Emitter:
@@ -130,6 +135,10 @@ class _Emitter:
                     if trees.outputs.any():
                         target = code.gep(target, [self._read_index(trees.outputs, tree)])
                     self._add_leaf(leaf, target)
+            if trees.divisor != 1:
+                with self._loop(code.mul(size, self._index(width))) as index:
+                    score = code.gep(block_scores, [index])
+                    code.store(code.fdiv(code.load(score), self._score(trees.divisor)), score)
         code.ret(self._word(0))
 
     def _fill_slots(self, row: Any, slots: Any) -> None:

@@ -50,7 +50,7 @@ def lower(step: Any, table: Lowered, categories: Mapping[int, Sequence[Any]]) ->
     rounds = len(trees) // width if "average_output" in header else 1
 
     def link(margins: Array) -> Array:
-        return _LINKS[objective](margins / rounds * steepness)
+        return _LINKS[objective](margins * steepness)
 
     def probabilities(margins: Array) -> Array:
         return both_classes(link(margins))
@@ -64,7 +64,7 @@ def lower(step: Any, table: Lowered, categories: Mapping[int, Sequence[Any]]) ->
 
     table = with_booster_codes(table, categories, refuses_unknown=False)
     before = _marking_zeros(entries, features)
-    return compile_trees(Ensemble(trees, np.zeros(width), features), table, step, predictor_of, before)
+    return compile_trees(Ensemble(trees, np.zeros(width), features, divisor=rounds), table, step, predictor_of, before)
 
 
 def _numbers(entries: Mapping[str, str], key: str, kind: type = np.int64) -> Array:

@@ -69,7 +69,13 @@ def equals(marker: float) -> Operation:
 def replace(marker: float, values: Array | float) -> Operation:
     """Replace each cell that holds the marker with the value for its column."""
     is_marker = equals(marker)
-    return lambda matrix: np.where(is_marker(matrix), values, matrix).astype(matrix.dtype, copy=False)
+
+    def fill(matrix: Array) -> Array:
+        filled = matrix.copy()
+        np.copyto(filled, values, "same_kind", is_marker(filled))
+        return filled
+
+    return fill
 
 
 def arithmetic(function: np.ufunc, operand: Array, *, in_input_precision: bool = False) -> Operation:

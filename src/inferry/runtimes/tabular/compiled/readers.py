@@ -1,6 +1,7 @@
 """Where a run of lowered steps begins and ends: from tensors or an original step's table to a matrix, and back."""
 
 import math
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
 from typing import Any
@@ -19,6 +20,8 @@ from inferry.runtimes.tabular.layout import Layout
 
 #: Up to here, every library reads a whole number exactly, even one that turns it into a float32.
 _MAX_WHOLE = 2**24
+#: Codes are kept as the bytes of their floats, so that one join of bytes makes the whole matrix.
+_pack = struct.Struct("d").pack
 
 
 class _Reader:
@@ -46,11 +49,11 @@ class _Reader:
         self.takes_float32 = False
 
     def _from_matrix(self, matrix: Array) -> Array:
-        if matrix.shape[1:] != (self._width,) or self._texts:
+        if matrix.shape[1] != self._width or self._texts:
             raise Declined
         if self._order is not None:
             matrix = matrix.take(self._order, axis=1)
-        if matrix.dtype == np.float64 or (matrix.dtype == np.float32 and self.takes_float32):
+        if (precision := matrix.dtype.char) == "d" or (precision == "f" and self.takes_float32):
             return matrix
         if matrix.dtype.kind not in "biu":
             raise Declined
@@ -74,8 +77,8 @@ class TensorReader(_Reader):
         self._coders = [
             (
                 column.name,
-                {text.encode(errors="surrogatepass"): float(code) for text, code in vocabulary.items()}.get,
-                repeat(float(len(vocabulary))),
+                {text.encode(errors="surrogatepass"): _pack(code) for text, code in vocabulary.items()}.get,
+                repeat(_pack(len(vocabulary))),
             )
             for column, vocabulary in zip(self._texts, self._vocabularies, strict=True)
         ]
@@ -86,14 +89,16 @@ class TensorReader(_Reader):
         columns = [inputs[name].data for name in self._float_names]
         for field in self._other_fields:
             columns.append(to_column(inputs[field.name], field).astype(np.float64))
-        codes: list[float] = []
         for name, code_of, unknown in self._coders:
-            tensor, start = inputs[name], len(codes)
-            codes += map(code_of, tensor.data, unknown)
-            for index in tensor.missing:
-                codes[start + index] = math.nan
-        columns.append(np.array(codes, np.float64))
-        return np.frombuffer(b"".join(columns)).reshape(self.table.width, -1).T
+            tensor = inputs[name]
+            codes = b"".join(map(code_of, tensor.data, unknown))
+            if tensor.missing:
+                with_gaps = np.frombuffer(codes).copy()
+                with_gaps[list(tensor.missing)] = math.nan
+                codes = with_gaps.tobytes()
+            columns.append(codes)
+        values, width = b"".join(columns), self.table.width
+        return np.ndarray((len(values) // (8 * width), width), np.float64, values, order="F")
 
 
 class TableReader(_Reader):

@@ -23,20 +23,13 @@ def _forest(step: Any, table: Lowered) -> Predictor:
     if isinstance(classes, list):
         raise NotLowerable("it classifies several targets")
     trees = [_tree(each.tree_) for each in getattr(step, "estimators_", [step])]
-    count = float(len(trees))
 
-    def predictor_of(sums: Lowered) -> Predictor:
+    def predictor_of(means: Lowered) -> Predictor:
         if classes is None:
-            return Predictor(sums, {"predict": lambda total: flat(total / count)})
-        return Predictor(
-            sums,
-            {
-                "predict": lambda total: classes.take((total / count).argmax(axis=1)),
-                "predict_proba": lambda total: total / count,
-            },
-        )
+            return Predictor(means, {"predict": flat})
+        return Predictor(means, {"predict": lambda shares: classes.take(shares.argmax(1)), "predict_proba": np.asarray})
 
-    ensemble = Ensemble(trees, np.zeros(trees[0].values.shape[1]), step.n_features_in_, _FLOAT32_LIMIT)
+    ensemble = Ensemble(trees, np.zeros(trees[0].values.shape[1]), step.n_features_in_, _FLOAT32_LIMIT, len(trees))
     return compile_trees(ensemble, _as_given(table), transformers.plain_copy(step), predictor_of)
 
 

@@ -42,6 +42,8 @@ class Ensemble:
     features: int
     #: The library refuses a value beyond this magnitude, or reads it as infinite.
     limit: float = _LARGEST
+    #: What the sums are divided by. A forest takes the mean of its trees.
+    divisor: int = 1
 
 
 def float32_threshold(threshold: Array) -> Array:
@@ -70,12 +72,13 @@ class CompiledTrees:
         #: For each categorical feature, one code stands for all codes that no split names. The next one is missing.
         other_codes = {feature: code + 1 for feature, code in sorted(highest.items())}
         self._categorical = np.array(list(other_codes), np.intp)
+        self._has_categories = bool(other_codes)
         self._other_codes = np.array(list(other_codes.values()), np.float64)
         self._flat = _flatten(ensemble, other_codes, takes_missing=takes_missing)
         self._kernel = Kernel(self._flat)
 
     def __call__(self, matrix: Array) -> Array:
-        if len(self._categorical):
+        if self._has_categories:
             matrix = self._with_bounded_codes(matrix)
         if (scores := self._kernel.score(matrix)) is None:
             is_out_of_range = np.abs(matrix, dtype=np.float64) > self._flat.limit
@@ -133,6 +136,7 @@ def _flatten(ensemble: Ensemble, other_codes: Mapping[int, int], *, takes_missin
         roots[:-1].astype(np.uint32),
         outputs,
         np.array(ensemble.base),
+        ensemble.divisor,
         ensemble.features,
         ensemble.limit,
         takes_missing,
