@@ -116,12 +116,6 @@ class Hint(NamedTuple):
                 members[name] = members[name]._replace(allows_none=True)
         return members or None
 
-    @property
-    def checked_type(self) -> Any:
-        """The type to validate by, with any `msgspec.Meta` constraints."""
-        constraints = [marker for marker in self.markers if isinstance(marker, msgspec.Meta)]
-        return Annotated[self.type, *constraints] if constraints else self.type
-
     def holds_media(self, outer: tuple[Any, ...] = ()) -> bool:
         """At any depth."""
         if self.type in outer or self.origin is Literal:
@@ -170,7 +164,7 @@ def array_field(name: str, hint: Hint, *, a_row: bool) -> Field:
 
 def json_schema(hint: Hint) -> dict[str, Any]:
     try:
-        return msgspec.json.schema(hint.checked_type)
+        return msgspec.json.schema(hint.type)
     except TypeError:
         raise HintError(
             f"{hint} cannot be served; use an array, a DataFrame, str, bytes, int, float, bool, media, or a list, "

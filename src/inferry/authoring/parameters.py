@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
+from inferry.authoring.constraints import refuse_constraints, refuse_field_as_default, strict_type
 from inferry.authoring.frames import to_frame
-from inferry.authoring.hints import SCALARS, Hint, HintError, array_field, json_schema
+from inferry.authoring.hints import SCALARS, Hint, HintError, array_field
 from inferry.authoring.markers import Columns
 from inferry.core.errors import InvalidInput, show
 from inferry.core.media import Media
@@ -20,6 +21,8 @@ from inferry.core.tensors import BadValue, RawTensor, to_array
 from inferry.core.values import to_flat, to_texts
 
 Tensors: TypeAlias = Mapping[str, RawTensor]
+
+_UNCHECKED = "only numbers, text and JSON values take any; check the value in the model's code"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +52,7 @@ def read_parameter(
     name, default = parameter.name, parameter.default
     if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
         raise HintError("it cannot be passed by name")
+    refuse_field_as_default(default, name)
     optional = default is not parameter.empty
     if hint is None and type(default) in SCALARS:
         hint = Hint(type(default))
@@ -65,6 +69,7 @@ def read_streamed(parameter: inspect.Parameter, item: Hint, description: str) ->
     """The iterator that `stream` reads. `read` gives the items of one piece of input."""
     name = parameter.name
     if item.is_array or item.type is Any:
+        refuse_constraints(item, _UNCHECKED)
         field = array_field(name, item, a_row=False)
         found = Input(name, (field,), lambda tensors: [to_array(tensors[name])])
     else:
@@ -82,7 +87,7 @@ def _option(name: str, hint: Hint, default: Any, description: str) -> OptionPara
     plain = default.value if isinstance(default, enum.Enum) else default
     if plain is not None and type(plain) not in SCALARS:
         raise HintError(f"its default, {show(default)}, is not a {kind}")
-    checked = hint.checked_type
+    checked = strict_type(hint)
 
     def convert(value: Any) -> Any:
         try:
@@ -95,6 +100,8 @@ def _option(name: str, hint: Hint, default: Any, description: str) -> OptionPara
 
 
 def _input(name: str, hint: Hint | None, *, batched: bool) -> Input:
+    if hint is not None and (hint.is_array or hint.is_frame):
+        refuse_constraints(hint, _UNCHECKED)
     if hint is None or hint.is_array:
         field = array_field(name, hint, a_row=False) if hint else Field(name)
         if batched and field.shape is not None and field.shape[:1] != (-1,):
@@ -108,30 +115,38 @@ def _input(name: str, hint: Hint | None, *, batched: bool) -> Input:
         return _row_input(name, hint)
     if hint.item is None:
         raise HintError(f"under @batched it gets one value a row, so write list[{hint}], or give it a default")
+    refuse_constraints(hint, "the list holds the rows of a whole batch; put them on its items")
     return _row_input(name, hint.item)
 
 
 def _row_input(name: str, hint: Hint) -> Input:
+    if hint.is_array or hint.media is not None:
+        refuse_constraints(hint, _UNCHECKED)
     if hint.is_array:
         field = array_field(name, hint, a_row=True)
         return Input(name, (field,), lambda tensors: list(to_array(tensors[name])), by_row=True)
     if (media := hint.media) is not None:
         field = Field(name, media, "BYTES", (-1,), nullable=hint.allows_none)
         return _validated(field, to_flat, lambda data: None if data is None else _checked(hint.type(data)))
-    checked = hint.checked_type | None if hint.allows_none else hint.checked_type
-    if hint.type in SCALARS:
-        kind, datatype = SCALARS[hint.type]
-        constrained = hint.checked_type is not hint.type
-        schema = json_schema(hint) if constrained else None
-        field = Field(name, kind, datatype, (-1,), nullable=hint.allows_none, schema=schema)
-        values = to_texts if kind == "text" else to_flat
-        if not constrained:
-            return Input(name, (field,), lambda tensors: values(tensors[name]), by_row=True)
-        return _validated(field, values, lambda value: msgspec.convert(value, checked))
     if hint.holds_media():
         raise HintError("media cannot be inside a list or a structure; make it a parameter of its own, one file a row")
-    field = Field(name, "json", "BYTES", (-1,), schema=json_schema(hint), holds=hint.holds)
-    decode = msgspec.json.Decoder(checked).decode
+    checked, required = strict_type(hint), strict_type(hint._replace(allows_none=False))
+    if hint.type in SCALARS:
+        kind, datatype = SCALARS[hint.type]
+        schema = None if required is hint.type else msgspec.json.schema(required)
+        field = Field(name, kind, datatype, (-1,), nullable=hint.allows_none, schema=schema)
+        values = to_texts if kind == "text" else to_flat
+        if schema is None:
+            return Input(name, (field,), lambda tensors: values(tensors[name]), by_row=True)
+        return _validated(field, values, lambda value: msgspec.convert(value, checked))
+    field = Field(name, "json", "BYTES", (-1,), schema=msgspec.json.schema(required), holds=hint.holds)
+    declared = hint.type | None if hint.allows_none else hint.type
+    validate, build = msgspec.json.Decoder(checked).decode, msgspec.json.Decoder(declared).decode
+
+    def decode(text: bytes) -> Any:
+        value = validate(text)
+        return value if checked == declared else build(text)
+
     # A tensor may hold a Literal's or an Enum's text as it is, with no JSON quotes round it.
     bare = {choice.encode(): msgspec.json.encode(choice) for choice in hint.choices if isinstance(choice, str)}
     return _validated(field, to_flat, lambda text: decode(bare.get(text, text)))

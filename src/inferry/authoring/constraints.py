@@ -1,0 +1,168 @@
+"""Turns a parameter's hint into a type by which msgspec enforces all that the hint declares.
+
+By itself, msgspec ignores the constraints of pydantic and annotated-types, and the unknown keys of a record. So the
+hint is rebuilt: each constraint becomes a `msgspec.Meta`, and each record a `Struct` that refuses unknown keys.
+"""
+
+import dataclasses
+import re
+import sys
+import types
+import typing
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal, Union
+
+import msgspec
+from msgspec import inspect
+
+from inferry.authoring.hints import Hint, HintError, json_schema, unwrap
+
+#: Markers from these packages declare constraints. Any other marker is documentation.
+_VALIDATING_PACKAGES = frozenset({"annotated_types", "pydantic", "beartype", "pandera"})
+_META_KEYS = frozenset({"gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern"})
+#: These ask for nothing that is not done anyway.
+_HARMLESS_KEYS = frozenset({"strict", "fail_fast", "documentation", "unit"})
+
+
+def strict_type(hint: Hint) -> Any:
+    """Raises `HintError` for a constraint that cannot be enforced."""
+    json_schema(hint)  # This refuses a type that cannot be served.
+    checked = _Rebuilder().rebuild(hint)
+    try:
+        msgspec.json.Decoder(checked)
+    except TypeError as error:
+        raise HintError(f"its constraints cannot be enforced: {error}") from None
+    return checked
+
+
+def refuse_constraints(hint: Hint, reason: str) -> None:
+    """For a hint whose value is not validated by msgspec."""
+    if any(getattr(meta, key) is not None for meta in _constraints(hint.markers) for key in _META_KEYS):
+        raise HintError(f"its constraints cannot be enforced, since {reason}")
+
+
+def refuse_field_as_default(default: object, name: str) -> None:
+    if _is_pydantic_field(default):
+        raise HintError(f"Field() cannot be a default here; write {name}: Annotated[TYPE, Field(...)] = DEFAULT")
+
+
+class _Rebuilder:
+    def __init__(self) -> None:
+        #: A record may refer to itself.
+        self._structs: dict[Any, Any] = {}
+
+    def rebuild(self, hint: Hint) -> Any:
+        kind = self._rebuild_type(hint)
+        if constraints := _constraints(hint.markers):
+            kind = Annotated[kind, *constraints]
+        return Union[kind, None] if hint.allows_none else kind  # noqa: UP007
+
+    def _rebuild_type(self, hint: Hint) -> Any:
+        if hint.type in self._structs:
+            return self._structs[hint.type]
+        if isinstance(hint.type, typing.NewType):
+            return self.rebuild(unwrap(hint.type.__supertype__))
+        if _is_record(hint.origin):
+            return self._struct(hint, inspect.type_info(hint.type))
+        given = typing.get_args(hint.type)
+        if hint.origin is Literal or not given:
+            return hint.type
+        rebuilt = tuple(each if each is Ellipsis else self.rebuild(unwrap(each)) for each in given)
+        if rebuilt == given:
+            return hint.type
+        return (Union if hint.origin is types.UnionType else hint.origin)[rebuilt]
+
+    def _struct(self, hint: Hint, record: Any) -> Any:
+        kind, decorators = hint.origin, getattr(hint.origin, "__pydantic_decorators__", None)
+        if decorators is not None and (decorators.field_validators or decorators.model_validators):
+            raise HintError(f"the validators of {hint} cannot be run; check the values in the model's code")
+        # The keys of a TypedDict need not be identifiers.
+        fields = {f"field_{index}": field for index, field in enumerate(record.fields)}
+        struct = self._structs[hint.type] = msgspec.defstruct(
+            kind.__name__,
+            [(name, Any, _like(field)) for name, field in fields.items()],
+            namespace={"__doc__": _docstring(kind)},
+            module=kind.__module__,
+            kw_only=True,
+            forbid_unknown_fields=True,
+            array_like=getattr(record, "array_like", isinstance(record, inspect.NamedTupleType)),
+            tag=getattr(record, "tag", None),
+            tag_field=getattr(record, "tag_field", None),
+        )
+        hints = typing.get_type_hints(kind, include_extras=True)
+        struct.__annotations__ = {
+            name: self.rebuild(unwrap(hints.get(field.name, Any))) for name, field in fields.items()
+        }
+        return struct
+
+
+def _is_record(kind: Any) -> bool:
+    if not isinstance(kind, type):
+        return False
+    is_typed_container = issubclass(kind, dict | tuple) and hasattr(kind, "__annotations__")
+    is_class = dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__") or issubclass(kind, msgspec.Struct)
+    return is_typed_container or is_class
+
+
+def _like(field: inspect.Field) -> Any:
+    """A field with the same key, which is required if that one is. A plain default is kept for the schema to show."""
+    if field.required:
+        return msgspec.field(name=field.encode_name)
+    is_plain = isinstance(field.default, str | int | float | None)
+    return msgspec.field(name=field.encode_name, default=field.default if is_plain else msgspec.UNSET)
+
+
+def _docstring(kind: type) -> str | None:
+    """Dataclasses and named tuples make one up from their fields."""
+    doc = vars(kind).get("__doc__")
+    return None if doc is None or doc.startswith(f"{kind.__name__}(") else str(doc)
+
+
+def _constraints(markers: Iterable[Any]) -> list[msgspec.Meta]:
+    markers = list(markers)
+    own = [marker for marker in markers if isinstance(marker, msgspec.Meta)]
+    settings = [pair for marker in markers for pair in _settings_of(marker)]
+    bounds: dict[str, Any] = {}
+    for key, value in settings:
+        if key in _META_KEYS and bounds.setdefault(key, value) != value:
+            raise HintError(f"it declares {key} twice")
+    if ("allow_inf_nan", False) in settings:
+        bounds |= {} if bounds.keys() & {"gt", "ge"} else {"ge": -sys.float_info.max}
+        bounds |= {} if bounds.keys() & {"lt", "le"} else {"le": sys.float_info.max}
+    if (pattern := bounds.get("pattern")) is not None:
+        # In pydantic's patterns, unlike Python's, a final $ does not match before a line feed.
+        bounds["pattern"] = (
+            pattern.pattern if isinstance(pattern, re.Pattern) else re.sub(r"(?<!\\)\$$", r"$(?!\\n)", pattern)
+        )
+    return [*own, msgspec.Meta(**bounds)] if bounds else own
+
+
+def _settings_of(marker: Any) -> Iterator[tuple[str, Any]]:
+    """The constraints that one marker declares, by name."""
+    if not _VALIDATING_PACKAGES & {kind.__module__.partition(".")[0] for kind in type(marker).__mro__}:
+        return
+    if _is_pydantic_field(marker):
+        if marker.alias or marker.validation_alias:
+            raise HintError("an alias is not supported; name the parameter or the field as clients do")
+        for part in marker.metadata:
+            yield from _settings_of(part)
+    elif getattr(marker, "__is_annotated_types_grouped_metadata__", False):
+        for part in marker:
+            yield from _settings_of(part)
+    else:
+        names = [field.name for field in dataclasses.fields(marker)] if dataclasses.is_dataclass(marker) else []
+        settings = {name: getattr(marker, name) for name in names} or getattr(marker, "__dict__", {})
+        given = {key: value for key, value in settings.items() if value is not None}
+        unknown = [
+            key for key in given.keys() - _META_KEYS - _HARMLESS_KEYS - {"allow_inf_nan"} if given[key] is not False
+        ]
+        has_flags = getattr(given.get("pattern"), "flags", re.UNICODE) != re.UNICODE
+        if unknown or has_flags or not settings:
+            raise HintError(
+                f"{marker!r} cannot be enforced; check the value in the model's code, and raise InvalidInput"
+            )
+        yield from given.items()
+
+
+def _is_pydantic_field(value: object) -> bool:
+    return "pydantic.fields" in sys.modules and isinstance(value, sys.modules["pydantic.fields"].FieldInfo)
