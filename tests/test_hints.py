@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 import inferry
 from inferry.authoring.method import Method
+from inferry.authoring.results import join_rows
 from inferry.core.request import Response
 from inferry.engine.checks import Checker
 from inferry.wire import instances
@@ -73,6 +74,7 @@ def call(predict, rows, **parameters):
     inputs, form = Checker(method.signature).check(request)
     outputs = method.call(inputs, form.options, form.rows)
     assert set(form.outputs) <= outputs.keys()
+    outputs = {name: join_rows(name, each) if isinstance(each, list) else each for name, each in outputs.items()}
     return json.loads(instances.encode_response(Response("", "", "", outputs)))["predictions"]
 
 

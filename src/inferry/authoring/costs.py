@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from inferry.authoring.results import Outputs
+from inferry.authoring.results import Outputs, UntypedRow
 from inferry.core.errors import ModelError, show
 from inferry.core.tensors import RawTensor, split
 from inferry.core.values import is_frame
@@ -54,7 +54,7 @@ def take(column: Any, rows: list[int]) -> Any:
 
 def in_order(groups: Sequence[list[int]], results: Sequence[Outputs]) -> Outputs:
     """One tensor a row, since the calls may have padded theirs to different shapes."""
-    placed: dict[str, dict[int, RawTensor]] = {name: {} for name in results[0]}
+    placed: dict[str, dict[int, RawTensor | UntypedRow]] = {name: {} for name in results[0]}
     for group, outputs in zip(groups, results, strict=True):
         if outputs.keys() != placed.keys():
             raise ModelError(f"one call's result has the fields {list(placed)}, and another's {list(outputs)}")

@@ -9,10 +9,12 @@ from types import CoroutineType
 from typing import Any
 
 from inferry.authoring import costs
+from inferry.authoring.constraints import refuse_constraints
 from inferry.authoring.hints import Hint, HintError, read_docstring, unwrap
 from inferry.authoring.markers import BATCH_SIZE_ATTRIBUTE, BUDGET_ATTRIBUTE
 from inferry.authoring.parameters import Input, OptionParameter, Tensors, read_parameter, read_streamed
 from inferry.authoring.results import Outputs, Results
+from inferry.authoring.snapshots import snapshot
 from inferry.core.errors import LoadError, ModelError
 from inferry.core.signature import Signature
 
@@ -79,7 +81,7 @@ class Method:
                 found.read(tensors)
 
     def call(self, tensors: Tensors, options: Mapping[str, Any], rows: int) -> Outputs | Coroutine[Any, Any, Outputs]:
-        """A coroutine, if the method is async."""
+        """A coroutine, if the method is async. Each result is copied or converted before the model runs again."""
         calls = self._calls(tensors, options, rows)
         groups: list[list[int]] = []
         if self._budget is not None and rows:
@@ -89,8 +91,10 @@ class Method:
             calls = [whole | {name: costs.take(each, group) for name, each in inputs.items()} for group in groups]
         if self.signature.is_async:
             return self._call_async(calls, groups)
-        results = []
+        results: list[Any] = []
         for arguments in calls:
+            if results:
+                results[-1] = snapshot(results[-1])
             try:
                 result = self._function(**arguments)
             except AttributeError as error:
@@ -134,7 +138,12 @@ class Method:
                 await results.aclose()
 
     async def _call_async(self, calls: list[dict[str, Any]], groups: list[list[int]]) -> Outputs:
-        return self._outputs([await self._function(**arguments) for arguments in calls], groups)
+        results: list[Any] = []
+        for arguments in calls:
+            if results:
+                results[-1] = snapshot(results[-1])
+            results.append(await self._function(**arguments))
+        return self._outputs(results, groups)
 
     def _calls(self, tensors: Tensors, options: Mapping[str, Any], rows: int) -> list[dict[str, Any]]:
         """The arguments of each call to be made."""
@@ -170,6 +179,7 @@ class Method:
                 raise HintError("only a method named stream reads from an iterator")
             if is_async and not hint.is_async_iterator:
                 raise HintError("an async method gets an AsyncIterator, to read with async for")
+            refuse_constraints(hint, "they are on the iterator; put them on its items")
             self._streamed.append(read_streamed(parameter, item, description))
         elif isinstance(found := read_parameter(parameter, hint, description, batched=self._batched), Input):
             self._inputs.append(found)

@@ -2,21 +2,31 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from inferry.authoring.hints import SCALARS, WHOLE_VALUES, Hint, array_field, json_schema
 from inferry.authoring.markers import Columns
+from inferry.authoring.snapshots import snapshot
 from inferry.core.binding import plain
 from inferry.core.errors import ModelError, show
 from inferry.core.media import MEDIA, Media, file_of
 from inferry.core.signature import Field, shape_fits
-from inferry.core.tensors import BadValue, RawTensor
+from inferry.core.tensors import BadValue, RawTensor, concatenate
 from inferry.core.values import frame_columns, from_array, from_json_values, from_nested, is_frame
 
-#: An output's tensor; or one tensor a row where rows differ in shape, as those of different requests may.
-Outputs: TypeAlias = Mapping[str, RawTensor | list[RawTensor]]
+
+class UntypedRow(NamedTuple):
+    """One row of a batch's output, whose datatype is to follow from the values of its own request alone."""
+
+    value: Any
+    field: Field | None
+
+
+#: An output with an entry for each row, since the rows of different requests may differ in shape or datatype.
+Rows: TypeAlias = list[RawTensor | UntypedRow]
+Outputs: TypeAlias = Mapping[str, RawTensor | Rows]
 
 _UNNAMED = "output"
 
@@ -28,6 +38,7 @@ class Results:
     """
 
     def __init__(self, hint: Hint | None, *, batched: bool, by_row: bool) -> None:
+        self._batched = batched
         self._by_row = by_row or batched
         columnar = batched and (hint is None or hint.item is None)
         if batched and hint is not None and hint.item is not None:
@@ -100,17 +111,11 @@ class Results:
                 raise ModelError(f"one row's result has the fields {names}, and another's {list(row)}")
         return {name: self._column(name, [row[name] for row in rows]) for name in names}
 
-    def _column(self, name: str, column: Any) -> RawTensor | list[RawTensor]:
+    def _column(self, name: str, column: Any) -> RawTensor | Rows:
         field = self.fields.get(name)
-        if isinstance(column, list) and column and all(hasattr(row, "__array__") for row in column):
-            arrays = field is None or field.kind == "tensor"
-            if arrays and len({np.shape(row) for row in column}) > 1:
-                return [_tensor(name, row[None], field) for row in column]
-            if arrays and all(isinstance(row, np.ndarray) for row in column):
-                column = np.stack(column)
-            elif arrays:
-                column = np.stack([np.asarray(row.detach().cpu() if hasattr(row, "detach") else row) for row in column])
-        return _tensor(name, column, field)
+        if self._batched and (field is None or field.datatype is None) and (rows := _python_rows(column)):
+            return [UntypedRow(snapshot(row), field) for row in rows]
+        return _stacked(name, column, field)
 
     def _parts(self, result: Any) -> Mapping[str, Any]:
         """A result's values by output name."""
@@ -135,6 +140,39 @@ class Results:
         else:
             raise ModelError(f"the model returned {type(result).__name__}, which does not match its hint")
         return {name: parts[name] for name in self.fields if name in parts} if self.fields else parts
+
+
+def join_rows(name: str, rows: Rows) -> RawTensor:
+    """One request's output."""
+    untyped = [row for row in rows if isinstance(row, UntypedRow)]
+    if untyped and len(untyped) == len(rows):
+        stacked = _stacked(name, [row.value for row in untyped], untyped[0].field)
+        return stacked if isinstance(stacked, RawTensor) else join_rows(name, stacked)
+    tensors = [row if isinstance(row, RawTensor) else join_rows(name, [row]) for row in rows]
+    forms = list(dict.fromkeys(f"{row.datatype}{list(row.shape[1:])}" for row in tensors))
+    if len(forms) > 1:
+        raise ModelError(f"output {show(name)}: the rows of one request must be alike, got {forms[0]} and {forms[1]}")
+    return concatenate(tensors)
+
+
+def _python_rows(column: Any) -> Sequence[Any]:
+    """The rows of a column that has no dtype of its own. For any other column, none."""
+    column = plain(column) if hasattr(column, "to_frame") else column
+    if isinstance(column, np.ndarray) and column.dtype == object and column.ndim:
+        return list(column)
+    return column if isinstance(column, list | tuple) else ()
+
+
+def _stacked(name: str, column: Any, field: Field | None) -> RawTensor | Rows:
+    if isinstance(column, list) and column and all(hasattr(row, "__array__") for row in column):
+        arrays = field is None or field.kind == "tensor"
+        if arrays and len({np.shape(row) for row in column}) > 1:
+            return [_tensor(name, row[None], field) for row in column]
+        if arrays and all(isinstance(row, np.ndarray) for row in column):
+            column = np.stack(column)
+        elif arrays:
+            column = np.stack([np.asarray(row.detach().cpu() if hasattr(row, "detach") else row) for row in column])
+    return _tensor(name, column, field)
 
 
 def _tensor(name: str, value: Any, field: Field | None) -> RawTensor:

@@ -1,7 +1,7 @@
 """Checks a request against a signature before it is queued, so that one caller's mistake stays theirs."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -23,6 +23,8 @@ _RESERVED |= {"binary_data_output", "triton_enable_empty_final_response"}
 _REMEMBERED = 256
 _MAX_OUTLINED = 512
 _MAX_REMEMBERED_SIZE = 16 * 1024
+#: A request with more rows of categories than this shares no batch.
+_MAX_CATEGORY_ROWS = 4096
 _OUTLINE, _MISSING = attrgetter("datatype", "shape", "content"), attrgetter("missing")
 
 
@@ -56,6 +58,8 @@ class Checker:
         self.media = [field.name for field in signature.inputs if field.kind in MEDIA]
         #: A tabular model reads its columns by name, as [rows] or as [rows, 1], and any cell may be missing.
         self._takes_columns = signature.tabular and not signature.open_inputs
+        has_categories = not signature.tabular and any(field.kind == "category" for field in signature.inputs)
+        self._reads_values = bool(self._options) or has_categories
         self._passed: dict[Hashable, Form] = {}
 
     def check(self, request: Request) -> tuple[dict[str, RawTensor], Form]:
@@ -67,7 +71,9 @@ class Checker:
         inputs, parameters = request.inputs, request.parameters
         tensors = inputs.values()
         are_columns = self._takes_columns and len(inputs) > 1  # A lone tensor may be a matrix of whole rows.
-        if self._options or len(inputs) > _MAX_OUTLINED or (not are_columns and any(map(_MISSING, tensors))):
+        if self._reads_values or len(inputs) > _MAX_OUTLINED:
+            return self._check(request)
+        if any(map(_MISSING, tensors)) and not (are_columns and _lack_only_text(tensors)):
             return self._check(request)
         # The scheduler counts a request's text by its size on the wire, so a request without that size is measured.
         outline = (request.outputs, not request.size, *(parameters or ()), *inputs, *map(_OUTLINE, tensors))
@@ -110,7 +116,7 @@ class Checker:
             except BadValue as error:
                 raise InvalidInput(f"input {show(name)}: {error}") from None
             size += byte_size(tensor)
-            key.append((field.name, tensor.datatype, field.ragged or tensor.shape[1:]))
+            key.append((field.name, tensor.datatype, field.ragged or tensor.shape[1:], self._dtype_key(tensor, field)))
         if rows > signature.max_rows > 0:
             raise InvalidInput(f"inference request batch-size must be <= {signature.max_rows}, got {rows}")
         if rows != 1 and signature.method != "predict" and not signature.separate:
@@ -124,6 +130,16 @@ class Checker:
         return inputs, Form(
             signature.method, signature.name, options, outputs, rows, size, max_rows, tuple(key), *traits
         )
+
+    def _dtype_key(self, tensor: RawTensor, field: Field) -> Hashable:
+        """The part of a column's dtype that follows from its values. Requests that differ in it share no batch."""
+        is_text = tensor.datatype == "BYTES"
+        if self._signature.tabular:  # The model fixes the dtype of its text columns.
+            return bool(tensor.missing) and not is_text
+        if field.kind == "category":  # The categories are the values that are at hand.
+            return frozenset(to_flat(tensor)) if math.prod(tensor.shape) <= _MAX_CATEGORY_ROWS else object()
+        # With a gap, whole numbers get a nullable dtype. With nothing but gaps, pandas cannot tell text.
+        return bool(tensor.missing) and (not is_text or len(tensor.missing) == len(tensor.data))
 
     def _match(self, given: Mapping[str, RawTensor]) -> dict[str, Field]:
         """The field of each given input, in the signature's order."""
@@ -173,6 +189,10 @@ class Checker:
                     advice = suggest(name, [field.name for field in self._signature.outputs])
                     raise InvalidInput(f"unexpected inference output {show(name)}; {advice}")
         return names
+
+
+def _lack_only_text(tensors: Iterable[RawTensor]) -> bool:
+    return all(tensor.datatype == "BYTES" for tensor in tensors if tensor.missing)
 
 
 def _are_same(given: dict[str, RawTensor], checked: dict[str, RawTensor]) -> bool:

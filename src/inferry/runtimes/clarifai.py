@@ -26,7 +26,11 @@ class ClarifaiRuntime(Runtime):
     ) -> Outputs:
         calls, request = self._calls[method], service.PostModelOutputsRequest()
         calls.write_arguments(inputs, options, rows, request)
-        return calls.read_results(_results(self._model.predict_wrapper(request)))
+        results = []
+        # Given several rows, the SDK would call the model for all of them before it read the first result.
+        for row in request.inputs:
+            results += _results(self._model.predict_wrapper(service.PostModelOutputsRequest(inputs=[row])))
+        return calls.read_results(results)
 
     def stream(self, method: str, inputs: Tensors, options: dict[str, Any], source: Source) -> Iterator[Tensors]:
         calls = self._calls[method]

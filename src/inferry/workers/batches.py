@@ -7,6 +7,7 @@ from operator import attrgetter
 from types import CoroutineType
 from typing import Any, cast
 
+from inferry.authoring.results import Rows, join_rows
 from inferry.core.errors import BadRow, InvalidInput, ModelError, show, suggest
 from inferry.core.tensors import RawTensor, concatenate, copied, split
 from inferry.core.worker import Answer, Batch, Failure, Work
@@ -100,7 +101,7 @@ class BatchRunner:
                 own = {}
                 for name in work.outputs or parts:
                     part = parts[name][index]
-                    own[name] = _join_rows(name, part) if isinstance(part, list) else part
+                    own[name] = join_rows(name, part) if isinstance(part, list) else part
                 answers.append(Answer(work.id, own))
             except KeyError as error:
                 answers.append(Answer(work.id, failure=self._absent(batch.method, error.args[0], list(parts))))
@@ -125,7 +126,7 @@ class BatchRunner:
         """Run a request that has more rows than one call may take."""
         counts = [min(limit, rows - start) for start in range(0, rows, limit)]
         parts = {name: split(tensor, counts) for name, tensor in inputs.items()}
-        pieces: dict[str, list[RawTensor]] = {}
+        pieces: dict[str, Rows] = {}
         for index, count in enumerate(counts):
             part = {name: tensors[index] for name, tensors in parts.items()}
             try:
@@ -135,7 +136,7 @@ class BatchRunner:
             _count_rows(batch.method, outputs, count)
             for name, output in outputs.items():
                 pieces.setdefault(name, []).extend(output if isinstance(output, list) else [output])
-        return {name: _join_rows(name, tensors) for name, tensors in pieces.items()}
+        return {name: join_rows(name, tensors) for name, tensors in pieces.items()}
 
     def _absent(self, method: str, name: str, given: list[str]) -> Failure:
         if self._runtime.description.signatures[method].open_outputs:
@@ -151,17 +152,10 @@ def _count_rows(method: str, outputs: Outputs, rows: int) -> None:
             raise ModelError(f"{method} returned {got} of {show(name)} for {rows} rows; return one a row, in order")
 
 
-def _share_out(output: RawTensor | list[RawTensor], counts: list[int]) -> Sequence[RawTensor | list[RawTensor]]:
+def _share_out(output: RawTensor | Rows, counts: list[int]) -> Sequence[RawTensor | Rows]:
     if len(counts) == 1:
         return [output]
     if not isinstance(output, list):
         return split(output, counts)
     rows = iter(output)
     return [[next(rows) for _ in range(count)] for count in counts]
-
-
-def _join_rows(name: str, rows: list[RawTensor]) -> RawTensor:
-    forms = list(dict.fromkeys(f"{row.datatype}{list(row.shape[1:])}" for row in rows))
-    if len(forms) > 1:
-        raise ModelError(f"output {show(name)}: the rows of one request must be alike, got {forms[0]} and {forms[1]}")
-    return concatenate(rows)

@@ -88,8 +88,9 @@ class TabularRuntime(Runtime):
         raise refusal
 
     def _call(self, rows: Rows, methods: Sequence[str]) -> dict[str, Array]:
-        # Each method gets a table of its own, since a step may change its input in place.
-        return {name: as_array(getattr(self._estimator, name)(self._layout.table_of(rows))) for name in methods}
+        # Each method gets a table of its own, since a step may change its input in place. Each result is copied,
+        # since a step may reuse its buffer.
+        return {name: as_array(getattr(self._estimator, name)(self._layout.table_of(rows))).copy() for name in methods}
 
     def _without_undeclared(self, rows: Rows) -> Rows:
         """A model that does not record its columns gets every column first. An extra one, such as an id, may be why
