@@ -90,7 +90,7 @@ class FakeWorker:
     def stop(self):
         self.die("exited with status 0")
 
-    def kill(self):
+    def kill(self, is_hung=False):
         self.die("was killed by SIGKILL")
 
 

@@ -1,5 +1,6 @@
 """A model's settings, and the description of a model on disk that a worker is started from."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -17,8 +18,7 @@ API_KEY_VARIABLE = "INFERRY_API_KEY"
 ADMIN_KEY_VARIABLE = "INFERRY_ADMIN_KEY"
 RUNNER_KEY_VARIABLE = "INFERRY_RUNNER_KEY"
 RUNNER_TOKEN_VARIABLE = "INFERRY_RUNNER_TOKEN"
-#: No worker inherits these.
-KEY_VARIABLES = (API_KEY_VARIABLE, ADMIN_KEY_VARIABLE, RUNNER_KEY_VARIABLE, RUNNER_TOKEN_VARIABLE)
+_KEY_VARIABLES = (API_KEY_VARIABLE, ADMIN_KEY_VARIABLE, RUNNER_KEY_VARIABLE, RUNNER_TOKEN_VARIABLE)
 
 _Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**31)]
 DEVICE_PATTERN = r"^(cpu|mps|cuda(:[0-9]{1,4})?)\Z"
@@ -88,3 +88,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     def directory(self) -> Path:
         """The folder of this version's files."""
         return Path(self.file) if self.runtime in ("hf", "ensemble", "remote") else Path(self.file).parent
+
+
+def inheritable_environment() -> dict[str, str]:
+    """For a child process, which is given none of the keys."""
+    return {name: value for name, value in os.environ.items() if name not in _KEY_VARIABLES}

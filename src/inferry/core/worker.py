@@ -54,6 +54,8 @@ class Failure(msgspec.Struct, array_like=True, gc=False):
     traceback: str = ""
     #: The arguments of a `BadRow`, if the error is one.
     bad_row: tuple[str, int, int] | None = None
+    #: Set if the worker cannot go on after this error, to the reason for its `Quit`.
+    fatal_cause: str | None = None
 
     @classmethod
     def of(cls, error: Error) -> "Failure":
@@ -124,6 +126,15 @@ class Returned(Message):
     late: list[int] = []
 
 
+class Quit(Message):
+    """The worker cannot go on, and exits without answering the work that it holds."""
+
+    #: Words that follow "the worker".
+    reason: str
+    #: Whether the work that was running may be the cause, is not the cause, or had not begun.
+    running: Literal["suspect", "innocent", "unstarted"]
+
+
 class Health(Message):
     """What the model says of its own readiness has changed."""
 
@@ -144,11 +155,14 @@ class Measured(Message):
 class Ask(Message):
     """A step of a model's call to another: the method of `Link` or `Flow` that `verb` names.
 
-    Or a question to the server: whether a model is `ready`, to `load` or `unload` it, or a `metric`'s value.
+    Or a question to the server: whether a model is `ready`, to `load` or `unload` it, a `metric`'s value, or how many
+    seconds ago a model that this one calls was last `restarting`.
     """
 
     id: int
-    verb: Literal["describe", "call", "open", "send", "receive", "close", "ready", "load", "unload", "metric"]
+    verb: Literal[
+        "describe", "call", "open", "send", "receive", "close", "ready", "load", "unload", "metric", "restarting"
+    ]
     model: str = ""
     version: str = ""
     request: Request | None = None
@@ -167,7 +181,7 @@ class Reply(Message):
     value: float = 0
 
 
-Event: TypeAlias = Chunk | Credit | Turn | Beat | Returned | Health | Log | Measured | Ask
+Event: TypeAlias = Chunk | Credit | Turn | Beat | Returned | Quit | Health | Log | Measured | Ask
 
 #: Takes the answers that one call of the model gave. No answers: the call failed, and its batch is
 #: being tried again in parts.
@@ -204,8 +218,8 @@ class Worker(Protocol):
     def stop(self) -> None:
         """Ask the worker to close its model and end."""
 
-    def kill(self) -> None:
-        """End the worker now, whatever it is doing."""
+    def kill(self, *, is_hung: bool = False) -> None:
+        """End the worker now, whatever it is doing. A hung one first logs its Python stacks, if it can."""
 
 
 class WorkerDied(Exception):

@@ -17,10 +17,10 @@ _DEATHS_TO_BLAME = 2
 
 def condemned(seat: Seat, ending: str, settings: Settings) -> Iterator[tuple[Call, Failure]]:
     """The calls that must fail, each with its reason. The suspects among the rest are marked to run alone."""
-    running = seat.running()
+    running = [] if seat.quit is not None and seat.quit.running == "unstarted" else seat.running()
     # If what hung was answered just before the kill, what ran next is innocent.
     hung = seat.hung is not None and set(seat.hung) <= set(running)
-    suspects = set(seat.hung or ()) if hung else set(running)
+    suspects = set(seat.hung or ()) if hung else set(() if seat.is_blameless else running)
     # Sync and async work overlap, so under steady traffic a suspect that runs again is never quite alone.
     prime = {call.id for call in seat.held() if call.alone and call.id in suspects} or suspects
     for call in seat.held():

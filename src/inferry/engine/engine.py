@@ -27,6 +27,7 @@ from inferry.engine.version import NO_RUNNER, ModelVersion, Origin
 from inferry.repository.catalog import Catalog, Plan, versions_at
 from inferry.workers.arena import Arena
 from inferry.workers.cpus import usable_cpus
+from inferry.workers.guardian import Guardian
 from inferry.workers.process import ProcessWorker
 
 _T = TypeVar("_T")
@@ -65,6 +66,7 @@ class Engine:
         self._noted: set[tuple[str, str]] = set()
         self.catalog = catalog
         self.arena = Arena()
+        self._guardian = Guardian()
         #: Cleared first in a shutdown, while requests are still served, so that balancers look elsewhere.
         self.in_service = True
         #: Every model that has been asked to load, whether or not it is loaded now.
@@ -188,6 +190,7 @@ class Engine:
                 task.cancel()
             await asyncio.wait(self._tasks)
         await asyncio.gather(*(version.kill() for version in self.versions()))
+        self._guardian.close()
         self.arena.close()
         self.tracer.close()
 
@@ -214,7 +217,8 @@ class Engine:
         def make_worker(placed: ModelSpec) -> Worker:
             if placed.runtime == "ensemble":
                 return EnsembleWorker(placed, self._peers, find)
-            return ProcessWorker(replace(placed, settings=replace(placed.settings, threads=threads)), self.arena)
+            placed = replace(placed, settings=replace(placed.settings, threads=threads))
+            return ProcessWorker(placed, self.arena, self._guardian)
 
         self._tell_notes(spec)
         version = ModelVersion(spec, make_worker, self._peers, self.fetcher, origin, self._worker_ids)

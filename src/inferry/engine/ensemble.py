@@ -94,7 +94,7 @@ class EnsembleWorker:
     def stop(self) -> None:
         self.kill()
 
-    def kill(self) -> None:
+    def kill(self, *, is_hung: bool = False) -> None:
         self._ended.set()
         for work_id in self._runs:
             self.cancel(work_id)

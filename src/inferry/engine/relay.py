@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import dataclasses
+import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
-from inferry.core.errors import Error, Forbidden, ModelError, Unavailable, show
+from inferry.core.errors import DeadlineExceeded, Error, Forbidden, ModelError, Unavailable, show
 from inferry.core.link import Flow
 from inferry.core.metrics import Metrics
 from inferry.core.worker import Ask, Failure, Reply
@@ -50,6 +51,8 @@ class Peers:
     def __init__(self, engine: Neighbourhood) -> None:
         self.engine = engine
         self._calls: Counter[tuple[str, str]] = Counter()
+        #: By model, the last moment at which one of its finished calls may have waited for a restart.
+        self._delayed_at: dict[str, float] = {}
 
     @contextlib.contextmanager
     def calling(self, caller: str, callee: str) -> Iterator[None]:
@@ -60,7 +63,19 @@ class Peers:
         try:
             yield
         finally:
+            self._delayed_at[caller] = max(self._delayed_at.get(caller, 0), self._unavailable_at(callee))
             self._calls -= Counter([(caller, callee)])
+
+    def delayed_at(self, name: str) -> float:
+        """The last moment at which a model that this one calls, directly or through others, was restarting."""
+        open_calls = (self._unavailable_at(callee) for caller, callee in self._calls if caller == name)
+        return max([self._delayed_at.get(name, 0), *open_calls])
+
+    def _unavailable_at(self, name: str) -> float:
+        try:
+            return max(self.engine.model(name).restarting_at, self.delayed_at(name))
+        except Error:
+            return 0
 
     def _way(self, start: str, goal: str) -> list[str]:
         if start == goal:
@@ -112,10 +127,25 @@ class Relay:
         for key in list(self._errands):
             self._finish(key)
 
+    @property
+    def delayed_at(self) -> float:
+        return self._peers.delayed_at(self._name)
+
+    def time_out(self, parents: Collection[int], error: DeadlineExceeded) -> bool:
+        """Fail the calls that those requests may be waiting for. Says whether there were any."""
+        keys = [
+            key
+            for key, errand in self._errands.items()
+            if errand.steps and (not errand.parents or any(call.id in parents for call in errand.parents))
+        ]
+        for key in keys:
+            self._finish(key, Failure.of(error))
+        return bool(keys)
+
     async def _step(self, ask: Ask, errand: _Errand) -> None:
         reply = Reply(ask.id)
         try:
-            if ask.verb in ("ready", "load", "unload", "metric"):
+            if ask.verb in ("ready", "load", "unload", "metric", "restarting"):
                 reply.value = await self._of_server(ask)
             elif errand.flow is None:
                 await self._begin(ask, errand, reply)
@@ -134,6 +164,8 @@ class Relay:
         engine = self._peers.engine
         if ask.verb == "ready":
             return float(engine.is_ready(ask.model, ask.version))
+        if ask.verb == "restarting":
+            return time.monotonic() - self.delayed_at
         if ask.metric is not None:
             try:
                 return engine.metrics.apply(ask.metric)
@@ -164,12 +196,12 @@ class Relay:
             errand.flow = await link.open(request)
             errand.exits.callback(errand.flow.close)
 
-    def _finish(self, key: int) -> None:
+    def _finish(self, key: int, failure: Failure = _ORPHANED) -> None:
         if (errand := self._errands.pop(key, None)) is not None:
             errand.exits.close()
             for ask_id, step in errand.steps.items():
                 step.cancel()
-                self._seat.worker.tell(Reply(ask_id, failure=_ORPHANED))
+                self._seat.worker.tell(Reply(ask_id, failure=failure))
 
 
 def _failure(error: Error, caller: str, callee: str) -> Failure:

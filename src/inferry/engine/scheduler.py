@@ -57,6 +57,8 @@ class Scheduler:
         self.seats: set[Seat] = set()
         #: When a worker last left.
         self.vacated_at = 0.0
+        #: When a worker last opened while there was no other.
+        self.staffed_at = 0.0
         self.deaths = 0
         self.statistics = Statistics()
         #: Each is told of the calls that have ended, before their callers are.
@@ -139,6 +141,8 @@ class Scheduler:
         self.seats.add(seat)
 
     def open(self, seat: Seat) -> None:
+        if not any(each.open for each in self.seats):
+            self.staffed_at = time.monotonic()
         seat.open = True
         if not seat.calls:
             self._idle.append(seat)
@@ -246,7 +250,7 @@ class Scheduler:
             queue.put_back(
                 [call for call in seat.held() if not call.ended and self._waiting.queue_for(call.form) is queue]
             )
-        explained = bool(seat.running())
+        explained = bool(seat.running()) and not seat.is_blameless
         seat.calls, seat.overlapping, seat.batches = {}, {}, []
         self._dispatch()
         return explained

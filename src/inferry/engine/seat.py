@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from inferry.core.worker import Worker
+from inferry.core.worker import Quit, Worker
 from inferry.engine.call import Call
 from inferry.engine.queue import BatchQueue
 
@@ -39,6 +39,10 @@ class Seat:
         self.watchdog: asyncio.TimerHandle | None = None
         #: The ids that were running when it was killed for hanging.
         self.hung: list[int] | None = None
+        #: What it said before it exited, if it could not go on.
+        self.quit: Quit | None = None
+        #: The value of `heard_at` when its calls to other models were last ended for running past the timeout.
+        self.interrupted_since: float | None = None
         self.has_answered = False
         #: Made when the model first calls another.
         self.relay: Relay | None = None
@@ -99,6 +103,11 @@ class Seat:
             if not self.open_batches[first]:
                 del self.open_batches[first]
         return call
+
+    @property
+    def is_blameless(self) -> bool:
+        """Whether it has ended for a reason that has nothing to do with its requests."""
+        return self.quit is not None and self.quit.running != "suspect"
 
     def running(self) -> list[int]:
         return self._running_sync() + self._running_async()

@@ -15,7 +15,7 @@ from inferry.core.errors import Error, Interrupted, LoadError, Unavailable, show
 from inferry.core.logs import Named, logger
 from inferry.core.request import Request
 from inferry.core.settings import ModelSpec
-from inferry.core.worker import Ask, Event, Health, Log, Measured, Worker, WorkerDied
+from inferry.core.worker import Ask, Event, Health, Log, Measured, Quit, Worker, WorkerDied
 from inferry.engine import journal, media
 from inferry.engine.call import Call
 from inferry.engine.ensemble_plan import steps_of
@@ -92,6 +92,13 @@ class ModelVersion(Intake):
             return False
         staffed = any(seat.open for seat in self.scheduler.seats)
         return staffed or time.monotonic() - self.scheduler.vacated_at <= _VACANCY_S
+
+    @property
+    def restarting_at(self) -> float:
+        """The last moment at which its requests had to wait for a worker to load."""
+        is_vacant = not any(seat.open for seat in self.scheduler.seats)
+        is_loading = is_vacant and any(keeper.state == "loading" for keeper in self.keepers)
+        return time.monotonic() if is_loading else self.scheduler.staffed_at
 
     @property
     def staff(self) -> list[Keeper]:
@@ -191,6 +198,7 @@ class ModelVersion(Intake):
                     functools.partial(self.scheduler.answered, seat), functools.partial(self._on_event, seat)
                 )
         except TimeoutError:
+            seat.worker.kill(is_hung=True)
             raise LoadError(f"its worker did not load the model within {limit:g} s (load_timeout_s)") from None
         if self._origin is not None and not self.is_remote:
             await self._origin.require_whole(self)
@@ -265,6 +273,8 @@ class ModelVersion(Intake):
         if isinstance(event, Ask):
             seat.relay = seat.relay or Relay(self.spec.name, seat, self._peers)
             seat.relay.asked(event)
+        elif isinstance(event, Quit):
+            seat.quit = event
         elif isinstance(event, Health):
             seat.healthy = event.ready
         elif isinstance(event, Log):

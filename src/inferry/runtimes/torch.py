@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from inferry.core.errors import InvalidInput, LoadError, ModelError, show
+from inferry.core.fatal_errors import fatal_cause
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description, Field, Option, Signature
 from inferry.core.tensors import STORAGE, RawTensor, datatype_of
@@ -65,9 +66,8 @@ class _TorchRuntime(Runtime):
             with self._torch.inference_mode():
                 result = self._forward(tensors, options)
         except (RuntimeError, AssertionError, IndexError, self._torch.jit.Error) as error:
-            # TorchScript puts the model's source before the cause, and that is not for callers.
-            cause = str(error).strip().rpartition("\n")[2].removeprefix("RuntimeError: ")
-            if _MISFIT.search(cause):
+            cause = _cause_of(error)
+            if _MISFIT.search(cause) and fatal_cause(error) is None:
                 raise InvalidInput(f"the model refused its inputs: {cause}") from None
             raise ModelError(f"{type(error).__name__}: {cause}") from None
         return {name: self._from_torch(value) for name, value in _leaves(result).items()}
@@ -177,7 +177,7 @@ class ScriptRuntime(_TorchRuntime):
         try:
             return call(self._floats, whole=False)
         except RuntimeError as error:
-            cause = str(error).strip().rpartition("\n")[2].lower()
+            cause = _cause_of(error).lower()
             whole = len(tensors) == 1 and bool(re.search(r"\blong", cause))
             if not whole and "double" not in cause:
                 raise
@@ -239,3 +239,12 @@ def _leaves(result: Any, name: str = "") -> dict[str, Any]:
     else:
         return {} if result is None else {name or "output": result}
     return {key: leaf for part, value in parts.items() for key, leaf in _leaves(value, part).items()}
+
+
+def _cause_of(error: BaseException) -> str:
+    """The message without the model's source, which TorchScript puts before the cause and which is not for clients."""
+    message = str(error).strip()
+    if "Traceback of TorchScript" in message:
+        causes = list(re.finditer(r"^[\w.]*(Error|Exception): ", message, re.MULTILINE))
+        message = message[causes[-1].start() :] if causes else message.rpartition("\n")[2]
+    return " ".join(message.removeprefix("RuntimeError: ").split())

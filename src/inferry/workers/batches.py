@@ -62,11 +62,12 @@ class BatchRunner:
             answers = await self._answers(batch, group)
         except BaseException as error:  # A model's sys.exit() or cancelled task fails a request, not a worker.
             failure = describe(error)
-            if len(group) > 1 and not self._repeatable:
+            is_shared = len(group) > 1 and failure.fatal_cause is None
+            if is_shared and not self._repeatable:
                 # The exception's message may quote another caller's data.
                 message = f"{type(error).__name__} in a batch that this request shared; the model is not repeatable"
                 failure = Failure("ModelError", message, "".join(traceback.format_exception(error)))
-            halve = len(group) > 1 and self._repeatable
+            halve = is_shared and self._repeatable
             answers = [] if halve else [Answer(work.id, failure=failure) for work in group]
         if self._loans is not None:
             self._loans.settle()

@@ -5,6 +5,7 @@ them. A tensor in shared memory travels as its place there. A large output goes 
 attachment, a frame of bare bytes, which saves three copies.
 """
 
+import signal
 import struct
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,9 @@ from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description
 from inferry.core.tensors import LARGE, Buffer, RawTensor
 from inferry.core.worker import Answer, Batch, Credit, Event, Failure, Input, Message, Reply
+
+#: Tells a worker that no longer reads its channel to log its stacks and end.
+HUNG_SIGNAL = signal.SIGUSR2
 
 _M = TypeVar("_M")
 _LENGTH = struct.Struct("<Q")

@@ -14,6 +14,8 @@ import sys
 import threading
 import time
 
+from inferry.workers import forks
+from inferry.workers.channel import HUNG_SIGNAL
 from inferry.workers.loans import Loans
 from inferry.workers.worker import Worker
 
@@ -40,6 +42,7 @@ def main() -> None:
     del sys.argv[1:]
     _die_with(parent)
     faulthandler.enable()  # A crash in native code leaves the model's Python stack in the log.
+    faulthandler.register(HUNG_SIGNAL, chain=True)  # So does a hang. The signal's default action then ends the process.
     if hasattr(os, "SCHED_BATCH"):
         # On a shared core, being woken then does not interrupt the front, which reads on and fills the next batch.
         with contextlib.suppress(OSError):
@@ -52,6 +55,7 @@ def main() -> None:
     os.set_inheritable(arena_fd, False)
     os.set_inheritable(channel_fd, False)
     with socket.socket(fileno=channel_fd) as connection, contextlib.suppress(ConnectionResetError, BrokenPipeError):
+        forks.keep_children_off(connection)
         Worker(connection, Loans(arena_fd)).serve()
 
 

@@ -6,21 +6,31 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from inferry.core.errors import Error
+from inferry.core.fatal_errors import fatal_cause
 from inferry.core.settings import ModelSpec
 from inferry.core.worker import Failure
+from inferry.workers import forks
 
 _OWN_CODE = str(Path(__file__).parents[1])
 
 
 def describe(error: BaseException) -> Failure:
-    """What a caller is told of an exception, and what only the log is."""
+    """What a caller is told of an exception, and what only the log is. In a forked process, it ends that process."""
+    if forks.in_child:
+        forks.exit_child(error)
     if isinstance(error, Error):
         failure = Failure.of(error)
     else:
         summary = traceback.TracebackException.from_exception(error)
         summary.stack[:] = [frame for frame in summary.stack if _is_authors(frame.filename)]
         failure = Failure("ModelError", f"{type(error).__name__}: {error}", "".join(summary.format()))
-    return replace(failure, message=_printable(failure.message[:2000]), traceback=_printable(failure.traceback))
+    cause = fatal_cause(error)
+    return replace(
+        failure,
+        message=_printable(failure.message[:2000]),
+        traceback=_printable(failure.traceback),
+        fatal_cause=cause and _printable(cause),
+    )
 
 
 def describe_load(error: BaseException, spec: ModelSpec) -> Failure:

@@ -10,11 +10,11 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, cast
 
-from inferry.core.errors import DeadlineExceeded, Unavailable
+from inferry.core.errors import DeadlineExceeded, Error, Unavailable
 from inferry.core.worker import Answer, Batch, Chunk, Credit, Failure
 from inferry.runtimes.base import Outputs, Runtime, Tensors
 from inferry.runtimes.loop import model_loop
-from inferry.workers import errands
+from inferry.workers import errands, forks
 from inferry.workers.batches import BatchRunner
 from inferry.workers.failures import describe
 from inferry.workers.streams import Job, Stream
@@ -35,6 +35,13 @@ class Overlap:
 
     def too_slow(self) -> DeadlineExceeded:
         return DeadlineExceeded(f"the model ran past {self.timeout_s:g} s (timeout_s)")
+
+    async def extension(self) -> float:
+        """The seconds that a call past its timeout has left, since the timeout counts from a called model's restart."""
+        if (calls := errands.Errands.current) is not None and calls.known:
+            with contextlib.suppress(Error):
+                return self.timeout_s - (await calls.ask("restarting", blocking=False)).value
+        return 0
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = self.loop.create_task(work)
@@ -88,9 +95,11 @@ class AsyncBatch(Job):
             call.close()
             raise Unavailable("the request was cancelled")
         attempt = self._attempt = asyncio.create_task(_outcome(call))
-        if not (await asyncio.wait([attempt], timeout=self._overlap.timeout_s))[0]:
-            attempt.cancel()
-            raise self._overlap.too_slow()
+        time_left = self._overlap.timeout_s
+        while not (await asyncio.wait([attempt], timeout=time_left))[0]:
+            if (time_left := await self._overlap.extension()) <= 0 and not attempt.done():
+                attempt.cancel()
+                raise self._overlap.too_slow()
         call.close()  # In case it was cancelled before it began.
         if isinstance(outcome := attempt.result(), BaseException):
             raise outcome
@@ -175,6 +184,15 @@ class AsyncStream(Stream):
         if left > 0:
             self._timer = self._overlap.loop.call_later(left + 0.001, self._watch)
         else:
+            self._overlap.spawn(self._time_out(self._since))
+
+    async def _time_out(self, since: float) -> None:
+        extension = await self._overlap.extension()
+        if self._ended:
+            return
+        if extension > 0 or self._since != since:
+            self._timer = self._overlap.loop.call_later(max(extension, 0), self._watch)
+        else:
             self._finish(Failure.of(self._overlap.too_slow()))
             self._cancel()
 
@@ -201,4 +219,6 @@ async def _outcome(call: Awaitable[Outputs]) -> Outputs | BaseException:
     try:
         return await call
     except BaseException as error:
+        if forks.in_child:
+            forks.exit_child(error)
         return error

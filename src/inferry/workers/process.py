@@ -12,20 +12,25 @@ import threading
 from msgspec.structs import replace
 
 from inferry.core.errors import LoadError
-from inferry.core.settings import KEY_VARIABLES, ModelSpec
+from inferry.core.settings import ModelSpec, inheritable_environment
 from inferry.core.signature import Description
 from inferry.core.tensors import RawTensor
-from inferry.core.worker import Batch, Credit, Input, OnAnswers, OnEvent, Reply, WorkerDied
+from inferry.core.worker import Batch, Credit, Input, OnAnswers, OnEvent, Quit, Reply, WorkerDied
 from inferry.workers import channel
 from inferry.workers.arena import SHARE_FROM, Arena
 from inferry.workers.cpus import thread_variables
+from inferry.workers.guardian import Guardian, new_mark
 from inferry.workers.output import Output, has_log
+
+#: How long a hung worker has to log its stacks.
+_DUMP_TIMEOUT_S = 0.5
 
 
 class ProcessWorker(asyncio.Protocol):
     """A `core.worker.Worker` that is a child process, started by exec so that it inherits no state."""
 
-    def __init__(self, spec: ModelSpec, arena: Arena) -> None:
+    def __init__(self, spec: ModelSpec, arena: Arena, guardian: Guardian) -> None:
+        self._guardian = guardian
         self._spec = spec
         self._arena = arena
         self._loop = asyncio.get_running_loop()
@@ -36,6 +41,9 @@ class ProcessWorker(asyncio.Protocol):
         self._greeting: asyncio.Future[channel.Loaded | channel.LoadFailed | None] = self._loop.create_future()
         self._exited = asyncio.Event()
         self._silent = asyncio.Event()
+        #: Why it has ended, where its exit status would not tell.
+        self._ending: str | None = None
+        self._is_dumping = False
         #: The shared memory that the child may be reading, by work id.
         self._lent: dict[int, list[memoryview]] = {}
 
@@ -90,6 +98,8 @@ class ProcessWorker(asyncio.Protocol):
         await self._exited.wait()
         await self._silent.wait()
         self._lent.clear()
+        if self._ending is not None:
+            return self._ending
         status = self._process.returncode if self._process else 1
         if status >= 0:
             return f"exited with status {status}"
@@ -99,10 +109,15 @@ class ProcessWorker(asyncio.Protocol):
     def stop(self) -> None:
         self._send(channel.Stop())
 
-    def kill(self) -> None:
-        if self._process is not None and not self._exited.is_set():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # With whatever the model started.
+    def kill(self, *, is_hung: bool = False) -> None:
+        if self._process is None or self._exited.is_set() or (self._is_dumping and not is_hung):
+            return
+        if is_hung:
+            self._ending, self._is_dumping = "was killed after it hung", True
+            self._process.send_signal(channel.HUNG_SIGNAL)
+            self._loop.call_later(_DUMP_TIMEOUT_S, self._kill_group)
+        else:
+            self._kill_group()
 
     def data_received(self, data: bytes) -> None:
         for message in self._reader.feed(data):
@@ -112,6 +127,8 @@ class ProcessWorker(asyncio.Protocol):
                         self._lent.pop(answer.id, None)
                 self._on_answers(message.answers)
             elif not isinstance(message, channel.Loaded | channel.LoadFailed):
+                if isinstance(message, Quit):
+                    self._ending = message.reason
                 self._on_event(message)
             elif not self._greeting.done():
                 self._greeting.set_result(message)
@@ -126,7 +143,7 @@ class ProcessWorker(asyncio.Protocol):
     def _spawn(self, channel_fd: int) -> None:
         descriptors = (channel_fd, self._arena.descriptor)
         arguments = [*descriptors, os.getpid(), self._spec.name]  # The name is for those who read `ps`.
-        inherited = {key: os.environ[key] for key in os.environ.keys() - {*KEY_VARIABLES}}
+        mark = new_mark()
         output = self._output = Output(self._on_event) if has_log() else None
         try:
             self._process = subprocess.Popen(
@@ -135,7 +152,7 @@ class ProcessWorker(asyncio.Protocol):
                 stdout=output.writer if output else None,
                 stderr=output.writer if output else None,
                 pass_fds=descriptors,
-                env=inherited | thread_variables(self._spec.settings.threads or 1),
+                env=inheritable_environment() | mark | thread_variables(self._spec.settings.threads or 1),
                 start_new_session=True,  # Ctrl-C reaches the front alone.
             )
         finally:
@@ -144,14 +161,22 @@ class ProcessWorker(asyncio.Protocol):
                 if self._process is None:
                     output.close()
         threading.Thread(target=self._reap, args=(self._process,), name="inferry-reaper", daemon=True).start()
+        self._guardian.watch(self._process.pid, mark)
 
     def _reap(self, process: "subprocess.Popen[bytes]") -> None:
         process.wait()
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._on_exit)
 
+    def _kill_group(self) -> None:
+        if self._process is not None and not self._exited.is_set():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # With whatever the model started.
+
     def _on_exit(self) -> None:
-        self.kill()
+        assert self._process is not None
+        self._kill_group()
+        self._guardian.clean_up_after(self._process.pid)
         if self._output is not None:
             self._output.close()
         self._exited.set()

@@ -7,25 +7,28 @@ the model's code runs, and for them a thread takes over the reading.
 
 import contextlib
 import gc
+import logging
 import os
 import socket
 import threading
 import traceback
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from inferry.core.link import run_now
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Buffer
-from inferry.core.worker import CANCELLED, Answer, Batch, Beat, Credit, Input, Reply, Turn
+from inferry.core.worker import CANCELLED, Answer, Batch, Beat, Chunk, Credit, Input, Log, Quit, Reply, Turn
 from inferry.runtimes import loading
 from inferry.runtimes.base import Runtime
-from inferry.workers import channel, speech
+from inferry.workers import channel, forks, speech
 from inferry.workers.batches import BatchRunner
 from inferry.workers.errands import PARENTS, Errands
 from inferry.workers.failures import describe_load
 from inferry.workers.loans import Loans
+from inferry.workers.mapped_files import MappedFiles
 from inferry.workers.streams import Job, SyncStream
 from inferry.workers.turns import Turns
 
@@ -51,6 +54,7 @@ def _settling() -> Iterator[None]:
 class Worker:
     _spec: ModelSpec
     _runtime: Runtime
+    _mapped: MappedFiles
 
     def __init__(self, connection: socket.socket, loans: Loans) -> None:
         self._loans = loans
@@ -82,6 +86,7 @@ class Worker:
         except BaseException as error:
             self._send(channel.LoadFailed(describe_load(error, self._spec)))
             return
+        self._mapped = MappedFiles(self._spec)
         signatures = self._runtime.description.signatures.values()
         overlaps = any(signature.is_async or signature.method != "predict" for signature in signatures)
         if overlaps:
@@ -92,6 +97,8 @@ class Worker:
         while self._wait_for_batch():
             if overlaps:
                 self._turns.take(None)
+            if (overwritten := self._mapped.changed_before_call()) is not None:
+                self._quit_for(overwritten, "unstarted")
             with self._changed:
                 batch = self._batches.popleft()
                 if desk is not None:
@@ -202,6 +209,8 @@ class Worker:
         else:
             self._batches.append(batch)
             return
+        if (overwritten := self._mapped.changed_before_call()) is not None:
+            self._quit_for(overwritten, "innocent")
         self._jobs.update({work.id: job for work in batch.work})
         job.start()
 
@@ -239,6 +248,32 @@ class Worker:
         self._send(channel.Answers(answers))
 
     def _send(self, message: channel.ToFront) -> None:
+        """Every result of every executor leaves through here, and so this is where an unsound one is held back."""
+        kind = type(message)
+        if forks.in_child:
+            if kind in (channel.Answers, channel.Loaded, Chunk):
+                forks.exit_child()
+            raise ChildProcessError("a process that the model has forked cannot call the server")
+        if type(message) is channel.Answers:
+            for answer in message.answers:
+                if answer.failure is not None and (cause := answer.failure.fatal_cause) is not None:
+                    self._write(Log(logging.ERROR, answer.failure.traceback.rstrip() or cause, (answer.id,)))
+                    self._quit(Quit(cause, "suspect"))
+        if (kind is channel.Answers or kind is Chunk) and (overwritten := self._mapped.changed_after_call()):
+            self._quit_for(overwritten, "innocent")
+        self._write(message)
+
+    def _quit_for(self, overwritten: str, running: Literal["innocent", "unstarted"]) -> NoReturn:
+        name = Path(overwritten).name.encode(errors="backslashreplace").decode()
+        self._quit(Quit(f"was stopped because its memory-mapped file {name} was overwritten", running))
+
+    def _quit(self, message: Quit) -> NoReturn:
+        with self._sending:  # No other thread may send a result after this.
+            with contextlib.suppress(OSError):
+                self._write(message)
+            os._exit(1)
+
+    def _write(self, message: channel.ToFront) -> None:
         parts = channel.frames(message)
         with self._sending:
             interrupting = bool(self._unsent)  # Then the collector has called this from within the loop below.

@@ -133,7 +133,7 @@ class RemoteWorker:
         self._has_served = True
         self.kill()
 
-    def kill(self) -> None:
+    def kill(self, *, is_hung: bool = False) -> None:
         self._stopped.set()
         self._stopped_at = time.monotonic()
         for item in self._items.values():

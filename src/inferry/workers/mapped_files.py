@@ -1,0 +1,90 @@
+"""Notices when a file that the model has mapped into memory is overwritten in place.
+
+A mapping shows the file as it is now, so the model would answer from a mixture of old and new weights. A file that is
+replaced by a rename or deleted does not change its mapping. Mappings are found in /proc, and so only on Linux.
+"""
+
+import contextlib
+import dataclasses
+import os
+import re
+import time
+from pathlib import Path
+
+from inferry.core.settings import ModelSpec
+
+_MAPPING = re.compile(rb"^\S+ (\S{4}) \S+ \S+ \d+ +(/.*)$", re.MULTILINE)
+#: These are watched wherever they lie. Any other file is watched only in the model's folder.
+_WEIGHTS = re.compile(
+    r".*\.(npy|npz|safetensors|bin|pt|pth|pt2|ckpt|gguf|ggml|joblib|pkl|onnx|data|onnx_data|arrow|feather|faiss|index"
+    r"|ann|dat|raw|mmap|memmap)",
+    re.IGNORECASE,
+)
+#: A model may map a file at its first call, or later. The search takes a millisecond, so its interval grows.
+_FIRST_INTERVAL_S, _MAX_INTERVAL_S = 0.01, 10.0
+_MAX_WATCHED = 256
+
+
+@dataclasses.dataclass
+class _Watched:
+    descriptor: int
+    stamp: tuple[int, int, int]
+    #: Whether the model itself can change the file through its mapping.
+    is_writable: bool
+
+
+class MappedFiles:
+    def __init__(self, spec: ModelSpec) -> None:
+        self._folder = Path(spec.folder or spec.directory).resolve()
+        # Several workers that write to one file would take each other's changes for an overwrite.
+        self._watches_writable = spec.settings.workers == 1
+        self._watched: dict[str, _Watched] = {}
+        self._seen: set[bytes] = set()
+        self._interval_s, self._search_at = _FIRST_INTERVAL_S, 0.0
+        self._search()
+
+    def changed_before_call(self) -> str | None:
+        """The name of a file that has changed, if one has."""
+        return next(iter(self._changed()), None) if self._watched else None
+
+    def changed_after_call(self) -> str | None:
+        """Likewise. But a writable file that has changed while the model ran is the model's own state."""
+        if (now := time.monotonic()) >= self._search_at:
+            self._search_at, self._interval_s = now + self._interval_s, min(2 * self._interval_s, _MAX_INTERVAL_S)
+            self._search()
+        for path in self._changed() if self._watched else ():
+            if not (file := self._watched.get(path)) or not file.is_writable:
+                return path
+            if self._watched.pop(path, None):  # Two threads may get here.
+                os.close(file.descriptor)
+        return None
+
+    def _changed(self) -> list[str]:
+        changed = []
+        for path, file in list(self._watched.items()):
+            with contextlib.suppress(OSError):
+                status = os.fstat(file.descriptor)
+                # Deleting a file, or renaming another over it, changes its ctime alone.
+                compared = 3 if status.st_nlink else 2
+                if _stamp(status)[:compared] != file.stamp[:compared]:
+                    changed.append(path)
+        return changed
+
+    def _search(self) -> None:
+        with contextlib.suppress(OSError):
+            for permissions, name in _MAPPING.findall(Path("/proc/self/maps").read_bytes()):
+                if name not in self._seen and len(self._watched) < _MAX_WATCHED:
+                    self._seen.add(name)
+                    self._consider(os.fsdecode(name), is_writable=permissions == b"rw-s")
+
+    def _consider(self, name: str, *, is_writable: bool) -> None:
+        path, is_weights = Path(name), _WEIGHTS.fullmatch(name) is not None
+        is_own = path.is_relative_to(self._folder) and "site-packages" not in path.relative_to(self._folder).parts
+        if (is_weights and is_own and self._watches_writable) if is_writable else (is_weights or is_own):
+            with contextlib.suppress(OSError):
+                descriptor = os.open(path, os.O_RDONLY)
+                self._watched[name] = _Watched(descriptor, _stamp(os.fstat(descriptor)), is_writable)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
