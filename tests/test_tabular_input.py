@@ -200,7 +200,9 @@ def test_other_spellings_of_numbers(text, expected):
     assert spelling.read_number(text) == expected
 
 
-@pytest.mark.parametrize("text", ["1$2", "$", "$$1", "(5)", "1,250", "1,5", "NA", "nan", "", "1_000", "0x10", "5 kg"])
+@pytest.mark.parametrize(
+    "text", ["1$2", "$", "$$1", "(5)", "1,250", "€1.250", "1,250 €", "1,5", "NA", "nan", "", "1_000", "0x10", "5 kg"]
+)
 def test_text_that_is_no_certain_number(text):
     with pytest.raises(BadValue):
         spelling.read_number(text)
@@ -212,6 +214,11 @@ def test_text_that_is_no_certain_number(text):
         ("Total,20372.75,,", "'Total'"),
         ("GRAND TOTAL:,999,,", "'GRAND TOTAL:'"),
         (",20372.75,Summe,", "'Summe'"),
+        ("Total,,,", "'Total'"),
+        ("**Total**,1,all fences,", "'**Total**'"),
+        ("Q1 total,20372.75,,", "'Q1 total'"),
+        ("Avg,4074.55,,", "'Avg'"),
+        ("Everything,20372.75,,", "its numbers are the sums"),
         (",20372.75,,", "its numbers are the sums"),
         (",,,\nTotal,20372.75,,\nAverage,4074.55,,\n,,,", "'Total'"),
     ],
@@ -358,3 +365,13 @@ def test_inferry_batch_points_out_a_category_in_another_letter_case(folder, tmp_
     done = run_inferry("batch", folder / "homes.joblib", tmp_path / "homes.csv", "-o", tmp_path / "scores.csv")
     assert "the model knows 'wood', and takes 'WOOD' for an unknown category" in done.stderr
     assert_same(pd.read_csv(tmp_path / "scores.csv")["predict"].to_numpy(), MODEL.predict(shouted))
+
+
+def test_totals_are_recognised_by_a_column_that_the_model_does_not_read(server):
+    reply = post(server, "name,a,b,price\nx,1,0,10\ny,0,1,20\nTotal,,,30\n", model="strict")
+    assert (reply.status, "row of totals ('Total')" in reply.error) == (400, True)
+
+
+def test_euros_with_three_digits_after_a_point_are_ambiguous(server):
+    reply = post(server, "a,b\n€1.250,0\n€80,1\n", model="strict")
+    assert (reply.status, "decimal mark or a thousands separator" in reply.error) == (400, True)

@@ -19,7 +19,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.multioutput import MultiOutputClassifier
-from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
 from support.server import run_inferry, serve, write_files
@@ -393,3 +393,133 @@ def test_a_training_script_is_never_run_to_find_its_code(load, tmp_path):
 def test_a_module_that_a_pickle_needs_is_named(load, tmp_path):
     with pytest.raises(inferry.LoadError, match=r"run: pip install features\. .* put features\.py beside model\.pkl"):
         load(write_files(tmp_path, {"model.pkl": b"cfeatures\nStep\n."}) / "model.pkl")
+
+
+def one_hot(table):
+    return make_pipeline(make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["k"])), Ridge()).fit(
+        table, TARGET
+    )
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        TABLE.day.dt.to_period("M"),
+        pd.to_timedelta(TABLE.b, "D"),
+        (TABLE.day + pd.to_timedelta(TABLE.b, "h")).dt.time,
+        pd.cut(TABLE.a, [0, 4, 5, 10]),
+    ],
+    ids=["period", "duration", "time", "interval"],
+)
+def test_categories_that_are_objects_are_sent_as_their_text(load, values):
+    model = one_hot(table := pd.DataFrame({"k": values}))
+    loaded, texts = load(model), pd.DataFrame({"k": list(map(str, values))})
+    assert_same(loaded.json(records(texts)), model.predict(table))
+    assert_same(loaded.csv(texts.assign(id=1).to_csv(index=False)), model.predict(table))
+    with pytest.raises(inferry.InvalidInput, match=r"input 'k': .*unknown category 'another spelling'"):
+        loaded.json([{"k": "another spelling"}])
+
+
+@pytest.mark.parametrize("accelerate", [True, False])
+def test_categories_that_were_float32_match_the_numbers_as_written(load, accelerate):
+    written = pd.DataFrame({"k": TABLE.b / 10})
+    model = one_hot(table := written.astype("float32"))
+    loaded = load(model, accelerate=accelerate)
+    for got in (loaded.json(records(written)), loaded.json(written.to_numpy().tolist()), loaded.csv(written.to_csv())):
+        assert_same(got, model.predict(table))
+
+
+def test_dates_that_a_model_reads_as_numbers_need_their_unit(load):
+    table = TABLE[["day"]].astype("datetime64[ns]")
+    model = make_pipeline(StandardScaler(), Ridge()).fit(table, TARGET)
+    with pytest.raises(inferry.LoadError, match=r"give the dtype .*datetime64\[ns\]"):
+        load(model, columns={"day": "datetime"})
+    assert_same(load(model, columns={"day": "datetime64[ns]"}).csv(table.to_csv()), model.predict(table))
+
+
+def test_a_column_may_be_both_free_text_and_a_category(load):
+    columns = make_column_transformer((TfidfVectorizer(), "town"), (OneHotEncoder(), ["town"]))
+    model = make_pipeline(columns, Ridge()).fit(TABLE, TARGET)
+    loaded = load(model)
+    assert_same(loaded.json(records(TABLE[["town"]])), model.predict(TABLE))
+    assert_same(loaded.json(list(TABLE.town)), model.predict(TABLE))
+
+
+def test_an_imputers_own_marker_stays_text(load):
+    table = TABLE[["town"]].replace("Zug", "NA")
+    imputer = SimpleImputer(missing_values="NA", strategy="most_frequent")
+    model = make_pipeline(imputer, OneHotEncoder(), Ridge()).fit(table, TARGET)
+    assert_same(load(model).csv(table.to_csv()), model.predict(table))
+
+
+OWN_STEPS = """
+    import pandas as pd
+    from sklearn.base import BaseEstimator, TransformerMixin
+
+    class Unrecorded(TransformerMixin, BaseEstimator):
+        def __init__(self, function):
+            self.function = function
+
+        def fit(self, table, targets=None):
+            self.is_fitted_ = True
+            return self
+
+        def transform(self, table):
+            return self.function(table)
+
+    def dummies(table):
+        return pd.get_dummies(table).reindex(columns=["a", "town_Bern", "town_Zug"], fill_value=0)
+
+    def town(table):
+        return table["town"]
+
+    def numbers(table):
+        return table[["a", "b"]]
+
+    def prefix(table):
+        return pd.DataFrame({"prefix": table["zip"].str[:2]})
+
+    def centred(table):
+        return table - table.mean()
+"""
+
+
+@pytest.fixture
+def own(tmp_path, load):
+    write_files(tmp_path, {"own_steps.py": OWN_STEPS})
+    yield importlib.import_module("own_steps")
+    del sys.modules["own_steps"]
+
+
+def test_own_steps_that_record_no_columns_get_the_table_as_it_is(load, own):
+    table = TABLE[["a", "b", "town"]]
+    text = make_pipeline(own.Unrecorded(own.town), TfidfVectorizer())
+    for first in (
+        own.Unrecorded(own.dummies),
+        make_union(text, make_pipeline(own.Unrecorded(own.numbers), StandardScaler())),
+    ):
+        model = make_pipeline(first, Ridge()).fit(table, TARGET)
+        assert_same(load(model).csv(table.to_csv(index=False)), model.predict(table))
+
+
+def test_a_column_of_the_wrong_type_for_own_code_is_refused_with_the_remedy(load, own):
+    table = pd.DataFrame({"zip": ["10115", "20095", "80331"] * 30})
+    model = make_pipeline(FunctionTransformer(own.prefix), OneHotEncoder(), Ridge()).fit(table, TARGET)
+    with pytest.raises(inferry.InvalidInput, match=r"declare them under \[columns\]"):
+        load(model).csv(table.to_csv(index=False))
+
+
+def test_inferry_batch_gives_the_whole_files_answers_or_none_where_a_step_looks_across_rows(tmp_path, own):
+    model = make_pipeline(FunctionTransformer(own.centred), Ridge()).fit(NUMBERS, TARGET)
+    path, output = save(model, tmp_path / "model.joblib"), tmp_path / "scores.csv"
+    NUMBERS.to_csv(tmp_path / "small.csv", index=False)
+    assert run_inferry("batch", path, tmp_path / "small.csv", "-o", output).returncode == 0
+    assert_same(pd.read_csv(output)["predict"].to_numpy(), model.predict(NUMBERS))
+
+    pd.DataFrame(RANDOM.random((70_000, 2)), columns=["a", "b"]).to_csv(tmp_path / "large.csv", index=False)
+    done = run_inferry("batch", path, tmp_path / "large.csv", "-o", tmp_path / "none.csv")
+    assert (done.returncode, "depends on the other rows" in done.stderr) == (1, True)
+
+    model = make_pipeline(FunctionTransformer(own.numbers), Ridge()).fit(NUMBERS, TARGET)
+    assert run_inferry("batch", save(model, path), tmp_path / "large.csv", "-o", output).returncode == 0
+    assert_same(pd.read_csv(output)["predict"].to_numpy(), model.predict(pd.read_csv(tmp_path / "large.csv")))

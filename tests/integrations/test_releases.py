@@ -71,8 +71,9 @@ def test_an_older_xgboosts_files_answer_alike_once_their_categories_are_declared
     categorical = [file for file in files if json.loads(file.with_suffix(".answers").read_text())["columns"]]
     assert len(categorical) == 6
     for file in categorical if "3.1" not in package else ():
-        with pytest.raises(inferry.LoadError, match=r"does not hold the categories of column 'town'.*\[columns\]"):
-            load(file)
+        for columns in ({}, {"town": "category"}):
+            with pytest.raises(inferry.LoadError, match=r"does not hold the categories of column 'town'.*\[columns\]"):
+                load(file, columns=columns)
 
 
 @pytest.mark.parametrize("version", ["3.3.5", "4.0.0", "4.3.0", "4.6.0"])

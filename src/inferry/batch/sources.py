@@ -30,7 +30,7 @@ from inferry.tables.csv import CsvFile, Dialect, open_text, read_lines
 from inferry.tables.header import Start
 from inferry.tables.layout import Choices, Header, Names, expected_of, fold, lay_out
 from inferry.tables.records import Block
-from inferry.wire.instances import unwrap_bytes
+from inferry.wire.instances import record_keys, unwrap_bytes
 from inferry.wire.json import decode_any
 
 Chunks = Iterator[tuple[Rows, list[Reject]]]
@@ -253,6 +253,9 @@ class _JsonLines(Source):
         if type(row) is not dict or not self._sources:
             if self._sole is None:
                 raise InvalidInput(f"expected an object, got {show(row)}")
+            if type(row) is dict and (declared := record_keys(self._sole)):  # A record refuses unknown keys.
+                others = {*map(_fold, (*self._choices.kept, *self._choices.ignored))}
+                row = {key: value for key, value in row.items() if key in declared or _fold(key) not in others}
             return {self._sole.name: row}
         if self._signature.open_inputs and (late := [key for key in row if _fold(key) not in self._folded]):
             raise InvalidInput(f"key {show(late[0])} is in none of the first rows; put it there too, as null")

@@ -65,6 +65,8 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
             from inferry.batch import run, sinks
         except ModuleNotFoundError:
             raise Unsupported("inferry batch needs pyarrow; run: pip install 'inferry[batch]'") from None
+        from inferry.batch.whole_table import WholeTableScorer
+        from inferry.client.handle import served_by
         from inferry.client.scoring import Scorer
         from inferry.tables.csv import Dialect
 
@@ -83,10 +85,13 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
             sys.meta_path.insert(0, _WithoutPandas())
         gc.freeze()  # What the imports have made need not be walked by every collection, nor at the exit.
         with _handle(model, flags) as handle:
-            scorer = Scorer(handle, select, _options(handle, flags["options"]), flags["batch_size"])
+            options = _options(handle, flags["options"])
+            scorer = Scorer(handle, select, options, flags["batch_size"])
+            if is_whole_table := scorer.is_cautious and scorer.signature.tabular and served_by(handle).repeatable:
+                scorer = WholeTableScorer(handle, select, options)
             started = time.monotonic()
             with run.reading(path, scorer.signature, choices, dialect) as source, _Bar() as bar:
-                if scorer.is_cautious:
+                if scorer.is_cautious and not is_whole_table:
                     _say(
                         "Rows go one by one, since the model does not say that they can go together; see --batch-size."
                     )

@@ -17,7 +17,9 @@ DATE_ORDERS: tuple[DateOrder, ...] = ("dmy", "mdy")
 CURRENCY_SIGNS = "$€£¥₹₩₽₺₪₴₫฿"
 _CURRENCY = re.compile(rf"\s*([{CURRENCY_SIGNS}])\s*")
 _SPACES = "[ '\u2019\u00a0\u202f]"
-_UNMARKED_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
+#: Where these signs are in use, the decimal mark is a point. With any other, it may be a comma.
+POINT_CURRENCIES = "$£¥₹"
+_THOUSANDS_OR_FRACTION = re.compile(r"\s*[-+]?[1-9]\d{0,2}([.,])\d{3}\s*")
 
 _TIME = r"(?:(?:T|,?\s+)(?P<time>\d{1,2}:\d\d.*))?"
 _YEAR_FIRST = re.compile(rf"(?P<year>\d{{4}})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?){_TIME}", re.ASCII)
@@ -39,9 +41,9 @@ def currency_of(text: str) -> str:
 def read_number(text: str, mark: str | None = None, *, whole: bool = False) -> float:
     """A number with a decimal `mark`, and perhaps thousands separators and a currency sign. Raises `BadValue`.
 
-    With no mark given, it is a point, and `1,250` is refused as ambiguous.
+    With no mark given, it is a point, and `1,250` and `€1.250` are refused as ambiguous.
     """
-    if mark is None and _UNMARKED_THOUSANDS.fullmatch(text):
+    if mark is None and _is_ambiguous(text):
         raise BadValue(f"{show(text)} may have a decimal mark or a thousands separator; leave the separator out")
     is_percentage = text.rstrip().endswith("%")
     try:
@@ -53,6 +55,12 @@ def read_number(text: str, mark: str | None = None, *, whole: bool = False) -> f
         meanings = f"{number:.12g} or {number / 100:.12g}"
         raise BadValue(f"{show(text)} could be {meanings}; write the number that the model was trained on")
     return number
+
+
+def _is_ambiguous(text: str) -> bool:
+    if (found := _THOUSANDS_OR_FRACTION.fullmatch(_CURRENCY.sub("", text))) is None:
+        return False
+    return sign not in POINT_CURRENCIES if (sign := currency_of(text)) else found[1] == ","
 
 
 def _parse_number(text: str, mark: str, *, whole: bool) -> float:

@@ -23,12 +23,12 @@ def column_names(signature: Signature, keys: Iterable[str]) -> dict[str, str]:
         return names
 
     def loosely(name: str) -> str:
-        return name.strip().replace(" ", "_") if signature.underscored else name.strip()
+        return name.strip().replace(" ", "_").strip("_") if signature.underscored else name.strip()
 
     alike: dict[str, tuple[list[str], list[str]]] = {}
     for side, unmatched in enumerate(([key for key in keys if key not in columns], columns - names.keys())):
         for name in unmatched:
-            alike.setdefault(loosely(name).strip("_" * signature.underscored), ([], []))[side].append(name)
+            alike.setdefault(loosely(name), ([], []))[side].append(name)
     return names | {keys[0]: found[0] for keys, found in alike.values() if len(keys) == len(found) == 1}
 
 

@@ -44,8 +44,8 @@ def models_in(repository: Path, passed_over: Callable[[str], None], *, only_fold
             passed_over(f"{entry.name}/ is not served: it holds several model files, and none is named model")
         elif (file := _unreadable_model_in(entry)) is not None:
             passed_over(
-                f"{file.relative_to(repository)} is not served: no runtime reads it under that name. Rename it "
-                f"({SUFFIXES}), or load it in a model.py"
+                f"{file.relative_to(repository)} is not served: no runtime recognises it. Load it in a model.py, or "
+                f"save the model in a format that is served ({SUFFIXES})"
             )
 
 

@@ -41,7 +41,7 @@ def read(body: Buffer, content_type: bytes, signature: Signature) -> Request:
     if bad := [misfit[:2] for misfit in block.misfits] + [(block.lines[row], cause) for row, cause in faults.items()]:
         raise InvalidInput("line {}: {}".format(*min(bad)))
     if not len(block.table):
-        raise InvalidInput("the CSV has a header and no rows")
+        raise InvalidInput("the CSV has a header and no rows; curl -d removes line breaks, so use --data-binary")
     columns = {field.name: fit_rows(inputs[field.name], field) for field, _ in sources if field.name in inputs}
     return Request(bind(signature, columns), lines=block.lines)
 

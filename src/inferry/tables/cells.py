@@ -28,7 +28,8 @@ _TRUTHS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0
 _CURRENCY = rf"\s*[{spelling.CURRENCY_SIGNS}]\s*"
 _CURRENCY_BYTES = re.compile(b"|".join(re.escape(sign.encode()) for sign in spelling.CURRENCY_SIGNS))
 #: Where these signs come before an amount, a comma separates thousands.
-_DOLLARS = r"^\s*-?[$£¥]\d{1,3},\d{3}\s*$"
+_DOLLARS = rf"^\s*-?[{spelling.POINT_CURRENCIES}]\d{{1,3}},\d{{3}}\s*$"
+_OTHER_CURRENCY = f"[{''.join(sign for sign in spelling.CURRENCY_SIGNS if sign not in spelling.POINT_CURRENCIES)}]"
 #: One thousand and more, or one and a bit.
 _EITHER = r"^\s*[-+]?[1-9]\d{{0,2}}[{}]\d{{3}}\s*$"
 #: A fraction; or millions, whose separator cannot be the mark.
@@ -69,8 +70,9 @@ class Numbers:
                         "decimal", "The file has decimal commas, so 1.250 is read as 1250; see --decimal."
                     )
                 return
-        # Where commas part the cells, a point is a point. Semicolons are a sign that it may not be.
-        self._refuse_doubt(marked, lines, ",." if self._delimiter == ";" else ",")
+        # Where commas part the cells, a point is a point. Semicolons or euros are a sign that it may not be.
+        has_euros = any(_count(column, _OTHER_CURRENCY) for column in written if _has_currency(column))
+        self._refuse_doubt(marked, lines, ",." if self._delimiter == ";" or has_euros else ",")
         if any(pc.any(pc.match_substring_regex(column, _EITHER.format("."))).as_py() for column in marked):
             self._mark = "."
 

@@ -12,12 +12,14 @@ from inferry.core.errors import show
 from inferry.core.tensors import Array
 from inferry.tables.cells import Faults
 
-_LABEL = re.compile(
-    r"((grand|overall|sub)[- ]?)?(totals?|sums?)( .{1,20})?:?|(average|mean|count):?"
-    r"|(gesamt|zwischen)?summe:?|gesamt(ergebnis)?:?|totale?( général)?:?|somme:?|suma:?|totaal:?"
-    r"|итого:?|合計|合计|总计",
-    re.IGNORECASE,
+_WORD = (
+    r"(?:(?:grand|overall|sub)[- ]?)?(?:totals?|sums?)|average|avg|mean|count"
+    r"|(?:gesamt|zwischen)?summe|gesamt(?:ergebnis)?|totale?(?: général)?|somme|suma|totaal|razem"
+    r"|итого|合計|合计|总计|Σ"
 )
+_LABEL = re.compile(rf"\W*(?:{_WORD})\W*", re.IGNORECASE)
+#: A label such as `Q1 total` may also be a record's own text, so it takes more evidence.
+_LOOSE_LABEL = re.compile(rf"(?=.{{0,40}}$).*\b(?:{_WORD})\b", re.IGNORECASE)
 #: A table may close with several such rows, and with a note below them.
 _CLOSING_ROWS = 5
 #: With fewer values than this, a record may equal their sum by chance.
@@ -54,16 +56,29 @@ class Totals:
         return faults
 
     def _name_as_totals(self, cells: list[str], values: Mapping[int, float]) -> str | None:
+        """How the row is recognised, if it is one of totals. `values` are its numbers in the model's columns."""
         sums = [index for index, value in values.items() if self._terms[index] and self._is_sum(value, index)]
-        words = [index for index, cell in enumerate(cells) if re.search(r"[^\W\d]{2}", cell) and index not in values]
-        if not words:
-            is_sure = len(sums) == len(values) and sum(self._terms[each] >= _MIN_TERMS for each in sums) > all(cells)
-            return "its numbers are the sums of the columns" if is_sure else None
-        label = cells[words[0]]
-        is_label = _LABEL.fullmatch(label) and label not in map(str.strip, self._categories.get(words[0], ()))
-        # A record may be named Total too, as an oil company is. Such a record has other text, and no sums.
-        is_first = not any(cells[: words[0]])
-        return show(label) if is_label and values and (sums or (is_first and len(words) == 1)) else None
+        known = {index for index, texts in self._categories.items() if cells[index] in map(str.strip, texts)}
+        words = [cell for index, cell in enumerate(cells) if _has_word(cell) and index not in {*values, *known}]
+        has_gaps, is_only_text = not all(cells), len(words) <= 1 and not known
+        for word in words:
+            # A record may be named Total too, as an oil company is. Such a record has other text, and no sums.
+            if _LABEL.fullmatch(word) and (sums or (has_gaps and not known) or (is_only_text and values)):
+                return show(word)
+            has_number = any(re.search(r"\d", cell) for cell in cells if cell != word)
+            if _LOOSE_LABEL.match(word) and (sums or (has_gaps and is_only_text and has_number and cells[0] == word)):
+                return show(word)
+        certain = [values[index] for index in sums if self._terms[index] >= _MIN_TERMS]
+        are_all_sums = len(sums) == len(values) and len(certain) >= (1 if has_gaps and not words else 2)
+        # A sum with this many digits is no coincidence.
+        has_long_sum = has_gaps and any(
+            len(f"{abs(value):.15g}".replace(".", "").lstrip("0")) >= 3 for value in certain
+        )
+        return "its numbers are the sums of the columns" if is_only_text and (are_all_sums or has_long_sum) else None
 
     def _is_sum(self, value: float, index: int) -> bool:
         return math.isclose(value, self._sums[index], rel_tol=1e-6, abs_tol=0.005 * (abs(value) > 1))
+
+
+def _has_word(cell: str) -> bool:
+    return re.search(r"[^\W\d]{2}|Σ", cell) is not None

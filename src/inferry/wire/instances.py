@@ -110,7 +110,7 @@ def columns_of(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
     if named and sole is not None and sole.kind == "json":
         # The object may be the input's own value. It holds the inputs only if it names them and no more.
         known = {field.name for field in signature.all_inputs} | {option.name for option in signature.options}
-        own = sole.name in _properties(sole.schema or {})
+        own = sole.name in record_keys(sole)
         named = sole.name in first and first.keys() <= known and not (own and type(first[sole.name]) is not dict)
     if named:
         for index, row in enumerate(rows):
@@ -133,8 +133,8 @@ def columns_of(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
             if type(row) is not list or len(row) != len(names):
                 raise InvalidInput(f"instance {index}: expected a list of {len(names)} values, one a column")
         return {name: [row[index] for row in rows] for index, name in enumerate(names)}
-    if sole is not None and type(first) is not list and len(names) == 1:
-        return {names[0]: rows}
+    if sole is not None and type(first) is not list and (len(names) == 1 or sole.name in names):
+        return {sole.name if len(names) > 1 else names[0]: rows}
     if sole is None or (is_table and type(first) is not list):
         wanted = f"the keys {', '.join(map(show, names[:20]))}" if names else "a key for each column"
         raise InvalidInput(f"expected each instance to be an object with {wanted}, got {show(first)}")
@@ -171,9 +171,11 @@ def _only_numbers(rows: list[Any]) -> bool:
     return all(type(row) is list and {int, float, type(None)}.issuperset(map(type, row)) for row in rows)
 
 
-def _properties(schema: dict[str, Any]) -> dict[str, Any]:
+def record_keys(field: Field) -> Collection[str]:
+    """The keys that a structured input declares, if it is a record."""
+    schema = field.schema or {}
     target = schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
-    return dict(target.get("properties", {}))
+    return set(target.get("properties", ()))
 
 
 def unwrap_bytes(name: str, value: Any) -> Any:

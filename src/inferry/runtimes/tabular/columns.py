@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -25,6 +26,8 @@ _WIRE_FORMS: dict[ColumnType | None, tuple[Kind, str | None]] = {
     None: ("scalar", None),
 }
 _DECLARABLE: dict[str, ColumnType] = {name: name for name in _WIRE_FORMS if name} | {"category": "str"}
+_DATETIME_UNITS = {f"datetime64[{unit}]": unit for unit in ("s", "ms", "us", "ns")}
+_DECLARABLE |= dict.fromkeys(_DATETIME_UNITS, "datetime")
 _TYPES_OF_VALUES: dict[type, ColumnType] = {str: "str", bool: "bool", int: "int", float: "float"}
 NUMERIC_TYPES = ("float", "int", "bool")
 
@@ -50,8 +53,20 @@ class Column:
     optional: bool = False
     #: A typical value from training, for made-up rows.
     example: Any = None
+    #: The unit of a column of datetimes, where the model reads them as numbers.
+    unit: str | None = None
+    #: Whether its categories are float32 values, which a client's numbers equal only after the same rounding.
+    is_float32: bool = False
+
+    @property
+    def objects(self) -> dict[str, Any]:
+        """By their text, categories that no client can send as they are, such as periods, durations and intervals."""
+        is_plain = self.type is not None or any(isinstance(each, str | int | float) for each in self.categories)
+        return {} if is_plain else {str(each): each for each in self.categories}
 
     def learn_categories(self, values: Iterable[Any]) -> None:
+        if getattr(values, "dtype", None) == np.float32:
+            self.is_float32 |= any(float(str(value)) != float(value) for value in values if not is_missing(value))
         known = (_as_python(value) for value in values if not is_missing(value))
         self.categories = tuple(dict.fromkeys((*self.categories, *known)))
 
@@ -65,7 +80,13 @@ class Column:
             raise LoadError(f"{where}: expected different categories of one type")
         if self.type and self.categories and (wanted in NUMERIC_TYPES) != (self.type in NUMERIC_TYPES):
             raise LoadError(f"{where}: the model was fitted on values such as {show(self.categories[0])}, not {wanted}")
-        if self.type != "datetime":
+        if declared == "datetime" and self.type == "float":
+            raise LoadError(
+                f"{where}: the model reads its dates as numbers, so give the dtype that they had in training, such as "
+                '"datetime64[ns]" or "datetime64[us]"'
+            )
+        self.unit = _DATETIME_UNITS.get(declared) if isinstance(declared, str) else None
+        if self.type != "datetime" and not self.objects:
             self.type = wanted
         if self.as_category:
             return
@@ -77,7 +98,9 @@ class Column:
     def field(self) -> Field:
         if not self.used:
             return Field(self.name, "scalar", None, (-1,), optional=True, nullable=True, unused=True)
-        kind, datatype = _WIRE_FORMS[self.type]
+        if objects := tuple(self.objects):
+            return Field(self.name, "category", "BYTES", (-1,), self.optional, nullable=True, categories=objects)
+        kind, datatype = ("scalar", "FP32") if self.is_float32 else _WIRE_FORMS[self.type]
         schema: dict[str, Any] = {}
         if self.type == "datetime":
             schema = DATETIME | {"examples": [each.isoformat() for each in self.categories[:8]] or DATETIME["examples"]}
@@ -109,4 +132,6 @@ def is_missing(value: Any) -> bool:
 def _as_python(value: Any) -> Any:
     if isinstance(value, np.datetime64):
         return value.astype("datetime64[us]").item()
+    if isinstance(value, np.timedelta64):
+        return sys.modules["pandas"].Timedelta(value) if "pandas" in sys.modules else value
     return value.item() if isinstance(value, np.generic) else value

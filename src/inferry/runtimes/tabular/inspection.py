@@ -91,7 +91,7 @@ def _dict_columns(vectorizer: Any, declared: Mapping[str, DeclaredColumn]) -> li
     columns: dict[str, Column] = {}
     texts: dict[str, list[str]] = {}
     for feature in map(str, vectorizer.feature_names_):
-        name, separator, value = feature.partition(vectorizer.separator)
+        name, separator, value = (feature, "", "") if feature in declared else feature.partition(vectorizer.separator)
         columns.setdefault(name, Column(name, "float", used=True, optional=True))
         if separator:
             texts.setdefault(name, []).append(value)
@@ -243,6 +243,8 @@ class _Walk:
             if column is not None and trace.is_certain:
                 if is_missing(imputer.missing_values) and imputer.statistics_.dtype == object:
                     column.missing = math.nan if isinstance(imputer.missing_values, float) else imputer.missing_values
+                if isinstance(imputer.missing_values, str):  # It must reach the imputer as that very text.
+                    column.learn_categories([imputer.missing_values])
                 if imputer.statistics_.dtype != object:
                     self._settle(column, "float", provisional=True)
                 elif imputer.strategy == "most_frequent" and not is_missing(fill):

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from inferry.authoring.frames import to_column
-from inferry.core.errors import show
+from inferry.core.errors import show, suggest
 from inferry.core.signature import Field, open_column
 from inferry.core.tensors import Array, RawTensor, elements, numbers, to_array
 from inferry.runtimes.base import require
@@ -62,7 +62,15 @@ class Layout:
         field = self.matrix_field
         if field is None or (tensor := inputs.get(field.name)) is None:
             return None
-        return numbers(tensor).reshape(tensor.shape) if tensor.datatype == "BF16" else to_array(tensor)
+        matrix = numbers(tensor).reshape(tensor.shape) if tensor.datatype == "BF16" else to_array(tensor)
+        if self._float32_columns and matrix.dtype == np.float64:
+            matrix = matrix.copy()
+            matrix[:, self._float32_columns] = matrix[:, self._float32_columns].astype(np.float32)
+        return matrix
+
+    @functools.cached_property
+    def _float32_columns(self) -> list[int]:
+        return [index for index, column in enumerate(self.columns) if column.is_float32]
 
     def rows_of(self, inputs: Mapping[str, RawTensor], count: int) -> Rows:
         if (matrix := self.matrix_in(inputs)) is not None:
@@ -99,6 +107,10 @@ class Layout:
     def _values(self, column: Column, cells: Array) -> Any:
         if column.type == "datetime":
             cells = _to_datetimes(column, cells)
+        elif objects := column.objects:
+            cells = _to_objects(objects, cells)
+            if not column.as_category:
+                return cells
         elif cells.dtype.kind == "f" and self.precision is not None:
             cells = cells.astype(self.precision)
         if column.as_category:
@@ -179,6 +191,14 @@ def _to_categorical(column: Column, cells: Any) -> Any:
     return require("pandas", "sklearn").Categorical.from_codes(encoded, categories)
 
 
+def _to_objects(objects: Mapping[str, Any], cells: Array) -> Any:
+    """Other text is refused, since it may be another spelling of a category, which the model would ignore."""
+    texts = [None if is_missing(cell) else cell for cell in cells.tolist()]
+    for text in {*texts} - {*objects, None}:
+        raise ValueError(f"unknown category {show(text)}; {suggest(str(text), objects)}")
+    return require("pandas", "sklearn").Series([None if text is None else objects[text] for text in texts])
+
+
 def _to_datetimes(column: Column, cells: Array) -> Any:
     """In the time zone that the model was fitted with, or as `datetime.date` objects if it was fitted on those."""
     fitted = column.categories[0] if column.categories else datetime.datetime.min
@@ -187,7 +207,8 @@ def _to_datetimes(column: Column, cells: Array) -> Any:
     if not isinstance(fitted, datetime.datetime):
         return elements([column.missing if each is None else each.date() for each in moments], (len(moments),))
     pandas = require("pandas", "sklearn")
-    return pandas.to_datetime(moments) if zone is None else pandas.to_datetime(moments, utc=True).tz_convert(zone)
+    dates = pandas.to_datetime(moments) if zone is None else pandas.to_datetime(moments, utc=True).tz_convert(zone)
+    return dates if column.unit is None or not hasattr(dates, "as_unit") else dates.as_unit(column.unit)
 
 
 def _to_datetime(text: str, zone: datetime.tzinfo | None) -> datetime.datetime:

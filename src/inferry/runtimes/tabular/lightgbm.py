@@ -1,5 +1,6 @@
 """LightGBM: its own files, and what a booster knows about its columns."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from inferry.core.errors import LoadError, show
+from inferry.core.logs import logger
 from inferry.core.settings import DeclaredColumn
 from inferry.core.tensors import Array
 from inferry.core.text import decode
@@ -78,37 +80,66 @@ def categories_of(
     LightGBM stores the lists of categories in column order, but not the columns that they belong to. It marks the
     columns with unordered categories. Those with ordered ones look like numbers whose range is that of the codes.
     """
-    booster = step.booster_
-    if not (stored := booster.pandas_categorical):
+    if not (stored := step.booster_.pandas_categorical):
         return {}
-    ranges = entries_of(booster.model_to_string(num_iteration=1))["feature_infos"].split()
-    marked = {index for index, text in enumerate(ranges) if text != "none" and not text.startswith("[")}
-    listed = booster.params.get("categorical_feature") or booster.params.get("categorical_column") or ()
-    marked |= {index for index in listed if isinstance(index, int)}
-
-    def fits(index: int, categories: Sequence[Any], *, whole_range: bool) -> bool:
-        entry = declared.get(names.get(index, ""))
-        if entry is not None and not isinstance(entry, str):
-            return set(entry) == set(categories)
-        is_text = isinstance(categories[0], str) if categories else False
-        if entry in ("float", "int", "bool") and (is_text or index not in marked):
-            return False
-        codes = [float(code) for code in re.findall(r"[^\[\]:]+", ranges[index].replace("none", ""))]
-        if not all(code.is_integer() and -1 <= code < len(categories) for code in codes):
-            return False
-        # A wrong choice for text cannot give a wrong answer, since numbers in that column are then refused.
-        return index in marked or not (whole_range and is_text) or codes == [0, len(categories) - 1]
-
-    given = {index for index, name in names.items() if isinstance(declared.get(name), tuple | list)}
-    for required, whole_range in ((marked | given, True), (marked | given, False), (given, False)):
-        found = _assignments(stored, len(ranges), required, lambda i, c, w=whole_range: fits(i, c, whole_range=w))  # type: ignore[misc]
-        if len(found) == 1:
-            return {index: categories for index, categories in zip(found[0], stored, strict=True) if index in names}
-        if found:
-            break
+    features = _Features(step.booster_, {index: declared.get(name) for index, name in names.items()})
+    found = _assignments(stored, features.count, features.marked | features.listed, features.fits)
+    found = found or _assignments(stored, features.count, features.listed, features.fits)
+    if len(found) > 1:
+        found = _assignments(stored, features.count, features.marked | features.listed, features.fits_wholly)
+        for index in set(found[0]) - features.marked - features.listed if len(found) == 1 else ():
+            _tell_guess(names.get(index, str(index)))
+    if len(found) == 1:
+        return {index: categories for index, categories in zip(found[0], stored, strict=True) if index in names}
     raise LoadError(
         "LightGBM does not record which columns had ordered categories. Under [columns] in inferry.toml, give each "
         f"of these lists to its column: {'; '.join(', '.join(map(show, each[:10])) for each in stored[:10])}"
+    )
+
+
+class _Features:
+    """What a booster and the `[columns]` setting tell about each feature, by its position."""
+
+    def __init__(self, booster: Any, declared: Mapping[int, DeclaredColumn | None]) -> None:
+        self._declared = declared
+        self._ranges = entries_of(booster.model_to_string(num_iteration=1))["feature_infos"].split()
+        self.count = len(self._ranges)
+        named = booster.params.get("categorical_feature") or booster.params.get("categorical_column") or ()
+        #: Those that LightGBM marks as categorical, and those whose categories the setting lists.
+        self.marked = {index for index, text in enumerate(self._ranges) if text != "none" and text[0] != "["}
+        self.marked |= {index for index in named if isinstance(index, int)}
+        self.listed = {index for index, entry in declared.items() if isinstance(entry, tuple | list)}
+
+    def fits(self, index: int, categories: Sequence[Any]) -> bool:
+        entry = self._declared.get(index)
+        if isinstance(entry, tuple | list):
+            return set(entry) == set(categories)
+        if entry in ("float", "int", "bool") and (_is_text(categories) or index not in self.marked):
+            return False
+        return all(code.is_integer() and -1 <= code < len(categories) for code in self._codes(index))
+
+    def fits_wholly(self, index: int, categories: Sequence[Any]) -> bool:
+        """For text, the feature must also range over all the codes.
+
+        That is a guess, but a wrong one gives no wrong answer: text in a column of numbers is refused.
+        """
+        is_certain = index in self.marked | self.listed or not _is_text(categories)
+        return self.fits(index, categories) and (is_certain or self._codes(index) == [0, len(categories) - 1])
+
+    def _codes(self, index: int) -> list[float]:
+        return [float(code) for code in re.findall(r"[^\[\]:]+", self._ranges[index].replace("none", ""))]
+
+
+def _is_text(categories: Sequence[Any]) -> bool:
+    return bool(categories) and isinstance(categories[0], str)
+
+
+@functools.cache
+def _tell_guess(name: str) -> None:
+    logger.warning(
+        "LightGBM does not record which columns had ordered categories, and column %s fits them best. If it holds "
+        "numbers, declare that under [columns] in inferry.toml",
+        show(name),
     )
 
 

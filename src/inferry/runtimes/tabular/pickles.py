@@ -127,12 +127,11 @@ def _main_resolved_beside(path: Path) -> Iterator[None]:
             raise AttributeError(name)
         modules = [file for file in sorted(path.parent.glob("*.py")) if _defines(file, name)]
         if len(modules) != 1:
-            found = f"{' and '.join(file.name for file in modules)} each define it" if modules else ""
+            found = f"; {' and '.join(file.name for file in modules)} each define it" if modules else ""
             raise LoadError(
                 f"{path.name} refers to {name!r} of the script that saved it. Move that code into a module beside the "
                 f"file, such as steps.py, that holds {name!r} and its imports and trains nothing when it is imported"
-                + f"; {found}"
-                * bool(found)
+                + found
             )
         return getattr(importlib.import_module(modules[0].stem), name)
 

@@ -21,6 +21,7 @@ from inferry.core.tensors import elements
 from inferry.runtimes.tabular.columns import Column, ColumnType
 from inferry.runtimes.tabular.estimators import MODEL_LIBRARIES, is_a, library_of, parts
 from inferry.runtimes.tabular.layout import Layout, Rows
+from inferry.runtimes.tabular.refusals import is_about_types
 
 #: The numbers that are tried in turn for a model that rejects the first made-up row.
 _NUMBERS = (None, 30, 0.5)
@@ -64,6 +65,8 @@ def _made_up_cell(column: Column, number: float | None) -> Any:
     value = column.categories[0] if column.categories else column.example
     if column.type == "datetime":
         value = value.isoformat() if hasattr(value, "isoformat") else _DATE
+    elif column.objects:
+        value = str(value)
     elif column.type in ("str", "text"):
         value = value if isinstance(value, str) else _TEXT
     elif not column.categories:
@@ -137,7 +140,7 @@ class _Search:
 
     def _guess_again(self, error: Exception) -> bool:
         """Give the next type to the columns of unknown type that the failing code was working on."""
-        if not _is_about_types(error):
+        if not is_about_types(error):
             return False
         open_to_guess = {
             column.name: column
@@ -146,18 +149,28 @@ class _Search:
         }
         frames = _frames_of(error)
         suspects = _series_in(frames) & open_to_guess.keys() or _names_in_line(error, frames) & open_to_guess.keys()
+        suspects = suspects or self._column_behind(error, list(open_to_guess.values()))
         for name in suspects:
             column = open_to_guess[name]
             column.type = _NEXT_GUESS["str" if column.field.categories else column.type]
         self._guessed |= suspects
         return bool(suspects)
 
+    def _column_behind(self, error: Exception, columns: Sequence[Column]) -> set[str]:
+        """Where the traceback names no column, the first one of unknown type that ends the error when it is text."""
+        for column in [each for each in columns if each.type is None][:_MAX_CORRECTIONS]:
+            column.type = "str"
+            other, column.type = self._try(self._layout), None
+            if other is None or (repr(other) != repr(error) and not isinstance(other, ValueError)):
+                return {column.name}
+        return set()
+
     def _drop_needless_columns(self, number: float | None) -> None:
         """A later step also names the columns that the first step computes. Clients need not send those."""
         for column in self._layout.columns if self._layout.is_open else ():
             others = [each for each in self._layout.columns if each is not column]
             without = dataclasses.replace(self._layout, columns=others)
-            if column.name in self._layout.order and others and self._try(without, number) is None:
+            if column.name in self._layout.order and self._try(without, number) is None:
                 self._layout = without
 
     def _without_guesses(self, *types: ColumnType) -> Layout:
@@ -196,6 +209,8 @@ def describe_failure(found: Probe) -> str:
 
 
 def advice_for(found: Probe) -> str:
+    if isinstance(found.error, NameError | ImportError):
+        return "Move the model's own code, with its imports, into a module beside the file, and save the model again."
     untyped = [show(column.name) for column in found.layout.columns if column.used and column.type is None]
     listed = ", ".join(untyped[:8]) + ", ..." * (len(untyped) > 8)
     types = f"Give the types of {listed} under [columns] in inferry.toml. " if untyped else ""
@@ -218,12 +233,6 @@ def _absent_columns(error: Exception) -> list[str]:
 def _is_called(error: AttributeError) -> bool:
     """Whether the absent attribute is a method, as those of polars are to a pandas frame, rather than a column."""
     return any(f".{error.name}(" in (each.line or "") for each in traceback.extract_tb(error.__traceback__))
-
-
-def _is_about_types(error: Exception) -> bool:
-    if isinstance(error, AttributeError):
-        return is_a(error.obj, "Series") or isinstance(error.obj, str | int | float | np.generic)
-    return isinstance(error, TypeError) or is_a(error, "SchemaError", "InvalidOperationError")
 
 
 def _frames_of(error: Exception) -> list[FrameType]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from inferry.core.errors import BadRow, InvalidInput, show, suggest
+from inferry.core.tensors import Array
 from inferry.runtimes.tabular.columns import Column, is_missing
 from inferry.runtimes.tabular.estimators import is_a
 from inferry.runtimes.tabular.layout import Layout, Rows, count_of, take
@@ -16,13 +17,19 @@ from inferry.runtimes.tabular.layout import Layout, Rows, count_of, take
 
 def is_refusal(error: Exception, layout: Layout) -> bool:
     """Whether the error is the model's way to refuse a value, rather than a fault of the model's."""
-    if isinstance(error, TypeError):
+    if is_about_types(error):
         return layout.is_open or any(column.used and column.type is None for column in layout.columns)
     return isinstance(error, ValueError) or is_a(error, "CatBoostError")
 
 
+def is_about_types(error: Exception) -> bool:
+    if isinstance(error, AttributeError):
+        return is_a(error.obj, "Series") or isinstance(error.obj, str | int | float | np.generic)
+    return isinstance(error, TypeError) or is_a(error, "SchemaError", "InvalidOperationError")
+
+
 def unexplained(error: Exception) -> InvalidInput:
-    return InvalidInput(f"the estimator refused its input: {_first_line(error)}")
+    return InvalidInput(f"the estimator refused its input: {_explanation(error)}")
 
 
 class Diagnosis:
@@ -35,12 +42,21 @@ class Diagnosis:
 
     def explain(self, rows: Rows, error: Exception) -> InvalidInput:
         with warnings.catch_warnings(action="ignore"):
-            index = self._first_refused(count_of(rows), lambda count: take(rows, slice(count)))
+            index = self._first_refused(count_of(rows), lambda count: self._first_rows(rows, count))
             row = take(rows, slice(index, index + 1))
             alone = error if count_of(rows) == 1 else self._error_for(row)
             if alone is None:  # The rows are refused only together.
                 return unexplained(error)
             return BadRow(self._blame_column(row, alone) or str(unexplained(alone)), index, count_of(rows))
+
+    def _first_rows(self, rows: Rows, count: int) -> Rows:
+        """As if they had come alone. A gap in a later row has turned the whole numbers of its column into floats."""
+        if not isinstance(rows, dict):
+            return rows[:count]
+        floats = {column.name for column in self._layout.columns if column.type == "float"}
+        return {
+            name: cells[:count] if name in floats else _without_widening(cells, count) for name, cells in rows.items()
+        }
 
     def _error_for(self, rows: Rows) -> Exception | None:
         try:
@@ -75,13 +91,19 @@ class Diagnosis:
 
         name = names[self._first_refused(len(names), with_first)]
         value = bad[name].tolist()[0]
-        cause = _cause(columns.get(name), value) or f"the estimator refused {show(value)}: {_first_line(error)}"
+        cause = _cause(columns.get(name), value) or f"the estimator refused {show(value)}: {_explanation(error)}"
         return f"input {show(name)}: {cause}" if columns or self._layout.is_open else f"{name}: {cause}"
 
     def _cells(self, row: Rows) -> dict[str, Any]:
         if isinstance(row, dict) or self._layout.columns:
             return self._layout.by_name(row)
         return {f"column {index + 1} of {row.shape[1]}": row[:, index] for index in range(row.shape[1])}
+
+
+def _without_widening(cells: Array, count: int) -> Array:
+    first = cells[:count]
+    is_widened = cells.dtype.kind == "f" and np.isnan(cells).any() and (np.abs(first) < 2**53).all()
+    return first.astype(np.int64) if is_widened and not (first % 1).any() else first
 
 
 def _cause(column: Column | None, value: Any) -> str | None:
@@ -100,5 +122,8 @@ def _cause(column: Column | None, value: Any) -> str | None:
     return None
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+def _explanation(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    if is_about_types(error):
+        return f"{first_line}; the model does not tell the types of its columns, so declare them under [columns]"
+    return first_line

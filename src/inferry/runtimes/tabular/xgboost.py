@@ -137,7 +137,7 @@ def categories_of(
             found[index] = _decode_categories(stored[index], name, listed)
         elif listed is not None:
             found[index] = listed
-        elif entry is None:
+        elif entry != "int":
             raise LoadError(
                 f"the file does not hold the categories of column {show(name)}, as XGBoost's files before 3.1 do not. "
                 f"List them under [columns] in inferry.toml in the order of training's dtype.categories, or write "

@@ -50,8 +50,12 @@ class Planner:
         self._steps = estimators.steps_of(estimator)
         self._layout = layout
         self._declared = declared
-        #: Sets of made-up rows. Original steps may refuse the first, and do not refuse the last.
-        self._samples = [*samples.made_up_rows(layout, good_row), good_row]
+        self._good_row = good_row
+
+    @functools.cached_property
+    def _samples(self) -> list[Rows]:
+        """Sets of made-up rows. Original steps may refuse the first, and do not refuse the last."""
+        return [*samples.made_up_rows(self._layout, self._good_row), self._good_row]
 
     def plan(self) -> Plan:
         plan, index = Plan(), 0
@@ -196,6 +200,8 @@ class Planner:
         table = self._layout.table_of(rows)
         for step in self._steps[:stop]:
             table = step.transform(table)
+        if not hasattr(table, "shape"):
+            raise NotLowerable(f"it gets a {type(table).__name__}, and not a table")
         if table.shape[0] != count_of(rows):
             raise NotLowerable("an earlier step changes the number of rows")
         return table

@@ -36,20 +36,20 @@ def _cells(column: Column, typical: object, index: int, random: np.random.Genera
         cells = elements(column.categories, (len(column.categories),))[
             random.integers(len(column.categories), size=count)
         ]
-        unknown = (
-            "an unknown category"
-            if column.type == "str"
-            else typical
-            if column.type == "bool"
-            else max(column.categories) + 1
-        )
+        unknown = _unknown_category(column, typical)
     else:
         assert isinstance(typical, float)
         cells = (typical + random.normal(size=count) * (1 + abs(typical) / 2)).astype(object)
         cells[: _PLAIN // 2] = np.abs(cells[: _PLAIN // 2])  # Some steps take no negative number.
         unknown = 0.0
     cells[_PLAIN + index % _PLAIN], cells[2 * _PLAIN + index % _PLAIN] = np.nan, unknown
-    return cells if column.type in ("str", "bool") else cells.astype(np.float64)
+    return cells if column.type in ("str", "text", "bool") else cells.astype(np.float64)
+
+
+def _unknown_category(column: Column, typical: object) -> object:
+    if column.type in ("str", "text"):
+        return "an unknown category"
+    return typical if column.type == "bool" else max(column.categories) + 1
 
 
 def as_matrix(layout: Layout, rows: Rows) -> Array:
