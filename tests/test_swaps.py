@@ -9,7 +9,7 @@ import tomllib
 import pytest
 from support.managed import managed, refused, source
 from support.scripted import is_gone
-from support.server import wait_for, write_files
+from support.server import serve, wait_for, write_files
 from support.streaming import models_of
 
 
@@ -139,21 +139,15 @@ def test_a_failed_warm_up_fails_the_load(model, tag, entry, cause):
     assert (model.report["state"], model.processes) == ("failed", [])
 
 
-def test_with_no_warm_up_set_a_request_that_the_old_version_answered_is_tried(model):
-    def swap(tag, word, **files):
-        with model.holding("load"):
-            swapping = model.write(files, v2=tag).later("ReloadModel")
-            model.wait_for(f"{tag} load")
-            assert type(model.ask(word)) is str
-        return swapping.result()
-
+def test_a_swap_runs_no_request_twice(model):
     model.write(v1="old").load()
-    with refused(424, "failed a request that the version before it had answered: ValueError$"):
-        swap("raises", "private")
-    assert swap("refuses", "a")["version"] == "2"
-    assert "refuses a" in model.notes
-    swap("once", "fine", **{"inferry.toml": "repeatable = false"})
-    assert "once fine" not in model.notes
+    with model.holding("load"):
+        swap = model.write(v2="new").later("ReloadModel")
+        model.wait_for("new load")
+        assert model.ask("order") == "old"
+    swap.result()
+    assert model.ask("next") == "new"
+    assert [note for note in model.notes if "order" in note or "next" in note] == ["old order", "new next"]
 
 
 def test_a_worker_that_dies_after_an_edit_has_all_replaced_and_waiting_requests_pass_on(model):
@@ -171,15 +165,44 @@ def test_a_worker_that_dies_after_an_edit_has_all_replaced_and_waiting_requests_
     assert model.notes.count("old load") == model.notes.count("new load") == 2
 
 
-def test_a_worker_that_dies_after_a_bad_edit_says_why_and_recovers_with_the_files(model):
-    (old,) = model.write(v1="old").load().processes
-    model.write(v1="broken")
-    old.kill()
-    wait_for(lambda: model.report["state"] == "failed")
-    assert "the weights are missing" in model.site.server.predict(model.name, ["a"]).error
-    model.write(v1="mended")
+@pytest.mark.parametrize("edit", ["broken", "syntax", "settings", "deleted", "raises"])
+def test_a_worker_that_dies_after_a_bad_edit_is_replaced_from_the_last_good_copy(model, edit):
+    model.write(v1="old").load()
+    if edit == "deleted":
+        (model.folder / "1/model.py").unlink()
+    else:
+        model.write({"syntax": {"1/model.py": "def predict(:"}, "settings": {"inferry.toml": "a = "}}.get(edit))
+        model.write(**{"v1": edit} if edit in ("broken", "raises") else {})
+    for _ in range(2):
+        assert model.ask() == "old"
+        wait_for(lambda: model.states == ["ready"])
+        (process,) = model.processes
+        process.kill()
+        wait_for(lambda process=process: is_gone(process))
+    assert (model.ask(), model.report["state"], bool(model.report["error"])) == ("old", "ready", True)
+    assert model.notes.count(f"{edit} load") <= 1
+
+    model.write({"inferry.toml": ""}, v1="mended").processes[0].kill()
     wait_for(lambda: model.ask() == "mended")
     assert model.report["error"] == ""
+
+
+def test_a_lone_files_last_good_copy_has_its_modules_and_finds_its_other_files(tmp_path):
+    code = """
+        import pathlib, tag
+        SUFFIX = (pathlib.Path(__file__).parent / "suffix.dat").read_text()
+        def predict(word: str) -> str:
+            return tag.TAG + SUFFIX
+    """
+    models = write_files(tmp_path / "models", {"m.py": code, "tag.py": "TAG = 'old'", "suffix.dat": "!"})
+    (scratch := tmp_path / "scratch").mkdir()
+    with serve(models, env={"TMPDIR": str(scratch)}) as server:
+        assert not any(scratch.iterdir())
+        write_files(models, {"tag.py": "TAG = "})
+        server.workers()[0].kill()
+        assert server.predict("m", ["a"]).json == {"predictions": ["old!"]}
+        assert any(scratch.iterdir())
+    assert not any(scratch.iterdir())
 
 
 def test_what_a_model_writes_beside_itself_at_each_load_is_soon_no_edit(model):

@@ -15,6 +15,7 @@ from urllib.parse import unquote
 import msgspec
 
 from inferry.core.errors import Error, InvalidInput, Unavailable, suggest
+from inferry.core.settings import Settings
 from inferry.net.asgi import App, Message
 from inferry.server import AsyncServer, engine_of, with_policy
 from inferry.wire import jobs
@@ -34,6 +35,8 @@ _SERVICES = [POOL.FindServiceByName(name) for name in (_INFERENCE, jobs.SERVICE,
 _PREFIX = struct.Struct(">BI")
 #: With Ray's own 5, no batch would form.
 _MAX_ONGOING = 256
+#: Ray's own 20 s would cut off a request within the default `timeout_s`. This covers two attempts and `close()`.
+_GRACEFUL_SHUTDOWN_S = 2 * Settings().timeout_s + 30
 
 
 class _Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -77,6 +80,7 @@ def application(args: Mapping[str, Any]) -> Any:
         serve.ingress()(_Replica),
         name="Inferry",
         max_ongoing_requests=_MAX_ONGOING,
+        graceful_shutdown_timeout_s=_GRACEFUL_SHUTDOWN_S,
         ray_actor_options={"num_cpus": given.num_cpus, "num_gpus": given.num_gpus},
         **options,
     )

@@ -17,6 +17,7 @@ from inferry.engine.jobs import MAX_BYTES, TTL_S, Jobs
 from inferry.engine.management import ModelManager
 from inferry.engine.staffing import WorkerManager
 from inferry.engine.triton_traces import Tracer
+from inferry.engine.version import DRAIN_TIMEOUT_S
 from inferry.engine.watch import Watcher
 from inferry.fetch import UrlFetcher
 from inferry.net import tls
@@ -123,7 +124,9 @@ class Policy:
     watch_interval_s: float | None = None
     #: Whether one model that fails at the start ends the server. `None`: only if all do, and nobody can mend that.
     exit_on_error: bool | None = None
-    strict_readiness: bool = False
+    #: See `Engine.ready`.
+    strict_readiness: bool | None = None
+    drain_timeout_s: float = DRAIN_TIMEOUT_S
     cache_bytes: int = 0
     debug: bool = False
     log_requests: bool = False
@@ -156,6 +159,8 @@ class Service:
             plans,
             fetcher,
             strict=policy.strict_readiness,
+            drain_timeout_s=policy.drain_timeout_s,
+            keeps_copies=policy.only is None,
             cache_bytes=policy.cache_bytes,
             tracer=tracer,
             debug=policy.debug,

@@ -20,6 +20,7 @@ from inferry.core.errors import Error
 from inferry.core.logs import logger
 from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from inferry.engine.jobs import MAX_BYTES, TTL_S
+from inferry.engine.version import DRAIN_TIMEOUT_S
 from inferry.net.limits import Limits
 from inferry.repository import store
 from inferry.repository.hub import SCHEME
@@ -55,6 +56,7 @@ def _seconds(least: float) -> click.FloatRange:
 @flag("max-connections", Limits.max_connections, click.IntRange(1), "The most that are open at one time.")
 @flag("client-timeout-s", Limits.client_timeout_s, _seconds(0.1), "How long a client may stall, sending or reading.")
 @flag("grace-s", 0, _seconds(0), "How long to keep serving after SIGTERM, while reporting unready.")
+@flag("drain-timeout-s", DRAIN_TIMEOUT_S, _seconds(0), "How long open streams may go on after a swap or SIGTERM.")
 @flag("watch", False, bool, "Follow the paths: load edits and new versions, and unload what is removed.", is_flag=True)
 @flag(
     "model-control-mode",
@@ -103,6 +105,7 @@ def _policy(flags: dict[str, Any], first_path: str, limits: Limits) -> Policy:
         log_requests=flags.pop("log_requests"),
         url_hosts=flags.pop("allow_url_host"),
         max_download_bytes=limits.max_request_bytes,
+        drain_timeout_s=flags.pop("drain_timeout_s"),
         watch=flags.pop("watch") or mode == "poll",
         load_models=names if mode == "explicit" else None,
         administered=ADMIN_KEY_VARIABLE in os.environ,

@@ -69,7 +69,12 @@ def triton_flags(command: _F) -> _F:
         flag("id", None, str, "The server's name in its metadata." + usual.format("triton")),
         flag("metrics-port", None, click.IntRange(0, 65535), "A port for /metrics alone." + usual.format(8002)),
         flag("exit-on-error", None, bool, "Exit if any model fails to load at the start." + usual.format("true")),
-        flag("strict-readiness", None, bool, "Report ready only while every model is." + usual.format("true")),
+        flag(
+            "strict-readiness",
+            None,
+            bool,
+            "true: ready only while every model is. false: while any is." + usual.format("true"),
+        ),
         flag(
             "exit-timeout-secs",
             None,
@@ -159,11 +164,16 @@ class TritonFlags:
             reading=Reading(self.paths, not strict, given.get("model-config-name", "")),
             watch_interval_s=given.get("repository-poll-secs"),
             exit_on_error=given.get("exit-on-error"),
-            strict_readiness=given.get("strict-readiness", False),
+            strict_readiness=given.get("strict-readiness"),
+            drain_timeout_s=self._drain_timeout_s(policy.drain_timeout_s),
             cache_bytes=self._cache_bytes(),
             trace_file=file,
             trace_settings=settings,
         )
+
+    def _drain_timeout_s(self, wanted: float) -> float:
+        """Streams get their error before the exit timeout cuts their connections."""
+        return wanted if self.exit_timeout_s is None else min(wanted, 0.9 * self.exit_timeout_s)
 
     def _grpc_tls(self) -> tuple[str, str | None, str | None] | None:
         given, mutual = self._given, self._given.get("grpc-use-ssl-mutual")

@@ -60,6 +60,8 @@ class Request(msgspec.Struct, gc=False):
     caller: Caller | None = None
     #: For rows that came as a file, an array with each row's line, by which an error names the row.
     lines: Any = None
+    #: The version that the client has asked for by its number, if it has.
+    version: str = ""
 
 
 class Response(msgspec.Struct, gc=False):

@@ -58,3 +58,11 @@ def explain(call: Call, failure: Failure, spec: ModelSpec, *, debug: bool) -> Er
     message = re.sub(r" \(request '[^()]*'\)$", "", failure.message) if spec.runtime == "remote" else failure.message
     traceback = f"\n{failure.traceback.rstrip()}" if debug and failure.traceback else ""
     return ModelError(f"{message} (request {request_id}){traceback}")
+
+
+def is_models_fault(call: Call, failure: Failure, spec: ModelSpec) -> bool:
+    """Whether a failure that a worker has reported may show that its version is broken."""
+    if failure.error == "DeadlineExceeded":
+        return call.deadline is None
+    # A Triton model answers a request that it refuses with an error of its own making, which has no traceback.
+    return failure.error == "ModelError" and (spec.runtime != "triton" or bool(failure.traceback))

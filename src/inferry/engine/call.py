@@ -51,6 +51,8 @@ class Call(msgspec.Struct, eq=False):
     deadline: float | None = None
     caller: Caller | None = None
     rank: int = 0
+    #: As in its request.
+    version: str = ""
     #: The one worker that may run it. It then ends with that worker.
     seat: "Seat | None" = None
     outcome: Response | Error | asyncio.CancelledError | None = None

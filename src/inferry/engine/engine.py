@@ -23,7 +23,7 @@ from inferry.engine.model import Model
 from inferry.engine.relay import Peers
 from inferry.engine.scheduler import Observer
 from inferry.engine.triton_traces import Tracer
-from inferry.engine.version import NO_RUNNER, ModelVersion, Origin
+from inferry.engine.version import DRAIN_TIMEOUT_S, NO_RUNNER, ModelVersion, Origin
 from inferry.repository.catalog import Catalog, Plan, versions_at
 from inferry.workers.arena import Arena
 from inferry.workers.cpus import usable_cpus
@@ -42,7 +42,9 @@ class Engine:
         plans: Mapping[str, Plan | str],
         fetcher: Fetcher,
         *,
-        strict: bool = False,
+        strict: bool | None = None,
+        drain_timeout_s: float = DRAIN_TIMEOUT_S,
+        keeps_copies: bool = True,
         cache_bytes: int = 0,
         tracer: Tracer | None = None,
         debug: bool = False,
@@ -51,7 +53,7 @@ class Engine:
         is_replica: bool = False,
         cpus: int | None = None,
     ) -> None:
-        """`plans` are the models to start with, or why each cannot be read. A `strict` one is ready only if all are."""
+        """`plans` are the models to start with, or why each cannot be read. For `strict`, see `ready`."""
         self.metrics = Metrics()
         self.tracer = tracer or Tracer()
         self.control: Callable[[str, str, Mapping[str, Any]], Awaitable[None]] | None = None
@@ -62,6 +64,8 @@ class Engine:
         #: Whether a model that another one calls is loaded for it, as an ensemble's step always is.
         self.loads_callees = False
         self._strict = strict
+        self._drain_timeout_s = drain_timeout_s
+        self.keeps_copies = keeps_copies
         self._cache = ResponseCache(cache_bytes) if cache_bytes else None
         self._noted: set[tuple[str, str]] = set()
         self.catalog = catalog
@@ -82,16 +86,28 @@ class Engine:
         for name, plan in plans.items():
             self.record(name).install(plan)
         self._starting = []
+        #: The models of the start that have neither loaded nor been unloaded yet.
+        self._awaited = [model for model in self.models.values() if not model.is_remote]
 
     @property
     def ready(self) -> bool:
-        """One model that failed does not take the others out of service. A server that is to have none is ready."""
+        """By default: once each model of the start has loaded or been unloaded, and for as long as any model works.
+
+        So a rolling update waits for a slow model and halts at a broken one, while one model's later failure does not
+        take the others out of service. Strictly, every model must be ready now; leniently, any one. A server that is to
+        have no model is ready.
+        """
         wanted = [model for model in self.models.values() if model.wanted]
         if self._strict:
             return self.in_service and all(
                 model.versions and all(each.is_ready for each in model.versions.values()) for model in wanted
             )
-        return self.in_service and (not wanted or any(model.latest and model.latest.is_ready for model in wanted))
+        any_works = any(model.latest and model.latest.is_ready for model in wanted)
+        if self._strict is not None:
+            return self.in_service and (any_works or not wanted)
+        self._awaited = [model for model in self._awaited if not (model.has_loaded or model.was_unloaded)]
+        # Runners can dial in only to a server that gets traffic.
+        return self.in_service and not self._awaited and (any_works or all(model.is_remote for model in wanted))
 
     @property
     def names(self) -> list[str]:
@@ -175,7 +191,7 @@ class Engine:
     def wind_down(self) -> None:
         """For a shutdown, once no more requests are taken."""
         for version in self.versions():
-            version.wind_down()
+            version.wind_down("the server is stopping")
 
     async def drain(self) -> None:
         """Finish the accepted requests, and let every model close. Its callers must have stopped sending."""
@@ -185,11 +201,15 @@ class Engine:
 
     async def kill(self) -> None:
         """End whatever is left. The engine cannot be used again."""
+        for model in self.models.values():
+            model.end_probation()
         while self._tasks:
             for task in self._tasks:
                 task.cancel()
             await asyncio.wait(self._tasks)
         await asyncio.gather(*(version.kill() for version in self.versions()))
+        for model in self.models.values():
+            model.drop_copies()
         self._guardian.close()
         self.arena.close()
         self.tracer.close()
@@ -224,6 +244,7 @@ class Engine:
         version = ModelVersion(spec, make_worker, self._peers, self.fetcher, origin, self._worker_ids)
         version.cache, version.logs_requests, version.is_replica = self._cache, self._logs_requests, self._is_replica
         version.scheduler.observers, version.scheduler.debug = self._observers, self._debug
+        version.drain_timeout_s = self._drain_timeout_s
         version.runners = lambda: self.runners(version)
         return version
 

@@ -25,7 +25,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _M = TypeVar("_M", bound="Manager")
 
-#: How long a change waits for requests to drain before it answers. A stream may never end, and is never cut.
+#: How long a change waits for requests to drain before it answers.
 DRAIN_PATIENCE_S = 30.0
 _NO_CHANGE = Change()
 
@@ -237,6 +237,7 @@ class ModelManager(Manager):
             raise NotFound(f"model {show(model.name)} has no numbered version {show(version)} on disk")
         if version in model.versions:
             raise Conflict(f"version {version} of model {show(model.name)} is loaded; first load another, or unload it")
+        model.give_up_rollback_to(version)
         await self._require_drained(model, f"version {version}", version)
         await asyncio.to_thread(store.remove_version, self._catalog, model.name, place, version)
         if model.failure is not None and model.failure.startswith(f"version {version} "):

@@ -11,18 +11,18 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeAlias
 
 from msgspec.structs import replace
 
-from inferry.core.errors import Error, Interrupted
+from inferry.core.errors import Error, Interrupted, Unavailable
 from inferry.core.logs import logger
 from inferry.core.request import Request, Response
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import RawTensor
-from inferry.core.worker import Answer, Beat, Chunk, Credit, Returned, Turn
-from inferry.engine.blame import condemned, explain
+from inferry.core.worker import Answer, Beat, Chunk, Credit, Failure, Returned, Turn
+from inferry.engine.blame import condemned, explain, is_models_fault
 from inferry.engine.call import Call, as_batch
 from inferry.engine.checks import Form
 from inferry.engine.linger import Linger
@@ -44,6 +44,17 @@ _UNCOUNTED = 16 * 1024
 _numbers = itertools.count()
 
 Observer: TypeAlias = Callable[[ModelSpec, Sequence[Call], float], None]
+
+
+class ProbationObserver(Protocol):
+    """Is told how calls fare, while a swap may still be rolled back."""
+
+    def answered(self, call: Call) -> None: ...
+
+    def failed(self, call: Call, error: Error, *, is_models_fault: bool) -> None:
+        """It ends the call."""
+
+    def cannot_serve(self, cause: str) -> bool: ...
 
 
 class Scheduler:
@@ -77,8 +88,9 @@ class Scheduler:
         self._emptied = asyncio.Event()
         #: Edits the outputs of each answer.
         self.relabel: Callable[[Call, dict[str, RawTensor]], dict[str, RawTensor]] | None = None
-        #: Told of a call now and then that has been answered well.
-        self.observe: Callable[[Call], None] | None = None
+        self.probation: ProbationObserver | None = None
+        #: While it is set, waiting calls are given to no worker.
+        self.is_paused = False
 
     @property
     def has_waiting(self) -> bool:
@@ -101,7 +113,8 @@ class Scheduler:
         if request.size > form.size + _UNCOUNTED:
             form = replace(form, size=request.size)
         now = time.monotonic()
-        call = Call(self, next(_numbers), request.id, inputs, form, now, request.deadline, request.caller, request.rank)
+        label, deadline, caller = request.id, request.deadline, request.caller
+        call = Call(self, next(_numbers), label, inputs, form, now, deadline, caller, request.rank, request.version)
         queue = self._waiting.add(call, terms)
         if not self._dispatch_is_due and (self._idle or queue is not self._waiting.plain):
             self.dispatch_soon()
@@ -165,14 +178,14 @@ class Scheduler:
             if answer.failure is None:
                 rows += call.form.rows
                 outputs = relabel(call, answer.outputs or {}) if relabel else answer.outputs or {}
+                if self.probation is not None and not call.ended:
+                    self.probation.answered(call)
                 call.end(Response(name, version, call.label, outputs, answer.parameters))
             elif not call.ended:
                 rows += call.form.rows
-                call.end(explain(call, answer.failure, self._spec, debug=self.debug))
+                self._fail(call, answer.failure, is_models_fault=is_models_fault(call, answer.failure, self._spec))
         if rows and call.counted:
             self.statistics.executed(rows, now - (max(call.started, seat.heard_at) if in_order else call.started))
-        if self.observe is not None and answers and type(call.outcome) is Response:
-            self.observe(call)
         if seat.relay is not None:
             seat.relay.drop_orphans()
         if not in_order:
@@ -181,6 +194,13 @@ class Scheduler:
             self._dispatch()
         else:
             self._got_on(seat, now)
+
+    def _fail(self, call: Call, failure: Failure, *, is_models_fault: bool) -> None:
+        error = explain(call, failure, self._spec, debug=self.debug)
+        if self.probation is None or call.ended:
+            call.end(error)
+        else:
+            self.probation.failed(call, error, is_models_fault=is_models_fault)
 
     def _got_on(self, seat: Seat, now: float) -> None:
         """Its sync code is done with a batch."""
@@ -222,6 +242,8 @@ class Scheduler:
             seat.heard_at = now
         seat.has_answered = True
         if call.stream is not None and isinstance(event, Chunk):
+            if self.probation is not None:
+                self.probation.answered(call)
             outputs = self.relabel(call, event.outputs) if self.relabel else event.outputs
             call.stream.received(
                 Response(self._spec.name, self._spec.version, call.label, outputs, event.parameters, event.last)
@@ -240,17 +262,17 @@ class Scheduler:
         self.close(seat)
         if seat.watchdog is not None:
             seat.watchdog.cancel()
-        for call, failure in list(condemned(seat, ending, self._settings)):
-            call.end(explain(call, failure, self._spec, debug=self.debug))
+        explained = bool(seat.running()) and not seat.is_blameless
+        failures = dict(condemned(seat, ending, self._settings))
+        for call, failure in failures.items():
+            self._fail(call, failure, is_models_fault=not seat.is_blameless)
         for call in [*seat.held(), *seat.queue]:
             if call.seat is not None:
                 seat.queue.remove(call)
                 call.end(Interrupted(f"this request's worker {ending}, and no other can run it"))
+        unsettled = [call for call in seat.held() if not call.ended and call not in failures]
         for queue in self._waiting.queues:
-            queue.put_back(
-                [call for call in seat.held() if not call.ended and self._waiting.queue_for(call.form) is queue]
-            )
-        explained = bool(seat.running()) and not seat.is_blameless
+            queue.put_back([call for call in unsettled if self._waiting.queue_for(call.form) is queue])
         seat.calls, seat.overlapping, seat.batches = {}, {}, []
         self._dispatch()
         return explained
@@ -285,6 +307,13 @@ class Scheduler:
             for call in [*seat.held(), *seat.queue]:
                 call.end(error)
 
+    def end_streams(self, message: str, seats: Iterable[Seat] | None = None) -> None:
+        """End the streams in those workers, or else all streams, with an error after the chunks that have come."""
+        held = [call for seat in (self.seats if seats is None else seats) for call in (*seat.held(), *seat.queue)]
+        for call in [*held, *(self._waiting if seats is None else ())]:
+            if call.form.method != "predict":
+                call.abort(Interrupted(message) if call.started else Unavailable(message))
+
     async def finish_accepted(self) -> None:
         """Wait for the plain calls accepted so far. Another model's own threads may never stop calling, or reading."""
         held = (call for seat in self.seats for call in (*seat.held(), *seat.queue))
@@ -305,6 +334,9 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
+        if self.is_paused:
+            self._emptied.set()
+            return
         queue = self._waiting.plain
         now = time.monotonic()
         if self._reserved:

@@ -27,6 +27,8 @@ from inferry.engine.warmup import warm_up
 
 #: How long a version with no worker still reports ready.
 _VACANCY_S = 5.0
+#: Below the 30 s after which Kubernetes kills a pod by default.
+DRAIN_TIMEOUT_S = 25.0
 _STOPPING = "the server is stopping"
 _NO_WORKERS = "its workers have been stopped"
 NO_RUNNER = "no runner is attached"
@@ -39,13 +41,13 @@ class Origin(Protocol):
         """Raises `LoadError` if a worker that has just loaded may have read a mixture of old and new files."""
 
     async def successor(self, version: "ModelVersion") -> "ModelVersion | None":
-        """`None` while its files are as they were. Otherwise the version that they now make, or `LoadError`."""
+        """`None` while its files are as they were. Otherwise the version that they now make, or `LoadError`.
+
+        It is also `None` if the version has been moved to the last good copy of its files.
+        """
 
     def holder_of(self, sequence_id: object) -> "ModelVersion | None":
         """The version that has been swapped out, and in which that sequence goes on."""
-
-    def recent_call(self) -> Call | None:
-        """One that the serving version has answered during this load."""
 
 
 class ModelVersion(Intake):
@@ -79,6 +81,11 @@ class ModelVersion(Intake):
         #: The version that runs this one's waiting requests, once no worker can be started for them here.
         self._heir: ModelVersion | None = None
         self.is_stopping = False
+        #: Whether it has ever been ready.
+        self.has_loaded = False
+        #: How long its streams may go on once it, or one of their workers, has begun to drain.
+        self.drain_timeout_s = DRAIN_TIMEOUT_S
+        self._drain_timer: asyncio.TimerHandle | None = None
 
     @property
     def is_ready(self) -> bool:
@@ -153,16 +160,58 @@ class ModelVersion(Intake):
             self.not_ready = self._vacant
             if self.sequences is not None:
                 self.sequences.close()
-        return keeper.stop()
 
-    def wind_down(self) -> None:
-        """Callers can no longer reach it, so nothing is to wait for long on a sequence that is idle."""
+        def end_streams() -> None:
+            seats = None if not self.staff else [keeper.seat] if keeper.seat else []
+            self.scheduler.end_streams(self._drain_message("its worker is being stopped"), seats)
+
+        timer = asyncio.get_running_loop().call_later(self.drain_timeout_s, end_streams)
+        (stopping := keeper.stop()).add_done_callback(lambda _: timer.cancel())
+        return stopping
+
+    def wind_down(self, reason: str) -> None:
+        """Clients can no longer reach it, so nothing is to wait for long on a sequence that is idle."""
         if self.sequences is not None:
             self.sequences.hurry()
+        self.limit_drain(reason)
+
+    def limit_drain(self, reason: str) -> None:
+        """Streams and sequences need never end, so they are ended `drain_timeout_s` from now."""
+
+        def end_streams() -> None:
+            self.scheduler.end_streams(self._drain_message(reason))
+            if self.sequences is not None:
+                self.sequences.close()
+            # A connection that is still open may begin another.
+            self._drain_timer = asyncio.get_running_loop().call_later(1, end_streams)
+
+        if self._drain_timer is None:
+            self._drain_timer = asyncio.get_running_loop().call_later(self.drain_timeout_s, end_streams)
+
+    def _drain_message(self, reason: str) -> str:
+        return f"{reason}, and this stream did not end within {self.drain_timeout_s:g} s (--drain-timeout-s)"
+
+    def move_to(self, copy: ModelSpec) -> None:
+        """Start its workers from a copy of its files from now on."""
+        self.spec = replace(self.spec, file=copy.file, folder=copy.folder)
+
+    def take_over(self, call: Call) -> None:
+        """Queue a call that another version has accepted. Raises an `Error` if this one cannot answer it."""
+        if call.version not in ("", self.spec.version):
+            raise Unavailable(f"version {call.version} is no longer served")
+        name = self.description.choose({"method": call.form.name}, streamed=True).name
+        call.inputs, call.form = self._checkers[name].check(call.as_request())
+        self.scheduler.adopt(call)
+
+    def hand_over_to(self, heir: "ModelVersion") -> None:
+        """Give its waiting calls to the version that has taken its place, and start no more workers."""
+        self._heir = heir
+        self._bequeath(heir)
 
     async def retire(self) -> None:
         """For a version that nobody can find any more: finish all that it has accepted, and end."""
         try:
+            self.limit_drain(f"version {self.spec.version} of model {show(self.spec.name)} is no longer served")
             while self._fetching:
                 await asyncio.wait(self._fetching)
             await self.scheduler.wait_until(lambda: self.sequences is None or not self.sequences.live)
@@ -181,6 +230,8 @@ class ModelVersion(Intake):
     async def kill(self) -> None:
         """Fail the requests that are left, and end the workers."""
         self.is_stopping, self.not_ready = True, _STOPPING
+        if self._drain_timer is not None:
+            self._drain_timer.cancel()
         self.scheduler.fail_waiting(Unavailable("the server stopped before this request was run"))
         self.scheduler.fail_running(Interrupted("the server stopped before this request was answered"))
         await asyncio.gather(*(keeper.kill() for keeper in self.keepers))
@@ -208,9 +259,8 @@ class ModelVersion(Intake):
             self.scheduler.fail_waiting(Unavailable(f"the signature of model {show(self.spec.name)} has changed"))
             self._adopt(description)
         self.scheduler.attach(seat)
-        recent = None if self._origin is None else self._origin.recent_call()
-        if recent is not None or self.spec.settings.warmup or (description.config or {}).get("model_warmup"):
-            await _unless_it_ends(seat.worker, warm_up(self.scheduler, seat, self.spec, description, recent))
+        if self.spec.settings.warmup or (description.config or {}).get("model_warmup"):
+            await _unless_it_ends(seat.worker, warm_up(self.scheduler, seat, self.spec, description))
 
     async def is_superseded(self) -> bool:
         if self._origin is not None and self._heir is None:
@@ -221,6 +271,7 @@ class ModelVersion(Intake):
         if self.sequences is not None:
             self.sequences.review()
         if keeper.state == "ready":
+            self.has_loaded = True
             if self.not_ready is not None and not self.is_stopping:
                 if keeper.restarts and self.not_ready != _NO_WORKERS:
                     logger.info("model %s has recovered", Named(self.spec.name))
@@ -235,6 +286,8 @@ class ModelVersion(Intake):
             self._bequeath(self._heir)
             return
         reason = next((each.failure for each in (keeper, *self.keepers) if each.state == "failed"), None)
+        if reason and self.scheduler.probation is not None and self.scheduler.probation.cannot_serve(reason):
+            return
         if not self.is_stopping:
             self.not_ready = reason or self._vacant
         cause = reason or keeper.failure or self._vacant
@@ -248,9 +301,7 @@ class ModelVersion(Intake):
             heir = heir._heir
         for call in self.scheduler.take_waiting():
             try:
-                name = heir.description.choose({"method": call.form.name}, streamed=True).name
-                call.inputs, call.form = heir._checkers[name].check(call.as_request())
-                heir.scheduler.adopt(call)
+                heir.take_over(call)
             except Error as error:
                 call.end(Unavailable(f"model {show(self.spec.name)} has changed since this request came: {error}"))
         self.scheduler.fail_waiting(

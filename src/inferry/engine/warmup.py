@@ -18,21 +18,15 @@ from inferry.core.signature import Description, Signature
 from inferry.core.tensors import FLOATS, BadValue, RawTensor, from_bytes
 from inferry.core.triton_config import Config, datatype_of, read_file, zeros
 from inferry.core.values import from_array
-from inferry.engine.call import Call
 from inferry.engine.checks import Checker, Form
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.seat import Seat
 from inferry.engine.stream import Stream
 
 
-async def warm_up(
-    scheduler: Scheduler, seat: Seat, spec: ModelSpec, description: Description, recent: Call | None
-) -> None:
-    """With the settings' requests, or else with a `recent` one that the version before has answered.
-
-    Raises `LoadError` if one fails. A version may well refuse what the one before took, and that is no failure.
-    """
-    for sample in (samples := (description.config or {}).get("model_warmup", ())):
+async def warm_up(scheduler: Scheduler, seat: Seat, spec: ModelSpec, description: Description) -> None:
+    """With the requests of the settings and of a Triton configuration. Raises `LoadError` if one fails."""
+    for sample in (description.config or {}).get("model_warmup", ()):
         try:
             await _run_sample(scheduler, seat, spec, description, sample)
         except Error as error:
@@ -44,15 +38,6 @@ async def warm_up(
             await _run(scheduler, seat, signature, request)
         except Error as error:
             raise LoadError(f"warm-up request {number} failed: {error}") from None
-    if recent is None or samples or spec.settings.warmup or not spec.settings.repeatable:
-        return
-    try:
-        with contextlib.suppress(InvalidInput):
-            if recent.form.name in description.signatures:
-                await _run(scheduler, seat, description.signatures[recent.form.name], recent.as_request())
-    except Error as error:  # The rest of its message may quote that caller's data.
-        cause = str(error).partition(":")[0]
-        raise LoadError(f"it failed a request that the version before it had answered: {cause}") from None
 
 
 async def _run(scheduler: Scheduler, seat: Seat, signature: Signature, request: Request) -> None:

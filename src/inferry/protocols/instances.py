@@ -21,7 +21,7 @@ def register(routes: Routes, engine: Engine) -> None:
         except Error as error:
             model.turned_away(error, exchange.caller)
             raise
-        request.size, request.caller = len(body), exchange.caller
+        request.size, request.caller, request.version = len(body), exchange.caller, version
         del body
         try:
             response = await engine.model(name, version).submit(request)  # It may have been swapped meanwhile.

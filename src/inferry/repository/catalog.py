@@ -19,7 +19,7 @@ from inferry.repository import discovery, disk
 from inferry.repository.files import Fingerprint, fingerprint
 from inferry.repository.hub import SCHEME, hub_spec
 from inferry.repository.settings_file import SETTINGS_FILE
-from inferry.repository.site import Site, read_site, site_file, write_site
+from inferry.repository.site import Pin, Site, read_site, site_file, write_site
 from inferry.repository.triton import Reading
 
 if TYPE_CHECKING:
@@ -180,6 +180,15 @@ class Catalog:
         with disk.writing(spare):
             spare.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_site(spare, site)
+
+    def prefer(self, source: Source) -> None:
+        """Save that version and its site's `[settings]` as the ones that a restart serves."""
+        name, number = source.spec.name, int(source.spec.version)
+        place = self.place(name)
+        stored, highest = self.site(name, place), int(versions_at(place)[0])
+        site = replace(stored, settings=source.site.settings, pin=Pin(number, highest) if number < highest else None)
+        if repr(site) != repr(stored):
+            self.save_site(name, place, site)
 
     def forget_site(self, name: str, place: Place) -> None:
         for path in self._site_files(name, place):

@@ -72,8 +72,12 @@ def fingerprint(spec: ModelSpec) -> Fingerprint:
     stamps = {}
     for name, path in islice(files_of(spec), _MAX_FINGERPRINTED):
         if (status := _status(path)) is not None:
-            stamps[name] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            stamps[name] = stamp_of(status)
     return stamps
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def differences(before: Fingerprint, after: Fingerprint) -> set[str]:

@@ -1,0 +1,178 @@
+"""A private copy of a version's files, from which a worker can still be started when the originals no longer load.
+
+The files are copied in the background into one temporary file that has no name, so that nothing is left behind even
+after SIGKILL. They are unpacked into a folder only when they are needed.
+"""
+
+import contextlib
+import mmap
+import os
+import shutil
+import stat
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from msgspec.structs import replace
+
+from inferry.core.errors import LoadError
+from inferry.core.settings import ModelSpec
+from inferry.repository.files import Fingerprint, files_of, is_code_or_weights, is_litter, stamp_of
+
+#: Unlike /tmp, this folder is on a disk on most hosts, and not in memory.
+_LARGE_TEMPORARY_FILES = "/var/tmp"
+_PIECE_BYTES = 16 << 20
+
+
+class _Entry(NamedTuple):
+    #: Below the folder that holds the model's own file or folder.
+    path: Path
+    offset: int
+    status: os.stat_result
+
+
+class LastGoodCopy:
+    """Its space is freed when the object is."""
+
+    def __init__(self, spec: ModelSpec, files: Fingerprint) -> None:
+        self._spec = spec
+        self._archive = _Archive(spec, files)
+        self._unpacking = threading.Lock()
+        self._unpacked: ModelSpec | None = None
+        weakref.finalize(self, self._archive.discard).atexit = False
+
+    def unpack(self) -> ModelSpec:
+        """The version at the place of the copy. This blocks, and raises `LoadError` if there is no whole copy."""
+        with self._unpacking:
+            if self._unpacked is None:
+                try:
+                    self._unpacked = self._unpack()
+                except OSError as error:
+                    raise LoadError(f"its last good copy cannot be unpacked: {error.strerror}") from None
+            return self._unpacked
+
+    def _unpack(self) -> ModelSpec:
+        spec, root = self._spec, _root_of(self._spec)
+        target = Path(tempfile.mkdtemp(prefix="inferry-last-good-", dir=_temporary_folder()))
+        remove = weakref.finalize(self, shutil.rmtree, target, ignore_errors=True)
+        try:
+            self._archive.unpack_into(target)
+        except BaseException:
+            remove()
+            raise
+        # A model may also read files that do not count as its own: those beside it, and dotfiles.
+        for folder in {root, Path(spec.folder or root), spec.directory}:
+            for original in _listing(folder):
+                link = target / original.relative_to(root)
+                is_foreign = folder == root or (is_litter(original.name) and original.name != "__pycache__")
+                if is_foreign and not os.path.lexists(link):
+                    link.symlink_to(original)
+        file = target / Path(spec.file).relative_to(root)
+        return replace(spec, file=str(file), folder=spec.folder and str(target / Path(spec.folder).name))
+
+
+def keep_copy(spec: ModelSpec, files: Fingerprint) -> LastGoodCopy | None:
+    """`None` for a version whose files cannot change, such as those on a read-only mount."""
+    with contextlib.suppress(OSError):
+        if files and spec.runtime != "remote" and not os.statvfs(spec.file).f_flag & os.ST_RDONLY:
+            return LastGoodCopy(spec, files)
+    return None
+
+
+class _Archive:
+    def __init__(self, spec: ModelSpec, files: Fingerprint) -> None:
+        self._size = sum(size for size, _, _ in files.values())
+        self._file: IO[bytes] | None = None
+        self._entries: list[_Entry] = []
+        #: Why it is not whole.
+        self._fault: str | None = "it was not finished"
+        self._is_discarded = False
+        self._filling = threading.Thread(target=self._fill, args=(spec, files), name="inferry-copy", daemon=True)
+        self._filling.start()
+
+    def unpack_into(self, target: Path) -> None:
+        self._filling.join()
+        if self._file is None:
+            raise LoadError(f"it has no last good copy, since {self._fault}")
+        for path, offset, status in self._entries:
+            (target / path).parent.mkdir(parents=True, exist_ok=True)
+            with (target / path).open("wb") as file:
+                self._copy(self._file.fileno(), offset, file.fileno(), 0, status.st_size)
+            (target / path).chmod(stat.S_IMODE(status.st_mode))
+            os.utime(target / path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    def discard(self) -> None:
+        """It may be called from any thread, and does not block it. Freeing gigabytes takes a while."""
+        self._is_discarded = True
+        if self._size < _PIECE_BYTES and not self._filling.is_alive():
+            self._close()
+        else:
+            threading.Thread(target=self._close, name="inferry-copy", daemon=True).start()
+
+    def _close(self) -> None:
+        self._filling.join()
+        if self._file is not None:
+            self._file.close()
+
+    def _fill(self, spec: ModelSpec, files: Fingerprint) -> None:
+        with contextlib.ExitStack() as unless_whole:
+            try:
+                if 2 * self._size > shutil.disk_usage(folder := _temporary_folder()).free:
+                    raise LoadError(f"{folder} has too little room; set TMPDIR to a larger folder")
+                archive = unless_whole.enter_context(tempfile.TemporaryFile(dir=folder))
+                self._append_files(spec, files, archive.fileno())
+            except (OSError, ValueError, LoadError) as error:
+                self._fault = str(error)
+            else:
+                self._file, self._fault = archive, None
+                unless_whole.pop_all()
+
+    def _append_files(self, spec: ModelSpec, files: Fingerprint, archive: int) -> None:
+        root, offset, absent = _root_of(spec), 0, set(files)
+        for name, path in files_of(spec):
+            if name not in files:
+                continue
+            with path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                self._copy(file.fileno(), 0, archive, offset, status.st_size)
+                if stamp_of(os.fstat(file.fileno())) == files[name]:
+                    absent.remove(name)
+            self._entries.append(_Entry(path.relative_to(root), offset, status))
+            # A file system can share the blocks of a range only if the range starts at a block.
+            offset += -(-status.st_size // mmap.PAGESIZE) * mmap.PAGESIZE
+        # As for a load, any other file may be one that the model itself writes.
+        for name in absent:
+            if is_code_or_weights(name, spec):
+                raise LoadError(f"{name.partition('/')[2]} changed before it was copied")
+
+    def _copy(self, source: int, start: int, target: int, place: int, size: int) -> None:
+        done = 0
+        while done < size:
+            if self._is_discarded:
+                raise LoadError("it was discarded")
+            count = min(_PIECE_BYTES, size - done)
+            try:  # This makes a reflink where it can. It needs Linux, and as a rule one file system.
+                copied = os.copy_file_range(source, target, count, start + done, place + done)
+            except (AttributeError, OSError):
+                copied = os.pwrite(target, os.pread(source, min(count, 1 << 20), start + done), place + done)
+            if not copied:
+                break
+            done += copied
+
+
+def _root_of(spec: ModelSpec) -> Path:
+    return Path(spec.folder or spec.file).parent
+
+
+def _listing(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except OSError:
+        return []
+
+
+def _temporary_folder() -> str:
+    is_usable = "TMPDIR" not in os.environ and os.access(_LARGE_TEMPORARY_FILES, os.W_OK)
+    return _LARGE_TEMPORARY_FILES if is_usable else tempfile.gettempdir()
