@@ -86,11 +86,11 @@ def test_a_flag_with_no_effect_is_named_once_and_its_value_never(usual):
     assert usual.get("/v2/logging").json["log_verbose_level"] == 1
 
 
-def test_headers_that_match_reach_the_model_but_keys_and_controls_do_not(usual):
+def test_headers_that_match_reach_the_model_but_keys_do_not(usual):
     headers = {"x-team-name": "red", "x-trace": "7", "priority": "u=1", "authorization": "Bearer k"}
     for module, address, expected in [
         (tritonclient.http, usual.http, {"x-team-name": "red"}),
-        (tritonclient.grpc, usual.grpc, {"x-trace": "7"}),
+        (tritonclient.grpc, usual.grpc, {"x-trace": "7", "priority": "u=1"}),
     ]:
         with module.InferenceServerClient(address) as client:
             result = client.infer("good", words("parameters", module=module), headers=dict(headers))

@@ -82,7 +82,7 @@ class TritonNetwork:
     #: The certificate, its key and the clients' authority, for the gRPC port alone.
     grpc_tls: tuple[tls.File | None, tls.File | None, tls.File | None] | None = None
     gate: Gate | None = None
-    forwarded: tuple[re.Pattern[str] | None, re.Pattern[str] | None] = (None, None)
+    forwarded: tuple[Callable[[bytes], bool] | None, Callable[[bytes], bool] | None] = (None, None)
     shares_memory: bool = False
 
 

@@ -39,7 +39,6 @@ def echoed(name, datatype, value):
 UNKNOWN_IS_NOT_FOUND = Difference("an unknown model is not found, on every route", INVALID, NOT_FOUND)
 CALLERS_MISTAKE = Difference("a caller's mistake is a 4xx", INTERNAL, INVALID)
 EXISTS_IS_409 = Difference("what exists already is a 409", INVALID, CONFLICT)
-FAILED_LOAD = Difference("a load that fails has one status, at whatever stage", INVALID, INTERNAL)
 ZERO, ONE = ("me", [0], False), ("me", [1], False)
 #: By the name of a case, or by that and its protocol.
 DIFFERENCES = {
@@ -53,9 +52,7 @@ DIFFERENCES = {
     "a key that is not there": CALLERS_MISTAKE,
     "an output with no room": CALLERS_MISTAKE,
     "a region beyond its memory": CALLERS_MISTAKE,
-    "a configuration with no dims": FAILED_LOAD,
-    "a configuration with an unknown backend": FAILED_LOAD,
-    "generate_stream that fails at once": Difference("an error has the same status on every route", INVALID, INTERNAL),
+    "generate with parameters that are no object": CALLERS_MISTAKE,
     ("an unknown log format", "http"): Difference(CALLERS_MISTAKE.why, UNAVAILABLE, INVALID),
     ("the code ALREADY_EXISTS", "http"): EXISTS_IS_409,
     ("a region twice", "http"): EXISTS_IS_409,
@@ -66,6 +63,10 @@ DIFFERENCES = {
     "a name for a number": Difference("Triton gives the model the name's bytes as its number", "name", INVALID),
     "files with no configuration": Difference("files may be code, and so need the admin key", INTERNAL, FORBIDDEN),
     "cuda extension": Difference("CUDA shared memory is not supported", True, False),
+    "generate with a parameter twice": Difference(
+        "a value is never dropped in silence", {"model_name": "add", "model_version": "1", "sum": 2}, INVALID
+    ),
+    "metadata with a space at its end": Difference("libnghttp2 refuses it, as RFC 9113 says to", True, INTERNAL),
     # What Triton refuses.
     "JSON FP16": Difference("FP16 works in JSON", INVALID, echoed("fp16_out", "FP16", 0.5)),
     "no rows": Difference("an empty batch reaches the model", INVALID, ("FP32", [0, 2], [])),
@@ -86,6 +87,11 @@ DIFFERENCES = {
         "any number of responses are joined", ERROR_WITH_200, {"model_name": "counter", "model_version": "1"}
     ),
     # Answers.
+    "a buffer reused before it is sent": Difference(
+        "a client never gets another's answer",
+        [("a", [2], True), ("b", [2], True)],
+        [("a", [1], True), ("b", [2], True)],
+    ),
     "the cache and parameters": Difference("parameters are part of the cache's key", ["a", "a"], ["a", "b"]),
     "probe the code of a failed call": Difference("a call to another model keeps its error's code", 1, 3),
     "an ensemble's parameters": Difference(
@@ -245,6 +251,13 @@ infers("parameters", "versions", X, parameters={"text": "é", "number": -3, "fla
 infers("a parameter that is a float", "versions", X, ["x_out"], parameters={"heat": 0.5})
 infers("controls are no parameters", "versions", X, priority=1, timeout=5_000_000)
 add("forwarded headers", lambda it: it.infer("versions", X, headers={"x-team": "red", "x-other": "blue"}))
+for name, headers, protocols in [
+    ("a forwarded header's case", {"X-Team": "a", "My-Key": "b", "my-other": "c"}, HTTP),
+    ("a pattern's POSIX class", {"y_a": "a", "ya": "b"}, BOTH),
+    ("forwarded headers with reserved names", {"timeout": "soon", "triton_x": "a"}, BOTH),
+]:
+    add(name, lambda it, headers=headers: it.seen("versions", X, headers=dict(headers)), protocols)
+calls("metadata with a space at its end", "is_server_live", headers={"authorization": "Bearer "}, protocols=GRPC)
 posts(
     "a reserved parameter", "echo/infer", as_json("int8", "INT8", [1, 1], [1], parameters={"triton_x": 1}), refused=""
 )
@@ -464,6 +477,18 @@ streams("a stream outlasts a bad request", ("absent", X, {}), ("add", {"a": [[1]
 streams(
     "an error as the stream's status", ("add", {"a": [[13]], "b": [[1]]}, {}), headers={"triton_grpc_error": "true"}
 )
+for name, first, parameters in [
+    ("an error before an answer in one batch", 13, {}),
+    ("a buffer reused after it is sent", 1, {}),
+    ("a buffer reused before it is sent", 1, {"late": True}),
+]:
+    streams(
+        name,
+        *[
+            ("reusing", {"x": [[x]]}, {"request_id": id, "parameters": parameters})
+            for id, x in [("a", first), ("b", 2)]
+        ],
+    )
 infers("a decoupled model with no stream", "counter", {"count": [1]}, refused="decoupled transaction policy")
 
 # Ensembles.
@@ -544,6 +569,12 @@ posts("generate with no response", "counter/generate", {"count": 0}, refused="")
 posts("generate with a missing input", "add/generate", {"a": 1}, refused="")
 posts("generate with a nested parameter", "add/generate", {"a": 1, "b": 2, "k": {"a": 1}}, refused="")
 posts("generate that fails", "add/generate", {"a": 13, "b": 2}, refused="unlucky")
+posts("generate with an input twice", "add/generate", b'{"a": 1, "a": 2, "b": 1}', refused="'a'")
+posts("generate with a parameter twice", "add/generate", b'{"a": 1, "b": 1, "k": 1, "k": 2}')
+posts("generate with parameters that are no object", "add/generate", {"a": 1, "b": 2, "parameters": 3}, refused="")
+posts("generate that raises", "versions/generate", {"x": 1, "raise": "as asked"}, refused="as asked")
+for code in ("INTERNAL", "NOT_FOUND", "UNAVAILABLE", "UNSUPPORTED"):
+    posts(f"generate with the code {code}", "versions/generate", {"x": 1, "code": code}, refused="as asked")
 posts("generate_stream", "counter/generate_stream", {"count": 3})
 posts("generate_stream of a plain model", "add/generate_stream", {"a": 1, "b": 2})
 posts("generate_stream that fails later", "counter/generate_stream", {"count": 2, "ending": "error"})
@@ -675,6 +706,19 @@ SPARE = {
 }
 
 
+def controlled(*pairs):
+    entries = [
+        {"name": name, "control": [{"kind": f"CONTROL_SEQUENCE_{kind}", "int32_false_true": [0, 1]}]}
+        for name, kind in pairs
+    ]
+    return {"sequence_batching": {"control_input": entries}}
+
+
+def one_step(model, **output_map):
+    step = {"model_name": model, "model_version": -1, "input_map": {"x": "y"}, "output_map": output_map}
+    return {"backend": "", "platform": "ensemble", "ensemble_scheduling": {"step": [step]}}
+
+
 def index(it, *names):
     return [row for row in it.listed("get_model_repository_index", "models") if row["name"] in names]
 
@@ -700,6 +744,27 @@ for name, change in {
     "no dims": {"input": [{"name": "y", "data_type": "TYPE_INT32"}]},
     "a preferred size over the limit": {"dynamic_batching": {"preferred_batch_size": [3]}},
     "an unknown backend": {"backend": "odd"},
+    "a bad batch_input source": {
+        "batch_input": [{"target_name": ["n"], "data_type": "TYPE_FP32", "source_input": ["z"]}]
+    },
+    "a bad batch_input type": {
+        "batch_input": [{"target_name": ["n"], "data_type": "TYPE_INT8", "source_input": ["y"]}]
+    },
+    "a bad batch_output source": {"batch_output": [{"target_name": ["y_out"], "source_input": ["z"]}]},
+    "a bad batch_output target": {"batch_output": [{"target_name": ["z"], "source_input": ["y"]}]},
+    "one tensor for two controls": controlled(("a", "START"), ("a", "END")),
+    "two tensors for one control": controlled(("a", "START"), ("b", "START")),
+    "a moved variable dimension": {"input": [SPARE["input"][0] | {"dims": [2, -1], "reshape": {"shape": [1, -1, 2]}}]},
+    "an image format for one dimension": {"input": [SPARE["input"][0] | {"format": "FORMAT_NCHW"}]},
+    "gpus in a CPU group": {"instance_group": [{"kind": "KIND_CPU", "gpus": [0]}]},
+    "gpus in a MODEL group": {"instance_group": [{"kind": "KIND_MODEL", "gpus": [0]}]},
+    "ordering and priorities": {
+        "dynamic_batching": {"preserve_ordering": True, "priority_levels": 2, "default_priority_level": 1}
+    },
+    "a slot utilization over 1": {"sequence_batching": {"direct": {"minimum_slot_utilization": 2}}},
+    "an oldest size over the limit": {"sequence_batching": {"oldest": {"preferred_batch_size": [3]}}},
+    "an unused tensor": one_step("rows", x_out="y_out", seen="unused"),
+    "a step that lacks the tensor": one_step("add", sum="y_out"),
 }.items():
     calls(f"a configuration with {name}", "load_model", "spare", config=json.dumps(SPARE | change), refused="'spare'")
 

@@ -20,6 +20,7 @@ from support import real_triton
 from support.server import REPOSITORY, Reply, serve, wait_for
 
 MODELS = REPOSITORY / "tests/integrations/triton_repository"
+_FORWARDED = r"^x-team|^timeout$|^triton_x|^y[[:punct:]]|(?-i)^My\pP"
 #: HTTP's statuses under gRPC's names, so that one table serves both.
 _STATUSES = {"400": "INVALID_ARGUMENT", "404": "NOT_FOUND", "500": "INTERNAL", "501": "UNIMPLEMENTED"}
 _STATUSES |= {"403": "PERMISSION_DENIED", "409": "ALREADY_EXISTS", "503": "UNAVAILABLE"}
@@ -89,7 +90,7 @@ def _both(scratch, models):
                 *(f"--backend-directory={home}/backends", f"--cache-directory={home}/caches"),
                 *("--cache-config=local,size=1048576", "--allow-gpu-metrics=false", f"--log-file={folder}/log"),
                 *(f"--trace-config=triton,file={folder}/trace", "--trace-config=level=OFF"),
-                *("--http-header-forward-pattern=^x-team", "--grpc-header-forward-pattern=^x-team"),
+                *(f"--{role}-header-forward-pattern={_FORWARDED}" for role in ("http", "grpc")),
             ]
         )
     # This Triton is older than the last flag, and always allows it.

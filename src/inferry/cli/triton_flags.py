@@ -10,6 +10,7 @@ import click
 from inferry.cli.common import FILE, flag, log_format_flag
 from inferry.core.logs import logger
 from inferry.protocols import log_settings
+from inferry.protocols.extensions import HeaderFilter, header_filter
 from inferry.protocols.restrictions import Gate, read_rules
 from inferry.repository.triton import Reading
 from inferry.service import Network, Policy, TritonNetwork
@@ -183,10 +184,10 @@ class TritonFlags:
             raise click.UsageError("TLS for gRPC needs --grpc-server-cert, and mutual TLS also --grpc-root-cert")
         return given["grpc-server-cert"], given.get("grpc-server-key"), given["grpc-root-cert"] if mutual else None
 
-    def _pattern(self, name: str) -> re.Pattern[str] | None:
+    def _pattern(self, name: str) -> HeaderFilter | None:
         try:
-            return re.compile(self._given[name], re.IGNORECASE) if self._given.get(name) else None
-        except re.error as error:
+            return header_filter(self._given[name]) if self._given.get(name) else None
+        except ValueError as error:
             raise click.UsageError(f"--{name}: {error}") from None
 
     def _cache_bytes(self) -> int:

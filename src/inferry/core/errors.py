@@ -71,6 +71,10 @@ class LoadError(Error):
     """A model cannot be found, read or loaded."""
 
 
+class ConfigError(LoadError):
+    """A Triton configuration is one that Triton refuses as it reads the repository, before it tries to load."""
+
+
 class Cancelled(Error):
     """A Triton model has given up on the request, with the code of this name."""
 

@@ -12,6 +12,8 @@ from inferry.core.tensors import RawTensor, Shape
 _CONTROLS = frozenset({"method", "timeout", "priority", "binary_data_output"})
 #: Inferry's client sends this parameter. Tensors then carry notes of what the protocol has no place for.
 EXACT = "inferry_exact"
+#: Precedes the name of a forwarded header that would otherwise be read as a control. The model sees the bare name.
+FORWARDED = "forwarded header:"
 #: The controls that only choose the form of the answer on the wire. Clients send them with every request.
 WIRE_CONTROLS = frozenset({"binary_data_output", EXACT})
 #: The rank of work that yields to every caller who is waiting, and takes none of their room in a queue.

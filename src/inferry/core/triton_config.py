@@ -3,6 +3,7 @@
 It is held as the JSON that Triton serves: every scalar and list is there, and a sub-message only if it was set.
 """
 
+import graphlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -10,7 +11,7 @@ from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
-from inferry.core.errors import InvalidInput, LoadError, show
+from inferry.core.errors import ConfigError, InvalidInput, LoadError, show
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description, Field, Signature
 from inferry.core.tensors import ITEM_SIZES, BadValue, RawTensor, Shape, count_elements
@@ -109,28 +110,125 @@ def describe(config: Config, spec: ModelSpec, *, separate: bool) -> Description:
 
 
 def validate(config: Config) -> None:
-    """Raises `LoadError` for what Triton would refuse too."""
-    limit = config["max_batch_size"]
-    if limit < 0:
-        raise LoadError("max_batch_size must not be negative")
+    """Raises `LoadError` for a complete configuration that Triton would refuse too."""
+    validate_scheduling(config, may_grow=False)
     for role in ("input", "output"):
         names = [entry["name"] for entry in config[role]]
         for entry in config[role]:
-            if problem := "is listed twice" if names.count(entry["name"]) > 1 else _problem(entry, limit):
+            if (
+                problem := "is listed twice"
+                if names.count(entry["name"]) > 1
+                else _problem(entry, config["max_batch_size"])
+            ):
                 raise LoadError(f"{role} {show(entry['name'])} {problem}")
-    batching = config.get("dynamic_batching", new_dynamic_batching(0))
-    if not all(0 < size <= limit for size in batching["preferred_batch_size"]):
-        raise LoadError("each preferred_batch_size must be from 1 to max_batch_size")
+    _validate_batch_tensors(config)
+
+
+def validate_scheduling(config: Config, *, may_grow: bool) -> None:
+    """Raises `ConfigError` for what Triton refuses before a model has completed its configuration.
+
+    With `may_grow`, the model may still give itself a `max_batch_size`.
+    """
+    limit = config["max_batch_size"]
+    if limit < 0:
+        raise ConfigError("max_batch_size must not be negative")
+    batching, sequences = config.get("dynamic_batching", new_dynamic_batching(0)), config.get("sequence_batching", {})
+    preferred = [*batching["preferred_batch_size"], *sequences.get("oldest", {}).get("preferred_batch_size", ())]
+    if (limit or not may_grow) and not all(0 < size <= limit for size in preferred):
+        raise ConfigError("each preferred_batch_size must be from 1 to max_batch_size")
     if (levels := batching["priority_levels"]) and not all(
         0 < int(level) <= levels for level in (batching["default_priority_level"], *batching["priority_queue_policy"])
     ):
-        raise LoadError(f"default_priority_level, and each level with a queue policy, must be from 1 to {levels}")
+        raise ConfigError(f"default_priority_level, and each level with a queue policy, must be from 1 to {levels}")
+    if batching["preserve_ordering"] and levels > 1:
+        raise ConfigError("preserve_ordering cannot be used with several priority levels")
+    policies = [batching.get("default_queue_policy"), *batching["priority_queue_policy"].values()]
+    if batching["preserve_ordering"] and any(
+        policy["timeout_action"] == "DELAY" and policy["default_timeout_microseconds"] for policy in policies if policy
+    ):
+        raise ConfigError("preserve_ordering cannot be used with the timeout_action DELAY")
+    if not 0 <= sequences.get("direct", {}).get("minimum_slot_utilization", 0) <= 1:
+        raise ConfigError("minimum_slot_utilization must be from 0 to 1")
     if config.get("response_cache", {}).get("enable") and (is_decoupled(config) or "sequence_batching" in config):
-        raise LoadError("response_cache cannot be used with a model that is decoupled or takes sequences")
+        raise ConfigError("response_cache cannot be used with a model that is decoupled or takes sequences")
+    _validate_controls(config)
+    if "ensemble_scheduling" in config:
+        _validate_steps(config)
+
+
+def _validate_controls(config: Config) -> None:
+    entries = config.get("sequence_batching", {}).get("control_input", ())
+    names = [entry["name"] for entry in entries]
+    listed = [control for entry in entries for control in entry["control"]]
+    kinds = [control["kind"] for control in listed]
+    if not all(names):
+        raise ConfigError("control_input: each tensor must have a name")
+    for name in names:
+        if names.count(name) > 1:
+            raise ConfigError(f"control_input: the tensor {show(name)} is given for more than one control")
+    for control in listed:
+        if kinds.count(control["kind"]) > 1:
+            raise ConfigError(f"control_input: {control['kind']} has more than one tensor")
+        if control["kind"] == "CONTROL_SEQUENCE_CORRID" and any(control[key] for key in _FLAGS):
+            raise ConfigError("control_input: CONTROL_SEQUENCE_CORRID takes a data_type, and no false and true values")
     try:
         controls(config, 0, start=False, end=False, ready=False)
     except (BadValue, InvalidInput) as error:
-        raise LoadError(f"control_input: {error}") from None
+        raise ConfigError(f"control_input: {error}") from None
+
+
+def _validate_steps(config: Config) -> None:
+    """Every tensor of an ensemble must have one source and a use."""
+    steps = config["ensemble_scheduling"]["step"]
+    inputs = [entry["name"] for entry in config["input"]]
+    made = [tensor for step in steps for tensor in step["output_map"].values()]
+    read = [tensor for step in steps for tensor in step["input_map"].values()]
+    outputs = [entry["name"] for entry in config["output"]]
+    if not all(step["model_name"] and step["input_map"] and step["output_map"] for step in steps):
+        raise ConfigError("each step of an ensemble must have a model_name, an input_map and an output_map")
+    for tensor in made:
+        if tensor in inputs or made.count(tensor) > 1:
+            raise ConfigError(f"the ensemble's tensor {show(tensor)} has more than one source")
+    for tensor in (*outputs, *read):
+        if tensor not in inputs and tensor not in made:
+            raise ConfigError(f"nothing makes the ensemble's tensor {show(tensor)}")
+    step_order(steps)
+    for tensor in inputs:
+        if tensor not in read:
+            raise ConfigError(f"the ensemble's input {show(tensor)} is not used")
+    for tensor in made:
+        if tensor not in read and tensor not in outputs:
+            raise ConfigError(f"the ensemble's tensor {show(tensor)} is not used; remove it from its output_map")
+
+
+def step_order(steps: Sequence[Config]) -> list[int]:
+    """The indices of an ensemble's steps, each after the steps that make its inputs."""
+    producers = {tensor: number for number, step in enumerate(steps) for tensor in step["output_map"].values()}
+    before = {
+        number: {producers[each] for each in step["input_map"].values() if each in producers}
+        for number, step in enumerate(steps)
+    }
+    try:
+        return list(graphlib.TopologicalSorter(before).static_order())
+    except graphlib.CycleError as error:
+        names = [steps[each]["model_name"] for each in error.args[1]]
+        raise ConfigError(f"its steps wait for one another: {names}") from None
+
+
+def _validate_batch_tensors(config: Config) -> None:
+    sources = [[entry["name"]] for entry in config["input"]]
+    for entry in (*config["batch_input"], *config["batch_output"]):
+        if entry["source_input"] not in sources:
+            raise LoadError(f"the source_input of {entry['target_name']} must be one of the model's inputs")
+    for entry in config["batch_input"]:
+        if entry["data_type"] not in ("TYPE_INT32", "TYPE_FP32"):
+            raise LoadError(f"batch_input {entry['target_name']} must have the data_type TYPE_INT32 or TYPE_FP32")
+    outputs = {entry["name"] for entry in config["output"]}
+    for targets in (entry["target_name"] for entry in config["batch_output"]):
+        if len(outputs.intersection(targets)) < len(targets):
+            raise LoadError(
+                f"the target_name of a batch_output must list the model's outputs, each once; got {targets}"
+            )
 
 
 def controls(config: Config, id: int | str, *, start: bool, end: bool, ready: bool) -> dict[str, RawTensor]:
@@ -220,6 +318,21 @@ def _problem(entry: Config, limit: int) -> str:
         return "must have dimensions of 1 or more, or of -1 for any size"
     if not shape and not limit:
         return "cannot have an empty reshape unless the model batches"
-    if shape.count(-1) != dims.count(-1) or math.prod(shape) != math.prod(dims):
-        return f"has dims {list(dims)} and reshape {list(shape)}, which differ in size"
+    if entry.get("format", "FORMAT_NONE") != "FORMAT_NONE" and len(dims) != 3:
+        return f"has the format {entry['format']}, which needs 3 dims"
+    if _fixed_sizes(shape) != _fixed_sizes(dims):
+        return f"has dims {list(dims)} and reshape {list(shape)}, which differ in size" + (
+            " between variable dimensions" if -1 in dims else ""
+        )
     return ""
+
+
+def _fixed_sizes(dims: Sequence[int]) -> list[int]:
+    """The number of elements before, between and after the variable dimensions. A reshape must keep each."""
+    sizes = [1]
+    for size in dims:
+        if size == -1:
+            sizes.append(1)
+        else:
+            sizes[-1] *= size
+    return sizes

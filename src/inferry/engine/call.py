@@ -99,6 +99,8 @@ class Call(msgspec.Struct, eq=False):
             if self.on_end is not None:
                 on_end, self.on_end = self.on_end, None
                 on_end(self)
+            if self.stream is not None:
+                self.stream.wake_reader()
             self.owner.wake_soon(self)
 
     def abort(self, error: Error | asyncio.CancelledError) -> bool:

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from inferry.core.errors import Conflict, InvalidInput, LoadError, ModelError, NotFound, show
+from inferry.core.errors import ConfigError, Conflict, InvalidInput, LoadError, ModelError, NotFound, show
 from inferry.engine.ensemble_plan import steps_of
 from inferry.engine.management import Manager, staffed, to_its_end
 from inferry.engine.model import Model
 from inferry.repository.override import Override
+from inferry.repository.triton import CONFIG_FILE
 
 FILE = "file:"
 
@@ -31,9 +33,18 @@ class TritonControl(Manager):
             raise InvalidInput(f"{failed}, {error}") from None
         except NotFound as error:
             raise ModelError(f"{failed}, failed to poll from model repository: {error}") from None
+        except ConfigError as error:
+            raise ModelError(f"{failed}, failed to poll from model repository: {error}") from None
         except (LoadError, Conflict) as error:
+            if parameters.get("config") or await asyncio.to_thread(self._has_config, name):
+                raise InvalidInput(f"{failed}, {error}") from None
             unread = isinstance(getattr(self._engine.models.get(name), "attempted", None), str)
             raise ModelError(f"{failed}, {'failed to poll from model repository: ' * unread}{error}") from None
+
+    def _has_config(self, name: str) -> bool:
+        with contextlib.suppress(NotFound, LoadError):
+            return isinstance(place := self._catalog.place(name), Path) and (place / CONFIG_FILE).exists()
+        return False
 
     @to_its_end
     async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:

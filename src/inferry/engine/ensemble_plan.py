@@ -1,7 +1,6 @@
 """An ensemble's steps as a graph: checked against their models' signatures, and put in order. It does no I/O."""
 
 import dataclasses
-import graphlib
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 from inferry.core.errors import LoadError, show, suggest
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Field, Signature
-from inferry.core.triton_config import Config
+from inferry.core.triton_config import Config, step_order
 
 #: The decoupled steps, outermost first, for each of whose responses something happens once.
 Scope: TypeAlias = tuple[int, ...]
@@ -42,31 +41,23 @@ def steps_of(spec: ModelSpec) -> list[tuple[str, str]]:
 
 class Graph:
     def __init__(self, config: Config, own: Signature, signatures: Sequence[Signature]) -> None:
-        """`signatures` are the steps' models'. Raises `LoadError` for a graph that cannot run."""
+        """`signatures` are the steps' models'. Raises `LoadError` if they do not fit `config`, which is valid."""
         written = config["ensemble_scheduling"]["step"]
         reshaped = {each["name"] for each in (*config["input"], *config["output"]) if "reshape" in each}
         #: What each tensor is, as whoever makes it has declared.
         self.fields = {field.name: field for field in own.inputs}
-        producers: dict[str, int] = {}
-        for number, (step, signature) in enumerate(zip(written, signatures, strict=True)):
+        for step, signature in zip(written, signatures, strict=True):
             _check_names(step, signature)
             for name, tensor in step["output_map"].items():
-                if tensor in self.fields:
-                    raise LoadError(f"the ensemble's tensor {show(tensor)} has more than one source")
-                producers[tensor], self.fields[tensor] = number, _named(signature.outputs, name)
+                self.fields[tensor] = _named(signature.outputs, name)
         readers = [(field.name, field) for field in own.outputs]
         for step, signature in zip(written, signatures, strict=True):
             readers += [(tensor, _named(signature.inputs, name)) for name, tensor in step["input_map"].items()]
         for tensor, field in readers:
-            if tensor not in self.fields:
-                raise LoadError(f"nothing makes the ensemble's tensor {show(tensor)}")
             _check_alike(tensor, self.fields[tensor], replace(field, shape=None) if tensor in reshaped else field)
-        for field in own.inputs:
-            if all(field.name not in step["input_map"].values() for step in written):
-                raise LoadError(f"the ensemble's input {show(field.name)} is not used")
         self._scopes: dict[str, Scope] = dict.fromkeys((field.name for field in own.inputs), ())
         self.steps: list[Step] = []
-        for number in _in_order(written, producers):
+        for number in step_order(written):
             entry, decoupled = written[number], signatures[number].method != "predict"
             scope = self.scope_of(entry["input_map"].values())
             self.steps.append(Step(number, model_of(entry), entry["input_map"], entry["output_map"], decoupled, scope))
@@ -86,23 +77,10 @@ class Graph:
     def needed_for(self, outputs: Iterable[str]) -> list[Step]:
         tensors, steps = set(outputs), []
         for step in reversed(self.steps):
-            if not step.outputs or not tensors.isdisjoint(step.outputs.values()):
+            if not tensors.isdisjoint(step.outputs.values()):
                 tensors.update(step.inputs.values())
                 steps.append(step)
         return steps[::-1]
-
-
-def _in_order(steps: Sequence[Config], producers: dict[str, int]) -> list[int]:
-    before = {
-        number: {producers[each] for each in step["input_map"].values() if each in producers}
-        for number, step in enumerate(steps)
-    }
-    try:
-        return list(graphlib.TopologicalSorter(before).static_order())
-    except graphlib.CycleError as error:
-        raise LoadError(
-            f"its steps wait for one another: {[steps[each]['model_name'] for each in error.args[1]]}"
-        ) from None
 
 
 def _named(fields: Iterable[Field], name: str) -> Field:

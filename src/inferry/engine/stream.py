@@ -130,6 +130,10 @@ class Stream:
             self._chunks.append((response, cost(response.outputs)))
             self._changed.set()
 
+    def wake_reader(self) -> None:
+        """Called as the call ends. Its reader must not wake later than those of chunks that came after its end."""
+        self._changed.set()
+
     def credited(self, amount: int) -> None:
         self._credit += amount
         self._changed.set()

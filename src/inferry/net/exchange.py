@@ -55,6 +55,8 @@ class Exchange(abc.ABC):
     target: bytes
     #: By lower-case name. The values of a repeated header are joined with commas.
     headers: Mapping[bytes, bytes]
+    #: The headers' names as the client wrote them. Empty where the transport has only lower-case names.
+    header_names: Sequence[bytes] = ()
     body: Body
 
     @abc.abstractmethod

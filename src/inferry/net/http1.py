@@ -208,7 +208,9 @@ class Http1Session(Session):
 
 class _Exchange(Exchange):
     def __init__(self, session: Http1Session, head: Head, body: Body) -> None:
-        self.method, self.target, self.headers, _, self.keep_alive, self._legacy, self.head_key = head
+        self.method, self.target, self.headers, _, self.keep_alive, self._legacy, self.head_key, self.header_names = (
+            head
+        )
         self.body = body
         self._session = session
 

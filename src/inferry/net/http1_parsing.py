@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import httptools
@@ -28,6 +28,8 @@ class Head(NamedTuple):
     legacy: bool
     #: See `Exchange.head_key`.
     key: object = None
+    #: See `Exchange.header_names`.
+    names: Sequence[bytes] = ()
 
 
 def parse_head(data: bytes) -> Head:
@@ -47,6 +49,7 @@ class _HeadParser:
     def __init__(self) -> None:
         self.target = b""
         self.fields: list[tuple[bytes, bytes]] = []
+        self.names: list[bytes] = []
         self.facts: tuple[bytes, str, bool] | None = None
 
     def feed(self, data: bytes) -> None:
@@ -66,6 +69,7 @@ class _HeadParser:
         self.target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        self.names.append(name)
         self.fields.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
@@ -92,7 +96,7 @@ def _parse_head(data: bytes) -> Head:
     if target.startswith((b"http://", b"https://")):  # As a client writes it for a proxy.
         headers[b"host"], _, path = target.partition(b"//")[2].partition(b"/")
         target = b"/" + path
-    return Head(method, target, headers, length, keep_alive, version != "1.1")
+    return Head(method, target, headers, length, keep_alive, version != "1.1", None, parsed.names)
 
 
 @functools.lru_cache(maxsize=1024)

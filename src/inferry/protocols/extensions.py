@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
 from inferry.core.errors import Error, InvalidInput, TooLarge, show
-from inferry.core.request import Asides, Request, Response, is_control
+from inferry.core.request import FORWARDED, Asides, Request, Response, is_control
 from inferry.core.signature import Signature
 from inferry.core.tensors import BadValue, RawTensor, from_bytes
 from inferry.engine.version import ModelVersion
@@ -18,13 +18,29 @@ from inferry.wire import raw
 from inferry.wire.classes import top_classes
 
 Finish = Callable[[Response], Response]
+#: Says whether the header of a given name is forwarded.
+HeaderFilter: TypeAlias = Callable[[bytes], bool]
+
+
+def header_filter(pattern: str) -> HeaderFilter:
+    """As in Triton, the pattern is RE2 and ignores case unless it has `(?-i)`. Raises `ValueError` for a bad one."""
+    import re2  # Most servers forward no headers.
+
+    options = re2.Options()
+    options.case_sensitive = options.log_errors = False
+    try:
+        compiled = re2.compile(pattern.encode(), options)
+    except re2.error as error:
+        reason = error.args[0]
+        raise ValueError(reason.decode(errors="replace") if isinstance(reason, bytes) else reason) from None
+    return lambda name: compiled.search(name) is not None
 
 
 @dataclasses.dataclass
 class Extensions:
     regions: Regions = dataclasses.field(default_factory=lambda: Regions(allowed=False))
     #: The headers that become parameters of a Triton model's request, over HTTP and over gRPC.
-    forwarded: tuple[re.Pattern[str] | None, re.Pattern[str] | None] = (None, None)
+    forwarded: tuple[HeaderFilter | None, HeaderFilter | None] = (None, None)
     allocate: Callable[[int], memoryview] = lambda size: memoryview(bytearray(size))
     max_bytes: int = Limits.max_request_bytes
     #: Whether `Authorization` holds one of the server's own keys.
@@ -35,10 +51,16 @@ class Extensions:
         self.always = any(self.forwarded)
 
     def prepare(
-        self, request: Request, model: ModelVersion, headers: Mapping[bytes, bytes], *, grpc: bool
+        self,
+        request: Request,
+        model: ModelVersion,
+        headers: Mapping[bytes, bytes],
+        names: Sequence[bytes] = (),
+        *,
+        grpc: bool,
     ) -> Finish | None:
         """Gives what is to be done to each response, if anything is."""
-        self.forward(request, model, headers, grpc=grpc)
+        self.forward(request, model, headers, names, grpc=grpc)
         try:
             return None if request.asides is None else self._see_to(request.asides, request, model)
         except Error as error:
@@ -62,19 +84,26 @@ class Extensions:
             region.locate(asides.outputs[name])
         return functools.partial(_finish, asides, targets, model.description.main)
 
-    def forward(self, request: Request, model: ModelVersion, headers: Mapping[bytes, bytes], *, grpc: bool) -> None:
-        """The server's own keys never reach a model, whatever the pattern."""
-        if (pattern := self.forwarded[grpc]) is not None and model.description.main.open_options:
-            names = (name.decode("latin-1") for name in headers if not name.startswith(b":"))
-            chosen = [
-                name
-                for name in names
-                if pattern.search(name) and not is_control(name) and (name != "authorization" or not self.has_keys)
-            ]
-            request.parameters = {
-                **(request.parameters or {}),
-                **{name: headers[name.encode("latin-1")].decode(errors="replace") for name in chosen},
-            }
+    def forward(
+        self,
+        request: Request,
+        model: ModelVersion,
+        headers: Mapping[bytes, bytes],
+        names: Sequence[bytes] = (),
+        *,
+        grpc: bool,
+    ) -> None:
+        """`names` are the headers' names as the client wrote them. The server's own keys never reach a model."""
+        if (matches := self.forwarded[grpc]) is None or not model.description.main.open_options:
+            return
+        parameters = dict(request.parameters or {})
+        for name in names or headers:
+            if name.startswith(b":") or not matches(name) or (self.has_keys and name.lower() == b"authorization"):
+                continue
+            key = name.decode("latin-1")
+            is_reserved = is_control(key) or key == "headers"
+            parameters[FORWARDED + key if is_reserved else key] = headers[name.lower()].decode(errors="replace")
+        request.parameters = parameters
 
 
 def _finish(asides: Asides, targets: dict[str, Region], signature: Signature, response: Response) -> Response:

@@ -7,8 +7,8 @@ from typing import cast
 import msgspec
 from msgspec.structs import replace
 
-from inferry.core.errors import Error, TooLarge
-from inferry.core.request import Request
+from inferry.core.errors import DeadlineExceeded, Error, Interrupted, InvalidInput, TooLarge
+from inferry.core.request import Request, Response
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import Buffer
 from inferry.core.worker import cost
@@ -29,7 +29,8 @@ _EVENTS: Headers = (
 def register(routes: Routes, engine: Engine) -> None:
     async def begin(
         exchange: Exchange, name: str, version: str, usual: Callable[[Description], Signature]
-    ) -> Stream | Single:
+    ) -> tuple[Stream | Single, bool]:
+        """The call, and whether its model has a Triton configuration."""
         body = routes.small_body(exchange) or await routes.read_body(exchange)
         model = engine.model(name, version)
         try:
@@ -38,15 +39,16 @@ def register(routes: Routes, engine: Engine) -> None:
             model.turned_away(error, exchange.caller)
             raise
         request.size, request.caller = len(body), exchange.caller
-        routes.extensions.forward(request, model, exchange.headers, grpc=False)
+        routes.extensions.forward(request, model, exchange.headers, exchange.header_names, grpc=False)
         flow = await model.open(request)
         await flow.send(None)
-        return flow
+        return flow, model.spec.config is not None
 
     async def whole(exchange: Exchange, name: str, version: str = "") -> None:
         chunks, size = [], 0
-        with contextlib.closing(await begin(exchange, name, version, lambda model: model.main)) as flow:
-            while (chunk := await flow.receive()) is not None:
+        flow, is_tritons = await begin(exchange, name, version, lambda model: model.main)
+        with contextlib.closing(flow):
+            while (chunk := await _receive(flow, is_tritons)) is not None:
                 chunks.append(chunk)
                 size += cost(chunk.outputs)
                 if size > routes.limits.max_request_bytes and len(chunks) > 1:
@@ -55,9 +57,16 @@ def register(routes: Routes, engine: Engine) -> None:
         exchange.respond(200, JSON, [generate.encode(replace(head, outputs=generate.join(chunks)))])
 
     async def streamed(exchange: Exchange, name: str, version: str = "") -> None:
-        flow = await begin(exchange, name, version, lambda model: model.choose(None, streamed=True))
+        flow, is_tritons = await begin(exchange, name, version, lambda model: model.choose(None, streamed=True))
         with contextlib.closing(flow):
-            chunk = await flow.receive()  # An error before the first chunk still gets its own status.
+            try:
+                chunk = await _receive(flow, is_tritons)  # An error before the first chunk still gets its own status.
+            except InvalidInput as error:
+                if not is_tritons:
+                    raise
+                exchange.failure = InvalidInput
+                exchange.respond(400, _EVENTS, [_error_event(error)])
+                return
             exchange.start(200, _EVENTS)
             events = []
             try:
@@ -68,12 +77,26 @@ def register(routes: Routes, engine: Engine) -> None:
                         events = []
                     chunk = await flow.receive()
             except Error as error:
-                await exchange.write([generate.event(msgspec.json.encode({"error": str(error)}))])
+                await exchange.write([_error_event(error)])
             exchange.finish()
 
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         routes.add("POST", f"{model}/generate", whole)
         routes.add("POST", f"{model}/generate_stream", streamed)
+
+
+async def _receive(flow: Stream | Single, is_tritons: bool) -> Response | None:
+    """On these routes Triton gives every error of a model the status 400. The engine has counted it by its cause."""
+    try:
+        return await flow.receive()
+    except Error as error:
+        if not is_tritons or isinstance(error, DeadlineExceeded | Interrupted):  # Those are the server's own.
+            raise
+        raise InvalidInput(str(error)) from None
+
+
+def _error_event(error: Error) -> bytes:
+    return generate.event(msgspec.json.encode({"error": str(error)}))
 
 
 def _read_request(

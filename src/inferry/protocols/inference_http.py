@@ -55,7 +55,7 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
         exact = request.parameters is not None and EXACT in request.parameters
         finish = None
         if request.asides is not None or extensions.always:
-            finish = extensions.prepare(request, model, exchange.headers, grpc=False)
+            finish = extensions.prepare(request, model, exchange.headers, exchange.header_names, grpc=False)
         response = await model.submit(request)
         parts: list[Buffer] = inference_http.encode_response(finish(response) if finish else response, binary, exact)
         headers = JSON if len(parts) == 1 else (_BINARY, (JSON_SIZE, b"%d" % len(parts[0])))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from inferry.core import triton_config
-from inferry.core.errors import LoadError, show
+from inferry.core.errors import ConfigError, LoadError, show
 from inferry.core.settings import MAX_WAIT_MS, MAX_WORKERS, ModelSpec, RuntimeName, Settings
 from inferry.core.text import decode
 from inferry.core.triton_config import Config, file_in, read_file
@@ -79,11 +79,14 @@ def is_ensemble(place: Path) -> bool:
 
 def read_message(place: Path, directory: Path, reading: Reading) -> Any:
     """The model's configuration as it is written, or `None` if the model is not Triton's."""
-    if reading.override is not None:
-        return model_config.from_json(reading.override)
-    for name in (*[f"configs/{reading.config_name}.pbtxt"] * bool(reading.config_name), CONFIG_FILE):
-        if os.path.lexists(place / name):
-            return model_config.from_text(_read_text(place, name), name)
+    try:
+        if reading.override is not None:
+            return model_config.from_json(reading.override)
+        for name in (*[f"configs/{reading.config_name}.pbtxt"] * bool(reading.config_name), CONFIG_FILE):
+            if os.path.lexists(place / name):
+                return model_config.from_text(_read_text(place, name), name)
+    except LoadError as error:
+        raise ConfigError(str(error)) from None
     if (directory / "model.py").is_file():
         claimed = b"class TritonPythonModel" in (directory / "model.py").read_bytes()
     else:
@@ -112,7 +115,7 @@ def served_versions(message: Any, on_disk: list[str]) -> list[str]:
 
 def spec_of(name: str, version: str, place: Path, directory: Path, written: Any, reading: Reading) -> ModelSpec:
     if written.name not in ("", name):
-        raise LoadError(
+        raise ConfigError(
             f"its configuration has the name {show(written.name)}, which must be the folder's, {show(name)}"
         )
     message = type(written)()
@@ -136,6 +139,7 @@ def spec_of(name: str, version: str, place: Path, directory: Path, written: Any,
             notes.append("batch_input and batch_output have no effect on a Python model")
     _fill_defaults(message)
     config = model_config.to_config(message)
+    triton_config.validate_scheduling(config, may_grow=reading.auto_complete)
     own = dict.fromkeys([place / SETTINGS_FILE, directory / SETTINGS_FILE])
     settings = read_settings(*own, over=_settings(config, runtime))
     if runtime == "ensemble":
@@ -157,9 +161,9 @@ def _read_text(place: Path, name: str) -> str:
 
 def _prepare_ensemble(message: Any) -> RuntimeName:
     if message.platform not in ("", "ensemble") or message.backend or not message.ensemble_scheduling.step:
-        raise LoadError('an ensemble has platform "ensemble", no backend, and steps in ensemble_scheduling')
+        raise ConfigError('an ensemble has platform "ensemble", no backend, and steps in ensemble_scheduling')
     if message.instance_group or message.model_warmup or message.HasField("optimization"):
-        raise LoadError("an ensemble has no instance_group, model_warmup or optimization; its steps' models do")
+        raise ConfigError("an ensemble has no instance_group, model_warmup or optimization; its steps' models do")
     message.platform = "ensemble"
     return "ensemble"
 
@@ -176,7 +180,9 @@ def _choose_backend(message: Any, directory: Path) -> tuple[RuntimeName, Path]:
 
     backend = next(filter(fits, _BACKENDS), None)
     if backend is None and not (message.backend or message.platform):
-        raise LoadError(f"its configuration names no backend, and {directory} has no model.py, model.onnx or model.pt")
+        raise ConfigError(
+            f"its configuration names no backend, and {directory} has no model.py, model.onnx or model.pt"
+        )
     if backend is None or backend.runtime is None:
         wanted = message.backend or (backend.name if backend else message.platform)
         raise LoadError(f"the backend {show(wanted)} is not supported; there are python, onnxruntime and pytorch")
@@ -196,6 +202,8 @@ def _place_instances(message: Any) -> Iterator[str]:
     for index, group in enumerate(message.instance_group):
         kind, gpus = group.Kind.Name(group.kind) if group.kind in group.Kind.values() else "KIND_AUTO", _gpus()
         group.name, group.count = group.name or f"{message.name}_{index}", max(group.count, 1)
+        if kind in ("KIND_CPU", "KIND_MODEL") and group.gpus:
+            raise LoadError(f"instance_group {show(group.name)} has {kind}, and so cannot list gpus")
         if kind in ("KIND_GPU", "KIND_AUTO") and gpus:
             group.kind = group.KIND_GPU
             group.gpus.extend(() if group.gpus else range(gpus))

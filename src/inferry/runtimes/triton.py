@@ -17,7 +17,7 @@ from inferry.core.worker import Answer, Work
 from inferry.runtimes.base import Outputs, Runtime
 from inferry.runtimes.devices import device_of
 from inferry.runtimes.python import import_file, wait_for
-from inferry.triton import _host
+from inferry.triton import _host, _reuse
 from inferry.triton._config import ModelConfig
 from inferry.triton._requests import InferenceRequest, InferenceResponse, Serving
 
@@ -51,6 +51,8 @@ class TritonRuntime(Runtime):
         self._config = config
         sequences = config.get("sequence_batching")
         self._has_slots = sequences is not None and "oldest" not in sequences and not triton_config.is_decoupled(config)
+        #: Whether the model has ever answered a request after `execute` returned.
+        self._answers_late = False
         self._model = kind()
         self._tasks: set[Any] = set()
         if hasattr(self._model, "initialize"):
@@ -64,6 +66,7 @@ class TritonRuntime(Runtime):
     def execute(self, batch: list[Work], on_error: Callable[[BaseException], None]) -> list[Answer]:
         """The answers that it returns. The others go to the desk, and so does `on_error`, if it fails later."""
         serving = self.serving
+        _reuse.enabled = len(batch) > 1 or serving.decoupled or self._answers_late
         requests = list(map(serving.request, self._in_slots(batch) if self._has_slots else batch))
         responses = self._model.execute(list(requests))
         if serving.decoupled:
@@ -110,7 +113,7 @@ class TritonRuntime(Runtime):
                 )
         for request, response in zip(requests, responses, strict=True) if len(answers) < len(requests) else ():
             if response is None and request._sender is not None:
-                request._sender._is_awaited = True
+                request._sender._is_awaited = self._answers_late = True
         return answers
 
     def _leave_running(

@@ -7,6 +7,7 @@ from typing import Any
 
 from inferry.core.triton_config import Config, has_scheduler, is_decoupled, new_dynamic_batching, new_tensor
 from inferry.triton._tensor import TRITON_STRING_TO_NUMPY
+from inferry.triton._values import INT32, integer, text
 
 
 class ModelConfig:
@@ -24,6 +25,7 @@ class ModelConfig:
         return self._config
 
     def set_max_batch_size(self, max_batch_size: int) -> None:
+        max_batch_size = integer("max_batch_size", max_batch_size, INT32)
         if (written := self._config.get("max_batch_size", 0)) > max_batch_size:
             raise ValueError(
                 f"the configuration has max_batch_size {written}, and the model takes only {max_batch_size}"
@@ -53,6 +55,7 @@ class ModelConfig:
         required = {"name", "data_type", "dims"}
         if not required <= given.keys() <= required | ({"optional"} if role == "input" else set()):
             raise ValueError(f"an {role} has the keys name, data_type and dims, got {sorted(given)}")
+        given = {**given, "name": text("name", given["name"]), "data_type": text("data_type", given["data_type"])}
         if given["data_type"] not in (*TRITON_STRING_TO_NUMPY, "TYPE_BF16"):
             raise ValueError(f"{role} {given['name']!r} has the unknown data_type {given['data_type']!r}")
         entry = new_tensor(

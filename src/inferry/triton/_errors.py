@@ -5,11 +5,7 @@ from typing import ClassVar
 
 from inferry.core.errors import Error, name_of
 from inferry.core.worker import Failure
-
-
-class TritonModelException(Exception):
-    def message(self) -> str:
-        return str(self)
+from inferry.triton._values import text
 
 
 class _Code(enum.IntEnum):
@@ -39,8 +35,9 @@ class TritonError:
     ALREADY_EXISTS: ClassVar = _Code.ALREADY_EXISTS
     CANCELLED: ClassVar = _Code.CANCELLED
 
-    def __init__(self, message: str, code: int = _Code.INTERNAL) -> None:
-        self._message, self._code = str(message), _Code(code)
+    def __init__(self, message: str | bytes, code: int = _Code.INTERNAL) -> None:
+        written = message if isinstance(message, str | bytes | bytearray) else str(message)
+        self._message, self._code = text("message", written, "backslashreplace"), _Code(code)
 
     def message(self) -> str:
         return self._message
@@ -53,7 +50,7 @@ class TritonError:
 
 
 def to_failure(error: TritonError) -> Failure:
-    return Failure(_CLASSES[error.code()], error.message().encode(errors="backslashreplace").decode())
+    return Failure(_CLASSES[error.code()], text("message", error.message(), "backslashreplace"))
 
 
 def from_error(error: Error) -> TritonError:

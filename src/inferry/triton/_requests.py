@@ -7,12 +7,14 @@ from typing import Any, Self
 
 from inferry.core.errors import Error
 from inferry.core.link import Flow, run_now
-from inferry.core.request import Request, Response
+from inferry.core.request import FORWARDED, Request, Response
 from inferry.core.triton_config import SLOT, Reshapes
 from inferry.core.worker import Answer, Chunk, Failure, Work
-from inferry.triton import _host
-from inferry.triton._errors import TritonError, TritonModelException, from_error, to_failure
-from inferry.triton._tensor import Tensor, from_raw, to_raw
+from inferry.triton import _host, _reuse
+from inferry.triton._errors import TritonError, from_error, to_failure
+from inferry.triton._exception import TritonModelException
+from inferry.triton._tensor import Tensor, from_raw, take_snapshots, values_to_send
+from inferry.triton._values import INT64, UINT32, UINT64, integer, items, parameter_map, text
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
@@ -24,6 +26,7 @@ TRITONSERVER_MEMORY_CPU = 1
 
 _CONTROLS = ("sequence_id", "sequence_start", "sequence_end", "timeout", "priority", SLOT)
 _NONE: Mapping[str, Any] = {}
+_NO_SNAPSHOTS: Mapping[Tensor, _reuse.Snapshot] = {}
 
 
 class PreferredMemory:
@@ -39,7 +42,7 @@ class InferenceTrace:
 
 
 class InferenceResponse:
-    __slots__ = ("_error", "_parameters", "_tensors")
+    __slots__ = ("_error", "_parameters", "_snapshots", "_tensors")
 
     def __init__(
         self,
@@ -48,8 +51,14 @@ class InferenceResponse:
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
         self._tensors = list(output_tensors)
+        for tensor in self._tensors:
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"output_tensors must hold Tensor objects, not a {type(tensor).__name__}")
+        if error is not None and not isinstance(error, TritonError | str):
+            raise TypeError(f"error must be a TritonError, not a {type(error).__name__}")
         self._error = TritonError(error) if isinstance(error, str) else error
-        self._parameters = _checked(parameters) if parameters else None
+        self._parameters = None if parameters is None else parameter_map(parameters) or None
+        self._snapshots = take_snapshots(InferenceResponse, self._tensors) if _reuse.enabled else _NO_SNAPSHOTS
 
     def output_tensors(self) -> list[Tensor]:
         return self._tensors
@@ -77,6 +86,7 @@ class Serving:
         request._inputs = [from_raw(name, tensor) for name, tensor in inputs.items()]
         work.inputs = {}  # They may lie in shared memory, and the model may keep the request for long.
         request._work, request._serving = work, self
+        request._model, request._snapshots = ("", ""), _NO_SNAPSHOTS
         request._sender = InferenceResponseSender(work, self) if self.decoupled else None
         return request
 
@@ -89,7 +99,7 @@ class Serving:
             if type(tensor) is not Tensor and not isinstance(tensor, Tensor):
                 raise TritonModelException(f"output_tensors must hold Tensor objects, not a {type(tensor).__name__}")
             if tensor._name in work.outputs:
-                outputs[tensor._name] = to_raw(tensor)
+                outputs[tensor._name] = values_to_send(tensor, response._snapshots.get(tensor))
         return Answer(
             work.id, self.reshapes.of_outputs(outputs) if self.reshapes.outputs else outputs, None, response._parameters
         )
@@ -106,7 +116,7 @@ class InferenceResponseSender:
         self._is_awaited = serving is not None and serving.decoupled
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
-        last, serving = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL), self._serving
+        last, serving = bool(integer("flags", flags, UINT32) & TRITONSERVER_RESPONSE_COMPLETE_FINAL), self._serving
         if self.closed:
             raise TritonModelException("Unable to send response. Response sender has been closed.")
         if response is None and not last:
@@ -139,15 +149,15 @@ class InferenceResponseSender:
 class InferenceRequest:
     """One that a model is given; or one that it makes, to `exec` on another model; or one for a unit test."""
 
-    __slots__ = ("_inputs", "_model", "_sender", "_serving", "_work")
+    __slots__ = ("_inputs", "_model", "_sender", "_serving", "_snapshots", "_work")
 
     def __init__(
         self,
-        request_id: str = "",
+        request_id: str | bytes = "",
         correlation_id: int | str = 0,
         inputs: Sequence[Tensor] = (),
-        requested_output_names: Sequence[str] = (),
-        model_name: str = "",
+        requested_output_names: Sequence[str | bytes] = (),
+        model_name: str | bytes = "",
         model_version: int = -1,
         flags: int = 0,
         timeout: int = 0,
@@ -155,18 +165,31 @@ class InferenceRequest:
         trace: InferenceTrace | None = None,
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
-        if not all(isinstance(tensor, Tensor) for tensor in inputs):
+        self._inputs = items("inputs", inputs)
+        if not all(isinstance(tensor, Tensor) for tensor in self._inputs):
             raise TritonModelException("inputs must hold Tensor objects")
+        flags, version = integer("flags", flags, UINT32), integer("model_version", model_version, INT64)
+        is_named = isinstance(correlation_id, str | bytes)
         controls = {
-            "sequence_id": correlation_id if isinstance(correlation_id, str) else int(correlation_id),
+            "sequence_id": (
+                text("correlation_id", correlation_id)
+                if is_named
+                else integer("correlation_id", correlation_id, UINT64)
+            ),
             "sequence_start": bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
             "sequence_end": bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
-            "timeout": int(timeout),
+            "timeout": integer("timeout", timeout, UINT64),
         }
-        given = _checked({**(parameters or {}), **{key: value for key, value in controls.items() if value}})
-        self._inputs = list(inputs)
-        self._work = Work(-1, {}, tuple(requested_output_names), 0, request_id, given)
-        self._model = (model_name, "" if int(model_version) < 0 else str(model_version))
+        given = {} if parameters is None else parameter_map(parameters)
+        given |= {key: value for key, value in controls.items() if value}
+        outputs = tuple(
+            text("an output's name", name, "backslashreplace")
+            for name in items("requested_output_names", requested_output_names)
+        )
+        self._work = Work(-1, {}, outputs, 0, text("request_id", request_id, "backslashreplace"), given)
+        # A name that is not UTF-8 names no model, so the call fails as one to any unknown model does.
+        self._model = (text("model_name", model_name, "backslashreplace"), "" if version < 0 else str(version))
+        self._snapshots = take_snapshots(InferenceRequest, self._inputs) if _reuse.enabled else _NO_SNAPSHOTS
         self._serving: Serving | None = None
         self._sender: InferenceResponseSender | None = None
 
@@ -191,7 +214,8 @@ class InferenceRequest:
 
     def parameters(self) -> str:
         """As JSON."""
-        own = {key: value for key, value in (self._work.parameters or _NONE).items() if key not in _CONTROLS}
+        given = self._work.parameters or _NONE
+        own = {key.removeprefix(FORWARDED): value for key, value in given.items() if key not in _CONTROLS}
         return json.dumps(own, separators=(",", ":"), ensure_ascii=False)
 
     def trace(self) -> InferenceTrace:
@@ -201,11 +225,12 @@ class InferenceRequest:
         return self._serving is not None and self._serving.desk.is_cancelled(self._work.id)
 
     def set_flags(self, flags: int) -> None:
+        flags = integer("flags", flags, UINT32)
         marks = {"sequence_start": bool(flags & 1), "sequence_end": bool(flags & 2)}
         self._work.parameters = {**(self._work.parameters or _NONE), **marks}
 
     def set_release_flags(self, flags: int) -> None:
-        if flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:
+        if integer("flags", flags, UINT32) == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:
             raise TritonModelException("a request cannot be rescheduled: iterative sequences are not supported")
 
     def get_response_sender(self) -> InferenceResponseSender:
@@ -223,9 +248,8 @@ class InferenceRequest:
         if _host.current is None:
             raise TritonModelException("exec needs a server; in a unit test, patch it")
         link, work = _host.current.link(*self._model, blocking=blocking), self._work
-        request = Request(
-            {tensor._name: to_raw(tensor) for tensor in self._inputs}, work.parameters, work.outputs, work.label
-        )
+        inputs = {tensor._name: values_to_send(tensor, self._snapshots.get(tensor)) for tensor in self._inputs}
+        request = Request(inputs, work.parameters, work.outputs, work.label)
         try:
             if not decoupled:
                 return _received(await link.call(request))
@@ -245,29 +269,38 @@ class ResponseIterator(Iterator[InferenceResponse]):
 
     def __init__(self, flow: Flow | None, ending: InferenceResponse | None = None) -> None:
         self._flow, self._ending = flow, ending
+        self._has_last = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> InferenceResponse:
         try:
-            if self._flow is not None and (response := run_now(self._flow.receive())) is not None:
-                self._ending = None if response.last else self._ending
+            if (flow := self._flow) is not None and (response := run_now(flow.receive())) is not None:
+                if response.last:
+                    self._ending, self._has_last = None, True
                 return _received(response)
         except Error as error:
-            self._ending = InferenceResponse(error=from_error(error)) if self._flow else None
-        ending = self._ending
-        self.cancel()
+            if self._flow is not None:  # Otherwise another thread has cancelled the call, and set the ending.
+                self._ending = InferenceResponse(error=from_error(error))
+        self._close()
+        ending, self._ending = self._ending, None
         if ending is None:
             raise StopIteration
         return ending
 
     def cancel(self) -> None:
-        flow, self._flow, self._ending = self._flow, None, None
+        """Stop the call. Unless its last response has been read, the next one is a CANCELLED error."""
+        if self._flow is not None and not self._has_last:
+            self._ending = InferenceResponse(error=TritonError("the call was cancelled", TritonError.CANCELLED))
+        self._close()
+
+    def _close(self) -> None:
+        flow, self._flow = self._flow, None
         if flow is not None:
             flow.close()
 
-    __del__ = cancel
+    __del__ = _close
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
@@ -285,13 +318,3 @@ def _received(response: Response) -> InferenceResponse:
     return InferenceResponse(
         [from_raw(name, tensor) for name, tensor in response.outputs.items()], None, response.parameters
     )
-
-
-def _checked(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    for key, value in parameters.items():
-        fits = type(value) in (str, bool, float) or (type(value) is int and -(2**63) <= value < 2**64)
-        if type(key) is not str or not fits:
-            raise TritonModelException(
-                f"parameters map text to text, a bool or a number; got {key!r}: {type(value).__name__}"
-            )
-    return dict(parameters)

@@ -13,7 +13,8 @@ from inferry.core.metrics import MetricChange, MetricKind, Metrics, Series
 from inferry.core.request import Request
 from inferry.core.worker import Log, Measured
 from inferry.triton import _host
-from inferry.triton._errors import TritonModelException
+from inferry.triton._exception import TritonModelException
+from inferry.triton._values import items, number, text
 
 #: Those of a unit test.
 _local_metrics = Metrics()
@@ -27,26 +28,30 @@ class Logger:
     LogLevel = enum.IntEnum("LogLevel", {"VERBOSE": VERBOSE, "INFO": INFO, "WARNING": WARNING, "ERROR": ERROR})
 
     @staticmethod
-    def log(message: str, level: int = logging.INFO) -> None:
+    def log(message: str | bytes, level: int = logging.INFO) -> None:
+        written = message if isinstance(message, str | bytes | bytearray) else str(message)
+        line = text("message", written, "backslashreplace")
+        if level not in tuple(Logger.LogLevel):
+            raise TypeError(f"level must be one of Logger's levels, got {level!r}")
         if _host.current is None:
-            logging.getLogger("inferry").log(level, "%s", message)
+            logging.getLogger("inferry").log(int(level), "%s", line)
         else:
-            _host.current.tell(Log(int(level), str(message).encode(errors="backslashreplace").decode()))
+            _host.current.tell(Log(int(level), line))
 
     @staticmethod
-    def log_verbose(message: str) -> None:
+    def log_verbose(message: str | bytes) -> None:
         Logger.log(message, Logger.VERBOSE)
 
     @staticmethod
-    def log_info(message: str) -> None:
+    def log_info(message: str | bytes) -> None:
         Logger.log(message, Logger.INFO)
 
     @staticmethod
-    def log_warn(message: str) -> None:
+    def log_warn(message: str | bytes) -> None:
         Logger.log(message, Logger.WARNING)
 
     @staticmethod
-    def log_error(message: str) -> None:
+    def log_error(message: str | bytes) -> None:
         Logger.log(message, Logger.ERROR)
 
 
@@ -57,7 +62,8 @@ class MetricFamily:
     GAUGE: ClassVar[MetricKind] = "gauge"
     HISTOGRAM: ClassVar[MetricKind] = "histogram"
 
-    def __init__(self, name: str, description: str, kind: MetricKind) -> None:
+    def __init__(self, name: str | bytes, description: str | bytes, kind: MetricKind) -> None:
+        name = text("name", name)
         if not re.fullmatch(r"[a-zA-Z_:][a-zA-Z0-9_:]*", name) or kind not in (
             self.COUNTER,
             self.GAUGE,
@@ -66,16 +72,19 @@ class MetricFamily:
             raise TritonModelException(
                 f"expected a metric's name and one of MetricFamily's kinds, got {name!r} and {kind!r}"
             )
-        self._about = (name, kind, str(description))
+        self._about = (name, kind, text("description", description, "backslashreplace"))
 
     def Metric(self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None) -> "Metric":
-        pairs = tuple(sorted((key, str(value)) for key, value in (labels or {}).items()))
+        pairs = tuple(
+            sorted((text("a label's name", key), _label_value(value)) for key, value in (labels or {}).items())
+        )
         reserved = "(?!__|le$)" if self._about[1] == self.HISTOGRAM else "(?!__)"
         if wrong := [key for key, _ in pairs if not re.fullmatch(reserved + r"[a-zA-Z_][a-zA-Z0-9_]*", key)]:
             raise TritonModelException(
                 f"a label's name is letters, digits and _, and not Prometheus's own; got {wrong}"
             )
-        bounds = tuple(bound for bound in map(float, buckets or ()) if bound != math.inf)  # That one is always there.
+        given = [] if buckets is None else [number("a bucket", bound) for bound in items("buckets", buckets)]
+        bounds = tuple(bound for bound in given if bound != math.inf)  # That one is always there.
         if (buckets is None) == (self._about[1] == self.HISTOGRAM) or list(bounds) != sorted(set(bounds)):
             raise TritonModelException("a histogram, and nothing else, takes buckets, in rising order")
         return Metric(Series(*self._about, pairs, bounds))
@@ -87,7 +96,7 @@ class Metric:
         self._read()
 
     def increment(self, value: float) -> None:
-        if self._series.kind == "counter" and value < 0:
+        if self._series.kind == "counter" and not number("value", value) >= 0:
             raise TritonModelException("a counter can only be incremented by a value that is not negative")
         self._change("add", value, ("counter", "gauge"))
 
@@ -112,7 +121,7 @@ class Metric:
             raise TritonModelException(
                 f"that is for a {' or a '.join(kinds)}, and {self._series.name} is a {self._series.kind}"
             )
-        change = MetricChange(self._series, how, float(amount))
+        change = MetricChange(self._series, how, number("value", amount))
         if _host.current is None:
             _local_metrics.apply(change)
         else:
@@ -124,17 +133,30 @@ def get_model_dir() -> str:
     return str(_host.directory)
 
 
-def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return bool(_ask("ready", model=model_name, version=str(model_version)))
+def is_model_ready(model_name: str | bytes, model_version: str | bytes = "") -> bool:
+    written = model_version if isinstance(model_version, str | bytes | bytearray) else str(model_version)
+    return bool(_ask("ready", model=_name(model_name), version=text("model_version", written, "backslashreplace")))
 
 
-def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
+def load_model(model_name: str | bytes, config: str | bytes = "", files: Mapping[str, bytes] | None = None) -> None:
     """The keys of `files` are `file:VERSION/NAME`. Both this and `unload_model` need explicit mode."""
-    _ask("load", model=model_name, request=Request({}, {**({"config": config} if config else {}), **(files or {})}))
+    parameters: dict[str, str | bytes] = {"config": text("config", config)} if config else {}
+    for path, content in (files or {}).items():
+        data = content.encode() if isinstance(content, str) else memoryview(content).tobytes()
+        parameters[text("a file's path", path)] = data
+    _ask("load", model=_name(model_name), request=Request({}, parameters))
 
 
-def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    _ask("unload", model=model_name, request=Request({}, {"unload_dependents": bool(unload_dependents)}))
+def unload_model(model_name: str | bytes, unload_dependents: bool = False) -> None:
+    _ask("unload", model=_name(model_name), request=Request({}, {"unload_dependents": bool(unload_dependents)}))
+
+
+def _name(model_name: object) -> str:
+    return text("model_name", model_name, "backslashreplace")
+
+
+def _label_value(value: object) -> str:
+    return text("a label's value", value if isinstance(value, str | bytes | bytearray) else str(value))
 
 
 def _ask(verb: str, **fields: Any) -> float:

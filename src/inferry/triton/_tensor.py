@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +21,10 @@ from inferry.core.tensors import (
     join_strings,
 )
 from inferry.core.triton_config import data_type_of
-from inferry.triton._errors import TritonModelException
+from inferry.triton import _reuse
+from inferry.triton._exception import TritonModelException
+from inferry.triton._reuse import Snapshot
+from inferry.triton._values import text
 
 #: In the order of Triton's numbers for them, from 1.
 _DATATYPES = (
@@ -40,17 +44,20 @@ TRITON_STRING_TO_NUMPY: dict[str, Any] = {
 class Tensor:
     """Always in the CPU's memory. Strings are an object array of `bytes`."""
 
-    __slots__ = ("_array", "_datatype", "_name")
+    __slots__ = ("_array", "_datatype", "_name", "_snapshot")
 
-    def __init__(self, name: str, array: Array) -> None:
+    def __init__(self, name: str | bytes, array: Array) -> None:
         if not isinstance(array, np.ndarray):
             if not isinstance(array, np.generic | list | tuple):
                 raise TypeError(f"a Tensor is made of a NumPy array, not of a {type(array).__name__}")
             array = np.asarray(array)
-        if not name:
+        self._fill(name, _BY_DTYPE.get(array.dtype) or _other_datatype(array), array)
+
+    def _fill(self, name: str | bytes, datatype: str, array: Array) -> None:
+        self._name, self._datatype, self._array = text("name", name), datatype, array
+        if not self._name:
             raise TritonModelException("Tensor name cannot be an empty string.")
-        self._name, self._array = name, array
-        self._datatype = _BY_DTYPE.get(array.dtype) or _other_datatype(array)
+        self._snapshot = Snapshot(Tensor, self._name, array, to_raw(self)) if _reuse.enabled else None
 
     def name(self) -> str:
         return self._name
@@ -86,7 +93,7 @@ class Tensor:
         return _CPU
 
     @classmethod
-    def from_dlpack(cls, name: str, source: Any) -> Self:
+    def from_dlpack(cls, name: str | bytes, source: Any) -> Self:
         """From a capsule, or from anything with `__dlpack__`. A tensor on a GPU is copied, which needs PyTorch."""
         if isinstance(source, Tensor):
             return cls._of(name, source._datatype, source._array)
@@ -105,9 +112,9 @@ class Tensor:
         return f"<Tensor {self._name!r}: {self._datatype}{self.shape()}>"
 
     @classmethod
-    def _of(cls, name: str, datatype: str, array: Array) -> Self:
+    def _of(cls, name: str | bytes, datatype: str, array: Array) -> Self:
         tensor = cls.__new__(cls)
-        tensor._name, tensor._datatype, tensor._array = name, datatype, array
+        tensor._fill(name, datatype, array)
         return tensor
 
 
@@ -126,6 +133,7 @@ def from_raw(name: str, raw: RawTensor) -> Tensor:
     """With a copy of its own, which the model may change or keep."""
     tensor = Tensor.__new__(Tensor)
     tensor._name, tensor._datatype, data = name, raw.datatype, raw.data
+    tensor._snapshot = None
     if raw.datatype == "BYTES":
         tensor._array = elements(data, raw.shape)
     else:
@@ -142,6 +150,26 @@ def to_raw(tensor: Tensor) -> RawTensor:
     if array.dtype.byteorder == ">":
         array = array.astype(STORAGE[tensor._datatype])
     return RawTensor(tensor._datatype, array.shape, bytes_of(array))
+
+
+def take_snapshots(owner: type, tensors: Iterable[Tensor]) -> dict[Tensor, Snapshot]:
+    """Copy the values that tensors have as they join a response or a request, in case their buffers are reused."""
+    snapshots = {}
+    for tensor in tensors:
+        values = values_to_send(tensor, None)
+        if tensor._snapshot is not None and not tensor._snapshot.is_buffer_reused:
+            tensor._snapshot = None  # The model may keep the tensor, and refill it for another response.
+        snapshots[tensor] = Snapshot(owner, tensor._name, tensor._array, values)
+    return snapshots
+
+
+def values_to_send(tensor: Tensor, snapshot: Snapshot | None) -> RawTensor:
+    """A copy that the model cannot change."""
+    if snapshot is not None and snapshot.is_buffer_reused:
+        return snapshot.values
+    if tensor._snapshot is not None and tensor._snapshot.is_buffer_reused:
+        return tensor._snapshot.values
+    return to_raw(tensor)
 
 
 def serialize_byte_tensor(input_tensor: Array) -> Any:

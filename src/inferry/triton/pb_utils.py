@@ -6,7 +6,8 @@ from inferry.triton._config import (
     get_output_config_by_name,
     using_decoupled_model_transaction_policy,
 )
-from inferry.triton._errors import TritonError, TritonModelException
+from inferry.triton._errors import TritonError
+from inferry.triton._exception import TritonModelException
 from inferry.triton._requests import (
     TRITONSERVER_MEMORY_CPU,
     TRITONSERVER_MEMORY_GPU,

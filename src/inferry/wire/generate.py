@@ -1,5 +1,7 @@
 """The flat JSON of `/generate` and `/generate_stream`: one key an input, an option or an output."""
 
+import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,14 +19,37 @@ _DECODER = msgspec.json.Decoder(dict[str, Any])
 _encode = msgspec.json.Encoder().encode
 
 
+class _Key:
+    """Equal only to itself, so that a dict keeps every one of a JSON object's repeated keys."""
+
+    def __init__(self, _: type, name: str) -> None:
+        self.name = name
+
+
+_MEMBERS = msgspec.json.Decoder(dict[_Key, msgspec.Raw], dec_hook=_Key)
+
+
+def _names(body: Buffer, *, nested: bool) -> list[str]:
+    """Every key of a valid body, with repeats. With `nested`, also those of its `parameters` object."""
+    try:
+        members = _MEMBERS.decode(body)
+        inner = [_MEMBERS.decode(value) for key, value in members.items() if nested and key.name == "parameters"]
+        return [key.name for each in (members, *inner) for key in each]
+    except msgspec.DecodeError:  # The body has NaN or is UTF-16, which only the standard library reads.
+        pairs = json.loads(bytes(body), object_pairs_hook=tuple)
+        objects = [value for name, value in pairs if nested and name == "parameters" and isinstance(value, tuple)]
+        return [name for each in (pairs, *objects) for name, _ in each]
+
+
 def decode(body: Buffer) -> dict[str, Any]:
     """The keys of a `parameters` object count as any others."""
     keys = decode_json(_DECODER, body)
-    if isinstance(keys.get("parameters"), dict):
-        inner = keys.pop("parameters")
-        if twice := inner.keys() & keys.keys():
-            raise InvalidInput(f"{show(min(twice))}: expected it once, got it twice")
-        keys |= inner
+    nested = isinstance(keys.get("parameters"), dict)
+    for name, count in Counter(_names(body, nested=nested)).items():
+        if count > 1:
+            raise InvalidInput(f"{show(name)}: expected it once, got it {'twice' if count == 2 else f'{count} times'}")
+    if nested:
+        keys |= keys.pop("parameters")
     return keys
 
 
@@ -40,6 +65,8 @@ def to_request(keys: dict[str, Any], signature: Signature) -> Request:
             columns[key] = [value]
         elif field is None and (key in options or is_control(key)):
             parameters[key] = value
+        elif field is None and key == "parameters":
+            raise InvalidInput(f"'parameters': expected an object, got {show(value)}")
         elif field is None and key == "id" and isinstance(value, str):
             label = value
         elif field is None and signature.open_options:

@@ -11,6 +11,7 @@ from inferry.core.worker import Answer, Batch, Chunk, Credit, Health, Returned, 
 from inferry.runtimes.python import wait_for
 from inferry.runtimes.triton import TritonRuntime
 from inferry.workers import channel
+from inferry.workers.errands import sendable
 from inferry.workers.failures import describe
 
 #: Triton's senders never wait, and models count on that. Ours do, but only for a reader who is this far behind.
@@ -29,6 +30,7 @@ class Desk:
         *,
         repeatable: bool,
     ) -> None:
+        sendable(channel.Loaded(runtime.description))  # The model may have put anything in its configuration.
         self._runtime = runtime
         self._send = send
         self._poll = poll

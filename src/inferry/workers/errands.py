@@ -6,18 +6,22 @@ import itertools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from inferry.core.errors import InvalidInput, ModelError, Unsupported
 from inferry.core.link import Served
 from inferry.core.request import Request, Response
-from inferry.core.worker import Ask, Event, Log, Reply, Work
+from inferry.core.worker import Ask, Event, Log, Message, Reply, Work
 from inferry.workers.turns import Turns
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+_M = TypeVar("_M", bound=Message)
 
 #: The work that the running code is doing. Its deadline and its cancellation pass to the calls made for it.
 PARENTS: contextvars.ContextVar[Sequence[Work]] = contextvars.ContextVar("inferry.parents", default=())
@@ -25,6 +29,32 @@ PARENTS: contextvars.ContextVar[Sequence[Work]] = contextvars.ContextVar("inferr
 
 def running() -> tuple[int, ...]:
     return tuple(work.id for work in PARENTS.get())
+
+
+def sendable(message: _M) -> _M:
+    """The message as the front would read it. One that the front could not read raises here, in the model."""
+    try:
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(message, enc_hook=_built_in), type=type(message))
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+        raise TypeError(f"the server cannot take a value from the model: {error}") from None
+
+
+def _built_in(value: object) -> object:
+    if isinstance(value, np.generic) and not isinstance(item := value.item(), np.generic):
+        return item
+    raise TypeError(f"got a {type(value).__name__}")
+
+
+def _sendable_ask(ask: Ask) -> Ask:
+    """The tensors' data is made by our own code and may be large, so it is left out of the check."""
+    if ask.request is None:
+        return sendable(ask)
+    inputs = ask.request.inputs
+    outlines = {name: replace(tensor, data=None, missing=()) for name, tensor in inputs.items()}
+    checked = sendable(replace(ask, request=replace(ask.request, inputs=outlines)))
+    assert checked.request is not None
+    checked.request.inputs = dict(zip(checked.request.inputs, inputs.values(), strict=True))
+    return checked
 
 
 class Errands:
@@ -47,12 +77,12 @@ class Errands:
         return ErrandLink(name, version, blocking=blocking)
 
     def tell(self, event: Event) -> None:
-        self._send(replace(event, during=running()) if isinstance(event, Log) else event)
+        self._send(sendable(replace(event, during=running()) if isinstance(event, Log) else event))
 
     async def ask(self, verb: Any, *, blocking: bool, **fields: Any) -> Reply:
         from concurrent.futures import Future
 
-        ask = Ask(next(self._numbers), verb, parents=running(), **fields)
+        ask = _sendable_ask(Ask(next(self._numbers), verb, parents=running(), **fields))
         future = self._pending[ask.id] = Future()
         future.set_running_or_notify_cancel()
         try:

@@ -159,6 +159,42 @@ def probe_parameters_of_other_types():
     return [attempt(call, "add", [], {}, parameters=each) for each in ({"k": [1]}, {1: 1}, {"k": None})]
 
 
+def probe_bytes_for_text():
+    found = []
+    for kind in (bytes, bytearray, np.bytes_):
+        inputs = [Tensor(kind(name), np.array([[1]], np.int32)) for name in (b"a", b"b")]
+        more = {"request_id": kind(b"me"), "requested_output_names": [kind(b"sum")]}
+        request = Request(model_name=kind(b"add"), inputs=inputs, **more)
+        found += [request.request_id(), shown(request.exec()), Error(kind(b"why")).message()]
+        found.append(pb_utils.is_model_ready(kind(b"add"), kind(b"1")))
+    return found
+
+
+def probe_numpy_for_numbers():
+    found = []
+    for one in (np.int64(1), np.uint8(1), np.array(1), np.array([1]), np.float32(1), np.True_):
+        request = call("versions", ["seen"], {"x": [1]}, model_version=one, flags=one, timeout=one)
+        found += [request.flags(), request.timeout()]
+    return [found, seen_by(call("versions", ["seen"], {"x": [1]}, model_version=np.int64(1)))]
+
+
+def probe_values_of_wrong_types():
+    wrong = {"request_id": [1, None], "model_version": ["1", 1.0, 2**63], "flags": [-1, 2**32], "timeout": [-1, "1"]}
+    return [
+        [attempt(call, "add", [], {}, **{key: each}) for key in wrong for each in wrong[key]],
+        [attempt(call, model, outputs, {}) for model, outputs in [(1, []), (None, []), ("add", [1])]],
+        [attempt(Tensor, 1, np.zeros(1)), attempt(Response, [1]), attempt(Response, error=1)],
+        [attempt(pb_utils.is_model_ready, 1), attempt(pb_utils.Logger.log, "x", 2**63)],
+    ]
+
+
+def probe_a_buffer_that_is_filled_late():
+    buffer = np.zeros((1, 1), np.int32)
+    request = Request(model_name="add", requested_output_names=[], inputs=[Tensor(name, buffer) for name in "ab"])
+    buffer[:] = 4
+    return shown(request.exec())
+
+
 def probe_readiness():
     asked = [("add", ""), ("versions", "1"), ("versions", "10"), ("absent", "")]
     return [attempt(pb_utils.is_model_ready, model_name=name, model_version=version) for name, version in asked]
