@@ -4,6 +4,7 @@ A case is a function of a caller that returns what it observed. `DIFFERENCES` ha
 """
 
 import contextlib
+import functools
 import json
 import queue
 import re
@@ -733,6 +734,14 @@ def loaded(it, name, config=None, **more):
         wait_for(lambda: all(row.get("state") != "UNLOADING" for row in index(it, name)), "the unloading")
 
 
+def try_to_load(config, it):
+    """Triton remembers an ensemble that failed to load until it is unloaded."""
+    try:
+        return it.load_model("spare", config=json.dumps(config))
+    finally:
+        it.unload_model("spare")
+
+
 add("the index", lambda it: index(it, *LOADED))
 calls("loading an unknown model", "load_model", "absent", refused="failed to load 'absent', failed to poll from")
 calls("unloading an unknown model", "unload_model", "absent")
@@ -766,7 +775,7 @@ for name, change in {
     "an unused tensor": one_step("rows", x_out="y_out", seen="unused"),
     "a step that lacks the tensor": one_step("add", sum="y_out"),
 }.items():
-    calls(f"a configuration with {name}", "load_model", "spare", config=json.dumps(SPARE | change), refused="'spare'")
+    add(f"a configuration with {name}", functools.partial(try_to_load, SPARE | change), refused="'spare'")
 
 
 @case()

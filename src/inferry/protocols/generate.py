@@ -7,7 +7,7 @@ from typing import cast
 import msgspec
 from msgspec.structs import replace
 
-from inferry.core.errors import DeadlineExceeded, Error, Interrupted, InvalidInput, TooLarge
+from inferry.core.errors import DeadlineExceeded, Error, InvalidInput, TooLarge, Unavailable
 from inferry.core.request import Request, Response
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import Buffer
@@ -90,7 +90,10 @@ async def _receive(flow: Stream | Single, is_tritons: bool) -> Response | None:
     try:
         return await flow.receive()
     except Error as error:
-        if not is_tritons or isinstance(error, DeadlineExceeded | Interrupted):  # Those are the server's own.
+        if not is_tritons or type(error) in (
+            DeadlineExceeded,
+            Unavailable,
+        ):  # A model's own UNAVAILABLE is Interrupted.
             raise
         raise InvalidInput(str(error)) from None
 
