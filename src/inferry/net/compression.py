@@ -6,12 +6,14 @@ import functools
 import zlib
 from collections.abc import Sequence
 
-from inferry.core.errors import InvalidInput, Unsupported, show
+from inferry.core.errors import InvalidInput, TooLarge, Unsupported, show
 from inferry.net.body import too_large
 from inferry.net.exchange import Part
 
 _WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 _INLINE = 64 * 1024
+_GZIP_MAGIC = b"\x1f\x8b"
+_MAX_MEMBERS = 1 << 16
 #: tritonclient refuses a compressed answer that inflates beyond this.
 _MAX_COMPRESSED_ANSWER = 32 << 20
 
@@ -63,16 +65,28 @@ def negotiate(accept_encoding: bytes) -> bytes | None:
 
 
 def _inflate(data: Part, encoding: bytes, limit: int) -> bytes:
-    """Stops one byte past `limit`."""
-    inflater = zlib.decompressobj(_WINDOW_BITS[encoding])
-    try:
-        result = inflater.decompress(data, limit + 1)
-    except zlib.error as error:
-        raise InvalidInput(f"the request is not valid {encoding.decode()}: {error}") from None
-    if len(result) <= limit and (not inflater.eof or inflater.unused_data):
-        problem = "has bytes after its end" if inflater.eof else "is cut short"
-        raise InvalidInput(f"the request's {encoding.decode()} data {problem}")
-    return result
+    """Stops one byte past `limit`. gzip data is a series of members, whose contents are joined (RFC 1952)."""
+    name, rest, room = encoding.decode(), memoryview(data), limit + 1
+    pieces: list[bytes] = []
+    step = len(rest)
+    for _ in range(_MAX_MEMBERS):
+        inflater = zlib.decompressobj(_WINDOW_BITS[encoding])
+        while rest and not inflater.eof:
+            try:
+                pieces.append(inflater.decompress(given := rest[:step], room))
+            except zlib.error as error:
+                raise InvalidInput(f"the request is not valid {name}: {error}") from None
+            if not (room := room - len(pieces[-1])):
+                return b"".join(pieces)
+            rest, step = rest[len(given) - len(inflater.unused_data) :], 2 * step
+        if not inflater.eof:
+            raise InvalidInput(f"the request's {name} data is cut short")
+        if not rest:
+            return b"".join(pieces)
+        if encoding == b"deflate" or rest[:2] != _GZIP_MAGIC:
+            raise InvalidInput(f"the request's {name} data has bytes after its end")
+        step = 1024  # zlib copies the input that follows a member, so large steps would take quadratic time.
+    raise TooLarge(f"the request's {name} data has more than {_MAX_MEMBERS} members")
 
 
 def _deflate(parts: Sequence[Part], encoding: bytes) -> bytes:

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 
 from inferry.core.errors import Error
 from inferry.net.body import Body
+from inferry.net.dates import date_header_at
 from inferry.net.exchange import Exchange, Headers, Part
 from inferry.net.http1_parsing import ChunkedParser, Head, check_unfinished_head, parse_head
 from inferry.net.limits import MAX_HEADER_BYTES
@@ -261,13 +262,13 @@ class _Exchange(Exchange):
         self.started = True
         if self._session.draining or not self.body.ended:
             self.keep_alive = False
-        return _head(status, headers, size, self.keep_alive, self._legacy)
+        return _head(status, headers, size, self.keep_alive, self._legacy, int(time.time()))
 
 
 @functools.lru_cache(maxsize=1024)
-def _head(status: int, headers: Headers, size: int | None, keep_alive: bool, legacy: bool) -> bytes:
+def _head(status: int, headers: Headers, size: int | None, keep_alive: bool, legacy: bool, second: int) -> bytes:
     lines = [b"HTTP/1.1 %d %b" % (status, http.HTTPStatus(status).phrase.encode())]
-    lines += [b"%b: %b" % header for header in headers]
+    lines += [b"%b: %b" % header for header in (*headers, date_header_at(second))]
     if legacy or not keep_alive:
         lines.append(b"connection: keep-alive" if keep_alive else b"connection: close")
     if size is not None:

@@ -19,6 +19,7 @@ import ngh2
 from inferry.core.memo import remember
 from inferry.net import grpc
 from inferry.net.body import Body
+from inferry.net.dates import date_header
 from inferry.net.exchange import Exchange, Headers, Part
 from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT, MAX_STREAMS, StallWatch
 from inferry.net.session import Session, Site
@@ -304,7 +305,7 @@ class _Stream(Exchange):
             return
         if trailers and parts:
             frames = self.session.frames
-            frames.send_response(self.id, ((b":status", b"%d" % status), *headers))
+            frames.send_response(self.id, ((b":status", b"%d" % status), date_header(), *headers))
             self._queue(parts)
             frames.send_trailers(self.id, trailers)
             self._done()
@@ -317,14 +318,14 @@ class _Stream(Exchange):
             self.finish()
         else:
             self.session.frames.send_response(
-                self.id, ((b":status", b"%d" % status), *headers, *extra), end_stream=True
+                self.id, ((b":status", b"%d" % status), date_header(), *headers, *extra), end_stream=True
             )
             self._done()
 
     def start(self, status: int, headers: Headers) -> None:
         if not self.finished:
             self.started = True
-            self.session.frames.send_response(self.id, ((b":status", b"%d" % status), *headers))
+            self.session.frames.send_response(self.id, ((b":status", b"%d" % status), date_header(), *headers))
             self.session.flush_soon()
 
     async def write(self, parts: Sequence[Part]) -> None:
