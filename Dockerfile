@@ -16,6 +16,7 @@ RUN apt-get update \
     && useradd --no-log-init --uid 10001 --user-group --create-home --home-dir /var/lib/inferry inferry
 COPY --from=build /opt/inferry /opt/inferry
 # PIP_PYTHON makes the pip of an image built on this one install beside Inferry.
+# The server listens on every address, so it starts only with INFERRY_API_KEY, mutual TLS or --allow-anonymous.
 ENV PATH=/opt/inferry/bin:$PATH \
     PIP_PYTHON=/opt/inferry \
     HOME=/var/lib/inferry \

@@ -75,9 +75,21 @@ class AsyncServer:
         tls_cert: File | None = None,
         tls_key: File | None = None,
         tls_client_ca: File | None = None,
+        allow_anonymous: bool = False,
+        root_path: str = "",
     ) -> Addresses:
         """Also serve over the network, and return the two URLs. The arguments are `inferry serve`'s flags."""
-        network = Network(host, http_port, grpc_port, allow_hosts, tls_cert, tls_key, tls_client_ca)
+        network = Network(
+            host,
+            http_port,
+            grpc_port,
+            allow_hosts,
+            tls_cert,
+            tls_key,
+            tls_client_ca,
+            allow_anonymous=allow_anonymous,
+            root_path=root_path,
+        )
         await self.start()
         return await self._running().listen(network)
 
@@ -175,9 +187,21 @@ class Server:
         tls_cert: File | None = None,
         tls_key: File | None = None,
         tls_client_ca: File | None = None,
+        allow_anonymous: bool = False,
+        root_path: str = "",
     ) -> Addresses:
         """Also serve over the network, and return the two URLs. The arguments are `inferry serve`'s flags."""
-        network = Network(host, http_port, grpc_port, allow_hosts, tls_cert, tls_key, tls_client_ca)
+        network = Network(
+            host,
+            http_port,
+            grpc_port,
+            allow_hosts,
+            tls_cert,
+            tls_key,
+            tls_client_ca,
+            allow_anonymous=allow_anonymous,
+            root_path=root_path,
+        )
         return self.start()._submit(self._server._running().listen(network)).result()
 
     def asgi(self, *, allow_hosts: Sequence[str] = ()) -> App:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from inferry.core.errors import InvalidInput, show
 from inferry.core.logs import logger
-from inferry.core.settings import API_KEY_VARIABLE, DEVICE_PATTERN
+from inferry.core.settings import DEVICE_PATTERN
 from inferry.engine.control import TritonControl
 from inferry.engine.engine import Engine
 from inferry.engine.jobs import MAX_BYTES, TTL_S, Jobs
@@ -43,7 +43,7 @@ from inferry.protocols import (
     triton_repository,
     triton_settings,
 )
-from inferry.protocols.access import Access, is_loopback
+from inferry.protocols.access import Access, require_authentication
 from inferry.protocols.clarifai import routes as clarifai
 from inferry.protocols.extensions import Extensions
 from inferry.protocols.regions import Regions
@@ -99,6 +99,10 @@ class Network:
     tls_client_ca: tls.File | None = None
     limits: Limits = dataclasses.field(default_factory=Limits)
     triton: TritonNetwork = dataclasses.field(default_factory=TritonNetwork)
+    #: Whether a port beyond loopback may be opened with neither the API key nor mutual TLS.
+    allow_anonymous: bool = False
+    #: The sub-path under which a proxy publishes the server.
+    root_path: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,7 +195,7 @@ class Service:
     def routes(
         self, network: Network, access: Access, extensions: Extensions | None = None, gate: Gate | None = None
     ) -> Routes:
-        engine, routes = self.engine, Routes(network.limits, access, extensions, gate)
+        engine, routes = self.engine, Routes(network.limits, access, extensions, gate, network.root_path)
         routes.tracing = self._telemetry
         models = ModelManager(engine, self._policy.max_bundle_bytes)
         triton_reports.register(routes, engine)
@@ -237,6 +241,11 @@ class Service:
         shared = alike and gate.allows_http and network.grpc_port == network.http_port != 0
         together = shared or (alike and triton.gate is None)
         listeners: dict[str, Listener] = {}
+        tls_files = {"http": usual_tls, "grpc": triton.grpc_tls or usual_tls, "metrics": usual_tls}
+        opened = {"http": gate.allows_http, "grpc": gate.allows_grpc, "metrics": triton.metrics_port is not None}
+        for role, (_, _, client_ca) in tls_files.items():  # Every port is checked before the first is opened.
+            if opened[role] and not network.allow_anonymous:
+                require_authentication(hosts[role], role, mutual_tls=client_ca is not None)
 
         def listener_for(role: str) -> Listener:
             host = hosts[role]
@@ -246,13 +255,11 @@ class Service:
             else:
                 extensions = Extensions(regions, triton.forwarded, allocate, limits.max_request_bytes, access.has_keys)
                 routes = self.routes(network, access, extensions, triton.gate if together else gate.only(role))
-                if not (is_loopback(host) or access.needs_key or network.tls_client_ca):
-                    logger.warning("anyone who can reach %s can call the models: %s is not set", host, API_KEY_VARIABLE)
             return Listener(Site(routes, limits, memory))
 
         async def open_port(role: str, port: int) -> str:
             host, owner = hosts[role], "http" if together and role == "grpc" else role
-            context = tls.server_context(*(role == "grpc" and triton.grpc_tls) or usual_tls)
+            context = tls.server_context(*tls_files[role])
             if owner not in listeners:
                 listeners[owner] = listener_for(owner)
             port = await listeners[owner].listen(host, port, context, reuse=role in triton.reused)

@@ -12,14 +12,14 @@ from inferry.cli.common import flag, log_format_flag, model_flags, reporting_err
 from inferry.cli.signals import Signals
 from inferry.client.plugins import BearerAuth, headers_from
 from inferry.client.transport import Target
-from inferry.core.errors import Error, InvalidInput
+from inferry.core.errors import Error, InvalidInput, show
 from inferry.core.settings import RUNNER_KEY_VARIABLE, RUNNER_TOKEN_VARIABLE
 from inferry.net.exchange import Exchange
 from inferry.net.limits import BodyMemory, Limits
 from inferry.net.listener import Listener
 from inferry.net.session import Site
 from inferry.protocols import log_settings
-from inferry.protocols.access import Access, Level
+from inferry.protocols.access import Access, Level, is_loopback
 from inferry.protocols.routes import Routes
 from inferry.service import Policy, Service
 
@@ -45,6 +45,7 @@ from inferry.service import Policy, Service
 @flag("polls", 4, click.IntRange(1, 512), "How many items it takes at one time.")
 @flag("check-runner-exists", False, bool, "Exit at once if the hub does not know the runner id.", is_flag=True)
 @flag("host", "127.0.0.1", str, "The address of the probes.")
+@flag("allow-anonymous", False, bool, "Open the probes, which take no key, beyond loopback.", is_flag=True)
 @flag("health-port", 8080, click.IntRange(-1, 65535), "The port of the probes. 0 takes any free one, and -1 none.")
 @flag("debug", False, bool, "Add a model's traceback to its errors.", is_flag=True)
 @log_format_flag
@@ -65,6 +66,11 @@ async def _run(paths: tuple[str, ...], flags: dict[str, Any]) -> None:
     if not (key or token):
         raise InvalidInput(f"set {RUNNER_KEY_VARIABLE} to the hub's key for runners")
     headers_from(BearerAuth(key or token))
+    if flags["health_port"] >= 0 and not (is_loopback(flags["host"]) or flags["allow_anonymous"]):
+        raise InvalidInput(
+            f"the probes' port on {show(flags['host'])} would be open to anyone who can reach it. "
+            "Pass --allow-anonymous, or --host 127.0.0.1, or --health-port -1"
+        )
     identity = Identity(
         flags["runner_id"], flags["user_id"], flags["compute_cluster_id"], flags["nodepool_id"], key, token
     )

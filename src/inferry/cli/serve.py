@@ -49,6 +49,8 @@ def _seconds(least: float) -> click.FloatRange:
     multiple=True,
     callback=split_commas,
 )
+@flag("allow-anonymous", False, bool, "Listen beyond loopback with neither an API key nor mutual TLS.", is_flag=True)
+@flag("root-path", "", str, "The sub-path under which a proxy publishes this server, such as /inference.")
 @flag("tls-cert", None, FILE, "The server's certificate chain, as PEM. Turns TLS on for both ports.")
 @flag("tls-key", None, FILE, "Its private key, unless that is in the same file.")
 @flag("tls-client-ca", None, FILE, "Require of each client a certificate that these have signed.")

@@ -134,7 +134,9 @@ class TritonFlags:
         hosts = {role: given[f"{role}-address"] for role in _ROLES if f"{role}-address" in given}
         if self.paths and not host_is_given and not hosts.keys() >= {"http", "grpc"}:
             logger.warning(
-                "listening on %s, where Triton would on every address; for that, add --host 0.0.0.0", network.host
+                "listening on %s, where Triton would on every address; for that, add --host 0.0.0.0 "
+                "with an API key, mutual TLS or --allow-anonymous",
+                network.host,
             )
         rules = (
             read_rules(given.get("http-restricted-api", ())),

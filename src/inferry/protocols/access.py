@@ -118,6 +118,19 @@ class Access:
         return name in self._own or name in self._listed or name.endswith(".localhost") or _address(name) is not None
 
 
+def require_authentication(host: str, port_name: str, *, mutual_tls: bool) -> None:
+    """Refuse to open a port that other machines can reach, unless its clients must show the API key or a certificate.
+
+    The admin key and the runners' key do not count, since neither locks inference.
+    """
+    if not (is_loopback(host) or mutual_tls or _read_key(os.environ, API_KEY_VARIABLE)):
+        raise InvalidInput(
+            f"the {port_name} port on {show(host)} would be open to anyone who can reach it. Set {API_KEY_VARIABLE}, "
+            "or require client certificates with --tls-client-ca, or pass --allow-anonymous "
+            "(allow_anonymous=True in Python)"
+        )
+
+
 def is_loopback(host: str) -> bool:
     address = _address(host)
     return _host_name(host) == "localhost" if address is None else address.is_loopback

@@ -24,7 +24,7 @@ _GUARDS: Headers = (
     (
         b"content-security-policy",
         b"default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob: data:; "
-        b"media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+        b"media-src blob:; base-uri 'self'; form-action 'none'; frame-ancestors 'none'",
     ),
     (b"x-content-type-options", b"nosniff"),
     (b"cache-control", b"no-cache"),
@@ -47,7 +47,11 @@ def register(routes: Routes, engine: Engine) -> None:
     async def file(exchange: Exchange, name: str) -> None:
         if (found := _files().get(name)) is None:
             raise NotFound(f"the console has no file {show(name)}")
-        exchange.respond(200, ((b"content-type", found[0] + b"; charset=utf-8"), *_GUARDS), [found[1]])
+        kind, content = found
+        if name == "index.html" and (prefix := routes.prefix(exchange)):
+            # The page's links are relative, and its own address may lack the final slash.
+            content = content.replace(b"<head>", f'<head>\n  <base href="{prefix}/">'.encode(), 1)
+        exchange.respond(200, ((b"content-type", kind + b"; charset=utf-8"), *_GUARDS), [content])
 
     async def state(exchange: Exchange) -> None:
         about = {"version": __version__, "instance": _INSTANCE, "time": time.monotonic(), "ready": engine.ready}

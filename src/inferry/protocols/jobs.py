@@ -36,7 +36,7 @@ def register(routes: Routes, engine: Engine, jobs: Jobs) -> None:
                 raise Conflict(f"job {show(id)} exists, so GET it; this request cannot be read now: {error}") from None
             raise
         status = await jobs.put(name, version, id, form, request)
-        location = f"{exchange.prefix}/v1/models/{quote(name, '')}/jobs/{quote(id, '')}".encode()
+        location = f"{routes.prefix(exchange)}/v1/models/{quote(name, '')}/jobs/{quote(id, '')}".encode()
         exchange.respond(202, (*JSON, (b"location", location)), [wire.to_json(name, status)])
 
     async def put_latest(exchange: Exchange, name: str, id: str = "") -> None:

@@ -11,6 +11,6 @@ def register(routes: Routes, engine: Engine) -> None:
     async def document(exchange: Exchange) -> None:
         serving = {name: engine.models[name].latest for name in engine.names}
         models = {name: each.description for name, each in serving.items() if each and each.not_ready is None}
-        respond_json(exchange, openapi.document(models, exchange.prefix, needs_key=routes.access.needs_key))
+        respond_json(exchange, openapi.document(models, routes.prefix(exchange), needs_key=routes.access.needs_key))
 
     routes.add("GET", "/openapi.json", document)

@@ -5,10 +5,10 @@ import functools
 import re
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from inferry.core.caller import Caller
-from inferry.core.errors import Error, NotFound, Unsupported, show
+from inferry.core.errors import Error, InvalidInput, NotFound, Unsupported, show
 from inferry.core.memo import remember
 from inferry.core.tensors import Buffer
 from inferry.net import compression, grpc
@@ -51,8 +51,15 @@ class Routes:
     tracing: Tracing | None = None
 
     def __init__(
-        self, limits: Limits, access: Access, extensions: Extensions | None = None, gate: Gate | None = None
+        self,
+        limits: Limits,
+        access: Access,
+        extensions: Extensions | None = None,
+        gate: Gate | None = None,
+        root_path: str = "",
     ) -> None:
+        """`root_path` is the sub-path under which a proxy publishes these routes."""
+        self._root_path = _encoded_root_path(root_path)
         self.extensions = extensions or Extensions()
         self._gate = gate
         self.limits = limits
@@ -111,6 +118,8 @@ class Routes:
         if (known := self._admitted.get(exchange.head_key)) is not None:
             return known[0](exchange, *known[1])
         route = method = None
+        if self._root_path:
+            self._strip_root_path(exchange)
         if b"x-request-id" in exchange.headers:
             exchange.caller = Caller(exchange.headers[b"x-request-id"][:200].decode(errors="replace"))
         try:
@@ -141,6 +150,10 @@ class Routes:
             remember(self._admitted, exchange.head_key, (handler, tuple(arguments)))
         return handler(exchange, *arguments)
 
+    def prefix(self, exchange: Exchange) -> str:
+        """What the client must put before a route's path, percent-encoded. No header of the client's changes it."""
+        return self._root_path + exchange.prefix
+
     def small_body(self, exchange: Exchange) -> Buffer | None:
         """The body, if it is there to be had without `read_body`'s coroutine, as that of a small request is."""
         if b"content-encoding" in exchange.headers:
@@ -156,6 +169,14 @@ class Routes:
         compression.require_known(encoding)
         return await compression.decompress(await exchange.body.read_all(limit), encoding, limit)
 
+    def _strip_root_path(self, exchange: Exchange) -> None:
+        """Some proxies remove the sub-path and some pass it on. A target that is a route as it stands is left alone."""
+        target = exchange.target
+        rest = target.removeprefix(self._root_path.encode())
+        is_under_root = rest != target and rest[:1] in (b"", b"/", b"?")
+        if is_under_root and target not in self.grpc and not self._match(exchange.method, target)[0].template:
+            exchange.target = b"/" + rest.removeprefix(b"/")
+
     def _match(self, method: bytes, target: bytes) -> tuple[Route, Sequence[object]]:
         """A miss has a handler too, so that a caller with no key learns nothing of what exists."""
         wanted = "GET" if method == b"HEAD" else method.decode("latin-1")
@@ -170,6 +191,13 @@ class Routes:
                 allowed += {route.method} - {*allowed}
         miss = MethodNotAllowed(wanted, allowed) if allowed else NotFound(f"there is no route {show(text)}")
         return Route(wanted, "", _refuse, Level.API), [miss]
+
+
+def _encoded_root_path(path: str) -> str:
+    first, *segments = path.removesuffix("/").split("/")
+    if first or {"", ".", ".."} & {*map(unquote, segments)} or not path.isprintable() or {"?", "#"} & {*path}:
+        raise InvalidInput(f"--root-path: expected a path such as /inference, got {show(path)}")
+    return "".join(f"/{quote(unquote(segment), safe='@:,+=')}" for segment in segments)
 
 
 def _serve_grpc(exchange: Exchange, method: grpc.Method, limit: int) -> Coroutine[Any, Any, None]:
