@@ -22,6 +22,7 @@ from inferry.engine.version import ModelVersion
 from inferry.net import asgi
 from inferry.net.asgi import App, Receive, Scope, Send
 from inferry.net.tls import File
+from inferry.protocols import log_settings
 from inferry.protocols.access import Access
 from inferry.repository.catalog import Catalog, Plan
 from inferry.service import Addresses, Network, Policy, Service
@@ -57,6 +58,7 @@ class AsyncServer:
         """Load the models. Raises `LoadError` if none loads; one that fails beside others is logged."""
         async with self._starting:
             if self._service is None and not self._closed:
+                log_settings.unblock_last_resort()
                 self._service = Service(self._paths, self._policy)
                 try:
                     await self._service.start()

@@ -54,7 +54,7 @@ from inferry.service import Policy, Service
 def runner(paths: tuple[str, ...], **flags: Any) -> None:
     """Serve the model at PATH through a hub, by dialling out to it."""
     with reporting_errors():
-        log_settings.write_to()
+        log_settings.write_to(serving=True)
         log_settings.change({"log_format": flags.pop("log_format") or "default"})
         uvloop.run(_run(paths, flags))
 

@@ -121,7 +121,7 @@ class TritonFlags:
 
     def start_log(self) -> None:
         given = self._given
-        log_settings.write_to(given.get("log-file"))
+        log_settings.write_to(given.get("log-file"), serving=True)
         keys = {name: name.replace("-", "_") for name in ("log-info", "log-warning", "log-error", "log-format")}
         log_settings.change(
             {key: given[name] for name, key in (keys | {"log-verbose": "log_verbose_level"}).items() if name in given}

@@ -1,9 +1,12 @@
 """What is logged and how, under Triton's names. Like the logger, it belongs to the whole process."""
 
 import logging
+import sys
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
+from inferry.core.background_writer import describe_drops, non_blocking, writer_of
 from inferry.core.errors import InvalidInput, Unsupported, show, suggest
 from inferry.core.logs import logger
 from inferry.wire.log_lines import FORMATS
@@ -19,16 +22,31 @@ settings: dict[str, Any] = {
 _handlers: list[logging.Handler] = []
 
 
-def write_to(file: str | None = None) -> None:
-    """For the commands: to that file, or to standard error. Inside another program, its own handlers apply."""
+def write_to(file: str | None = None, *, serving: bool = False) -> None:
+    """For the commands: to that file, or to standard error. Inside another program, its own handlers apply.
+
+    With `serving`, nothing that the process logs or prints from now on waits for a reader.
+    """
+    if serving:
+        sys.stdout, sys.stderr = non_blocking(sys.stdout), non_blocking(sys.stderr)
     try:
-        _handlers.append(logging.StreamHandler() if file is None else logging.FileHandler(file))
+        stream: TextIO = sys.stderr if file is None else Path(file).open("a", errors="backslashreplace")  # noqa: SIM115
     except OSError as error:
         raise InvalidInput(f"cannot write the log to {file}: {error.strerror}") from None
+    if serving and (writer := writer_of(stream)) is not None:  # A file too may be a pipe, as /dev/stdout often is.
+        stream = non_blocking(stream)
+        writer.format_drops = _format_drops
+    _handlers.append(logging.StreamHandler(stream))
     logger.addHandler(_handlers[-1])
     logging.lastResort = _handlers[-1]  # For asyncio's complaints, and those of other libraries.
     settings["log_file"] = file or ""
     _apply()
+
+
+def unblock_last_resort() -> None:
+    """For an embedded server. With no handlers, `logging` would write our warnings with a blocking call."""
+    logger.addFilter(_is_wanted)  # First, since the next filter writes the record.
+    logger.addFilter(_write_if_unhandled)
 
 
 def change(changes: Mapping[str, Any]) -> None:
@@ -57,6 +75,21 @@ def _apply() -> None:
     logger.setLevel(logging.DEBUG if settings["log_verbose_level"] else logging.INFO)
     for handler in _handlers:
         handler.setFormatter(FORMATS[settings["log_format"]])
+
+
+def _format_drops(count: int) -> str:
+    record = logger.makeRecord(logger.name, logging.WARNING, "", 0, describe_drops(count), (), None)
+    return FORMATS[settings["log_format"]].format(record)
+
+
+def _write_if_unhandled(record: logging.LogRecord) -> bool:
+    handler = logging.lastResort
+    if logger.hasHandlers() or not isinstance(handler, logging.StreamHandler) or record.levelno < handler.level:
+        return True
+    if (writer := writer_of(handler.stream)) is None:
+        return True
+    writer.write(f"{handler.format(record)}\n".encode(errors="backslashreplace"))
+    return False
 
 
 def _is_wanted(record: logging.LogRecord) -> bool:

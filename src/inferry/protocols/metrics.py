@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from inferry.core.about import __version__
+from inferry.core.background_writer import dropped_lines
 from inferry.core.metrics import MetricKind, Reading, Series
 from inferry.engine import reports
 from inferry.engine.engine import Engine
@@ -59,6 +60,8 @@ def _families(engine: Engine) -> Iterator[list[Reading]]:
         for name, it in loaded.items()
     ]
     yield [Reading(Series("inferry_build_info", "gauge", "The server's version", (("version", __version__),)), 1)]
+    dropped = Series("inferry_log_lines_dropped_total", "counter", "Lines of output that were not read in time", ())
+    yield [Reading(dropped, dropped_lines())]
     memory = Series("process_resident_memory_bytes", "gauge", "Of the front process, without its workers", ())
     yield [Reading(memory, resident_bytes(os.getpid()))]
     for name, (kind, about, read) in _TRITON.items():

@@ -20,7 +20,7 @@ from inferry.workers import channel
 from inferry.workers.arena import SHARE_FROM, Arena
 from inferry.workers.cpus import thread_variables
 from inferry.workers.guardian import Guardian, new_mark
-from inferry.workers.output import Output, has_log
+from inferry.workers.output import Output
 
 #: How long a hung worker has to log its stacks.
 _DUMP_TIMEOUT_S = 0.5
@@ -67,7 +67,7 @@ class ProcessWorker(asyncio.Protocol):
             if isinstance(error, OSError):
                 raise WorkerDied(f"could not be started: {error}") from None
             raise
-        self._send(channel.Load(self._spec, captures=self._output is not None))
+        self._send(channel.Load(self._spec, captures=self._output is not None and self._output.is_logged))
         greeting = await self._greeting
         if greeting is None:
             raise WorkerDied(f"{await self.ended()} while loading")
@@ -144,22 +144,21 @@ class ProcessWorker(asyncio.Protocol):
         descriptors = (channel_fd, self._arena.descriptor)
         arguments = [*descriptors, os.getpid(), self._spec.name]  # The name is for those who read `ps`.
         mark = new_mark()
-        output = self._output = Output(self._on_event) if has_log() else None
+        output = self._output = Output(self._on_event)
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "inferry.workers.child", *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
-                stdout=output.writer if output else None,
-                stderr=output.writer if output else None,
+                stdout=output.stdout,
+                stderr=output.stderr,
                 pass_fds=descriptors,
                 env=inheritable_environment() | mark | thread_variables(self._spec.settings.threads or 1),
                 start_new_session=True,  # Ctrl-C reaches the front alone.
             )
         finally:
-            if output is not None:
-                os.close(output.writer)
-                if self._process is None:
-                    output.close()
+            output.close_child_ends()
+            if self._process is None:
+                output.close()
         threading.Thread(target=self._reap, args=(self._process,), name="inferry-reaper", daemon=True).start()
         self._guardian.watch(self._process.pid, mark)
 
