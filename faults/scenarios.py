@@ -8,13 +8,14 @@ from faults.bundles import full_disk_import, imports, large_bundle
 from faults.failures import disconnects, kills, poison, sigterm
 from faults.jobs import full_disk_jobs, jobs
 from faults.overload import overload
+from faults.resources import descriptor_limit, unread_log
 from faults.runners import hub_restarts, runner_kills
 from faults.sizes import sizes
 from faults.soak import soak
 from faults.streams import streams
 from faults.swaps import loads, swaps
 
-_SERVING = (kills, poison, disconnects, streams, sigterm, overload, soak, sizes)
+_SERVING = (kills, poison, disconnects, streams, sigterm, overload, soak, sizes, unread_log, descriptor_limit)
 _MANAGING = (swaps, loads, jobs, full_disk_jobs, imports, full_disk_import, large_bundle)
 _REMOTE = (runner_kills, hub_restarts)
 SCENARIOS = {each.__name__: each for each in (*_SERVING, *_MANAGING, *_REMOTE)}

@@ -49,6 +49,16 @@ def test_a_flood_is_answered_or_refused_while_probes_and_other_models_are_served
         assert result.answered + result.failed[503] + result.failed[504] == result.sent
 
 
+def test_no_request_fails_while_nobody_reads_the_log():
+    [result] = passed("unread_log", requests=1500)
+    assert result.answered == result.sent == 1500
+
+
+def test_workers_start_and_jobs_are_stored_while_connections_take_every_descriptor_they_can():
+    [result] = passed("descriptor_limit", workers=3)
+    assert result.answered == result.sent
+
+
 def test_no_request_fails_or_mixes_versions_during_swaps():
     [result] = passed("swaps", count=3, load_s=0)
     assert result.answered == result.sent

@@ -1,6 +1,7 @@
 """Inverts every byte. The first byte of a row may ask for a fault, and the next eight are the request's number."""
 
 import ctypes
+import os
 import resource
 import time
 from typing import Annotated
@@ -22,6 +23,10 @@ class Invert(inferry.Model):
     def predict(self, x: Annotated[np.ndarray, inferry.Tensor("uint8", (-1, -1))]) -> np.ndarray:
         if self.journal:
             self.journal.write(x[:, 1:9].tobytes())
+        if self.settings.get("prints"):
+            for _ in x:  # One line goes through Python's stream, and one past it.
+                print("p" * 1000)
+                os.write(2, b"n" * 2000 + b"\n")
         fates = x[:, 0].tobytes()
         if CRASH in fates:
             ctypes.string_at(0)

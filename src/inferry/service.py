@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from inferry.core.descriptors import budget
 from inferry.core.errors import InvalidInput, show
 from inferry.core.logs import logger
 from inferry.core.settings import DEVICE_PATTERN
@@ -278,6 +279,8 @@ class Service:
                 listener.abort()
             raise
         self._listeners += listeners.values()
+        if budget.max_connections < limits.max_connections:
+            logger.info("the limit on open files (ulimit -n) leaves room for %d connections", budget.max_connections)
         return Addresses(http and f"http{http}", grpc and f"grpc{grpc}")
 
     async def stop(self, grace_s: float = 0) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import time
 from typing import Literal, Protocol, TypeAlias
 
+from inferry.core.descriptors import budget
 from inferry.core.errors import LoadError
 from inferry.core.logs import Named, logger
 from inferry.core.settings import ModelSpec
@@ -147,6 +148,7 @@ class Keeper:
     async def _serve(self) -> tuple[str, bool, bool]:
         """One worker's life: how it ended, whether a request may have been the cause, and whether it was healthy."""
         home, scheduler = self._home, self._home.scheduler
+        await budget.make_room_for_worker()
         self.restarts += self.tried.is_set()
         scheduler.statistics.restarts += self.tried.is_set()
         seat = self.seat = home.new_seat(self.place) if self._given is None else Seat(self._given)

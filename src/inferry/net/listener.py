@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import dataclasses
+import heapq
 import os
 import ssl
 import time
 from typing import cast
 
+from inferry.core.descriptors import budget
 from inferry.core.errors import Unavailable
 from inferry.net import grpc
 from inferry.net.exchange import Exchange
@@ -23,10 +25,15 @@ _DRAIN_IDLE_S = 0.2
 _DRAIN_TICK_S = 0.02
 #: For the loop's own timers on TLS, which cannot tell a slow client from a stalled one. `check` does their work.
 _NEVER_S = 1e7
+#: The most connections over the limit that stay open long enough to be told why they are refused.
+_MAX_REFUSING = 128
 
 
 class Listener:
     """All the ports of one server. Every port speaks both versions of HTTP, and so gRPC too."""
+
+    #: Set by the first `listen`.
+    loop: asyncio.AbstractEventLoop
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -38,8 +45,8 @@ class Listener:
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None, *, reuse: bool = False) -> int:
         """Open a port and return its number, which the system picks if `port` is 0."""
         try:
-            loop = asyncio.get_running_loop()
-            server = await loop.create_server(
+            self.loop = asyncio.get_running_loop()
+            server = await self.loop.create_server(
                 lambda: _Connection(self, tls), host, port, backlog=4096, reuse_port=reuse
             )
         except OSError as error:
@@ -47,6 +54,7 @@ class Listener:
             raise Unavailable(f"cannot listen on {host}, port {port}: {cause}") from None
         self._servers.append(server)
         if self._timer is None:
+            budget.owners.add(self)
             self._tick()
         number: int = server.sockets[0].getsockname()[1]
         return number
@@ -66,7 +74,15 @@ class Listener:
         finally:
             self.abort()
 
+    def close_idle(self, count: int) -> int:
+        """Close up to `count` connections that have no request, longest idle first, and return how many that was."""
+        idle = heapq.nsmallest(count, (each for each in self.connections if each.is_idle), lambda each: each.active_at)
+        for connection in idle:
+            connection.close()
+        return len(idle)
+
     def abort(self) -> None:
+        budget.owners.discard(self)
         if self._timer is not None:
             self._timer.cancel()
         for server in self._servers:
@@ -79,6 +95,7 @@ class Listener:
         interval = min(1.0, self.site.limits.client_timeout_s / 4)
         self._timer = asyncio.get_running_loop().call_later(interval, self._tick)
         self._check(IDLE_TIMEOUT_S)
+        budget.measure()
 
     def _check(self, idle_timeout: float) -> None:
         now = time.monotonic()
@@ -99,16 +116,17 @@ class _Connection(asyncio.BufferedProtocol):
         self._site = listener.site
         self._session: Session | None = None
         self._opening = b""
-        self._active_at = time.monotonic()
+        self.active_at = time.monotonic()
         self._reading: StallWatch | None = None
         self._over_limit = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.socket = cast(asyncio.Transport, transport)
         excess = len(self._listener.connections) + 1 - self._site.limits.max_connections
+        shortage = budget.connections + 1 - budget.max_connections
         self._listener.connections.add(self)
-        self._over_limit = excess > 0
-        if excess > 128:  # A few stay long enough to be told why.
+        self._over_limit = excess > 0 or shortage > 0
+        if excess > _MAX_REFUSING or shortage > min(_MAX_REFUSING, budget.reserve // 4):
             self.socket.abort()
         elif self._tls is None:
             self._transport = self.socket
@@ -144,16 +162,27 @@ class _Connection(asyncio.BufferedProtocol):
             self._session.writable()
 
     def drain(self) -> None:
-        self._active_at = time.monotonic()
+        self.active_at = time.monotonic()
         if self._session is not None:
             self._session.drain()
+
+    @property
+    def is_idle(self) -> bool:
+        if self.socket.is_closing() or self.socket.get_write_buffer_size():
+            return False
+        return self._session is None or not (self._session.busy or self._session.transport.get_write_buffer_size())
+
+    def close(self) -> None:
+        if self._session is not None:
+            self._session.close()
+        self.socket.close()
 
     def check(self, now: float, idle_timeout: float) -> None:
         session, timeout = self._session, self._site.limits.client_timeout_s
         if self._over_limit:
             idle_timeout = min(idle_timeout, 1.0)
         if session is None:
-            if now - self._active_at > min(timeout, idle_timeout):
+            if now - self.active_at > min(timeout, idle_timeout):
                 self.socket.abort()
             return
         unsent = self.socket.get_write_buffer_size()
@@ -172,8 +201,8 @@ class _Connection(asyncio.BufferedProtocol):
             return
         session.check_pace(now)
         if session.active or session.busy:
-            session.active, self._active_at = False, now
-        elif now - self._active_at > idle_timeout:
+            session.active, self.active_at = False, now
+        elif now - self.active_at > idle_timeout:
             session.close()
 
     async def _shake_hands(self, tls: ssl.SSLContext) -> None:
@@ -189,7 +218,7 @@ class _Connection(asyncio.BufferedProtocol):
             self.socket.abort()
             self.connection_lost(None)  # The loop does not report a connection that ends in its handshake.
         else:
-            self._active_at = time.monotonic()
+            self.active_at = time.monotonic()
             self._open()
 
     def _open(self) -> None:
@@ -209,4 +238,7 @@ class _Connection(asyncio.BufferedProtocol):
     async def _refuse(self, exchange: Exchange) -> None:
         self.drain()  # No sooner: a gRPC client that gets GOAWAY before it has called reconnects without end.
         limit = self._site.limits.max_connections
-        grpc.refuse(exchange, Unavailable(f"the server has its limit of {limit} connections (--max-connections)"))
+        source = "--max-connections"
+        if budget.max_connections < limit:
+            limit, source = budget.max_connections, "--max-connections, lowered to fit ulimit -n"
+        grpc.refuse(exchange, Unavailable(f"the server has its limit of {limit} connections ({source})"))
