@@ -16,6 +16,7 @@ from support.server import FRONTS, serve, wait_for, write_files
 
 import inferry
 from inferry.core.request import Request
+from inferry.core.worker import Failure
 from inferry.engine.job_store import JobStore
 from inferry.wire.protobuf import message_class
 
@@ -307,6 +308,32 @@ def test_a_handle_submits_finds_waits_for_and_cancels_jobs(handle):
         held.result()
 
 
+@only_listener
+def test_a_handle_purges_a_job_in_any_state(handle):
+    model, folder = handle
+    done, failed = model.submit(["a"]), model.submit(["refuse-1"])
+    wait_for(lambda: (done.state(), failed.state()) == ("done", "failed"))
+    held = model.submit([word := gate()])
+    wait_for(lambda: held.state() == "running")
+    assert [job.purge() for job in (done, failed, held)] == ["done", "failed", "cancelled"]
+    Scripted(None, folder, None).touch(word)
+    assert lists(model.submit(["b"], id=done.id).result()) == {"output": ["B"]}
+    for call in (failed.state, held.state, held.purge):
+        with pytest.raises(inferry.NotFound):
+            call()
+
+
+def test_purging_a_job_ends_the_wait_for_it_and_a_plain_delete_keeps_it(model):
+    id = model.put(word := gate())
+    answer = model.begin_waiting(id)
+    assert model.job("DELETE", f"{id}?purge=maybe").status == 400
+    assert model.job("DELETE", f"{id}?purge=true").json == {"id": id, "model": "m", "state": "cancelled"}
+    assert "has no job" in answer()["error"]
+    model.touch(word)
+    assert model.result(kept := model.put("kept")) == ["KEPT"]
+    assert model.job("DELETE", f"{kept}?purge=false").json["state"] == model.state(kept) == "done"
+
+
 def test_an_embedded_server_takes_no_jobs_without_a_state_folder(tmp_path):
     folder = write_files(tmp_path / "m", {"model.py": MODEL})
     with inferry.Server(folder) as server, pytest.raises(inferry.Unsupported, match="state_dir"):
@@ -437,6 +464,51 @@ def test_only_jobs_that_have_ended_expire_and_their_room_comes_back(tmp_path):
         for id in ("second", "third"):
             wait_for(lambda id=id: model.job("PUT", id, body).status == 202)
             wait_for(lambda id=id: model.job("GET", id).status == 404)
+
+
+def test_results_and_errors_count_against_the_limit_and_a_purge_makes_room(tmp_path):
+    source = """
+        import pathlib, time
+
+        def predict(size: int) -> str:
+            while not pathlib.Path(__file__).with_name("go").exists():
+                time.sleep(0.01)
+            if size < 0:
+                raise ValueError("e" * -size)
+            return "r" * size
+    """
+    folder, state = write_files(tmp_path / "m", {"model.py": source}), tmp_path / "state"
+    with serve(folder, f"--state-dir={state}", "--max-jobs-mb=1") as server:
+        model = Desk(server, folder, None)
+        ids = [model.put(size) for size in [300_000] * 10 + [-300_000] * 10 + [1]]
+        (folder / "go").touch()
+        jobs = [model.outcome(id) for id in ids]
+        assert [job["state"] for job in jobs] == ["done"] * 3 + ["failed"] * 17 + ["done"]
+        assert {(job["error_type"], "--max-jobs-mb" in job["error"]) for job in jobs[3:10]} == {("TooLarge", True)}
+        assert all("ValueError: eee" in job["error"] for job in jobs[10:20])
+        assert (state / "jobs.sqlite").stat().st_size <= 1 << 20
+        assert (state / "jobs.sqlite-wal").stat().st_size <= (1 << 20) // 16
+
+        assert model.job("DELETE", f"{ids[0]}?purge=true").json["state"] == "done"
+        assert model.result(model.put(300_000)) == ["r" * 300_000]
+
+
+def test_a_store_that_is_full_of_small_jobs_has_room_for_all_their_errors(tmp_path):
+    limit, count = 1 << 17, 0
+    with contextlib.closing(JobStore(tmp_path / "jobs.sqlite", limit)) as store:
+        with contextlib.suppress(inferry.Unavailable):
+            for count in range(10_000):
+                store.put("m", str(count), "", "rows", Request({}))
+        store.finish({number + 1: Failure("ModelError", "e" * 5000) for number in range(count)})
+        assert {store.get("m", str(id), 0)[1].failure.error for id in range(count)} == {"ModelError"}
+    assert limit / 2 < (tmp_path / "jobs.sqlite").stat().st_size <= limit
+
+
+def test_a_limit_of_zero_turns_jobs_off(tmp_path):
+    with desk(tmp_path, "--max-jobs-mb=0") as model:
+        reply = model.job("PUT", "a", {"instances": ["a"]})
+    assert (reply.status, reply.error) == (501, "this server keeps no jobs; its --max-jobs-mb is 0")
+    assert not (tmp_path / "state").exists()
 
 
 def test_the_id_of_an_expired_job_is_free_before_it_has_been_swept(tmp_path):

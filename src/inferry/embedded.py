@@ -61,6 +61,9 @@ class LoopLink(EngineLink):
     async def cancel_job(self, id: str) -> JobStatus:
         return await self._jobs().cancel(self._name, id)
 
+    async def purge_job(self, id: str) -> JobStatus:
+        return await self._jobs().purge(self._name, id)
+
 
 class ThreadLink:
     """Each step runs on the server's loop, while the calling thread waits."""
@@ -91,6 +94,9 @@ class ThreadLink:
 
     async def cancel_job(self, id: str) -> JobStatus:
         return self.wait_for(self._link.cancel_job(id))
+
+    async def purge_job(self, id: str) -> JobStatus:
+        return self.wait_for(self._link.purge_job(id))
 
     def wait_for(self, step: Coroutine[Any, Any, _T]) -> _T:
         pending: concurrent.futures.Future[_T] = self.submit(step)

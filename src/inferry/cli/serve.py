@@ -69,7 +69,7 @@ def _seconds(least: float) -> click.FloatRange:
 @flag("load-model", (), str, "In explicit mode, a model to start with. * is all.", multiple=True, callback=split_commas)
 @flag("state-dir", None, click.Path(file_okay=False), "Where jobs are kept.  [default: under ~/.local/state/inferry]")
 @flag("job-ttl-s", TTL_S, click.FloatRange(0.1, 1e9), "How long a job is kept after its end.")
-@flag("max-jobs-mb", MAX_BYTES >> 20, click.IntRange(1), "New jobs are refused while the stored ones take this much.")
+@flag("max-jobs-mb", MAX_BYTES >> 20, click.IntRange(0), "The room for jobs and their results. 0 turns jobs off.")
 @flag("max-bundle-mb", store.MAX_BYTES >> 20, click.IntRange(1), "The largest model to be imported, unpacked.")
 @flag("debug", False, bool, "Add a model's traceback to its errors. It shows callers the model's code.", is_flag=True)
 @flag("log-requests", False, bool, "Log a line for each request to a model.", is_flag=True)

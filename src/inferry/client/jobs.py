@@ -50,6 +50,10 @@ class Job(_Job):
         """Returns its state afterwards: a job that had ended stays as it was."""
         return run_now(self._link.cancel_job(self.id)).state
 
+    def purge(self) -> JobState:
+        """Remove it and its result from the server, cancelling it if it has not ended. Returns its last state."""
+        return run_now(self._link.purge_job(self.id)).state
+
 
 class AsyncJob(_Job):
     """`Job` for asyncio."""
@@ -62,3 +66,6 @@ class AsyncJob(_Job):
 
     async def cancel(self) -> JobState:
         return (await self._link.cancel_job(self.id)).state
+
+    async def purge(self) -> JobState:
+        return (await self._link.purge_job(self.id)).state

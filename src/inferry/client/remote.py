@@ -102,11 +102,15 @@ class RemoteLink:
             "CancelJob", jobs.CancelRequest(model_name=self._model[0], id=id).SerializeToString(), 0
         )
 
-    async def _ask_jobs(self, method: str, message: bytes, wait_s: float) -> JobStatus:
-        """Any of these may be sent twice, so a lost connection is reason enough to try again."""
+    async def purge_job(self, id: str) -> JobStatus:
+        message = jobs.PurgeRequest(model_name=self._model[0], id=id)
+        return await self._ask_jobs("PurgeJob", message.SerializeToString(), 0, purges=True)
+
+    async def _ask_jobs(self, method: str, message: bytes, wait_s: float, *, purges: bool = False) -> JobStatus:
+        """A call is retried after a lost connection, except for a purge, which would not find its job again."""
         deadline = None if self._timeout is None else time.monotonic() + min(self._timeout + wait_s, 86_400)
         call = functools.partial(self._transport.unary, f"/{jobs.SERVICE}/{method}", message, DESCRIBE, deadline)
-        return jobs.decode_job(await self._retries.run(call, deadline, idempotent=True))
+        return jobs.decode_job(await self._retries.run(call, deadline, idempotent=not purges), purged=purges)
 
 
 class _RetriedFlow:

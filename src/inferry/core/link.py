@@ -71,6 +71,8 @@ class JobLink(Protocol):
 
     async def cancel_job(self, id: str) -> "JobStatus": ...
 
+    async def purge_job(self, id: str) -> "JobStatus": ...
+
 
 def run_now(coroutine: Coroutine[Any, Any, _T]) -> _T:
     """The result of a coroutine that never suspends."""

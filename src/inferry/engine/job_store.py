@@ -39,6 +39,10 @@ CREATE INDEX jobs_ended ON jobs (ended) WHERE ended IS NOT NULL;
 PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
+#: Each job that has not ended holds this much of the size limit, so that a short outcome always fits.
+_RESERVED_BYTES = 256
+_SHORT_MESSAGE_BYTES = 200
+_MAX_LOG_BYTES = 8 << 20
 _CRASHED = Failure(
     "Unavailable", "the server stopped while this job may have been running, and its model is not repeatable"
 )
@@ -76,6 +80,9 @@ class JobStore:
         """Raises `Unavailable` if it cannot be opened, as while another server holds it."""
         self._path = path
         self._max_bytes = max_bytes
+        self._max_log_bytes = min(_MAX_LOG_BYTES, max_bytes // 16)
+        #: The number of jobs that have not ended. `None` until it is counted, and after a transaction has failed.
+        self._unended: int | None = None
         with self._failing(), contextlib.ExitStack() as undo:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):
@@ -94,7 +101,7 @@ class JobStore:
                 "foreign_keys = ON",
             ):
                 self._db.execute(f"PRAGMA {pragma}")
-            self._db.execute(f"PRAGMA journal_size_limit = {8 << 20}")
+            self._db.execute(f"PRAGMA journal_size_limit = {self._max_log_bytes}")
             if not found:
                 self._db.executescript(_SCHEMA)
             self.finish(
@@ -124,6 +131,8 @@ class JobStore:
                 (model, id, version, form, digest, time.time()),
             )
             self._db.execute("INSERT INTO bodies VALUES (?, ?)", (added.lastrowid, data))
+            self._change_unended(1)
+        self._trim_log()
 
     def get(self, model: str, id: str, ended_after: float) -> tuple[int, JobStatus] | None:
         with self._failing():
@@ -173,18 +182,22 @@ class JobStore:
                     self._db.execute(
                         "UPDATE jobs SET state = 'queued' WHERE number = ? AND state = 'running'", (number,)
                     )
-                elif isinstance(outcome, Failure):
-                    self._end(number, "failed", outcome)
-                elif len(data := _result(outcome)) > self._largest():
-                    self._end(
-                        number, "failed", Failure("TooLarge", f"its result of {len(data)} bytes is too large to keep")
-                    )
-                elif self._end(number, "done"):
-                    self._db.execute("INSERT INTO bodies VALUES (?, ?)", (number, data))
+                else:
+                    self._keep_outcome(number, outcome)
+        self._trim_log()
 
     def cancel(self, number: int) -> None:
         with self._failing(), self._db:
             self._end(number, "cancelled")
+
+    def purge(self, number: int) -> None:
+        """Remove a job in any state, and give its room back to the file system."""
+        with self._failing():
+            with self._db:
+                self._end(number, "cancelled")
+                self._db.execute("DELETE FROM jobs WHERE number = ?", (number,))
+            self._db.executescript("PRAGMA incremental_vacuum")
+        self._trim_log()
 
     def expire(self, before: float, loaded: set[str]) -> None:
         """Drop what ended before that time, and fail what has waited since then for a model that is not loaded."""
@@ -201,13 +214,41 @@ class JobStore:
                         )
             if dropped:
                 self._db.executescript("PRAGMA incremental_vacuum")
+        self._trim_log()
+
+    def _keep_outcome(self, number: int, outcome: Response | Failure) -> None:
+        """The outcome takes the place of the request. Whatever it needs beyond that must fit within the size limit."""
+        request = self._db.execute("SELECT length(data) FROM bodies WHERE number = ?", (number,)).fetchone()
+        if request is None or not self._end(number, "done"):
+            return
+        room = min(max(self._room(), request[0] + _RESERVED_BYTES), self._largest())
+        if isinstance(outcome, Response):
+            if len(data := _result(outcome)) <= room:
+                self._db.execute("INSERT INTO bodies VALUES (?, ?)", (number, data))
+                return
+            outcome = Failure(
+                "TooLarge",
+                f"the job ran, but its result of {len(data)} bytes does not fit in the {room} that are free "
+                "(--max-jobs-mb); purge ended jobs to make room",
+            )
+        text = outcome.message.encode(errors="backslashreplace")
+        message = (text if len(text) <= room else text[:_SHORT_MESSAGE_BYTES] + b"...").decode(errors="ignore")
+        self._db.execute(
+            "UPDATE jobs SET state = 'failed', error = ?, message = ? WHERE number = ?",
+            (outcome.error, message, number),
+        )
 
     def _end(self, number: int, state: str, failure: Failure | None = None) -> bool:
         cause = (None, None) if failure is None else (failure.error, failure.message)
         ending = "UPDATE jobs SET state = ?, ended = ?, error = ?, message = ? WHERE number = ? AND ended IS NULL"
         if changed := self._db.execute(ending, (state, time.time(), *cause, number)).rowcount:
             self._db.execute("DELETE FROM bodies WHERE number = ?", (number,))
+            self._change_unended(-1)
         return bool(changed)
+
+    def _change_unended(self, change: int) -> None:
+        if self._unended is not None:
+            self._unended += change
 
     def _body(self, number: int) -> _Body:
         (data,) = self._db.execute("SELECT data FROM bodies WHERE number = ?", (number,)).fetchone()
@@ -217,20 +258,37 @@ class JobStore:
         return min(self._max_bytes, self._db.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) - 1024)
 
     def _require_room(self, size: int) -> None:
-        """Only new jobs are refused. The results of those that were accepted are always kept."""
         if size > self._largest():
             raise TooLarge(f"a job may have at most {self._largest()} bytes (--max-jobs-mb), got {size}")
+        if size + _RESERVED_BYTES > self._room():
+            raise Unavailable(
+                f"the jobs and their results fill their {self._max_bytes >> 20} MB (--max-jobs-mb); "
+                "purge ended jobs to make room"
+            )
+
+    def _room(self) -> int:
+        """The bytes of data that can be added within the size limit."""
         pages, free, page = (
             self._db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
         )
-        if (pages - free) * page + size > self._max_bytes:
-            raise Unavailable(f"the jobs and their results fill their {self._max_bytes >> 20} MB (--max-jobs-mb)")
+        if self._unended is None:
+            self._unended = int(self._db.execute("SELECT count(*) FROM jobs WHERE ended IS NULL").fetchone()[0])
+        left = self._max_bytes - (pages - free) * page - self._unended * _RESERVED_BYTES
+        # SQLite takes about nine bytes of each page for itself, and a new row may split a page in each index.
+        return int(left * (page - 16) // page - 4 * page)
+
+    def _trim_log(self) -> None:
+        """The write-ahead log holds a second copy of what was written last, however large that was."""
+        with contextlib.suppress(OSError, sqlite3.Error):  # The change itself is committed already.
+            if Path(f"{self._path}-wal").stat().st_size > self._max_log_bytes:
+                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
+            self._unended = None
             held = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
             cause = (
                 "another server is using it; give each its own --state-dir"

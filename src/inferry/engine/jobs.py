@@ -63,7 +63,7 @@ class Jobs:
         self, engine: Engine, state_dir: Path | None, ttl_s: float = TTL_S, max_bytes: int = MAX_BYTES
     ) -> None:
         self._engine = engine
-        self._path = state_dir and state_dir / "jobs.sqlite"
+        self._path = state_dir / "jobs.sqlite" if state_dir and max_bytes else None
         self._ttl_s = ttl_s
         self._max_bytes = max_bytes
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "inferry-jobs")
@@ -141,6 +141,19 @@ class Jobs:
 
         return await self._change(cancel())
 
+    async def purge(self, name: str, id: str) -> JobStatus:
+        """Remove a job, which is cancelled if it has not ended. Returns its last state, without its result."""
+
+        async def purge() -> JobStatus:
+            number, status = await self._find(name, id)
+            await self._ask(lambda store: store.purge(number))
+            if number in self._active:
+                self._active[number].withdraw()
+            self._notify(name, id)
+            return JobStatus(id, status.state if status.ended else "cancelled", status.form, failure=status.failure)
+
+        return await self._change(purge())
+
     def stop(self) -> None:
         """Start no more jobs. Those that have not started wait on disk for the next run."""
         self._stopping = True
@@ -190,7 +203,8 @@ class Jobs:
     def _ask(self, question: Callable[["JobStore"], _T]) -> asyncio.Future[_T]:
         def ask() -> _T:
             if self._path is None:
-                raise Unsupported("this server keeps no jobs; give it a state_dir")
+                remedy = "give it a state_dir" if self._max_bytes else "its --max-jobs-mb is 0"
+                raise Unsupported(f"this server keeps no jobs; {remedy}")
             if self._store is None:
                 from inferry.engine.job_store import JobStore  # Most servers never need SQLite.
 

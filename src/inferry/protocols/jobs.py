@@ -46,8 +46,12 @@ def register(routes: Routes, engine: Engine, jobs: Jobs) -> None:
         wait = dict(forms.read_query(exchange.target.partition(b"?")[2])).get("wait", b"0")
         exchange.respond(200, JSON, [wire.to_json(name, await jobs.get(name, id, _seconds(wait.decode("latin-1"))))])
 
-    async def cancel(exchange: Exchange, name: str, id: str) -> None:
-        exchange.respond(200, JSON, [wire.to_json(name, await jobs.cancel(name, id))])
+    async def delete(exchange: Exchange, name: str, id: str) -> None:
+        purge = dict(forms.read_query(exchange.target.partition(b"?")[2])).get("purge", b"false").decode("latin-1")
+        if purge.lower() not in ("true", "false"):
+            raise InvalidInput(f"purge: expected true or false, got {show(purge)}")
+        status = await (jobs.purge if purge.lower() == "true" else jobs.cancel)(name, id)
+        exchange.respond(200, JSON, [wire.to_json(name, status)])
 
     async def put_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
         id, name, version, request = wire.decode_put(data)
@@ -64,12 +68,21 @@ def register(routes: Routes, engine: Engine, jobs: Jobs) -> None:
         status = await jobs.cancel(asked.model_name, asked.id)
         return wire.encode_job(status, exact=metadata.DESCRIBE_HEADER in call.headers)
 
+    async def purge_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
+        asked = parse(wire.PurgeRequest, data)
+        return wire.encode_job(await jobs.purge(asked.model_name, asked.id), exact=False)
+
     for model, handler in (("/v1/models/{name}", put_latest), ("/v1/models/{name}/versions/{version}", put)):
         routes.add("POST", f"{model}/jobs", handler)
         routes.add("PUT", f"{model}/jobs/{{id}}", handler)
     routes.add("GET", "/v1/models/{name}/jobs/{id}", get)
-    routes.add("DELETE", "/v1/models/{name}/jobs/{id}", cancel)
-    for method, serve in (("PutJob", put_grpc), ("GetJob", get_grpc), ("CancelJob", cancel_grpc)):
+    routes.add("DELETE", "/v1/models/{name}/jobs/{id}", delete)
+    for method, serve in (
+        ("PutJob", put_grpc),
+        ("GetJob", get_grpc),
+        ("CancelJob", cancel_grpc),
+        ("PurgeJob", purge_grpc),
+    ):
         routes.add_grpc(f"{wire.SERVICE}.{method}", serve)
 
 

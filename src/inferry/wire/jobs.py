@@ -17,6 +17,7 @@ from inferry.wire.protobuf import field_header, lift_field, message_class, parse
 SERVICE = "inferry.jobs.v1.Jobs"
 GetRequest = message_class("inferry.jobs.v1.GetJobRequest")
 CancelRequest = message_class("inferry.jobs.v1.CancelJobRequest")
+PurgeRequest = message_class("inferry.jobs.v1.PurgeJobRequest")
 _PutRequest = message_class("inferry.jobs.v1.PutJobRequest")
 _Job = message_class("inferry.jobs.v1.Job")
 _REQUEST, _RESULT = 2, 3
@@ -72,13 +73,13 @@ def encode_job(status: JobStatus, *, exact: bool) -> list[Buffer]:
     return parts
 
 
-def decode_job(data: Buffer) -> JobStatus:
+def decode_job(data: Buffer, *, purged: bool = False) -> JobStatus:
     try:
         rest, results = lift_field(data, _RESULT)
         job = parse(_Job, rest)
     except Error as error:
         raise raw.unreadable(error) from None
-    if job.state not in get_args(JobState) or len(results) != (job.state == "done"):
+    if job.state not in get_args(JobState) or len(results) != (job.state == "done" and not purged):
         raise raw.unreadable("a job's state and its result do not agree")
     result = client_grpc.decode_response(results[0]) if results else None
     failure = Failure(job.error_type, job.error) if job.state == "failed" else None
