@@ -209,6 +209,12 @@ def _model_files(directory: Path, *, any_suffix: bool = False) -> list[Path]:
     """The candidates in one folder: `model.py`, else files named `model`, else any model file."""
     if _is_file(directory / "model.py"):
         return [directory / "model.py"]
-    files = [entry for entry in _entries(directory) if _is_file(entry)]
+    return model_files_among([entry for entry in _entries(directory) if _is_file(entry)], any_suffix=any_suffix)
+
+
+def model_files_among(files: list[Path], *, any_suffix: bool = False) -> list[Path]:
+    """The candidates in a folder that holds just these files."""
+    if preferred := [file for file in files if file.name == "model.py"]:
+        return preferred
     named = [file for file in files if file.stem == "model" and (any_suffix or runtime_of(file))]
     return named or [file for file in files if _is_model_file(file)]

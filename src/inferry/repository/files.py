@@ -14,6 +14,7 @@ from typing import TypeAlias
 from inferry.core.settings import ModelSpec
 from inferry.repository.discovery import VERSION, settings_beside
 from inferry.repository.formats import RUNTIME_BY_SUFFIX
+from inferry.repository.imports import with_imports
 from inferry.repository.site import SITE_FILE
 
 #: What a file's name starts with: it is the version's own, or in the model's folder, for all versions.
@@ -24,7 +25,6 @@ Fingerprint: TypeAlias = dict[str, tuple[int, int, int]]
 #: `inferry serve .` may well be run above a data set. What lies deepest is left out.
 _MAX_FINGERPRINTED = 10_000
 _LITTER = re.compile(r"\..*|__pycache__|lost\+found|node_modules|nohup\.out|.*(~|\.log|\.swp|\.tmp|\.inferry\.tar\.gz)")
-_IMPORTS = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w \t,.]+))", re.MULTILINE)
 #: In an ONNX file, the entry that names a tensor's file: two protobuf strings, the second with its length.
 _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
 _CODE_AND_WEIGHTS = (
@@ -50,17 +50,22 @@ def files_of(spec: ModelSpec) -> Iterator[tuple[str, Path]]:
             yield from _walk(folder, SHARED, {SITE_FILE, *filter(VERSION.fullmatch, _listing(folder))})
     elif spec.file:
         file = Path(spec.file)
-        for path in (*settings_beside(file), *_with_imports(file, set())):
+        for path in (*settings_beside(file), *with_imports([file], file.parent)):
             yield from _walk(path, f"{OWN}{path.name}/") if path.is_dir() else [(OWN + path.name, path)]
         yield from ((OWN + path.relative_to(file.parent).as_posix(), path) for path in weights_beside(file))
 
 
 def weights_beside(file: Path) -> list[Path]:
     """The files in which an ONNX model keeps its tensors."""
+    names = [name for name in weight_locations(file) if not name.is_absolute() and ".." not in name.parts]
+    return [file.parent / name for name in names if os.path.isfile(file.parent / name)]  # noqa: PTH113
+
+
+def weight_locations(file: Path) -> list[Path]:
+    """The paths that an ONNX model gives for its external tensors, whether or not they exist."""
     if file.suffix.lower() != ".onnx" or (status := _status(file)) is None:
         return []
-    paths = (file.parent / name for name in _locations(file, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
-    return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113
+    return _locations(file, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
 def files_under(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
@@ -111,23 +116,6 @@ def _walk(root: Path, prefix: str, without: Collection[str] = ()) -> Iterator[tu
                 yield prefix + name, folder / name
 
 
-def _with_imports(module: Path, seen: set[Path]) -> Iterator[Path]:
-    if module in seen:
-        return
-    seen.add(module)
-    yield module
-    for file in sorted(module.rglob("*.py")) if module.is_dir() else [module] * (module.suffix == ".py"):
-        try:
-            lines = _IMPORTS.findall(file.read_bytes())
-        except OSError:
-            continue
-        for name in {each.decode() for line in lines for each in re.findall(rb"(?:^|,)\s*(\w+)", b"".join(line))}:
-            if (module.parent / name / "__init__.py").is_file():
-                yield from _with_imports(module.parent / name, seen)
-            elif (module.parent / f"{name}.py").is_file():
-                yield from _with_imports(module.parent / f"{name}.py", seen)
-
-
 @functools.lru_cache(maxsize=256)
 def _locations(file: Path, stamp: object) -> list[Path]:
     """A search, since to parse the file would take as much memory as it is large."""
@@ -140,7 +128,7 @@ def _locations(file: Path, stamp: object) -> list[Path]:
                 if len(name := text[match.end() : match.end() + size]) == size:
                     names.add(Path(os.fsdecode(name)))
             tail = text[-8192:]
-    return sorted(name for name in names if not name.is_absolute() and ".." not in name.parts)
+    return sorted(names)
 
 
 def _listing(folder: Path) -> list[str]:

@@ -14,6 +14,7 @@ from inferry.core.settings import ModelSpec
 from inferry.repository.catalog import Catalog
 from inferry.repository.discovery import VERSION
 from inferry.repository.files import OWN, SHARED, files_of, is_litter
+from inferry.repository.lone_file import files_to_export
 from inferry.repository.settings_file import SETTINGS_FILE
 from inferry.repository.site import SITE_FILE
 
@@ -90,6 +91,8 @@ def paths_of(spec: ModelSpec) -> dict[str, Path]:
     """In order. Settings that all versions share go as this one's own, so that the next may bring others."""
     if not spec.file:
         raise Unsupported(f"model {show(spec.name)} is on the hub, and has no files here")
+    if spec.folder is None:
+        return files_to_export(spec)
     paths = dict(files_of(spec))
     if SHARED + SETTINGS_FILE in paths and not paths.keys() & {
         OWN + SETTINGS_FILE,

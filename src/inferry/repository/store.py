@@ -150,7 +150,7 @@ def _is_there(catalog: Catalog, manifest: Manifest, target: Path) -> bool:
     numbered = discovery.numbered_versions(target)
     unnumbered = not numbered and (name in catalog.scan() or not target.is_dir())
     if version in numbered or (unnumbered and version == "1"):
-        with contextlib.suppress(LoadError):
+        with contextlib.suppress(LoadError, Unsupported):
             spec = discovery.read_model(name, target, version)
             there = describe(spec, paths := paths_of(spec)).files
             # The model's folder may also hold what other versions brought.

@@ -1,6 +1,5 @@
 """Reads an estimator that was saved with pickle, joblib, cloudpickle, dill or skops."""
 
-import ast
 import contextlib
 import importlib
 import mmap
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from inferry.core.errors import LoadError
+from inferry.core.scripts import importable_definitions
 from inferry.core.settings import TABULAR_RUNTIMES
 from inferry.runtimes.base import require
 from inferry.runtimes.tabular import releases, xgboost
@@ -21,11 +21,8 @@ from inferry.runtimes.tabular.releases import SavedBy
 
 #: By module, the extra that provides it.
 _EXTRAS = {name: name for name in TABULAR_RUNTIMES} | {"scipy": "sklearn", "pandas": "sklearn"}
-#: A module that calls one of these outside any function is a training script. Importing it would train again.
-_TRAINING_CALLS = ("fit", "dump", "save", "read_", "load_", "fetch_", "open", "main", "train")
 _SKLEARN_RELEASE = re.compile(rb"_sklearn_version.{1,200}?(\d+\.\d+(?:\.\d+)?)", re.DOTALL)
 _LIGHTGBM_RELEASE = re.compile(rb"tree(?:\n|\\+n)version=v(\d+)")
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class Unpickled(NamedTuple):
@@ -125,7 +122,7 @@ def _main_resolved_beside(path: Path) -> Iterator[None]:
     def find(name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        modules = [file for file in sorted(path.parent.glob("*.py")) if _defines(file, name)]
+        modules = [file for file in sorted(path.parent.glob("*.py")) if name in importable_definitions(file)]
         if len(modules) != 1:
             found = f"; {' and '.join(file.name for file in modules)} each define it" if modules else ""
             raise LoadError(
@@ -141,20 +138,3 @@ def _main_resolved_beside(path: Path) -> Iterator[None]:
         yield
     finally:
         del namespace["__getattr__"]
-
-
-def _defines(file: Path, name: str) -> bool:
-    """Whether the file defines the name at its top level, and can be imported without training anything."""
-    try:
-        body = ast.parse(file.read_bytes()).body
-    except (SyntaxError, ValueError, OSError):
-        return False
-    unguarded = [
-        statement
-        for statement in body
-        if not isinstance(statement, _DEFINITIONS)
-        and not (isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test))
-    ]
-    calls = [ast.unparse(node.func) for each in unguarded for node in ast.walk(each) if isinstance(node, ast.Call)]
-    is_script = any(call.rpartition(".")[2].startswith(_TRAINING_CALLS) for call in calls)
-    return not is_script and any(isinstance(each, _DEFINITIONS) and each.name == name for each in body)
