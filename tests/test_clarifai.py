@@ -546,3 +546,13 @@ def test_a_value_that_a_model_class_cannot_be_given_is_the_callers_fault(server,
 
 def test_a_model_of_ours_may_use_a_model_class_that_it_imports(server):
     assert server.predict("wrapper", ["a"]).json["predictions"] == ["outer inner"]
+
+
+def test_none_is_never_read_as_zero_or_false(sdk, tmp_path):
+    source = "def predict(text: str) -> {} | None:\n    return None\n"
+    folder = write_files(tmp_path, {f"no-{kind}.py": source.format(kind) for kind in ("float", "int", "bool")})
+    with serve_clarifai(folder) as own:
+        assert np.isnan(sdk("no-float", own.base).predict(text="a"))
+        for name in ("no-int", "no-bool"):
+            with pytest.raises(RuntimeError, match="got None, for which Clarifai has no value"):
+                sdk(name, own.base).predict(text="a")

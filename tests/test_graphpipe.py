@@ -56,6 +56,10 @@ MODELS = {
                 raise inferry.InvalidInput("not that word")
             return f"{word.upper()} {config}"
     """,
+    "gaps.py": """
+        def predict(n: int) -> int | None:
+            return n or None
+    """,
     "ticks.py": """
         from collections.abc import Iterator
 
@@ -435,3 +439,10 @@ def test_whatever_we_write_we_read(strings, sizes, config):
     assert got.config == config
     for one, other in zip(got.input_tensors, tensors, strict=True):
         same(one, other)
+
+
+def test_an_integer_beside_a_gap_is_exact_or_an_error(at):
+    [exact] = graphpipe.execute_multi(at("gaps"), [np.array([2**53, 0])], None, None)
+    np.testing.assert_array_equal(exact, [2.0**53, np.nan])
+    with pytest.raises(inferry.ModelError, match=f"{2**53 + 1} would change"):
+        graphpipe.execute_multi(at("gaps"), [np.array([2**53 + 1, 0])], None, None)

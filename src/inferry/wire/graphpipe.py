@@ -18,7 +18,7 @@ from inferry.core.tensors import (
     count_elements,
     from_bytes,
 )
-from inferry.core.values import cast
+from inferry.core.values import cast, to_flat
 from inferry.wire.flatbuffers import Data, Number, Reader, Table, Value, Vector, write
 
 #: By GraphPipe's number for each.
@@ -148,11 +148,19 @@ def _tensor(tensor: RawTensor) -> Value:
     if tensor.datatype == "BOOL":
         tensor = replace(tensor, datatype="UINT8")
     if tensor.datatype == "BF16" or (tensor.missing and tensor.datatype != "BYTES"):
+        if tensor.datatype in ("INT64", "UINT64"):
+            _require_exact_as_floats(tensor)
         tensor = cast(tensor, STAND_INS.get(tensor.datatype, "FP64"))
     strings = tensor.datatype == "BYTES"
     # Both vectors are always there, since clients fail on one that is absent.
     content: dict[int, Value] = {2: Data(b"" if strings else tensor.data), 3: Vector(tensor.data if strings else ())}
     return {0: Number("B", DATATYPES.index(tensor.datatype)), 1: _shape(tensor.shape), **content}
+
+
+def _require_exact_as_floats(tensor: RawTensor) -> None:
+    for value in to_flat(tensor):
+        if value is not None and float(value) != value:
+            raise BadValue(f"GraphPipe has no null, and {value} would change in the Float64 tensor that can hold one")
 
 
 def _port(port: Port) -> Value:

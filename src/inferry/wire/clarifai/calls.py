@@ -90,10 +90,12 @@ class Calls:
                 value = found if self._is_named else next(iter(found.values()), None)
                 values.write(data.parts.add(id="return").data, self._result, value)
                 return
+            data.SetInParent()
             for field, kind in self._results:
-                _write_inline(data, kind, found.get(field.name))
-                if self._is_named:  # Two of one type would otherwise hide each other.
-                    values.write(data.parts.add(id=field.name).data, kind, found.get(field.name))
+                if field.name in found:
+                    _write_inline(data, kind, found[field.name])
+                    if self._is_named:  # Two of one type would otherwise hide each other.
+                        values.write(data.parts.add(id=field.name).data, kind, found[field.name])
 
     # For a model that speaks it.
 

@@ -77,11 +77,17 @@ def read(data: Any, kind: Any) -> Any:
 
 
 def write(data: Any, kind: Any, value: Any) -> None:
-    """`None` leaves the message empty."""
+    """Clarifai has no null, and an empty number reads as 0. So `None` is NaN for a float, and is refused for an
+    integer or a boolean. For any other type it leaves the message empty.
+    """
     try:
         data.SetInParent()
         if value is not None:
             _write(data, kind, value)
+        elif kind.type == Type.FLOAT:
+            _write(data, kind, math.nan)
+        elif kind.type in (Type.INT, Type.BOOL):
+            raise BadValue(f"expected {Type.DataType.Name(kind.type)}, got None, for which Clarifai has no value")
     except BadValue:
         raise
     except (TypeError, ValueError, KeyError, AttributeError, OverflowError, RecursionError, json_format.ParseError):
@@ -130,7 +136,10 @@ def _write(data: Any, kind: Any, value: Any) -> None:
         _write_item(getattr(data, _REPEATED[code]).add(), code, value)
     elif code == Type.NAMED_FIELDS:
         for each in kind.type_args:
-            write(data.parts.add(id=each.name).data, each, value.get(each.name))
+            part = data.parts.add(id=each.name).data
+            part.SetInParent()
+            if each.name in value:
+                write(part, each, value[each.name])
     elif not isinstance(value, list):
         raise TypeError
     elif code == Type.TUPLE:
