@@ -31,6 +31,8 @@ spec:
       args:
         - --http-port=8080
         - --grpc-port=8080
+        # Jobs are off, since a pod's own disk would lose those that it had accepted. See docs/deploying.md.
+        - --max-jobs-mb=0
         - --grace-s=10
         # Twice timeout_s, and 30 s for close().
         - --exit-timeout-secs=150
@@ -88,6 +90,7 @@ spec:
       protocolVersion: v2
       storageUri: pvc://inferry-models/churn
       env:
+        # The image listens on every address, so the server does not start without it.
         - name: INFERRY_API_KEY
           valueFrom:
             secretKeyRef: {name: inferry, key: api-key}

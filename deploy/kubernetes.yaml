@@ -37,12 +37,15 @@ spec:
             - /models
             - --http-port=8000
             - --grpc-port=8001
+            # Jobs are off, since a pod's own disk would lose those that it had accepted. See docs/deploying.md.
+            - --max-jobs-mb=0
             # Or a new pod gets traffic for all its models as soon as the first has loaded.
             - --strict-readiness=true
             - --grace-s=10
             # Twice timeout_s, and 30 s for close().
             - --exit-timeout-secs=150
           env:
+            # The image listens on every address, so the server does not start without it.
             - name: INFERRY_API_KEY
               valueFrom:
                 secretKeyRef: {name: inferry, key: api-key}

@@ -1,6 +1,7 @@
 # For a running Ray cluster: serve deploy deploy/ray.yaml
 # Every node needs inferry[ray] and the repository. Both ports are open to the network, so start each node with
-# INFERRY_API_KEY set. Ray's gRPC proxy listens on every interface, whatever the host below.
+# INFERRY_API_KEY set, or the replicas refuse to start.
+# Ray's gRPC proxy listens on every interface, whatever the host below.
 # A node's proxy fills that node's replicas first. Spread the callers over the nodes, or else start each node with
 # RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING=0.
 proxy_location: EveryNode

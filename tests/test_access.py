@@ -31,7 +31,6 @@ from support.net import (
 from support.server import FRONTS, run_inferry, serve, wait_for, write_files
 
 from inferry.core.errors import Forbidden, InvalidInput
-from inferry.net.listener import Listener
 from inferry.net.tls import server_context
 from inferry.protocols.access import Access, Level
 from inferry.service import Network, Policy, Service
@@ -228,31 +227,6 @@ def test_beyond_loopback_any_name_is_answered_unless_some_are_listed_but_never_i
     for hosts, headers in (([], page), (["models.example"], named), (["*"], {**page, b"host": b"localhost"})):
         with pytest.raises(Forbidden):
             Access("0.0.0.0", hosts, {}).check(headers, Level.API)
-
-
-@pytest.mark.parametrize(
-    ("host", "variable", "warns"),
-    [
-        ("0.0.0.0", "OTHER", True),
-        ("::", "INFERRY_ADMIN_KEY", True),
-        ("0.0.0.0", "INFERRY_API_KEY", False),
-        ("::1", "OTHER", False),
-        ("localhost", "OTHER", False),
-    ],
-)
-def test_listening_beyond_loopback_with_no_key_is_warned_of(echo, monkeypatch, caplog, host, variable, warns):
-    async def pretend(self, host, port, tls, reuse):
-        return port
-
-    async def main():
-        service = Service([echo], Policy())
-        await service.listen(Network(host, 8000, 8001))
-        await service.stop()
-
-    monkeypatch.setattr(Listener, "listen", pretend)
-    monkeypatch.setenv(variable, API_KEY)
-    asyncio.run(main())
-    assert caplog.messages == [f"anyone who can reach {host} can call the models: INFERRY_API_KEY is not set"] * warns
 
 
 class Certificates:

@@ -15,8 +15,9 @@ from urllib.parse import unquote
 import msgspec
 
 from inferry.core.errors import Error, InvalidInput, Unavailable, suggest
-from inferry.core.settings import Settings
+from inferry.core.settings import API_KEY_VARIABLE, Settings
 from inferry.net.asgi import App, Message
+from inferry.protocols.access import is_loopback
 from inferry.server import AsyncServer, engine_of, with_policy
 from inferry.wire import jobs
 from inferry.wire.protobuf import POOL
@@ -50,6 +51,7 @@ class _Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     device: str | None = None
     allow_hosts: str | list[str] = ""
     allow_url_hosts: str | list[str] = ""
+    allow_anonymous: bool = False
 
 
 def application(args: Mapping[str, Any]) -> Any:
@@ -57,7 +59,8 @@ def application(args: Mapping[str, Any]) -> Any:
 
     `repository` is a path that every node has, or a list of them. Replicas are `num_replicas`, or scale between
     `min_replicas` and `max_replicas` to hold `target_ongoing_requests` each. One takes `num_cpus` and `num_gpus`.
-    `device`, `allow_hosts` and `allow_url_hosts` are as for `inferry.Server`. The deployment is named `Inferry`.
+    `device`, `allow_hosts`, `allow_url_hosts` and `allow_anonymous` are as for `inferry.Server` and its `listen`.
+    The deployment is named `Inferry`.
     """
     known = _Arguments.__struct_fields__
     for name in args.keys() - {*known}:
@@ -100,6 +103,19 @@ def _unary_methods(service: Any) -> list[str]:
     return [method.name for method in service.methods if not (method.client_streaming or method.server_streaming)]
 
 
+def _require_key_beyond_loopback() -> None:
+    """Ray's proxies hold the ports, so its controller is asked where they listen."""
+    if API_KEY_VARIABLE in os.environ:
+        return
+    details = serve.context._get_global_client().get_serve_details()
+    has_grpc = bool((details.get("grpc_options") or {}).get("grpc_servicer_functions"))  # It is on every address.
+    if has_grpc or not is_loopback((details.get("http_options") or {}).get("host") or "localhost"):
+        raise InvalidInput(
+            "Ray's proxies listen beyond loopback, so the models would be open to anyone who can reach them. "
+            f"Start each node with {API_KEY_VARIABLE} set, or give the argument allow_anonymous=true"
+        )
+
+
 class _Serialized(NamedTuple):
     """All that Ray asks of a response."""
 
@@ -111,6 +127,8 @@ class _Serialized(NamedTuple):
 
 class _Replica:
     async def __init__(self, given: _Arguments) -> None:  # type: ignore[misc]
+        if not given.allow_anonymous:
+            await asyncio.to_thread(_require_key_beyond_loopback)
         paths = [given.repository] if isinstance(given.repository, str) else given.repository
         device = given.device or ("cuda" if given.num_gpus else None)
         server = AsyncServer(*paths, device=device, allow_url_hosts=_listed(given.allow_url_hosts))

@@ -266,8 +266,7 @@ def test_a_pod_starts_serves_and_drains(pod, image, tmp_path):
         assert [server.get("/metrics", headers).status for headers in ({}, KEY)] == [401, 200]
         path = "/v1/models/churn:predict"
         assert server.post(path, {"instances": ["a"]}).status == 401
-        assert server.post("/v1/models/churn/jobs", {"instances": ["a"]}, KEY).status == 202
-        assert list(tmp_path.glob("var/lib/inferry/state/*"))
+        assert server.post("/v1/models/churn/jobs", {"instances": ["a"]}, KEY).status == 501
 
         with contextlib.closing(http.client.HTTPConnection(server.http)) as running:
             running.request("POST", path, json.dumps({"instances": ["wait"]}), KEY)
@@ -284,6 +283,23 @@ def test_a_pod_starts_serves_and_drains(pod, image, tmp_path):
             (folder / "go").touch()
             assert json.load(running.getresponse())["predictions"] == ["WAIT"]
         assert server.process.wait(30) == 0
+
+
+@both_pods
+def test_a_pod_with_jobs_turned_on_keeps_them_in_its_volume(pod, image, tmp_path):
+    pod = copy.deepcopy(pod)
+    pod["containers"][0]["args"].remove("--max-jobs-mb=0")
+    write_files(model_folder(pod, tmp_path), {"model.py": MODEL})
+    with Container(pod, image, tmp_path) as server:
+        server.wait_until_started()
+        assert server.post("/v1/models/churn/jobs", {"instances": ["a"]}, KEY).status == 202
+        assert list(tmp_path.glob("var/lib/inferry/state/*"))
+
+
+def test_the_image_does_not_start_without_a_key(tmp_path):
+    folder = write_files(tmp_path, {"model.py": MODEL})
+    result = run_inferry("serve", folder, env={"INFERRY_HOST": IMAGE_VARIABLES["INFERRY_HOST"]})
+    assert (result.returncode, "--allow-anonymous" in result.stderr) == (1, True)
 
 
 def test_the_deployment_is_unready_until_its_last_model_has_loaded(image, tmp_path):
