@@ -23,17 +23,17 @@ async def unread_log(random, requests=20_000):
             row = make_row(random, 16)
             result.judge(row, await asyncio.wait_for(client.infer("invert", row), 30))
 
-    with repository(invert="[settings]\nprints = true") as models:
-        with serve_piped(models, "--log-requests", full=True) as server:
-            front = psutil.Process(server.process.pid)
-            before = front.memory_info().rss
-            await run_callers(await connect_all(server), caller)
-            growth = (front.memory_info().rss - before) / MB
-            dropped = int(re.search(rb"\ninferry_log_lines_dropped_total (\d+)", server.get("/metrics").body)[1])
-            server.process.log.start_reading()
-            server.process.terminate()
-            await until(lambda: server.process.poll() is not None, "the server to exit")
-            server.process.log.wait_for_end()
+    settings = "[settings]\nprints = true"
+    with repository(invert=settings) as models, serve_piped(models, "--log-requests", full=True) as server:
+        front = psutil.Process(server.process.pid)
+        before = front.memory_info().rss
+        await run_callers(await connect_all(server), caller)
+        growth = (front.memory_info().rss - before) / MB
+        dropped = int(re.search(rb"\ninferry_log_lines_dropped_total (\d+)", server.get("/metrics").body)[1])
+        server.process.log.start_reading()
+        server.process.terminate()
+        await until(lambda: server.process.poll() is not None, "the server to exit")
+        server.process.log.wait_for_end()
     log = server.process.log.text
     result.notes.append(f"{dropped:,} lines dropped")
     result.measure(f"the front grew by {growth:.0f} MB", growth < 40, "growth under 40 MB")
@@ -83,6 +83,7 @@ async def descriptor_limit(random, workers=24):
         result.expect(scaled.status == 200 and len(server.workers()) == workers, f"{workers} workers to start")
         await check()
         kept = sum(each.usable for each in idle)
+        result.expect(kept, "idle connections to be closed only as far as the workers need")
         for each in (client, *idle):
             each.close()
         result.expect("Too many open files" not in server.output, "no descriptor to be refused")

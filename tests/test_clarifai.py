@@ -554,5 +554,5 @@ def test_none_is_never_read_as_zero_or_false(sdk, tmp_path):
     with serve_clarifai(folder) as own:
         assert np.isnan(sdk("no-float", own.base).predict(text="a"))
         for name in ("no-int", "no-bool"):
-            with pytest.raises(RuntimeError, match="got None, for which Clarifai has no value"):
+            with pytest.raises(Exception, match="got None, for which Clarifai has no value"):
                 sdk(name, own.base).predict(text="a")

@@ -311,7 +311,7 @@ def test_damaged_requests_disturb_nobody(server, at):
 
 
 def test_the_root_serves_a_lone_model_and_a_key_is_needed_there_too(server, tmp_path):
-    assert "this server has 5 models, so name one" in message_of(remote.execute, f"http://{server.http}", A)
+    assert "this server has 6 models, so name one" in message_of(remote.execute, f"http://{server.http}", A)
     with serve(
         write_files(tmp_path, MODELS) / "echo.py", env={"INFERRY_API_KEY": "test-key"}, front=server.front
     ) as lone:

@@ -5,28 +5,31 @@ import subprocess
 import sys
 
 import pytest
-from support.server import REPOSITORY, environment
+from support.server import REPOSITORY, environment, write_files
 
 import inferry
 from inferry.ray import application
 
 
-@pytest.mark.timeout(1500)
-def test_the_cases_pass_on_a_cluster_of_two_nodes(tmp_path):
+def run_without_network(*arguments):
     """Ray's gRPC proxy listens on every interface. The namespace of processes takes all of Ray's with it at its end."""
     alone = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child", *["--map-root-user"] * (os.geteuid() != 0)]
     shell = ["sh", "-ec", 'ip link set lo up; "$@"; exit', "sh"]  # It stays, to reap the orphans.
-    cases = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "tests/support/ray_cases.py",
-        "--tb=short",
-        "--durations=8",
-        f"--basetemp={tmp_path}/t",
-    ]
     variables = environment(RAY_USAGE_STATS_ENABLED="0", PATH=f"{os.environ['PATH']}:/usr/sbin:/sbin")
-    assert subprocess.run([*alone, *shell, *cases], cwd=REPOSITORY, env=variables, check=False).returncode == 0
+    command = [*alone, *shell, sys.executable, *arguments]
+    return subprocess.run(command, cwd=REPOSITORY, env=variables, check=False).returncode
+
+
+@pytest.mark.timeout(1500)
+def test_the_cases_pass_on_a_cluster_of_two_nodes(tmp_path):
+    cases = ["tests/support/ray_cases.py", "--tb=short", "--durations=8", f"--basetemp={tmp_path}/t"]
+    assert run_without_network("-m", "pytest", *cases) == 0
+
+
+@pytest.mark.timeout(600)
+def test_a_replica_with_no_key_starts_only_on_loopback_or_when_anonymous_access_is_allowed(tmp_path):
+    folder = write_files(tmp_path / "m", {"model.py": "def predict(x: int) -> int: return x"})
+    assert run_without_network("-P", "tests/support/ray_without_key.py", folder) == 0
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class ConnectionOwner(Protocol):
     def connections(self) -> Collection[object]: ...
 
     def close_idle(self, count: int) -> int:
-        """Close up to `count` connections that have no request, and return how many that was."""
+        """Have up to `count` connections with no request close, and return how many are closing."""
 
 
 class DescriptorBudget:

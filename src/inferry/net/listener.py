@@ -75,11 +75,13 @@ class Listener:
             self.abort()
 
     def close_idle(self, count: int) -> int:
-        """Close up to `count` connections that have no request, longest idle first, and return how many that was."""
-        idle = heapq.nsmallest(count, (each for each in self.connections if each.is_idle), lambda each: each.active_at)
-        for connection in idle:
+        """Have up to `count` connections with no request close, longest idle first. Returns how many are closing."""
+        idle = [each for each in self.connections if each.is_idle]
+        # Those that are closing already come first, so that workers which start together do not each close their own.
+        chosen = heapq.nsmallest(count, idle, lambda each: (not each.socket.is_closing(), each.active_at))
+        for connection in chosen:
             connection.close()
-        return len(idle)
+        return len(chosen)
 
     def abort(self) -> None:
         budget.owners.discard(self)
@@ -168,14 +170,17 @@ class _Connection(asyncio.BufferedProtocol):
 
     @property
     def is_idle(self) -> bool:
-        if self.socket.is_closing() or self.socket.get_write_buffer_size():
+        if self.socket.get_write_buffer_size():
             return False
-        return self._session is None or not (self._session.busy or self._session.transport.get_write_buffer_size())
+        if self._session is None or self.socket.is_closing():
+            return True
+        return not (self._session.busy or self._session.transport.get_write_buffer_size())
 
     def close(self) -> None:
-        if self._session is not None:
-            self._session.close()
-        self.socket.close()
+        if not self.socket.is_closing():
+            if self._session is not None:
+                self._session.close()
+            self.socket.close()
 
     def check(self, now: float, idle_timeout: float) -> None:
         session, timeout = self._session, self._site.limits.client_timeout_s
