@@ -20,9 +20,9 @@ from inferry.core.errors import Error, InvalidInput
 from inferry.core.request import Response
 from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from inferry.core.signature import Description, Field, Option, Signature
-from inferry.core.tensors import DATATYPES, BadValue, RawTensor, from_bytes
+from inferry.core.tensors import DATATYPES, BadValue, PackedStrings, RawTensor, for_msgpack, from_bytes
 from inferry.core.values import cast
-from inferry.core.worker import Answer
+from inferry.core.worker import Answer, Chunk
 from inferry.engine.checks import Checker
 from inferry.net import compression
 from inferry.protocols.access import Access, Level
@@ -207,16 +207,19 @@ def _read_channel(pieces):
         msgspec.DecodeError, UnicodeDecodeError, MemoryError, ValueError, IndexError, struct.error
     ):
         for piece in pieces:
-            messages.extend(map(msgspec.msgpack.encode, reader.feed(piece)))
+            messages.extend(msgspec.msgpack.encode(each, enc_hook=for_msgpack) for each in reader.feed(piece))
     return messages
 
 
+def _frame(message):
+    return b"".join(channel.frames(message))
+
+
 @target(
-    bytes(channel.encode(channel.Loaded(Description("python", {"predict": _SIGNATURES[4]}))) * 2),
-    bytes(channel.encode(channel.Answers([Answer(1, {"x": RawTensor("INT8", (1,), b"a")})]))),
-    struct.pack("<Q", 1 << 63 | 9)
-    + b"123456789"
-    + channel.encode(channel.Answers([Answer(1, {"x": RawTensor("INT8", (9,), msgspec.msgpack.Ext(1, b""))})])),
+    _frame(channel.Loaded(Description("python", {"predict": _SIGNATURES[4]}))) * 2,
+    _frame(channel.Answers([Answer(1, {"x": RawTensor("INT8", (1,), b"a")})])),
+    _frame(channel.Answers([Answer(1, {"x": RawTensor("BYTES", (1,), PackedStrings(b"\x91\xc4\x01a", 1))})])),
+    _frame(Chunk(1, {"x": RawTensor("INT8", (9,), channel.Attachment(b"123456789"))})),
     refusals=(),
 )
 def worker_channel(data):

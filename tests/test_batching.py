@@ -17,6 +17,7 @@ from inferry.core.tensors import to_array
 from inferry.core.values import from_array
 from inferry.engine.version import ModelVersion
 from inferry.workers.arena import SHARE_FROM, Arena
+from inferry.workers.guardian import Guardian
 from inferry.workers.process import ProcessWorker
 
 #: `rows` tells how many rows the call had. It spoils its input, keeps it, and returns the same buffer every time.
@@ -265,13 +266,15 @@ def test_requests_that_the_arena_has_no_room_for_are_answered_too_and_it_ends_up
 
     async def main():
         spec = ModelSpec("greedy", "1", "python", str(file), None, Settings())
-        version = ModelVersion(spec, lambda spec: ProcessWorker(spec, arena), peers=None, fetcher=None)
+        guardian = Guardian()
+        version = ModelVersion(spec, lambda spec: ProcessWorker(spec, arena, guardian), peers=None, fetcher=None)
         await version.start()
         try:
             calls = [version.submit(Request({"x": from_array(x)})) for x in arrays]
             return [to_array((await call).outputs["double"]).tolist() for call in calls]
         finally:
             await version.kill()
+            guardian.close()
 
     assert asyncio.run(main()) == [(2 * x).tolist() for x in arrays]
     assert arena.offset_of(arena.allocate(4 * BLOCK)) == 0

@@ -168,10 +168,10 @@ def test_check_tries_given_values_with_no_port_open(tmp_path):
     with started("check", write_files(tmp_path, only("script")), "script=a wait b", f"gate={gate.path}") as process:
         wait_for(gate.reached)
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
-        assert [each.net_connections() for each in family] == [[], []]
+        assert [each.net_connections() for each in family] == [[], [], []]  # The command, its worker and the guardian.
         gate.open()
         assert b"generate, on your input:\nab\n" in process.communicate(timeout=60)[0]
-    assert (process.returncode, family[1].is_running()) == (0, False)
+    assert (process.returncode, any(each.is_running() for each in family[1:])) == (0, False)
 
 
 @pytest.mark.parametrize(

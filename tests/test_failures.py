@@ -119,10 +119,11 @@ def test_three_deaths_that_no_request_explains_make_the_model_unready_until_it_r
 def test_a_worker_that_dies_in_its_first_load_fails_only_its_own_model_which_later_recovers():
     with scripted(files={"m/crash-in-load.tmp": "", "other/model.py": MODEL}) as model:
         assert "model 'm' failed: its worker was killed by SIGABRT while loading" in model.server.output
-        assert (model.ready, model.server.get("/v2/health/ready").status) == (False, 200)
+        assert (model.ready, model.server.get("/v2/health/ready").status) == (False, 400)
         assert model.server.predict("other", ["a"]).json == {"predictions": ["A"]}
         model.remove("crash-in-load")
         wait_for(lambda: model.ready, "the model to recover")
+        assert model.server.get("/v2/health/ready").status == 200
         assert model.ask("a") == (200, ["A"])
 
 

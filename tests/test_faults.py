@@ -64,6 +64,15 @@ def test_no_request_fails_or_mixes_versions_during_swaps():
     assert result.answered == result.sent
 
 
+@pytest.mark.parametrize("name", ["reused_buffers", "poisoned_workers", "overwritten_weights", "broken_swaps"])
+def test_no_client_gets_an_unsound_answer_or_anothers_error(name):
+    passed(name, count=2)
+
+
+def test_large_bodies_and_responses_are_converted_whole_in_every_form():
+    passed("large_bodies", megabytes=5)
+
+
 def test_loads_and_unloads_leave_no_worker_and_no_descriptor():
     passed("loads", count=1)
 

@@ -14,7 +14,7 @@ BROKEN = "raise OSError('no weights')\ndef predict(word: str) -> str: ..."
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = write_files(tmp_path_factory.mktemp("models"), FILES | {"broken.py": BROKEN})
-    with serve(folder, env=ADMIN | {"INFERRY_API_KEY": "other-key"}) as server:
+    with serve(folder, "--strict-readiness=false", env=ADMIN | {"INFERRY_API_KEY": "other-key"}) as server:
         yield server
 
 

@@ -213,7 +213,7 @@ def test_a_failed_load_is_named_with_its_cause_while_the_others_serve(server, mo
     reply = server.predict(model, ["a"])
     assert reply.status == 503
     assert CAUSES[model] in reply.error
-    assert server.get("/v2/health/ready").status == 200
+    assert server.get("/v2/health/ready").status == 400
 
 
 def test_a_model_named_like_a_library_can_still_import_it(server):

@@ -78,6 +78,19 @@ def test_a_nested_array_is_taken_only_if_every_number_is_inside_its_brackets(siz
             assert json_arrays.read(text, "UINT8") is None, text
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_null_nan_and_the_infinities_do_not_cost_a_large_array_its_short_way(nested):
+    def read(items, datatype):
+        return json_arrays.read(b"[[%b]]" % items if nested else b"[%b]" % items, datatype)
+
+    floats = read(b"null, 1.5,NaN,-Infinity,Infinity", "FP16")
+    np.testing.assert_array_equal(np.frombuffer(floats.data, "f2"), [np.nan, 1.5, np.nan, -np.inf, np.inf])
+    whole = read(b"7,null,9", "UINT8")
+    assert (whole.data, whole.missing) == (bytes([7, 0, 9]), [1])
+    for items in (b"1,-null", b"1,null1", b"1,nul", b"1,--Infinity", b"1,null,%d" % json_arrays._RARE):
+        assert read(items, "FP64") is None, items
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
 def test_a_large_array_takes_integers_up_to_the_limits_of_its_datatype(dtype):
     limits = [int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)]

@@ -42,10 +42,10 @@ class LoopLink(EngineLink):
     def __init__(
         self, find: Callable[[], ModelVersion], streams: OpenStreams, jobs: Callable[[], Jobs], name: str, version: str
     ) -> None:
-        super().__init__(find)
+        super().__init__(find, version)
         self._streams = streams
         self._jobs = jobs
-        self._name, self._version = name, version
+        self._name = name
 
     async def open(self, request: Request) -> Stream | Single:
         flow = await super().open(request)

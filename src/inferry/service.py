@@ -165,6 +165,7 @@ class Service:
             fetcher,
             strict=policy.strict_readiness,
             drain_timeout_s=policy.drain_timeout_s,
+            offload_bytes=_body_memory(policy.max_download_bytes),
             keeps_copies=policy.only is None,
             cache_bytes=policy.cache_bytes,
             tracer=tracer,
@@ -207,7 +208,7 @@ class Service:
         clarifai.register(routes, self._clarifai)
         jobs.register(routes, engine, self.jobs)
         triton_repository.register(routes, engine, models, TritonControl(engine))
-        admin.register(routes, models, WorkerManager(engine))
+        admin.register(routes, models, WorkerManager(engine), engine.offload)
         admin_bundles.register(routes, models)
         grpc_reflection.register(routes)
         if self._policy.is_replica:
@@ -220,8 +221,7 @@ class Service:
         return Site(self.routes(network, Access(address, allow_hosts)), network.limits, self._memory(network.limits))
 
     def _memory(self, limits: Limits) -> BodyMemory:
-        capacity = max(_LARGEST_BODIES_AT_ONCE * limits.max_request_bytes, _BODY_MEMORY_FLOOR)
-        return BodyMemory(self.engine.arena.allocate, capacity)
+        return BodyMemory(self.engine.arena.allocate, _body_memory(limits.max_request_bytes))
 
     async def listen(self, network: Network) -> Addresses:
         """Both ports speak both protocols, so they may be the same one. One that is turned off has no URL.
@@ -306,6 +306,10 @@ class Service:
             self.jobs.close()
             if self._telemetry is not None:
                 await asyncio.to_thread(self._telemetry.close)
+
+
+def _body_memory(largest: int) -> int:
+    return max(_LARGEST_BODIES_AT_ONCE * largest, _BODY_MEMORY_FLOOR)
 
 
 def _telemetry() -> "Telemetry | None":

@@ -7,7 +7,7 @@ building an array, and a batch is joined and split by slicing bytes.
 import functools
 import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 from operator import attrgetter
 from typing import Any, Literal, TypeAlias
@@ -41,6 +41,7 @@ _DATA, _MISSING = attrgetter("data"), attrgetter("missing")
 
 #: From this size NumPy asks for huge pages, which are several times cheaper to get than those of `bytes`.
 LARGE = 4 * 1024 * 1024
+_PACK_FROM = 64 * 1024
 MAX_RANK = 32
 MAX_ELEMENTS = 2**31 - 1
 #: Each BYTES element is a Python object, which costs far more than its four bytes on the wire.
@@ -58,12 +59,52 @@ class RawTensor(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
     datatype: str
     shape: Shape
-    #: A `Buffer` of little-endian, row-major elements; for BYTES, a flat list of `bytes`.
+    #: A `Buffer` of little-endian, row-major elements; for BYTES, a flat list of `bytes`, or `PackedStrings`.
     data: Any
     #: What BYTES elements are known to hold. Encoders use it to give text, bytes or real JSON.
     content: Content = ""
     #: Flat indices of the elements that have no value. Floats use NaN and never need it.
     missing: Sequence[int] = ()
+
+
+class PackedStrings(Sequence[bytes]):
+    """The elements of a large BYTES tensor as one buffer of MessagePack, which is decoded only if one is read.
+
+    The front passes such a tensor on without making, or later freeing, millions of objects.
+    """
+
+    def __init__(self, encoded: Buffer, length: int) -> None:
+        self.encoded = encoded
+        self._length = length
+
+    @functools.cached_property
+    def _elements(self) -> list[bytes]:
+        return msgspec.msgpack.decode(self.encoded, type=list[bytes])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._elements)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._elements[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedStrings, (self.encoded, self._length)
+
+
+def packed(tensor: RawTensor) -> RawTensor:
+    """The tensor, with its strings packed if they are many or long."""
+    if tensor.datatype != "BYTES" or type(tensor.data) is PackedStrings or byte_size(tensor) < _PACK_FROM:
+        return tensor
+    strings = PackedStrings(msgspec.msgpack.encode(tensor.data), len(tensor.data))
+    return RawTensor("BYTES", tensor.shape, strings, tensor.content, tensor.missing)
+
+
+def for_msgpack(data: Any) -> Any:
+    """A tensor's data in a form that msgspec can encode."""
+    return msgspec.Raw(data.encoded) if type(data) is PackedStrings else data
 
 
 @functools.lru_cache(maxsize=256)
@@ -130,7 +171,8 @@ def datatype_of(dtype: np.dtype[Any]) -> str:
 def byte_size(tensor: RawTensor) -> int:
     """About how much memory the elements take."""
     if tensor.datatype == "BYTES":
-        return sum(map(len, tensor.data)) + 40 * len(tensor.data)
+        data = tensor.data
+        return (len(data.encoded) if type(data) is PackedStrings else sum(map(len, data))) + 40 * len(data)
     return len(tensor.data)
 
 

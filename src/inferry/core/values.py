@@ -57,14 +57,25 @@ def from_flat(values: Sequence[Any], datatype: str, shape: Shape) -> RawTensor:
         floats = [_number(value, datatype, index) for index, value in enumerate(values)]
         return cast(from_flat(floats, "FP32", shape), datatype)
     pack = packer(datatype, len(values))
-    if _PACKABLE[datatype].issuperset(map(type, values)):
-        try:
+    try:
+        if _PACKABLE[datatype].issuperset(map(type, values)):
             return RawTensor(datatype, shape, pack(*values))
-        except (struct.error, OverflowError):
-            pass  # The slow way names the element.
+        if {*map(type, values)} - _PACKABLE[datatype] == {type(None)}:
+            return _with_gaps(values, datatype, shape)
+    except (struct.error, OverflowError):
+        pass  # The slow way names the element.
     checked = [_number(value, datatype, index) for index, value in enumerate(values)]
     missing = [] if datatype in FLOATS else [i for i, value in enumerate(values) if value is None]
     return RawTensor(datatype, shape, pack(*checked), missing=missing or ())
+
+
+def _with_gaps(values: Sequence[Any], datatype: str, shape: Shape) -> RawTensor:
+    missing = [index for index, value in enumerate(values) if value is None]
+    filled = list(values)
+    for index in missing:
+        filled[index] = math.nan if datatype in FLOATS else 0
+    data = packer(datatype, len(values))(*filled)
+    return RawTensor(datatype, shape, data, missing=() if datatype in FLOATS else missing)
 
 
 def from_nested(value: Any, datatype: str | None = None) -> RawTensor:

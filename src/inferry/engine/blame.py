@@ -1,7 +1,7 @@
 """Decides, when a worker has died, which of its calls fail and which run again; and words a call's failure."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from inferry.core.errors import Error, Interrupted, ModelError, Unavailable, show
 from inferry.core.logs import Named, logger
@@ -15,8 +15,13 @@ from inferry.engine.seat import Seat
 _DEATHS_TO_BLAME = 2
 
 
-def condemned(seat: Seat, ending: str, settings: Settings) -> Iterator[tuple[Call, Failure]]:
-    """The calls that must fail, each with its reason. The suspects among the rest are marked to run alone."""
+def condemned(
+    seat: Seat, ending: str, settings: Settings, has_fallback: Callable[[Call], bool]
+) -> Iterator[tuple[Call, Failure]]:
+    """The calls that must fail, each with its reason. The suspects among the rest are marked to run alone.
+
+    A call that `has_fallback` gets its next attempt on the previous version, and so fails here at its first death.
+    """
     running = [] if seat.quit is not None and seat.quit.running == "unstarted" else seat.running()
     # If what hung was answered just before the kill, what ran next is innocent.
     hung = seat.hung is not None and set(seat.hung) <= set(running)
@@ -26,7 +31,8 @@ def condemned(seat: Seat, ending: str, settings: Settings) -> Iterator[tuple[Cal
     for call in seat.held():
         call.alone |= call.id in suspects
         call.deaths += prime == {call.id}
-        guilty = (hung and suspects == {call.id}) or (prime == {call.id} and call.deaths >= _DEATHS_TO_BLAME)
+        is_cause = prime == {call.id} and (call.deaths >= _DEATHS_TO_BLAME or has_fallback(call))
+        guilty = is_cause or (hung and suspects == {call.id})
         started = call.id in suspects or call.id in running or call.id in seat.overlapping
         committed = call.stream is not None and call.stream.committed
         if not guilty and not (started and (committed or not settings.repeatable)):

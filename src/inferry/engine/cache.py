@@ -6,7 +6,7 @@ from collections import OrderedDict
 import msgspec
 
 from inferry.core.request import Response
-from inferry.core.tensors import RawTensor, byte_size
+from inferry.core.tensors import RawTensor, byte_size, for_msgpack
 from inferry.engine.checks import Form
 
 #: About what an entry takes besides its tensors.
@@ -26,7 +26,9 @@ class ResponseCache:
         outline = [(name, tensor.datatype, tensor.shape) for name, tensor in inputs.items()]
         digest = hashlib.sha256(owner + msgspec.msgpack.encode([outline, form.outputs, sorted(form.options.items())]))
         for tensor in inputs.values():
-            digest.update(msgspec.msgpack.encode(tensor.data) if tensor.datatype == "BYTES" else tensor.data)
+            digest.update(
+                msgspec.msgpack.encode(for_msgpack(tensor.data)) if tensor.datatype == "BYTES" else tensor.data
+            )
         return digest.digest()
 
     def get(self, key: bytes) -> Response | None:

@@ -20,6 +20,12 @@ from inferry.core.values import cast, to_flat, to_texts
 _IGNORED = frozenset({"content_type", "headers"})
 _RESERVED = frozenset({"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers"})
 _RESERVED |= {"binary_data_output", "triton_enable_empty_final_response"}
+#: No request of up to this size is costly to check.
+SMALL_REQUEST_BYTES = 128 * 1024
+_MAX_INLINE_ELEMENTS = 100_000
+_MAX_INLINE_MEDIA_BYTES = 4 << 20
+#: The contents that the server has itself made of text.
+_UTF8 = ("text", "json")
 _REMEMBERED = 256
 _MAX_OUTLINED = 512
 _MAX_REMEMBERED_SIZE = 16 * 1024
@@ -49,7 +55,7 @@ class Form(msgspec.Struct, frozen=True, gc=False):
 
 class Checker:
     def __init__(self, signature: Signature) -> None:
-        self._signature = signature
+        self.signature = signature
         self._inputs = {field.name: field for field in signature.inputs}
         self._options = {option.name: option for option in signature.options}
         self._outputs = {field.name for field in signature.outputs}
@@ -80,13 +86,31 @@ class Checker:
         if (form := self._passed.get(outline)) is not None:
             return inputs, form
         checked, form = self._check(request)
-        judged_values = self._signature.open_options and (form.options or "method" in (parameters or ()))
+        judged_values = self.signature.open_options and (form.options or "method" in (parameters or ()))
         if not judged_values and (_are_plain_columns(request, checked) if are_columns else _are_same(inputs, checked)):
             remember(self._passed, outline, form, _REMEMBERED)
         return checked, form
 
+    def is_costly(self, request: Request) -> bool:
+        """Whether checking a request that came over the network would convert or read very many elements."""
+        if request.size <= SMALL_REQUEST_BYTES:
+            return False
+        if self.media and request.size > _MAX_INLINE_MEDIA_BYTES:
+            return True
+        read = [tensor for name, tensor in request.inputs.items() if self._reads_elements(name, tensor)]
+        return sum(math.prod(tensor.shape) + byte_size(tensor) // 64 for tensor in read) > _MAX_INLINE_ELEMENTS
+
+    def _reads_elements(self, name: str, tensor: RawTensor) -> bool:
+        if name in self._options:
+            return True
+        field = self._inputs.get(name) or self.signature.features or open_column(name)
+        if field.kind in ("tensor", "features"):
+            return field.kind == "features" and bool(tensor.missing)
+        is_unread_text = tensor.datatype == "BYTES" and tensor.content not in _UTF8 and field.kind != "bytes"
+        return is_unread_text or field.kind in MEDIA or field.datatype not in (None, tensor.datatype)
+
     def _check(self, request: Request) -> tuple[dict[str, RawTensor], Form]:
-        signature = self._signature
+        signature = self.signature
         given = request.inputs
         options: dict[str, Any] = {}
         if signature.open_options:
@@ -134,7 +158,7 @@ class Checker:
     def _dtype_key(self, tensor: RawTensor, field: Field) -> Hashable:
         """The part of a column's dtype that follows from its values. Requests that differ in it share no batch."""
         is_text = tensor.datatype == "BYTES"
-        if self._signature.tabular:  # The model fixes the dtype of its text columns.
+        if self.signature.tabular:  # The model fixes the dtype of its text columns.
             return bool(tensor.missing) and not is_text
         if field.kind == "category":  # The categories are the values that are at hand.
             return frozenset(to_flat(tensor)) if math.prod(tensor.shape) <= _MAX_CATEGORY_ROWS else object()
@@ -143,7 +167,7 @@ class Checker:
 
     def _match(self, given: Mapping[str, RawTensor]) -> dict[str, Field]:
         """The field of each given input, in the signature's order."""
-        signature = self._signature
+        signature = self.signature
         unknown = [name for name in given if name not in self._inputs]
         if signature.features and len(given) == 1 and unknown:
             return {unknown[0]: signature.features}
@@ -183,10 +207,10 @@ class Checker:
         return options
 
     def _check_outputs(self, names: tuple[str, ...]) -> tuple[str, ...]:
-        if not self._signature.open_outputs:
+        if not self.signature.open_outputs:
             for name in names:
                 if name not in self._outputs:
-                    advice = suggest(name, [field.name for field in self._signature.outputs])
+                    advice = suggest(name, [field.name for field in self.signature.outputs])
                     raise InvalidInput(f"unexpected inference output {show(name)}; {advice}")
         return names
 
@@ -254,7 +278,7 @@ def _conform_rows(tensor: RawTensor, field: Field, *, has_nulls: bool) -> RawTen
         tensor = replace(tensor, datatype="UINT8")  # The libraries count a table's true and false as 1 and 0.
     if field.datatype is not None:
         tensor = cast(tensor, field.datatype)
-    if tensor.datatype == "BYTES" and tensor.content != "text" and field.kind != "bytes" and field.kind not in MEDIA:
+    if tensor.datatype == "BYTES" and tensor.content not in _UTF8 and field.kind != "bytes" and field.kind not in MEDIA:
         to_texts(tensor)
         # A binary tensor has no null, so an empty cell stands for one. JSON and Inferry's client do have null.
         if field.kind == "category" and not has_nulls and not all(tensor.data) and "" not in field.categories:

@@ -28,6 +28,7 @@ from inferry.repository.catalog import Catalog, Plan, versions_at
 from inferry.workers.arena import Arena
 from inferry.workers.cpus import usable_cpus
 from inferry.workers.guardian import Guardian
+from inferry.workers.offload import Offload
 from inferry.workers.process import ProcessWorker
 
 _T = TypeVar("_T")
@@ -45,6 +46,7 @@ class Engine:
         strict: bool | None = None,
         drain_timeout_s: float = DRAIN_TIMEOUT_S,
         keeps_copies: bool = True,
+        offload_bytes: int = 1 << 30,
         cache_bytes: int = 0,
         tracer: Tracer | None = None,
         debug: bool = False,
@@ -71,6 +73,7 @@ class Engine:
         self.catalog = catalog
         self.arena = Arena()
         self._guardian = Guardian()
+        self.offload = Offload(self._guardian, offload_bytes)
         #: Cleared first in a shutdown, while requests are still served, so that balancers look elsewhere.
         self.in_service = True
         #: Every model that has been asked to load, whether or not it is loaded now.
@@ -210,6 +213,7 @@ class Engine:
         await asyncio.gather(*(version.kill() for version in self.versions()))
         for model in self.models.values():
             model.drop_copies()
+        self.offload.close()
         self._guardian.close()
         self.arena.close()
         self.tracer.close()
@@ -244,7 +248,7 @@ class Engine:
         version = ModelVersion(spec, make_worker, self._peers, self.fetcher, origin, self._worker_ids)
         version.cache, version.logs_requests, version.is_replica = self._cache, self._logs_requests, self._is_replica
         version.scheduler.observers, version.scheduler.debug = self._observers, self._debug
-        version.drain_timeout_s = self._drain_timeout_s
+        version.drain_timeout_s, version.offload = self._drain_timeout_s, self.offload
         version.runners = lambda: self.runners(version)
         return version
 

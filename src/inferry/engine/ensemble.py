@@ -188,6 +188,7 @@ class _Run:
         request = Request(
             inputs, self._parameters(signature), tuple(step.outputs), self._work.label, caller=self._caller
         )
+        request.version = step.model[1]
         with peers.calling(self._ensemble._spec.name, step.model[0]):
             if not step.decoupled:
                 response = await model.submit(request)

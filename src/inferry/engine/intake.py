@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import functools
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
@@ -18,11 +19,14 @@ from inferry.engine import journal, media
 from inferry.engine.admission import Admission
 from inferry.engine.cache import ResponseCache
 from inferry.engine.call import Call
-from inferry.engine.checks import Checker, Form
+from inferry.engine.checks import SMALL_REQUEST_BYTES, Checker, Form
 from inferry.engine.labels import Labels
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.sequences import Sequences
 from inferry.engine.stream import Single, Stream
+from inferry.workers.offload import Offload
+
+_Checked: TypeAlias = tuple[dict[str, RawTensor], Form]
 
 ACROSS_REPLICAS = "which cannot work across replicas, since each request may reach another; use inferry serve"
 
@@ -34,6 +38,7 @@ class Intake(abc.ABC):
         self.not_ready: str | None = "it is loading"
         self.scheduler = Scheduler(spec)
         self.cache: ResponseCache | None = None
+        self.offload: Offload | None = None
         self.logs_requests = False
         #: Whether a caller's next request may go to another server.
         self.is_replica = False
@@ -47,7 +52,7 @@ class Intake(abc.ABC):
         self._plain: Checker | None = None
         #: For what a `stream` method reads after its start.
         self._piece_checkers: dict[str, Checker] = {}
-        #: The requests that were accepted, and whose media are still being fetched.
+        #: The requests that were accepted, and that are still being checked or whose media are being fetched.
         self._fetching: set[asyncio.Future[None]] = set()
 
     @property
@@ -68,8 +73,9 @@ class Intake(abc.ABC):
         """Check and queue a plain call. Whatever this raises, the request has not run."""
         try:
             asks_nothing = not request.parameters or request.parameters.keys() <= WIRE_CONTROLS
-            if asks_nothing and self._plain is not None and self.not_ready is None:
-                inputs, form = self._plain.check(request)
+            plain = self._plain if asks_nothing and self.not_ready is None else None
+            if plain is not None and (request.size <= SMALL_REQUEST_BYTES or not plain.is_costly(request)):
+                inputs, form = plain.check(request)
                 return self.scheduler.submit(request, inputs, form, None)
             return self._submit(request)
         except Error as error:
@@ -86,26 +92,26 @@ class Intake(abc.ABC):
         if (holder := self._holder(request)) is not None:
             return holder._submit(request)
         checker = self._checkers[self.description.choose(request.parameters, streamed=False).name]
-        inputs, form = checker.check(request)
-        if not checker.media:
-            return self._queue(request, inputs, form)
+        checked = None if checker.is_costly(request) else checker.check(request)
+        if checked is not None and not checker.media:
+            return self._queue(request, *checked)
 
-        async def with_media() -> Response:
+        async def when_prepared() -> Response:
             try:
-                call = self._queue(request, await self._resolve(inputs, checker), form)
+                call = self._queue(request, *await self._prepare(request, checker, checked))
             except Error as error:
                 self.turned_away(error, request.caller, request.id)
                 raise
             return await call
 
-        task, fetching = asyncio.create_task(with_media()), self._begin_fetching()
+        task, fetching = asyncio.create_task(when_prepared()), self._begin_fetching()
         task.add_done_callback(lambda _: self._end_fetching(fetching))
         return task
 
-    def check(self, request: Request) -> None:
+    async def check(self, request: Request) -> None:
         """Raise what `submit` would for a mistake in the request."""
         checker = self._checkers[self.description.choose(request.parameters, streamed=False).name]
-        media.decode(checker.check(request)[0], checker.media)
+        await self._check_and_decode(request, checker, None)
 
     async def open(self, request: Request) -> Stream | Single:
         """Check and queue a streamed call. The request to a `stream` method may hold its first piece of input."""
@@ -126,10 +132,9 @@ class Intake(abc.ABC):
             first = Request({name: request.inputs[name]})
             request = replace(request, inputs={key: tensor for key, tensor in request.inputs.items() if key != name})
         checker = self._checkers[signature.name]
-        inputs, form = checker.check(request)
         fetching = self._begin_fetching()
         try:
-            call = self._queue(request, await self._resolve(inputs, checker), form)
+            call = self._queue(request, *await self._prepare(request, checker, None))
         finally:
             self._end_fetching(fetching)
         pieces = self._piece_checkers.get(signature.name)
@@ -188,15 +193,25 @@ class Intake(abc.ABC):
         self._fetching.remove(fetching)
         fetching.set_result(None)
 
-    async def _resolve(self, inputs: dict[str, RawTensor], checker: Checker) -> dict[str, RawTensor]:
-        if checker.media:
-            inputs, urls = media.decode(inputs, checker.media)
-            if urls:
-                await asyncio.create_task(media.download(inputs, urls, self._fetcher))
-        return inputs
+    async def _prepare(self, request: Request, checker: Checker, checked: _Checked | None) -> _Checked:
+        """The request's inputs, checked unless they have been, and with their media fetched."""
+        inputs, form, urls = await self._check_and_decode(request, checker, checked)
+        if urls:
+            await asyncio.create_task(media.download(inputs, urls, self._fetcher))
+        return inputs, form
+
+    async def _check_and_decode(
+        self, request: Request, checker: Checker, checked: _Checked | None
+    ) -> tuple[dict[str, RawTensor], Form, list[tuple[str, int]]]:
+        if checked is None and self.offload is not None and checker.is_costly(request):
+            bare = Request(request.inputs, request.parameters, request.outputs, size=request.size)
+            return await self.offload.decode(request.size, media.check_and_decode, checker.signature, bare)
+        inputs, form = checked or checker.check(request)
+        inputs, urls = media.decode(inputs, checker.media) if checker.media else (inputs, [])
+        return inputs, form, urls
 
     async def _accept_piece(self, checker: Checker, request: Request) -> dict[str, RawTensor]:
-        return await self._resolve(checker.check(Request(request.inputs))[0], checker)
+        return (await self._prepare(Request(request.inputs, size=request.size), checker, None))[0]
 
     def _adopt(self, description: Description) -> None:
         self._admission = Admission(self.spec, description, self.scheduler, self.cache)

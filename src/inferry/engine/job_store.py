@@ -13,7 +13,7 @@ import msgspec
 from inferry.core.errors import Conflict, TooLarge, Unavailable, Unsupported, show
 from inferry.core.jobs import JobForm, JobStatus
 from inferry.core.request import Request, Response
-from inferry.core.tensors import Content, RawTensor, byte_size
+from inferry.core.tensors import Content, RawTensor, byte_size, for_msgpack
 from inferry.core.worker import Failure
 
 SCHEMA_VERSION = 1
@@ -300,7 +300,7 @@ class JobStore:
 
 def _stored(tensors: Mapping[str, RawTensor]) -> dict[str, _Tensor]:
     return {
-        name: _Tensor(each.datatype, each.shape, each.data, each.content, each.missing)
+        name: _Tensor(each.datatype, each.shape, for_msgpack(each.data), each.content, each.missing)
         for name, each in tensors.items()
     }
 

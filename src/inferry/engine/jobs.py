@@ -92,7 +92,7 @@ class Jobs:
             raise Unsupported("a job can use neither shared memory nor classification")
         try:
             await self._engine.model(name, version).wait_until_tried()
-            self._engine.model(name, version).check(request)
+            await self._engine.model(name, version).check(request)
         except Error:
             if not await self.exists(name, id):  # Or else it may be a repeat of one that an earlier model has taken.
                 raise
@@ -292,6 +292,7 @@ class Jobs:
         job.request.rank = BACKGROUND
         try:
             if not (active.withdrawn or self._stopping) and active.model in self._engine.names:
+                job.request.version = job.version
                 active.pending = self._engine.model(active.model, job.version).submit(job.request)
                 outcome = await active.pending
         except asyncio.CancelledError:

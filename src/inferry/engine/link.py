@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 class EngineLink:
     """`find` gives the version that serves the model now. `served` alone may be read from any thread."""
 
-    def __init__(self, find: Callable[[], "ModelVersion"]) -> None:
+    def __init__(self, find: Callable[[], "ModelVersion"], version: str) -> None:
         self._find = find
+        self._version = version
 
     @property
     def served(self) -> Served:
@@ -26,6 +27,7 @@ class EngineLink:
         return self.served
 
     async def call(self, request: Request) -> Response:
+        request.version = self._version
         if request.deadline is None:
             return await self._find().submit(request)
         response = await Single(self._find().submit(request), request.deadline).receive()
@@ -33,6 +35,7 @@ class EngineLink:
         return response
 
     async def open(self, request: Request) -> Stream | Single:
+        request.version = self._version
         if self._find().description.kind_of(request.parameters) == "predict":
             return Single(self._find().submit(request), request.deadline)
         return await self._find().open(request)

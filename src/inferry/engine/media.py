@@ -8,9 +8,14 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 from urllib.parse import unquote_to_bytes
 
+from msgspec.structs import replace
+
 from inferry.core.errors import Error, InvalidInput, show
+from inferry.core.request import Request
+from inferry.core.signature import Signature
 from inferry.core.tensors import RawTensor
 from inferry.core.values import from_base64
+from inferry.engine.checks import Checker, Form
 
 #: Given the number of a request's URLs, lends the function that downloads each of them.
 Fetcher: TypeAlias = Callable[[int], AbstractContextManager[Callable[[str], Awaitable[bytes]]]]
@@ -39,6 +44,16 @@ def decode(inputs: dict[str, RawTensor], names: Sequence[str]) -> tuple[dict[str
     return decoded, urls
 
 
+def check_and_decode(
+    signature: Signature, request: Request
+) -> tuple[dict[str, RawTensor], Form, list[tuple[str, int]]]:
+    """The check and `decode` in one function, for a helper process."""
+    checker = Checker(signature)
+    inputs, form = checker.check(request)
+    decoded, urls = decode(inputs, checker.media)
+    return decoded, form, urls
+
+
 async def download(inputs: dict[str, RawTensor], urls: list[tuple[str, int]], fetcher: Fetcher) -> None:
     """Put each file in its URL's place, in what `decode` gave. The first failure stops the rest."""
 
@@ -49,6 +64,8 @@ async def download(inputs: dict[str, RawTensor], urls: list[tuple[str, int]], fe
         except Error as error:
             raise type(error)(f"input {show(name)}, row {row}: {error}") from None
 
+    for name in {name for name, _ in urls}:
+        inputs[name] = replace(inputs[name], data=list(inputs[name].data))
     with fetcher(len(urls)) as fetch:
         await all_or_none(one(name, row) for name, row in urls)
 

@@ -68,7 +68,7 @@ class Probation:
         """Ends the call, now or after it has been run again."""
         if call in self._retries:
             self._give_up(call)
-        elif not (is_models_fault and self._is_on_new_version(call)) or (self._has_answered and not self._is_rejected):
+        elif not (is_models_fault and self._counts(call)):
             call.end(error)
         elif self._may_repeat(call):
             self._retries[call] = error
@@ -77,11 +77,19 @@ class Probation:
             self._reject(str(error))
             call.end(error)
 
+    def would_retry(self, call: Call) -> bool:
+        return self._counts(call) and self._may_repeat(call)
+
     def cannot_serve(self, cause: str) -> bool:
         """A new version has no worker left. Says whether its requests will go to the previous one."""
         if not self._has_answered:
             self._reject(cause)
         return self._is_rejected and not self._is_over
+
+    def _counts(self, call: Call) -> bool:
+        if call.deaths > 1 and self._may_repeat(call):  # It has killed a worker of the previous version too.
+            return False
+        return self._is_on_new_version(call) and (self._is_rejected or not self._has_answered)
 
     def _is_on_new_version(self, call: Call) -> bool:
         return call.counted and any(call.owner is version.scheduler for version in self._versions)
@@ -111,7 +119,6 @@ class Probation:
             return False
         if not self._is_over:
             fallback.scheduler.probation = self
-        call.alone, call.deaths = False, 0
         fallback.take_over(call)
         return True
 

@@ -181,7 +181,7 @@ class Relay:
         errand.exits.enter_context(self._peers.calling(self._name, ask.model))
         if self._peers.engine.loads_callees:
             await self._peers.engine.require(ask.model, ask.version)
-        link = EngineLink(lambda: self._peers.engine.model(ask.model, ask.version))
+        link = EngineLink(lambda: self._peers.engine.model(ask.model, ask.version), ask.version)
         if (request := ask.request) is None:
             reply.served = await link.describe()
             return

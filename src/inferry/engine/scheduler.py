@@ -54,6 +54,8 @@ class ProbationObserver(Protocol):
     def failed(self, call: Call, error: Error, *, is_models_fault: bool) -> None:
         """It ends the call."""
 
+    def would_retry(self, call: Call) -> bool: ...
+
     def cannot_serve(self, cause: str) -> bool: ...
 
 
@@ -263,7 +265,8 @@ class Scheduler:
         if seat.watchdog is not None:
             seat.watchdog.cancel()
         explained = bool(seat.running()) and not seat.is_blameless
-        failures = dict(condemned(seat, ending, self._settings))
+        has_fallback = (lambda _: False) if self.probation is None else self.probation.would_retry
+        failures = dict(condemned(seat, ending, self._settings, has_fallback))
         for call, failure in failures.items():
             self._fail(call, failure, is_models_fault=not seat.is_blameless)
         for call in [*seat.held(), *seat.queue]:

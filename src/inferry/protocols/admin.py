@@ -18,8 +18,9 @@ from inferry.protocols.inference_http import respond_json
 from inferry.protocols.routes import Routes
 from inferry.repository.settings_file import explain
 from inferry.repository.site import TABLES, Change
-from inferry.wire import admin, forms, json
+from inferry.wire import admin, costs, forms, json
 from inferry.wire.protobuf import POOL, message_class, parse
+from inferry.workers.offload import Offload
 
 SERVICE = "inferry.admin.v1.Admin"
 ROOT = "/admin/v1"
@@ -115,9 +116,11 @@ def _table(models: ModelManager, workers: WorkerManager) -> list[_Operation]:
     ]
 
 
-def register(routes: Routes, models: ModelManager, workers: WorkerManager) -> None:
+def register(routes: Routes, models: ModelManager, workers: WorkerManager, offload: Offload) -> None:
     async def over_http(operation: _Operation, names: list[str], exchange: Exchange, *values: str) -> None:
-        fields = admin.from_json(await routes.read_body(exchange))
+        body = await routes.read_body(exchange)
+        is_costly = costs.is_costly_text(body)
+        fields = await offload.decode(len(body), admin.from_json, body) if is_costly else admin.from_json(body)
         for name, value in [*query_fields(exchange).items(), *zip(names, values, strict=True)]:
             if str(fields.setdefault(name, value)) != str(value):
                 raise InvalidInput(f"{show(name)}: expected it once, got {show(value)} and {show(fields[name])}")

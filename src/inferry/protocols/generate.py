@@ -8,16 +8,16 @@ import msgspec
 from msgspec.structs import replace
 
 from inferry.core.errors import DeadlineExceeded, Error, InvalidInput, TooLarge, Unavailable
-from inferry.core.request import Request, Response
+from inferry.core.request import Response
 from inferry.core.signature import Description, Signature
-from inferry.core.tensors import Buffer
 from inferry.core.worker import cost
 from inferry.engine.engine import Engine
 from inferry.engine.stream import Single, Stream
 from inferry.net.exchange import JSON, Exchange, Headers
+from inferry.protocols import bodies
+from inferry.protocols.instances import envelope_of
 from inferry.protocols.routes import Routes
-from inferry.protocols.uploads import read_upload, with_query_options
-from inferry.wire import generate
+from inferry.wire import costs, generate
 
 _EVENTS: Headers = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -34,11 +34,16 @@ def register(routes: Routes, engine: Engine) -> None:
         body = routes.small_body(exchange) or await routes.read_body(exchange)
         model = engine.model(name, version)
         try:
-            request = _read_request(exchange, body, model.description, usual)
+            arguments = envelope_of(exchange), body, model.description, usual(model.description)
+            if costs.is_costly_text(body):
+                request = await engine.offload.decode(len(body), bodies.for_generate, *arguments)
+                model = engine.model(name, version)  # It may have been swapped meanwhile.
+            else:
+                request = bodies.for_generate(*arguments)
         except Error as error:
             model.turned_away(error, exchange.caller)
             raise
-        request.size, request.caller = len(body), exchange.caller
+        request.size, request.caller, request.version = len(body), exchange.caller, version
         routes.extensions.forward(request, model, exchange.headers, exchange.header_names, grpc=False)
         flow = await model.open(request)
         await flow.send(None)
@@ -54,7 +59,12 @@ def register(routes: Routes, engine: Engine) -> None:
                 if size > routes.limits.max_request_bytes and len(chunks) > 1:
                     raise TooLarge(f"the answer is too long to join, at {len(chunks)} chunks; use /generate_stream")
         head = chunks[0] if chunks else cast(Stream, flow).ending
-        exchange.respond(200, JSON, [generate.encode(replace(head, outputs=generate.join(chunks)))])
+        response = replace(head, outputs=generate.join(chunks))
+        text = await encode_elsewhere(response) if costs.is_costly_as_json(response) else generate.encode(response)
+        exchange.respond(200, JSON, [text])
+
+    async def encode_elsewhere(response: Response) -> bytes:
+        return await engine.offload.encode(costs.size_of(response), generate.encode, response)
 
     async def streamed(exchange: Exchange, name: str, version: str = "") -> None:
         flow, is_tritons = await begin(exchange, name, version, lambda model: model.choose(None, streamed=True))
@@ -68,10 +78,13 @@ def register(routes: Routes, engine: Engine) -> None:
                 exchange.respond(400, _EVENTS, [_error_event(error)])
                 return
             exchange.start(200, _EVENTS)
-            events = []
+            events: list[bytes] = []
             try:
                 while chunk is not None:
-                    events.append(generate.event(generate.encode(chunk)))
+                    if costs.is_costly_as_json(chunk):
+                        events += (generate.EVENT_START, await encode_elsewhere(chunk), generate.EVENT_END)
+                    else:
+                        events.append(generate.event(generate.encode(chunk)))
                     if not flow.has_chunk:  # Those that came together leave together.
                         await exchange.write(events)
                         events = []
@@ -90,27 +103,11 @@ async def _receive(flow: Stream | Single, is_tritons: bool) -> Response | None:
     try:
         return await flow.receive()
     except Error as error:
-        if not is_tritons or type(error) in (
-            DeadlineExceeded,
-            Unavailable,
-        ):  # A model's own UNAVAILABLE is Interrupted.
+        # A model's own UNAVAILABLE has the subclass Interrupted.
+        if not is_tritons or type(error) in (DeadlineExceeded, Unavailable):
             raise
         raise InvalidInput(str(error)) from None
 
 
 def _error_event(error: Error) -> bytes:
     return generate.event(msgspec.json.encode({"error": str(error)}))
-
-
-def _read_request(
-    exchange: Exchange, body: Buffer, description: Description, usual: Callable[[Description], Signature]
-) -> Request:
-    signature = usual(description)
-    request = read_upload(exchange, body, signature)
-    if request is None:
-        keys = generate.decode(body)
-        if "method" in keys and all(field.name != "method" for field in signature.all_inputs):
-            signature = description.choose(keys, streamed=True)
-        request = with_query_options(exchange, generate.to_request(keys, signature), signature)
-    request.parameters = {"method": signature.name, **(request.parameters or {})}
-    return request

@@ -8,7 +8,7 @@ from inferry.core.binding import sole_input
 from inferry.core.errors import Error, InvalidInput, ModelError, NotFound, show
 from inferry.core.request import Request, Response
 from inferry.core.signature import Description, Field, Signature
-from inferry.core.tensors import BadValue, Buffer, RawTensor, from_bytes
+from inferry.core.tensors import BadValue, Buffer, RawTensor, byte_size, from_bytes
 from inferry.core.values import cast
 from inferry.engine.engine import Engine
 from inferry.engine.version import ModelVersion
@@ -16,9 +16,10 @@ from inferry.net.exchange import Exchange, Headers
 from inferry.net.status import http_status
 from inferry.protocols.inference_http import respond_json
 from inferry.protocols.routes import Routes
-from inferry.wire import forms, graphpipe, metadata
+from inferry.wire import costs, forms, graphpipe, metadata
 from inferry.wire.json import decode_any
 
+_MAX_INLINE_CONVERTED_BYTES = 512 * 1024
 _BINARY: Headers = ((b"content-type", b"application/octet-stream"),)
 _TEXT: Headers = ((b"content-type", b"text/plain; charset=utf-8"), (b"x-content-type-options", b"nosniff"))
 
@@ -31,22 +32,32 @@ def register(routes: Routes, engine: Engine) -> None:
 
     async def post(exchange: Exchange, name: str = "", version: str = "") -> None:
         try:
-            if (message := _decode(routes.small_body(exchange) or await routes.read_body(exchange))) is not None:
+            body = routes.small_body(exchange) or await routes.read_body(exchange)
+            is_costly = len(body) > costs.SMALL_BYTES and graphpipe.has_strings(body)
+            message = await engine.offload.decode(len(body), _decode, body) if is_costly else _decode(body)
+            del body
+            if message is not None:
                 model = find(name, version)
                 try:
                     signature, request = _to_request(message, model.description)
                 except Error as error:
                     model.turned_away(error, exchange.caller)
                     raise
-                request.caller = exchange.caller
+                request.caller, request.version = exchange.caller, version
                 del message
-                exchange.respond(200, _BINARY, _encode(await model.submit(request), request.outputs, signature))
+                exchange.respond(200, _BINARY, await encode(await model.submit(request), request.outputs, signature))
                 return
         except Error as error:
             _refuse(exchange, error)
             return
         # An error in a response would pass for a model with no inputs, so these have an HTTP status.
         exchange.respond(200, _BINARY, graphpipe.encode_metadata(_metadata(find(name, version))))
+
+    async def encode(response: Response, asked: tuple[str, ...], signature: Signature) -> list[Buffer]:
+        converted = (each for each in response.outputs.values() if each.datatype in ("BYTES", "BF16") or each.missing)
+        if (size := sum(map(byte_size, converted))) > _MAX_INLINE_CONVERTED_BYTES:
+            return await engine.offload.encode(size, _encode, response, asked, signature)
+        return _encode(response, asked, signature)
 
     async def get(exchange: Exchange, name: str, version: str = "") -> None:
         found = _metadata(find(name, version))

@@ -11,7 +11,7 @@ from inferry.net.grpc import GrpcCall
 from inferry.protocols import inference_stream
 from inferry.protocols.access import Level
 from inferry.protocols.routes import Routes
-from inferry.wire import inference_grpc, metadata
+from inferry.wire import costs, inference_grpc, metadata
 from inferry.wire.protobuf import message_class, parse
 
 SERVICE = "inference.GRPCInferenceService"
@@ -34,17 +34,23 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
 
     async def infer(data: Buffer, call: GrpcCall) -> list[Buffer]:
         try:
-            name, version, request = inference_grpc.decode_request(data)
+            if costs.is_costly_grpc(data):
+                name, version, request = await engine.offload.decode(len(data), inference_grpc.decode_request, data)
+            else:
+                name, version, request = inference_grpc.decode_request(data)
         except Error as error:
             engine.turned_away(*inference_grpc.identify(data), error, call.caller)
             raise
-        request.deadline, request.caller = call.deadline, call.caller
+        request.deadline, request.caller, request.version = call.deadline, call.caller, version
         exact = request.parameters is not None and EXACT in request.parameters
         model, finish = engine.model(name, version), None
         if request.asides is not None or extensions.always:
             finish = extensions.prepare(request, model, call.headers, grpc=True)
         response = await model.submit(request)
-        return inference_grpc.encode_response(finish(response) if finish else response, exact)
+        response = finish(response) if finish else response
+        if costs.is_costly_as_raw(response):
+            return await engine.offload.encode(costs.size_of(response), inference_grpc.encode_response, response, exact)
+        return inference_grpc.encode_response(response, exact)
 
     routes.add_unary(f"{SERVICE}.ServerLive", lambda _: {"live": True}, Level.PROBE)
     routes.add_unary(f"{SERVICE}.ServerReady", lambda _: {"ready": engine.ready}, Level.PROBE)

@@ -9,6 +9,7 @@ stream, which ends at `sequence_end`, or when the client stops sending.
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Coroutine, Hashable, Mapping
 from typing import Any, TypeAlias
 
@@ -21,7 +22,7 @@ from inferry.engine.stream import Single, Stream
 from inferry.engine.version import ModelVersion
 from inferry.net.grpc import GrpcCall
 from inferry.protocols.extensions import Extensions, Finish
-from inferry.wire import inference_grpc
+from inferry.wire import costs, inference_grpc
 
 #: Past this many unanswered requests, the call is not read until one ends.
 _MAX_IN_FLIGHT = 1024
@@ -98,8 +99,12 @@ class _Conversation:
 
     async def _accept(self, data: Buffer) -> None:
         try:
-            name, version, request = inference_grpc.decode_request(data)
-            request.deadline, request.caller = self._deadline, self._call.caller
+            if costs.is_costly_grpc(data):
+                decoding = self._engine.offload.decode(len(data), inference_grpc.decode_request, data)
+                name, version, request = await decoding
+            else:
+                name, version, request = inference_grpc.decode_request(data)
+            request.deadline, request.caller, request.version = self._deadline, self._call.caller, version
             parameters = request.parameters or {}
             key = (name, version, parameters.get("sequence_id") or 0)
             follows = key in self._fed and not parameters.get("sequence_start")
@@ -197,7 +202,12 @@ class _Conversation:
                         finish(response) if finish else response,
                         plain or (response.last and not marks_end),
                     )
-                    await self._call.send(inference_grpc.encode_stream_response(response, final=final, exact=exact))
+                    if costs.is_costly_as_raw(response):
+                        encode = functools.partial(inference_grpc.encode_stream_response, final=final, exact=exact)
+                        parts = await self._engine.offload.encode(costs.size_of(response), encode, response)
+                    else:
+                        parts = inference_grpc.encode_stream_response(response, final=final, exact=exact)
+                    await self._call.send(parts)
             if isinstance(flow, Stream) and marks_end:
                 await self._call.send(inference_grpc.encode_stream_response(flow.ending, final=True, exact=False))
         except Error as error:

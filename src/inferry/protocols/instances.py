@@ -6,10 +6,11 @@ from inferry.core.signature import Description
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.net.exchange import JSON, Exchange
+from inferry.protocols import bodies
 from inferry.protocols.inference_http import respond_json
 from inferry.protocols.routes import Routes
-from inferry.protocols.uploads import read_table, read_upload, table_in, with_query_options
-from inferry.wire import instances, json_arrays
+from inferry.wire import costs, instances
+from inferry.workers.offload import Offload
 
 
 def register(routes: Routes, engine: Engine) -> None:
@@ -17,7 +18,7 @@ def register(routes: Routes, engine: Engine) -> None:
         body = routes.small_body(exchange) or await routes.read_body(exchange)
         model = engine.model(name, version)
         try:
-            request = await read_request(exchange, body, model.description)
+            request = await read_request(exchange, body, model.description, engine.offload)
         except Error as error:
             model.turned_away(error, exchange.caller)
             raise
@@ -28,7 +29,11 @@ def register(routes: Routes, engine: Engine) -> None:
         except BadRow as error:
             place = f"instance {error.row}" if request.lines is None else f"line {request.lines[error.row]}"
             raise InvalidInput(f"{place}: {error.cause}") from None
-        exchange.respond(200, JSON, [instances.encode_response(response)])
+        if costs.is_costly_as_json(response):
+            text = await engine.offload.encode(costs.size_of(response), instances.encode_response, response)
+        else:
+            text = instances.encode_response(response)
+        exchange.respond(200, JSON, [text])
 
     async def models(exchange: Exchange) -> None:
         respond_json(exchange, {"models": engine.names})
@@ -44,15 +49,13 @@ def register(routes: Routes, engine: Engine) -> None:
     routes.add("GET", "/v1/models/{name}", status)
 
 
-async def read_request(exchange: Exchange, body: Buffer, description: Description) -> Request:
-    signature = description.choose(None, streamed=False)
-    if body[:1] != b"{":
-        if (table := table_in(exchange, body, signature)) is not None:
-            return with_query_options(exchange, await read_table(*table, signature), signature)
-        if (request := read_upload(exchange, body, signature)) is not None:
-            return request
-    if len(body) > json_arrays.LARGE and (request := instances.decode_large(body, description)) is not None:
-        return with_query_options(exchange, request, description.choose(request.parameters, streamed=False))
-    message = instances.decode(body)
-    signature = description.choose(message.parameters, streamed=False)
-    return with_query_options(exchange, instances.to_request(message, signature), signature)
+async def read_request(exchange: Exchange, body: Buffer, description: Description, offload: Offload) -> Request:
+    """A table is always read elsewhere: a small workbook may unpack to much, and importing pyarrow takes long."""
+    envelope = envelope_of(exchange)
+    if costs.is_costly_text(body) or (body[:1] != b"{" and bodies.table_in(envelope, body, description.main)):
+        return await offload.decode(len(body), bodies.for_predict, envelope, body, description)
+    return bodies.for_predict(envelope, body, description)
+
+
+def envelope_of(exchange: Exchange) -> bodies.Envelope:
+    return bodies.Envelope(exchange.headers.get(b"content-type", b""), exchange.target)

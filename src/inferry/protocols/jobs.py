@@ -1,11 +1,12 @@
 """Jobs over HTTP and gRPC."""
 
+import functools
 import math
 import uuid
 from urllib.parse import quote
 
 from inferry.core.errors import Conflict, Error, InvalidInput, show
-from inferry.core.jobs import JobForm
+from inferry.core.jobs import JobForm, JobStatus
 from inferry.core.request import Request
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
@@ -14,18 +15,35 @@ from inferry.net.exchange import JSON, Exchange
 from inferry.net.grpc import GrpcCall
 from inferry.protocols import inference_http, instances
 from inferry.protocols.routes import Routes
-from inferry.wire import forms, metadata
+from inferry.wire import costs, forms, metadata
 from inferry.wire import jobs as wire
 from inferry.wire.protobuf import parse
 
 
 def register(routes: Routes, engine: Engine, jobs: Jobs) -> None:
+    offload = engine.offload
+
     async def read(exchange: Exchange, body: Buffer, name: str, version: str) -> tuple[JobForm, Request]:
         await engine.model(name, version).wait_until_tried()
         model = engine.model(name, version)
-        if inference_http.JSON_SIZE in exchange.headers or (forms.is_json(body) and wire.has_tensors(body)):
-            return "tensors", inference_http.read_request(exchange, body, model)[0]
-        return "rows", await instances.read_request(exchange, body, model.description)
+        if inference_http.JSON_SIZE in exchange.headers or (forms.is_json(body) and await has_tensors(body)):
+            return "tensors", (await inference_http.read_request(exchange, body, model, offload))[0]
+        return "rows", await instances.read_request(exchange, body, model.description, offload)
+
+    async def has_tensors(body: Buffer) -> bool:
+        is_costly = costs.is_costly_text(body)
+        return await offload.decode(len(body), wire.has_tensors, body) if is_costly else wire.has_tensors(body)
+
+    async def to_json(name: str, status: JobStatus) -> list[bytes]:
+        if status.result is not None and costs.is_costly_as_json(status.result):
+            return [await offload.encode(costs.size_of(status.result), wire.to_json, name, status)]
+        return [wire.to_json(name, status)]
+
+    async def to_grpc(status: JobStatus, call: GrpcCall) -> list[Buffer]:
+        encode = functools.partial(wire.encode_job, exact=metadata.DESCRIBE_HEADER in call.headers)
+        if status.result is not None and costs.is_costly_as_json(status.result):
+            return await offload.encode(costs.size_of(status.result), encode, status)
+        return encode(status)
 
     async def put(exchange: Exchange, name: str, version: str, id: str = "") -> None:
         body, id = await routes.read_body(exchange), id or uuid.uuid4().hex
@@ -35,38 +53,42 @@ def register(routes: Routes, engine: Engine, jobs: Jobs) -> None:
             if await jobs.exists(name, id):
                 raise Conflict(f"job {show(id)} exists, so GET it; this request cannot be read now: {error}") from None
             raise
+        request.size = len(body)
         status = await jobs.put(name, version, id, form, request)
         location = f"{routes.prefix(exchange)}/v1/models/{quote(name, '')}/jobs/{quote(id, '')}".encode()
-        exchange.respond(202, (*JSON, (b"location", location)), [wire.to_json(name, status)])
+        exchange.respond(202, (*JSON, (b"location", location)), await to_json(name, status))
 
     async def put_latest(exchange: Exchange, name: str, id: str = "") -> None:
         await put(exchange, name, "", id)
 
     async def get(exchange: Exchange, name: str, id: str) -> None:
         wait = dict(forms.read_query(exchange.target.partition(b"?")[2])).get("wait", b"0")
-        exchange.respond(200, JSON, [wire.to_json(name, await jobs.get(name, id, _seconds(wait.decode("latin-1"))))])
+        status = await jobs.get(name, id, _seconds(wait.decode("latin-1")))
+        exchange.respond(200, JSON, await to_json(name, status))
 
     async def delete(exchange: Exchange, name: str, id: str) -> None:
         purge = dict(forms.read_query(exchange.target.partition(b"?")[2])).get("purge", b"false").decode("latin-1")
         if purge.lower() not in ("true", "false"):
             raise InvalidInput(f"purge: expected true or false, got {show(purge)}")
         status = await (jobs.purge if purge.lower() == "true" else jobs.cancel)(name, id)
-        exchange.respond(200, JSON, [wire.to_json(name, status)])
+        exchange.respond(200, JSON, await to_json(name, status))
 
     async def put_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
-        id, name, version, request = wire.decode_put(data)
+        is_large = len(data) > costs.SMALL_BYTES
+        decoded = await offload.decode(len(data), wire.decode_put, data) if is_large else wire.decode_put(data)
+        id, name, version, request = decoded
         status = await jobs.put(name, version, id or uuid.uuid4().hex, "tensors", request)
-        return wire.encode_job(status, exact=metadata.DESCRIBE_HEADER in call.headers)
+        return await to_grpc(status, call)
 
     async def get_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
         asked = parse(wire.GetRequest, data)
         status = await jobs.get(asked.model_name, asked.id, _seconds(asked.wait_seconds))
-        return wire.encode_job(status, exact=metadata.DESCRIBE_HEADER in call.headers)
+        return await to_grpc(status, call)
 
     async def cancel_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
         asked = parse(wire.CancelRequest, data)
         status = await jobs.cancel(asked.model_name, asked.id)
-        return wire.encode_job(status, exact=metadata.DESCRIBE_HEADER in call.headers)
+        return await to_grpc(status, call)
 
     async def purge_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
         asked = parse(wire.PurgeRequest, data)

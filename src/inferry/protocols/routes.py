@@ -25,6 +25,7 @@ HttpHandler = Callable[..., Coroutine[Any, Any, None]]
 _MAX_REMEMBERED = 1024
 #: Probes need no key, and so must not be a way to take up the memory for bodies.
 _MAX_PROBE_BYTES = 16 * 1024
+_MAX_SETTINGS_BYTES = 512 * 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,9 +161,13 @@ class Routes:
             return None
         return exchange.body.read_whole(self.limits.max_request_bytes)
 
-    async def read_body(self, exchange: Exchange) -> Buffer:
+    async def read_settings(self, exchange: Exchange) -> Buffer:
+        """The body of a request that holds no tensors and no files, and so is parsed on the event loop."""
+        return await self.read_body(exchange, min(self.limits.max_request_bytes, _MAX_SETTINGS_BYTES))
+
+    async def read_body(self, exchange: Exchange, limit: int | None = None) -> Buffer:
         """The whole body, decompressed. Its content type is never looked at: clients send any, or none."""
-        limit = self.limits.max_request_bytes
+        limit = limit or self.limits.max_request_bytes
         encoding = exchange.headers.get(b"content-encoding")
         if encoding is None or (encoding := encoding.strip().lower()) == b"identity":
             return await exchange.body.read_all(limit)

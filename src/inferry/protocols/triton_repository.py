@@ -18,7 +18,7 @@ from inferry.protocols.access import Level
 from inferry.protocols.inference_grpc import SERVICE
 from inferry.protocols.inference_http import respond_json
 from inferry.protocols.routes import Routes
-from inferry.wire import json
+from inferry.wire import costs, json
 from inferry.wire.inference_grpc import parameter_values
 from inferry.wire.instances import unwrap_bytes
 from inferry.wire.protobuf import message_class, parse
@@ -34,6 +34,11 @@ _DECODER = msgspec.json.Decoder(_Body)
 _ChangeRequest = message_class("inference.RepositoryModelLoadRequest")
 
 
+def _parameters_of(body: Buffer) -> dict[str, Any]:
+    given = json.decode(_DECODER, body).parameters if len(body) else {}
+    return {key: unwrap_bytes(key, {"b64": value}) if key.startswith(FILE) else value for key, value in given.items()}
+
+
 def register(routes: Routes, engine: Engine, models: ModelManager, control: TritonControl) -> None:
     async def index(only_ready: bool) -> list[dict[str, str]]:
         rows = [row for report in await models.list_all() for row in _rows(engine, report)]
@@ -44,22 +49,18 @@ def register(routes: Routes, engine: Engine, models: ModelManager, control: Trit
             routes.access.check(headers, Level.ADMIN)
         await control(verb, name, parameters)
 
-    async def read(exchange: Exchange) -> _Body:
-        body = await routes.read_body(exchange)
-        return json.decode(_DECODER, body) if len(body) else _Body()
-
     async def index_http(exchange: Exchange) -> None:
-        respond_json(exchange, await index((await read(exchange)).ready))
+        body = await routes.read_settings(exchange)
+        respond_json(exchange, await index(bool(len(body)) and json.decode(_DECODER, body).ready))
 
     async def index_grpc(request: Any) -> dict[str, Any]:
         _refuse_named(request.repository_name)
         return {"models": await index(request.ready)}
 
     async def change_http(verb: str, exchange: Exchange, name: str) -> None:
-        given = (await read(exchange)).parameters
-        parameters = {
-            key: unwrap_bytes(key, {"b64": value}) if key.startswith(FILE) else value for key, value in given.items()
-        }
+        body = await routes.read_body(exchange)
+        is_costly = costs.is_costly_text(body)
+        parameters = await engine.offload.decode(len(body), _parameters_of, body) if is_costly else _parameters_of(body)
         await change(verb, name, parameters, exchange.headers)
         exchange.respond(200, ())
 

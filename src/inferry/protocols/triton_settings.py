@@ -57,7 +57,7 @@ def _register_settings(routes: Routes, engine: Engine) -> None:
         return engine.tracer.settings(model)
 
     async def changes_of(exchange: Exchange) -> dict[str, Any]:
-        body = await routes.read_body(exchange) if exchange.method == b"POST" else b""
+        body = await routes.read_settings(exchange) if exchange.method == b"POST" else b""
         return json.decode(_OBJECT, body) if len(body) else {}
 
     async def log_http(exchange: Exchange) -> None:
@@ -118,7 +118,7 @@ def _register_kind(routes: Routes, kind: str, status: Any, add: Any, remove: Any
         respond_json(exchange, status(name))
 
     async def add_http(exchange: Exchange, name: str) -> None:
-        body = await routes.read_body(exchange)
+        body = await routes.read_settings(exchange)
         given = json.decode(_REGISTRATION, body) if kind == "System" else _Registration("", 0)
         add(name, given.key, given.offset, given.byte_size)
         exchange.respond(200, ())

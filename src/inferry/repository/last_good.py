@@ -13,7 +13,7 @@ import tempfile
 import threading
 import weakref
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -84,22 +84,22 @@ def keep_copy(spec: ModelSpec, files: Fingerprint) -> LastGoodCopy | None:
 class _Archive:
     def __init__(self, spec: ModelSpec, files: Fingerprint) -> None:
         self._size = sum(size for size, _, _ in files.values())
-        self._file: IO[bytes] | None = None
+        self._descriptor: int | None = None
         self._entries: list[_Entry] = []
         #: Why it is not whole.
-        self._fault: str | None = "it was not finished"
+        self._fault = "it was not finished"
         self._is_discarded = False
         self._filling = threading.Thread(target=self._fill, args=(spec, files), name="inferry-copy", daemon=True)
         self._filling.start()
 
     def unpack_into(self, target: Path) -> None:
         self._filling.join()
-        if self._file is None:
+        if self._descriptor is None:
             raise LoadError(f"it has no last good copy, since {self._fault}")
         for path, offset, status in self._entries:
             (target / path).parent.mkdir(parents=True, exist_ok=True)
             with (target / path).open("wb") as file:
-                self._copy(self._file.fileno(), offset, file.fileno(), 0, status.st_size)
+                self._copy(self._descriptor, offset, file.fileno(), 0, status.st_size)
             (target / path).chmod(stat.S_IMODE(status.st_mode))
             os.utime(target / path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
@@ -113,21 +113,18 @@ class _Archive:
 
     def _close(self) -> None:
         self._filling.join()
-        if self._file is not None:
-            self._file.close()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
 
     def _fill(self, spec: ModelSpec, files: Fingerprint) -> None:
-        with contextlib.ExitStack() as unless_whole:
-            try:
-                if 2 * self._size > shutil.disk_usage(folder := _temporary_folder()).free:
-                    raise LoadError(f"{folder} has too little room; set TMPDIR to a larger folder")
-                archive = unless_whole.enter_context(tempfile.TemporaryFile(dir=folder))
+        try:
+            if 2 * self._size > shutil.disk_usage(folder := _temporary_folder()).free:
+                raise LoadError(f"{folder} has too little room; set TMPDIR to a larger folder")
+            with tempfile.TemporaryFile(dir=folder) as archive:
                 self._append_files(spec, files, archive.fileno())
-            except (OSError, ValueError, LoadError) as error:
-                self._fault = str(error)
-            else:
-                self._file, self._fault = archive, None
-                unless_whole.pop_all()
+                self._descriptor = os.dup(archive.fileno())
+        except (OSError, ValueError, LoadError) as error:
+            self._fault = str(error)
 
     def _append_files(self, spec: ModelSpec, files: Fingerprint, archive: int) -> None:
         root, offset, absent = _root_of(spec), 0, set(files)

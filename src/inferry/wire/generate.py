@@ -15,6 +15,7 @@ from inferry.core.tensors import Buffer, RawTensor
 from inferry.wire.instances import json_values, unwrap_bytes
 from inferry.wire.json import decode as decode_json
 
+EVENT_START, EVENT_END = b"data: ", b"\n\n"
 _DECODER = msgspec.json.Decoder(dict[str, Any])
 _encode = msgspec.json.Encoder().encode
 
@@ -91,7 +92,7 @@ def encode(response: Response) -> bytes:
 
 def event(data: bytes) -> bytes:
     """A server-sent event. JSON as written here has no line break."""
-    return b"data: " + data + b"\n\n"
+    return EVENT_START + data + EVENT_END
 
 
 def join(chunks: Sequence[Response]) -> dict[str, RawTensor]:

@@ -1,5 +1,6 @@
 """GraphPipe's messages, for both ends. What cannot be read or written raises `BadValue`."""
 
+import contextlib
 import dataclasses
 import struct
 from collections.abc import Iterable, Sequence
@@ -96,6 +97,14 @@ def encode_request(request: InferRequest | None) -> list[Buffer]:
         3: next(names),
     }
     return write({0: Number("B", _INFER), 1: inner})
+
+
+def has_strings(data: Buffer) -> bool:
+    """Whether a request has a tensor of strings. One that cannot be read has none."""
+    with contextlib.suppress(BadValue):
+        if (request := Reader(data).root().table(1)) is not None:
+            return any(_read_datatype(each, 0) == "BYTES" for each in request.tables(2, _MAX_TENSORS))
+    return False
 
 
 def decode_request(data: Buffer) -> InferRequest | None:

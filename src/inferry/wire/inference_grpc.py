@@ -11,7 +11,7 @@ from inferry.core.tensors import BadValue, Buffer, RawTensor, Shape, count_eleme
 from inferry.core.values import from_flat
 from inferry.wire import raw
 from inferry.wire.json import MAX_VALUES
-from inferry.wire.protobuf import field_header, lift_field, message_class, parse
+from inferry.wire.protobuf import field_header, leading_fields, lift_field, message_class, parse
 
 _Request = message_class("inference.ModelInferRequest")
 _Response = message_class("inference.ModelInferResponse")
@@ -133,7 +133,7 @@ def _remembered_outline(data: bytes) -> _Outline:
 def identify(data: Buffer) -> tuple[str, str, str]:
     """The model, version and id of a request that `decode_request` has refused, as far as they can be read."""
     try:
-        message = parse(_Request, lift_field(data, _RAW_INPUTS)[0])
+        message = parse(_Request, leading_fields(data, _ID))
     except Error:
         return "", "", ""
     return message.model_name, message.model_version, message.id

@@ -203,7 +203,7 @@ def decode_bare_request(body: Buffer, signature: Signature) -> Request:
     if field is None or field.datatype is None or field.shape is None:
         raise InvalidInput("a body of bare tensor bytes needs a model with one input, of a declared datatype and shape")
     if field.datatype == "BYTES":
-        return Request({field.name: RawTensor("BYTES", (1,) * len(field.shape), [bytes(body)])})
+        return Request({field.name: RawTensor("BYTES", (1,) * len(field.shape), [bytes(body)])}, size=len(body))
     shape = list(field.shape)
     if shape.count(-1) > 1 and shape[0] == -1:
         shape[0] = 1
@@ -212,7 +212,7 @@ def decode_bare_request(body: Buffer, signature: Signature) -> Request:
     if -1 in shape:
         shape[shape.index(-1)] = len(body) // max(-math.prod(shape) * ITEM_SIZES[field.datatype], 1)
     try:
-        return Request({field.name: from_bytes(field.datatype, tuple(shape), body)})
+        return Request({field.name: from_bytes(field.datatype, tuple(shape), body)}, size=len(body))
     except BadValue as error:
         raise InvalidInput(f"input {show(field.name)}: {error}") from None
 
@@ -266,7 +266,7 @@ def _decode_large(body: Buffer) -> _Request | None:
                     flat,
                 ):
                     return None
-                entry.data = RawTensor(entry.datatype, entry.shape, tensor.data)
+                entry.data = RawTensor(entry.datatype, entry.shape, tensor.data, missing=tensor.missing)
         return None if arrays else message
     return None
 

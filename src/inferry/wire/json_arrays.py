@@ -8,6 +8,7 @@ import re
 import secrets
 import struct
 from collections.abc import Iterator
+from itertools import accumulate
 
 import msgspec
 import numpy as np
@@ -22,6 +23,16 @@ _NOT_STRUCTURE = b"0123456789+-.eE \t\r\n"
 _BRACKETS_TO_SPACES = bytes.maketrans(b"[]", b"  ")
 _FLOAT_LIST = msgspec.json.Decoder(list[float])
 _INTEGER_LIST = msgspec.json.Decoder(list[int])
+_RARE = 7_318_469_205_113_771
+#: By literal, the number that stands for it and its value. One that is part of another comes after that.
+_STAND_INS = {
+    literal: (_RARE + index, value)
+    for index, (literal, value) in enumerate(
+        {b"null": math.nan, b"NaN": math.nan, b"-Infinity": -math.inf, b"Infinity": math.inf}.items()
+    )
+}
+_MEANINGS = np.array([value for _, value in _STAND_INS.values()])
+_NO_PLACES = np.empty(0, np.intp)
 #: This decoder checks the syntax of a text and builds no values.
 _SYNTAX = msgspec.json.Decoder(msgspec.Raw)
 
@@ -32,7 +43,7 @@ def lift(body: Buffer, key: bytes) -> tuple[bytes, dict[str, bytes]]:
     Only the parse of the rest tells where they were, so its reader must find each name where it expects one.
     """
     data = bytes(body)
-    opening = re.compile(rb'"%b"\s{0,64}:\s{0,64}(?=(?:\[\s{0,64}){1,%d}[-\d])' % (key, MAX_RANK))
+    opening = re.compile(rb'"%b"\s{0,64}:\s{0,64}(?=(?:\[\s{0,64}){1,%d}[-\dnNI])' % (key, MAX_RANK))
     rest, arrays = [], {}
     kept_from = position = 0
     within_limit = len(data) <= 2 * MAX_VALUES or data.count(b",") + data.count(b"[") <= MAX_VALUES
@@ -48,23 +59,35 @@ def lift(body: Buffer, key: bytes) -> tuple[bytes, dict[str, bytes]]:
 
 
 def read(text: bytes, datatype: str | None) -> RawTensor | None:
-    """Evenly nested numbers that all fit the datatype, or with none given, the one that they suggest."""
-    if datatype is None:
-        datatype = "FP64" if any(mark in text for mark in (b".", b"e", b"E")) else "INT64"
-    elif datatype not in STORAGE or datatype in ("BOOL", "BF16"):
+    """Evenly nested numbers that all fit the datatype, or with none given, the one that they suggest.
+
+    `null`, `NaN` and the infinities are taken too, at little cost: each is parsed as a rare number that stands for it.
+    """
+    literals = {literal: count for literal in _STAND_INS if literal[-1:] in text and (count := text.count(literal))}
+    has_floats = any(mark in text for mark in (b".", b"e", b"E")) or bool(literals.keys() - {b"null"})
+    datatype = datatype or ("FP64" if has_floats else "INT64")
+    if datatype not in STORAGE or datatype in ("BOOL", "BF16") or (has_floats and datatype not in FLOATS):
         return None
+    for literal in literals:  # The spaces keep a text such as `-null` invalid.
+        text = text.replace(literal, b" %d " % _STAND_INS[literal][0])
     shape = None
     try:
         if text.find(b"[", 1) >= 0:
             if (shape := _shape(text.translate(None, _NOT_STRUCTURE))) is None:
                 return None
             _SYNTAX.decode(text)  # Without its brackets, a text such as [[1,]2] would pass for a list.
-        parts = [_numbers(each, datatype) for each in _slices(text, nested=shape is not None)]
+        parts = [_numbers(each, datatype, bool(literals)) for each in _slices(text, nested=shape is not None)]
     except (ValueError, msgspec.DecodeError, struct.error):
         return None
-    count = sum(map(len, parts))
-    shape = shape or (count,)
-    return RawTensor(datatype, shape, b"".join([part.data for part in parts])) if count == math.prod(shape) else None
+    starts = list(accumulate((len(numbers) for numbers, _ in parts), initial=0))
+    replaced = np.concatenate([start + places for start, (_, places) in zip(starts, parts, strict=False)])
+    shape = shape or (starts[-1],)
+    # The count differs if a stand-in was among the real numbers. `Infinity` is counted within `-Infinity` too.
+    expected = sum(literals.values()) - literals.get(b"-Infinity", 0)
+    if starts[-1] != math.prod(shape) or len(replaced) != expected or expected == starts[-1]:
+        return None
+    missing = () if datatype in FLOATS else replaced.tolist()
+    return RawTensor(datatype, shape, b"".join([numbers.data for numbers, _ in parts]), missing=missing or ())
 
 
 def _slices(text: bytes, *, nested: bool) -> Iterator[bytes]:
@@ -79,8 +102,8 @@ def _slices(text: bytes, *, nested: bool) -> Iterator[bytes]:
         start = stop + 1
 
 
-def _numbers(text: bytes, datatype: str) -> Array:
-    """Parse a flat array. This raises an error unless the array has numbers and all of them fit the datatype."""
+def _numbers(text: bytes, datatype: str, has_literals: bool) -> tuple[Array, Array]:
+    """A flat array's numbers, and the places of its literals. This raises unless all numbers fit the datatype."""
     is_float = datatype in FLOATS
     values = (_FLOAT_LIST if is_float else _INTEGER_LIST).decode(text)
     if not values:
@@ -88,11 +111,18 @@ def _numbers(text: bytes, datatype: str) -> Array:
     # In the machine's own byte order, `struct` converts a list about twice as fast as NumPy does.
     code = "d" if is_float else "Q" if datatype == "UINT64" else "q"
     wide = np.frombuffer(struct.Struct(f"{len(values)}{code}").pack(*values), code)
+    places = np.flatnonzero((wide >= _RARE) & (wide < _RARE + len(_STAND_INS))) if has_literals else _NO_PLACES
+    stand_ins = wide[places]
+    if len(places):
+        wide = wide.copy()
+        wide[places] = 0
     with np.errstate(over="ignore"):
         narrow = wide.astype(STORAGE[datatype], copy=False)
     if not (np.isfinite(narrow).all() if is_float else np.array_equal(narrow, wide)):
         raise ValueError(f"a number is outside the range of {datatype}")
-    return narrow
+    if is_float and len(places):
+        narrow[places] = _MEANINGS[(stand_ins - _RARE).astype(np.intp)]
+    return narrow, places
 
 
 def _shape(skeleton: bytes) -> Shape | None:

@@ -4,6 +4,8 @@ The classes live in a pool of their own: tritonclient, KServe and MLServer each 
 the default pool, and crash beside one another. `make protos` compiles `protos/descriptors.binpb`.
 """
 
+import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -44,15 +46,16 @@ def field_header(number: int, size: int) -> bytes:
     return bytes([*header, size])
 
 
-def lift_field(data: Buffer, number: int) -> tuple[Buffer, list[memoryview]]:
+def lift_field(data: Buffer, number: int, most_kept: float = math.inf) -> tuple[Buffer, list[memoryview]]:
     """Take a repeated bytes field out of a message without copying it, as a parse would, twice.
 
-    Gives the rest of the message and the field's values; or all of it and none, if it cannot be scanned.
+    Gives the rest of the message and the field's values; or all of it and none, if it cannot be scanned or
+    the rest is over `most_kept` bytes.
     """
     view = memoryview(data)
     rest: list[memoryview] = []
     values: list[memoryview] = []
-    position = 0
+    position = kept = 0
     try:
         for _ in range(MAX_FIELDS + 1):
             if position == len(view):
@@ -70,11 +73,26 @@ def lift_field(data: Buffer, number: int) -> tuple[Buffer, list[memoryview]]:
             position += size
             if tag == number << 3 | _LENGTH_DELIMITED:
                 values.append(view[position - size : position])
+            elif (kept := kept + position - start) > most_kept:
+                return data, []
             else:
                 rest.append(view[start:position])
     except LookupError:
         return data, []
     raise TooLarge(f"the message has over {MAX_FIELDS} fields")
+
+
+def leading_fields(data: Buffer, last: int) -> Buffer:
+    """The strings numbered up to `last` with which a message begins, as encoders write it. The rest may be huge."""
+    view, end = memoryview(data), 0
+    with contextlib.suppress(LookupError):
+        for _ in range(last):
+            tag, position = _varint(view, end)
+            if tag & 7 != _LENGTH_DELIMITED or tag >> 3 > last:
+                break
+            size, position = _varint(view, position)
+            end = position + size
+    return view[:end]
 
 
 def _varint(view: memoryview, position: int) -> tuple[int, int]:

@@ -1,8 +1,8 @@
 """The messages between the front and a worker: length-prefixed MessagePack on a Unix socket.
 
 Either side may write at any time. One `Run` carries many batches, so the hop is paid once for all of
-them. A tensor in shared memory travels as its place there. A large output goes ahead of its message as an
-attachment, a frame of bare bytes, which saves three copies.
+them. A tensor in shared memory travels as its place there. Any other large tensor goes ahead of its message
+as an attachment, a frame of bare bytes, which the front neither copies nor decodes.
 """
 
 import signal
@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description
-from inferry.core.tensors import LARGE, Buffer, RawTensor
-from inferry.core.worker import Answer, Batch, Credit, Event, Failure, Input, Message, Reply
+from inferry.core.tensors import Buffer, PackedStrings, RawTensor, packed
+from inferry.core.worker import Answer, Ask, Batch, Chunk, Credit, Event, Failure, Input, Message, Reply
 
 #: Tells a worker that no longer reads its channel to log its stacks and end.
 HUNG_SIGNAL = signal.SIGUSR2
@@ -28,7 +28,9 @@ _LENGTH = struct.Struct("<Q")
 _PLACE = struct.Struct("<QQ")
 #: Set in the length of an attachment.
 _BARE = 1 << 63
-_SHARED, _ATTACHED = 0, 1
+_SHARED, _ATTACHED, _STRINGS = range(3)
+#: The tensors of a message of this size go as attachments, apart from the small ones.
+_LARGE_MESSAGE, _SMALL_TENSOR = 1 << 20, 32 * 1024
 _ENCODER = msgspec.msgpack.Encoder()
 
 
@@ -66,37 +68,69 @@ ToWorker: TypeAlias = Load | Run | Cancel | Stop | Input | Credit | Reply
 ToFront: TypeAlias = Loaded | LoadFailed | Answers | Event
 
 
-def encode(message: ToWorker | ToFront) -> bytearray:
-    frame = bytearray()
-    _ENCODER.encode_into(message, frame, _LENGTH.size)
-    _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
-    return frame
+class Attachment:
+    """Stands in a message for a tensor's bytes, which are to be sent without a copy."""
+
+    def __init__(self, data: Buffer) -> None:
+        self.data = data
 
 
-def frames(message: ToFront) -> list[Buffer]:
+def frames(message: ToWorker | ToFront) -> list[Buffer]:
     """What is to be written for it, with nothing else in between."""
     if type(message) is Answers:
         for answer in message.answers:
             for tensor in answer.outputs.values() if answer.outputs else ():
-                if len(tensor.data) >= LARGE:
-                    return _with_attachments(message.answers)
-    return [encode(message)]
+                if len(tensor.data) >= _LARGE_MESSAGE:
+                    return _with_attachments(_slimmed(message))
+    try:
+        frame = _framed(_ENCODER, message)
+    except TypeError:  # It holds attachments or packed strings.
+        return _with_attachments(message)
+    if len(frame) >= _LARGE_MESSAGE and isinstance(message, Answers | Chunk | Ask):
+        return _with_attachments(_slimmed(message))
+    return [frame]
 
 
-def _with_attachments(answers: list[Answer]) -> list[Buffer]:
+def _framed(encoder: msgspec.msgpack.Encoder, message: Message) -> bytearray:
+    frame = bytearray()
+    encoder.encode_into(message, frame, _LENGTH.size)
+    _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
+    return frame
+
+
+def _slimmed(message: Answers | Chunk | Ask) -> Message:
+    def slim(tensor: RawTensor) -> RawTensor:
+        if tensor.datatype == "BYTES":
+            return packed(tensor)
+        return tensor if len(tensor.data) < _SMALL_TENSOR else replace(tensor, data=Attachment(tensor.data))
+
+    def slim_all(tensors: Any) -> Any:
+        return tensors and {name: slim(tensor) for name, tensor in tensors.items()}
+
+    if isinstance(message, Answers):
+        return Answers([replace(answer, outputs=slim_all(answer.outputs)) for answer in message.answers])
+    if isinstance(message, Chunk):
+        return replace(message, outputs=slim_all(message.outputs))
+    return replace(
+        message, request=message.request and replace(message.request, inputs=slim_all(message.request.inputs))
+    )
+
+
+def _with_attachments(message: Message) -> list[Buffer]:
     parts: list[Buffer] = []
 
-    def attach(tensor: RawTensor) -> RawTensor:
-        if tensor.datatype == "BYTES" or len(tensor.data) < LARGE:
-            return tensor
-        parts.extend((_LENGTH.pack(_BARE | len(tensor.data)), tensor.data))
-        return replace(tensor, data=msgspec.msgpack.Ext(_ATTACHED, b""))
+    def attach(value: object) -> msgspec.msgpack.Ext:
+        if isinstance(value, PackedStrings):
+            data, place = value.encoded, msgspec.msgpack.Ext(_STRINGS, _LENGTH.pack(len(value)))
+        elif isinstance(value, Attachment):
+            data, place = value.data, msgspec.msgpack.Ext(_ATTACHED, b"")
+        else:
+            raise TypeError(f"a value of type {type(value).__name__} cannot be sent to the server")
+        parts.extend((_LENGTH.pack(_BARE | len(data)), data))
+        return place
 
-    answers = [
-        replace(answer, outputs=answer.outputs and {name: attach(each) for name, each in answer.outputs.items()})
-        for answer in answers
-    ]
-    return [*parts, encode(Answers(answers))]
+    frame = _framed(msgspec.msgpack.Encoder(enc_hook=attach), message)
+    return [*parts, frame]
 
 
 def reference(offset: int, size: int) -> msgspec.msgpack.Ext:
@@ -110,7 +144,9 @@ class Reader(Generic[_M]):
     def __init__(self, kind: Any, shared: memoryview = memoryview(b"")) -> None:  # noqa: B008
         attachments: deque[memoryview] = deque()
 
-        def resolve(code: int, place: memoryview) -> memoryview:
+        def resolve(code: int, place: memoryview) -> memoryview | PackedStrings:
+            if code == _STRINGS:
+                return PackedStrings(attachments.popleft(), *_LENGTH.unpack(place))
             if code == _ATTACHED:
                 return attachments.popleft().toreadonly()
             offset, size = _PLACE.unpack(place)

@@ -24,6 +24,8 @@ from inferry.workers.output import Output
 
 #: How long a hung worker has to log its stacks.
 _DUMP_TIMEOUT_S = 0.5
+#: Copying a larger request into shared memory would hold up the event loop.
+_MAX_COPIED = 16 << 20
 
 
 class ProcessWorker(asyncio.Protocol):
@@ -83,7 +85,8 @@ class ProcessWorker(asyncio.Protocol):
             for index, work in enumerate(batch.work):
                 for tensor in work.inputs.values():
                     if len(tensor.data) >= SHARE_FROM:
-                        inputs = {name: self._share(work.id, each) for name, each in work.inputs.items()}
+                        copies = sum(len(each.data) for each in work.inputs.values()) <= _MAX_COPIED
+                        inputs = {name: self._share(work.id, each, copies) for name, each in work.inputs.items()}
                         batch.work[index] = replace(work, inputs=inputs)
                         break
         self._send(channel.Run(batches))
@@ -186,17 +189,17 @@ class ProcessWorker(asyncio.Protocol):
 
     def _send(self, message: channel.ToWorker) -> None:
         if self._transport is not None and not self._transport.is_closing():
-            self._transport.write(channel.encode(message))
+            for part in channel.frames(message):
+                self._transport.write(part)
 
-    def _share(self, work_id: int, tensor: RawTensor) -> RawTensor:
-        """Put a reference to shared memory in place of a large tensor's bytes, if there is room."""
+    def _share(self, work_id: int, tensor: RawTensor, copies: bool) -> RawTensor:
+        """Put a reference to shared memory in place of a large tensor's bytes, or else attach them."""
         if tensor.datatype == "BYTES" or len(tensor.data) < SHARE_FROM:
             return tensor
         data = memoryview(tensor.data)
         if (offset := self._arena.offset_of(data)) is None:
-            data = self._arena.allocate(len(data))
-            if (offset := self._arena.offset_of(data)) is None:
-                return tensor
+            if not copies or (offset := self._arena.offset_of(data := self._arena.allocate(len(data)))) is None:
+                return replace(tensor, data=channel.Attachment(tensor.data))
             data[:] = tensor.data
         self._lent.setdefault(work_id, []).append(data)
         return replace(tensor, data=channel.reference(offset, len(data)))

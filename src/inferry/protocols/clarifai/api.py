@@ -8,8 +8,8 @@ import contextlib
 import dataclasses
 import secrets
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, TypeVar
 
 import msgspec
 from google.protobuf import json_format
@@ -25,12 +25,13 @@ from inferry.engine.media import all_or_none
 from inferry.engine.stream import Single, Stream
 from inferry.engine.version import ModelVersion
 from inferry.protocols.clarifai import look_ups
-from inferry.wire import forms
+from inferry.wire import costs, forms
 from inferry.wire.clarifai import codes, packed, service, signatures, statuses, values
 from inferry.wire.clarifai.calls import Calls, method_named
 from inferry.wire.json import decode_any
 from inferry.wire.protobuf import parse
 
+_T = TypeVar("_T")
 Send = Callable[[Any], Awaitable[object]]
 #: A call's deadline, and its caller.
 Origin = tuple[float | None, Caller | None]
@@ -55,21 +56,24 @@ class Api:
         """A runner has `only` one model, whatever a request names."""
         self._engine = engine
         self._only = only
+        self._converting = asyncio.Lock()
         self._calls: weakref.WeakKeyDictionary[ModelVersion, tuple[Description, dict[str, Calls]]] = (
             weakref.WeakKeyDictionary()
         )
 
-    async def predict(self, request: Any, origin: Origin) -> Any:
+    async def predict(self, request: Any, origin: Origin, size: int = 0) -> Any:
+        """The values of a large message are converted on a thread. Its `size` is that on the wire."""
+        is_large = size > costs.SMALL_BYTES
         response = service.MultiOutputResponse()
         inputs = _inputs_of(request)
         if method_named(inputs[0].data) == signatures.GET_SIGNATURES:
             self._describe(self._find(request).description, response.outputs.add())
         else:
             self._find(request)
-            links = [list(values.links_in(each.data)) for each in inputs]
+            links = await self._on_thread(_links_of, inputs) if is_large else _links_of(inputs)
             with self._engine.fetcher(sum(map(len, links))) as fetch:  # Its limits are for the whole call.
                 answering = [
-                    self._answer(request, each, response.outputs.add(), origin, own, fetch)
+                    self._answer(request, each, response.outputs.add(), origin, own, fetch, is_large=is_large)
                     for each, own in zip(inputs, links, strict=True)
                 ]
                 await (answering[0] if len(answering) == 1 else asyncio.gather(*answering))
@@ -131,6 +135,15 @@ class Api:
             raise Error(f"the answer cannot be written as JSON: {error}") from None
 
     @staticmethod
+    def json_to_binary(name: str, body: Buffer) -> bytes:
+        """For a helper process, as is the next."""
+        return bytes(Api.from_json(name, body, b"").SerializeToString())
+
+    @staticmethod
+    def binary_to_json(response: Buffer) -> bytes:
+        return Api.to_json(parse(service.MultiOutputResponse, response))
+
+    @staticmethod
     def http_status(response: Any) -> int:
         failed_model = (
             response.status.code == codes.FAILURE and response.outputs[0].status.code == codes.MODEL_PREDICTION_FAILED
@@ -160,15 +173,22 @@ class Api:
             output.data.string_value, output.data.bytes_value = packed.PACKED, msgspec.msgpack.encode(description)
 
     async def _answer(
-        self, request: Any, given: Any, output: Any, origin: Origin, links: _Links, fetch: _Fetch
+        self, request: Any, given: Any, output: Any, origin: Origin, links: _Links, fetch: _Fetch, *, is_large: bool
     ) -> None:
         output.id, output.input.id = given.id or secrets.token_hex(16), given.id
         try:
             if links:
                 await _fill(links, fetch)
             model = self._find(request)
-            call, form = self._to_call(model, request, given, "predict", origin)
-            self._write(await model.submit(call), form, request, output)
+            with _turning_away(model, origin, given):
+                arguments = model, request, given, "predict"
+                call, form = await self._on_thread(self._read, *arguments) if is_large else self._read(*arguments)
+            model = self._find(request) if is_large else model  # It may have been swapped meanwhile.
+            response = await model.submit(self._addressed(call, request, origin))
+            if costs.is_costly_as_json(response):
+                await self._on_thread(self._write, response, form, request, output)
+            else:
+                self._write(response, form, request, output)
         except Error as error:
             output.ClearField("data")
             statuses.fail(output.status, error)
@@ -176,19 +196,19 @@ class Api:
     async def _open(self, request: Any, origin: Origin, kind: str) -> tuple[Stream | Single, _Form]:
         await self._download(request.inputs[0].data)
         model = self._find(request)
-        call, form = self._to_call(model, request, request.inputs[0], kind, origin)
-        return await model.open(call), form
+        with _turning_away(model, origin, request.inputs[0]):
+            call, form = self._read(model, request, request.inputs[0], kind)
+        return await model.open(self._addressed(call, request, origin)), form
 
-    def _to_call(
-        self, model: ModelVersion, request: Any, given: Any, kind: str, origin: Origin
-    ) -> tuple[Request, _Form]:
-        try:
-            call, form = self._read(model, request, given, kind)
-        except Error as error:
-            model.turned_away(error, origin[1], given.id)
-            raise
+    def _addressed(self, call: Request, request: Any, origin: Origin) -> Request:
         call.deadline, call.caller = origin
-        return call, form
+        call.version = "" if self._only else request.version_id
+        return call
+
+    async def _on_thread(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """One at a time, since each busy thread lengthens the event loop's waits for the interpreter's lock."""
+        async with self._converting:
+            return await asyncio.to_thread(function, *arguments)
 
     async def _stream(self, first: Any, requests: AsyncIterator[Any], send: Send, origin: Origin) -> None:
         name = method_named(_inputs_of(first)[0].data)
@@ -275,6 +295,19 @@ class Api:
         if links := list(values.links_in(data)):
             with self._engine.fetcher(len(links)) as fetch:
                 await _fill(links, fetch)
+
+
+@contextlib.contextmanager
+def _turning_away(model: ModelVersion, origin: Origin, given: Any) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        model.turned_away(error, origin[1], given.id)
+        raise
+
+
+def _links_of(inputs: Any) -> list[_Links]:
+    return [list(values.links_in(each.data)) for each in inputs]
 
 
 async def _fill(links: _Links, fetch: _Fetch) -> None:

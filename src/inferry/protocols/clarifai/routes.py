@@ -14,6 +14,7 @@ from inferry.net.grpc import GrpcCall, Method
 from inferry.net.status import http_status
 from inferry.protocols.access import Level
 from inferry.protocols.routes import Routes
+from inferry.wire import costs
 
 if TYPE_CHECKING:
     from inferry.protocols.clarifai.api import Api
@@ -28,6 +29,7 @@ class Gateway:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.offload = engine.offload
         engine.runners = self._runners_of
 
     @functools.cached_property
@@ -59,9 +61,8 @@ def register(routes: Routes, gateway: Gateway) -> None:
 
     async def predict(data: Buffer, call: GrpcCall) -> list[bytes]:
         api = gateway.api
-        return [
-            (await api.predict(api.parse("PostModelOutputs", data), (call.deadline, call.caller))).SerializeToString()
-        ]
+        response = await api.predict(api.parse("PostModelOutputs", data), (call.deadline, call.caller), len(data))
+        return [response.SerializeToString()]
 
     async def generate(data: Buffer, call: GrpcCall) -> None:
         await gateway.api.generate(
@@ -111,12 +112,21 @@ def _register_rest(routes: Routes, gateway: Gateway) -> None:
     async def answer(name: str, skipped: int, exchange: Exchange, *fields: str) -> None:
         try:
             api = gateway.api
-            request = api.from_json(name, await routes.read_body(exchange), exchange.target.partition(b"?")[2])
+            body, query, offload = await routes.read_body(exchange), exchange.target.partition(b"?")[2], gateway.offload
+            if costs.is_costly_text(body):
+                request = api.parse(name, await offload.decode(len(body), api.json_to_binary, name, body))
+            else:
+                request = api.from_json(name, body, query)
             for key, value in zip(("model_id", "version_id"), fields[skipped:], strict=False):
                 setattr(request, key, value)
             predicts = name == "PostModelOutputs"
-            response = await api.predict(request, (None, exchange.caller)) if predicts else api.look_up(name, request)
-            exchange.respond(api.http_status(response), JSON, [api.to_json(response)])
+            origin = None, exchange.caller
+            response = await api.predict(request, origin, len(body)) if predicts else api.look_up(name, request)
+            if predicts and len(binary := response.SerializeToString()) > costs.SMALL_BYTES:
+                text = await offload.encode(len(binary), api.binary_to_json, binary)
+            else:
+                text = api.to_json(response)
+            exchange.respond(api.http_status(response), JSON, [text])
         except Error as error:
             refuse(exchange, error)
 

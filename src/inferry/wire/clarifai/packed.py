@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from inferry.core.errors import InvalidInput
-from inferry.core.tensors import BadValue, Content, RawTensor, count_elements, from_bytes
+from inferry.core.tensors import BadValue, Content, RawTensor, count_elements, for_msgpack, from_bytes
 
 _T = TypeVar("_T")
 #: As the method's name. Its number is that of the form, which a hub and a runner must share.
@@ -34,7 +34,8 @@ def pack(
     tensors: dict[str, RawTensor], parameters: dict[str, Any] | None = None, outputs: tuple[str, ...] = ()
 ) -> bytes:
     listed = {
-        name: (each.datatype, each.shape, each.data, each.content, each.missing) for name, each in tensors.items()
+        name: (each.datatype, each.shape, for_msgpack(each.data), each.content, each.missing)
+        for name, each in tensors.items()
     }
     return msgspec.msgpack.encode({"tensors": listed, "parameters": parameters, "outputs": outputs})
 
