@@ -40,7 +40,6 @@ spec:
             # Jobs are off, since a pod's own disk would lose those that it had accepted. See docs/deploying.md.
             - --max-jobs-mb=0
             # Or a new pod gets traffic for all its models as soon as the first has loaded.
-            - --strict-readiness=true
             - --grace-s=10
             # Twice timeout_s, and 30 s for close().
             - --exit-timeout-secs=150

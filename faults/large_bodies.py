@@ -52,7 +52,6 @@ async def large_bodies(random, megabytes=250):
                     result.wrong + (not is_right),
                 )
                 result.expect(bystander.returncode == 0, "an answer for every probe and every other request")
-    print(waits, file=sys.stderr)
     for index, kind in enumerate(("probe", "call of another model")):
         name = max(waits, key=lambda name, index=index: waits[name][index])
         wait = waits[name][index]

@@ -107,8 +107,8 @@ async def _json_flood(server, random, seconds):
         result.judge(row, reply)
     end = time.monotonic() + seconds
     _, (probe, other) = await asyncio.gather(run_callers(clients, caller), _bystand(server, random, result, end))
-    # Shown, and held to no bound: the front has none for this case, and a burst can take it past 100 ms.
-    result.notes += [f"slowest probe {probe:.0f} ms", f"slowest call of another model {other:.0f} ms"]
+    result.measure(f"slowest probe {probe:.0f} ms", probe < 250, "under 250 ms")
+    result.measure(f"slowest call of another model {other:.0f} ms", other < 250, "under 250 ms")
     result.expect(result.answered == result.sent, "all answered")
     return result
 

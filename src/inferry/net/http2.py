@@ -9,7 +9,7 @@ queue is long.
 import asyncio
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple, cast
@@ -30,6 +30,8 @@ PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _STREAM_WINDOW = 4 << 20
 _WRITE_SIZE = 256 * 1024
 _QUEUE_LIMIT = 64 * 1024
+#: The library copies what it is given, so a larger body is handed over in pieces, as the client reads.
+_PIECE_SIZE = 4 << 20
 _MAX_REMEMBERED = 2048
 _STREAM_ID, _DATA = attrgetter("stream_id"), attrgetter("data")
 _DRAIN_PING = b"draining"
@@ -59,6 +61,8 @@ class Http2Session(Session):
         self.frames.set_local_window_size(2**31 - 1)
         #: Streams whose `write` is waiting for the client.
         self.writers: dict[int, asyncio.Future[None]] = {}
+        #: By stream, the rest of a large response.
+        self.backlogs: dict[int, Iterator[bool]] = {}
         self._streams: dict[int, _Stream] = {}
         self._flush_is_due = False
         self._goodbye_at = math.inf
@@ -130,6 +134,7 @@ class Http2Session(Session):
 
     def lost(self) -> None:
         self.is_open = False
+        self.backlogs.clear()
         while self._streams:
             self._streams.popitem()[1].abandon()
 
@@ -149,6 +154,7 @@ class Http2Session(Session):
 
     def _reset(self, stream: "_Stream", code: ngh2.ErrorCode) -> None:
         self.frames.reset_stream(stream.id, code)
+        self.backlogs.pop(stream.id, None)
         stream.abandon()
         self.flush_soon()
 
@@ -163,6 +169,11 @@ class Http2Session(Session):
             self._handle_events()
             if not data or not (self.is_open and self.frames.want_write):
                 break
+        for stream_id, backlog in list(self.backlogs.items()) if self.backlogs and self.is_open else ():
+            if self.frames.queued_body_size(stream_id) <= _QUEUE_LIMIT:
+                if not next(backlog, False):
+                    del self.backlogs[stream_id]
+                self.flush_soon()
         for stream_id, waiter in self.writers.items() if self.writers and self.is_open else ():
             if not waiter.done() and self.frames.queued_body_size(stream_id) <= _QUEUE_LIMIT:
                 waiter.set_result(None)
@@ -193,6 +204,7 @@ class Http2Session(Session):
                 opened.append(stream := _Stream(self, event))
                 streams[stream.id] = stream
             elif type(event) is ngh2.StreamClosed:
+                self.backlogs.pop(event.stream_id, None)
                 if (closed := streams.pop(event.stream_id, None)) is not None:
                     closed.acknowledge()
                     if closed.outlasts_cancel and event.error_code == ngh2.ErrorCode.CANCEL:
@@ -303,6 +315,12 @@ class _Stream(Exchange):
     def respond(self, status: int, headers: Headers, parts: Sequence[Part] = (), trailers: Headers = ()) -> None:
         if self.finished:
             return
+        size = sum(map(len, parts))
+        if size > _PIECE_SIZE and self.method != b"HEAD":
+            self.start(status, headers if trailers else (*headers, (b"content-length", b"%d" % size)))
+            self.session.backlogs[self.id] = self._queue_in_pieces(parts, trailers)
+            self._done()
+            return
         if trailers and parts:
             frames = self.session.frames
             frames.send_response(self.id, ((b":status", b"%d" % status), date_header(), *headers))
@@ -311,7 +329,7 @@ class _Stream(Exchange):
             self._done()
             return
         # With no body, trailers join the headers: the form in which gRPC reports an early error.
-        extra = trailers or ((b"content-length", b"%d" % sum(map(len, parts))),)
+        extra = trailers or ((b"content-length", b"%d" % size),)
         if parts and self.method != b"HEAD":
             self.start(status, headers + extra)
             self._queue(parts)
@@ -330,6 +348,10 @@ class _Stream(Exchange):
 
     async def write(self, parts: Sequence[Part]) -> None:
         if self.finished or self.method == b"HEAD":
+            return
+        if sum(map(len, parts)) > _PIECE_SIZE:
+            for piece in _pieces(parts):
+                await self.write([piece])
             return
         session = self.session
         self._queue(parts)
@@ -362,8 +384,24 @@ class _Stream(Exchange):
         self.written += len(data)
         self.session.frames.send_data(self.id, data)
 
+    def _queue_in_pieces(self, parts: Sequence[Part], trailers: Headers) -> Iterator[bool]:
+        """Each step queues one piece, and the last one ends the stream."""
+        for piece in _pieces(parts):
+            self._queue([piece])
+            yield True
+        if trailers:
+            self.session.frames.send_trailers(self.id, trailers)
+        else:
+            self.session.frames.end_stream(self.id)
+
     def _done(self) -> None:
         if not self.body.ended:
             self.acknowledge()
         self._close()
         self.session.flush_soon()
+
+
+def _pieces(parts: Sequence[Part]) -> Iterator[memoryview]:
+    for part in parts:
+        view = memoryview(part)
+        yield from (view[start : start + _PIECE_SIZE] for start in range(0, len(view), _PIECE_SIZE))
