@@ -1,5 +1,6 @@
 """A Triton model's configuration, and the requests that use shared memory or ask for classes."""
 
+import asyncio
 import atexit
 import json
 import tempfile
@@ -90,9 +91,10 @@ def _echo(request):
     """The answer of a model that returns its inputs. Nothing may be written beside the region."""
     _MEMORY.seek(0)
     _MEMORY.write(b"-" * 8 + bytes(32) + b"-" * 8)
-    finish = _EXTENSIONS.prepare(request, _MODEL, {}, grpc=False) or (lambda response: response)
+    finish = _EXTENSIONS.prepare(request, _MODEL, {}, grpc=False)
+    response = Response("m", "1", request.id, request.inputs)
     try:
-        return finish(Response("m", "1", request.id, request.inputs))
+        return asyncio.run(finish(response)) if finish else response
     finally:
         after = (_PLACE / "memory").read_bytes()
         assert after[:8] == after[40:] == b"-" * 8

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator
-from typing import Annotated, NamedTuple, NotRequired, TypedDict
+from typing import Annotated, Final, Generic, NamedTuple, NotRequired, TypedDict, TypeVar
 
 import annotated_types
 import msgspec
@@ -18,6 +18,7 @@ import inferry
 from inferry.authoring.method import Method
 from inferry.wire import instances
 
+T = TypeVar("T")
 Age = Annotated[int, Field(ge=0, description="In years.")]
 
 
@@ -47,6 +48,17 @@ class Dog(msgspec.Struct, tag=True):
 @dataclasses.dataclass
 class FieldAsDefault:
     age: int = Field(0, ge=0)
+
+
+@dataclasses.dataclass
+class Box(Generic[T]):
+    item: T
+    items: Final[list[T]] = dataclasses.field(default_factory=list)
+
+
+@pydantic.with_config(pydantic.ConfigDict(str_max_length=2))
+class Configured(TypedDict):
+    name: str
 
 
 def method_for(hint, *, batched=False):
@@ -80,6 +92,9 @@ def call(method, value):
         (dict[str, tuple[Age, ...]], {"a": [1]}, {"a": (1,)}, [{"a": [-1]}]),
         (Account, {"age": 3}, Account(age=3), [{"plna": "pro"}, {"age": -1}, {"parent": {"plna": "pro"}}]),
         (list[Account] | None, [{}], [Account()], [[{"plna": "pro"}]]),
+        (Box[Age], {"item": 1}, Box(1), [{"item": -1}, {"item": 1, "items": [-1]}]),
+        (Annotated[Age, Field(ge=5)], 5, 5, [4]),
+        (Annotated[pydantic.PositiveInt, Field(ge=0)], 1, 1, [0]),
         (Options, {}, {}, [{"top_k": 1}, {"top-k": 0}]),
         (Point, [1], Point(1.0), [[2], [1, 2, 3]]),
         (
@@ -110,7 +125,9 @@ def test_a_declared_constraint_is_enforced(hint, good, got, bad):
         (Annotated[np.ndarray, Field(ge=0)], "constraints cannot be enforced"),
         (Annotated[pd.DataFrame, msgspec.Meta(max_length=3)], "constraints cannot be enforced"),
         (Annotated[inferry.Image, Field(max_length=3)], "constraints cannot be enforced"),
-        (FieldAsDefault, "cannot be served"),
+        (FieldAsDefault, r"write age: Annotated\["),
+        (Configured, "str_max_length .* cannot be enforced"),
+        (Annotated[float, Field(multiple_of=0.1)], "cannot be enforced"),
     ],
 )
 def test_a_constraint_that_cannot_be_enforced_fails_the_load(hint, message):

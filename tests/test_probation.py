@@ -83,6 +83,30 @@ def test_a_stream_that_fails_before_its_first_chunk_is_answered_by_the_previous_
     assert_rolled_back(model, "no weights")
 
 
+def test_neither_a_request_with_no_rows_nor_a_first_chunk_ends_the_probation(model):
+    broken = source("raises").replace("step(word)\n        yield TAG", "raise OSError('no weights')")
+    model.write(v1="old").load().write({"2/model.py": broken}).call("ReloadModel")
+    empty = {"inputs": [{"name": "word", "datatype": "BYTES", "shape": [0], "data": []}]}
+    assert model.site.server.post(f"/v2/models/{model.name}/infer", empty).status == 200
+    assert b"no weights" in model.site.server.post(f"/v2/models/{model.name}/generate_stream", {"word": "a"}).body
+    assert_rolled_back(model, "no weights")
+
+
+def test_an_unload_during_a_rollback_still_answers_the_accepted_requests(model):
+    (old,) = model.write(v1="old").load().processes
+    model.write(v2="raises").call("ReloadModel")
+    wait_for(lambda: is_gone(old))
+    with model.holding("load"):
+        waiting = [model.send(f"word {number}") for number in range(3)]
+        model.wait_for("old load", 2)
+        unloading = model.later("UnloadModel")
+        wait_for(lambda: not model.report["version"])
+    assert [answer() for answer in waiting] == ["old"] * 3
+    unloading.result()
+    wait_for(lambda: not model.processes)
+    assert model.ask() == 404
+
+
 def test_invalid_input_and_a_request_that_fails_on_both_versions_do_not_count(model):
     def picky(tag):
         return source(tag).replace('if TAG == "raises":', 'if word == "bad":')

@@ -1,6 +1,7 @@
 """When the server says that it is ready, and what a shutdown does about a stream that never ends."""
 
 import contextlib
+import http.client
 import socket
 
 import pytest
@@ -89,3 +90,13 @@ def test_a_shutdown_ends_an_endless_stream_with_an_error_and_exits_with_0(tmp_pa
         with pytest.raises(inferry.Error, match=r"the server is stopping, and this stream did not end within 0\.5 s"):
             list(chunks)
         assert server.process.wait(60) == 0
+
+
+def test_a_client_that_has_stopped_reading_its_stream_does_not_hold_up_a_shutdown(tmp_path):
+    code = "from typing import Iterator\ndef generate(size: int) -> Iterator[str]:\n    while True: yield 'a' * size"
+    with serve(write_files(tmp_path, {"m.py": code}), "--drain-timeout-s=0.5", "--client-timeout-s=600") as server:
+        connection = http.client.HTTPConnection(server.http)
+        connection.request("POST", "/v2/models/m/generate_stream", b'{"size": 1000000}')
+        with contextlib.closing(connection), connection.getresponse():
+            server.process.terminate()
+            assert server.process.wait(60) == 0

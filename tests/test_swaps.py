@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 import tomllib
+from signal import SIGKILL, SIGTERM
 
 import pytest
 from support.managed import managed, refused, source
@@ -187,22 +188,42 @@ def test_a_worker_that_dies_after_a_bad_edit_is_replaced_from_the_last_good_copy
     assert model.report["error"] == ""
 
 
-def test_a_lone_files_last_good_copy_has_its_modules_and_finds_its_other_files(tmp_path):
-    code = """
+LONE = {
+    "m.py": """
         import pathlib, tag
-        SUFFIX = (pathlib.Path(__file__).parent / "suffix.dat").read_text()
+        FOLDER = pathlib.Path(__file__).parent
+        NUMBER = int((FOLDER / "number.dat").read_text())
+        SUFFIX = next(FOLDER.glob("*.suffix")).read_text()
         def predict(word: str) -> str:
-            return tag.TAG + SUFFIX
-    """
-    models = write_files(tmp_path / "models", {"m.py": code, "tag.py": "TAG = 'old'", "suffix.dat": "!"})
+            return f"{tag.TAG} {NUMBER}{SUFFIX}"
+    """,
+    "tag.py": "TAG = 'old'",
+    "number.dat": "1",
+    "any.suffix": "!",
+}
+
+
+@pytest.mark.parametrize(("edit", "ending"), [({"tag.py": "TAG = "}, SIGTERM), ({"number.dat": "one"}, SIGKILL)])
+def test_a_lone_files_last_good_copy_has_its_modules_and_data_and_leaves_nothing_behind(tmp_path, edit, ending):
+    models = write_files(tmp_path / "models", LONE)
     (scratch := tmp_path / "scratch").mkdir()
     with serve(models, env={"TMPDIR": str(scratch)}) as server:
         assert not any(scratch.iterdir())
-        write_files(models, {"tag.py": "TAG = "})
+        write_files(models, edit)
         server.workers()[0].kill()
-        assert server.predict("m", ["a"]).json == {"predictions": ["old!"]}
+        assert server.predict("m", ["a"]).json == {"predictions": ["old 1!"]}
         assert any(scratch.iterdir())
-    assert not any(scratch.iterdir())
+        server.process.send_signal(ending)
+        wait_for(lambda: not any(scratch.iterdir()))
+
+
+def test_the_workers_of_a_lone_file_never_hold_different_data(tmp_path):
+    with serve(write_files(tmp_path, LONE | {"m.toml": "workers = 2"})) as server:
+        first, second = server.workers()
+        write_files(tmp_path, {"number.dat": "2"})
+        first.kill()
+        wait_for(lambda: is_gone(second))
+        assert server.predict("m", ["a"]).json == {"predictions": ["old 2!"]}
 
 
 def test_what_a_model_writes_beside_itself_at_each_load_is_soon_no_edit(model):

@@ -97,3 +97,15 @@ def test_poll_mode_needs_no_key_follows_a_link_and_outlasts_a_repository_that_is
         assert site.model("m").ask() == "one"
         link.symlink_to("b")
         until_they_answer({site.model("m"): "second"})
+
+
+def test_a_lone_file_that_holds_no_model_keeps_serving_and_one_that_has_gone_leaves_the_server_unready(tmp_path):
+    with managed(
+        write_files(tmp_path, {"m.py": "def predict(word: str) -> str:\n    return 'one'"}), "--watch"
+    ) as site:
+        write_files(tmp_path, {"m.py": "def predcit(word): ..."})
+        wait_for(lambda: "m.py no longer holds a model" in site.server.output)
+        assert (site.model("m").ask(), site.server.get("/v2/health/ready").status) == ("one", 200)
+        (tmp_path / "m.py").unlink()
+        until_they_answer({site.model("m"): 404})
+        assert site.server.get("/v2/health/ready").status == 400

@@ -191,9 +191,9 @@ def test_mapped_weights_that_are_overwritten_never_mix_with_the_old_version(tmp_
         assert server.predict("m", ["a"]).json == {"predictions": [[2, 2]]}
 
 
-@pytest.mark.parametrize("repeatable", [True, False])
-def test_a_result_is_discarded_if_the_weights_were_overwritten_while_it_was_computed(tmp_path, repeatable):
-    path = mapping_model(tmp_path, settings=f"repeatable = {json.dumps(repeatable)}")
+@pytest.mark.parametrize(("repeatable", "mode", "workers"), [(True, "r", 1), (False, "r", 1), (True, "r+", 2)])
+def test_a_result_is_discarded_if_the_weights_were_overwritten_meanwhile(tmp_path, repeatable, mode, workers):
+    path = mapping_model(tmp_path, mode=mode, settings=f"repeatable = {json.dumps(repeatable)}\nworkers = {workers}")
     with serve(tmp_path / "models") as server, ThreadPoolExecutor(1) as pool:
         (tmp_path / "hold slow").touch()
         pending = pool.submit(server.predict, "m", ["slow"])

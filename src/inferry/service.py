@@ -296,7 +296,7 @@ class Service:
             self.jobs.stop()
             self.engine.wind_down()
             await self._clarifai.see_off_runners()
-            await asyncio.gather(*(listener.drain() for listener in self._listeners))
+            await asyncio.gather(*(listener.drain(self._policy.drain_timeout_s) for listener in self._listeners))
             await self.jobs.drain()
             await self.engine.drain()
         finally:

@@ -20,18 +20,23 @@ from inferry.authoring.hints import Hint, HintError, json_schema, unwrap
 #: Markers from these packages declare constraints. Any other marker is documentation.
 _VALIDATING_PACKAGES = frozenset({"annotated_types", "pydantic", "beartype", "pandera"})
 _META_KEYS = frozenset({"gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern"})
+_STRICTER = {"gt": max, "ge": max, "min_length": max, "lt": min, "le": min, "max_length": min}
+#: The settings of a pydantic configuration that refuse or change values.
+_CHECKING_CONFIG = {"str_max_length", "str_min_length", "str_to_lower", "str_to_upper", "str_strip_whitespace"}
+_CHECKING_CONFIG |= {"allow_inf_nan", "alias_generator"}
 #: These ask for nothing that is not done anyway.
 _HARMLESS_KEYS = frozenset({"strict", "fail_fast", "documentation", "unit"})
 
 
 def strict_type(hint: Hint) -> Any:
     """Raises `HintError` for a constraint that cannot be enforced."""
-    json_schema(hint)  # This refuses a type that cannot be served.
-    checked = _Rebuilder().rebuild(hint)
     try:
+        checked = _Rebuilder().rebuild(hint)
         msgspec.json.Decoder(checked)
     except TypeError as error:
+        json_schema(hint)  # The type itself may be the cause.
         raise HintError(f"its constraints cannot be enforced: {error}") from None
+    json_schema(hint)
     return checked
 
 
@@ -76,6 +81,9 @@ class _Rebuilder:
         kind, decorators = hint.origin, getattr(hint.origin, "__pydantic_decorators__", None)
         if decorators is not None and (decorators.field_validators or decorators.model_validators):
             raise HintError(f"the validators of {hint} cannot be run; check the values in the model's code")
+        config = getattr(kind, "__pydantic_config__", None) or {}
+        for key in config.keys() & _CHECKING_CONFIG:
+            raise HintError(f"the setting {key} of {hint} cannot be enforced; put constraints on its fields")
         # The keys of a TypedDict need not be identifiers.
         fields = {f"field_{index}": field for index, field in enumerate(record.fields)}
         struct = self._structs[hint.type] = msgspec.defstruct(
@@ -84,16 +92,27 @@ class _Rebuilder:
             namespace={"__doc__": _docstring(kind)},
             module=kind.__module__,
             kw_only=True,
-            forbid_unknown_fields=True,
+            forbid_unknown_fields=config.get("extra") not in ("allow", "ignore"),
             array_like=getattr(record, "array_like", isinstance(record, inspect.NamedTupleType)),
             tag=getattr(record, "tag", None),
             tag_field=getattr(record, "tag_field", None),
         )
-        hints = typing.get_type_hints(kind, include_extras=True)
+        arguments = dict(zip(getattr(kind, "__parameters__", ()), typing.get_args(hint.type), strict=False))
+        hints = {
+            name: _bound(each, arguments) for name, each in typing.get_type_hints(kind, include_extras=True).items()
+        }
         struct.__annotations__ = {
             name: self.rebuild(unwrap(hints.get(field.name, Any))) for name, field in fields.items()
         }
         return struct
+
+
+def _bound(hint: Any, arguments: dict[Any, Any]) -> Any:
+    """The hint of a generic record's field, with the record's type arguments in place of its type variables."""
+    if isinstance(hint, typing.TypeVar):
+        return arguments.get(hint, hint)
+    variables = getattr(hint, "__parameters__", ()) if typing.get_origin(hint) else ()
+    return hint[tuple(arguments.get(each, each) for each in variables)] if variables and arguments else hint
 
 
 def _is_record(kind: Any) -> bool:
@@ -106,6 +125,7 @@ def _is_record(kind: Any) -> bool:
 
 def _like(field: inspect.Field) -> Any:
     """A field with the same key, which is required if that one is. A plain default is kept for the schema to show."""
+    refuse_field_as_default(field.default, field.name)
     if field.required:
         return msgspec.field(name=field.encode_name)
     is_plain = isinstance(field.default, str | int | float | None)
@@ -124,8 +144,16 @@ def _constraints(markers: Iterable[Any]) -> list[msgspec.Meta]:
     settings = [pair for marker in markers for pair in _settings_of(marker)]
     bounds: dict[str, Any] = {}
     for key, value in settings:
-        if key in _META_KEYS and bounds.setdefault(key, value) != value:
+        if key in _STRICTER:
+            bounds[key] = _STRICTER[key](bounds.get(key, value), value)
+        elif key in _META_KEYS and bounds.setdefault(key, value) != value:
             raise HintError(f"it declares {key} twice")
+    for exclusive, inclusive in (("gt", "ge"), ("lt", "le")):  # msgspec takes only one of each pair.
+        if bounds.keys() >= {exclusive, inclusive}:
+            is_exclusive = _STRICTER[exclusive](bounds[exclusive], bounds[inclusive]) == bounds[exclusive]
+            del bounds[inclusive if is_exclusive else exclusive]
+    if bounds.get("multiple_of", 1) * 2**20 % 1:
+        raise HintError(f"multiple_of={bounds['multiple_of']} cannot be enforced, since no float holds it exactly")
     if ("allow_inf_nan", False) in settings:
         bounds |= {} if bounds.keys() & {"gt", "ge"} else {"ge": -sys.float_info.max}
         bounds |= {} if bounds.keys() & {"lt", "le"} else {"le": sys.float_info.max}

@@ -136,7 +136,7 @@ def unwrap(hint: Any) -> Hint:
         return unwrap(hint.__value__)
     if type(origin).__name__ == "TypeAliasType" and origin.__name__ == "NDArray":
         return unwrap(origin.__value__[arguments])
-    if origin in (Annotated, typing.Required, NotRequired):
+    if origin in (Annotated, typing.Required, NotRequired, typing.Final):
         inner = unwrap(arguments[0])
         inner = inner._replace(markers=(*inner.markers, *arguments[1:]))
         if inner.marker(Tensor) and not inner.is_array:

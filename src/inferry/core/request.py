@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from inferry.core.caller import Caller
+from inferry.core.errors import TooLarge
 from inferry.core.tensors import RawTensor, Shape
 
 #: Request parameters that belong to the server or to a protocol, and so cannot name a model's option.
@@ -18,6 +19,13 @@ FORWARDED = "forwarded header:"
 WIRE_CONTROLS = frozenset({"binary_data_output", EXACT})
 #: The rank of work that yields to every caller who is waiting, and takes none of their room in a queue.
 BACKGROUND = 2**62
+MAX_NAMES = 2**16
+
+
+def require_few_names(count: int) -> None:
+    """Each input, output or parameter costs the front more than its text does."""
+    if count > MAX_NAMES:
+        raise TooLarge(f"expected at most {MAX_NAMES} inputs, outputs or parameters, got {count}")
 
 
 def is_control(parameter: str) -> bool:

@@ -23,6 +23,7 @@ _RESERVED |= {"binary_data_output", "triton_enable_empty_final_response"}
 #: No request of up to this size is costly to check.
 SMALL_REQUEST_BYTES = 128 * 1024
 _MAX_INLINE_ELEMENTS = 100_000
+_MAX_INLINE_INPUTS = 4096
 _MAX_INLINE_MEDIA_BYTES = 4 << 20
 #: The contents that the server has itself made of text.
 _UTF8 = ("text", "json")
@@ -96,6 +97,8 @@ class Checker:
         if request.size <= SMALL_REQUEST_BYTES:
             return False
         if self.media and request.size > _MAX_INLINE_MEDIA_BYTES:
+            return True
+        if len(request.inputs) > _MAX_INLINE_INPUTS:
             return True
         read = [tensor for name, tensor in request.inputs.items() if self._reads_elements(name, tensor)]
         return sum(math.prod(tensor.shape) + byte_size(tensor) // 64 for tensor in read) > _MAX_INLINE_ELEMENTS

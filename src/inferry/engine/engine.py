@@ -25,6 +25,7 @@ from inferry.engine.scheduler import Observer
 from inferry.engine.triton_traces import Tracer
 from inferry.engine.version import DRAIN_TIMEOUT_S, NO_RUNNER, ModelVersion, Origin
 from inferry.repository.catalog import Catalog, Plan, versions_at
+from inferry.repository.last_good import unpacked_folders
 from inferry.workers.arena import Arena
 from inferry.workers.cpus import usable_cpus
 from inferry.workers.guardian import Guardian
@@ -72,10 +73,12 @@ class Engine:
         self._noted: set[tuple[str, str]] = set()
         self.catalog = catalog
         self.arena = Arena()
-        self._guardian = Guardian()
+        self._guardian = Guardian(unpacked_folders())
         self.offload = Offload(self._guardian, offload_bytes)
         #: Cleared first in a shutdown, while requests are still served, so that balancers look elsewhere.
         self.in_service = True
+        #: Whether a model that it served has gone from the disk, as all do when a volume is lost.
+        self.has_lost_a_model = False
         #: Every model that has been asked to load, whether or not it is loaded now.
         self.models: dict[str, Model] = {}
         #: Called whenever the versions that serve may have changed.
@@ -110,7 +113,8 @@ class Engine:
             return self.in_service and (any_works or not wanted)
         self._awaited = [model for model in self._awaited if not (model.has_loaded or model.was_unloaded)]
         # Runners can dial in only to a server that gets traffic.
-        return self.in_service and not self._awaited and (any_works or all(model.is_remote for model in wanted))
+        needs_none = all(model.is_remote for model in wanted) if wanted else not self.has_lost_a_model
+        return self.in_service and not self._awaited and (any_works or needs_none)
 
     @property
     def names(self) -> list[str]:

@@ -1,20 +1,26 @@
 """Applies `[thresholds]` and `[rename]` to a model's answers. It is done in the front, so a change needs no reload."""
 
+import asyncio
 import contextlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from inferry.core.errors import ModelError
+from inferry.core.request import Response
 from inferry.core.settings import Settings
 from inferry.core.signature import Description, Field, Signature
-from inferry.core.tensors import RawTensor
+from inferry.core.tensors import RawTensor, byte_size, packed
 from inferry.core.values import to_flat
 from inferry.engine.call import Call
 
 _DROPPED: Any = object()
 _NAMES_CONCEPT = re.compile(r"(^|[._])Concept$")
+#: Larger outputs are edited on a thread.
+_MAX_INLINE_BYTES = 256 * 1024
 
 
 class Labels:
@@ -87,6 +93,24 @@ class Labels:
         if keys == {"box", "concepts"} and value["concepts"] and not edited["concepts"]:
             return _DROPPED
         return {key: None if item is _DROPPED else item for key, item in edited.items()}
+
+
+def end_relabelled(
+    call: Call, response: Response, relabel: Callable[[Call, dict[str, RawTensor]], dict[str, RawTensor]]
+) -> None:
+    """End the call with its outputs edited. Large ones are edited on a thread, so that other requests go on."""
+
+    def edited() -> Response:
+        outputs = relabel(call, response.outputs)
+        return replace(response, outputs={name: packed(each) for name, each in outputs.items()})
+
+    def finish(editing: asyncio.Future[Response]) -> None:
+        call.end(ModelError("the labels cannot be edited") if editing.exception() else editing.result())
+
+    if sum(map(byte_size, response.outputs.values())) <= _MAX_INLINE_BYTES:
+        call.end(replace(response, outputs=relabel(call, response.outputs)))
+    else:
+        asyncio.get_running_loop().run_in_executor(None, edited).add_done_callback(finish)
 
 
 def _may_hold_concepts(field: Field) -> bool:

@@ -113,6 +113,7 @@ class Model:
 
     def install(self, plan: Plan | str) -> None:
         """For a model with nothing to lose. Its versions are found at once, and keep trying if they fail to load."""
+        self.end_probation()
         self.wanted, self.attempted, self.failure = True, plan, None
         if isinstance(plan, str):
             self.failure = plan
@@ -175,7 +176,8 @@ class Model:
             logger.info("model %s is unloaded", Named(self.name))
         self.wanted, self.attempted, self.failure, self.workers = False, None, None, None
         self.dismissed, self.was_unloaded = asked, True
-        self.end_probation()
+        if self._standby is not None and not self._standby.is_deciding:  # Or else accepted requests still need it.
+            self.end_probation()
         for version in self.all_versions:
             version.wind_down(f"model {show(self.name)} has been unloaded")
         self._switch([])
@@ -270,6 +272,10 @@ class Model:
 
     def restore(self, versions: list[ModelVersion], cause: str, *, saves: bool) -> None:
         self._standby = None
+        if not self.wanted:
+            for version in versions:
+                self.retire(version)
+            return
         failed, site = self.plan[0].spec.version, self.plan[0].site
         self.failure = f"version {failed} was rolled back, since it failed before it had answered a request: {cause}"
         logger.error("model %s: %s; version %s serves again", Named(self.name), self.failure, versions[0].spec.version)

@@ -60,9 +60,14 @@ class Probation:
     def answered(self, call: Call) -> None:
         if (error := self._retries.pop(call, None)) is not None:
             self._reject(str(error))
-        elif self._is_on_new_version(call):
+        elif self._is_on_new_version(call) and call.form.rows:  # With no rows, the model may not have run at all.
             self._has_answered = True
             self._keep_if_proven()
+
+    def began_answering(self, call: Call) -> None:
+        """A stream's first chunk shows that the previous version works. A new one must also finish the stream."""
+        if call in self._retries:
+            self.answered(call)
 
     def failed(self, call: Call, error: Error, *, is_models_fault: bool) -> None:
         """Ends the call, now or after it has been run again."""

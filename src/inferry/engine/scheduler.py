@@ -25,6 +25,7 @@ from inferry.core.worker import Answer, Beat, Chunk, Credit, Failure, Returned, 
 from inferry.engine.blame import condemned, explain, is_models_fault
 from inferry.engine.call import Call, as_batch
 from inferry.engine.checks import Form
+from inferry.engine.labels import end_relabelled
 from inferry.engine.linger import Linger
 from inferry.engine.queue import BatchQueue
 from inferry.engine.seat import Seat
@@ -55,6 +56,8 @@ class ProbationObserver(Protocol):
         """It ends the call."""
 
     def would_retry(self, call: Call) -> bool: ...
+
+    def began_answering(self, call: Call) -> None: ...
 
     def cannot_serve(self, cause: str) -> bool: ...
 
@@ -179,10 +182,13 @@ class Scheduler:
             call = seat.calls.pop(answer.id) if in_order else seat.remove_overlapping(answer.id)
             if answer.failure is None:
                 rows += call.form.rows
-                outputs = relabel(call, answer.outputs or {}) if relabel else answer.outputs or {}
                 if self.probation is not None and not call.ended:
                     self.probation.answered(call)
-                call.end(Response(name, version, call.label, outputs, answer.parameters))
+                response = Response(name, version, call.label, answer.outputs or {}, answer.parameters)
+                if relabel is None:
+                    call.end(response)
+                else:
+                    end_relabelled(call, response, relabel)
             elif not call.ended:
                 rows += call.form.rows
                 self._fail(call, answer.failure, is_models_fault=is_models_fault(call, answer.failure, self._spec))
@@ -245,7 +251,7 @@ class Scheduler:
         seat.has_answered = True
         if call.stream is not None and isinstance(event, Chunk):
             if self.probation is not None:
-                self.probation.answered(call)
+                self.probation.began_answering(call)
             outputs = self.relabel(call, event.outputs) if self.relabel else event.outputs
             call.stream.received(
                 Response(self._spec.name, self._spec.version, call.label, outputs, event.parameters, event.last)

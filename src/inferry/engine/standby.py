@@ -20,6 +20,8 @@ class Owner(Protocol):
     """The model."""
 
     name: str
+    #: False once it has been unloaded.
+    wanted: bool
 
     def spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]: ...
 
@@ -54,6 +56,11 @@ class Standby:
         self._probation = Probation(self, versions, self.files[0].source.spec.version)
         self._is_saved |= is_saved
         self._unload_later()
+
+    @property
+    def is_deciding(self) -> bool:
+        """Whether requests are waiting for the previous version, or running on it."""
+        return self._probation is not None and self._probation.is_deciding
 
     def close(self) -> None:
         self._is_closed = True
@@ -104,10 +111,12 @@ class Standby:
             self._timer = asyncio.get_running_loop().call_later(_LOADED_FOR_S, self._unload_if_idle)
 
     def _unload_if_idle(self) -> None:
-        if self._probation is not None and self._probation.is_deciding:
+        if self.is_deciding:
             self._unload_later()
-        else:
+        elif self._owner.wanted:
             self._unload()
+        else:
+            self.keep_new()
 
     def _unload(self) -> None:
         self._cancel_timer()

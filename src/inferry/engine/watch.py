@@ -5,10 +5,13 @@ It polls, which works alike on network file systems, in containers' mounts and b
 
 import asyncio
 import contextlib
+import os
 import time
+from pathlib import Path
 
 from inferry.core.errors import LoadError
 from inferry.core.logs import Named, logger
+from inferry.core.settings import ModelSpec
 from inferry.engine.engine import Engine
 from inferry.engine.model import Model
 from inferry.repository.catalog import Plan
@@ -33,7 +36,8 @@ class Watcher:
             began = time.monotonic()
             known = {name: self._follows(model) for name, model in self._engine.models.items()}
             try:
-                found = await asyncio.to_thread(self._look, known)
+                served = [model.plan[0].spec for model in self._engine.models.values() if model.latest is not None]
+                found = await asyncio.to_thread(self._look, known, served)
                 self._complaint = ""
                 self._seen = {name: self._seen[name] for name in found.keys() & self._seen.keys()}
                 for name, plan in found.items():
@@ -52,11 +56,14 @@ class Watcher:
     def _follows(self, model: Model) -> bool:
         return model.wanted or (self._loads_new and not model.dismissed)
 
-    def _look(self, wanted: dict[str, bool]) -> dict[str, Plan | str | None]:
+    def _look(self, wanted: dict[str, bool], served: list[ModelSpec]) -> dict[str, Plan | str | None]:
         """`None` is a model that has gone. One that someone has unloaded stays so, while it stays on disk."""
         places = self._engine.catalog.scan()
         followed = [name for name in places if wanted.get(name, self._loads_new)]
         gone: dict[str, Plan | str | None] = dict.fromkeys(wanted.keys() - places.keys())
+        for spec in served:  # A lone file with a typing mistake is not taken for a model, but it has not gone.
+            if spec.name in gone and spec.folder is None and os.path.isfile(spec.file):  # noqa: PTH113
+                gone[spec.name] = f"{Path(spec.file).name} no longer holds a model"
         return gone | {name: self._engine.catalog.attempt(name, places[name]) for name in followed}
 
     def _consider(self, name: str, plan: Plan | str | None) -> None:
@@ -77,6 +84,7 @@ class Watcher:
     async def _follow(self, model: Model, plan: Plan | str | None) -> None:
         async with model.lock:
             if plan is None:
+                self._engine.has_lost_a_model |= model.wanted
                 model.unload(asked=False)
                 self._engine.forget(model)
             elif model.dismissed and not model.wanted:  # Since the look.

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import heapq
+import math
 import os
 import ssl
 import time
@@ -23,6 +24,7 @@ from inferry.net.status import for_caller
 #: In a drain, how long an idle connection stays open for a request that is already on its way.
 _DRAIN_IDLE_S = 0.2
 _DRAIN_TICK_S = 0.02
+_LAST_STALL_S = 2.0
 #: For the loop's own timers on TLS, which cannot tell a slow client from a stalled one. `check` does their work.
 _NEVER_S = 1e7
 #: The most connections over the limit that stay open long enough to be told why they are refused.
@@ -59,8 +61,12 @@ class Listener:
         number: int = server.sockets[0].getsockname()[1]
         return number
 
-    async def drain(self) -> None:
-        """Stop accepting, answer what has been sent, and close. Cancel this to drop what is left."""
+    async def drain(self, patience_s: float = math.inf) -> None:
+        """Stop accepting, answer what has been sent, and close. Cancel this to drop what is left.
+
+        After `patience_s`, a client that stalls is given only a moment.
+        """
+        impatient_at = time.monotonic() + patience_s
         self.draining = True
         try:
             for server in self._servers:
@@ -69,6 +75,8 @@ class Listener:
             for connection in list(self.connections):
                 connection.drain()
             while self.connections:
+                if time.monotonic() > impatient_at and self.site.limits.client_timeout_s > _LAST_STALL_S:
+                    self.site.limits = dataclasses.replace(self.site.limits, client_timeout_s=_LAST_STALL_S)
                 self._check(_DRAIN_IDLE_S)
                 await asyncio.sleep(_DRAIN_TICK_S)
         finally:

@@ -10,7 +10,7 @@ from inferry.net.exchange import Handler
 from inferry.net.limits import BodyMemory, Limits
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Site:
     """What all of a server's connections share."""
 

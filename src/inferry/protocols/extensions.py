@@ -1,8 +1,9 @@
 """What Triton's extensions do to a request before the engine has it, and to its responses afterwards."""
 
+import asyncio
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from msgspec.structs import replace
@@ -14,10 +15,10 @@ from inferry.core.tensors import BadValue, RawTensor, from_bytes
 from inferry.engine.version import ModelVersion
 from inferry.net.limits import Limits
 from inferry.protocols.regions import Region, Regions
-from inferry.wire import raw
+from inferry.wire import costs, raw
 from inferry.wire.classes import top_classes
 
-Finish = Callable[[Response], Response]
+Finish: TypeAlias = Callable[[Response], Awaitable[Response]]
 #: Says whether the header of a given name is forwarded.
 HeaderFilter: TypeAlias = Callable[[bytes], bool]
 
@@ -106,12 +107,13 @@ class Extensions:
         request.parameters = parameters
 
 
-def _finish(asides: Asides, targets: dict[str, Region], signature: Signature, response: Response) -> Response:
+async def _finish(asides: Asides, targets: dict[str, Region], signature: Signature, response: Response) -> Response:
     outputs, placed = dict(response.outputs), {}
     for name in asides.classes.keys() & outputs.keys():
         labels = next((field.labels for field in signature.outputs if field.name == name), ())
         batched = bool(signature.max_rows or signature.max_batch_size)
-        outputs[name] = top_classes(name, outputs[name], asides.classes[name], labels, batched=batched)
+        rank = functools.partial(top_classes, name, outputs[name], asides.classes[name], labels, batched=batched)
+        outputs[name] = await asyncio.to_thread(rank) if len(outputs[name].data) > costs.SMALL_BYTES else rank()
     for name in targets.keys() & outputs.keys():
         (datatype, data), window = raw.encode(name, outputs[name]), asides.outputs[name]
         if len(data) > window.size:

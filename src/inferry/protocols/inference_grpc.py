@@ -47,7 +47,7 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
         if request.asides is not None or extensions.always:
             finish = extensions.prepare(request, model, call.headers, grpc=True)
         response = await model.submit(request)
-        response = finish(response) if finish else response
+        response = await finish(response) if finish else response
         if costs.is_costly_as_raw(response):
             return await engine.offload.encode(costs.size_of(response), inference_grpc.encode_response, response, exact)
         return inference_grpc.encode_response(response, exact)

@@ -63,7 +63,7 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
         if request.asides is not None or extensions.always:
             finish = extensions.prepare(request, model, exchange.headers, exchange.header_names, grpc=False)
         response = await model.submit(request)
-        response = finish(response) if finish else response
+        response = await finish(response) if finish else response
         if _is_costly(response, binary):
             size = costs.size_of(response)
             parts = await engine.offload.encode(size, inference_http.encode_response, response, binary, exact)

@@ -199,7 +199,7 @@ class _Conversation:
             with contextlib.closing(flow):
                 while (response := await flow.receive()) is not None:
                     response, final = (
-                        finish(response) if finish else response,
+                        await finish(response) if finish else response,
                         plain or (response.last and not marks_end),
                     )
                     if costs.is_costly_as_raw(response):

@@ -14,7 +14,8 @@ from typing import TypeAlias
 from inferry.core.settings import ModelSpec
 from inferry.repository.discovery import VERSION, settings_beside
 from inferry.repository.formats import RUNTIME_BY_SUFFIX
-from inferry.repository.imports import with_imports
+from inferry.repository.imports import sources_of, with_imports
+from inferry.repository.path_uses import files_read_by
 from inferry.repository.site import SITE_FILE
 
 #: What a file's name starts with: it is the version's own, or in the model's folder, for all versions.
@@ -42,7 +43,7 @@ _CODE_AND_WEIGHTS = (
 
 
 def files_of(spec: ModelSpec) -> Iterator[tuple[str, Path]]:
-    """Links are followed. A lone file's are itself, its settings, its weights, and the modules that it imports."""
+    """Links are followed. A lone file's are itself, its settings, its weights, its imports and the data it reads."""
     if spec.folder is not None:
         folder = Path(spec.folder)
         yield from files_under(spec.directory, OWN)
@@ -50,8 +51,11 @@ def files_of(spec: ModelSpec) -> Iterator[tuple[str, Path]]:
             yield from _walk(folder, SHARED, {SITE_FILE, *filter(VERSION.fullmatch, _listing(folder))})
     elif spec.file:
         file = Path(spec.file)
-        for path in (*settings_beside(file), *with_imports([file], file.parent)):
-            yield from _walk(path, f"{OWN}{path.name}/") if path.is_dir() else [(OWN + path.name, path)]
+        modules = with_imports([file], file.parent)
+        data = [path for each in modules for source in sources_of(each) for path in files_read_by(source, file.parent)]
+        for path in dict.fromkeys((*settings_beside(file), *modules, *data)):
+            name = OWN + path.relative_to(file.parent).as_posix()
+            yield from _walk(path, f"{name}/") if path.is_dir() else [(name, path)]
         yield from ((OWN + path.relative_to(file.parent).as_posix(), path) for path in weights_beside(file))
 
 
@@ -90,7 +94,7 @@ def differences(before: Fingerprint, after: Fingerprint) -> set[str]:
 
 
 def is_code_or_weights(name: str, spec: ModelSpec) -> bool:
-    return name.lower().endswith(_CODE_AND_WEIGHTS) or name == OWN + Path(spec.file).name or spec.folder is None
+    return name.lower().endswith(_CODE_AND_WEIGHTS) or name == OWN + Path(spec.file).name
 
 
 def is_litter(name: str) -> bool:

@@ -1,12 +1,13 @@
 """A private copy of a version's files, from which a worker can still be started when the originals no longer load.
 
-The files are copied in the background into one temporary file that has no name, so that nothing is left behind even
-after SIGKILL. They are unpacked into a folder only when they are needed.
+The files are copied in the background into one temporary file that has no name, so that it goes with the process. They
+are unpacked into a folder only when they are needed.
 """
 
 import contextlib
 import mmap
 import os
+import secrets
 import shutil
 import stat
 import tempfile
@@ -24,6 +25,7 @@ from inferry.repository.files import Fingerprint, files_of, is_code_or_weights, 
 #: Unlike /tmp, this folder is on a disk on most hosts, and not in memory.
 _LARGE_TEMPORARY_FILES = "/var/tmp"
 _PIECE_BYTES = 16 << 20
+_FOLDER_PREFIX = f"inferry-last-good-{secrets.token_hex(4)}-"
 
 
 class _Entry(NamedTuple):
@@ -55,7 +57,7 @@ class LastGoodCopy:
 
     def _unpack(self) -> ModelSpec:
         spec, root = self._spec, _root_of(self._spec)
-        target = Path(tempfile.mkdtemp(prefix="inferry-last-good-", dir=_temporary_folder()))
+        target = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=_temporary_folder()))
         remove = weakref.finalize(self, shutil.rmtree, target, ignore_errors=True)
         try:
             self._archive.unpack_into(target)
@@ -79,6 +81,11 @@ def keep_copy(spec: ModelSpec, files: Fingerprint) -> LastGoodCopy | None:
         if files and spec.runtime != "remote" and not os.statvfs(spec.file).f_flag & os.ST_RDONLY:
             return LastGoodCopy(spec, files)
     return None
+
+
+def unpacked_folders() -> str:
+    """What the paths of this process's unpacked copies begin with, for whoever removes them after SIGKILL."""
+    return str(Path(_temporary_folder(), _FOLDER_PREFIX))
 
 
 class _Archive:
@@ -129,7 +136,7 @@ class _Archive:
     def _append_files(self, spec: ModelSpec, files: Fingerprint, archive: int) -> None:
         root, offset, absent = _root_of(spec), 0, set(files)
         for name, path in files_of(spec):
-            if name not in files:
+            if name not in absent:
                 continue
             with path.open("rb") as file:
                 status = os.fstat(file.fileno())
@@ -172,4 +179,4 @@ def _listing(folder: Path) -> list[Path]:
 
 def _temporary_folder() -> str:
     is_usable = "TMPDIR" not in os.environ and os.access(_LARGE_TEMPORARY_FILES, os.W_OK)
-    return _LARGE_TEMPORARY_FILES if is_usable else tempfile.gettempdir()
+    return _LARGE_TEMPORARY_FILES if is_usable else os.environ.get("TMPDIR") or "/tmp"

@@ -6,6 +6,7 @@ such as a glob or a name from a setting, shows as a use of the last folder that 
 """
 
 import ast
+import functools
 import os
 import re
 from collections import defaultdict
@@ -13,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from inferry.core.errors import Error
 from inferry.repository.imports import IMPORT_FUNCTIONS, name_of, nodes_run_on_import
 
 #: Functions and methods that give the same path in another form.
@@ -22,6 +24,9 @@ _RENAMING = {"with_name", "with_suffix", "with_stem", "replace", "format"}
 #: Other ways to the module's location, which are not followed.
 _INTROSPECTION = {"__spec__", "__loader__", "__path__", "getfile", "getsourcefile", "getabsfile", "co_filename"}
 _TAKES_FOLDER = re.compile(r"load|read|open|path|dir|glob|walk|join|pretrained|pipeline", re.IGNORECASE)
+_WRITES = re.compile(
+    rb"""write|save|dump|touch|unlink|mkdir|makedirs|connect|shelve|Handler|\.to_|["'][wax][bt+]*["']"""
+)
 _MAX_PATHS_PER_NAME = 64
 
 
@@ -168,3 +173,21 @@ class PathUses:
     def _opens_to_write(self, call: ast.Call) -> bool:
         modes = [*call.args[1:2], *(keyword.value for keyword in call.keywords if keyword.arg == "mode")]
         return name_of(call.func) == "open" and any((self._text(mode) or "r")[0] in "wax" for mode in modes)
+
+
+def files_read_by(source: Path, folder: Path) -> list[Path]:
+    """The files and folders under `folder` that a module names and does not appear to write to."""
+    try:
+        status = source.stat()
+        paths = _paths_read(source, folder, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    except (OSError, ValueError, SyntaxError, RecursionError, Error):
+        return []
+    return [path for path in paths if path.exists()]
+
+
+@functools.lru_cache(maxsize=1024)  # A watched repository is read again and again.
+def _paths_read(source: Path, folder: Path, stamp: object) -> list[Path]:
+    analysis, lines = PathUses(source, folder), source.read_bytes().splitlines()
+    uses = [use for use in (*analysis.from_own_location, *analysis.from_elsewhere()) if folder in use.path.parents]
+    written = {use.path for use in uses if _WRITES.search(lines[use.line - 1])}
+    return sorted({use.path for use in uses} - written)

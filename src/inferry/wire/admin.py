@@ -4,7 +4,8 @@ from typing import Any
 
 import msgspec
 
-from inferry.core.errors import InvalidInput, show
+from inferry.core.errors import InvalidInput, TooLarge, show
+from inferry.core.request import MAX_NAMES
 from inferry.wire import json
 from inferry.wire.instances import unwrap_bytes
 
@@ -14,6 +15,9 @@ _OBJECT = msgspec.json.Decoder(dict[str, Any])
 def from_json(body: Any) -> dict[str, Any]:
     """A file is its text, or `{"b64": ...}`."""
     fields = json.decode(_OBJECT, body) if len(body) else {}
+    for name, value in [("the request", fields), *fields.items()]:
+        if isinstance(value, dict | list) and len(value) > MAX_NAMES:
+            raise TooLarge(f"{name[:80]}: expected at most {MAX_NAMES} entries, got {len(value)}")
     if isinstance(files := fields.get("files"), dict):
         fields["files"] = {
             path: data.encode() if isinstance(data, str) else unwrap_bytes(path, data) for path, data in files.items()

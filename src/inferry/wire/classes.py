@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from inferry.core.errors import InvalidInput, show
-from inferry.core.tensors import FLOATS, RawTensor, numbers
+from inferry.core.tensors import FLOATS, RawTensor, numbers, packed
 
 
 def top_classes(name: str, tensor: RawTensor, count: int, labels: Sequence[str], *, batched: bool) -> RawTensor:
@@ -27,4 +27,4 @@ def top_classes(name: str, tensor: RawTensor, count: int, labels: Sequence[str],
         for row, indices in zip(values, order.tolist(), strict=True)
         for index in indices
     ]
-    return RawTensor("BYTES", (*rows, order.shape[1]), texts, "text")
+    return packed(RawTensor("BYTES", (*rows, order.shape[1]), texts, "text"))

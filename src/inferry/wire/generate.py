@@ -9,7 +9,7 @@ import msgspec
 
 from inferry.core.binding import bind, fit
 from inferry.core.errors import InvalidInput, Unsupported, show
-from inferry.core.request import Request, Response, is_control
+from inferry.core.request import Request, Response, is_control, require_few_names
 from inferry.core.signature import Signature
 from inferry.core.tensors import Buffer, RawTensor
 from inferry.wire.instances import json_values, unwrap_bytes
@@ -46,6 +46,7 @@ def decode(body: Buffer) -> dict[str, Any]:
     """The keys of a `parameters` object count as any others."""
     keys = decode_json(_DECODER, body)
     nested = isinstance(keys.get("parameters"), dict)
+    require_few_names(max(len(keys), len(keys["parameters"]) if nested else 0))
     for name, count in Counter(_names(body, nested=nested)).items():
         if count > 1:
             raise InvalidInput(f"{show(name)}: expected it once, got it {'twice' if count == 2 else f'{count} times'}")

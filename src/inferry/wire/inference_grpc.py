@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from inferry.core.errors import Error, InvalidInput, show
 from inferry.core.memo import remember
-from inferry.core.request import Asides, Request, Response
+from inferry.core.request import Asides, Request, Response, require_few_names
 from inferry.core.tensors import BadValue, Buffer, RawTensor, Shape, count_elements, from_bytes
 from inferry.core.values import from_flat
 from inferry.wire import raw
@@ -107,6 +107,7 @@ def _remember_opening(data: Buffer, rest: bytes, size: int, outline: _Outline) -
 
 
 def _outline(message: Any) -> _Outline:
+    require_few_names(max(len(message.inputs), len(message.outputs), len(message.parameters)))
     inputs, shared = [], {}
     for each in message.inputs:
         notes = parameter_values(each.parameters)

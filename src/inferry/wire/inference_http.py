@@ -13,7 +13,7 @@ import msgspec
 from inferry.core.binding import sole_input
 from inferry.core.errors import InvalidInput, show
 from inferry.core.memo import remember
-from inferry.core.request import Request, Response
+from inferry.core.request import Request, Response, require_few_names
 from inferry.core.signature import Signature
 from inferry.core.tensors import FLOATS, ITEM_SIZES, BadValue, Buffer, RawTensor, Shape, count_elements, from_bytes
 from inferry.core.values import flatten, from_flat, packer, to_flat, to_texts
@@ -146,6 +146,8 @@ def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
             raise InvalidInput(f"Inference-Header-Content-Length is {json_size}, but the body has {len(body)} bytes")
         body, tail = memoryview(body)[:json_size], memoryview(body)[json_size:]
     message = (len(body) > json_arrays.LARGE and _decode_large(body)) or decode_json(_DECODER, body)
+    if len(body) > json_arrays.LARGE:
+        require_few_names(max(len(message.inputs), len(message.outputs or ()), len(message.parameters or ())))
     inputs: dict[str, RawTensor] = {}
     shared: dict[str, Any] = {}
     for entry in message.inputs:

@@ -10,7 +10,7 @@ import msgspec
 from inferry.core import tabular
 from inferry.core.binding import bind, sole_input
 from inferry.core.errors import InvalidInput, TooLarge, show
-from inferry.core.request import Request, Response
+from inferry.core.request import Request, Response, require_few_names
 from inferry.core.signature import Description, Field, Signature, shape_fits
 from inferry.core.tensors import Buffer, RawTensor, elements
 from inferry.core.values import from_base64, to_flat
@@ -61,6 +61,7 @@ def decode(body: Buffer) -> Instances:
 
 
 def to_request(message: Instances, signature: Signature) -> Request:
+    require_few_names(max(len(message.parameters or ()), len(message.outputs or ())))
     columns = columns_of(message.instances, signature)
     structured = {field.name for field in signature.all_inputs if field.kind == "json"}
     for name, values in columns.items():
@@ -117,6 +118,7 @@ def columns_of(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
             if type(row) is not dict:
                 raise InvalidInput(f"instance {index}: expected an object, like instance 0, got {show(row)}")
         keys = {name: None for row in rows for name in row}
+        require_few_names(len(keys))
         if len(rows) * len(keys) > MAX_VALUES:  # A key that one row has takes a cell in every row.
             raise TooLarge(f"{len(rows)} instances with {len(keys)} different keys make over {MAX_VALUES} values")
         if signature.tabular:

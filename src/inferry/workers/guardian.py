@@ -22,7 +22,9 @@ def new_mark() -> dict[str, str]:
 class Guardian:
     """Its process starts with the first worker, and again with the next one if it has died."""
 
-    def __init__(self) -> None:
+    def __init__(self, leftovers: str = "") -> None:
+        """If the server is killed, the folders whose paths begin with `leftovers` are removed."""
+        self._leftovers = leftovers
         self._process: subprocess.Popen[bytes] | None = None
         self._marks: dict[int, str] = {}
 
@@ -31,7 +33,7 @@ class Guardian:
         untold = [pid]
         if self._process is None or self._process.poll() is not None:
             self.close()
-            self._process, untold = _start(), list(self._marks)
+            self._process, untold = _start(self._leftovers), list(self._marks)
         for each in untold:
             self._tell(f"+ {each} {self._marks[each]}")
 
@@ -53,9 +55,9 @@ class Guardian:
                 self._process.stdin.write(f"{line}\n".encode())
 
 
-def _start() -> "subprocess.Popen[bytes]":
+def _start(leftovers: str) -> "subprocess.Popen[bytes]":
     process = subprocess.Popen(
-        [sys.executable, "-I", "-S", _SCRIPT, str(os.getpid())],
+        [sys.executable, "-I", "-S", _SCRIPT, str(os.getpid()), leftovers],
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,

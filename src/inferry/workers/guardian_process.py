@@ -15,7 +15,7 @@ _MAX_SEARCHES = 20
 _PARENT_POLL_S = 0.5
 
 
-def main(server: int) -> None:
+def main(server: int, leftovers: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     marks: dict[int, bytes] = {}
@@ -29,6 +29,7 @@ def main(server: int) -> None:
             break
         *lines, unread = (unread + data).split(b"\n")
         if b"end" in lines:
+            leftovers = ""  # The server removes them itself.
             break
         ended = {}
         for verb, pid, *mark in map(bytes.split, lines):
@@ -38,6 +39,12 @@ def main(server: int) -> None:
                 ended[int(pid)] = marks.pop(int(pid))
         _kill_descendants(ended)
     _kill_descendants(marks)
+    if leftovers:
+        import glob
+        import shutil
+
+        for folder in glob.glob(f"{glob.escape(leftovers)}*"):  # noqa: PTH207
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _kill_descendants(marks: dict[int, bytes]) -> None:
@@ -74,4 +81,4 @@ def _read(pid: int, name: str) -> bytes:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2])

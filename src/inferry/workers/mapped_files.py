@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from inferry.core.settings import ModelSpec
+from inferry.workers.file_events import FileEvents
 
 _MAPPING = re.compile(rb"^\S+ (\S{4}) \S+ \S+ \d+ +(/.*)$", re.MULTILINE)
 #: These are watched wherever they lie. Any other file is watched only in the model's folder.
@@ -29,46 +30,49 @@ _MAX_WATCHED = 256
 class _Watched:
     descriptor: int
     stamp: tuple[int, int, int]
-    #: Whether the model itself can change the file through its mapping.
-    is_writable: bool
+    #: Set if the model itself can change the file through its mapping.
+    events: FileEvents | None = None
+    #: Whether it has done so, which makes the file its own state.
+    is_state: bool = False
 
 
 class MappedFiles:
     def __init__(self, spec: ModelSpec) -> None:
         self._folder = Path(spec.folder or spec.directory).resolve()
-        # Several workers that write to one file would take each other's changes for an overwrite.
-        self._watches_writable = spec.settings.workers == 1
+        self._is_only_worker = spec.settings.workers == 1
         self._watched: dict[str, _Watched] = {}
         self._seen: set[bytes] = set()
         self._interval_s, self._search_at = _FIRST_INTERVAL_S, 0.0
         self._search()
 
     def changed_before_call(self) -> str | None:
-        """The name of a file that has changed, if one has."""
-        return next(iter(self._changed()), None) if self._watched else None
+        """The name of a file that has been overwritten, if one has."""
+        return self._first_overwritten(has_run=False) if self._watched else None
 
     def changed_after_call(self) -> str | None:
-        """Likewise. But a writable file that has changed while the model ran is the model's own state."""
         if (now := time.monotonic()) >= self._search_at:
             self._search_at, self._interval_s = now + self._interval_s, min(2 * self._interval_s, _MAX_INTERVAL_S)
             self._search()
-        for path in self._changed() if self._watched else ():
-            if not (file := self._watched.get(path)) or not file.is_writable:
-                return path
-            if self._watched.pop(path, None):  # Two threads may get here.
-                os.close(file.descriptor)
-        return None
+        return self._first_overwritten(has_run=True) if self._watched else None
 
-    def _changed(self) -> list[str]:
-        changed = []
-        for path, file in list(self._watched.items()):
-            with contextlib.suppress(OSError):
-                status = os.fstat(file.descriptor)
-                # Deleting a file, or renaming another over it, changes its ctime alone.
-                compared = 3 if status.st_nlink else 2
-                if _stamp(status)[:compared] != file.stamp[:compared]:
-                    changed.append(path)
-        return changed
+    def _first_overwritten(self, *, has_run: bool) -> str | None:
+        return next((name for name, file in list(self._watched.items()) if self._is_overwritten(file, has_run)), None)
+
+    def _is_overwritten(self, file: _Watched, has_run: bool) -> bool:
+        try:
+            status = os.fstat(file.descriptor)
+        except OSError:  # A network file system has lost the file.
+            return True
+        compared = 3 if status.st_nlink else 2  # Deleting a file, or renaming another over it, changes its ctime alone.
+        if _stamp(status)[:compared] == file.stamp[:compared]:
+            return False
+        if file.events is None:
+            return True
+        file.events.update()
+        # A write through a mapping may be this worker's or a sibling's, unless there is none and the model was idle.
+        is_foreign = self._is_only_worker and not file.is_state and (file.events.was_opened or not has_run)
+        file.is_state = not is_foreign
+        return is_foreign or file.events.was_written
 
     def _search(self) -> None:
         with contextlib.suppress(OSError):
@@ -80,10 +84,11 @@ class MappedFiles:
     def _consider(self, name: str, *, is_writable: bool) -> None:
         path, is_weights = Path(name), _WEIGHTS.fullmatch(name) is not None
         is_own = path.is_relative_to(self._folder) and "site-packages" not in path.relative_to(self._folder).parts
-        if (is_weights and is_own and self._watches_writable) if is_writable else (is_weights or is_own):
+        if is_weights or (is_own and not is_writable):
             with contextlib.suppress(OSError):
                 descriptor = os.open(path, os.O_RDONLY)
-                self._watched[name] = _Watched(descriptor, _stamp(os.fstat(descriptor)), is_writable)
+                events = FileEvents(name) if is_writable else None
+                self._watched[name] = _Watched(descriptor, _stamp(os.fstat(descriptor)), events)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:
