@@ -49,7 +49,8 @@ def test_a_version_that_hangs_is_rolled_back(model):
 @pytest.mark.parametrize("folder", ["1", "2"])
 def test_on_an_idle_server_the_previous_version_is_unloaded_and_can_still_come_back(model, folder):
     (old,) = model.write(v1="old").load().processes
-    model.write(**{f"v{folder}": "raises"}).call("ReloadModel")
+    report = model.write(**{f"v{folder}": "raises"}).call("ReloadModel")
+    assert [worker["state"] for worker in report["workers"]] == ["standby", "ready"]
     wait_for(lambda: is_gone(old))
     assert model.ask() == "old"
     assert_rolled_back(model, "cannot take")

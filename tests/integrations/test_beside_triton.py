@@ -17,7 +17,7 @@ import psutil
 import pytest
 from support.beside_triton import MODELS, Caller, Pair, Refused, answer, outcome, plain
 from support.server import wait_for
-from tritonclient.utils import shared_memory
+from tritonclient.utils import InferenceServerException, shared_memory
 
 pytestmark = pytest.mark.timeout(900)  # The first run installs Triton.
 
@@ -645,8 +645,15 @@ def region(it):
         it.register_system_shared_memory("r", key, 56)
         yield key, handle
     finally:
-        it.unregister_system_shared_memory()
+        wait_for(lambda: unregister_regions(it), "the regions to be unregistered")
         shared_memory.destroy_shared_memory_region(handle)
+
+
+def unregister_regions(it):
+    """Triton keeps a region until it has released the last request that used it, which may be after the response."""
+    with contextlib.suppress(InferenceServerException):
+        it.unregister_system_shared_memory()
+    return not it.get_system_shared_memory_status()
 
 
 def through_memory(it, source=("r", 16, 8), target=("r", 16, 32)):

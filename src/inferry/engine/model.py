@@ -90,10 +90,10 @@ class Model:
 
     @property
     def all_versions(self) -> list[ModelVersion]:
-        return [*self.incoming, *self.versions.values(), *self._standing_by, *self.retiring]
+        return [*self.incoming, *self.versions.values(), *self.standing_by, *self.retiring]
 
     @property
-    def _standing_by(self) -> list[ModelVersion]:
+    def standing_by(self) -> list[ModelVersion]:
         return [] if self._standby is None else self._standby.loaded
 
     @property
@@ -236,13 +236,13 @@ class Model:
     async def successor(self, version: ModelVersion) -> ModelVersion | None:
         if not await self.changed_files(version):
             return None
-        if version in self._standing_by:
+        if version in self.standing_by:
             await self._files[version].switch_to_copy(version)
             return None
         return await asyncio.shield(self._host.spawn(self._renew(version)))
 
     def holder_of(self, sequence_id: object) -> ModelVersion | None:
-        old = (*self._standing_by, *self.retiring)
+        old = (*self.standing_by, *self.retiring)
         return next((each for each in old if each.sequences and each.sequences.knows(sequence_id)), None)
 
     # What its standby asks of it.
@@ -324,7 +324,7 @@ class Model:
                     except LoadError as absence:
                         raise LoadError(f"{error}; {absence}") from None
                     return None
-            if version in self._standing_by:
+            if version in self.standing_by:
                 await self._files[version].switch_to_copy(version)
                 return None
             heir = self.versions.get(version.spec.version, self.latest)
@@ -386,7 +386,7 @@ class Model:
 
     def _switch(self, versions: list[ModelVersion]) -> None:
         for old in self.versions.values():
-            if old not in versions and old not in self._standing_by:
+            if old not in versions and old not in self.standing_by:
                 self.retire(old)
         self.versions = {version.spec.version: version for version in versions}
         self.latest = versions[0] if versions else None

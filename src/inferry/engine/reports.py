@@ -14,7 +14,7 @@ class WorkerReport(msgspec.Struct):
     id: int
     model: str
     version: str
-    state: WorkerState
+    state: WorkerState | Literal["standby"]
     #: 0 while it has no process.
     pid: int
     #: Resident.
@@ -55,6 +55,10 @@ def of_worker(version: ModelVersion, keeper: Keeper) -> WorkerReport:
 
 def of_workers(model: Model) -> list[WorkerReport]:
     reports = [of_worker(version, keeper) for version in model.all_versions for keeper in version.keepers]
+    on_standby = {keeper.id for version in model.standing_by for keeper in version.keepers}
+    for report in reports:
+        if report.id in on_standby and report.state == "ready":
+            report.state = "standby"
     return sorted(reports, key=lambda report: report.id)
 
 

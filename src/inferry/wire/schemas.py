@@ -92,7 +92,7 @@ class Schemas:
             schema = _of_datatype(datatype) | {
                 key: value for key, value in (field.schema or {}).items() if key not in ("type", "anyOf")
             }
-        if field.nullable and datatype in FLOATS and not output:  # A table's column of numbers.
+        if (field.nullable or field.kind == "features") and datatype in FLOATS and not output:  # A table's numbers.
             schema = either(schema, {"type": "boolean"})
         gaps = field.nullable or datatype in FLOATS or datatype is None or (output and not field.one_a_row)
         return or_null(schema) if gaps else schema
