@@ -17,7 +17,7 @@ from bench.targets import BATCH_SIZES, ONNX_RUNTIME, OURS, PIPELINE_START, UNACC
 from inferry.client.arguments import name_inputs, to_arrays, to_tensors
 from inferry.core.request import Request
 from inferry.core.settings import ModelSpec, Settings
-from inferry.engine.checks import Checker
+from inferry.engine.requests.validation import RequestValidator
 from inferry.runtimes import loading
 
 #: A turn cycles through about this many different rows, so that the processor cannot learn one row's branches.
@@ -55,9 +55,9 @@ def _compare_calls(run, name, rows, export):
 
 def _inferry_turn(runtime, batches, labels):
     signature = runtime.description.signatures["predict"]
-    checker, arguments = Checker(signature), []
+    checker, arguments = RequestValidator(signature), []
     for batch in batches:
-        inputs, _ = checker.check(Request(to_tensors(signature, name_inputs(signature, batch)), None, ("predict",)))
+        inputs, _ = checker.validate(Request(to_tensors(signature, name_inputs(signature, batch)), None, ("predict",)))
         arguments.append(("predict", inputs, {}, ["predict"], len(batch)))
     return _turn(runtime.run, arguments, lambda outputs: to_arrays(outputs)["predict"], labels, wrong_share=0)
 

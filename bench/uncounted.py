@@ -3,7 +3,7 @@
 from unittest import mock
 
 from inferry.cli.main import main
-from inferry.engine.statistics import Statistics
+from inferry.engine.scheduling.statistics import Statistics
 
 
 def _nothing(*_):
@@ -11,5 +11,7 @@ def _nothing(*_):
 
 
 if __name__ == "__main__":
-    with mock.patch.multiple(Statistics, ended=_nothing, executed=_nothing):  # This fails if either is renamed.
+    with mock.patch.multiple(
+        Statistics, record_ended=_nothing, record_batch=_nothing
+    ):  # This fails if either is renamed.
         main()

@@ -14,8 +14,8 @@ import numpy as np
 from support.server import REPOSITORY, serve, write_files
 
 from faults.harness import MB, Result
+from inferry.compat.graphpipe import codec
 from inferry.core.tensors import MAX_BYTES_ELEMENTS, RawTensor, join_strings
-from inferry.wire import graphpipe
 from inferry.wire.json import MAX_VALUES
 from inferry.wire.protobuf import message_class
 
@@ -131,10 +131,8 @@ def _grpc_numbers_to_convert(server, generator, size):
 
 def _graphpipe_strings(server, generator, size):
     strings = _strings(generator, size * 3 // 4)
-    request = graphpipe.InferRequest([RawTensor("BYTES", (len(strings),), strings)], [], [], "")
-    [tensor], _ = graphpipe.decode_response(
-        _post(server, "/graphpipe/echo", b"".join(graphpipe.encode_request(request)))
-    )
+    request = codec.InferRequest([RawTensor("BYTES", (len(strings),), strings)], [], [], "")
+    [tensor], _ = codec.decode_response(_post(server, "/graphpipe/echo", b"".join(codec.encode_request(request))))
     return tensor.data == strings
 
 

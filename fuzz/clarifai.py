@@ -6,13 +6,13 @@ import msgspec
 from google.protobuf import json_format
 
 from fuzz.registry import target
+from inferry.compat.clarifai.api import ClarifaiApi
+from inferry.compat.clarifai.codec import packed, resources, service, signatures, values
+from inferry.compat.clarifai.codec.calls import Calls
 from inferry.core.request import Request
 from inferry.core.signature import Field, Option, Signature
 from inferry.core.tensors import RawTensor, to_array
-from inferry.engine.checks import Checker
-from inferry.protocols.clarifai.api import Api
-from inferry.wire.clarifai import packed, resources, service, signatures, values
-from inferry.wire.clarifai.calls import Calls
+from inferry.engine.requests.validation import RequestValidator
 from inferry.wire.protobuf import parse
 
 _ARRAY = {"ndarray": {"buffer": bytes(8), "shape": [1, 2], "dtype": "float32"}}
@@ -54,7 +54,7 @@ _SIGNATURES = [
     Signature("predict", _OUR_INPUTS, (), (Option("k", "float", 1.0),)),
     Signature("predict", (), (), open_inputs=True),
 ]
-_METHODS = [(Calls(signature), Checker(signature)) for signature in _SIGNATURES]
+_METHODS = [(Calls(signature), RequestValidator(signature)) for signature in _SIGNATURES]
 _SEEDS = [
     (
         0,
@@ -78,7 +78,7 @@ def _call(choice, data):
     calls, checker = _METHODS[sum(choice) % len(_METHODS)]
     list(values.links_in(data))
     inputs, options, _ = calls.read_arguments(data)
-    inputs, form = checker.check(Request(inputs, options))
+    inputs, form = checker.validate(Request(inputs, options))
     if calls.signature.origin:
         calls.write_arguments(inputs, form.options, form.rows, service.PostModelOutputsRequest())
 
@@ -95,7 +95,7 @@ def clarifai_arguments(data):
     )
 )
 def clarifai_json(data):
-    for each in Api.from_json("PostModelOutputs", data[1:], b"").inputs:
+    for each in ClarifaiApi.from_json("PostModelOutputs", data[1:], b"").inputs:
         _call(data[:1], each.data)
 
 

@@ -22,14 +22,15 @@ from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from inferry.core.signature import Description, Field, Option, Signature
 from inferry.core.tensors import DATATYPES, BadValue, PackedStrings, RawTensor, for_msgpack, from_bytes
 from inferry.core.values import cast
-from inferry.core.worker import Answer, Chunk
-from inferry.engine.checks import Checker
+from inferry.engine.requests.validation import RequestValidator
+from inferry.ipc import channel
+from inferry.ipc.messages import Chunk, WorkResult
 from inferry.net import compression
-from inferry.protocols.access import Access, Level
+from inferry.protocols.v2 import http_codec
 from inferry.repository.settings_file import read_settings
-from inferry.wire import inference_grpc, inference_http, instances, json_arrays, protobuf, raw
+from inferry.routing.access import Access, Level
+from inferry.wire import inference_grpc, instances, json_arrays, protobuf, raw
 from inferry.wire import json as wire_json
-from inferry.workers import channel
 
 _loop = asyncio.new_event_loop()
 atexit.register(_loop.close)
@@ -53,12 +54,12 @@ def _answer(request):
     """Check the request against each kind of signature, and send its inputs back by each protocol."""
     for signature in _SIGNATURES:
         with contextlib.suppress(Error):
-            Checker(signature).check(request)
+            RequestValidator(signature).validate(request)
     response = Response("m", "1", request.id, request.inputs)
     json.loads(instances.encode_response(response))
     for binary in (False, True):
         with contextlib.suppress(InvalidInput):
-            json.loads(inference_http.encode_response(response, binary)[0])
+            json.loads(http_codec.encode_response(response, binary)[0])
     with contextlib.suppress(InvalidInput):
         _Response.FromString(b"".join(inference_grpc.encode_response(response)))
 
@@ -88,7 +89,7 @@ def decompression(data):
     _v2("BOOL", [1], data=[True]),
 )
 def v2_json(data):
-    _answer(inference_http.decode_request(data, None)[0])
+    _answer(http_codec.decode_request(data, None)[0])
 
 
 @target(
@@ -99,9 +100,9 @@ def v2_json(data):
 def v2_binary(data):
     head, _, tail = data.partition(b"\n")
     if head:
-        _answer(inference_http.decode_request(head + tail, len(head))[0])
+        _answer(http_codec.decode_request(head + tail, len(head))[0])
     else:
-        _answer(inference_http.decode_bare_request(tail, _SIGNATURES[1]))
+        _answer(http_codec.decode_bare_request(tail, _SIGNATURES[1]))
 
 
 def _grpc(datatype, shape, raws=(), **fields):
@@ -145,7 +146,7 @@ def v1_instances(data):
     for signature in _SIGNATURES:
         with contextlib.suppress(Error):
             request = instances.to_request(message, signature)
-            Checker(signature).check(request)
+            RequestValidator(signature).validate(request)
             json.loads(instances.encode_response(Response("m", "1", "", request.inputs)))
 
 
@@ -217,8 +218,8 @@ def _frame(message):
 
 @target(
     _frame(channel.Loaded(Description("python", {"predict": _SIGNATURES[4]}))) * 2,
-    _frame(channel.Answers([Answer(1, {"x": RawTensor("INT8", (1,), b"a")})])),
-    _frame(channel.Answers([Answer(1, {"x": RawTensor("BYTES", (1,), PackedStrings(b"\x91\xc4\x01a", 1))})])),
+    _frame(channel.WorkResults([WorkResult(1, {"x": RawTensor("INT8", (1,), b"a")})])),
+    _frame(channel.WorkResults([WorkResult(1, {"x": RawTensor("BYTES", (1,), PackedStrings(b"\x91\xc4\x01a", 1))})])),
     _frame(Chunk(1, {"x": RawTensor("INT8", (9,), channel.Attachment(b"123456789"))})),
     refusals=(),
 )

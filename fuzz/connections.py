@@ -19,9 +19,9 @@ from inferry.net.grpc import Method
 from inferry.net.http1 import Http1Session
 from inferry.net.http2 import PREFACE, Http2Session
 from inferry.net.limits import BodyMemory, Limits
-from inferry.net.session import Site
-from inferry.protocols.access import Access, Level
-from inferry.protocols.routes import Routes
+from inferry.net.session import ListenerContext
+from inferry.routing.access import Access, Level
+from inferry.routing.routes import Routes
 
 STEP = b"\xfe\xfe"
 READ, FALL_BEHIND, CATCH_UP, WAIT, DRAIN = (STEP + bytes([action]) for action in range(5))
@@ -75,7 +75,7 @@ _routes.add("GET", "/e", _echo)
 _routes.add("POST", "/e", _echo)
 _routes.add("POST", "/c", _chunks)
 _routes.grpc = {b"/u": (Method(_unary), Level.API), b"/b": (Method(_both_ways, True, True), Level.API)}
-_site = Site(_routes, _LIMITS, BodyMemory(lambda size: memoryview(bytearray(size)), 1 << 20))
+_site = ListenerContext(_routes, _LIMITS, BodyMemory(lambda size: memoryview(bytearray(size)), 1 << 20))
 _loop = asyncio.new_event_loop()
 atexit.register(_loop.close)
 _faults = logging.handlers.BufferingHandler(1000)

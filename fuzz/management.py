@@ -11,16 +11,17 @@ import msgspec
 
 from fuzz.registry import target
 from inferry.core.errors import Error
+from inferry.core.failure import Failure
 from inferry.core.jobs import JobStatus
 from inferry.core.request import Request, Response
 from inferry.core.tensors import RawTensor
-from inferry.core.worker import Failure
-from inferry.engine.job_store import JobStore
-from inferry.protocols.admin import _Configure, _Create, change_of, read_arguments
+from inferry.jobs.store import JobStore
+from inferry.protocols.admin import codec
+from inferry.protocols.admin.operations import _Configure, _Create, change_of, read_arguments
 from inferry.repository import bundle, manifest, store
-from inferry.repository.catalog import Catalog
-from inferry.repository.site import Change, Site, read_site, write_site
-from inferry.wire import admin, jobs, protobuf
+from inferry.repository.repository import ModelRepository
+from inferry.repository.site import Change, SiteSettings, read_site, write_site
+from inferry.wire import jobs, protobuf
 
 _FIXTURES = Path(__file__).parents[1] / "tests/fixtures"
 _BUNDLE = (_FIXTURES / "bundle-1.inferry.tar.gz").read_bytes()
@@ -37,7 +38,7 @@ def _add(described, contents):
         (repository := Path(scratch, "models")).mkdir()
         added = []
         try:
-            store.add(Catalog([repository]), described, contents, Site(), 1 << 20)
+            store.add(ModelRepository([repository]), described, contents, SiteSettings(), 1 << 20)
             added.append(repository / described.name)
         finally:
             assert ([*Path(scratch).iterdir()], [*repository.iterdir()]) == ([repository], added)
@@ -79,8 +80,8 @@ def site_file(data):
 
 def _manage(fields):
     arguments = read_arguments(fields, _Create if "files" in fields else _Configure)
-    site = change_of(arguments).applied_to(Site())
-    admin.to_message(_Model, {"settings": site.settings, "thresholds": site.thresholds, "rename": site.rename})
+    site = change_of(arguments).applied_to(SiteSettings())
+    codec.to_message(_Model, {"settings": site.settings, "thresholds": site.thresholds, "rename": site.rename})
     if "files" in fields:
         store.from_files(arguments.name, arguments.version, arguments.files)[0].check()
 
@@ -90,7 +91,7 @@ def _manage(fields):
     b'{"name":"m","thresholds":{"cat":0.5},"rename":{"cat":"dog"},"unset":["settings.a"],"settings":{"a":NaN}}',
 )
 def admin_json(data):
-    _manage(admin.from_json(data))
+    _manage(codec.from_json(data))
 
 
 @target(
@@ -98,7 +99,7 @@ def admin_json(data):
     b"\1" + _ConfigureRequest(name="m", thresholds={"a": 1}, rename={"a": "b"}, unset=["rename"]).SerializeToString(),
 )
 def admin_grpc(data):
-    _manage(admin.from_message(protobuf.parse(_CreateRequest if data[:1] == b"\0" else _ConfigureRequest, data[1:])))
+    _manage(codec.from_message(protobuf.parse(_CreateRequest if data[:1] == b"\0" else _ConfigureRequest, data[1:])))
 
 
 def _report(status):

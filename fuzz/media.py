@@ -12,16 +12,19 @@ from unittest import mock
 
 from fuzz.registry import target
 from inferry import fetch
+from inferry.client import http_codec
+from inferry.client.http_response import ResponseParser
+from inferry.core.backend import ModelInfo
 from inferry.core.binding import bind
 from inferry.core.errors import Error
-from inferry.core.link import Served
 from inferry.core.request import Request, Response
 from inferry.core.signature import Description, Field, Option, Signature
 from inferry.core.tensors import RawTensor, to_array
-from inferry.engine import media
-from inferry.engine.checks import Checker
-from inferry.wire import client_grpc, client_http, forms, generate, metadata, protobuf
-from inferry.wire.http_response import ResponseParser
+from inferry.engine.requests import media
+from inferry.engine.requests.validation import RequestValidator
+from inferry.protocols import forms
+from inferry.protocols.v2 import generate_codec
+from inferry.wire import client_grpc, metadata, protobuf
 
 _loop = asyncio.new_event_loop()
 atexit.register(_loop.close)
@@ -60,7 +63,7 @@ def upload(data):
     for signature in _SIGNATURES:
         with contextlib.suppress(Error):
             if (request := forms.upload(body, content_type, query, signature)) is not None:
-                Checker(signature).check(request)
+                RequestValidator(signature).validate(request)
 
 
 @target(b'x=1&x=&k=2&s="a"', b'x={"a":[1]}&f=1e3&b=\xff', b"x=[1,2]&x=[3,4]&y=True", b'x="\\u00e9"')
@@ -69,7 +72,7 @@ def form_values(data):
     for signature in _SIGNATURES:
         with contextlib.suppress(Error):
             inputs, parameters = forms.read_values(pairs, signature)
-            Checker(signature).check(Request(bind(signature, inputs), parameters))
+            RequestValidator(signature).validate(Request(bind(signature, inputs), parameters))
 
 
 @target(b"iVBO\nRw==", b"data:image/png;base64,iVBORw%3D%3D", b"data:,%89PNG", b" https://a.test/b", b"P5 1 1 255 a")
@@ -122,16 +125,16 @@ def url_rules(data):
     _json({"x": None, "y": ["é\n", None]}),
 )
 def generate_json(data):
-    keys = generate.decode(data)
+    keys = generate_codec.decode(data)
     for signature in _SIGNATURES:
         with contextlib.suppress(Error):
-            request = generate.to_request(keys, signature)
+            request = generate_codec.to_request(keys, signature)
             response = Response("m", "1", request.id, request.inputs)
-            encoded = generate.encode(response)
+            encoded = generate_codec.encode(response)
             assert b"\n" not in encoded
             json.loads(encoded)
-            Checker(signature).check(request)
-            generate.join([response, response])
+            RequestValidator(signature).validate(request)
+            generate_codec.join([response, response])
 
 
 def _read_response(pieces):
@@ -167,14 +170,14 @@ def _output(datatype, shape, **fields):
 )
 def client_json(data):
     head, binary, tail = data.partition(b"\n")
-    _use(client_http.decode_response(head + tail, b"%d" % len(head) if binary else None))
+    _use(http_codec.decode_response(head + tail, b"%d" % len(head) if binary else None))
 
 
 @target(_json({"model_name": "m", "model_version": "1", "x": [1, 2]}), _json({"x": "a"}), _json({"error": "a"}))
 def client_event(data):
     for signature in _SIGNATURES:
         with contextlib.suppress(Error):
-            _use(client_http.decode_event(data, Request({}), signature))
+            _use(http_codec.decode_event(data, Request({}), signature))
 
 
 def _streamed(datatype, shape, raws=(), **fields):
@@ -193,7 +196,7 @@ def client_protobuf(data):
     _use(client_grpc.decode_stream_response(data))
 
 
-_SERVED = Served("1", Description("python", {"predict": _SIGNATURES[0]}))
+_SERVED = ModelInfo("1", Description("python", {"predict": _SIGNATURES[0]}))
 _CONFIG = {
     "input": [{"name": "x", "optional": True}],
     "max_batch_size": 8,

@@ -14,7 +14,7 @@ from inferry.core import spelling
 from inferry.core.errors import Error
 from inferry.core.signature import DATETIME, Field, Signature
 from inferry.core.tensors import BadValue
-from inferry.engine.checks import Checker
+from inferry.engine.requests.validation import RequestValidator
 from inferry.tables import body
 from inferry.tables import csv as reader
 from inferry.tables.layout import Expected
@@ -68,7 +68,7 @@ def csv_body(data):
     content_type, _, text = data.partition(b"\n")
     for signature in _SIGNATURES:
         with contextlib.suppress(Error):
-            Checker(signature).check(body.read(text, content_type, signature))
+            RequestValidator(signature).validate(body.read(text, content_type, signature))
 
 
 @target(_WORKBOOK_PARTS[_SHEET])

@@ -4,22 +4,24 @@ import asyncio
 import atexit
 import json
 import tempfile
-import types
 from pathlib import Path
 
 import msgspec
 
 from fuzz.registry import target
-from inferry.core import triton_config
+from inferry.compat.triton import config_message, configuration, layout
+from inferry.compat.triton.ensemble_graph import Graph
+from inferry.compat.triton.middleware import TritonMiddleware
+from inferry.compat.triton.shared_memory import Region, Regions
 from inferry.core.errors import LoadError
 from inferry.core.request import Response
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description, Field, Signature
-from inferry.engine.ensemble_plan import Graph, steps_of
-from inferry.protocols.extensions import Extensions
-from inferry.protocols.regions import Region
-from inferry.repository import discovery, triton
-from inferry.wire import inference_grpc, inference_http, model_config, protobuf
+from inferry.protocols.v2 import http_codec
+from inferry.repository import discovery
+from inferry.repository.layouts import Override
+from inferry.routing.middleware import RequestHeaders
+from inferry.wire import inference_grpc, protobuf
 
 _scratch = tempfile.TemporaryDirectory()
 atexit.register(_scratch.cleanup)
@@ -49,39 +51,40 @@ _CONFIGS = (
 )
 
 
-def _load(reading):
+def _load(override):
     """All that comes of a configuration before its model's own code runs."""
-    (spec,) = discovery.read_versions("m", _PLACE, "", reading)
+    (spec,) = discovery.read_versions("m", _PLACE, "", (), override)
     spec = msgspec.msgpack.decode(msgspec.msgpack.encode(spec), type=ModelSpec)  # As a worker gets it.
-    description = triton_config.describe(spec.config, spec, separate=True)
+    description = configuration.describe(spec.config, spec, separate=True)
     json.dumps(description.config)
-    model_config.to_message(description.config).SerializeToString()
-    if steps := steps_of(spec):
+    config_message.to_message(description.config).SerializeToString()
+    if steps := spec.dependencies:
         methods = ["generate" if name == "a" else "predict" for name, _ in steps]
         Graph(spec.config, description.main, [Signature(each, (Field("i"),), (Field("o"),)) for each in methods])
 
 
 @target(*_CONFIGS, refusals=(LoadError,))
 def config_pbtxt(data):
-    (_PLACE / triton.CONFIG_FILE).write_bytes(data)
-    _load(triton.Reading())
+    (_PLACE / layout.CONFIG_FILE).write_bytes(data)
+    _load(None)
 
 
 @target(
-    *(json.dumps(model_config.to_config(model_config.from_text(each.decode(), ""))).encode() for each in _CONFIGS),
+    *(json.dumps(config_message.to_config(config_message.from_text(each.decode(), ""))).encode() for each in _CONFIGS),
     refusals=(LoadError,),
 )
 def config_override(data):
-    _load(triton.Reading(override=data.decode(errors="replace")))
+    _load(Override(data.decode(errors="replace")))
 
 
 _SIGNATURE = Signature("predict", (Field("x"),), (Field("x", labels=("cat", "")),), max_rows=4)
-_MODEL = types.SimpleNamespace(description=Description("python", {"predict": _SIGNATURE}), turned_away=lambda *_: None)
+_DESCRIPTION = Description("python", {"predict": _SIGNATURE})
 _MEMORY = (_PLACE / "memory").open("w+b", buffering=0)
 atexit.register(_MEMORY.close)
 _REGION = Region("r", "/memory", 8, 32, _MEMORY.fileno())
-_EXTENSIONS = Extensions(max_bytes=4096)
-_EXTENSIONS.regions._regions["r"] = _REGION
+_REGIONS = Regions(allowed=False)
+_REGIONS._regions["r"] = _REGION
+_MIDDLEWARE = TritonMiddleware(_REGIONS, {}, lambda size: memoryview(bytearray(size)), 4096)
 _WINDOW = {"shared_memory_region": "r", "shared_memory_byte_size": 16, "shared_memory_offset": 4}
 _INPUT = {"name": "x", "datatype": "FP32", "shape": [2, 2]}
 _ASKED = (_WINDOW, {"classification": 2})
@@ -91,7 +94,7 @@ def _echo(request):
     """The answer of a model that returns its inputs. Nothing may be written beside the region."""
     _MEMORY.seek(0)
     _MEMORY.write(b"-" * 8 + bytes(32) + b"-" * 8)
-    finish = _EXTENSIONS.prepare(request, _MODEL, {}, grpc=False)
+    finish = _MIDDLEWARE.prepare(request, _DESCRIPTION, RequestHeaders("http", {}))
     response = Response("m", "1", request.id, request.inputs)
     try:
         return asyncio.run(finish(response)) if finish else response
@@ -108,8 +111,8 @@ def _echo(request):
     )
 )
 def http_extensions(data):
-    request, binary = inference_http.decode_request(data, None)
-    json.loads(inference_http.encode_response(_echo(request), binary)[0])
+    request, binary = http_codec.decode_request(data, None)
+    json.loads(http_codec.encode_response(_echo(request), binary)[0])
 
 
 @target(

@@ -33,8 +33,8 @@ def test_the_public_names_are_these():
     [
         ("inferry", {"asyncio", "click", "google.protobuf", "inferry.engine", "ngh2", "uvloop"}),
         ("inferry.workers.child", {"asyncio", "click", "google.protobuf", "inferry.engine", "ngh2", "uvloop"}),
-        ("inferry.cli.main", {"grpc", "inferry.runtimes"}),
-        ("inferry.service", {"grpc", "inferry.runtimes"}),
+        ("inferry.cli.main", {"grpc", "inferry.runtimes.base"}),
+        ("inferry.service", {"grpc", "inferry.runtimes.base"}),
         ("inferry.graphpipe", {"click", "grpc", "inferry.engine", "ngh2", "uvloop"}),
         ("inferry.runtimes.python", {"google.protobuf"}),
     ],

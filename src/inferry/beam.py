@@ -19,7 +19,7 @@ from inferry.client.client import Client
 from inferry.client.handle import ModelHandle
 from inferry.client.scoring import Result, Scorer
 from inferry.core.binding import sole_input
-from inferry.core.errors import Error, InvalidInput, show, suggest
+from inferry.core.errors import Error, InvalidInput, name_of, show, suggest
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.signature import Signature
 from inferry.wire.instances import columns_of
@@ -94,7 +94,7 @@ class _Handler(ModelHandler):
         for count, result in parts:
             examples = batch[len(results) : len(results) + count]
             if isinstance(result, Error):
-                results.append(FailedElement(examples[0], type(result).__name__, str(result)))
+                results.append(FailedElement(examples[0], name_of(result), str(result)))
                 continue
             rows = _rows(result, count)
             if self._parse is not None:

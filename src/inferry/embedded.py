@@ -5,14 +5,13 @@ import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from inferry.core.backend import CallStream, ModelInfo
 from inferry.core.errors import Interrupted, Unavailable
 from inferry.core.jobs import JobStatus
-from inferry.core.link import Flow, Served
 from inferry.core.request import Request, Response
-from inferry.engine.jobs import Jobs
-from inferry.engine.link import EngineLink
-from inferry.engine.stream import Single, Stream
-from inferry.engine.version import ModelVersion
+from inferry.engine.backend import EngineBackend
+from inferry.engine.requests.streams import ResponseStream, SingleResponse
+from inferry.service import Service
 
 _T = TypeVar("_T")
 #: Runs a coroutine on the server's loop.
@@ -23,12 +22,12 @@ class OpenStreams:
     """The program that closes the server is also their reader, so closing cannot wait for them to be read."""
 
     def __init__(self) -> None:
-        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._streams: weakref.WeakSet[ResponseStream] = weakref.WeakSet()
         self._closed = False
 
-    def add(self, flow: Stream | Single) -> None:
-        if isinstance(flow, Stream):
-            self._streams.add(flow)
+    def add(self, stream: ResponseStream | SingleResponse) -> None:
+        if isinstance(stream, ResponseStream):
+            self._streams.add(stream)
             if self._closed:  # It was still opening then.
                 self.abort()
 
@@ -38,19 +37,18 @@ class OpenStreams:
             stream.abort(Interrupted("the server was closed before this stream had ended"))
 
 
-class LoopLink(EngineLink):
-    def __init__(
-        self, find: Callable[[], ModelVersion], streams: OpenStreams, jobs: Callable[[], Jobs], name: str, version: str
-    ) -> None:
-        super().__init__(find, version)
-        self._streams = streams
-        self._jobs = jobs
-        self._name = name
+class EmbeddedBackend(EngineBackend):
+    """Calls a model and its jobs from the server's own event loop. `get_service` raises once the server is closed."""
 
-    async def open(self, request: Request) -> Stream | Single:
-        flow = await super().open(request)
-        self._streams.add(flow)
-        return flow
+    def __init__(self, get_service: Callable[[], Service], streams: OpenStreams, name: str, version: str) -> None:
+        super().__init__(lambda: get_service().engine, name, version)
+        self._jobs = lambda: get_service().jobs
+        self._streams = streams
+
+    async def open(self, request: Request) -> ResponseStream | SingleResponse:
+        stream = await super().open(request)
+        self._streams.add(stream)
+        return stream
 
     async def put_job(self, id: str, request: Request) -> JobStatus:
         return await self._jobs().put(self._name, self._version, id, "tensors", request)
@@ -65,67 +63,71 @@ class LoopLink(EngineLink):
         return await self._jobs().purge(self._name, id)
 
 
-class ThreadLink:
+class ThreadBackend:
     """Each step runs on the server's loop, while the calling thread waits."""
 
-    def __init__(self, link: LoopLink, submit: Submit, call_soon: Callable[[Callable[[], None]], None]) -> None:
-        self._link = link
+    def __init__(
+        self, backend: EmbeddedBackend, submit: Submit, call_soon: Callable[[Callable[[], None]], None]
+    ) -> None:
+        self._backend = backend
         self.submit = submit
         self.call_soon = call_soon
 
     @property
-    def served(self) -> Served:
-        return self._link.served
+    def cached_info(self) -> ModelInfo:
+        return self._backend.cached_info
 
-    async def describe(self) -> Served:
-        return self.wait_for(self._link.describe())
+    async def describe(self) -> ModelInfo:
+        return self.wait_for(self._backend.describe())
 
     async def call(self, request: Request) -> Response:
-        return self.wait_for(self._link.call(request))
+        return self.wait_for(self._backend.call(request))
 
-    async def open(self, request: Request) -> Flow:
-        return _ThreadFlow(self.wait_for(self._link.open(request)), self)
+    async def open(self, request: Request) -> CallStream:
+        return _ThreadStream(self.wait_for(self._backend.open(request)), self)
 
     async def put_job(self, id: str, request: Request) -> JobStatus:
-        return self.wait_for(self._link.put_job(id, request))
+        return self.wait_for(self._backend.put_job(id, request))
 
     async def get_job(self, id: str, wait_s: float) -> JobStatus:
-        return self.wait_for(self._link.get_job(id, wait_s))
+        return self.wait_for(self._backend.get_job(id, wait_s))
 
     async def cancel_job(self, id: str) -> JobStatus:
-        return self.wait_for(self._link.cancel_job(id))
+        return self.wait_for(self._backend.cancel_job(id))
 
     async def purge_job(self, id: str) -> JobStatus:
-        return self.wait_for(self._link.purge_job(id))
+        return self.wait_for(self._backend.purge_job(id))
 
     def wait_for(self, step: Coroutine[Any, Any, _T]) -> _T:
         pending: concurrent.futures.Future[_T] = self.submit(step)
         return _result(pending)
 
 
-class _ThreadFlow:
-    def __init__(self, flow: Stream | Single, link: ThreadLink) -> None:
-        self._flow = flow
-        self._link = link
+class _ThreadStream:
+    def __init__(self, stream: ResponseStream | SingleResponse, backend: ThreadBackend) -> None:
+        self._stream = stream
+        self._backend = backend
 
     @property
     def ended(self) -> bool:
-        return self._flow.ended
+        return self._stream.ended
 
     async def send(self, request: Request | None) -> None:
-        self._link.wait_for(self._flow.send(request))
+        self._backend.wait_for(self._stream.send(request))
 
     async def receive(self) -> Response | None:
-        if isinstance(self._flow, Stream) and self.ended:  # A `Single` has a timer, which is the loop's.
-            return self._flow.take()
+        if (
+            isinstance(self._stream, ResponseStream) and self.ended
+        ):  # A `SingleResponse` has a timer, which is the loop's.
+            return self._stream.receive_nowait()
         try:
-            pending: concurrent.futures.Future[Response | None] = self._link.submit(self._flow.receive())
+            pending: concurrent.futures.Future[Response | None] = self._backend.submit(self._stream.receive())
         except Unavailable:  # The server has closed, and what it left can be read with no loop.
-            return self._flow.take()
+            return self._stream.receive_nowait()
         return _result(pending)
 
     def close(self) -> None:
-        self._link.call_soon(self._flow.close)
+        self._backend.call_soon(self._stream.close)
 
 
 def _result(pending: concurrent.futures.Future[_T]) -> _T:

@@ -15,9 +15,9 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
 from inferry.client.connection import Address, connect, resolve
+from inferry.client.http_response import ResponseParser
 from inferry.core.about import __version__
 from inferry.core.errors import Forbidden, Interrupted, InvalidInput, TooLarge, Unavailable, show
-from inferry.wire.http_response import ResponseParser
 
 TIMEOUT_S = 30.0
 MAX_REDIRECTS = 5

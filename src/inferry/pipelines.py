@@ -4,7 +4,7 @@ import math
 import operator
 
 from inferry.client.handle import AsyncModelHandle, ModelHandle
-from inferry.workers.errands import ErrandLink
+from inferry.workers.nested_calls import NestedCallBackend
 
 
 def model(
@@ -23,13 +23,13 @@ def async_model(
 
 def _arguments(
     name: str | bytes, version: str | bytes | int, timeout: float | None, priority: int, *, blocking: bool
-) -> tuple[str, ErrandLink, float | None, int]:
+) -> tuple[str, NestedCallBackend, float | None, int]:
     """A model may have read these from a tensor, as bytes and as NumPy's scalars."""
     if not isinstance(name, str | bytes):
         raise TypeError(f"a model's name must be str or bytes, got {type(name).__name__}")
     if timeout is not None and math.isnan(timeout):
         raise ValueError("timeout must be a number of seconds, got NaN")
-    link = ErrandLink(_text(name), _text(version), blocking=blocking)
+    link = NestedCallBackend(_text(name), _text(version), blocking=blocking)
     return _text(name), link, None if timeout is None else float(timeout), operator.index(priority)
 
 

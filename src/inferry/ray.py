@@ -17,8 +17,8 @@ import msgspec
 from inferry.core.errors import Error, InvalidInput, Unavailable, suggest
 from inferry.core.settings import API_KEY_VARIABLE, Settings
 from inferry.net.asgi import App, Message
-from inferry.protocols.access import is_loopback
-from inferry.server import AsyncServer, engine_of, with_policy
+from inferry.routing.access import is_loopback
+from inferry.server import AsyncServer, engine_of, with_options
 from inferry.wire import jobs
 from inferry.wire.protobuf import POOL
 
@@ -132,7 +132,7 @@ class _Replica:
         paths = [given.repository] if isinstance(given.repository, str) else given.repository
         device = given.device or ("cuda" if given.num_gpus else None)
         server = AsyncServer(*paths, device=device, allow_url_hosts=_listed(given.allow_url_hosts))
-        self._server = await with_policy(server, is_replica=True, cpus=max(1, math.floor(given.num_cpus))).start()
+        self._server = await with_options(server, is_replica=True, cpus=max(1, math.floor(given.num_cpus))).start()
         self._app = server.asgi(allow_hosts=_listed(given.allow_hosts))
 
     def __serve_build_asgi_app__(self) -> App:
@@ -141,8 +141,9 @@ class _Replica:
 
     async def check_health(self) -> None:
         """The server replaces its own workers. Only when no model can serve is Ray to replace the replica."""
-        if not (engine := engine_of(self._server)).ready and len(engine.failures) == len(engine.names):
-            raise Unavailable(f"no model is ready: {engine.failures}")
+        snapshot = engine_of(self._server).snapshot()
+        if not snapshot.is_ready and len(snapshot.unready_reasons) == len(snapshot.served_models):
+            raise Unavailable(f"no model is ready: {snapshot.unready_reasons}")
 
     async def ModelStreamInfer(self, requests: AsyncIterable[bytes], grpc_context: Any) -> AsyncIterator[_Serialized]:
         call = _call(self._app, f"/{_INFERENCE}/ModelStreamInfer", requests, grpc_context)

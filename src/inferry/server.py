@@ -16,16 +16,16 @@ import uvloop
 
 from inferry.client.handle import AsyncModelHandle, ModelHandle
 from inferry.core.errors import LoadError, Unavailable
-from inferry.embedded import LoopLink, OpenStreams, ThreadLink
+from inferry.embedded import EmbeddedBackend, OpenStreams, ThreadBackend
 from inferry.engine.engine import Engine
-from inferry.engine.version import ModelVersion
 from inferry.net import asgi
 from inferry.net.asgi import App, Receive, Scope, Send
 from inferry.net.tls import File
-from inferry.protocols import log_settings
-from inferry.protocols.access import Access
-from inferry.repository.catalog import Catalog, Plan
-from inferry.service import Addresses, Network, Policy, Service
+from inferry.options import NetworkOptions, ServerOptions
+from inferry.repository.repository import LoadPlan, ModelRepository
+from inferry.routing.access import Access
+from inferry.service import Addresses, Service
+from inferry.telemetry import log_settings
 
 _T = TypeVar("_T")
 
@@ -48,7 +48,7 @@ class AsyncServer:
         if not paths:
             raise TypeError("give the path of a model or of a repository")
         state = None if state_dir is None else Path(state_dir).expanduser().absolute()
-        self._paths, self._policy = paths, Policy(device, allow_url_hosts, watch=watch, state_dir=state)
+        self._paths, self._options = paths, ServerOptions(device, allow_url_hosts, watch=watch, state_dir=state)
         self._streams = OpenStreams()
         self._service: Service | None = None
         self._starting = asyncio.Lock()
@@ -59,7 +59,7 @@ class AsyncServer:
         async with self._starting:
             if self._service is None and not self._closed:
                 log_settings.unblock_last_resort()
-                self._service = Service(self._paths, self._policy)
+                self._service = Service(self._paths, self._options)
                 try:
                     await self._service.start()
                 except BaseException:
@@ -81,7 +81,7 @@ class AsyncServer:
         root_path: str = "",
     ) -> Addresses:
         """Also serve over the network, and return the two URLs. The arguments are `inferry serve`'s flags."""
-        network = Network(
+        network = NetworkOptions(
             host,
             http_port,
             grpc_port,
@@ -106,7 +106,7 @@ class AsyncServer:
         self, name: str, *, version: str | int = "", timeout: float | None = None, priority: int = 0
     ) -> AsyncModelHandle:
         """A handle to a model. `timeout` is the most seconds that each of its calls may take."""
-        return AsyncModelHandle(name, self._link(name, version), timeout, priority)
+        return AsyncModelHandle(name, self._backend(name, version), timeout, priority)
 
     async def close(self) -> None:
         """Answer the plain calls already accepted, end the handles' streams, and close the models."""
@@ -124,7 +124,7 @@ class AsyncServer:
 
     def _sites(self, allow_hosts: Sequence[str]) -> App:
         Access("", allow_hosts)  # So that an unusable key fails now, and not each request.
-        site_on = functools.lru_cache(maxsize=16)(lambda address: self._running().hosted_site(address, allow_hosts))
+        site_on = functools.lru_cache(maxsize=16)(lambda address: self._running().hosted_context(address, allow_hosts))
 
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
             (await self.start())._running()
@@ -133,12 +133,9 @@ class AsyncServer:
 
         return serve
 
-    def _link(self, name: str, version: str | int) -> LoopLink:
-        def find() -> ModelVersion:
-            return self._running().engine.model(name, str(version))
-
-        find()
-        return LoopLink(find, self._streams, lambda: self._running().jobs, name, str(version))
+    def _backend(self, name: str, version: str | int) -> EmbeddedBackend:
+        self._running().engine.require_model(name, str(version))
+        return EmbeddedBackend(self._running, self._streams, name, str(version))
 
     def _running(self) -> Service:
         if self._service is None:
@@ -193,7 +190,7 @@ class Server:
         root_path: str = "",
     ) -> Addresses:
         """Also serve over the network, and return the two URLs. The arguments are `inferry serve`'s flags."""
-        network = Network(
+        network = NetworkOptions(
             host,
             http_port,
             grpc_port,
@@ -227,8 +224,8 @@ class Server:
         self, name: str, *, version: str | int = "", timeout: float | None = None, priority: int = 0
     ) -> ModelHandle:
         """A handle to a model. `timeout` is the most seconds that each of its calls may take."""
-        link = ThreadLink(self.start()._server._link(name, version), self._submit, self._call_soon)
-        return ModelHandle(name, link, timeout, priority)
+        backend = ThreadBackend(self.start()._server._backend(name, version), self._submit, self._call_soon)
+        return ModelHandle(name, backend, timeout, priority)
 
     def close(self) -> None:
         """Answer the plain calls already accepted, end the handles' streams, and close the models."""
@@ -275,32 +272,30 @@ def engine_of(server: Server | AsyncServer) -> Engine:
 
 def kill_workers(server: Server) -> None:
     """For our own code, so that closing waits for no call."""
-
-    async def kill() -> None:
-        await asyncio.gather(*(version.kill() for version in engine_of(server).versions()))
-
-    server._submit(kill()).result()
+    server._submit(engine_of(server).kill_workers()).result()
 
 
-def with_policy(server: AsyncServer, **changes: Any) -> AsyncServer:
+def with_options(server: AsyncServer, **changes: Any) -> AsyncServer:
     """For our own code, to set what users cannot. The server must not have started."""
-    server._policy = dataclasses.replace(server._policy, **changes)
+    server._options = dataclasses.replace(server._options, **changes)
     return server
 
 
 def open_model(
     path: str, name: str, version: str, device: str | None, url_hosts: Sequence[str], *, renamed: bool = False
 ) -> tuple[Server, ModelHandle]:
-    """A started server of one model, chosen as by `Catalog.single`. Raises `LoadError` if that does not load."""
+    """Start a server for the model that `plan_single` chooses. Raises `LoadError` if that model does not load."""
     server, chosen = Server(path, device=device, allow_url_hosts=url_hosts), {}
 
-    def choose(catalog: Catalog) -> dict[str, Plan]:
-        chosen.update(catalog.single(name, version, renamed=renamed))
+    def choose(repository: ModelRepository) -> dict[str, LoadPlan]:
+        chosen.update(repository.plan_single(name, version, renamed=renamed))
         return chosen
 
-    with_policy(server._server, only=choose)
+    with_options(server._server, select_model=choose)
     engine = engine_of(server.start())
-    if reason := engine.failures.get(found := next(iter(chosen))):  # One that it calls may have loaded.
+    if reason := engine.snapshot().unready_reasons.get(
+        found := next(iter(chosen))
+    ):  # One that it calls may have loaded.
         server.close()
         raise LoadError(f"model {found!r} could not be loaded: {reason}")
     return server, server.model(found)

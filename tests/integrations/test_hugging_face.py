@@ -21,8 +21,8 @@ from support.server import run_inferry, serve, write_files
 
 import inferry
 from inferry.core.signature import Field, Signature
+from inferry.protocols.samples import sample_instances
 from inferry.runtimes.hf_generation import TextGeneration
-from inferry.wire.samples import sample_instances
 
 pytestmark = pytest.mark.timeout(600)
 

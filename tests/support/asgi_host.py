@@ -11,7 +11,7 @@ import uvicorn
 import inferry
 from inferry import service
 from inferry.net.limits import Limits
-from inferry.server import with_policy
+from inferry.server import with_options
 
 
 async def main():
@@ -25,8 +25,10 @@ async def main():
     flags = parser.parse_args()
     server = inferry.AsyncServer(*flags.paths, allow_url_hosts=flags.allow_url_host, state_dir=flags.state_dir)
     # Only the command has these two settings.
-    service.Network = functools.partial(service.Network, limits=Limits(max_request_bytes=flags.max_request_mb << 20))
-    with_policy(server, max_jobs_bytes=flags.max_jobs_mb << 20)
+    service.NetworkOptions = functools.partial(
+        service.NetworkOptions, limits=Limits(max_request_bytes=flags.max_request_mb << 20)
+    )
+    with_options(server, max_jobs_bytes=flags.max_jobs_mb << 20)
     grpc = (await server.listen(http_port=0, grpc_port=0, allow_hosts=flags.allow_host)).grpc
     with socket.create_server(("127.0.0.1", 0)) as listening:
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -5,8 +5,8 @@ import struct
 
 import grpc
 
+from inferry.compat.graphpipe.codec import InferRequest, encode_request
 from inferry.core.values import from_nested
-from inferry.wire.graphpipe import InferRequest, encode_request
 from support.clarifai_api import Calls, request, text
 from support.net import INFER, channel, infer_message, tensor
 

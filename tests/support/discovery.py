@@ -1,10 +1,13 @@
 """Reads models from disk as a server does at its start."""
 
 from inferry.core.errors import LoadError
-from inferry.repository.catalog import Catalog
+from inferry.repository.repository import ModelRepository, Unreadable
 
 
 def discover(paths):
     """Each model's spec, or why it cannot be read."""
-    plans = Catalog(paths).survey()
-    return {name: LoadError(plan) if isinstance(plan, str) else plan[0].tuned for name, plan in plans.items()}
+    plans = ModelRepository(paths).initial_plans()
+    return {
+        name: LoadError(plan.reason) if isinstance(plan, Unreadable) else plan[0].effective_spec
+        for name, plan in plans.items()
+    }

@@ -2,21 +2,25 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections import deque
 from unittest import mock
 
 import numpy as np
 
-from inferry.core.link import run_now
+from inferry.core.backend import run_sync
+from inferry.core.failure import Failure
 from inferry.core.request import Request
 from inferry.core.settings import ModelSpec, Settings
 from inferry.core.signature import Description, Field, Option, Signature
 from inferry.core.tensors import to_array
 from inferry.core.values import from_array
-from inferry.core.worker import Answer, Failure
-from inferry.engine.version import ModelVersion
+from inferry.engine.models.version import ModelVersion, VersionServices
+from inferry.engine.pool.nested_calls import NestedCallServices
+from inferry.engine.requests.admission import AdmissionPolicy
+from inferry.ipc.messages import WorkResult
 from inferry.runtimes.base import Runtime
-from inferry.workers.batches import BatchRunner
+from inferry.workers.executors.batched import BatchExecutor
 
 #: A request's fate is the first column of its rows, and its number is the second.
 FINE, RAISES, CRASHES, HANGS = range(4)
@@ -48,11 +52,11 @@ class FakeWorker:
         self._ending = asyncio.get_running_loop().create_future()
         self.batches = deque()
 
-    async def start(self, on_answers, on_event):
+    async def start(self, on_results, on_event):
         self._world.loads.append(self._world.now)
         if self._world.load_faults:
             await self._world.load_faults.pop()()
-        self._report = on_answers
+        self._report = on_results
         self._world.workers.append(self)
         return self._world.runtime.description
 
@@ -67,8 +71,8 @@ class FakeWorker:
             if CRASHES in fates:
                 self.die("was killed by SIGSEGV")
             elif HANGS not in fates:
-                runner = BatchRunner(self._world.runtime, self._report, repeatable=self._repeatable)
-                run_now(runner.run(self.batches.popleft()))
+                runner = BatchExecutor(self._world.runtime, self._report, repeatable=self._repeatable)
+                run_sync(runner.run(self.batches.popleft()))
 
     def cancel(self, work_id):
         for batch in list(self.batches)[1:]:
@@ -76,7 +80,9 @@ class FakeWorker:
                 batch.work = [work for work in batch.work if work.id != work_id]
                 if not batch.work:
                     self.batches.remove(batch)
-                asyncio.get_running_loop().call_soon(self._report, [Answer(work_id, None, Failure("Unavailable", ""))])
+                asyncio.get_running_loop().call_soon(
+                    self._report, [WorkResult(work_id, None, Failure("Unavailable", ""))]
+                )
 
     async def ended(self):
         return await asyncio.shield(self._ending)
@@ -92,6 +98,30 @@ class FakeWorker:
 
     def kill(self, is_hung=False):
         self.die("was killed by SIGKILL")
+
+
+class UnchangingFiles:
+    """Stands in for the model of a version whose files never change."""
+
+    async def require_consistent_files(self, version):
+        pass
+
+    async def find_successor(self, version):
+        return None
+
+
+def make_version(spec, create_worker):
+    """A version with no engine around it."""
+    services = VersionServices(
+        create_worker=lambda _, spec: create_worker(spec),
+        find_remote_workers=None,
+        create_admission_policy=AdmissionPolicy,
+        nested_calls=NestedCallServices(None, None, None, None),
+        fetcher=None,
+        offload=None,
+        worker_ids=itertools.count(1),
+    )
+    return ModelVersion(spec, services, UnchangingFiles())
 
 
 class World:
@@ -113,7 +143,7 @@ class World:
         async def wait():
             return to_array((await call).outputs["y"]).tolist()
 
-        call = self.version.submit(Request({"x": from_array(x)}, parameters))
+        call = self.version.processor.infer(Request({"x": from_array(x)}, parameters))
         return asyncio.create_task(wait())
 
     async def settle(self, seconds=0):
@@ -134,7 +164,7 @@ def simulate(scenario, limit=4, **settings):
 
     async def main():
         asyncio.get_running_loop().set_exception_handler(lambda _, context: faults.append(context))
-        world.version = ModelVersion(world.spec, lambda spec: FakeWorker(world, spec), peers=None, fetcher=None)
+        world.version = make_version(world.spec, lambda spec: FakeWorker(world, spec))
         await world.version.start()
         try:
             await scenario(world)

@@ -23,9 +23,9 @@ from inferry.net.exchange import JSON
 from inferry.net.grpc import Method
 from inferry.net.limits import BodyMemory, Limits
 from inferry.net.listener import Listener
-from inferry.net.session import Site
-from inferry.protocols.access import Access, Level
-from inferry.protocols.routes import Routes
+from inferry.net.session import ListenerContext
+from inferry.routing.access import Access, Level
+from inferry.routing.routes import Routes
 from inferry.wire.protobuf import message_class
 from support.server import Reply, wait_for
 
@@ -42,7 +42,7 @@ class Stage:
         self.seen = collections.Counter()
         self.routes = Routes(limits, Access("127.0.0.1", environment=environment))
         self.memory = BodyMemory(lambda size: memoryview(bytearray(size)), capacity)
-        self.listener = Listener(Site(self.routes, limits, self.memory))
+        self.listener = Listener(ListenerContext(self.routes, limits, self.memory))
         self._released = asyncio.Event()
         for method in ("GET", "POST"):
             for handler in (self.echo, self.hold, self.flood, self.large, self.broken):

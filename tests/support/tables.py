@@ -14,7 +14,7 @@ from tritonclient.utils import np_to_triton_dtype
 from inferry.client.arguments import name_inputs, to_arrays, to_tensors
 from inferry.core.request import Request
 from inferry.core.settings import ModelSpec, Settings
-from inferry.engine.checks import Checker
+from inferry.engine.requests.validation import RequestValidator
 from inferry.repository.formats import runtime_of
 from inferry.runtimes import loading
 from inferry.tables import body
@@ -74,7 +74,7 @@ class Loaded:
         return self.run(body.read(data, content_type.encode(), self.signature), output)
 
     def run(self, request, output):
-        inputs, form = Checker(self.signature).check(request)
+        inputs, form = RequestValidator(self.signature).validate(request)
         output = output or form.outputs[0]
         return to_arrays(self.runtime.run("predict", inputs, {}, [output], form.rows))[output]
 

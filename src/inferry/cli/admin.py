@@ -21,8 +21,8 @@ from inferry.client.plugins import BearerAuth, headers_from
 from inferry.client.transport import Target, http_refusal
 from inferry.core.errors import Error, Interrupted, InvalidInput, Unauthenticated, Unavailable, show
 from inferry.core.settings import ADMIN_KEY_VARIABLE
-from inferry.protocols.admin import ROOT, read_arguments
-from inferry.repository.site import Change, Site, read_site
+from inferry.protocols.admin.operations import ROOT, read_arguments
+from inferry.repository.site import Change, SiteSettings, read_site
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -126,7 +126,7 @@ def site_flags(command: _F) -> _F:
 
 
 def read_change(flags: dict[str, Any], unset: Sequence[str] = ()) -> Change:
-    site = read_site(Path(flags["site"])) if flags["site"] else Site()
+    site = read_site(Path(flags["site"])) if flags["site"] else SiteSettings()
     if site.pin is not None:
         click.echo(f"[pin] in {flags['site']} is left out; choose a version with `inferry models load`", err=True)
     tables: dict[str, dict[str, Any]] = {
@@ -140,7 +140,7 @@ def read_change(flags: dict[str, Any], unset: Sequence[str] = ()) -> Change:
         except ValueError:
             raise InvalidInput(f"--threshold {show(label)}: expected a number such as 0.5, got {show(value)}") from None
     change = read_arguments({**tables, "unset": unset}, Change)
-    change.applied_to(Site())
+    change.applied_to(SiteSettings())
     return change
 
 

@@ -9,19 +9,23 @@ from inferry.core.about import __version__
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.signature import Signature
 from inferry.engine.engine import Engine
-from inferry.engine.version import NO_RUNNER
-from inferry.protocols.access import is_loopback
-from inferry.service import Addresses, Network
-from inferry.wire.samples import is_guess, sample_instances, sample_keys, sample_size
+from inferry.engine.models.version_state import VersionState
+from inferry.engine.snapshot import ModelSnapshot
+from inferry.options import NetworkOptions
+from inferry.protocols.samples import is_guess, sample_instances, sample_keys, sample_size
+from inferry.routing.access import is_loopback
+from inferry.service import Addresses
 
 #: A sample of more values than this is written as Python that prints it.
 _INLINE_VALUES = 100
 
 
-def banner(engine: Engine, network: Network, addresses: Addresses) -> str:
+def banner(engine: Engine, network: NetworkOptions, addresses: Addresses) -> str:
     lines = [f"Inferry {__version__}", ""]
-    lines += [line for name in engine.names for line in describe(engine, name)] or ["  No model is loaded yet."]
-    signatures = {name: _to_try(engine, name) for name in engine.names if name not in engine.failures}
+    models = engine.snapshot().served_models
+    lines += [line for model in models for line in describe(model)] or ["  No model is loaded yet."]
+    ready = {model.name: model.latest.description for model in models if model.latest and model.latest.description}
+    signatures = {name: description.of_kind("generate") or description.main for name, description in ready.items()}
     lines += ["", f"  HTTP  {addresses.http or 'off'}", f"  gRPC  {addresses.grpc or 'off'}", ""]
     if signatures and addresses.http:
         name = min(
@@ -32,25 +36,20 @@ def banner(engine: Engine, network: Network, addresses: Addresses) -> str:
     return "\n".join(lines)
 
 
-def describe(engine: Engine, name: str) -> list[str]:
-    if engine.failures.get(name) == NO_RUNNER:
-        return [f"  {name} (remote, and waiting for a runner)"]
-    if name in engine.failures:
-        return [f"  {name} FAILED: {engine.failures[name]}"]
-    model = engine.model(name)
-    size = model.description.main.max_batch_size
+def describe(model: ModelSnapshot | None) -> list[str]:
+    assert model is not None
+    if model.latest is not None and model.latest.state is VersionState.NO_RUNNER:
+        return [f"  {model.name} (remote, and waiting for a runner)"]
+    if model.latest is None or (description := model.latest.description) is None:
+        return [f"  {model.name} FAILED: {model.unready_reason}"]
+    spec, size = model.latest.spec, description.main.max_batch_size
     batching = f", batches of up to {size} rows" if size else ""
-    heading = f"  {name} (version {model.spec.version}, {model.spec.runtime}{batching})"
-    setback = [f"    FAILED: {failure}"] if (failure := engine.models[name].failure) else []
-    return [heading, *(f"    {signature}" for signature in model.description.signatures.values()), *setback]
+    heading = f"  {model.name} (version {spec.version}, {spec.runtime}{batching})"
+    failure = [f"    FAILED: {model.failure}"] if model.failure else []
+    return [heading, *(f"    {signature}" for signature in description.signatures.values()), *failure]
 
 
-def _to_try(engine: Engine, name: str) -> Signature:
-    description = engine.model(name).description
-    return description.of_kind("generate") or description.main
-
-
-def _curl(network: Network, address: str, name: str, signature: Signature) -> str:
+def _curl(network: NetworkOptions, address: str, name: str, signature: Signature) -> str:
     address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     body: object
     if signature.method == "predict":

@@ -16,8 +16,8 @@ from inferry.cli.common import harmless, model_flags, read_arguments, reporting_
 from inferry.core.errors import InvalidInput, Unsupported, show, suggest
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.spelling import DATE_ORDERS
-from inferry.protocols import log_settings
 from inferry.tables.layout import Choices
+from inferry.telemetry import log_settings
 
 if TYPE_CHECKING:
     from inferry.batch.run import Progress

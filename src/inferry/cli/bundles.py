@@ -17,8 +17,8 @@ from inferry.cli.admin import KEY_HELP, Admin, model_path, read_change, site_fla
 from inferry.cli.common import flag, harmless, reporting_errors, tls_flags
 from inferry.core.errors import Interrupted, InvalidInput, LoadError
 from inferry.repository import bundle, discovery, disk, manifest, store
-from inferry.repository.catalog import Catalog
-from inferry.repository.site import TABLES, Change, Site
+from inferry.repository.repository import ModelRepository
+from inferry.repository.site import TABLES, Change, SiteSettings
 
 
 @click.command(epilog=KEY_HELP)
@@ -44,8 +44,8 @@ def export(source: str, name: str | None, version: str, output: str | None, **tl
                 raise InvalidInput(f"{source} does not answer as Inferry does")
             pieces = _received(response, source, stack.enter_context(_progress("Exporting", int(size))))
         else:
-            catalog = Catalog([source])
-            described, paths = manifest.of_version(catalog, name := name or _only_model(catalog, source), version)
+            models = ModelRepository([source])
+            described, paths = manifest.of_version(models, name := name or _only_model(models, source), version)
             version = described.version
             pieces = bundle.write(described, paths, stack.enter_context(_progress("Exporting", described.size)))
         if output == "-":
@@ -109,13 +109,13 @@ def _import_here(
             for folder in (folder for folder in [*reversed(repository.parents), repository] if not folder.exists()):
                 folder.mkdir(exist_ok=True)
                 undo.callback(_remove_if_empty, folder)
-        catalog = Catalog([repository])
-        if change != Change() and described.name in catalog.scan():  # Its site file must be one that can be changed.
-            catalog.site(described.name, catalog.place(described.name))
-        new = store.add(catalog, described, contents, change.applied_to(Site()), limit)
+        models = ModelRepository([repository])
+        if change != Change() and described.name in models.scan():  # Its site file must be one that can be changed.
+            models.site(described.name, models.locate(described.name))
+        new = store.add(models, described, contents, change.applied_to(SiteSettings()), limit)
     if change != Change():
-        place = catalog.place(described.name)
-        catalog.save_site(described.name, place, change.applied_to(catalog.site(described.name, place)))
+        place = models.locate(described.name)
+        models.save_site(described.name, place, change.applied_to(models.site(described.name, place)))
     return bool(new)
 
 
@@ -135,8 +135,8 @@ def _is_url(place: str) -> bool:
     return bool(re.match(r"(http|grpc)s?://|[\w.-]+:\d+$", place))
 
 
-def _only_model(catalog: Catalog, source: str) -> str:
-    if len(names := list(catalog.scan())) != 1:
+def _only_model(models: ModelRepository, source: str) -> str:
+    if len(names := list(models.scan())) != 1:
         raise LoadError(
             f"{source} holds {len(names)} models; name one: {', '.join(names)}" if names else f"no model in {source}"
         )

@@ -21,17 +21,15 @@ from inferry.cli.common import (
 )
 from inferry.cli.infer import method_to_call
 from inferry.client.handle import ModelHandle
-from inferry.core.errors import Error, InvalidInput, ModelError
+from inferry.core.errors import Error, ErrorTag, InvalidInput
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
-from inferry.protocols import log_settings
-from inferry.wire.samples import is_guess
+from inferry.protocols.samples import is_guess
+from inferry.telemetry import log_settings
 
 #: A made-up call may stream for ever.
 _MAX_CHUNKS = 100
 _MAX_SHOWN = 20
-#: What an array of the wrong shape or datatype leads to, unlike a misspelt name or a missing package.
-_ABOUT_INPUT = ("ValueError", "IndexError", "KeyError", "TypeError", "AxisError", "RuntimeError", "AssertionError")
 
 
 @click.command(epilog=f"With no values, each method is tried on a made-up input. {VALUES_HELP}")
@@ -50,14 +48,14 @@ def check(
     log_settings.write_to()
     with reporting_errors(), Server(*paths, device=device, allow_url_hosts=allow_url_host) as server:
         engine = engine_of(server)
-        failed = set(engine.failures)
+        failed = set(engine.snapshot().unready_reasons)
         if model is not None:
-            engine.model(model)
+            engine.require_model(model, "")
         for name in engine.names if model is None else [model]:
-            click.echo("\n".join(line.removeprefix("  ") for line in describe(engine, name)))
+            click.echo("\n".join(line.removeprefix("  ") for line in describe(engine.snapshot_model(name))))
             if name in failed:
                 continue
-            description = engine.model(name).description
+            description = engine.describe(name, "").description
             if description.execution:
                 click.echo(harmless(f"  {description.execution}", sys.stdout))
             signatures = [method_to_call(description, method)] if values or method else description.signatures.values()
@@ -81,7 +79,7 @@ def _works(model: ModelHandle, signature: Signature, values: tuple[str, ...]) ->
             print_responses(chunks if values else _abridged(chunks), streamed=signature.method != "predict")
     except Error as error:
         # A model is right to refuse what was made up, and may well trip over a guess.
-        tripped = is_guess(signature) and isinstance(error, ModelError) and str(error).startswith(_ABOUT_INPUT)
+        tripped = is_guess(signature) and ErrorTag.MODEL_DATA in error.tags
         excused = not values and (isinstance(error, InvalidInput) or tripped)
         advice = "\nThat input was only a guess. Give a real one as NAME=VALUE." * excused
         click.echo(harmless(f"{'Not verified' if excused else 'FAILED'}: {error}{advice}", sys.stdout))

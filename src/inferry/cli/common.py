@@ -19,12 +19,12 @@ from inferry.core.logs import logger
 from inferry.core.media import MEDIA
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
-from inferry.protocols import log_settings
+from inferry.protocols.forms import read_values
+from inferry.protocols.samples import sample_instances
+from inferry.telemetry import log_settings
+from inferry.telemetry.log_formats import FORMATS
 from inferry.wire import instances
-from inferry.wire.forms import read_values
 from inferry.wire.json import jsonable, text_if_valid
-from inferry.wire.log_lines import FORMATS
-from inferry.wire.samples import sample_instances
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -8,9 +8,9 @@ from inferry.cli.bundles import export, import_
 from inferry.cli.check import check
 from inferry.cli.infer import infer
 from inferry.cli.models import models
-from inferry.cli.runner import runner
 from inferry.cli.serve import serve
 from inferry.cli.workers import workers
+from inferry.compat.clarifai.command import runner
 from inferry.core.about import __version__
 
 

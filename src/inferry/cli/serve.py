@@ -15,16 +15,17 @@ from click.core import ParameterSource
 from inferry.cli.banner import banner
 from inferry.cli.common import FILE, flag, model_flags, reporting_errors, split_commas
 from inferry.cli.signals import Signals
-from inferry.cli.triton_flags import TritonFlags, triton_flags
+from inferry.compat.triton.flags import TritonFlags, triton_flags
 from inferry.core.errors import Error
 from inferry.core.logs import logger
 from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
-from inferry.engine.jobs import MAX_BYTES, TTL_S
-from inferry.engine.version import DRAIN_TIMEOUT_S
+from inferry.engine.models.version import DRAIN_TIMEOUT_S
+from inferry.jobs.manager import MAX_BYTES, TTL_S
 from inferry.net.limits import Limits
+from inferry.options import NetworkOptions, ServerOptions
 from inferry.repository import store
 from inferry.repository.hub import SCHEME
-from inferry.service import Network, Policy, Service
+from inferry.service import Service
 
 _PORT = click.IntRange(0, 65535)
 
@@ -85,23 +86,23 @@ def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], **flags
     _allow_many_connections()
 
     async def run() -> None:
-        await _serve(Service(paths, policy), network, grace_s, triton.exit_timeout_s)
+        await _serve(Service(paths, options), network, grace_s, triton.exit_timeout_s)
 
     with reporting_errors():
         triton.start_log()
-        policy = triton.on_policy(_policy(flags, paths[0], limits))
+        options = triton.on_server(_server_options(flags, paths[0], limits))
         network = triton.on_network(
-            Network(allow_hosts=allow_host, limits=limits, **flags), host_is_given=host_is_given
+            NetworkOptions(allow_hosts=allow_host, limits=limits, **flags), host_is_given=host_is_given
         )
         uvloop.run(run())
 
 
-def _policy(flags: dict[str, Any], first_path: str, limits: Limits) -> Policy:
+def _server_options(flags: dict[str, Any], first_path: str, limits: Limits) -> ServerOptions:
     """Takes its own out of `flags`."""
     mode, names, state_dir = flags.pop("model_control_mode"), flags.pop("load_model"), flags.pop("state_dir")
     if names and mode != "explicit":
         raise click.UsageError("--load-model needs --model-control-mode=explicit")
-    return Policy(
+    return ServerOptions(
         device=flags.pop("device"),
         debug=flags.pop("debug"),
         log_requests=flags.pop("log_requests"),
@@ -110,7 +111,7 @@ def _policy(flags: dict[str, Any], first_path: str, limits: Limits) -> Policy:
         drain_timeout_s=flags.pop("drain_timeout_s"),
         watch=flags.pop("watch") or mode == "poll",
         load_models=names if mode == "explicit" else None,
-        administered=ADMIN_KEY_VARIABLE in os.environ,
+        has_admin_key=ADMIN_KEY_VARIABLE in os.environ,
         state_dir=Path(state_dir).expanduser().absolute() if state_dir else _usual_state_dir(first_path),
         job_ttl_s=flags.pop("job_ttl_s"),
         max_jobs_bytes=flags.pop("max_jobs_mb") << 20,
@@ -125,7 +126,7 @@ def _usual_state_dir(path: str) -> Path:
     return Path(home, "inferry", f"{Path(whole).name[:40]}-{hashlib.sha256(os.fsencode(whole)).hexdigest()[:12]}")
 
 
-async def _serve(service: Service, network: Network, grace_s: float, timeout_s: float | None) -> None:
+async def _serve(service: Service, network: NetworkOptions, grace_s: float, timeout_s: float | None) -> None:
     signals = Signals()
     grace = 0.0  # A server that never came up has no traffic to see off.
     try:

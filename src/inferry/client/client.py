@@ -8,10 +8,10 @@ from typing import ClassVar, Self
 from inferry.client.handle import AsyncModelHandle, ModelHandle
 from inferry.client.http import HttpTransport
 from inferry.client.plugins import BearerAuth, Plugin, headers_from, require_plain_function
-from inferry.client.remote import RemoteLink, Retries
+from inferry.client.remote import RemoteBackend, Retries
 from inferry.client.transport import Target, Transport
+from inferry.core.backend import run_sync
 from inferry.core.errors import Conflict, DeadlineExceeded, Error, NotFound, Unavailable, Unsupported, show
-from inferry.core.link import run_now
 
 _File = str | os.PathLike[str]
 _PROBE_TIMEOUT_S = 5.0
@@ -76,9 +76,9 @@ class _Client:
     def _headers(self) -> dict[str, str]:
         return {} if self._key is self._plugin is None else headers_from(self._key, self._plugin)
 
-    def _link(self, name: str, version: str | int, timeout: float | None) -> tuple[RemoteLink, float | None]:
+    def _link(self, name: str, version: str | int, timeout: float | None) -> tuple[RemoteBackend, float | None]:
         timeout = self._timeout if timeout is None else timeout
-        return RemoteLink(self._transport, self._retries, name, str(version), timeout), timeout
+        return RemoteBackend(self._transport, self._retries, name, str(version), timeout), timeout
 
     async def _why_not_ready(self, model: str, version: str | int, timeout: float) -> str | None:
         try:
@@ -111,20 +111,20 @@ class Client(_Client):
     ) -> ModelHandle:
         """Read a model's description, and return a handle to it. `timeout` takes the place of the client's."""
         link, timeout = self._link(name, version, timeout)
-        run_now(link.describe())
+        run_sync(link.describe())
         return ModelHandle(name, link, timeout, priority)
 
     def is_ready(self, model: str = "", *, version: str | int = "") -> bool:
         """Whether a model is ready, or with none named, the server. One that cannot be reached is not."""
-        return run_now(self._why_not_ready(model, version, _PROBE_TIMEOUT_S)) is None
+        return run_sync(self._why_not_ready(model, version, _PROBE_TIMEOUT_S)) is None
 
     def wait_until_ready(self, model: str = "", *, version: str | int = "", timeout: float = 60) -> None:
         """Raises `DeadlineExceeded` if `is_ready` is still false after `timeout` seconds."""
-        run_now(self._wait_until_ready(model, version, timeout))
+        run_sync(self._wait_until_ready(model, version, timeout))
 
     def close(self) -> None:
         """Close the connections, and so end the calls that are under way."""
-        run_now(self._transport.close())
+        run_sync(self._transport.close())
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from inferry.core.link import Served
+from inferry.core.backend import ModelInfo
 from inferry.core.signature import Field, Signature
 
 
@@ -38,7 +38,7 @@ class ModelConfig(MethodConfig):
     methods: dict[str, MethodConfig]
 
 
-def model_config(name: str, served: Served) -> ModelConfig:
+def model_config(name: str, served: ModelInfo) -> ModelConfig:
     methods = {method: _method(signature) for method, signature in served.description.signatures.items()}
     main = vars(next(iter(methods.values())))
     return ModelConfig(

@@ -23,8 +23,8 @@ from inferry.client.transport import (
     method_of,
     piece,
 )
+from inferry.core.backend import CallStream, ModelInfo, run_sync
 from inferry.core.errors import Forbidden, Interrupted, InvalidInput, NotFound, Unavailable, Unsupported
-from inferry.core.link import Flow, Served, run_now
 from inferry.core.request import Request, Response
 from inferry.wire import client_grpc, metadata, raw
 from inferry.wire.protobuf import message_class, parse
@@ -67,7 +67,7 @@ class GrpcTransport:
             return bool((await self._ask("ModelReady" if name else "ServerReady", fields, {}, deadline)).get("ready"))
         return False
 
-    async def describe(self, name: str, version: str, deadline: float | None) -> Served:
+    async def describe(self, name: str, version: str, deadline: float | None) -> ModelInfo:
         described = await self._ask("ModelMetadata", {"name": name, "version": version}, DESCRIBE, deadline)
         if served := metadata.read_own(described):
             return served
@@ -78,11 +78,11 @@ class GrpcTransport:
             )
         return metadata.read_foreign(described, config, version)
 
-    async def call(self, name: str, version: str, served: Served, request: Request) -> Response:
+    async def call(self, name: str, version: str, served: ModelInfo, request: Request) -> Response:
         data = client_grpc.encode_request(name, version, request, exact=served.native)
         return client_grpc.decode_response(await self.unary(_INFER, data, {}, request.deadline))
 
-    async def open(self, name: str, version: str, served: Served, request: Request) -> Flow:
+    async def open(self, name: str, version: str, served: ModelInfo, request: Request) -> CallStream:
         method = method_of(served, request)
         plain, fed = method == "predict", method == "stream"
         data = client_grpc.encode_request(name, version, request, exact=served.native)
@@ -292,8 +292,8 @@ class _AsyncFlow(_Flow):
 
 def _status(call: Any) -> Any:
     """Of an asyncio call that has ended, as an error."""
-    trailers = run_now(call.trailing_metadata())
-    return grpc.aio.AioRpcError(run_now(call.code()), trailers, trailers, run_now(call.details()))
+    trailers = run_sync(call.trailing_metadata())
+    return grpc.aio.AioRpcError(run_sync(call.code()), trailers, trailers, run_sync(call.details()))
 
 
 def _is_callers_own(error: BaseException) -> bool:

@@ -12,10 +12,10 @@ from inferry.client.arguments import name_inputs, to_arrays, to_option, to_tenso
 from inferry.client.config import ModelConfig, model_config
 from inferry.client.jobs import AsyncJob, Job
 from inferry.client.responses import AsyncResponses, Opened, Pieces, Responses
+from inferry.core.backend import JobBackend, ModelBackend, ModelInfo, run_sync
 from inferry.core.binding import fit
 from inferry.core.errors import InvalidInput, Unavailable, Unsupported, show
 from inferry.core.jobs import check_job_id
-from inferry.core.link import JobLink, Link, Served, run_now
 from inferry.core.request import Request, Response
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
@@ -24,7 +24,7 @@ _NOTHING: Any = object()
 #: Three years. Timers and the wire overflow on much more, infinity above all.
 _FOREVER_S = 10**8 - 1
 #: Chooses a method of the model, and makes the request for it.
-_Build: TypeAlias = Callable[[Served], tuple[Signature, Request]]
+_Build: TypeAlias = Callable[[ModelInfo], tuple[Signature, Request]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class InferResponse:
 
 
 class _Handle:
-    def __init__(self, name: str, link: Link, timeout: float | None, priority: int) -> None:
+    def __init__(self, name: str, link: ModelBackend, timeout: float | None, priority: int) -> None:
         self.name = name
         self._link = link
         self._timeout = None if timeout is not None and timeout >= _FOREVER_S else timeout
@@ -46,8 +46,8 @@ class _Handle:
     def __repr__(self) -> str:
         return f"<inferry model {self.name!r}>"
 
-    async def _served(self) -> Served:
-        return self._link.served or await self._link.describe()
+    async def _served(self) -> ModelInfo:
+        return self._link.cached_info or await self._link.describe()
 
     async def _predict(self, value: Any, keywords: dict[str, Any]) -> dict[str, Array]:
         served = await self._served()
@@ -55,7 +55,7 @@ class _Handle:
         return to_arrays((await self._link.call(self._from_keywords(served, signature, value, keywords))).outputs)
 
     def _generate(self, value: Any, keywords: dict[str, Any]) -> Coroutine[Any, Any, Opened]:
-        def build(served: Served) -> tuple[Signature, Request]:
+        def build(served: ModelInfo) -> tuple[Signature, Request]:
             signature = served.description.choose(None, streamed=True)
             return signature, self._from_keywords(served, signature, value, keywords)
 
@@ -65,7 +65,7 @@ class _Handle:
         if isinstance(pieces, str | bytes | Mapping) or not isinstance(pieces, Iterable | AsyncIterable):
             raise TypeError(f"stream takes an iterable of pieces, not one {type(pieces).__name__}")
 
-        def build(served: Served) -> tuple[Signature, Request]:
+        def build(served: ModelInfo) -> tuple[Signature, Request]:
             if (signature := served.description.of_kind("stream")) is None:
                 raise Unsupported(f"model {show(self.name)} has no stream method")
             return signature, self._from_keywords(served, signature, _NOTHING, keywords)
@@ -81,13 +81,13 @@ class _Handle:
         _, request = self._general(await self._served(), inputs, parameters, outputs, "")
         return (await self._job_link().put_job(check_job_id(id or uuid.uuid4().hex), request)).id
 
-    def _job_link(self) -> JobLink:
-        if not isinstance(self._link, JobLink):
+    def _job_link(self) -> JobBackend:
+        if not isinstance(self._link, JobBackend):
             raise Unsupported("a model cannot hand in jobs through inferry.model(); use a Client")
         return self._link
 
     def _general(
-        self, served: Served, inputs: Any, parameters: Mapping[str, Any] | None, outputs: Sequence[str], id: str
+        self, served: ModelInfo, inputs: Any, parameters: Mapping[str, Any] | None, outputs: Sequence[str], id: str
     ) -> tuple[Signature, Request]:
         named = served.native and parameters and "method" in parameters
         signature = served.description.choose(parameters, streamed=True) if named else served.description.main
@@ -98,7 +98,7 @@ class _Handle:
 
     def _open(self, build: _Build, *, fed: bool) -> Coroutine[Any, Any, Opened]:
         # The inputs are read now if they can be, before the caller has a chance to change them.
-        built = None if (known := self._link.served) is None else build(known)
+        built = None if (known := self._link.cached_info) is None else build(known)
 
         async def opening() -> Opened:
             signature, request = built or build(await self._served())
@@ -109,7 +109,7 @@ class _Handle:
 
         return opening()
 
-    def _from_keywords(self, served: Served, signature: Signature, value: Any, keywords: dict[str, Any]) -> Request:
+    def _from_keywords(self, served: ModelInfo, signature: Signature, value: Any, keywords: dict[str, Any]) -> Request:
         options = {option.name: keywords.pop(option.name) for option in signature.options if option.name in keywords}
         if (
             "outputs" in keywords
@@ -125,7 +125,7 @@ class _Handle:
         return self._request(served, signature, keywords, options)
 
     def _request(
-        self, served: Served, signature: Signature, inputs: Mapping[str, Any], parameters: Mapping[str, Any]
+        self, served: ModelInfo, signature: Signature, inputs: Mapping[str, Any], parameters: Mapping[str, Any]
     ) -> Request:
         tensors = to_tensors(signature, inputs)
         if not served.native:
@@ -145,11 +145,11 @@ class ModelHandle(_Handle):
 
     @property
     def config(self) -> ModelConfig:
-        return model_config(self.name, run_now(self._served()))
+        return model_config(self.name, run_sync(self._served()))
 
     def predict(self, value: Any = _NOTHING, /, **inputs_and_options: Any) -> dict[str, Array]:
         """Run the model and return its outputs by name."""
-        return run_now(self._predict(value, inputs_and_options))
+        return run_sync(self._predict(value, inputs_and_options))
 
     def generate(self, value: Any = _NOTHING, /, **inputs_and_options: Any) -> Responses[dict[str, Array]]:
         """The outputs of each chunk, as it comes. A model with only `predict` gives one."""
@@ -171,7 +171,7 @@ class ModelHandle(_Handle):
         self, inputs: Any, *, parameters: Mapping[str, Any] | None = None, outputs: Sequence[str] = (), id: str = ""
     ) -> Job:
         """`infer` as a job, which is on the server's disk when this returns. With the same `id` it is the same job."""
-        return self.job(run_now(self._submit(inputs, parameters, outputs, id)))
+        return self.job(run_sync(self._submit(inputs, parameters, outputs, id)))
 
     def job(self, id: str) -> Job:
         """A job that was handed in earlier."""
@@ -183,7 +183,7 @@ class AsyncModelHandle(_Handle):
 
     @property
     def config(self) -> ModelConfig:
-        if (served := self._link.served) is None:
+        if (served := self._link.cached_info) is None:
             raise Unavailable(f"the description of model {show(self.name)} has not been read yet; await the handle")
         return model_config(self.name, served)
 
@@ -215,12 +215,12 @@ class AsyncModelHandle(_Handle):
         return AsyncJob(self._job_link(), id)
 
 
-def served_by(handle: ModelHandle) -> Served:
+def served_by(handle: ModelHandle) -> ModelInfo:
     """The whole description, of which `config` is a summary."""
-    return run_now(handle._served())
+    return run_sync(handle._served())
 
 
-async def described(handle: AsyncModelHandle) -> Served:
+async def described(handle: AsyncModelHandle) -> ModelInfo:
     return await handle._served()
 
 

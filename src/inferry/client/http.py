@@ -14,8 +14,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
+from inferry.client import http_codec
 from inferry.client.connection import Connection, connect, resolve
-from inferry.client.http_flows import (
+from inferry.client.http_response import ResponseParser
+from inferry.client.http_streams import (
     JSON_SIZE,
     EventFlow,
     GrpcWebFlow,
@@ -27,12 +29,11 @@ from inferry.client.http_flows import (
     unframed,
 )
 from inferry.client.transport import DESCRIBE, SERVICE, STREAM_ERRORS, HeaderSource, Target, method_of
+from inferry.core.backend import CallStream, ModelInfo
 from inferry.core.errors import Error, Forbidden, Interrupted, InvalidInput, NotFound, Unavailable, Unsupported
-from inferry.core.link import Flow, Served
 from inferry.core.request import Request, Response
 from inferry.core.tensors import Buffer
-from inferry.wire import client_grpc, client_http, metadata, raw
-from inferry.wire.http_response import ResponseParser
+from inferry.wire import client_grpc, metadata, raw
 
 #: Less than the time for which common proxies keep an idle connection, so that it is never closed under a request.
 _MAX_IDLE_S = 50.0
@@ -59,7 +60,7 @@ class HttpTransport:
             raise refusal(response)
         return response.status == 200
 
-    async def describe(self, name: str, version: str, deadline: float | None) -> Served:
+    async def describe(self, name: str, version: str, deadline: float | None) -> ModelInfo:
         path = _model_path(name, version)
         described = await self._get_json(path, DESCRIBE, deadline)
         if served := metadata.read_own(described):
@@ -72,20 +73,20 @@ class HttpTransport:
         self._binary = isinstance(extensions := server.get("extensions"), list) and "binary_tensor_data" in extensions
         return metadata.read_foreign(described, config, version)
 
-    async def call(self, name: str, version: str, served: Served, request: Request) -> Response:
+    async def call(self, name: str, version: str, served: ModelInfo, request: Request) -> Response:
         headers, parts = self._plain(served, request)
         response = await self.exchange("POST", f"{_model_path(name, version)}/infer", headers, parts, request.deadline)
         if response.status != 200:
             raise refusal(response)
         return answer(response)
 
-    def encode(self, name: str, version: str, served: Served, request: Request) -> bytes:
+    def encode(self, name: str, version: str, served: ModelInfo, request: Request) -> bytes:
         """All that `call` would send."""
         headers, parts = self._plain(served, request)
         head = self._head("POST", f"{_model_path(name, version)}/infer", headers, sum(map(len, parts)))
         return b"".join([head, *parts])
 
-    async def open(self, name: str, version: str, served: Served, request: Request) -> Flow:
+    async def open(self, name: str, version: str, served: ModelInfo, request: Request) -> CallStream:
         flow: HttpFlow
         if (method := method_of(served, request)) == "predict":
             headers, parts = self._plain(served, request)
@@ -101,7 +102,7 @@ class HttpTransport:
             head = self._head("POST", f"{SERVICE}ModelStreamInfer", headers, None if fed else sum(map(len, parts)))
             flow = GrpcWebFlow(self, await self._connection(request.deadline), request, (name, version))
         else:
-            parts = [client_http.encode_generate(request)]
+            parts = [http_codec.encode_generate(request)]
             path = f"{_model_path(name, version)}/generate_stream"
             head = self._head("POST", path, {"content-type": "application/json"}, len(parts[0]))
             flow = EventFlow(self, await self._connection(request.deadline), request, served)
@@ -134,9 +135,9 @@ class HttpTransport:
             return Interrupted(f"{self._target} refused this client's certificate, or its lack of one: {error.reason}")
         return Interrupted(f"the connection to {self._target} was lost: {error.strerror or error}")
 
-    def _plain(self, served: Served, request: Request) -> tuple[dict[str, str], list[Buffer]]:
+    def _plain(self, served: ModelInfo, request: Request) -> tuple[dict[str, str], list[Buffer]]:
         binary = served.native or self._binary
-        parts = client_http.encode_request(request, binary=binary, exact=served.native)
+        parts = http_codec.encode_request(request, binary=binary, exact=served.native)
         if binary:
             return {"content-type": "application/octet-stream", JSON_SIZE: str(len(parts[0]))}, parts
         return {"content-type": "application/json"}, parts

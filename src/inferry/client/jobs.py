@@ -4,9 +4,9 @@ import math
 import time
 
 from inferry.client.arguments import to_arrays
+from inferry.core.backend import JobBackend, run_sync
 from inferry.core.errors import Conflict, DeadlineExceeded, show
 from inferry.core.jobs import JobState, check_job_id
-from inferry.core.link import JobLink, run_now
 from inferry.core.tensors import Array
 
 #: One look's wait, which is well within what proxies allow a silent request.
@@ -14,7 +14,7 @@ _WAIT_S = 25.0
 
 
 class _Job:
-    def __init__(self, link: JobLink, id: str) -> None:
+    def __init__(self, link: JobBackend, id: str) -> None:
         self.id = check_job_id(id)
         self._link = link
 
@@ -40,19 +40,19 @@ class Job(_Job):
 
     def state(self) -> JobState:
         """`queued`, `running`, `done`, `failed` or `cancelled`."""
-        return run_now(self._link.get_job(self.id, 0)).state
+        return run_sync(self._link.get_job(self.id, 0)).state
 
     def result(self, timeout: float | None = None) -> dict[str, Array]:
         """Wait for its outputs, or raise its error. If `timeout` seconds pass first, the job goes on."""
-        return run_now(self._result(timeout))
+        return run_sync(self._result(timeout))
 
     def cancel(self) -> JobState:
         """Returns its state afterwards: a job that had ended stays as it was."""
-        return run_now(self._link.cancel_job(self.id)).state
+        return run_sync(self._link.cancel_job(self.id)).state
 
     def purge(self) -> JobState:
         """Remove it and its result from the server, cancelling it if it has not ended. Returns its last state."""
-        return run_now(self._link.purge_job(self.id)).state
+        return run_sync(self._link.purge_job(self.id)).state
 
 
 class AsyncJob(_Job):

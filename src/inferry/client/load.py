@@ -15,8 +15,8 @@ from inferry.client.client import AsyncClient
 from inferry.client.handle import AsyncModelHandle, described
 from inferry.client.http import HttpTransport
 from inferry.client.transport import Target, http_refusal
+from inferry.core.backend import ModelBackend
 from inferry.core.errors import Error, Unavailable
-from inferry.core.link import Link
 from inferry.core.request import Request
 
 #: How long a step may outlast its seconds.
@@ -98,7 +98,7 @@ async def callers_of(
     return _over_http(client._target, [transport.encode(handle.name, version, served, each) for each in requests])
 
 
-def _through_link(link: Link, requests: Sequence[Request], *, streamed: bool) -> MakeCaller:
+def _through_link(link: ModelBackend, requests: Sequence[Request], *, streamed: bool) -> MakeCaller:
     turns = itertools.cycle(requests)
 
     async def plain(tally: Tally) -> None:

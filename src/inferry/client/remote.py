@@ -11,9 +11,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from inferry.client.transport import DESCRIBE, Transport, method_of
+from inferry.core.backend import CallStream, ModelInfo
 from inferry.core.errors import Error, Unavailable
 from inferry.core.jobs import JobStatus
-from inferry.core.link import Flow, Served
 from inferry.core.request import Request, Response
 from inferry.wire import jobs
 
@@ -54,15 +54,15 @@ class Retries:
             await asyncio.sleep(seconds)
 
 
-class RemoteLink:
+class RemoteBackend:
     def __init__(self, transport: Transport, retries: Retries, name: str, version: str, timeout: float | None) -> None:
         self._transport = transport
         self._retries = retries
         self._model = (name, version)
         self._timeout = timeout
-        self.served: Served | None = None
+        self.served: ModelInfo | None = None
 
-    async def describe(self) -> Served:
+    async def describe(self) -> ModelInfo:
         deadline = None if self._timeout is None else time.monotonic() + min(max(self._timeout, 10), 86_400)
         served = await self._retries.run(lambda: self._transport.describe(*self._model, deadline), deadline)
         self.served = served
@@ -79,10 +79,10 @@ class RemoteLink:
                 await self.describe()
         return response
 
-    async def open(self, request: Request) -> Flow:
+    async def open(self, request: Request) -> CallStream:
         served = self.served or await self.describe()
 
-        def start() -> Awaitable[Flow]:
+        def start() -> Awaitable[CallStream]:
             return self._transport.open(*self._model, served, request)
 
         flow = await self._retries.run(start, request.deadline)
@@ -119,9 +119,9 @@ class _RetriedFlow:
     ended = True
 
     def __init__(
-        self, flow: Flow, start: Callable[[], Awaitable[Flow]], retries: Retries, deadline: float | None
+        self, flow: CallStream, start: Callable[[], Awaitable[CallStream]], retries: Retries, deadline: float | None
     ) -> None:
-        self._flow: Flow | None = flow
+        self._flow: CallStream | None = flow
         self._start = start
         self._retries = retries
         self._deadline = deadline

@@ -7,14 +7,14 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterable
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
+from inferry.core.backend import CallStream, run_sync
 from inferry.core.errors import Error
-from inferry.core.link import Flow, run_now
 from inferry.core.request import Request, Response
 
 _T = TypeVar("_T")
 
 #: A call that has been opened, and the way to make a request of each further piece of its input.
-Opened: TypeAlias = tuple[Flow, Callable[[Any], Request]]
+Opened: TypeAlias = tuple[CallStream, Callable[[Any], Request]]
 Pieces: TypeAlias = Iterable[Any] | AsyncIterable[Any]
 
 
@@ -22,7 +22,7 @@ class _Reading:
     """The state of one call. Whatever feeds the call holds this and not the iterator, which can so be collected."""
 
     def __init__(self) -> None:
-        self.flow: Flow | None = None
+        self.flow: CallStream | None = None
         self.failure: BaseException | None = None
         self.closed = False
 
@@ -78,7 +78,7 @@ class _Reading:
             flow.close()
 
     @staticmethod
-    async def _send(flow: Flow, request: Request | None) -> bool:
+    async def _send(flow: CallStream, request: Request | None) -> bool:
         with contextlib.suppress(Error):  # The call has ended, and its reader is told why.
             await flow.send(request)
             return not flow.ended
@@ -111,16 +111,16 @@ class Responses(_Responses[_T]):
     ) -> None:
         super().__init__(convert)
         reading = self._reading
-        to_request = run_now(reading.open(opening))
+        to_request = run_sync(reading.open(opening))
         if pieces is not None and to_request is not None:
-            arguments = (run_now, reading.feed(_each(pieces), to_request))
+            arguments = (run_sync, reading.feed(_each(pieces), to_request))
             threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> _T:
-        if (response := run_now(self._reading.next())) is None:
+        if (response := run_sync(self._reading.next())) is None:
             raise StopIteration
         return self._convert(response)
 

@@ -18,7 +18,7 @@ from inferry.client.handle import InferResponse, ModelHandle, served_by
 from inferry.client.responses import Responses
 from inferry.core import errors
 from inferry.core.binding import fit_rows
-from inferry.core.errors import Error, InvalidInput, ModelError, Unavailable, show
+from inferry.core.errors import Error, ErrorTag, InvalidInput, ModelError, Unavailable, show
 from inferry.core.signature import Field, shape_fits
 from inferry.core.tensors import Array, elements
 
@@ -31,7 +31,6 @@ _MAX_ROWS = 16_384
 #: After the client's own, which are over in two seconds: long enough for a queue to empty or a server to restart.
 _PAUSES_S = (0.05, 0.2, 1, 2, 4, 8, 15)
 _NO_ROWS_FAULT = (Unavailable, errors.NotFound, errors.Unauthenticated, errors.Forbidden, errors.LoadError)
-_ABOUT_EVERY_ROW = ("unexpected inference output", "unknown parameter", "parameter ")
 
 
 class Part(Protocol):
@@ -63,7 +62,7 @@ class Scorer:
         self._handle, self._outputs, self._parameters = handle, outputs, parameters
         self._fields = {field.name: field for field in (*signature.all_inputs, signature.features) if field}
         self._repeatable = served.repeatable
-        self._about_every_row = (*_ABOUT_EVERY_ROW, *(f"option {show(name)}" for name in parameters or ()))
+        self._option_names = {option.name for option in signature.options}
         known = [field.name for field in signature.outputs]
         for name in () if signature.open_outputs else outputs:
             if name not in known:
@@ -125,6 +124,11 @@ class Scorer:
         except Error as error:
             return error
 
+    def _fails_every_row(self, error: Error, part: Part) -> bool:
+        """An option that is given as a column may be wrong in one row only."""
+        is_about_options = ErrorTag.OPTIONS in error.tags and self._option_names.isdisjoint(part.inputs())
+        return is_about_options or isinstance(error, _NO_ROWS_FAULT)
+
     def _settle(self, part: _P, sent: _Sent) -> Iterator[tuple[_P, Result]]:
         for pause in (*_PAUSES_S, None):
             result = self._receive(sent, len(part))
@@ -134,9 +138,7 @@ class Scorer:
                 break
             time.sleep(pause)
             sent = self._send(part)
-        if isinstance(result, _NO_ROWS_FAULT) or (
-            isinstance(result, InvalidInput) and str(result).startswith(self._about_every_row)
-        ):
+        if isinstance(result, Error) and self._fails_every_row(result, part):
             raise result
         if len(part) == 1 or not isinstance(result, Error):
             yield part, result

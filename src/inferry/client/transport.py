@@ -9,14 +9,15 @@ from typing import Any, Protocol
 from urllib.parse import quote, urlsplit
 
 from inferry.core import errors
+from inferry.core.backend import CallStream, ModelInfo
 from inferry.core.errors import Error, Interrupted, InvalidInput, Unavailable, show
-from inferry.core.link import Flow, Served
 from inferry.core.request import Request, Response
 
 SERVICE = "/inference.GRPCInferenceService/"
 #: Asks Inferry to add its own description to a model's metadata.
 DESCRIBE = {"inferry-describe": "1"}
 #: Has an error end a stream with its own status, where otherwise only its text would come.
+_ABOUT_OPTIONS = ("unexpected inference output", "unknown parameter", "parameter ", "option ")
 STREAM_ERRORS = {"triton_grpc_error": "true"}
 
 _PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
@@ -103,11 +104,11 @@ class Transport(Protocol):
     async def is_ready(self, name: str, version: str, deadline: float | None) -> bool:
         """The server's readiness, if `name` is empty."""
 
-    async def describe(self, name: str, version: str, deadline: float | None) -> Served: ...
+    async def describe(self, name: str, version: str, deadline: float | None) -> ModelInfo: ...
 
-    async def call(self, name: str, version: str, served: Served, request: Request) -> Response: ...
+    async def call(self, name: str, version: str, served: ModelInfo, request: Request) -> Response: ...
 
-    async def open(self, name: str, version: str, served: Served, request: Request) -> Flow: ...
+    async def open(self, name: str, version: str, served: ModelInfo, request: Request) -> CallStream: ...
 
     async def unary(self, path: str, data: bytes, headers: dict[str, str], deadline: float | None) -> bytes:
         """A gRPC method of one message each way."""
@@ -132,11 +133,13 @@ def grpc_error(code: int, message: str, *, may_retry: bool) -> Error:
 
 
 def _error(kind: type[Error], message: str, may_retry: bool) -> Error:
-    if message.startswith("Request for unknown model"):  # Older Tritons give it as a 400.
-        kind = errors.NotFound
+    """The protocol has no error code finer than a status, so here, and nowhere else, a message's text is classified."""
+    if message.startswith("Request for unknown model"):  # Older Tritons report this as a 400.
+        return errors.NotFound(message)
     if kind is Unavailable and not (may_retry or message.startswith("Exceeds maximum queue size")):
-        kind = Interrupted
-    return kind(message)
+        return Interrupted(message)
+    is_about_options = kind is errors.InvalidInput and message.startswith(_ABOUT_OPTIONS)
+    return kind(message).tagged(errors.ErrorTag.OPTIONS if is_about_options else errors.ErrorTag.NONE)
 
 
 def piece(opening: Request, request: Request | None) -> Request:
@@ -146,6 +149,6 @@ def piece(opening: Request, request: Request | None) -> Request:
     return Request(request.inputs, {"method": "stream"}, deadline=opening.deadline)
 
 
-def method_of(served: Served, request: Request) -> str:
+def method_of(served: ModelInfo, request: Request) -> str:
     """Other servers have one method a model, and to them `method` is a parameter like any other."""
     return served.description.kind_of(request.parameters) if served.native else served.description.main.method

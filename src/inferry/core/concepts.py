@@ -2,6 +2,9 @@
 
 import dataclasses
 
+#: The key under which a concept or region in JSON may carry further fields of the SDK that produced it.
+VENDOR_KEY = "clarifai"
+
 
 @dataclasses.dataclass
 class Concept:

@@ -1,11 +1,36 @@
 """The errors a caller can get. The class says whose fault it was; `net.status` maps it to the wire."""
 
 import difflib
-from collections.abc import Iterable
+import enum
+from collections.abc import Iterable, Mapping
+from typing import Self, TypeVar
+
+_T = TypeVar("_T")
+
+
+class ErrorTag(enum.IntFlag):
+    """What code may need to know about an error beyond its class, so that it never has to read the message."""
+
+    NONE = 0
+    #: The request names a model, method, input, output or parameter that does not exist, or omits a required input.
+    WRONG_NAME = enum.auto()
+    #: The request's parameters or requested outputs are wrong, whatever its rows.
+    OPTIONS = enum.auto()
+    #: The body is valid JSON, but does not have the structure that the route expects.
+    STRUCTURE = enum.auto()
+    #: The model raised an exception of a kind that input of the wrong shape or datatype often causes.
+    MODEL_DATA = enum.auto()
+    UNKNOWN_OPTION = WRONG_NAME | OPTIONS
 
 
 class Error(Exception):
-    """The base of every error that Inferry reports. Its message is meant for the caller."""
+    """The base of every error that Inferry reports. Its message is meant for the client."""
+
+    tags = ErrorTag.NONE
+
+    def tagged(self, tags: ErrorTag) -> Self:
+        self.tags = tags
+        return self
 
 
 class InvalidInput(Error):
@@ -72,18 +97,23 @@ class LoadError(Error):
 
 
 class ConfigError(LoadError):
-    """A Triton configuration is one that Triton refuses as it reads the repository, before it tries to load."""
+    """A model's configuration file is invalid, so no load was attempted."""
 
 
 class Cancelled(Error):
-    """A Triton model has given up on the request, with the code of this name."""
+    """The model has abandoned the request."""
 
 
 class Unknown(Error):
-    """Likewise."""
+    """The model has reported an error without a more specific code."""
 
 
 ERRORS_BY_NAME: dict[str, type[Error]] = {kind.__name__: kind for kind in Error.__subclasses__()}
+
+
+def look_up(table: Mapping[type, _T], kind: type, default: _T) -> _T:
+    """Return the table's entry for an error class, or else for its nearest base class."""
+    return next((table[base] for base in kind.__mro__ if base in table), default)
 
 
 def name_of(error: Error) -> str:
@@ -101,12 +131,14 @@ def show(value: object, limit: int = 80) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
-def suggest(name: str, known: Iterable[str], limit: int = 20) -> str:
-    """Finish a message about an unknown name with the nearest real one, or else with all of them."""
+def suggest(name: str, known: Iterable[str], limit: int = 20, *, list_all: bool = True) -> str:
+    """Return advice for an unknown name: the nearest known name, or else, with `list_all`, all of them."""
     names = list(known)
     by_case = {real.casefold(): real for real in names}
     if nearest := difflib.get_close_matches(name[:200].casefold(), by_case, n=1):
         return f"did you mean {show(by_case[nearest[0]])}?"
+    if not list_all:
+        return ""
     if not names:
         return "there are none"
     more = f" and {len(names) - limit} more" if len(names) > limit else ""

@@ -5,8 +5,8 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from inferry.core.errors import InvalidInput, show
+from inferry.core.failure import Failure
 from inferry.core.request import Response
-from inferry.core.worker import Failure
 
 JobState: TypeAlias = Literal["queued", "running", "done", "failed", "cancelled"]
 #: The form of the request over HTTP, and so of its result: `instances` or the Open Inference Protocol's `inputs`.

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from inferry.core.caller import Caller
 from inferry.core.errors import TooLarge
+from inferry.core.request_context import RequestContext
 from inferry.core.tensors import RawTensor, Shape
 
 #: Request parameters that belong to the server or to a protocol, and so cannot name a model's option.
@@ -32,7 +32,7 @@ def is_control(parameter: str) -> bool:
     return parameter in _CONTROLS or parameter.startswith(("sequence_", "triton_", "inferry_"))
 
 
-class Window(msgspec.Struct, frozen=True):
+class SharedMemoryRange(msgspec.Struct, frozen=True):
     """A part of a region of a client's shared memory."""
 
     region: str
@@ -40,12 +40,12 @@ class Window(msgspec.Struct, frozen=True):
     size: int
 
 
-class Asides(msgspec.Struct, frozen=True):
+class TensorExtensions(msgspec.Struct, frozen=True):
     """What a request asks of its protocol, by tensor. That sees to it before and after the engine."""
 
     #: The inputs that are in shared memory, each with its datatype and shape.
-    inputs: dict[str, tuple[str, Shape, Window]] = {}
-    outputs: dict[str, Window] = {}
+    inputs: dict[str, tuple[str, Shape, SharedMemoryRange]] = {}
+    outputs: dict[str, SharedMemoryRange] = {}
     #: The outputs that are wanted as that many of their highest classes.
     classes: dict[str, int] = {}
 
@@ -66,8 +66,8 @@ class Request(msgspec.Struct, gc=False):
     size: int = 0
     #: The lower goes first in a queue.
     rank: int = 0
-    asides: Asides | None = None
-    caller: Caller | None = None
+    tensor_extensions: TensorExtensions | None = None
+    context: RequestContext | None = None
     #: For rows that came as a file, an array with each row's line, by which an error names the row.
     lines: Any = None
     #: The version that the client has asked for by its number, if it has.
@@ -85,4 +85,4 @@ class Response(msgspec.Struct, gc=False):
     #: Whether the model has said that it is the last of its stream.
     last: bool = False
     #: The outputs whose bytes have been put in shared memory, and so are not sent.
-    placed: dict[str, Window] | None = None
+    placed: dict[str, SharedMemoryRange] | None = None

@@ -7,10 +7,6 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta
 
-RuntimeName: TypeAlias = Literal[
-    "python", "onnx", "sklearn", "xgboost", "lightgbm", "catboost", "torch", "hf", "triton", "ensemble", "remote"
-]
-TABULAR_RUNTIMES = ("sklearn", "xgboost", "lightgbm", "catboost")
 #: An entry of `[columns]`: the name of a type, or the column's categories.
 DeclaredColumn: TypeAlias = str | tuple[str | bool | int | float, ...]
 
@@ -55,7 +51,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     outputs: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
     #: For a tabular model, what its file does not tell about its columns.
     columns: dict[str, DeclaredColumn] = msgspec.field(default_factory=dict)
-    runtime: RuntimeName | None = None
+    #: A key of `runtimes.registry.RUNTIMES`. `None` chooses by the model's files.
+    runtime: str | None = None
     #: For the model's own code.
     settings: dict[str, Any] = msgspec.field(default_factory=dict)
     #: By the model's own label, the least value that a concept needs to be reported. `*` is every other label.
@@ -66,28 +63,51 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     warmup: tuple[dict[str, Any], ...] = ()
 
 
+class ServingRules(msgspec.Struct, frozen=True):
+    """Behaviour that a repository layout may change to match the server that its models were written for."""
+
+    #: A batch that has one of these numbers of rows is released without waiting for more requests.
+    preferred_batch_sizes: tuple[int, ...] = ()
+    adaptive_batch_delay: bool = True
+    #: Whether a request is refused at once if its predicted wait exceeds its deadline.
+    rejects_early: bool = True
+    queue_timeout_error: Literal["DeadlineExceeded", "Unavailable"] = "DeadlineExceeded"
+    #: Whether a model error without a traceback reaches the client as it is, with no request id and no log line.
+    verbatim_errors: bool = False
+    #: Whether such an error is the model's way to reject a request, and so no reason to roll its version back.
+    errors_reject_requests: bool = False
+
+
 class ModelSpec(msgspec.Struct, frozen=True):
-    """One version of one model: all that a worker needs to load it."""
+    """One version of one model, with everything that a worker needs to load it."""
 
     name: str
     version: str
-    runtime: RuntimeName
+    runtime: str
+    #: The model's file, or with `is_folder` the folder of this version.
     file: str
-    #: The model's own folder, which holds `file` or its version's folder. `None` for a lone file.
+    #: The model's own folder, which holds `file` or its version's folder. It is `None` for a single-file model.
     folder: str | None
     settings: Settings
-    #: Which of the model's workers this is for, from 0.
-    place: int = 0
-    #: Of a Triton model: its configuration, as `core.triton_config` has it, and whether the model may add to that.
+    is_folder: bool = False
+    worker_index: int = 0
+    #: The name of the repository layout that has read the model. It is empty for Inferry's own layout.
+    layout: str = ""
+    #: The layout's configuration of the model, and whether the model may add to it. Only that layout reads these.
     config: dict[str, Any] | None = None
     auto_complete: bool = True
-    #: What its user should be told once, such as a setting that has no effect.
+    #: The module that loads the model in place of its runtime's module.
+    loader: str = ""
+    serving: ServingRules = ServingRules()
+    #: The names and versions of the models that must be ready for this one to be.
+    dependencies: tuple[tuple[str, str], ...] = ()
+    #: Warnings to log once, such as that a setting has no effect.
     notes: tuple[str, ...] = ()
 
     @property
     def directory(self) -> Path:
         """The folder of this version's files."""
-        return Path(self.file) if self.runtime in ("hf", "ensemble", "remote") else Path(self.file).parent
+        return Path(self.file) if self.is_folder else Path(self.file).parent
 
 
 def inheritable_environment() -> dict[str, str]:

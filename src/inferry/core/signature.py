@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from inferry.core.errors import InvalidInput, Unsupported, show, suggest
+from inferry.core.errors import ErrorTag, InvalidInput, Unsupported, show, suggest
 from inferry.core.media import MEDIA, MediaKind
 from inferry.core.tensors import Shape
 
@@ -143,7 +143,7 @@ class Description(msgspec.Struct, frozen=True):
 
     runtime: str
     signatures: dict[str, Signature]
-    #: Of a Triton model: its configuration, once completed.
+    #: `ModelSpec.config` as the model has completed it. Only the code of its layout reads it.
     config: dict[str, Any] | None = None
     #: For a tabular model: which of its steps run on the fast path, and why the others do not.
     execution: str = ""
@@ -156,7 +156,7 @@ class Description(msgspec.Struct, frozen=True):
     def choose(self, parameters: Mapping[str, Any] | None, *, streamed: bool) -> Signature:
         """The method that a request calls: the one that it names, or else the one that suits the kind of call."""
         name = parameters.get("method") if parameters else None
-        if name is None or self.config is not None:  # A Triton model has one, and may use that name itself.
+        if name is None or self.main.open_options:  # With open options, `method` is a parameter like any other.
             found = (self.of_kind("generate") or self.of_kind("stream") or self.main) if streamed else self.main
         elif isinstance(name, str) and (named := self.signatures.get(name) or self.of_kind(name)):
             found = named
@@ -165,7 +165,7 @@ class Description(msgspec.Struct, frozen=True):
             advice = (
                 "that is an output, so ask for it under outputs" if is_output else suggest(str(name), self.signatures)
             )
-            raise InvalidInput(f"unknown method {show(name)}; {advice}")
+            raise InvalidInput(f"unknown method {show(name)}; {advice}").tagged(ErrorTag.WRONG_NAME)
         if found.method != "predict" and not streamed:
             raise Unsupported(
                 f"{found.name} answers with a stream, and a plain call doesn't support models with decoupled "

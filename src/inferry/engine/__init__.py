@@ -1,1 +1,1 @@
-"""Checks, queues and batches requests, and keeps each model's workers alive."""
+"""The engine validates, queues and batches requests, and keeps each model's workers running. See `engine.py`."""

@@ -13,7 +13,7 @@ from inferry.core.errors import Error, Unavailable
 from inferry.net.body import Body
 from inferry.net.exchange import JSON, Exchange, Headers, Part
 from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT
-from inferry.net.session import Site
+from inferry.net.session import ListenerContext
 from inferry.net.status import headers_too_large
 
 Scope: TypeAlias = MutableMapping[str, Any]
@@ -25,7 +25,9 @@ App: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
 _READ_AHEAD = 64 * 1024
 
 
-async def serve(site: Site, scope: Scope, receive: Receive, send: Send, is_closed: Callable[[], bool]) -> None:
+async def serve(
+    site: ListenerContext, scope: Scope, receive: Receive, send: Send, is_closed: Callable[[], bool]
+) -> None:
     """Answer one HTTP request. If the answer is aborted it returns early, and the host drops the connection."""
     exchange = _Exchange(site, scope, is_closed)
     if len(exchange.headers) > MAX_HEADER_COUNT or sum(map(len, exchange.headers.values())) > MAX_HEADER_BYTES:
@@ -88,7 +90,7 @@ def for_loop(loop: asyncio.AbstractEventLoop, receive: Receive, send: Send) -> t
 class _Exchange(Exchange):
     _timer: asyncio.TimerHandle | None = None
 
-    def __init__(self, site: Site, scope: Scope, is_closed: Callable[[], bool]) -> None:
+    def __init__(self, site: ListenerContext, scope: Scope, is_closed: Callable[[], bool]) -> None:
         #: `None` follows the last message.
         self.outbox: asyncio.Queue[Message | None] = asyncio.Queue()
         self._timeout, self._is_closed = site.limits.client_timeout_s, is_closed

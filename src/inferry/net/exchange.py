@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from inferry.core.caller import Caller
 from inferry.core.errors import Error, Unauthenticated, Unavailable
+from inferry.core.request_context import RequestContext
 from inferry.net.body import Body
 from inferry.net.fiber import Fiber
 from inferry.net.status import MethodNotAllowed, for_caller, http_status
@@ -41,7 +41,7 @@ class Exchange(abc.ABC):
     #: The path that the routes are mounted under, percent-encoded. `target` does not have it.
     prefix = ""
     #: Set before its handler runs, if it has an id or is traced.
-    caller: Caller | None = None
+    context: RequestContext | None = None
     #: The kind of error that its handler has answered with, and not raised.
     failure: type[Error] | None = None
 

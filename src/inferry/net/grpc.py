@@ -15,8 +15,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from inferry.core.caller import Caller
 from inferry.core.errors import DeadlineExceeded, Error, InvalidInput, Unavailable, show
+from inferry.core.request_context import RequestContext
 from inferry.net import compression
 from inferry.net.body import too_large
 from inferry.net.exchange import Exchange, Headers, Part
@@ -63,8 +63,8 @@ class GrpcCall(msgspec.Struct, eq=False):
         return self._exchange.headers
 
     @property
-    def caller(self) -> Caller | None:
-        return self._exchange.caller
+    def caller(self) -> RequestContext | None:
+        return self._exchange.context
 
     @property
     def was_cut_off(self) -> bool:

@@ -20,7 +20,7 @@ from inferry.net.dates import date_header_at
 from inferry.net.exchange import Exchange, Headers, Part
 from inferry.net.http1_parsing import ChunkedParser, Head, check_unfinished_head, parse_head
 from inferry.net.limits import MAX_HEADER_BYTES
-from inferry.net.session import Session, Site
+from inferry.net.session import ListenerContext, Session
 from inferry.net.status import TooSlow, headers_too_large
 
 #: Small, so that most of a large body is read straight into its own buffer.
@@ -31,7 +31,7 @@ _UNREADABLE = Head(b"", b"", {}, length=None, keep_alive=False, legacy=False)
 
 
 class Http1Session(Session):
-    def __init__(self, site: Site, transport: asyncio.Transport) -> None:
+    def __init__(self, site: ListenerContext, transport: asyncio.Transport) -> None:
         super().__init__(site, transport)
         self.draining = False
         self.caught_up = asyncio.Event()

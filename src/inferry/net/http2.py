@@ -22,7 +22,7 @@ from inferry.net.body import Body
 from inferry.net.dates import date_header
 from inferry.net.exchange import Exchange, Headers, Part
 from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT, MAX_STREAMS, StallWatch
-from inferry.net.session import Session, Site
+from inferry.net.session import ListenerContext, Session
 from inferry.net.status import headers_too_large
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -54,7 +54,7 @@ _SETTINGS = {
 
 
 class Http2Session(Session):
-    def __init__(self, site: Site, transport: asyncio.Transport) -> None:
+    def __init__(self, site: ListenerContext, transport: asyncio.Transport) -> None:
         super().__init__(site, transport)
         self.frames = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
         self.frames.initiate_connection(_SETTINGS)

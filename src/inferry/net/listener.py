@@ -18,7 +18,7 @@ from inferry.net.fiber import Fiber
 from inferry.net.http1 import Http1Session
 from inferry.net.http2 import PREFACE, Http2Session
 from inferry.net.limits import IDLE_TIMEOUT_S, StallWatch
-from inferry.net.session import Session, Site
+from inferry.net.session import ListenerContext, Session
 from inferry.net.status import for_caller
 
 #: In a drain, how long an idle connection stays open for a request that is already on its way.
@@ -37,7 +37,7 @@ class Listener:
     #: Set by the first `listen`.
     loop: asyncio.AbstractEventLoop
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: ListenerContext) -> None:
         self.site = site
         self.connections: set[_Connection] = set()
         self.draining = False

@@ -11,7 +11,7 @@ from inferry.net.limits import BodyMemory, Limits
 
 
 @dataclasses.dataclass
-class Site:
+class ListenerContext:
     """What all of a server's connections share."""
 
     handler: Handler
@@ -35,7 +35,7 @@ class Site:
 class Session(abc.ABC):
     """Speaks one version of HTTP on a transport."""
 
-    def __init__(self, site: Site, transport: asyncio.Transport) -> None:
+    def __init__(self, site: ListenerContext, transport: asyncio.Transport) -> None:
         self.site = site
         self.transport = transport
         self.loop = asyncio.get_running_loop()

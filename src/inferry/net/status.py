@@ -33,11 +33,9 @@ _STATUSES: dict[type, tuple[int, int]] = {
     errors.Conflict: (409, 6),  # ALREADY_EXISTS
     errors.TooLarge: (413, 8),  # RESOURCE_EXHAUSTED
     errors.LoadError: (424, 9),  # FAILED_PRECONDITION
-    errors.ConfigError: (424, 9),  # FAILED_PRECONDITION
     HeadersTooLarge: (431, 8),  # RESOURCE_EXHAUSTED
     errors.Unsupported: (501, 12),  # UNIMPLEMENTED
     errors.Unavailable: (503, 14),  # UNAVAILABLE
-    errors.Interrupted: (503, 14),  # UNAVAILABLE
     errors.DeadlineExceeded: (504, 4),  # DEADLINE_EXCEEDED
 }
 
@@ -47,15 +45,15 @@ def headers_too_large() -> Error:
 
 
 def is_servers_fault(kind: type) -> bool:
-    return _STATUSES.get(kind, _INTERNAL)[0] >= 500
+    return errors.look_up(_STATUSES, kind, _INTERNAL)[0] >= 500
 
 
 def http_status(error: Error) -> int:
-    return _STATUSES.get(type(error), _INTERNAL)[0]
+    return errors.look_up(_STATUSES, type(error), _INTERNAL)[0]
 
 
 def grpc_code(error: Error) -> int:
-    return _STATUSES.get(type(error), _INTERNAL)[1]
+    return errors.look_up(_STATUSES, type(error), _INTERNAL)[1]
 
 
 def for_caller(error: Exception) -> Error:

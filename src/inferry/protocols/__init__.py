@@ -1,1 +1,1 @@
-"""The routes of each protocol. They translate, and leave scheduling to the engine."""
+"""Inferry's own protocols. Each translates between its wire format and the engine's requests."""

@@ -3,15 +3,16 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from inferry.core.errors import LoadError, NotFound, show
 from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec, Settings
-from inferry.repository import triton
 from inferry.repository.formats import RUNTIME_BY_SUFFIX, SHARED_SUFFIXES, defines_model, looks_like_model, runtime_of
+from inferry.repository.layouts import Layout, Override, default_layouts
 from inferry.repository.settings_file import SETTINGS_FILE, read_settings
+from inferry.runtimes.registry import RUNTIMES
 
 VERSION = re.compile(r"[1-9][0-9]{0,17}")
 SUFFIXES = ", ".join((*RUNTIME_BY_SUFFIX, *SHARED_SUFFIXES))
@@ -21,7 +22,7 @@ def is_repository(path: Path) -> bool:
     return path.is_dir() and not _is_model_folder(path)
 
 
-def models_in(repository: Path, passed_over: Callable[[str], None], *, only_folders: bool = False) -> Iterator[Path]:
+def models_in(repository: Path, on_skip: Callable[[str], None], *, only_folders: bool = False) -> Iterator[Path]:
     for entry in _entries(repository):
         try:
             if entry.is_dir():
@@ -31,19 +32,17 @@ def models_in(repository: Path, passed_over: Callable[[str], None], *, only_fold
         except OSError:
             wanted = True  # Reading it reports the cause under its name.
         if wanted and not is_text(entry.name):
-            passed_over(f"{entry.name!a} is not served: its name is not UTF-8")
+            on_skip(f"{entry.name!a} is not served: its name is not UTF-8")
         elif wanted and only_folders and not os.path.isdir(entry):  # noqa: PTH112
-            passed_over(f"{entry.name} is not served: in a --model-repository, each model is a folder")
+            on_skip(f"{entry.name} is not served: in a --model-repository, each model is a folder")
         elif wanted:
             yield entry
         elif entry.suffix == ".py":
-            passed_over(
-                f"{entry.name} is not served: it defines no predict(), no inferry.Model and no hinted generator"
-            )
+            on_skip(f"{entry.name} is not served: it defines no predict(), no inferry.Model and no hinted generator")
         elif entry.is_dir() and _model_files(entry):
-            passed_over(f"{entry.name}/ is not served: it holds several model files, and none is named model")
+            on_skip(f"{entry.name}/ is not served: it holds several model files, and none is named model")
         elif (file := _unreadable_model_in(entry)) is not None:
-            passed_over(
+            on_skip(
                 f"{file.relative_to(repository)} is not served: no runtime recognises it. Load it in a model.py, or "
                 f"save the model in a format that is served ({SUFFIXES})"
             )
@@ -61,11 +60,13 @@ def numbered_versions(place: Path) -> list[str]:
 
 
 def read_model(name: str, place: Path, version: str) -> ModelSpec:
-    return read_versions(name, place, version, triton.Reading())[0]
+    return read_versions(name, place, version)[0]
 
 
-def read_versions(name: str, place: Path, version: str, reading: triton.Reading) -> list[ModelSpec]:
-    """That version; or the highest, or those of a Triton model's policy. One with no numbered versions is version 1."""
+def read_versions(
+    name: str, place: Path, version: str, layouts: Sequence[Layout] = (), override: Override | None = None
+) -> list[ModelSpec]:
+    """Read that version, or else the highest or those that a layout selects. A model without numbers is version 1."""
     try:
         numbered = numbered_versions(place)
         if version and version not in (numbered or ["1"]):
@@ -74,11 +75,11 @@ def read_versions(name: str, place: Path, version: str, reading: triton.Reading)
         if not place.is_dir():
             return [_spec(name, "1", place, None, read_settings(*settings_beside(place)))]
         directories = {each: place / each for each in numbered} or {"1": place}
-        first = version or next(iter(directories))
-        if (config := triton.read_message(place, directories[first], reading)) is None:
-            return [_read_folder(name, first, place, directories[first])]
-        chosen = [version] if version else triton.served_versions(config, list(directories))
-        return [triton.spec_of(name, each, place, directories[each], config, reading) for each in chosen]
+        for layout in layouts or default_layouts():
+            if (specs := layout.read(name, place, directories, version, override)) is not None:
+                return specs
+        version = version or next(iter(directories))
+        return [_read_folder(name, version, place, directories[version])]
     except OSError as error:
         raise LoadError(f"cannot read {error.filename}: {error.strerror}") from None
 
@@ -89,9 +90,9 @@ def settings_beside(file: Path) -> list[Path]:
     return _only_one([file.with_suffix(".toml"), *[file.parent / SETTINGS_FILE] * own_folder])
 
 
-def name_those_passed_over(spec: ModelSpec) -> None:
+def warn_of_skipped_files(spec: ModelSpec) -> None:
     """One stray entry can make a repository look like a model's folder. A `model.py` has data files beside it."""
-    if spec.folder is None or spec.config is not None:
+    if spec.folder is None or spec.layout:
         return
     folder = Path(spec.folder)
     if spec.runtime in ("python", "hf") and Path(spec.file).name in ("model.py", folder.name, spec.version):
@@ -107,8 +108,9 @@ def name_those_passed_over(spec: ModelSpec) -> None:
 def _read_folder(name: str, version: str, place: Path, directory: Path) -> ModelSpec:
     shared = [place / SETTINGS_FILE] * (directory != place)
     settings = read_settings(*shared, directory / SETTINGS_FILE)
-    if settings.runtime in ("hf", "remote") or (settings.runtime is None and _is_pretrained(directory)):
-        return ModelSpec(name, version, settings.runtime or "hf", str(directory), str(place), settings)
+    runtime = settings.runtime or ("hf" if _is_pretrained(directory) else None)
+    if runtime is not None and RUNTIMES[runtime].is_folder:
+        return ModelSpec(name, version, runtime, str(directory), str(place), settings, is_folder=True)
     files = _model_files(directory, any_suffix=settings.runtime is not None)
     if settings.runtime is not None and len(files) > 1:
         files = [file for file in files if runtime_of(file) == settings.runtime] or files
@@ -124,18 +126,17 @@ def _read_folder(name: str, version: str, place: Path, directory: Path) -> Model
 def _holds_model(place: Path, directory: Path) -> bool:
     """With `runtime` in its settings, a model's file may have any name that starts with `model`."""
     try:
-        if (place / triton.CONFIG_FILE).exists():
-            return bool(_entries(directory)) or triton.is_ensemble(place)
-        if (
-            _is_pretrained(directory)
-            or _model_files(directory)
-            or any(map(Path.exists, map(directory.joinpath, triton.MODEL_FILES)))
-        ):
+        for layout in default_layouts():
+            if (place / layout.config_file).exists():
+                return bool(_entries(directory)) or layout.allows_empty_versions(place)
+            if any((directory / name).exists() for name in layout.model_files):
+                return True
+        if _is_pretrained(directory) or _model_files(directory):
             return True
         runtime = read_settings(place / SETTINGS_FILE, directory / SETTINGS_FILE).runtime
     except (LoadError, OSError):
         return True  # Reading it reports the cause.
-    return runtime in ("hf", "remote") or (runtime is not None and bool(_model_files(directory, any_suffix=True)))
+    return runtime is not None and (RUNTIMES[runtime].is_folder or bool(_model_files(directory, any_suffix=True)))
 
 
 def _only_one(candidates: list[Path]) -> list[Path]:
@@ -151,11 +152,13 @@ def _spec(name: str, version: str, file: Path, folder: Path | None, settings: Se
     runtime = settings.runtime or runtime_of(file)
     if runtime == "remote":
         raise LoadError(f"a remote model is a folder with only an {SETTINGS_FILE}")
-    if runtime in ("triton", "ensemble"):
-        raise LoadError(f"a model of the runtime {runtime} needs a {triton.CONFIG_FILE}")
+    if runtime is not None and (needed := RUNTIMES[runtime].needs_file):
+        raise LoadError(f"a model of the runtime {runtime} needs a {needed}")
     if runtime is None:
         raise LoadError(f"{file.name} is not a model file of a known kind ({SUFFIXES})")
-    return ModelSpec(name, version, runtime, str(file), str(folder) if folder else None, settings)
+    return ModelSpec(
+        name, version, runtime, str(file), str(folder) if folder else None, settings, RUNTIMES[runtime].is_folder
+    )
 
 
 def is_text(name: str) -> bool:
@@ -200,7 +203,7 @@ def _is_pretrained(directory: Path) -> bool:
 def _is_model_folder(folder: Path) -> bool:
     if _is_pretrained(folder) or (folder / SETTINGS_FILE).is_file() or numbered_versions(folder):
         return True
-    if (folder / triton.CONFIG_FILE).is_file():
+    if any((folder / layout.config_file).is_file() for layout in default_layouts()):
         return True
     return any(entry.stem == "model" and _is_file(entry) and runtime_of(entry) for entry in _entries(folder))
 

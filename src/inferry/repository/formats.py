@@ -7,24 +7,13 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from inferry.core.settings import RuntimeName
+from inferry.runtimes.registry import MODEL_CLASS_ADAPTERS, RUNTIMES
 
-RUNTIME_BY_SUFFIX: dict[str, RuntimeName] = {
-    ".py": "python",
-    ".onnx": "onnx",
-    **dict.fromkeys((".pt2", ".pt", ".pth", ".torchscript"), "torch"),
-    **dict.fromkeys((".joblib", ".skops", ".pkl", ".pickle", ".dill"), "sklearn"),
-    **dict.fromkeys((".ubj", ".xgb", ".bst"), "xgboost"),
-    **dict.fromkeys((".lgb", ".lgbm"), "lightgbm"),
-    ".cbm": "catboost",
-}
-#: Many things end like this, so only the first bytes tell.
+RUNTIME_BY_SUFFIX = {suffix: name for name, entry in RUNTIMES.items() for suffix in entry.suffixes}
+#: Many kinds of file have these suffixes, so only the first bytes can identify a model.
 SHARED_SUFFIXES = (".json", ".txt", ".model")
-_OPENINGS: dict[RuntimeName, re.Pattern[bytes]] = {
-    "xgboost": re.compile(rb'\s*\{\s*("version"\s*:[][\d\s,]+)?"learner"\s*:|\{L\0{7}\x07learner'),
-    "lightgbm": re.compile(rb"\s*tree[\r\n]+version="),
-    "catboost": re.compile(rb"CBM1"),
-}
+_MAGIC = {name: re.compile(entry.magic) for name, entry in RUNTIMES.items() if entry.magic}
+_ADAPTED_BASE_CLASSES = tuple(adapter.base_class for adapter in MODEL_CLASS_ADAPTERS)
 #: Files of models that no runtime reads under that name.
 _UNSERVED = re.compile(
     r".*\.(h5|hdf5|keras|pb|tflite|safetensors|ckpt|gguf|ggml|pmml|mlmodel|rds|sav|bin|engine|plan|ort|mar|model|jl|pck"
@@ -33,7 +22,7 @@ _UNSERVED = re.compile(
 )
 
 
-def runtime_of(file: Path) -> RuntimeName | None:
+def runtime_of(file: Path) -> str | None:
     suffix = file.suffix.lower()
     # KServe names LightGBM's files model.bst too.
     if suffix not in SHARED_SUFFIXES and not (suffix == ".bst" and file.is_file()):
@@ -42,7 +31,7 @@ def runtime_of(file: Path) -> RuntimeName | None:
         opening = stream.read(256).removeprefix(codecs.BOM_UTF8)
     if opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         opening = opening.decode("utf-16", "ignore").encode()
-    found = (runtime for runtime, pattern in _OPENINGS.items() if pattern.match(opening))
+    found = (runtime for runtime, pattern in _MAGIC.items() if pattern.match(opening))
     return next(found, RUNTIME_BY_SUFFIX.get(suffix))
 
 
@@ -73,7 +62,7 @@ def _defines_model(source: bytes) -> bool:
             case ast.Name(id="predict") | ast.alias(name="predict", asname=None) | ast.alias(asname="predict"):
                 return True
             case ast.ClassDef(bases=bases, body=body):
-                if any(ast.unparse(base).endswith("ModelClass") for base in bases):
+                if any(ast.unparse(base).endswith(_ADAPTED_BASE_CLASSES) for base in bases):
                     return True
                 predicts = any(getattr(member, "name", "") == "predict" for member in body)
                 if any(ast.unparse(base).endswith("Model") for base in bases) and (predicts or b"inferry" in source):

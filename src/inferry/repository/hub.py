@@ -18,4 +18,6 @@ def hub_spec(address: str) -> ModelSpec:
     own = {**dict(parse_qsl(match["query"] or "")), "model": match["model"]}
     if match["revision"]:
         own["revision"] = match["revision"]
-    return ModelSpec(match["name"], "1", "hf", "", None, Settings(load_timeout_s=_LOAD_TIMEOUT_S, settings=own))
+    return ModelSpec(
+        match["name"], "1", "hf", "", None, Settings(load_timeout_s=_LOAD_TIMEOUT_S, settings=own), is_folder=True
+    )

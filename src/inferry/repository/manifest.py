@@ -11,10 +11,10 @@ import msgspec
 
 from inferry.core.errors import InvalidInput, LoadError, TooLarge, Unsupported, show
 from inferry.core.settings import ModelSpec
-from inferry.repository.catalog import Catalog
 from inferry.repository.discovery import VERSION
 from inferry.repository.files import OWN, SHARED, files_of, is_litter
 from inferry.repository.lone_file import files_to_export
+from inferry.repository.repository import ModelRepository
 from inferry.repository.settings_file import SETTINGS_FILE
 from inferry.repository.site import SITE_FILE
 
@@ -102,9 +102,9 @@ def paths_of(spec: ModelSpec) -> dict[str, Path]:
     return dict(sorted(paths.items()))
 
 
-def of_version(catalog: Catalog, name: str, version: str) -> tuple[Manifest, dict[str, Path]]:
+def of_version(repository: ModelRepository, name: str, version: str) -> tuple[Manifest, dict[str, Path]]:
     """That version, or the site's choice, and where each of its files is."""
-    spec = catalog.plan(name, catalog.place(name), version)[0].spec
+    spec = repository.plan(name, repository.locate(name), version)[0].spec
     paths = paths_of(spec)
     check_paths(paths)
     return describe(spec, paths), paths

@@ -11,6 +11,7 @@ import msgspec
 
 from inferry.core.errors import LoadError, show, suggest
 from inferry.core.settings import DEVICE_PATTERN, Settings
+from inferry.runtimes.registry import RUNTIMES
 
 SETTINGS_FILE = "inferry.toml"
 _S = TypeVar("_S", bound=msgspec.Struct)
@@ -22,6 +23,9 @@ def read_settings(*paths: Path, over: Settings | None = None) -> Settings:
     for path in paths:
         table = read_table(path)
         settings = from_table(table, Settings, path.name)
+        if settings.runtime is not None and settings.runtime not in RUNTIMES:
+            advice = suggest(settings.runtime, RUNTIMES)
+            raise LoadError(f"{path.name}: runtime: there is no runtime {show(settings.runtime)}; {advice}")
         for key in table:
             value = getattr(settings, key)
             merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value

@@ -24,7 +24,7 @@ class Pin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     over: int
 
 
-class Site(msgspec.Struct, frozen=True, omit_defaults=True):
+class SiteSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     settings: dict[str, Any] = msgspec.field(default_factory=dict)
     thresholds: dict[str, Threshold] = msgspec.field(default_factory=dict)
     rename: dict[str, str] = msgspec.field(default_factory=dict)
@@ -43,7 +43,7 @@ class Change(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     #: `TABLE.KEY`, or `TABLE` for all of its keys.
     unset: tuple[str, ...] = ()
 
-    def applied_to(self, site: Site) -> Site:
+    def applied_to(self, site: SiteSettings) -> SiteSettings:
         tables = {table: dict(getattr(site, table)) for table in TABLES}
         for entry in self.unset:
             table, dot, key = entry.partition(".")
@@ -63,21 +63,21 @@ def site_file(place: Path) -> Path:
     return place / SITE_FILE if place.is_dir() else place.with_suffix(".site.toml")
 
 
-def read_site(path: Path) -> Site:
+def read_site(path: Path) -> SiteSettings:
     return _from_table(read_table(path), path.name)
 
 
-def write_site(path: Path, site: Site) -> None:
+def write_site(path: Path, site: SiteSettings) -> None:
     with disk.writing(path), disk.replacing(path) as file:
         file.write(_encode(site))
 
 
-def _encode(site: Site) -> bytes:
+def _encode(site: SiteSettings) -> bytes:
     return msgspec.toml.encode({"format": FORMAT, **msgspec.to_builtins(site)})
 
 
-def _from_table(table: Mapping[str, Any], source: str) -> Site:
+def _from_table(table: Mapping[str, Any], source: str) -> SiteSettings:
     if (found := table.get("format", FORMAT)) != FORMAT:
         advice = "; upgrade it" * (isinstance(found, int) and found > FORMAT)
         raise LoadError(f"{source} has format {show(found)}, and this Inferry reads {FORMAT}{advice}")
-    return from_table({key: value for key, value in table.items() if key != "format"}, Site, source)
+    return from_table({key: value for key, value in table.items() if key != "format"}, SiteSettings, source)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from inferry.core.errors import Conflict, Forbidden, InvalidInput, LoadError, NotFound, TooLarge, Unsupported, show
 from inferry.repository import discovery, disk
 from inferry.repository.bundle import Contents
-from inferry.repository.catalog import Catalog, Place
 from inferry.repository.files import OWN, SHARED, weights_beside
 from inferry.repository.manifest import FORMAT, Entry, Manifest, describe, entry_of, paths_of
-from inferry.repository.site import SITE_FILE, Site, write_site
+from inferry.repository.repository import Location, ModelRepository
+from inferry.repository.site import SITE_FILE, SiteSettings, write_site
 
 MAX_BYTES = 50 << 30
 
@@ -35,17 +35,17 @@ def from_files(name: str, version: str, files: Mapping[str, bytes]) -> tuple[Man
 
 
 def add(
-    catalog: Catalog, manifest: Manifest, contents: Contents, site: Site, max_bytes: int = MAX_BYTES
+    repository: ModelRepository, manifest: Manifest, contents: Contents, site: SiteSettings, max_bytes: int = MAX_BYTES
 ) -> Added | None:
     """`None` if the very same version is there already. A new model appears with `site`."""
     manifest.check()
     if manifest.size > max_bytes:
         raise TooLarge(f"its files have {manifest.size} bytes, and the limit is {max_bytes} (--max-bundle-mb)")
-    target = _target(catalog, manifest.name)
-    if _is_there(catalog, manifest, target):
+    target = _target(repository, manifest.name)
+    if _is_there(repository, manifest, target):
         for _, pieces in contents:  # A damaged bundle is refused all the same.
             collections.deque(pieces, 0)
-        if not _is_there(catalog, manifest, target):  # An upload may take minutes.
+        if not _is_there(repository, manifest, target):  # An upload may take minutes.
             raise _removed(target / manifest.version)
         return None
     parent = target if target.is_dir() else target.parent  # A model's folder may be a link, or a mount of its own.
@@ -56,14 +56,14 @@ def add(
         _unpack(manifest, contents, staged)
         with disk.locked(parent):
             staged.stat()  # Whoever held the lock may have removed it.
-            if _is_there(catalog, manifest, target):
+            if _is_there(repository, manifest, target):
                 return None
             if target.exists():
                 paths = _add_version(manifest, staged, target)
                 return Added(target / manifest.version, paths, discovery.numbered_versions(target))
             if not discovery.is_repository(scratch):
                 raise InvalidInput(f"a model named {show(manifest.name)} would pass for a version; give another name")
-            if site != Site():
+            if site != SiteSettings():
                 write_site(staged / SITE_FILE, site)
             disk.move(staged, target)
     return Added(target / manifest.version, [target], [manifest.version])
@@ -102,53 +102,53 @@ def take_back(added: Added) -> None:
             disk.hide(path)
 
 
-def remove_version(catalog: Catalog, name: str, place: Path, version: str) -> None:
+def remove_version(repository: ModelRepository, name: str, place: Path, version: str) -> None:
     """A repository's model goes with its last version."""
     with _removing(place):
-        if place.parent in catalog.repositories and discovery.numbered_versions(place) == [version]:
-            _hide_model(catalog, name, place)
+        if place.parent in repository.roots and discovery.numbered_versions(place) == [version]:
+            _hide_model(repository, name, place)
         else:
             disk.hide(place / version)
 
 
-def remove_model(catalog: Catalog, name: str, place: Place) -> None:
-    with _removing(path := removable(catalog, name, place)):
-        _hide_model(catalog, name, path)
+def remove_model(repository: ModelRepository, name: str, place: Location) -> None:
+    with _removing(path := removable(repository, name, place)):
+        _hide_model(repository, name, path)
 
 
-def _hide_model(catalog: Catalog, name: str, path: Path) -> None:
+def _hide_model(repository: ModelRepository, name: str, path: Path) -> None:
     # Weights under another name may be those of another model too.
     weights = [each for each in weights_beside(path) if each.name.startswith(path.name)]
     beside = [] if path.is_dir() else [path.with_suffix(".toml"), *weights]
-    catalog.forget_site(name, path)
+    repository.delete_site(name, path)
     for each in (path, *filter(Path.exists, beside)):
         disk.hide(each)
 
 
-def removable(catalog: Catalog, name: str, place: Place) -> Path:
+def removable(repository: ModelRepository, name: str, place: Location) -> Path:
     """A path that was given by itself may be someone's whole project."""
-    if not isinstance(place, Path) or place.parent not in catalog.repositories:
+    if not isinstance(place, Path) or place.parent not in repository.roots:
         raise Forbidden(f"model {show(name)} was given by a path of its own; only a repository's models are deleted")
     return place
 
 
-def _target(catalog: Catalog, name: str) -> Path:
+def _target(repository: ModelRepository, name: str) -> Path:
     with contextlib.suppress(NotFound):
-        if isinstance(place := catalog.place(name), Path):
+        if isinstance(place := repository.locate(name), Path):
             return place
         raise Conflict(f"model {show(name)} is served from the hub")
-    if not catalog.repositories:
+    if not repository.roots:
         raise Unsupported("there is no repository to put a new model in; give a folder of models, which may be empty")
-    return catalog.repositories[0] / name
+    return repository.roots[0] / name
 
 
-def _is_there(catalog: Catalog, manifest: Manifest, target: Path) -> bool:
+def _is_there(repository: ModelRepository, manifest: Manifest, target: Path) -> bool:
     """Raises `Conflict` if something else is in its way."""
     name, version = manifest.name, manifest.version
     if not os.path.lexists(target):
         return False
     numbered = discovery.numbered_versions(target)
-    unnumbered = not numbered and (name in catalog.scan() or not target.is_dir())
+    unnumbered = not numbered and (name in repository.scan() or not target.is_dir())
     if version in numbered or (unnumbered and version == "1"):
         with contextlib.suppress(LoadError, Unsupported):
             spec = discovery.read_model(name, target, version)

@@ -1,22 +1,38 @@
-"""What a worker asks of a model format. Each format's module has a `load(spec)` that gives a `Runtime`."""
+"""The interface of a model format. Each module in `registry.RUNTIMES` has a `load(spec)` that returns a `Runtime`."""
 
 import abc
 import importlib
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from inferry.authoring.results import Outputs
 from inferry.core.errors import LoadError, Unsupported
 from inferry.core.signature import Description, Field
 from inferry.core.tensors import RawTensor
+from inferry.ipc.channel import ToFront
+from inferry.ipc.messages import Batch, Credit
 
-__all__ = ["Chunks", "Outputs", "Runtime", "Source", "Tensors", "require", "require_free_first_axis"]
+__all__ = ["Chunks", "Executor", "Outputs", "Runtime", "Source", "Tensors", "require", "require_free_first_axis"]
 
 Tensors: TypeAlias = Mapping[str, RawTensor]
 #: A stream's input and its output. They are async where the method is.
 Source: TypeAlias = Iterator[Tensors] | AsyncIterator[Tensors]
 Chunks: TypeAlias = Iterator[Tensors] | AsyncIterator[Tensors]
+
+
+class Executor(Protocol):
+    """Runs a runtime's synchronous methods in place of the worker's own executors, and sends their results."""
+
+    def accept(self, batch: Batch) -> None:
+        """Take responsibility for a batch. This is atomic with its removal from the worker's queue."""
+
+    def run(self, batch: Batch) -> None: ...
+
+    def cancel(self, work_id: int) -> None:
+        """This and `credit` are called on the thread that reads the channel."""
+
+    def credit(self, credit: Credit) -> None: ...
 
 
 class Runtime(abc.ABC):
@@ -39,6 +55,10 @@ class Runtime(abc.ABC):
     def stream(self, method: str, inputs: Tensors, options: dict[str, Any], source: Source) -> Chunks:
         """The generator of a call to `generate` or `stream`."""
         raise Unsupported(f"this runtime has no {method}")
+
+    def create_executor(self, send: Callable[[ToFront], None], poll: Callable[[], None]) -> Executor | None:
+        """Return a custom executor, if the model needs one. `poll` reads pending messages, such as cancellations."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Release the model."""

@@ -9,13 +9,13 @@ from inferry.core.settings import ModelSpec
 def device_of(spec: ModelSpec) -> str:
     """`cpu`, `mps` or `cuda:N`. A plain `cuda` spreads the model's workers over the GPUs."""
     setting = spec.settings.device or "cpu"
-    device = setting if isinstance(setting, str) else setting[spec.place % len(setting)]
+    device = setting if isinstance(setting, str) else setting[spec.worker_index % len(setting)]
     if not device.startswith("cuda"):
         return device
     count, index = gpu_count(), device.partition(":")[2]
     if not count or int(index or 0) >= count:
         raise LoadError(f"device is {device!r}, but this process can see {count} NVIDIA GPUs")
-    return f"cuda:{int(index) if index else spec.place % count}"
+    return f"cuda:{int(index) if index else spec.worker_index % count}"
 
 
 def gpu_count() -> int:

@@ -10,36 +10,33 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from inferry.core.errors import LoadError, show, suggest
-from inferry.core.settings import TABULAR_RUNTIMES, ModelSpec
+from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description
 from inferry.core.text import decode
-from inferry.runtimes.base import Runtime
+from inferry.runtimes.base import Runtime, require
+from inferry.runtimes.registry import RUNTIMES, TABULAR_RUNTIMES
 from inferry.runtimes.sources import ignore_bytecode_under
 
 
 def load(spec: ModelSpec) -> Runtime:
-    if spec.runtime != "hf":  # None of its files is code to be run.
+    entry = RUNTIMES[spec.runtime]
+    assert entry.module is not None
+    if entry.imports_code:
         _open_folders(spec)
-    if spec.settings.columns and (spec.runtime not in TABULAR_RUNTIMES or spec.config is not None):
+    if spec.settings.columns and spec.runtime not in TABULAR_RUNTIMES:
         raise LoadError(f"[columns] is for {', '.join(TABULAR_RUNTIMES)} models; a Python model has inferry.Columns")
-    module = importlib.import_module(f"inferry.runtimes.{_module_for(spec)}")
-    runtime: Runtime = module.load(spec)
+    name = spec.loader or entry.module
+    runtime: Runtime = (require(name, entry.extra) if entry.extra else importlib.import_module(name)).load(spec)
     if spec.settings.outputs is not None:
+        if spec.layout or runtime.description.main.open_outputs:
+            raise LoadError("the setting outputs is for a model that declares its outputs, and has no config.pbtxt")
         runtime.description = _with_default_outputs(runtime.description, spec.settings.outputs)
     return runtime
-
-
-def _module_for(spec: ModelSpec) -> str:
-    if spec.config is not None and spec.runtime != "triton":
-        return "triton_graphs"
-    return "tabular" if spec.runtime in TABULAR_RUNTIMES else spec.runtime
 
 
 def _with_default_outputs(description: Description, names: Sequence[str]) -> Description:
     """The main method gives these outputs, in this order, to a request that names none."""
     main = description.main
-    if description.config is not None or main.open_outputs:
-        raise LoadError("the setting outputs is for a model that declares its outputs, and has no config.pbtxt")
     fields = {field.name: field for field in main.outputs}
     for name in names:
         if name not in fields:

@@ -18,22 +18,21 @@ from inferry.core.signature import Description
 from inferry.core.tensors import RawTensor
 from inferry.runtimes.base import Chunks, Outputs, Runtime, Source, Tensors
 from inferry.runtimes.devices import device_of
+from inferry.runtimes.registry import MODEL_CLASS_ADAPTERS
 from inferry.runtimes.sources import FreshLoader
 
 _METHODS = ("predict", "generate", "stream")
-_CLARIFAI = "clarifai.runners.models.model_class"
 
 
 def load(spec: ModelSpec) -> Runtime:
     path = Path(spec.file)
     module = import_file(path)
-    kind, sdk = _subclass_in(module, Model), sys.modules.get(_CLARIFAI)
-    if kind is None and sdk is not None and (theirs := _subclass_in(module, sdk.ModelClass)) is not None:
-        from inferry.runtimes.clarifai import ClarifaiRuntime
-
-        # Otherwise it logs a model's exception itself, and hands back only its text.
-        sdk._RAISE_EXCEPTIONS = True  # type: ignore[attr-defined]
-        return ClarifaiRuntime(theirs)
+    kind = _subclass_in(module, Model)
+    for adapter in MODEL_CLASS_ADAPTERS if kind is None else ():
+        sdk = sys.modules.get(adapter.sdk_module)
+        if sdk is not None and (adapted := _subclass_in(module, getattr(sdk, adapter.base_class))) is not None:
+            runtime: Runtime = importlib.import_module(adapter.module).load_class(sdk, adapted)
+            return runtime
     model = None if kind is None else kind()
     return PythonRuntime(spec, module, path.name) if model is None else PythonRuntime(spec, model, type(model).__name__)
 

@@ -13,12 +13,12 @@ from inferry.core.request import Request
 from inferry.core.signature import Signature
 from inferry.core.spelling import DATE_ORDERS
 from inferry.core.tensors import Buffer
+from inferry.protocols.forms import header_parameter
 from inferry.tables import workbook
 from inferry.tables.columns import Converter
 from inferry.tables.csv import CsvFile, Dialect
 from inferry.tables.layout import Names, expected_of, lay_out
 from inferry.tables.records import Block
-from inferry.wire.forms import header_parameter
 from inferry.wire.json import MAX_VALUES
 
 #: The most that a workbook may unpack to.

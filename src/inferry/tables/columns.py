@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from inferry.core.errors import InvalidInput, show
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import FLOATS, Array, elements
+from inferry.protocols.forms import literal
 from inferry.tables import categories, cells
 from inferry.tables.categories import Categories
 from inferry.tables.cells import Faults, Numbers, all_match
@@ -19,7 +20,6 @@ from inferry.tables.header import Start
 from inferry.tables.layout import Names, Source
 from inferry.tables.records import Block
 from inferry.tables.totals import Totals
-from inferry.wire.forms import literal
 
 #: An array or a list, with one entry a row.
 Values = Array | list[Any]

@@ -1,14 +1,14 @@
 """`triton_python_backend_utils`. It also works with no server, for unit tests."""
 
-from inferry.triton._config import (
+from inferry.compat.triton.python_backend.errors import TritonError
+from inferry.compat.triton.python_backend.exception import TritonModelException
+from inferry.compat.triton.python_backend.model_config import (
     ModelConfig,
     get_input_config_by_name,
     get_output_config_by_name,
     using_decoupled_model_transaction_policy,
 )
-from inferry.triton._errors import TritonError
-from inferry.triton._exception import TritonModelException
-from inferry.triton._requests import (
+from inferry.compat.triton.python_backend.requests import (
     TRITONSERVER_MEMORY_CPU,
     TRITONSERVER_MEMORY_GPU,
     TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,
@@ -25,7 +25,7 @@ from inferry.triton._requests import (
     get_input_tensor_by_name,
     get_output_tensor_by_name,
 )
-from inferry.triton._services import (
+from inferry.compat.triton.python_backend.services import (
     Logger,
     Metric,
     MetricFamily,
@@ -34,7 +34,7 @@ from inferry.triton._services import (
     load_model,
     unload_model,
 )
-from inferry.triton._tensor import (
+from inferry.compat.triton.python_backend.tensor import (
     TRITON_STRING_TO_NUMPY,
     Tensor,
     deserialize_bytes_tensor,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from inferry.core.errors import Error, InvalidInput, show
 from inferry.core.memo import remember
-from inferry.core.request import Asides, Request, Response, require_few_names
+from inferry.core.request import Request, Response, TensorExtensions, require_few_names
 from inferry.core.tensors import BadValue, Buffer, RawTensor, Shape, count_elements, from_bytes
 from inferry.core.values import from_flat
 from inferry.wire import raw
@@ -47,7 +47,7 @@ class _Outline(NamedTuple):
     outputs: tuple[str, ...]
     #: Each input's name, datatype and shape, whether it has typed contents, and its note of gaps.
     inputs: list[tuple[str, str, Shape, bool, Any]]
-    asides: Asides | None
+    asides: TensorExtensions | None
 
 
 #: By its length, all but the values of the last request with one tensor and no id. A like one needs no parsing.
@@ -99,7 +99,12 @@ def decode_request(data: Buffer) -> tuple[str, str, Request]:
 def _remember_opening(data: Buffer, rest: bytes, size: int, outline: _Outline) -> None:
     """Only if any other values of that length, after the same opening, would be as valid."""
     [(_, datatype, _, _, gaps)] = outline.inputs
-    if datatype in ("BYTES", "BOOL") or gaps is not None or outline.asides is not None or len(rest) > _MAX_REMEMBERED:
+    if (
+        datatype in ("BYTES", "BOOL")
+        or gaps is not None
+        or outline.tensor_extensions is not None
+        or len(rest) > _MAX_REMEMBERED
+    ):
         return
     opening = rest + field_header(_RAW_INPUTS, size)
     if len(data) == len(opening) + size and data[: len(opening)] == opening:
@@ -119,7 +124,7 @@ def _outline(message: Any) -> _Outline:
             shared[each.name] = (each.datatype, tuple(each.shape), place)
     if shared and len({each.name for each in message.inputs}) < len(message.inputs):
         raise InvalidInput("expected each input once, got one twice")
-    asides = raw.asides(shared, [(each.name, parameter_values(each.parameters)) for each in message.outputs])
+    asides = raw.tensor_extensions(shared, [(each.name, parameter_values(each.parameters)) for each in message.outputs])
     outputs = tuple(output.name for output in message.outputs)
     return _Outline(
         message.model_name, message.model_version, parameter_values(message.parameters), outputs, inputs, asides

@@ -9,7 +9,7 @@ import msgspec
 
 from inferry.core import tabular
 from inferry.core.binding import bind, sole_input
-from inferry.core.errors import InvalidInput, TooLarge, show
+from inferry.core.errors import ErrorTag, InvalidInput, TooLarge, show
 from inferry.core.request import Request, Response, require_few_names
 from inferry.core.signature import Description, Field, Signature, shape_fits
 from inferry.core.tensors import Buffer, RawTensor, elements
@@ -54,7 +54,7 @@ def decode(body: Buffer) -> Instances:
     try:
         return decode_json(_DECODER, body)
     except InvalidInput as error:
-        if not str(error).startswith("malformed"):
+        if ErrorTag.STRUCTURE not in error.tags:
             raise
         form = '{"instances": [...]}, with "parameters" and "outputs" if you like'
         raise InvalidInput(f"{error}; send {form}") from None

@@ -6,10 +6,10 @@ import msgspec
 from msgspec.structs import replace
 
 from inferry.core.errors import Error, InvalidInput
+from inferry.core.failure import Failure
 from inferry.core.jobs import JobState, JobStatus
 from inferry.core.request import Request, Response
 from inferry.core.tensors import Buffer
-from inferry.core.worker import Failure
 from inferry.wire import client_grpc, inference_grpc, instances, raw
 from inferry.wire.json import decode as decode_json
 from inferry.wire.protobuf import field_header, lift_field, message_class, parse

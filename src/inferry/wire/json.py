@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from inferry.core.errors import InvalidInput, TooLarge, show
+from inferry.core.errors import ErrorTag, InvalidInput, TooLarge, show
 from inferry.core.media import Media
 from inferry.core.tensors import Buffer
 
@@ -37,7 +37,7 @@ def decode(decoder: msgspec.json.Decoder[_T], data: Buffer) -> _T:
             value: _T = msgspec.convert(_decode_leniently(bytes(data)), decoder.type)
             return value
     except msgspec.ValidationError as error:
-        raise InvalidInput(f"malformed request: {str(error)[:500]}") from None
+        raise InvalidInput(f"malformed request: {str(error)[:500]}").tagged(ErrorTag.STRUCTURE) from None
     except json.JSONDecodeError as error:
         found = show(error.doc[error.pos : error.pos + 20]) if error.pos < len(error.doc) else "its end"
         raise InvalidInput(f"the request is not valid JSON: {error}, got {found}") from None

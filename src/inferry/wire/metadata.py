@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from inferry.core.about import __version__
-from inferry.core.link import Served
+from inferry.core.backend import ModelInfo
 from inferry.core.signature import Description, Field, Signature
 from inferry.core.tensors import DATATYPES
 from inferry.wire.raw import unreadable
@@ -33,7 +33,7 @@ def of_server(name: str) -> dict[str, Any]:
     return {"name": name, "version": __version__, "extensions": _EXTENSIONS}
 
 
-def of_model(name: str, served: Served, versions: Iterable[str], *, whole: bool) -> dict[str, Any]:
+def of_model(name: str, served: ModelInfo, versions: Iterable[str], *, whole: bool) -> dict[str, Any]:
     signature = served.description.main
     return {
         "name": name,
@@ -45,12 +45,12 @@ def of_model(name: str, served: Served, versions: Iterable[str], *, whole: bool)
     }
 
 
-def read_own(metadata: dict[str, Any]) -> Served | None:
+def read_own(metadata: dict[str, Any]) -> ModelInfo | None:
     """The whole description, if Inferry wrote the metadata. It is MessagePack, since a default may be NaN or bytes."""
     try:
         if (packed := (metadata.get("properties") or {}).get(_PROPERTY)) is None:
             return None
-        served = msgspec.msgpack.decode(base64.b64decode(packed), type=Served)
+        served = msgspec.msgpack.decode(base64.b64decode(packed), type=ModelInfo)
     except (ValueError, TypeError, AttributeError, RecursionError, msgspec.DecodeError) as error:
         raise unreadable(error) from None
     if not any(map(served.description.of_kind, ("predict", "generate", "stream"))):
@@ -58,7 +58,7 @@ def read_own(metadata: dict[str, Any]) -> Served | None:
     return served
 
 
-def read_foreign(metadata: dict[str, Any], config: dict[str, Any], version: str) -> Served:
+def read_foreign(metadata: dict[str, Any], config: dict[str, Any], version: str) -> ModelInfo:
     """A description made of another server's metadata, and of its configuration if it is Triton."""
     try:
         optional = {entry["name"] for entry in config.get("input", ()) if entry.get("optional")}
@@ -72,7 +72,7 @@ def read_foreign(metadata: dict[str, Any], config: dict[str, Any], version: str)
         newest = max(map(str, metadata.get("versions") or [""]), key=lambda each: (len(each), each))
     except (KeyError, ValueError, OverflowError, TypeError, AttributeError) as error:
         raise unreadable(error) from None
-    return Served(version or newest, Description(metadata.get("platform") or "", {method: signature}), native=False)
+    return ModelInfo(version or newest, Description(metadata.get("platform") or "", {method: signature}), native=False)
 
 
 def _field(entry: dict[str, Any], optional: bool) -> Field:

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from inferry.core.errors import Error, InvalidInput, show
-from inferry.core.request import Asides, Window
+from inferry.core.request import SharedMemoryRange, TensorExtensions
 from inferry.core.tensors import (
     FLOATS,
     MAX_BYTES_ELEMENTS,
@@ -84,7 +84,7 @@ def unreadable(cause: object) -> Error:
     return Error(f"the server's answer breaks the protocol: {cause}")
 
 
-def window(role: str, name: str, parameters: Mapping[str, Any]) -> Window | None:
+def window(role: str, name: str, parameters: Mapping[str, Any]) -> SharedMemoryRange | None:
     """Where in shared memory a tensor is, or is to go, if its parameters say so."""
     if "shared_memory_region" not in parameters:
         return None
@@ -95,14 +95,14 @@ def window(role: str, name: str, parameters: Mapping[str, Any]) -> Window | None
             f"{role} {show(name)}: expected a shared_memory_region's name, with a byte size and an offset that are "
             "not negative"
         )
-    return Window(region, offset, size)
+    return SharedMemoryRange(region, offset, size)
 
 
 def asides(
-    inputs: dict[str, tuple[str, Shape, Window]], outputs: Iterable[tuple[str, Mapping[str, Any]]]
-) -> Asides | None:
+    inputs: dict[str, tuple[str, Shape, SharedMemoryRange]], outputs: Iterable[tuple[str, Mapping[str, Any]]]
+) -> TensorExtensions | None:
     """`inputs` are those in shared memory, and `outputs` each requested one's parameters."""
-    found = Asides(inputs, {}, {})
+    found = TensorExtensions(inputs, {}, {})
     for name, parameters in outputs:
         if (place := window("output", name, parameters)) is not None:
             found.outputs[name] = place

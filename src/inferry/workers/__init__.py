@@ -1,1 +1,1 @@
-"""Worker processes: the child's loop, the channel to it and the memory it shares with the front."""
+"""The code that runs in a worker process: its main loop, and the executors that call the model."""

@@ -14,10 +14,10 @@ import sys
 import threading
 import time
 
+from inferry.ipc.channel import HUNG_SIGNAL
 from inferry.workers import forks
-from inferry.workers.channel import HUNG_SIGNAL
-from inferry.workers.loans import Loans
-from inferry.workers.worker import Worker
+from inferry.workers.copy_on_write import CopyOnWriteInputs
+from inferry.workers.worker import WorkerLoop
 
 _PR_SET_PDEATHSIG = 1
 
@@ -56,7 +56,7 @@ def main() -> None:
     os.set_inheritable(channel_fd, False)
     with socket.socket(fileno=channel_fd) as connection, contextlib.suppress(ConnectionResetError, BrokenPipeError):
         forks.keep_children_off(connection)
-        Worker(connection, Loans(arena_fd)).serve()
+        WorkerLoop(connection, CopyOnWriteInputs(arena_fd)).serve()
 
 
 if __name__ == "__main__":

@@ -5,13 +5,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from inferry.core.errors import Error
+from inferry.core.errors import Error, ErrorTag
+from inferry.core.failure import Failure
 from inferry.core.fatal_errors import fatal_cause
 from inferry.core.settings import ModelSpec
-from inferry.core.worker import Failure
 from inferry.workers import forks
 
 _OWN_CODE = str(Path(__file__).parents[1])
+#: What an array of the wrong shape or datatype leads to, unlike a misspelt name or a missing package.
+_DATA_ERRORS = {"ValueError", "IndexError", "KeyError", "TypeError", "AxisError", "RuntimeError", "AssertionError"}
 
 
 def describe(error: BaseException) -> Failure:
@@ -23,7 +25,8 @@ def describe(error: BaseException) -> Failure:
     else:
         summary = traceback.TracebackException.from_exception(error)
         summary.stack[:] = [frame for frame in summary.stack if _is_authors(frame.filename)]
-        failure = Failure("ModelError", f"{type(error).__name__}: {error}", "".join(summary.format()))
+        tags = ErrorTag.MODEL_DATA if type(error).__name__ in _DATA_ERRORS else ErrorTag.NONE
+        failure = Failure("ModelError", f"{type(error).__name__}: {error}", "".join(summary.format()), int(tags))
     cause = fatal_cause(error)
     return replace(
         failure,

@@ -1,8 +1,10 @@
-"""What a worker process does: loads one model version, then runs what the front sends until it says stop.
+"""The main loop of a worker process: load one model version, then run what the front sends until it says stop.
 
-The main thread loads the model and runs a sync `predict`. Where that is all there is, it also reads the channel,
-which saves every batch a change of threads. Streams, async methods and calls to other models need messages while
-the model's code runs, and for them a thread takes over the reading.
+Invariants:
+- The main thread loads the model and runs the batches of a synchronous `predict`, in the order received.
+- One thread at a time reads the channel. At first that is the main thread, which saves each batch a thread switch.
+  Streams, async methods and nested calls need messages while the model runs, so for them a reader thread takes over.
+- Every result leaves through `_send`, which withholds it after a fatal error or an overwritten memory-mapped file.
 """
 
 import contextlib
@@ -15,270 +17,281 @@ import traceback
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Literal, NoReturn
 
-from inferry.core.link import run_now
+from inferry.core.backend import run_sync
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Buffer
-from inferry.core.worker import CANCELLED, Answer, Batch, Beat, Chunk, Credit, Input, Log, Quit, Reply, Turn
+from inferry.ipc import channel
+from inferry.ipc.messages import (
+    CANCELLED,
+    Batch,
+    Chunk,
+    Credit,
+    FatalExit,
+    Heartbeat,
+    LockHolder,
+    Log,
+    NestedCallReply,
+    StreamInput,
+    WorkResult,
+)
 from inferry.runtimes import loading
-from inferry.runtimes.base import Runtime
-from inferry.workers import channel, forks, speech
-from inferry.workers.batches import BatchRunner
-from inferry.workers.errands import PARENTS, Errands
+from inferry.runtimes.base import Executor, Runtime
+from inferry.workers import forks, log_capture
+from inferry.workers.copy_on_write import CopyOnWriteInputs
+from inferry.workers.executors.batched import BatchExecutor
+from inferry.workers.executors.execution_lock import ExecutionLock
+from inferry.workers.executors.streamed import ConcurrentWork, SyncStream
 from inferry.workers.failures import describe_load
-from inferry.workers.loans import Loans
 from inferry.workers.mapped_files import MappedFiles
-from inferry.workers.streams import Job, SyncStream
-from inferry.workers.turns import Turns
+from inferry.workers.nested_calls import CURRENT_WORK, NestedCallClient
 
 if TYPE_CHECKING:
-    from inferry.workers.desk import Desk
-    from inferry.workers.overlap import Overlap
+    from inferry.workers.executors.asynchronous import AsyncExecutor
 
-_LOAD_THRESHOLD = 50_000
+_GC_THRESHOLD_WHILE_LOADING = 50_000
 
 
 @contextlib.contextmanager
-def _settling() -> Iterator[None]:
-    """What a load makes lives for good. Walking it again and again slows the load, each later call, and the exit."""
+def _freezing_new_objects() -> Iterator[None]:
+    """Objects from a load live until the exit. Scanning them repeatedly would slow the load and every later call."""
     usual = gc.get_threshold()
-    gc.set_threshold(_LOAD_THRESHOLD)
+    gc.set_threshold(_GC_THRESHOLD_WHILE_LOADING)
     yield
-    if gc.get_threshold()[0] == _LOAD_THRESHOLD:  # Or else the model has set its own.
+    if gc.get_threshold()[0] == _GC_THRESHOLD_WHILE_LOADING:  # Otherwise the model has set its own threshold.
         gc.set_threshold(*usual)
     gc.collect()
     gc.freeze()
 
 
-class Worker:
+class WorkerLoop:
+    """Reads the channel, and passes each batch to the executor for its kind of method."""
+
     _spec: ModelSpec
     _runtime: Runtime
-    _mapped: MappedFiles
+    _mapped_files: MappedFiles
 
-    def __init__(self, connection: socket.socket, loans: Loans) -> None:
-        self._loans = loans
+    def __init__(self, connection: socket.socket, shared_inputs: CopyOnWriteInputs) -> None:
         self._connection = connection
-        self._reader: channel.Reader[channel.ToWorker] = channel.Reader(channel.ToWorker, loans.shared)
-        self._scratch = memoryview(bytearray(256 * 1024))
-        #: Reentrant, since the collector may close a call from within any code.
-        self._sending = threading.RLock()
+        self._shared_inputs = shared_inputs
+        self._reader: channel.Reader[channel.ToWorker] = channel.Reader(channel.ToWorker, shared_inputs.shared)
+        self._read_buffer = memoryview(bytearray(256 * 1024))
+        #: This lock is reentrant because the garbage collector may close a nested call in the middle of a send.
+        self._send_lock = threading.RLock()
         self._unsent: deque[Buffer] = deque()
-        #: Held by the main thread while it reads, and taken for good by the thread that relieves it.
-        self._reading = threading.Lock()
-        self._listener_started = threading.Lock()
-        #: Guards the three below.
+        #: The main thread holds this lock while it reads. The reader thread takes it and never releases it.
+        self._read_lock = threading.Lock()
+        self._reader_thread_started = threading.Lock()
+        #: This condition guards the three fields below it.
         self._changed = threading.Condition()
         self._batches: deque[Batch] = deque()
-        self._jobs: dict[int, Job] = {}
-        self._stopping = False
-        self._turns = Turns(lambda stream: self._send(Turn(stream)))
-        self._overlap: Overlap | None = None
-        self._desk: Desk | None = None
-        self._errands = Errands.current = Errands(self._send, self._listen, self._turns)
+        self._concurrent: dict[int, ConcurrentWork] = {}
+        self._is_stopping = False
+        self._execution_lock = ExecutionLock(lambda stream_id: self._send(LockHolder(stream_id)))
+        self._async_executor: AsyncExecutor | None = None
+        self._custom_executor: Executor | None = None
+        self._nested_calls = NestedCallClient(self._send, self._start_reader_thread, self._execution_lock)
+        NestedCallClient.current = self._nested_calls
 
     def serve(self) -> None:
         while not hasattr(self, "_spec"):
             self._receive()
         try:
-            with _settling():
-                self._load()
+            with _freezing_new_objects():
+                self._runtime = loading.load(self._spec)
+                custom = self._custom_executor = self._runtime.create_executor(self._send, self._poll)
         except BaseException as error:
             self._send(channel.LoadFailed(describe_load(error, self._spec)))
             return
-        self._mapped = MappedFiles(self._spec)
+        self._mapped_files = MappedFiles(self._spec)
         signatures = self._runtime.description.signatures.values()
-        overlaps = any(signature.is_async or signature.method != "predict" for signature in signatures)
-        if overlaps:
-            self._listen()
+        has_concurrent_work = any(signature.is_async or signature.method != "predict" for signature in signatures)
+        if has_concurrent_work:
+            self._start_reader_thread()
         self._send(channel.Loaded(self._runtime.description))
-        runner = BatchRunner(self._runtime, self._report, repeatable=self._spec.settings.repeatable, loans=self._loans)
-        desk = self._desk
+        repeatable = self._spec.settings.repeatable
+        executor = BatchExecutor(self._runtime, self._report, repeatable=repeatable, shared_inputs=self._shared_inputs)
         while self._wait_for_batch():
-            if overlaps:
-                self._turns.take(None)
-            if (overwritten := self._mapped.changed_before_call()) is not None:
-                self._quit_for(overwritten, "unstarted")
+            if has_concurrent_work:
+                self._execution_lock.acquire(None)
+            if (overwritten := self._mapped_files.changed_before_call()) is not None:
+                self._exit_for_overwritten(overwritten, "unstarted")
             with self._changed:
                 batch = self._batches.popleft()
-                if desk is not None:
-                    desk.admit(batch)
-            if desk is not None:
-                desk.run(batch)
+                if custom is not None:
+                    custom.accept(batch)
+            if custom is not None:
+                custom.run(batch)
             else:
-                PARENTS.set(batch.work)
-                run_now(runner.run(batch))
-            if overlaps:
-                self._turns.give()
-        PARENTS.set(())
+                CURRENT_WORK.set(batch.work)
+                run_sync(executor.run(batch))
+            if has_concurrent_work:
+                self._execution_lock.release()
+        CURRENT_WORK.set(())
         with self._changed:
-            self._changed.wait_for(lambda: not self._jobs)
+            self._changed.wait_for(lambda: not self._concurrent)
         self._runtime.close()
 
-    def _load(self) -> None:
-        if self._spec.runtime != "triton":
-            self._runtime = loading.load(self._spec)
-            return
-        from inferry.triton import _host
-        from inferry.workers.desk import Desk
-
-        _host.current, self._errands.warns = self._errands, False
-        runtime: Any = loading.load(self._spec)
-        desk = Desk(runtime, self._send, self._poll, repeatable=self._spec.settings.repeatable)
-        desk.watch_health()
-        self._runtime, self._desk = runtime, desk if runtime.description.main.separate else None
+    # Receiving.
 
     def _poll(self) -> None:
-        """Have what the front has sent be read, while the model's code runs."""
+        """Make sure that messages from the front are read, although the model's code is running."""
         if threading.current_thread() is not threading.main_thread():
-            self._listen()
-        elif self._reading.acquire(blocking=False):
+            self._start_reader_thread()
+        elif self._read_lock.acquire(blocking=False):
             try:
                 with contextlib.suppress(BlockingIOError):
                     self._receive(socket.MSG_DONTWAIT)
             finally:
-                self._reading.release()
+                self._read_lock.release()
 
     def _wait_for_batch(self) -> bool:
-        """False once the front has said stop. Cancellations are looked for before each batch."""
-        while self._reading.acquire(blocking=False):
+        """Return False once the front has said stop. This also checks for cancellations before each batch."""
+        while self._read_lock.acquire(blocking=False):
             try:
                 if self._batches:
                     with contextlib.suppress(BlockingIOError):
                         self._receive(socket.MSG_DONTWAIT)
-                elif not self._stopping:
+                elif not self._is_stopping:
                     self._receive()
             finally:
-                self._reading.release()
-            if self._batches or self._stopping:
+                self._read_lock.release()
+            if self._batches or self._is_stopping:
                 return bool(self._batches)
         with self._changed:
-            self._changed.wait_for(lambda: self._batches or self._stopping)
+            self._changed.wait_for(lambda: self._batches or self._is_stopping)
         return bool(self._batches)
 
-    def _listen(self) -> None:
-        if self._listener_started.acquire(blocking=False):
-            threading.Thread(target=self._read_for_good, name="inferry-channel", daemon=True).start()
+    def _start_reader_thread(self) -> None:
+        if self._reader_thread_started.acquire(blocking=False):
+            threading.Thread(target=self._read_forever, name="inferry-channel", daemon=True).start()
 
-    def _read_for_good(self) -> None:
-        self._reading.acquire()
+    def _read_forever(self) -> None:
+        self._read_lock.acquire()
         try:
             while True:
                 self._receive()
                 with self._changed:
-                    if self._batches or self._stopping:
+                    if self._batches or self._is_stopping:
                         self._changed.notify()
-        except OSError:  # The front has gone, or the main thread has closed the channel and is about to exit.
-            if not self._stopping:
+        except OSError:  # The front has ended, or the main thread has closed the channel and is about to exit.
+            if not self._is_stopping:
                 os._exit(1)
         except BaseException:
             traceback.print_exc()
             os._exit(1)
 
     def _receive(self, flags: int = 0) -> None:
-        size = self._connection.recv_into(self._scratch, 0, flags)
+        size = self._connection.recv_into(self._read_buffer, 0, flags)
         if not size:
             raise ConnectionResetError
-        for message in self._reader.feed(self._scratch[:size]):
+        for message in self._reader.feed(self._read_buffer[:size]):
             match message:
                 case channel.Run():
                     for batch in message.batches:
                         self._accept(batch)
-                case Credit() if self._desk is not None:
-                    self._desk.credit(message)
-                case Credit() | Input():
-                    if (job := self._jobs.get(message.id)) is not None:
-                        job.receive(message)
-                case Reply():
-                    self._errands.replied(message)
+                case Credit() if self._custom_executor is not None:
+                    self._custom_executor.credit(message)
+                case Credit() | StreamInput():
+                    if (work := self._concurrent.get(message.id)) is not None:
+                        work.receive(message)
+                case NestedCallReply():
+                    self._nested_calls.on_reply(message)
                 case channel.Cancel(work_id):
                     self._cancel(work_id)
                 case channel.Load(spec, captures):
                     if captures:
-                        speech.capture(self._send)
+                        log_capture.capture(self._send)
                     self._spec = spec
                 case channel.Stop():
-                    self._stopping = True
+                    self._is_stopping = True
 
     def _accept(self, batch: Batch) -> None:
-        job: Job
+        work: ConcurrentWork
         if (signature := self._runtime.description.signatures[batch.method]).is_async:
-            job = self._async_job(batch)
-        elif signature.method != "predict" and self._desk is None:
-            job = SyncStream(self._runtime, batch, self._send, lambda answer: self._end([answer]), self._turns)
+            work = self._create_async_work(batch)
+        elif signature.method != "predict" and self._custom_executor is None:
+            work = SyncStream(self._runtime, batch, self._send, self._end_stream, self._execution_lock)
         else:
             self._batches.append(batch)
             return
-        if (overwritten := self._mapped.changed_before_call()) is not None:
-            self._quit_for(overwritten, "innocent")
-        self._jobs.update({work.id: job for work in batch.work})
-        job.start()
+        if (overwritten := self._mapped_files.changed_before_call()) is not None:
+            self._exit_for_overwritten(overwritten, "innocent")
+        self._concurrent.update({item.id: work for item in batch.work})
+        work.start()
 
-    def _async_job(self, batch: Batch) -> Job:
-        from inferry.workers import overlap  # Most workers never need asyncio.
+    def _create_async_work(self, batch: Batch) -> ConcurrentWork:
+        # This import is deferred because most workers never need asyncio.
+        from inferry.workers.executors.asynchronous import AsyncBatch, AsyncExecutor, AsyncStream
 
         settings = self._spec.settings
-        self._overlap = self._overlap or overlap.Overlap(settings.timeout_s, lambda: self._send(Beat()))
+        executor = self._async_executor or AsyncExecutor(settings.timeout_s, lambda: self._send(Heartbeat()))
+        self._async_executor = executor
         if batch.method == "predict":
-            return overlap.AsyncBatch(self._runtime, batch, self._end, self._overlap, repeatable=settings.repeatable)
-        return overlap.AsyncStream(self._runtime, batch, self._send, lambda answer: self._end([answer]), self._overlap)
+            return AsyncBatch(self._runtime, batch, self._end_concurrent, executor, repeatable=settings.repeatable)
+        return AsyncStream(self._runtime, batch, self._send, self._end_stream, executor)
 
     def _cancel(self, work_id: int) -> None:
-        if (job := self._jobs.get(work_id)) is not None:
-            job.cancel(work_id)
+        if (work := self._concurrent.get(work_id)) is not None:
+            work.cancel(work_id)
             return
         with self._changed:
             for batch in self._batches:
-                kept = [work for work in batch.work if work.id != work_id]
+                kept = [item for item in batch.work if item.id != work_id]
                 if len(kept) < len(batch.work):
                     batch.work = kept
-                    self._report([Answer(work_id, failure=CANCELLED)])
-        if self._desk is not None:
-            self._desk.cancel(work_id)
+                    self._report([WorkResult(work_id, failure=CANCELLED)])
+        if self._custom_executor is not None:
+            self._custom_executor.cancel(work_id)
 
-    def _end(self, answers: list[Answer]) -> None:
-        self._report(answers)
+    # Sending.
+
+    def _end_stream(self, result: WorkResult) -> None:
+        self._end_concurrent([result])
+
+    def _end_concurrent(self, results: list[WorkResult]) -> None:
+        self._report(results)
         with self._changed:
-            for answer in answers:
-                del self._jobs[answer.id]
-            if self._stopping:
+            for result in results:
+                del self._concurrent[result.id]
+            if self._is_stopping:
                 self._changed.notify()
 
-    def _report(self, answers: list[Answer]) -> None:
-        self._send(channel.Answers(answers))
+    def _report(self, results: list[WorkResult]) -> None:
+        self._send(channel.WorkResults(results))
 
     def _send(self, message: channel.ToFront) -> None:
-        """Every result of every executor leaves through here, and so this is where an unsound one is held back."""
         kind = type(message)
         if forks.in_child:
-            if kind in (channel.Answers, channel.Loaded, Chunk):
+            if kind in (channel.WorkResults, channel.Loaded, Chunk):
                 forks.exit_child()
             raise ChildProcessError("a process that the model has forked cannot call the server")
-        if type(message) is channel.Answers:
-            for answer in message.answers:
-                if answer.failure is not None and (cause := answer.failure.fatal_cause) is not None:
-                    self._write(Log(logging.ERROR, answer.failure.traceback.rstrip() or cause, (answer.id,)))
-                    self._quit(Quit(cause, "suspect"))
-        if (kind is channel.Answers or kind is Chunk) and (overwritten := self._mapped.changed_after_call()):
-            self._quit_for(overwritten, "innocent")
+        if type(message) is channel.WorkResults:
+            for result in message.results:
+                if result.failure is not None and (cause := result.failure.fatal_cause) is not None:
+                    self._write(Log(logging.ERROR, result.failure.traceback.rstrip() or cause, (result.id,)))
+                    self._exit(FatalExit(cause, "suspect"))
+        if (kind is channel.WorkResults or kind is Chunk) and (overwritten := self._mapped_files.changed_after_call()):
+            self._exit_for_overwritten(overwritten, "innocent")
         self._write(message)
 
-    def _quit_for(self, overwritten: str, running: Literal["innocent", "unstarted"]) -> NoReturn:
-        name = Path(overwritten).name.encode(errors="backslashreplace").decode()
-        self._quit(Quit(f"was stopped because its memory-mapped file {name} was overwritten", running))
+    def _exit_for_overwritten(self, path: str, running: Literal["innocent", "unstarted"]) -> NoReturn:
+        name = Path(path).name.encode(errors="backslashreplace").decode()
+        self._exit(FatalExit(f"was stopped because its memory-mapped file {name} was overwritten", running))
 
-    def _quit(self, message: Quit) -> NoReturn:
-        with self._sending:  # No other thread may send a result after this.
+    def _exit(self, message: FatalExit) -> NoReturn:
+        with self._send_lock:  # No other thread may send a result after this message.
             with contextlib.suppress(OSError):
                 self._write(message)
             os._exit(1)
 
     def _write(self, message: channel.ToFront) -> None:
         parts = channel.frames(message)
-        with self._sending:
-            interrupting = bool(self._unsent)  # Then the collector has called this from within the loop below.
+        with self._send_lock:
+            is_nested = bool(self._unsent)  # If so, the garbage collector has called this from within the loop below.
             self._unsent += parts
-            while self._unsent and not interrupting:
+            while self._unsent and not is_nested:
                 try:
                     self._connection.sendall(self._unsent[0])
                 except BaseException:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from inferry.core.errors import LoadError
 from inferry.core.scripts import importable_definitions
-from inferry.core.settings import TABULAR_RUNTIMES
 from inferry.runtimes.base import require
+from inferry.runtimes.registry import TABULAR_RUNTIMES
 from inferry.runtimes.tabular import releases, xgboost
 from inferry.runtimes.tabular.estimators import is_a, library_of, parts, sklearn_class
 from inferry.runtimes.tabular.releases import SavedBy

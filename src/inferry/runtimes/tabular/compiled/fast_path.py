@@ -41,7 +41,7 @@ class FastPath:
         self._original = original
         self._layout = layout
         self._last_step = estimators.steps_of(estimator)[-1]
-        self._log = logger.info if spec.place == 0 else logger.debug
+        self._log = logger.info if spec.worker_index == 0 else logger.debug
         threads = spec.settings.threads or 1
         self._threads = ThreadPoolExecutor(threads, "inferry-score") if threads > 1 else None
         self._plan: Plan | None = None

@@ -1,0 +1,197 @@
+"""The calls over HTTP/1.1 whose answers are read as they come."""
+
+import contextlib
+import struct
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from inferry.client import http_codec
+from inferry.client.connection import Connection
+from inferry.client.http_response import ResponseParser
+from inferry.client.transport import grpc_error, http_refusal, piece
+from inferry.core.backend import ModelInfo
+from inferry.core.errors import Error, Interrupted
+from inferry.core.request import Request, Response
+from inferry.core.tensors import Buffer
+from inferry.wire import client_grpc, raw
+
+if TYPE_CHECKING:
+    from inferry.client.http import HttpTransport
+
+JSON_SIZE = "inference-header-content-length"
+_PREFIX = struct.Struct(">BI")
+_TRAILERS = 0x80
+
+
+class HttpFlow:
+    """One exchange, whose response is read as it comes."""
+
+    def __init__(self, transport: "HttpTransport", connection: Connection, request: Request) -> None:
+        self._transport = transport
+        self._connection = connection
+        self._request = request
+        self._response = ResponseParser()
+        self._buffer = bytearray()
+        self._sent_all = self.ended = False
+        #: Holds one token, so that only one of two threads that close it releases the connection.
+        self._open = [True]
+
+    async def write(self, parts: Sequence[Buffer], *, last: bool) -> None:
+        """A failure leaves the flow open: closed, it would read as a stream that had ended well."""
+        try:
+            await self._connection.send(parts, self._request.deadline)
+            self._sent_all = last
+        except OSError:
+            self.ended = True  # Whoever reads finds the cause.
+
+    async def send(self, request: Request | None) -> None:
+        """It takes no more input."""
+
+    async def receive(self) -> Response | None:
+        try:
+            while self._open:
+                if self._response.status == 200 and (response := self._next()) is not None:
+                    return response
+                if not self._open:
+                    break
+                if self._response.complete:
+                    self._finish()
+                    self.close()
+                    break
+                self._response.feed(await self._connection.receive(self._request.deadline))
+        except BaseException as error:
+            if not self._open and isinstance(error, Exception):
+                return None
+            self.close()
+            if isinstance(error, OSError):
+                raise self._transport.lost(error) from None
+            raise
+        return None
+
+    def close(self) -> None:
+        with contextlib.suppress(IndexError):
+            self._open.pop()
+            reusable = self._sent_all and self._response.complete and self._response.keep_alive
+            self._transport.release(self._connection, reusable=reusable)
+
+    def _next(self) -> Response | None:
+        """The next response, if it has come whole."""
+        raise NotImplementedError
+
+    def _finish(self) -> None:
+        if self._response.status != 200:
+            raise refusal(self._response)
+
+    def _unread(self) -> bytearray:
+        for chunk in self._response.chunks:
+            self._buffer += chunk
+        self._response.chunks.clear()
+        return self._buffer
+
+
+class PlainFlow(HttpFlow):
+    def _next(self) -> Response | None:
+        if not self._response.complete:
+            return None
+        response = answer(self._response)
+        self.close()
+        return response
+
+
+class GrpcWebFlow(HttpFlow):
+    def __init__(
+        self, transport: "HttpTransport", connection: Connection, request: Request, model: tuple[str, str]
+    ) -> None:
+        super().__init__(transport, connection, request)
+        self._model = model
+        self._trailers: dict[bytes, bytes] = {}
+
+    async def send(self, request: Request | None) -> None:
+        message = client_grpc.encode_request(*self._model, piece(self._request, request), exact=True)
+        await self.write(
+            [*framed(message, chunked=True), b"0\r\n\r\n" if request is None else b""], last=request is None
+        )
+
+    def _next(self) -> Response | None:
+        for message in _frames(self._unread()):
+            if isinstance(message, dict):
+                self._trailers = message
+            elif (response := client_grpc.decode_stream_response(message)) is not None:
+                return response
+            elif not self._sent_all:  # The model has ended before its input has.
+                self.close()
+                break
+        return None
+
+    def _finish(self) -> None:
+        super()._finish()
+        _require_ok(self._response.headers | self._trailers)
+
+
+class EventFlow(HttpFlow):
+    def __init__(self, transport: "HttpTransport", connection: Connection, request: Request, served: ModelInfo) -> None:
+        super().__init__(transport, connection, request)
+        self._signature = served.description.main
+
+    def _next(self) -> Response | None:
+        buffer = self._unread()
+        while (end := buffer.find(b"\n")) >= 0:
+            line = bytes(buffer[:end])
+            del buffer[: end + 1]
+            if line.startswith(b"data:"):
+                return http_codec.decode_event(line[5:], self._request, self._signature)
+        return None
+
+    def _finish(self) -> None:
+        if self._response.status != 200 and b"".join(self._response.chunks).startswith(b"data:"):
+            self._next()  # Triton gives a model's error as a 400 with an event, if that is its first.
+        super()._finish()
+        if self._buffer.strip() or not self._response.headers.get(b"content-type", b"").startswith(
+            b"text/event-stream"
+        ):
+            raise raw.unreadable("it is not a series of whole events")
+
+
+def framed(message: bytes, *, chunked: bool) -> list[Buffer]:
+    parts: list[Buffer] = [_PREFIX.pack(0, len(message)), message]
+    return [b"%x\r\n" % (_PREFIX.size + len(message)), *parts, b"\r\n"] if chunked else parts
+
+
+def unframed(response: ResponseParser) -> bytes:
+    """The one message of a gRPC-Web answer."""
+    if response.status != 200:
+        raise refusal(response)
+    frames = list(_frames(bytearray().join(response.chunks)))
+    _require_ok(response.headers | next((frame for frame in frames if isinstance(frame, dict)), {}))
+    if len(messages := [frame for frame in frames if isinstance(frame, bytes)]) != 1:
+        raise raw.unreadable(f"expected one message, got {len(messages)}")
+    return messages[0]
+
+
+def _frames(buffer: bytearray) -> Iterator[bytes | dict[bytes, bytes]]:
+    """Takes the whole ones out of the buffer: messages, and at the end the trailers."""
+    while len(buffer) >= _PREFIX.size:
+        flags, size = _PREFIX.unpack_from(buffer)
+        if len(buffer) < _PREFIX.size + size:
+            return
+        message = bytes(buffer[_PREFIX.size : _PREFIX.size + size])
+        del buffer[: _PREFIX.size + size]
+        yield dict(line.partition(b":")[::2] for line in message.splitlines()) if flags & _TRAILERS else message
+
+
+def _require_ok(trailers: dict[bytes, bytes]) -> None:
+    status = trailers.get(b"grpc-status", b"").strip()
+    if not status.isdigit():
+        raise Interrupted("the stream ended with no status")
+    if int(status):
+        message = unquote(trailers.get(b"grpc-message", b"").strip())
+        raise grpc_error(int(status), message, may_retry=b"retry-after" in trailers)
+
+
+def refusal(response: ResponseParser) -> Error:
+    return http_refusal(response.status, b"".join(response.chunks), may_retry=b"retry-after" in response.headers)
+
+
+def answer(response: ResponseParser) -> Response:
+    return http_codec.decode_response(b"".join(response.chunks), response.headers.get(JSON_SIZE.encode()))

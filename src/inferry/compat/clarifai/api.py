@@ -1,0 +1,353 @@
+"""Clarifai's inference calls, from message to message. A server and a runner both answer with it.
+
+Each input is a request of its own, so it shares batches with any others, and fails alone.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+from google.protobuf import json_format
+
+from inferry.compat.clarifai import lookups
+from inferry.compat.clarifai.codec import codes, packed, service, signatures, statuses, values
+from inferry.compat.clarifai.codec.calls import Calls, method_named
+from inferry.core.errors import Error, Interrupted, InvalidInput, NotFound, TooLarge, Unavailable
+from inferry.core.memo import remember
+from inferry.core.request import Request, Response
+from inferry.core.request_context import RequestContext
+from inferry.core.signature import Description, Signature
+from inferry.core.tensors import Buffer
+from inferry.engine.engine import Engine
+from inferry.engine.requests.media import all_or_none
+from inferry.engine.requests.streams import ResponseStream, SingleResponse
+from inferry.engine.snapshot import ModelState, VersionSnapshot
+from inferry.protocols import costs, forms
+from inferry.wire.json import decode_any
+from inferry.wire.protobuf import parse
+
+_T = TypeVar("_T")
+Send = Callable[[Any], Awaitable[object]]
+#: A call's deadline, and its caller.
+Origin = tuple[float | None, RequestContext | None]
+_Fetch = Callable[[str], Awaitable[bytes]]
+_Links = list[tuple[Any, str]]
+_MAX_INPUTS = 4096
+_HTTP_STATUSES = {codes.SUCCESS: 200, codes.MIXED_STATUS: 207, codes.MODEL_BUSY_PLEASE_RETRY: 503}
+
+
+@dataclasses.dataclass
+class _Form:
+    """How an input was written, and so how its answer is to be."""
+
+    #: `None` for a packed one.
+    calls: Calls | None
+    typed: bool = True
+    lifted: bool = False
+
+
+class ClarifaiApi:
+    def __init__(self, engine: Engine, only: str = "") -> None:
+        """A runner has `only` one model, whatever a request names."""
+        self._engine = engine
+        self._only = only
+        self._converting = asyncio.Lock()
+        #: The codecs of each description, by its `id`. The description is stored too, so that its `id` stays in use.
+        self._calls: dict[int, tuple[Description, dict[str, Calls]]] = {}
+
+    async def predict(self, request: Any, origin: Origin, size: int = 0) -> Any:
+        """The values of a large message are converted on a thread. Its `size` is that on the wire."""
+        is_large = size > costs.SMALL_BYTES
+        response = service.MultiOutputResponse()
+        inputs = _inputs_of(request)
+        if method_named(inputs[0].data) == signatures.GET_SIGNATURES:
+            self._describe(self._require_ready(request), response.outputs.add())
+        else:
+            self._require_ready(request)
+            links = await self._on_thread(_links_of, inputs) if is_large else _links_of(inputs)
+            with self._engine.fetcher(sum(map(len, links))) as fetch:  # Its limits are for the whole call.
+                answering = [
+                    self._answer(request, each, response.outputs.add(), origin, own, fetch, is_large=is_large)
+                    for each, own in zip(inputs, links, strict=True)
+                ]
+                await (answering[0] if len(answering) == 1 else asyncio.gather(*answering))
+        statuses.combine(response.status, response.outputs)
+        return response
+
+    async def generate(self, request: Any, send: Send, origin: Origin) -> None:
+        if len(_inputs_of(request)) != 1:
+            raise InvalidInput(f"a call that streams its answer takes one input, got {len(request.inputs)}")
+        flow, form = await self._open(request, origin, "generate")
+        with contextlib.closing(flow):
+            await flow.send(None)
+            await self._relay(flow, form, request, send)
+
+    async def stream(self, requests: AsyncIterator[Any], send: Send, origin: Origin) -> None:
+        """It answers as it reads. A model with no `stream` method is called once for each request."""
+        try:
+            if (first := await anext(requests, None)) is None:
+                raise InvalidInput("the stream has no request")
+            await self._stream(first, requests, send, origin)
+        except Unavailable as error:  # To try again, the SDK would go on from wherever its iterator has got to.
+            raise (Interrupted(*error.args) if type(error) is Unavailable else error) from None
+
+    def look_up(self, name: str, request: Any) -> Any:
+        def find_ready() -> VersionSnapshot:
+            self._require_ready(request)
+            return self._engine.snapshot_version(*self._model_of(request))
+
+        return lookups.answer(name, request, self._engine, find_ready)
+
+    @staticmethod
+    def parse(name: str, data: Buffer) -> Any:
+        return parse(getattr(service, f"{name}Request"), data)
+
+    @staticmethod
+    def refusal(error: Error) -> Any:
+        """Every response has its status as field 1, so this one will do for any."""
+        response = service.MultiOutputResponse()
+        statuses.fail(response.status, error)
+        return response
+
+    @staticmethod
+    def from_json(name: str, body: Buffer, query: bytes) -> Any:
+        fields = (
+            decode_any(body)
+            if len(body)
+            else {key: value.decode(errors="replace") for key, value in forms.read_query(query)}
+        )
+        try:
+            return json_format.ParseDict(
+                fields, getattr(service, f"{name}Request")(), ignore_unknown_fields=not len(body)
+            )
+        except (json_format.ParseError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+            raise InvalidInput(f"malformed request: {str(error).partition(chr(10))[0][:300]}") from None
+
+    @staticmethod
+    def to_json(response: Any) -> bytes:
+        try:
+            return msgspec.json.encode(
+                json_format.MessageToDict(response, preserving_proto_field_name=True, use_integers_for_enums=True)
+            )
+        except (json_format.SerializeToJsonError, ValueError) as error:
+            raise Error(f"the answer cannot be written as JSON: {error}") from None
+
+    @staticmethod
+    def json_to_binary(name: str, body: Buffer) -> bytes:
+        """For a helper process, as is the next."""
+        return bytes(ClarifaiApi.from_json(name, body, b"").SerializeToString())
+
+    @staticmethod
+    def binary_to_json(response: Buffer) -> bytes:
+        return ClarifaiApi.to_json(parse(service.MultiOutputResponse, response))
+
+    @staticmethod
+    def http_status(response: Any) -> int:
+        failed_model = (
+            response.status.code == codes.FAILURE and response.outputs[0].status.code == codes.MODEL_PREDICTION_FAILED
+        )
+        return _HTTP_STATUSES.get(response.status.code, 500 if failed_model else 400)
+
+    def _model_of(self, request: Any) -> tuple[str, str]:
+        if self._only:
+            return self._only, ""
+        if not request.model_id and len(self._engine.names) != 1:
+            raise NotFound(f"the request names no model, and this server has {len(self._engine.names)}")
+        return request.model_id or self._engine.names[0], request.version_id
+
+    def _require_ready(self, request: Any) -> Description:
+        name, version = self._model_of(request)
+        try:
+            return self._engine.describe(name, version).description
+        except Unavailable as error:
+            if hasattr(request, "inputs"):  # Lookups have no inputs, and are not counted as requests.
+                self._engine.record_rejection(name, version, error, None)
+            is_loading = (model := self._engine.snapshot_model(name)) is not None and model.state is ModelState.LOADING
+            raise (error if is_loading else statuses.NotDeployed(*error.args)) from None
+
+    @contextlib.contextmanager
+    def _recording_rejections(self, request: Any, origin: Origin, given: Any) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self._engine.record_rejection(*self._model_of(request), error, origin[1], given.id)
+            raise
+
+    def _describe(self, description: Description, output: Any) -> None:
+        statuses.succeed(output.status)
+        output.data.text.raw = signatures.to_json(description)
+        if self._only:
+            output.data.string_value, output.data.bytes_value = packed.PACKED, msgspec.msgpack.encode(description)
+
+    async def _answer(
+        self, request: Any, given: Any, output: Any, origin: Origin, links: _Links, fetch: _Fetch, *, is_large: bool
+    ) -> None:
+        output.id, output.input.id = given.id or secrets.token_hex(16), given.id
+        try:
+            if links:
+                await _fill(links, fetch)
+            arguments = self._require_ready(request), request, given, "predict"
+            with self._recording_rejections(request, origin, given):
+                call, form = await self._on_thread(self._read, *arguments) if is_large else self._read(*arguments)
+            call.deadline, call.context = origin
+            response = await self._engine.infer(*self._model_of(request), call)
+            if costs.is_costly_as_json(response):
+                await self._on_thread(self._write, response, form, request, output)
+            else:
+                self._write(response, form, request, output)
+        except Error as error:
+            output.ClearField("data")
+            statuses.fail(output.status, error)
+
+    async def _open(self, request: Any, origin: Origin, kind: str) -> tuple[ResponseStream | SingleResponse, _Form]:
+        await self._download(request.inputs[0].data)
+        description = self._require_ready(request)
+        with self._recording_rejections(request, origin, request.inputs[0]):
+            call, form = self._read(description, request, request.inputs[0], kind)
+        call.deadline, call.context = origin
+        return await self._engine.stream(*self._model_of(request), call), form
+
+    async def _on_thread(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """One at a time, since each busy thread lengthens the event loop's waits for the interpreter's lock."""
+        async with self._converting:
+            return await asyncio.to_thread(function, *arguments)
+
+    async def _stream(self, first: Any, requests: AsyncIterator[Any], send: Send, origin: Origin) -> None:
+        name = method_named(_inputs_of(first)[0].data)
+        description, wanted = self._require_ready(first), name or _parameters(first).get("method")
+        if not (name == packed.PACKED and self._only) and _choose(description, wanted, "stream").method != "stream":
+            await self.generate(first, send, origin)
+            async for request in requests:
+                await self.generate(request, send, origin)
+            return
+        flow, form = await self._open(first, origin, "stream")
+        assert isinstance(flow, ResponseStream)
+
+        async def feed() -> None:
+            try:
+                for given in first.inputs[1:]:
+                    await flow.send(await self._read_piece(given, form))
+                async for request in requests:
+                    for given in request.inputs:
+                        await flow.send(await self._read_piece(given, form))
+                await flow.send(None)
+            except Error as error:
+                await flow.fail_input(error)
+
+        feeding = asyncio.create_task(feed())
+        try:
+            await self._relay(flow, form, first, send)
+        finally:
+            flow.close()
+            feeding.cancel()
+
+    async def _relay(self, flow: ResponseStream | SingleResponse, form: _Form, request: Any, send: Send) -> None:
+        count = 0
+        while (chunk := await flow.receive()) is not None:
+            response = service.MultiOutputResponse()
+            self._write(chunk, form, request, response.outputs.add())
+            statuses.succeed(response.status)
+            await send(response)
+            count += 1
+        if not count:  # The SDK takes silence for a failure, or calls again without end.
+            response = service.MultiOutputResponse()
+            statuses.succeed(response.status)
+            if form.calls is not None:
+                self._write(Response("", "", "", {}), form, request, response.outputs.add())
+            await send(response)
+
+    def _read(self, description: Description, request: Any, given: Any, kind: str) -> tuple[Request, _Form]:
+        if (name := method_named(given.data)) == packed.PACKED and self._only:
+            inputs, parameters, outputs = packed.unpack(given.data.bytes_value)
+            return Request(inputs, parameters, outputs, given.id), _Form(None)
+        if (known := self._calls.get(id(description))) is None:
+            known = description, {key: Calls(each) for key, each in description.signatures.items()}
+            remember(self._calls, id(description), known)
+        methods = known[1]
+        parameters = _parameters(request)
+        calls = methods[_choose(description, name or parameters.get("method"), kind).name]
+        inputs, options, lifted = calls.read_arguments(given.data)
+        options = parameters | options
+        if calls.signature is not description.main or kind != "predict" or (name and "method" in parameters):
+            options["method"] = calls.signature.name
+        return Request(inputs, options, (), given.id), _Form(calls, bool(name), lifted)
+
+    async def _read_piece(self, given: Any, form: _Form) -> Request:
+        if form.calls is None:
+            return Request(packed.unpack(given.data.bytes_value)[0])
+        await self._download(given.data)
+        inputs, streamed = form.calls.read_arguments(given.data, piece=True)[0], form.calls.signature.streamed
+        return Request({name: tensor for name, tensor in inputs.items() if streamed and name == streamed.name})
+
+    def _write(self, response: Response, form: _Form, request: Any, output: Any) -> None:
+        statuses.succeed(output.status)
+        if form.calls is None:
+            output.data.bytes_value = packed.pack(response.outputs, response.parameters)
+            return
+        form.calls.write_result(response.outputs, output.data, typed=form.typed, lifted=form.lifted)
+        if not form.typed:
+            output.model.id, output.model.model_version.id = response.model, response.version
+            output.created_at.GetCurrentTime()
+            _select_concepts(output.data, request.model.model_version.output_info.output_config)
+
+    async def _download(self, data: Any) -> None:
+        if links := list(values.links_in(data)):
+            with self._engine.fetcher(len(links)) as fetch:
+                await _fill(links, fetch)
+
+
+def _links_of(inputs: Any) -> list[_Links]:
+    return [list(values.links_in(each.data)) for each in inputs]
+
+
+async def _fill(links: _Links, fetch: _Fetch) -> None:
+    async def one(holder: Any, field: str) -> None:
+        content = await fetch(holder.url)
+        try:
+            setattr(holder, field, content.decode("utf-8-sig") if field == "raw" else content)
+        except UnicodeDecodeError:
+            raise InvalidInput("the file at a text's URL is not UTF-8") from None
+        holder.ClearField("url")
+
+    try:
+        await all_or_none(one(*link) for link in links)
+    except Unavailable:
+        raise
+    except Error as error:
+        raise statuses.DownloadFailed(*error.args) from None
+
+
+def _inputs_of(request: Any) -> Any:
+    if not request.inputs:
+        raise InvalidInput("expected at least one input, got none")
+    if len(request.inputs) > _MAX_INPUTS:
+        raise TooLarge(f"expected at most {_MAX_INPUTS} inputs, got {len(request.inputs)}")
+    return request.inputs
+
+
+def _parameters(request: Any) -> dict[str, Any]:
+    return values.from_struct(request.model.model_version.output_info.params) if request.HasField("model") else {}
+
+
+def _choose(description: Description, name: object, kind: str) -> Signature:
+    """An untyped call reaches the method of its own kind, or else the nearest."""
+    usual = None if name or kind == "predict" else description.of_kind(kind)
+    return usual or description.choose({"method": name} if name else None, streamed=kind != "predict")
+
+
+def _select_concepts(data: Any, wishes: Any) -> None:
+    if wishes.min_value or wishes.max_concepts or wishes.select_concepts:
+        names = {each.name or each.id for each in wishes.select_concepts}
+        kept = [
+            each
+            for each in data.concepts
+            if (not wishes.min_value or each.value >= wishes.min_value) and (not names or {each.name, each.id} & names)
+        ]
+        kept.sort(key=lambda each: -each.value)
+        chosen = [type(each).FromString(each.SerializeToString()) for each in kept[: wishes.max_concepts or None]]
+        del data.concepts[:]
+        data.concepts.extend(chosen)

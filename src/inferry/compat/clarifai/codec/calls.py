@@ -1,0 +1,261 @@
+"""One method's arguments and results, between `Data` messages and tensors, in both directions."""
+
+import base64
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from inferry.compat.clarifai.codec import service, values
+from inferry.compat.clarifai.codec.signatures import is_by_row, results_of, to_theirs
+from inferry.compat.clarifai.codec.values import Type
+from inferry.core.binding import bind, fit
+from inferry.core.errors import Error, InvalidInput, ModelError, show, suggest
+from inferry.core.media import MEDIA
+from inferry.core.signature import Field, Signature
+from inferry.core.tensors import BadValue, RawTensor, elements, numbers, split
+from inferry.core.values import to_flat, to_texts
+
+METHOD_KEY = "_method_name"
+Tensors = dict[str, RawTensor]
+
+
+def method_named(data: Any) -> str:
+    """Empty in an untyped call."""
+    fields = data.metadata.fields
+    return fields[METHOD_KEY].string_value if METHOD_KEY in fields else ""
+
+
+class Calls:
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.theirs = to_theirs(signature)
+        self._by_row = is_by_row(signature)
+        self._fields = {field.name: field for field in signature.all_inputs}
+        self._options = {option.name: option for option in signature.options}
+        ours = (
+            [each.name for each in self.theirs.input_fields]
+            if signature.origin
+            else [*self._fields, *self._options, ""]
+        )
+        #: By their name for it: an argument's type, and our name, which is empty for undeclared columns.
+        self._arguments = {kind.name: (kind, name) for kind, name in zip(self.theirs.input_fields, ours, strict=False)}
+        self._result = self.theirs.output_fields[0]
+        self._is_named = self._result.type == Type.NAMED_FIELDS
+        kinds = self._result.type_args if self._is_named else [self._result]
+        self._results = list(zip(results_of(signature), kinds, strict=False))
+
+    # For a caller of ours who speaks Clarifai's protocol.
+
+    def read_arguments(self, data: Any, *, piece: bool = False) -> tuple[Tensors, dict[str, Any], bool]:
+        """The inputs and options of one input, and whether its arrays were given an axis for rows that they lacked."""
+        columns: dict[str, Any] = {}
+        options, lifted = {}, False
+        for key, part in self._parts(data, piece):
+            kind, name = self._arguments[key]
+            with _blaming(InvalidInput, f"argument {show(key)}"):
+                value = values.read(part, kind)
+                if not name and not isinstance(value, dict):
+                    raise BadValue("expected an object with a value for each column")
+            if name in self._options:
+                options[name] = value
+            elif not name:
+                columns |= {column: [cell] for column, cell in value.items()}
+            elif isinstance(value, np.ndarray):
+                lacks_rows = value.ndim + 1 == len(self._fields[name].shape or ()) and value.ndim > 0
+                columns[name], lifted = value[None] if lacks_rows else value, lifted or lacks_rows
+            elif value is not None:
+                columns[name] = value if isinstance(value, list) and not self._fields[name].one_a_row else [value]
+        for field in () if piece else self.signature.inputs:
+            if field.nullable and not field.optional:
+                columns.setdefault(field.name, [None])
+        tensors = bind(self.signature, columns)
+        return {name: fit(tensor, self._fields.get(name)) for name, tensor in tensors.items()}, options, lifted
+
+    def write_result(self, outputs: Mapping[str, RawTensor], data: Any, *, typed: bool, lifted: bool = False) -> None:
+        one_row = self._by_row or lifted
+        with _blaming(ModelError, "the result"):
+            if not self._results:
+                self._write_undeclared(outputs, data, typed=typed, one_row=one_row)
+                return
+            found = {
+                field.name: _result_value(outputs[field.name], field, kind, one_row)
+                for field, kind in self._results
+                if field.name in outputs
+            }
+            if typed:
+                value = found if self._is_named else next(iter(found.values()), None)
+                values.write(data.parts.add(id="return").data, self._result, value)
+                return
+            data.SetInParent()
+            for field, kind in self._results:
+                if field.name in found:
+                    _write_inline(data, kind, found[field.name])
+                    if self._is_named:  # Two of one type would otherwise hide each other.
+                        values.write(data.parts.add(id=field.name).data, kind, found[field.name])
+
+    # For a model that speaks it.
+
+    def write_arguments(
+        self, inputs: Mapping[str, RawTensor], options: Mapping[str, Any], rows: int, request: Any
+    ) -> None:
+        """Adds an input to the request for each row."""
+        by_row = {name: split(tensor, [1] * rows) for name, tensor in inputs.items() if self._fields[name].one_a_row}
+        for row in range(rows):
+            data = request.inputs.add().data
+            data.metadata[METHOD_KEY] = self.signature.name
+            for key, (kind, name) in self._arguments.items():
+                with _blaming(InvalidInput, f"input {show(name)}"):
+                    if name in inputs:
+                        value = _value(
+                            by_row[name][row] if name in by_row else inputs[name], self._fields[name], kind, False
+                        )
+                    else:  # The SDK would hand a model its `Param` object in the place of that default.
+                        value = options.get(
+                            name, self._options[name].default if kind.is_param and name in self._options else None
+                        )
+                    if value is not None:
+                        values.write(data.parts.add(id=key).data, kind, value)
+            if not data.parts:  # Or the SDK would take it for an untyped call.
+                data.parts.add()
+
+    def requests(
+        self, inputs: Mapping[str, RawTensor], options: Mapping[str, Any], pieces: Iterable[Mapping[str, RawTensor]]
+    ) -> Iterator[Any]:
+        """Of a stream: one for each item of each piece, and the first with the other arguments too."""
+        for piece in pieces:
+            for item in self.items_of(piece):
+                request = service.PostModelOutputsRequest()
+                self.write_arguments({**inputs, **item}, options, 1, request)
+                inputs, options = {}, {}
+                yield request
+
+    def items_of(self, piece: Mapping[str, RawTensor]) -> list[Mapping[str, RawTensor]]:
+        for name, tensor in piece.items():
+            if self._fields[name].one_a_row:
+                return [{name: row} for row in split(tensor, [1] * tensor.shape[0])]
+        return [piece]
+
+    def read_results(self, results: Sequence[Any]) -> Tensors:
+        """Of the outputs of one request, one a row."""
+        columns: dict[str, list[Any]] = {field.name: [] for field, _ in self._results}
+        with _blaming(ModelError, "the model's result"):
+            for data in results:
+                whole = next((part.data for part in data.parts if part.id == "return"), data)
+                parts = {part.id: part.data for part in whole.parts}
+                for field, kind in self._results:
+                    columns[field.name].append(
+                        values.read(parts.get(field.name, type(data)()) if self._is_named else whole, kind)
+                    )
+            fields = tuple(field for field, _ in self._results)
+            for field in fields:
+                if not field.one_a_row:
+                    arrays = [np.empty(0) if array is None else array for array in columns[field.name]]
+                    if len({array.shape for array in arrays}) > 1:
+                        raise BadValue("the rows of one request must be alike")
+                    columns[field.name] = np.array(arrays) if self._by_row or not arrays else arrays[0]  # type: ignore[assignment]
+            tensors = bind(Signature("predict", fields, ()), columns)
+        for field in fields:
+            if field.kind == "bytes" or field.kind in MEDIA:
+                tensors[field.name].content = field.kind  # type: ignore[assignment]
+        return tensors
+
+    def _parts(self, data: Any, piece: bool) -> Iterator[tuple[str, Any]]:
+        """Each argument that is given. In an untyped call, each field goes to the first argument that can take it."""
+        seen = set()
+        for part in data.parts:
+            if part.id in seen or (part.id not in self._arguments and part.id):
+                raise InvalidInput(
+                    f"unexpected argument {show(part.id)}; "
+                    f"{'it came twice' if part.id in seen else suggest(part.id, self._arguments)}"
+                )
+            if part.id:
+                seen.add(part.id)
+                yield part.id, part.data
+        if seen:
+            return
+        free = {field.name for field, _ in data.ListFields()} - {"metadata", "parts"}
+        for key, (kind, _) in self._arguments.items():
+            if (kind.iterator or not piece) and not free.isdisjoint(values.homes(kind)):
+                free -= {*values.homes(kind)}
+                yield key, data
+        if free:
+            raise InvalidInput(
+                f"the input has {', '.join(sorted(free))}, which the model does not take: {self.signature}"
+            )
+
+    def _write_undeclared(self, outputs: Mapping[str, RawTensor], data: Any, *, typed: bool, one_row: bool) -> None:
+        found = {}
+        for name, tensor in outputs.items():
+            items = _items(tensor, "json" if tensor.content == "json" else "bytes")
+            nested = elements(list(map(_for_struct, items)), tensor.shape).tolist()
+            found[name] = nested[0] if one_row and tensor.shape[:1] == (1,) else nested
+        values.write(data.parts.add(id="return").data if typed else data, self._result, found)
+        if not typed and len(found) == 1 and isinstance(text := next(iter(found.values())), str):
+            _write_inline(data, Type(type=Type.STR), text)
+
+
+def _result_value(tensor: RawTensor, field: Field, kind: Any, one_row: bool) -> Any:
+    """An array of no declared type may turn out to hold text. The SDK cannot send such a one, but reads it."""
+    if tensor.datatype != "BYTES" or kind.type != Type.NDARRAY:
+        return _value(tensor, field, kind, one_row)
+    array = np.array(to_texts(tensor), str).reshape(tensor.shape)
+    return array[0, ...] if one_row and tensor.shape[:1] == (1,) else array
+
+
+def _value(tensor: RawTensor, field: Field, kind: Any, one_row: bool) -> Any:
+    if tensor.datatype != "BYTES" and not field.one_a_row:
+        array = numbers(tensor).reshape(tensor.shape)
+        return array[0, ...] if one_row and tensor.shape[:1] == (1,) else array
+    items = _items(tensor, field.kind)
+    if kind.type == Type.LIST and (field.kind != "json" or len(items) != 1):
+        return items
+    if len(items) != 1:
+        raise BadValue(f"expected one value of {show(field.name)}, got {len(items)}")
+    return items[0]
+
+
+def _items(tensor: RawTensor, kind: str) -> list[Any]:
+    if tensor.datatype != "BYTES" or kind == "bytes" or kind in MEDIA:
+        return to_flat(tensor)
+    if kind != "json":
+        return to_texts(tensor)
+    try:
+        return [msgspec.json.decode(text) for text in tensor.data]
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise BadValue(f"expected JSON: {error}") from None
+
+
+def _for_struct(item: Any) -> Any:
+    """A `Struct` has no bytes, and one with a NaN can be read neither by the SDK nor as JSON."""
+    if isinstance(item, bytes):
+        try:
+            return item.decode()
+        except UnicodeDecodeError:
+            return {"b64": base64.b64encode(item).decode()}
+    return None if isinstance(item, float) and not math.isfinite(item) else item
+
+
+def _write_inline(data: Any, kind: Any, value: Any) -> None:
+    """Where callers of untyped models look for it."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "U":
+        kind, value = Type(type=Type.JSON_DATA), value.tolist()
+    if isinstance(value, str):
+        data.text.raw = data.string_value = value
+        return
+    if value is not None and "parts" in values.homes(kind):
+        kind = Type(type=Type.JSON_DATA)
+    values.write(data, kind, value)
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim == 1:
+        data.embeddings.add(vector=value.tolist(), num_dimensions=len(value))
+
+
+@contextlib.contextmanager
+def _blaming(kind: type[Error], subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (BadValue, InvalidInput) as error:
+        raise kind(f"{subject}: {error}") from None

@@ -1,0 +1,234 @@
+"""One value in a `Data` message, as its `ModelTypeField` says. What does not fit raises `BadValue`.
+
+An argument or a result is text, bytes, a number, a file's bytes or an array; or else it is JSON. Inside JSON, bytes
+and files are `{"b64": ...}`, an array is `{"dtype": ..., "data": [...]}`, and a concept or a region keeps under
+`clarifai` whatever it has that ours do not.
+"""
+
+import base64
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from google.protobuf import json_format
+
+from inferry.compat.clarifai.codec import resources
+from inferry.core.errors import show
+from inferry.core.tensors import STORAGE, Array, BadValue, from_bytes, to_array
+from inferry.core.values import from_base64, from_nested
+
+Type = resources.ModelTypeField
+MEDIA = {Type.IMAGE: "image", Type.AUDIO: "audio", Type.VIDEO: "video"}
+_SCALARS = {Type.BYTES: "bytes_value", Type.INT: "int_value", Type.FLOAT: "float_value", Type.BOOL: "bool_value"}
+_REPEATED = {Type.CONCEPT: "concepts", Type.REGION: "regions", Type.FRAME: "frames"}
+#: The fields in which each type may come. All others are in `parts`.
+_HOMES: dict[int, tuple[str, ...]] = {
+    **{kind: (field,) for kind, field in (MEDIA | _SCALARS | _REPEATED).items()},
+    **dict.fromkeys((Type.STR, Type.TEXT), ("string_value", "text")),
+    Type.BYTES: ("bytes_value", "text", *MEDIA.values()),
+    Type.FLOAT: ("float_value", "int_value"),
+    Type.NDARRAY: ("ndarray", "embeddings"),
+    Type.JSON_DATA: ("struct_value",),
+}
+_DATATYPES = {dtype.name: datatype for datatype, dtype in STORAGE.items() if datatype != "BF16"}
+_SIDES = ("left_col", "top_row", "right_col", "bottom_row")
+_MORE = "clarifai"
+
+
+def homes(kind: Any) -> tuple[str, ...]:
+    item = kind.type_args[0].type if kind.type == Type.LIST and kind.type_args else None
+    return (_REPEATED[item],) if item in _REPEATED else _HOMES.get(kind.type, ("parts",))
+
+
+def read(data: Any, kind: Any) -> Any:
+    """`None` for a message that is absent. Zero and empty text cannot be told from that, and are read as they are."""
+    given, code = [field.name for field, _ in data.ListFields()], kind.type
+    field = next((name for name in given if name in homes(kind)), None)
+    if field is None and {*given} - {"metadata"}:
+        raise BadValue(f"expected {Type.DataType.Name(code)}, got {', '.join(given)}")
+    if code in (Type.STR, Type.TEXT):
+        return data.string_value or data.text.raw
+    if field is not None and field in MEDIA.values():
+        return getattr(data, field).base64
+    if code in _SCALARS:
+        return data.text.raw.encode() if field == "text" else getattr(data, field or _SCALARS[code])
+    if code == Type.LIST:
+        [item] = _arguments(kind, 1)
+        if item.type in _REPEATED:
+            return [_read_item(each, item.type) for each in getattr(data, _REPEATED[item.type])]
+        return [_read_nested(part.data, item) for part in data.parts]
+    if field is None:
+        return None
+    if code in _REPEATED:
+        return _read_item(getattr(data, field)[0], code)
+    if code == Type.NDARRAY:
+        return _read_array(data.ndarray) if field == "ndarray" else np.array(data.embeddings[0].vector, np.float32)
+    if code == Type.JSON_DATA:
+        value = from_struct(data.struct_value)
+        return value["_list"] if value.keys() == {"_list"} else value
+    if code == Type.TUPLE:
+        return [
+            _read_nested(part.data, each)
+            for part, each in zip(data.parts, _arguments(kind, len(data.parts)), strict=True)
+        ]
+    parts = {part.id: part.data for part in data.parts}
+    return {each.name: _read_nested(parts[each.name], each) for each in kind.type_args if each.name in parts}
+
+
+def write(data: Any, kind: Any, value: Any) -> None:
+    """Clarifai has no null, and an empty number reads as 0. So `None` is NaN for a float, and is refused for an
+    integer or a boolean. For any other type it leaves the message empty.
+    """
+    try:
+        data.SetInParent()
+        if value is not None:
+            _write(data, kind, value)
+        elif kind.type == Type.FLOAT:
+            _write(data, kind, math.nan)
+        elif kind.type in (Type.INT, Type.BOOL):
+            raise BadValue(f"expected {Type.DataType.Name(kind.type)}, got None, for which Clarifai has no value")
+    except BadValue:
+        raise
+    except (TypeError, ValueError, KeyError, AttributeError, OverflowError, RecursionError, json_format.ParseError):
+        raise BadValue(f"expected {Type.DataType.Name(kind.type)}, got {show(value)}") from None
+
+
+def from_struct(struct: Any) -> dict[str, Any]:
+    """A `Struct` has only floats. Those that are whole become integers, which pass for either."""
+    return {key: _from_value(value) for key, value in sorted(struct.fields.items())}
+
+
+def links_in(data: Any) -> Iterator[tuple[Any, str]]:
+    """Each file and text, at any depth, that has only its URL; with the field that its content belongs in."""
+    for field, value in data.ListFields():
+        if field.name in ("parts", "regions", "frames"):
+            for each in value:
+                yield from links_in(each.data)
+        elif field.name in ("text", *MEDIA.values()) and value.url:
+            content = "raw" if field.name == "text" else "base64"
+            if not getattr(value, content):
+                yield value, content
+
+
+def _write(data: Any, kind: Any, value: Any) -> None:
+    code = kind.type
+    if code in (Type.STR, Type.TEXT):
+        setattr(*((data, "string_value") if code == Type.STR else (data.text, "raw")), value)
+    elif code in MEDIA or code == Type.BYTES:
+        content = (
+            value
+            if isinstance(value, bytes)
+            else from_base64(str.encode(value if isinstance(value, str) else value["b64"]))
+        )
+        setattr(*((getattr(data, MEDIA[code]), "base64") if code in MEDIA else (data, "bytes_value")), content)
+    elif code in _SCALARS:
+        setattr(data, _SCALARS[code], value)
+    elif code == Type.NDARRAY:
+        array = value if isinstance(value, np.ndarray) else _numbers_of(value)
+        data.ndarray.buffer, data.ndarray.dtype, data.ndarray.shape[:] = array.tobytes(), str(array.dtype), array.shape
+    elif code == Type.JSON_DATA:
+        data.struct_value.SetInParent()
+        data.struct_value.update(
+            value if isinstance(value, dict) else {"_list" if isinstance(value, list) else "value": value}
+        )
+    elif code in _REPEATED:
+        _write_item(getattr(data, _REPEATED[code]).add(), code, value)
+    elif code == Type.NAMED_FIELDS:
+        for each in kind.type_args:
+            part = data.parts.add(id=each.name).data
+            part.SetInParent()
+            if each.name in value:
+                write(part, each, value[each.name])
+    elif not isinstance(value, list):
+        raise TypeError
+    elif code == Type.TUPLE:
+        for index, (each, item) in enumerate(zip(_arguments(kind, len(value)), value, strict=True)):
+            write(data.parts.add(id=str(index)).data, each, item)
+    else:
+        [each] = _arguments(kind, 1)
+        for item in value:
+            write(data if each.type in _REPEATED else data.parts.add().data, each, item)
+
+
+def _numbers_of(value: Any) -> Array:
+    """NumPy is not left to judge JSON: it would make each string as wide as the longest, or as a dtype asks."""
+    tensor = from_nested(value["data"], _DATATYPES[value["dtype"]]) if isinstance(value, dict) else from_nested(value)
+    if tensor.datatype == "BYTES" or tensor.missing:
+        raise TypeError
+    return to_array(tensor)
+
+
+def _arguments(kind: Any, count: int) -> Any:
+    if len(kind.type_args) != count:
+        raise BadValue(f"expected {len(kind.type_args)} items, got {count}")
+    return kind.type_args
+
+
+def _read_nested(data: Any, kind: Any) -> Any:
+    value = read(data, kind)
+    if isinstance(value, np.ndarray):
+        return {"dtype": value.dtype.name, "data": value.tolist()}
+    return {"b64": base64.b64encode(value).decode()} if isinstance(value, bytes) else value
+
+
+def _read_array(array: Any) -> Array:
+    if array.dtype not in _DATATYPES:
+        raise BadValue(f"expected an array of numbers, got the dtype {show(array.dtype)}")
+    return to_array(from_bytes(_DATATYPES[array.dtype], tuple(array.shape), array.buffer))
+
+
+def _from_value(value: Any) -> Any:
+    match value.WhichOneof("kind"):
+        case "struct_value":
+            return from_struct(value.struct_value)
+        case "list_value":
+            return list(map(_from_value, value.list_value.values))
+        case "number_value":
+            number = value.number_value
+            return int(number) if math.isfinite(number) and number.is_integer() and abs(number) <= 2**53 else number
+        case "null_value" | None:
+            return None
+        case field:
+            return getattr(value, field)
+
+
+def _read_item(message: Any, code: int) -> dict[str, Any]:
+    rest = type(message)()
+    rest.CopyFrom(message)
+    ours: dict[str, Any] = {}
+    if code == Type.CONCEPT:
+        ours = {"name": message.name or message.id, "value": _shortest(message.value)}
+        for field in ("name", "value", *["id"] * (message.id == ours["name"])):
+            rest.ClearField(field)
+    elif code == Type.REGION:
+        box = message.region_info.bounding_box
+        concepts = [_read_item(each, Type.CONCEPT) for each in message.data.concepts]
+        ours = {"box": [_shortest(getattr(box, side)) for side in _SIDES], "concepts": concepts}
+        rest.region_info.ClearField("bounding_box")
+        rest.data.ClearField("concepts")
+    try:
+        fields = json_format.MessageToDict(rest, preserving_proto_field_name=True)
+    except (json_format.SerializeToJsonError, ValueError) as error:
+        raise BadValue(f"expected only what JSON can hold: {error}") from None
+    more = {key: value for key, value in fields.items() if value != {}}
+    return ours | {_MORE: more} if more else ours
+
+
+def _write_item(message: Any, code: int, value: dict[str, Any]) -> None:
+    json_format.ParseDict(value.get(_MORE, {}), message)
+    if code != Type.CONCEPT and next(links_in(message.data), None):
+        raise BadValue("expected a file's bytes inside a structure, got a URL")
+    if code == Type.CONCEPT:
+        message.name, message.value = value["name"], value.get("value", 1.0)
+        message.id = message.id or message.name
+    elif code == Type.REGION:
+        for side, fraction in zip(_SIDES, value["box"], strict=True) if any(value["box"]) else ():
+            setattr(message.region_info.bounding_box, side, fraction)
+        for concept in value.get("concepts", ()):
+            _write_item(message.data.concepts.add(), Type.CONCEPT, concept)
+
+
+def _shortest(single: float) -> float:
+    """0.9, and not the 0.8999999761581421 that a threshold of 0.9 would drop."""
+    return float(str(np.float32(single)))

@@ -1,0 +1,1 @@
+"""GraphPipe: its routes, its FlatBuffers messages, and the client that `inferry.graphpipe` exports."""

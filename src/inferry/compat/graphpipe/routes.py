@@ -1,0 +1,185 @@
+"""GraphPipe: FlatBuffers in the body of a POST, and the metadata as JSON on a GET."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from inferry.compat.graphpipe import codec
+from inferry.core.about import __version__
+from inferry.core.backend import ModelInfo
+from inferry.core.binding import sole_input
+from inferry.core.errors import Error, InvalidInput, ModelError, NotFound, show
+from inferry.core.request import Request, Response
+from inferry.core.signature import Description, Field, Signature
+from inferry.core.tensors import BadValue, Buffer, RawTensor, byte_size, from_bytes
+from inferry.core.values import cast
+from inferry.engine.engine import Engine
+from inferry.net.exchange import Exchange, Headers
+from inferry.net.status import http_status
+from inferry.protocols import costs, forms
+from inferry.protocols.plugin import Plugin
+from inferry.routing.routes import Routes, respond_json
+from inferry.wire import metadata
+from inferry.wire.json import decode_any
+
+_MAX_INLINE_CONVERTED_BYTES = 512 * 1024
+_BINARY: Headers = ((b"content-type", b"application/octet-stream"),)
+_TEXT: Headers = ((b"content-type", b"text/plain; charset=utf-8"), (b"x-content-type-options", b"nosniff"))
+
+
+class GraphPipePlugin(Plugin):
+    """Serves `/graphpipe/NAME`, and `POST /` for a server that has one model."""
+
+    def add_routes(self, routes: Routes) -> None:
+        _register(routes, self.server.engine)
+
+
+def _register(routes: Routes, engine: Engine) -> None:
+    def resolve(name: str) -> str:
+        if not name and len(engine.names) != 1:
+            raise NotFound(f"this server has {len(engine.names)} models, so name one: /graphpipe/NAME")
+        return name or engine.names[0]
+
+    def describe(name: str, version: str) -> codec.Metadata:
+        return _metadata(resolve(name), engine.describe(resolve(name), version))
+
+    async def post(exchange: Exchange, name: str = "", version: str = "") -> None:
+        try:
+            body = routes.small_body(exchange) or await routes.read_body(exchange)
+            is_costly = len(body) > costs.SMALL_BYTES and codec.has_strings(body)
+            message = await engine.offload.decode_if(is_costly, _decode, body)
+            del body
+            if message is not None:
+                name = resolve(name)
+                try:
+                    signature, request = _to_request(message, engine.describe(name, version).description)
+                except Error as error:
+                    engine.record_rejection(name, version, error, exchange.context)
+                    raise
+                del message
+                request.context = exchange.context
+                response = await engine.infer(name, version, request)
+                exchange.respond(200, _BINARY, await encode(response, request.outputs, signature))
+                return
+        except Error as error:
+            _refuse(exchange, error)
+            return
+        # Clients would read an error in a metadata response as a model without inputs, so errors get an HTTP status.
+        exchange.respond(200, _BINARY, codec.encode_metadata(describe(name, version)))
+
+    async def encode(response: Response, asked: tuple[str, ...], signature: Signature) -> list[Buffer]:
+        converted = (each for each in response.outputs.values() if each.datatype in ("BYTES", "BF16") or each.missing)
+        if (size := sum(map(byte_size, converted))) > _MAX_INLINE_CONVERTED_BYTES:
+            return await engine.offload.encode(size, _encode, response, asked, signature)
+        return _encode(response, asked, signature)
+
+    async def get(exchange: Exchange, name: str, version: str = "") -> None:
+        found = describe(name, version)
+        ports = {"Inputs": _as_json(found.inputs), "Outputs": _as_json(found.outputs)}
+        respond_json(exchange, dict(zip(("Name", "Version", "Server", "Description"), found, strict=False)) | ports)
+
+    routes.add("POST", "/", post)
+    for path in ("/graphpipe/{name}", "/graphpipe/{name}/{version}"):
+        routes.add("POST", path, post)
+        routes.add("GET", path, get)
+
+
+def _refuse(exchange: Exchange, error: Error) -> None:
+    """The Python client shows only the errors in a response, and the Go client only the body of an HTTP error."""
+    exchange.failure = type(error)
+    if exchange.headers.get(b"user-agent", b"").startswith(b"Go-http-client"):
+        exchange.respond(http_status(error), _TEXT, [str(error).encode(errors="replace")])
+    else:
+        exchange.respond(200, _BINARY, codec.encode_response((), [codec.ErrorInfo(str(error), http_status(error))]))
+
+
+def _decode(body: Buffer) -> tuple[codec.InferRequest, int] | None:
+    try:
+        request = codec.decode_request(body)
+    except BadValue as error:
+        advice = "; JSON goes to /v1/models/NAME:predict" * forms.is_json(body)
+        raise InvalidInput(f"the body is not a valid GraphPipe request: {error}{advice}") from None
+    return request and (request, len(body))
+
+
+def _to_request(decoded: tuple[codec.InferRequest, int], description: Description) -> tuple[Signature, Request]:
+    message, size = decoded
+    parameters = _parameters(message.config, description.main)
+    signature = description.choose(parameters, streamed=False)
+    if message.input_names and len(message.input_names) != len(message.tensors):
+        raise InvalidInput(
+            f"expected a name for each of the {len(message.tensors)} tensors, got {len(message.input_names)}"
+        )
+    sole = sole_input(signature) if len(message.tensors) == 1 else None
+    usual, fields = [sole] if sole else signature.inputs, {field.name: field for field in signature.inputs}
+    inputs: dict[str, RawTensor] = {}
+    for index, tensor in enumerate(message.tensors):
+        if not (name := message.input_names[index] if message.input_names else "") and index >= len(usual):
+            raise InvalidInput(f"tensor {index} needs a name; the model is {signature}")
+        if (name := name or usual[index].name) in inputs:
+            raise InvalidInput(f"input {show(name)}: expected it once, got it twice")
+        inputs[name] = _restored(name, tensor, fields.get(name))
+    return signature, Request(inputs, parameters, tuple(message.output_names), size=size)
+
+
+def _parameters(config: str, signature: Signature) -> dict[str, Any] | None:
+    if config.lstrip().startswith("{"):
+        try:
+            options: dict[str, Any] = decode_any(config.encode())
+            return options
+        except InvalidInput as error:
+            if not _takes_config(signature):
+                raise InvalidInput(f"config: {error}") from None
+    return {"config": config} if config and _takes_config(signature) else None
+
+
+def _takes_config(signature: Signature) -> bool:
+    return signature.open_options or any(option.name == "config" for option in signature.options)
+
+
+def _restored(name: str, tensor: RawTensor, field: Field | None) -> RawTensor:
+    """As the datatype that it stands in for."""
+    if field is None or codec.STAND_INS.get(field.datatype or "") != tensor.datatype:
+        return tensor
+    try:
+        return from_bytes("BOOL", tensor.shape, tensor.data) if field.datatype == "BOOL" else cast(tensor, "BF16")
+    except BadValue as error:
+        raise InvalidInput(f"input {show(name)}: {error}") from None
+
+
+def _encode(response: Response, asked: tuple[str, ...], signature: Signature) -> list[Buffer]:
+    """Outputs have no names, so one that is left out would have the next taken for it."""
+    names = asked or [field.name for field in signature.outputs if not field.optional] or response.outputs
+    try:
+        return codec.encode_response([response.outputs[name] for name in names])
+    except KeyError as error:
+        raise ModelError(f"the model gave no output {show(error.args[0])}") from None
+    except BadValue as error:
+        raise ModelError(f"the answer cannot be written: {error}") from None
+
+
+def _metadata(name: str, model: ModelInfo) -> codec.Metadata:
+    signature = model.description.main
+    # The outputs that are given unasked come first, so that their places are the same in a response.
+    inputs, outputs = (
+        list(map(_port, fields))
+        for fields in (signature.inputs, sorted(signature.outputs, key=lambda each: each.optional))
+    )
+    return codec.Metadata(name, model.version, f"inferry {__version__}", signature.description, inputs, outputs)
+
+
+def _port(field: Field) -> codec.Port:
+    shown = metadata.of_tensor(field)
+    datatype = codec.STAND_INS.get(shown["datatype"], shown["datatype"])
+    return codec.Port(field.name, field.description, tuple(shown["shape"]), datatype)
+
+
+def _as_json(ports: Iterable[codec.Port]) -> list[dict[str, Any]]:
+    return [
+        {
+            "Name": port.name,
+            "Description": port.description,
+            "Shape": port.shape,
+            "Type": codec.DATATYPES.index(port.datatype),
+        }
+        for port in ports
+    ]

@@ -1,0 +1,1 @@
+"""The routes that Triton adds to the Open Inference Protocol."""

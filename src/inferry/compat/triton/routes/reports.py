@@ -1,0 +1,72 @@
+"""What a server tells of its models in Triton's forms: their configuration and their statistics."""
+
+from typing import Any
+
+from inferry.compat.triton import config_message
+from inferry.compat.triton.configuration import Config
+from inferry.engine.engine import Engine
+from inferry.engine.scheduling.statistics import Tally
+from inferry.engine.snapshot import VersionSnapshot
+from inferry.net.exchange import Exchange
+from inferry.protocols.v2.grpc import SERVICE
+from inferry.routing.routes import Routes, respond_json
+
+
+def register(routes: Routes, engine: Engine) -> None:
+    def config(name: str, version: str) -> Config:
+        description, model = engine.describe(name, version).description, engine.snapshot_version(name, version)
+        return config_message.of_model(model.spec, description, len(model.active_workers))
+
+    def statistics(name: str, version: str) -> dict[str, Any]:
+        if name:
+            engine.require_model(name, version)
+        ready = [each for each in engine.snapshot().served_versions if each.description is not None]
+        chosen = [each for each in ready if name in ("", each.spec.name) and version in ("", each.spec.version)]
+        return {"model_stats": list(map(_statistics, chosen))}
+
+    async def config_http(exchange: Exchange, name: str, version: str = "") -> None:
+        respond_json(exchange, config(name, version))
+
+    async def statistics_http(exchange: Exchange, name: str = "", version: str = "") -> None:
+        respond_json(exchange, statistics(name, version))
+
+    routes.add("GET", "/v2/models/stats", statistics_http)
+    for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+        routes.add("GET", f"{model}/config", config_http)
+        routes.add("GET", f"{model}/stats", statistics_http)
+    routes.add_unary(
+        f"{SERVICE}.ModelConfig", lambda it: {"config": config_message.to_message(config(it.name, it.version))}
+    )
+    routes.add_unary(f"{SERVICE}.ModelStatistics", lambda it: statistics(it.name, it.version))
+
+
+def _statistics(version: VersionSnapshot) -> dict[str, Any]:
+    """The front times a worker's whole call, so none of that counts as the handling of inputs or of outputs."""
+    counted = version.statistics
+
+    def computing(tally: Tally) -> dict[str, dict[str, int]]:
+        untimed = _duration(Tally(tally.count))
+        return {"compute_input": untimed, "compute_infer": _duration(tally), "compute_output": untimed}
+
+    return {
+        "name": version.spec.name,
+        "version": version.spec.version,
+        "last_inference": int(counted.last_request_time * 1000),
+        "inference_count": counted.rows,
+        "execution_count": counted.executions,
+        "inference_stats": {
+            "success": _duration(counted.total.tally),
+            "fail": _duration(counted.failure),
+            "queue": _duration(counted.queue.tally),
+            **computing(counted.compute.tally),
+            "cache_hit": _duration(counted.cache_hit),
+            "cache_miss": _duration(Tally(counted.cache_misses)),
+        },
+        "response_stats": {},
+        "batch_stats": [{"batch_size": size, **computing(tally)} for size, tally in sorted(counted.batches.items())],
+        "memory_usage": [],
+    }
+
+
+def _duration(tally: Tally) -> dict[str, int]:
+    return {"count": tally.count, "ns": int(tally.seconds * 1e9)}

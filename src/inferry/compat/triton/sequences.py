@@ -1,0 +1,206 @@
+"""Triton's sequences: requests that run in order on one worker, which may keep state for them.
+
+A sequence takes a slot in a worker at its start, and gives it up at its end, when it has been idle for too long,
+when one of its callers leaves, or when the worker dies. While no slot is free, it waits.
+"""
+
+import asyncio
+import dataclasses
+import functools
+from collections import deque
+from typing import Any
+
+from msgspec.structs import replace
+
+from inferry.compat.triton import configuration
+from inferry.compat.triton.configuration import SLOT, Config, datatype_of, read_file, zeros
+from inferry.core.errors import Cancelled, Error, Interrupted, InvalidInput, LoadError, ModelError, show
+from inferry.core.request import Request, Response
+from inferry.core.settings import ModelSpec
+from inferry.core.tensors import BadValue, RawTensor, from_bytes
+from inferry.engine.pool.worker_state import WorkerState
+from inferry.engine.requests.pending import PendingRequest
+from inferry.engine.requests.validation import RequestInfo
+from inferry.engine.scheduling.scheduler import Scheduler
+
+_LAST_IDLE_S = 1.0
+
+
+@dataclasses.dataclass(eq=False)
+class _Sequence:
+    id: int | str
+    #: Each with whether it is a start.
+    waiting: deque[tuple[PendingRequest, bool]] = dataclasses.field(default_factory=deque)
+    running: PendingRequest | None = None
+    worker: WorkerState | None = None
+    slot: int = 0
+    state: dict[str, RawTensor] = dataclasses.field(default_factory=dict)
+    timer: asyncio.TimerHandle | None = None
+
+
+class SequenceScheduler:
+    def __init__(self, spec: ModelSpec, config: Config, scheduler: Scheduler) -> None:
+        settings, batch = config["sequence_batching"], max(config["max_batch_size"], 1)
+        self._name, self._config, self._scheduler = spec.name, config, scheduler
+        self._slots = settings.get("oldest", {}).get("max_candidate_sequences") or batch
+        self._idle_s = min(settings["max_sequence_idle_microseconds"] / 1e6, 1e9)
+        #: The input that each output of state becomes.
+        self._feeds = {state["output_name"]: state["input_name"] for state in settings["state"]}
+        self._initial = {state["input_name"]: _initial(state, spec, config) for state in settings["state"]}
+        #: Those that take more requests, by id; those that wait for a slot; and all.
+        self._open: dict[int | str, _Sequence] = {}
+        self._backlog: deque[_Sequence] = deque()
+        self.live: set[_Sequence] = set()
+        self._removed_worker_count = scheduler.removed_worker_count
+
+    def is_open(self, id: object) -> bool:
+        return isinstance(id, int | str) and id in self._open
+
+    def submit(
+        self, request: Request, inputs: dict[str, RawTensor], info: RequestInfo, controls: dict[str, Any]
+    ) -> PendingRequest:
+        id, start, end = controls.get("sequence_id", 0), "sequence_start" in controls, "sequence_end" in controls
+        model = f"model {show(self._name)}"
+        if not id:
+            raise InvalidInput(f"inference request to {model} must specify a non-zero or non-empty correlation ID")
+        if info.rows != 1:
+            raise InvalidInput(
+                f"inference request to {model} must specify batch-size 1 due to requirements of sequence batcher"
+            )
+        self.update_workers()
+        if id not in self._open and not start:
+            raise InvalidInput(
+                f"inference request for sequence {show(id)} to {model} must specify the START flag on the first "
+                "request of the sequence"
+            )
+        inputs = inputs | configuration.controls(self._config, id, start=start, end=end, ready=True)
+        pending = self._scheduler.hold(request, inputs, info)
+        if (sequence := self._open.get(id)) is None:
+            sequence = self._open[id] = _Sequence(id)
+            self.live.add(sequence)
+            self._backlog.append(sequence)
+        if end:
+            del self._open[id]
+        pending.on_end = functools.partial(self._ended, sequence, info.outputs)
+        sequence.waiting.append((pending, start))
+        if sequence.timer is not None:
+            sequence.timer.cancel()
+        asyncio.get_running_loop().call_soon(self._advance, sequence)
+        return pending
+
+    def update_workers(self) -> None:
+        """End the sequences whose workers have died, and give the slots that are free to those that wait."""
+        if self._removed_worker_count != self._scheduler.removed_worker_count:
+            self._removed_worker_count = self._scheduler.removed_worker_count
+            for sequence in [
+                each for each in self.live if each.worker and each.worker.id not in self._scheduler.workers
+            ]:
+                self._release(sequence, Interrupted(f"the worker of sequence {show(sequence.id)} has ended"))
+        self._assign_backlog()
+
+    def shorten_idle_timeout(self) -> None:
+        """Only a model that is still answering a request can go on with a sequence now, and it will do so soon."""
+        self._idle_s = min(self._idle_s, _LAST_IDLE_S)
+        for sequence in list(self.live):
+            self._advance(sequence)
+
+    def close(self) -> None:
+        """No more requests can come, so no sequence need wait for one."""
+        self._open.clear()
+        for sequence in list(self.live):
+            self._advance(sequence)
+
+    def _assign_backlog(self) -> None:
+        while self._backlog:
+            workers = [
+                worker
+                for worker in self._scheduler.workers.values()
+                if worker.is_open and len(worker.slots) < self._slots
+            ]
+            if not workers:
+                return
+            sequence, worker = self._backlog.popleft(), min(workers, key=lambda worker: len(worker.slots))
+            sequence.worker, sequence.slot = (
+                worker,
+                next(slot for slot in range(self._slots) if slot not in worker.slots),
+            )
+            worker.slots.add(sequence.slot)
+            asyncio.get_running_loop().call_soon(self._advance, sequence)
+
+    def _advance(self, sequence: _Sequence) -> None:
+        self.update_workers()
+        if sequence not in self.live or sequence.worker is None:
+            return
+        while sequence.waiting and sequence.running is None:
+            self._run(sequence, *sequence.waiting.popleft())
+        if sequence.running is not None:
+            return
+        if self._open.get(sequence.id) is not sequence:
+            self._release(sequence)
+            return
+        if sequence.timer is not None:
+            sequence.timer.cancel()
+        sequence.timer = asyncio.get_running_loop().call_later(self._idle_s, self._release, sequence)
+
+    def _run(self, sequence: _Sequence, pending: PendingRequest, start: bool) -> None:
+        assert sequence.worker is not None
+        info = pending.info
+        if start:
+            sequence.state = dict(self._initial)
+        pending.inputs |= sequence.state
+        if info.separate:
+            pending.parameters = {**(pending.parameters or {}), SLOT: sequence.slot}
+        key = (info.batch_key, *(tensor.shape for tensor in sequence.state.values()))
+        outputs = tuple(dict.fromkeys([*info.outputs, *self._feeds]))
+        # A stream may stay open until a later request of its sequence, so that must not wait for its end.
+        plain = info.method == "predict"
+        pending.info = replace(info, batch_key=key, outputs=outputs, max_rows=info.max_rows if plain else 0)
+        sequence.running = pending if plain else None
+        self._scheduler.assign(pending, sequence.worker)
+
+    def _ended(self, sequence: _Sequence, asked: tuple[str, ...], pending: PendingRequest) -> None:
+        if isinstance(response := pending.outcome, Response) and self._feeds and pending is sequence.running:
+            if absent := self._feeds.keys() - response.outputs.keys():
+                pending.outcome = ModelError(f"the model returned no {show(min(absent))}, which is its state")
+            else:
+                sequence.state = {self._feeds[name]: response.outputs[name] for name in self._feeds}
+                response.outputs = {name: tensor for name, tensor in response.outputs.items() if name in asked}
+        if isinstance(pending.outcome, asyncio.CancelledError) or not (
+            pending.started_at or pending.worker_id is not None
+        ):
+            # What follows would build on a step that may never have been taken.
+            self._release(sequence, Cancelled(f"sequence {show(sequence.id)} has lost an earlier request"))
+        elif pending is sequence.running:
+            sequence.running = None
+            asyncio.get_running_loop().call_soon(self._advance, sequence)
+
+    def _release(self, sequence: _Sequence, error: Error | None = None) -> None:
+        if sequence not in self.live:
+            return
+        self.live.remove(sequence)
+        if self._open.get(sequence.id) is sequence:
+            del self._open[sequence.id]
+        if sequence.timer is not None:
+            sequence.timer.cancel()
+        if sequence.worker is None:
+            self._backlog.remove(sequence)
+        else:
+            sequence.worker.slots.discard(sequence.slot)
+        while error is not None and sequence.waiting:
+            sequence.waiting.popleft()[0].abort(error)
+        self._assign_backlog()
+        self._scheduler.dispatch_soon()
+
+
+def _initial(state: Config, spec: ModelSpec, config: Config) -> RawTensor:
+    """With no `initial_state` it is zeros, with a size of 1 along each free axis."""
+    given: Config = next(iter(state["initial_state"]), {})
+    shape = (*[1] * bool(config["max_batch_size"]), *map(abs, (given or state)["dims"]))
+    try:
+        if "data_file" in given:
+            return from_bytes(
+                datatype_of(state["data_type"]), shape, read_file(spec.folder, f"initial_state/{given['data_file']}")
+            )
+        return zeros(datatype_of(state["data_type"]), shape)
+    except BadValue as error:
+        raise LoadError(f"the state {show(state['input_name'])}: {error}") from None

@@ -1,0 +1,1 @@
+"""Models and their versions over time: loading, warm-up, swaps, probation and rollback."""

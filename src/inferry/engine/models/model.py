@@ -1,0 +1,466 @@
+"""One model's versions over time: load the new, warm it up, switch to it, and drain the old.
+
+Invariants:
+- Requests can reach only `versions`, which changes in one step, after every new worker has loaded.
+- Changes to a model run one at a time, under `lock`. Only a rollback from probation does not wait for the lock.
+- All workers of a version have read the same files, or the last good copy of those files.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from inferry.core.errors import Conflict, Error, LoadError, NotFound, show
+from inferry.core.logs import Named, logger
+from inferry.core.request import Request
+from inferry.core.settings import ModelSpec
+from inferry.engine.models.loaded_files import LoadedFiles
+from inferry.engine.models.standby import Standby
+from inferry.engine.models.version import ModelVersion, VersionOwner
+from inferry.engine.models.version_state import VersionState
+from inferry.repository.files import differences, fingerprint, is_code_or_weights
+from inferry.repository.last_good import keep_copy
+from inferry.repository.repository import LoadPlan, ModelRepository, Unreadable, VersionSource, versions_at
+
+_T = TypeVar("_T")
+
+
+class _Spawn(Protocol):
+    def __call__(self, work: Coroutine[Any, Any, _T], /) -> asyncio.Task[_T]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelServices:
+    """What the engine provides to a model."""
+
+    repository: ModelRepository
+    keeps_last_good_copies: bool
+    create_version: Callable[[ModelSpec, VersionOwner], ModelVersion]
+    spawn: _Spawn
+    on_switch: Callable[[], None]
+
+
+class LoadFailure(NamedTuple):
+    """Why a model's last load failed or was rolled back."""
+
+    message: str
+    #: The version that is at fault, if the failure concerns one version.
+    version: str = ""
+
+
+class _CountingLock(asyncio.Lock):
+    """A lock that knows how many tasks are waiting for it."""
+
+    waiting = 0
+
+    async def acquire(self) -> Literal[True]:
+        self.waiting += 1
+        try:
+            return await super().acquire()
+        finally:
+            self.waiting -= 1
+
+
+class Model:
+    """All versions of one model that are loading, serving, on standby or draining."""
+
+    def __init__(self, name: str, services: ModelServices) -> None:
+        self.name = name
+        self.lock = _CountingLock()
+        self.spawn = services.spawn
+        #: The versions that serve, highest first. `latest` is the first of them.
+        self.versions: dict[str, ModelVersion] = {}
+        self.latest: ModelVersion | None = None
+        self.loading: list[ModelVersion] = []
+        self.retiring: dict[ModelVersion, asyncio.Task[None]] = {}
+        #: True from a load until an unload, even if the load has failed.
+        self.should_serve = False
+        self.was_unloaded = False
+        #: `--watch` does not undo an unload that a client has requested.
+        self.was_unloaded_on_request = False
+        self.last_attempt: LoadPlan | Unreadable | None = None
+        self.failure: LoadFailure | None = None
+        #: The numbers of the versions that have served, the most recent last.
+        self.history: list[str] = []
+        #: Once the model has been scaled, this replaces the `workers` setting.
+        self.scaled_to: int | None = None
+        #: Whether the model was loaded only because another model depends on it.
+        self.is_dependency = False
+        self._services, self._repository = services, services.repository
+        self._has_swapped = False
+        self._files: dict[ModelVersion, LoadedFiles] = {}
+        self._standby: Standby | None = None
+        self._changed_in_last_load: set[str] = set()
+        #: A file that changes during two loads in a row is assumed to be written by the model itself.
+        self._written_by_model: set[str] = set()
+
+    @property
+    def plan(self) -> LoadPlan:
+        """The plan of the versions that serve."""
+        return tuple(self._files[version].source for version in self.versions.values())
+
+    @property
+    def on_standby(self) -> list[ModelVersion]:
+        return [] if self._standby is None else self._standby.loaded
+
+    @property
+    def all_versions(self) -> list[ModelVersion]:
+        return [*self.loading, *self.versions.values(), *self.on_standby, *self.retiring]
+
+    @property
+    def has_been_ready(self) -> bool:
+        versions = self.versions.values()
+        return self._has_swapped or (bool(versions) and all(version.has_been_ready for version in versions))
+
+    @property
+    def is_ready(self) -> bool:
+        return self.latest is not None and self.latest.status.is_ready
+
+    @property
+    def is_remote(self) -> bool:
+        return self.latest is not None and self.latest.is_remote
+
+    @property
+    def awaits_runner(self) -> bool:
+        return self.latest is not None and self.latest.status.state is VersionState.NO_RUNNER
+
+    @property
+    def unready_reason(self) -> str:
+        """Why the model takes no requests. It is empty while the model is ready."""
+        if self.latest is not None:
+            return self.latest.status.reason
+        return "it is loading" if self.loading else self.failure.message if self.failure else "it is not loaded"
+
+    # Reading from disk.
+
+    async def read(self, version: str = "") -> LoadPlan:
+        """Read the model's current plan from disk. An error counts as a failed load."""
+        repository = self._repository
+        try:
+            return await asyncio.to_thread(lambda: repository.plan(self.name, repository.locate(self.name), version))
+        except LoadError as error:
+            self.mark_unreadable(Unreadable(str(error)))
+            raise
+
+    async def read_serving(self) -> LoadPlan:
+        """Read the versions that serve again. A higher version may be on disk, but nobody has asked for it."""
+        try:
+            return await self.read(self.latest.spec.version if self.latest and len(self.versions) == 1 else "")
+        except NotFound:
+            return await self.read()
+
+    def mark_unreadable(self, attempt: Unreadable) -> None:
+        self.last_attempt, self.failure = attempt, LoadFailure(attempt.reason)
+
+    def matches_last_attempt(self, plan: LoadPlan | Unreadable) -> bool:
+        if isinstance(plan, Unreadable) or not isinstance(self.last_attempt, tuple):
+            return plan == self.last_attempt
+        return len(plan) == len(self.last_attempt) and all(
+            self._would_run_alike(one, other) and one.site == other.site
+            for one, other in zip(plan, self.last_attempt, strict=True)
+        )
+
+    async def changed_files(self, version: ModelVersion) -> set[str]:
+        source = self._files[version].source
+        return differences(source.files, await asyncio.to_thread(fingerprint, source.spec)) - self._written_by_model
+
+    # Loading and unloading.
+
+    def register(self, plan: LoadPlan | Unreadable) -> None:
+        """Register the versions of a model that is not serving yet. After `start`, failed loads are retried."""
+        self.end_probation()
+        self.should_serve, self.last_attempt, self.failure = True, plan, None
+        if isinstance(plan, Unreadable):
+            self.mark_unreadable(plan)
+            logger.error("model %s failed: %s", Named(self.name), plan.reason)
+        self._switch([] if isinstance(plan, Unreadable) else [self._create_version(source) for source in plan])
+
+    async def start(self) -> None:
+        """Load the versions that `register` has set up."""
+        await asyncio.gather(*(version.start() for version in self.versions.values()))
+        if self.is_ready:
+            self._record_history()
+            self._services.on_switch()
+
+    async def fall_back_to_lower_version(self) -> None:
+        """A version that failed in a swap is still on disk, and must not take the model down at the next start."""
+        repository, attempt, failure = self._repository, self.last_attempt, LoadFailure(self.unready_reason)
+        with contextlib.suppress(Error):
+            location = await asyncio.to_thread(repository.locate, self.name)
+            on_disk = await asyncio.to_thread(versions_at, location)
+            pin = (await asyncio.to_thread(repository.site, self.name, location)).pin
+            failed = self.latest.spec.version if self.latest else on_disk[0]
+            lower = [each for each in on_disk if int(each) < int(failed)]
+            # The versions that a user has rolled back from are tried last.
+            for version in sorted(lower, key=lambda each: pin is not None and pin.version < int(each) <= pin.over):
+                with contextlib.suppress(LoadError):
+                    await self.swap(await self.read(version))
+                    failure = LoadFailure(f"version {failed} failed to load: {failure.message}", failed)
+                    break
+        if self.latest is None or self.is_ready:
+            self.failure = failure
+        self.last_attempt = attempt
+
+    async def swap(
+        self,
+        plan: LoadPlan,
+        *,
+        reuse: bool = False,
+        commit: Callable[[list[ModelVersion]], Awaitable[None]] | None = None,
+        keep_loaded: bool = True,
+    ) -> None:
+        """Load `plan`, await `commit`, and switch to the new versions on probation. After an error nothing has changed.
+
+        With `reuse`, a version whose files and settings are unchanged is not loaded again. Without `keep_loaded`, the
+        old versions do not stay loaded during the probation.
+        """
+        reused = {source.spec.version: self._find_reusable(source) if reuse else None for source in plan}
+        chosen = [reused[source.spec.version] or self._create_version(source) for source in plan]
+        new = self.loading = [version for version in chosen if version not in reused.values()]
+        try:
+            await self._load(new, plan)
+            if commit is not None:
+                await commit(chosen)
+            if any(version not in (*new, *self.versions.values()) for version in chosen):
+                cause = self.failure and self.failure.message
+                raise Conflict(f"model {show(self.name)} was rolled back meanwhile: {cause}")
+        except BaseException:
+            await asyncio.gather(*(version.kill() for version in new))
+            for version in new:
+                del self._files[version]
+            raise
+        finally:
+            self.loading = []
+        for version, source in zip(chosen, plan, strict=True):
+            self._files[version].source = source
+            if version not in new:
+                version.set_labels(source.effective_spec.settings)
+            elif self.scaled_to == 0 and not version.is_remote:
+                version.stop_worker(version.supervisors[0])
+        if new and self.latest is not None and any(supervisor.failure for supervisor in self.latest.supervisors):
+            logger.info("model %s has recovered", Named(self.name))
+        self.should_serve, self.last_attempt, self.failure, self._has_swapped = True, plan, None, True
+        if new or chosen != list(self.versions.values()):
+            self._begin_probation(chosen, new, keep_loaded=keep_loaded, is_saved=commit is not None)
+        self._switch(chosen)
+        self._record_history()
+        for version in new:
+            logger.info("model %s serves version %s", Named(self.name), version.spec.version)
+
+    @contextlib.contextmanager
+    def scaled_up_from_zero(self) -> Iterator[None]:
+        """Wraps an explicit load, which gives workers to a model that was scaled to zero, unless the load fails."""
+        before, self.scaled_to = self.scaled_to, self.scaled_to or None
+        try:
+            yield
+        except BaseException:
+            self.scaled_to = before
+            raise
+
+    def unload(self, *, on_request: bool = True) -> None:
+        """Refuse new requests from now on. The versions in `retiring` finish the accepted ones."""
+        if self.versions:
+            logger.info("model %s is unloaded", Named(self.name))
+        self.should_serve, self.last_attempt, self.failure, self.scaled_to = False, None, None, None
+        self.was_unloaded, self.was_unloaded_on_request = True, on_request
+        if self._standby is not None and not self._standby.is_in_use:
+            self.end_probation()
+        for version in self.all_versions:
+            version.begin_shutdown(f"model {show(self.name)} has been unloaded")
+        self._switch([])
+
+    def drop_copies(self) -> None:
+        """Release the last good copies, once the server has stopped."""
+        for files in self._files.values():
+            files.copy = None
+
+    async def _load(self, versions: list[ModelVersion], plan: LoadPlan) -> None:
+        serving = self.latest
+        await asyncio.gather(*(version.start() for version in versions))
+        for version in versions:
+            number, status = version.spec.version, version.status
+            if cause := next((each.failure for each in version.supervisors if each.failure), None):
+                self.last_attempt, self.failure = plan, LoadFailure(f"version {number} failed to load: {cause}", number)
+                if serving is not None and serving.status.is_ready:
+                    logger.warning(
+                        "model %s keeps serving version %s as it was", Named(self.name), serving.spec.version
+                    )
+                raise LoadError(self.failure.message)
+            if status.state not in (VersionState.READY, VersionState.NO_RUNNER):  # A shutdown has ended its workers.
+                raise LoadError(f"version {number} was not loaded: {status.reason}")
+
+    def _create_version(self, source: VersionSource, earlier: LoadedFiles | None = None) -> ModelVersion:
+        spec = source.effective_spec
+        if self.scaled_to is not None:  # A model that is scaled to zero still starts one worker, to test the load.
+            spec = replace(spec, settings=replace(spec.settings, workers=max(self.scaled_to, 1)))
+        version = self._services.create_version(spec, self)
+        if earlier is not None:
+            copy = earlier.copy
+        else:
+            copy = keep_copy(spec, source.files) if self._services.keeps_last_good_copies else None
+        self._files[version] = LoadedFiles(source, copy)
+        return version
+
+    def _find_reusable(self, source: VersionSource) -> ModelVersion | None:
+        version = self.versions.get(source.spec.version)
+        return version if version is not None and self._would_run_alike(source, self._files[version].source) else None
+
+    def _would_run_alike(self, one: VersionSource, other: VersionSource) -> bool:
+        """Settings are compared by `repr`, since they may hold NaN."""
+        has_same_files = differences(one.files, other.files) <= self._written_by_model
+        return has_same_files and repr((one.spec, one.site.settings)) == repr((other.spec, other.site.settings))
+
+    def _switch(self, versions: list[ModelVersion]) -> None:
+        for old in self.versions.values():
+            if old not in versions and old not in self.on_standby:
+                self.retire(old)
+        self.versions = {version.spec.version: version for version in versions}
+        self.latest = versions[0] if versions else None
+        self._services.on_switch()
+
+    def _record_history(self) -> None:
+        if self.latest is not None:
+            number = self.latest.spec.version
+            self.history = [*(each for each in self.history[-20:] if each != number), number]
+
+    # Replacing a worker whose files may have changed. The public methods implement `VersionOwner`.
+
+    async def require_consistent_files(self, version: ModelVersion) -> None:
+        """Raise `LoadError` if a worker that has just loaded may have read a mixture of old and new files."""
+        if self._files[version].uses_copy:
+            return
+        changed = await self.changed_files(version)
+        if critical := sorted(name for name in changed if is_code_or_weights(name, version.spec)):
+            raise LoadError(f"{critical[0].partition('/')[2]} changed while the model was loading")
+        # Without this, a model that writes into its own folder while loading would be reloaded forever.
+        if not version.supervisors[0].load_attempted.is_set() and not version.scheduler.workers:
+            self._written_by_model |= changed & self._changed_in_last_load
+            self._changed_in_last_load = changed
+
+    async def find_successor(self, version: ModelVersion) -> ModelVersion | None:
+        """Return the version that changed files now make, or `None` if `version` itself can start another worker.
+
+        If the changed files do not load, the version uses its last good copy. Without a copy this raises `LoadError`.
+        """
+        if not await self.changed_files(version):
+            return None
+        if version in self.on_standby:
+            await self._files[version].switch_to_copy(version)
+            return None
+        return await asyncio.shield(self.spawn(self._replace_changed(version)))
+
+    def find_sequence_holder(self, request: Request) -> ModelVersion | None:
+        """Return the replaced version in which the request's sequence is still open."""
+        return next((each for each in (*self.on_standby, *self.retiring) if each.holds_sequence_of(request)), None)
+
+    async def _replace_changed(self, version: ModelVersion) -> ModelVersion | None:
+        async with self.lock:
+            if version in self.versions.values():
+                try:
+                    await self._reload_changed(version)
+                except LoadError as error:
+                    try:
+                        await self._files[version].switch_to_copy(version)
+                    except LoadError as copy_error:
+                        raise LoadError(f"{error}; {copy_error}") from None
+                    return None
+            if version in self.on_standby:
+                await self._files[version].switch_to_copy(version)
+                return None
+            successor = self.versions.get(version.spec.version, self.latest)
+            if successor is None or successor is version:
+                raise LoadError("its files have changed since it was loaded")
+            return successor
+
+    async def _reload_changed(self, version: ModelVersion) -> None:
+        try:
+            plan = await self.read_serving()
+        except NotFound as error:
+            self.failure = LoadFailure(f"its files are gone: {error}")
+            raise LoadError(self.failure.message) from None
+        if self.failure is not None and self.matches_last_attempt(plan) and version.status.is_ready:
+            raise LoadError(self.failure.message)  # Requests are waiting, and these files have already failed to load.
+        logger.warning("model %s needs a new worker, and its files have changed; reloading it", Named(self.name))
+        await self.swap(plan, reuse=True, keep_loaded=False)
+
+    # Probation and rollback. The public methods from `recreate` on implement `StandbyOwner`.
+
+    def forbid_rollback_to(self, version: str) -> None:
+        if self._standby is not None and any(each.source.spec.version == version for each in self._standby.files):
+            self.end_probation()
+
+    def recreate(self, files: LoadedFiles) -> ModelVersion:
+        return self._create_version(files.source, files)
+
+    async def start_as_before(self, version: ModelVersion) -> None:
+        """Start a recreated version from its own files if they are unchanged, and otherwise from its last good copy."""
+        if (files := self._files.get(version)) is not None and await self.changed_files(version):
+            await files.switch_to_copy(version)
+        if not version.is_stopping:
+            await version.start()
+        if not version.status.is_ready:
+            raise LoadError(version.status.reason)
+
+    def retire(self, version: ModelVersion) -> None:
+        async def retire() -> None:
+            try:
+                await version.retire()
+            finally:
+                del self.retiring[version], self._files[version]
+
+        self.retiring[version] = self.spawn(retire())
+
+    def end_probation(self) -> None:
+        """Keep the versions that serve. They can no longer be rolled back automatically."""
+        standby, self._standby = self._standby, None
+        if standby is not None:
+            standby.close()
+
+    def restore(self, versions: list[ModelVersion], cause: str, *, is_saved: bool) -> None:
+        """Serve the previous versions again, after the new ones have failed their probation."""
+        self._standby = None
+        if not self.should_serve:
+            for version in versions:
+                self.retire(version)
+            return
+        failed, site = self.plan[0].spec.version, self.plan[0].site
+        message = f"version {failed} was rolled back, since it failed before it had answered a request: {cause}"
+        self.failure = LoadFailure(message, failed)
+        logger.error("model %s: %s; version %s serves again", Named(self.name), message, versions[0].spec.version)
+        for version in versions:  # Thresholds and label names belong to the site, so a rollback keeps them.
+            files = self._files[version]
+            relabelled = replace(files.source.site, thresholds=site.thresholds, rename=site.rename)
+            files.source = replace(files.source, site=relabelled)
+            version.set_labels(files.source.effective_spec.settings)
+        self._switch(versions)
+        self.history = [each for each in self.history if each != failed]
+        self._record_history()
+        if is_saved:
+            self.spawn(self._save_rollback(self.plan))
+
+    def _begin_probation(
+        self, chosen: list[ModelVersion], new: list[ModelVersion], *, keep_loaded: bool, is_saved: bool
+    ) -> None:
+        old = list(self.versions.values())
+        can_roll_back = old and all(each.has_been_ready for each in old) and not (self.is_remote or chosen[0].is_remote)
+        # Where several versions serve side by side, an added version replaces none, and so has no fallback.
+        if new != chosen or not can_roll_back:
+            self.end_probation()
+            return
+        if self._standby is None:  # Otherwise the old versions were unproven too, and their standby is kept.
+            stay_loaded = keep_loaded and all(version.status.is_ready for version in old)
+            self._standby = Standby(self, [self._files[version] for version in old], old if stay_loaded else [])
+        self._standby.begin_probation(new, is_saved=is_saved)
+
+    async def _save_rollback(self, plan: LoadPlan) -> None:
+        """The site file records the swap, so without this a restart would serve the failed version again."""
+        async with self.lock:
+            if self.plan == plan and len(plan) == 1:
+                try:
+                    await asyncio.to_thread(self._repository.save_preferred, plan[0])
+                except Error as error:
+                    logger.error("model %s: the rollback will not outlive a restart: %s", Named(self.name), error)

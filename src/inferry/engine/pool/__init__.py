@@ -1,0 +1,1 @@
+"""The front process's side of workers: starting, watching and replacing them."""

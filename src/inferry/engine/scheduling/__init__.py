@@ -1,0 +1,1 @@
+"""Queues, batching, dispatch to workers, and recovery from a worker's crash."""

@@ -1,0 +1,1 @@
+"""Jobs: requests that are stored on disk, and whose results are collected later."""

@@ -1,0 +1,72 @@
+"""The management API's descriptions of models and workers."""
+
+from typing import Any
+
+import msgspec
+
+from inferry.engine.pool.supervisor import WorkerStatus
+from inferry.engine.snapshot import ModelSnapshot, ModelState, WorkerSnapshot
+
+
+class WorkerReport(msgspec.Struct):
+    """The `Worker` message of the management API, whose `.proto` file documents the fields."""
+
+    id: int
+    model: str
+    version: str
+    state: WorkerStatus
+    pid: int
+    memory_bytes: int
+    restarts: int
+    requests: int
+    error: str
+
+
+class ModelReport(msgspec.Struct):
+    """The `Model` message of the management API."""
+
+    name: str
+    state: ModelState
+    #: The version that a request without a version reaches.
+    version: str = ""
+    #: The versions on disk, lowest first.
+    versions: list[str] = []
+    #: Whether `version` was chosen over a higher one.
+    pinned: bool = False
+    runtime: str = ""
+    #: Why the model is not ready, or else why its last load failed.
+    error: str = ""
+    signatures: list[str] = []
+    #: These are the values in effect: the model's own, overridden by the site's.
+    settings: dict[str, Any] = {}
+    thresholds: dict[str, float] = {}
+    rename: dict[str, str] = {}
+    workers: list[WorkerReport] = []
+
+
+def of_worker(worker: WorkerSnapshot) -> WorkerReport:
+    spec, counts = worker.spec, (worker.memory_bytes, worker.restarts, worker.request_count)
+    return WorkerReport(worker.id, spec.name, spec.version, worker.status, worker.pid, *counts, worker.failure)
+
+
+def of_workers(model: ModelSnapshot | None) -> list[WorkerReport]:
+    return [] if model is None else list(map(of_worker, model.workers))
+
+
+def of_model(name: str, model: ModelSnapshot | None, on_disk: list[str]) -> ModelReport:
+    """`on_disk` lists the versions highest first."""
+    if model is None:
+        return ModelReport(name, ModelState.UNLOADED, versions=on_disk[::-1])
+    report = ModelReport(name, model.state, versions=on_disk[::-1], error=model.failure, workers=of_workers(model))
+    if (latest := model.latest) is None:
+        return report
+    spec, settings, pin = latest.spec, latest.spec.settings, model.pin
+    report.version, report.runtime = spec.version, spec.runtime
+    if pin is not None and str(pin.version) == spec.version and on_disk[:1] != [spec.version]:
+        report.pinned = all(int(version) <= pin.over for version in on_disk)
+    report.settings, report.thresholds, report.rename = settings.settings, settings.thresholds, settings.rename
+    if latest.description is not None:
+        report.signatures = list(map(str, latest.description.signatures.values()))
+    elif model.state is ModelState.FAILED or spec.runtime == "remote":
+        report.error = latest.unready_reason
+    return report

@@ -1,0 +1,99 @@
+"""`--watch`: keeps the served models in step with the disk.
+
+It polls, because polling works the same on network file systems, in containers' mounts and behind symbolic links.
+"""
+
+import asyncio
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import TypeAlias
+
+from inferry.core.errors import LoadError
+from inferry.core.logs import Named, logger
+from inferry.core.settings import ModelSpec
+from inferry.engine.engine import Engine
+from inferry.engine.models.model import Model
+from inferry.repository.repository import LoadPlan, Unreadable
+
+_INTERVAL_S = 0.25
+#: How long a model's files must stay unchanged before a load. A copy that pauses for longer is loaded again later.
+_SETTLE_S = 1.0
+
+#: `None` stands for a model that has been removed from the disk.
+_OnDisk: TypeAlias = LoadPlan | Unreadable | None
+
+
+class Watcher:
+    """Loads, swaps and unloads models as their files change. With `loads_new`, it also loads models that appear."""
+
+    def __init__(self, engine: Engine, *, loads_new: bool, interval_s: float | None = None) -> None:
+        self._engine = engine
+        self._loads_new = loads_new
+        self._interval_s = interval_s or _INTERVAL_S
+        #: For each model that has changed, the `repr` of its plan and the time at which that was first seen.
+        self._settling: dict[str, tuple[str, float]] = {}
+        self._updates: dict[str, asyncio.Task[None]] = {}
+        self._last_error = ""
+
+    async def run(self) -> None:
+        while True:
+            began_at, models = time.monotonic(), self._engine.models
+            followed = {name: self._should_follow(model) for name, model in models.items()}
+            served = [model.plan[0].spec for model in models.values() if model.latest is not None]
+            try:
+                found = await asyncio.to_thread(self._scan, followed, served)
+                self._last_error = ""
+                self._settling = {name: self._settling[name] for name in found.keys() & self._settling.keys()}
+                for name, plan in found.items():
+                    self._update_if_settled(name, plan)
+            except (LoadError, OSError) as error:  # A mount that is briefly unavailable must not unload anything.
+                if self._last_error != str(error):
+                    self._last_error = str(error)
+                    logger.error("%s; the models serve on as they are", error)
+            interval = min(self._interval_s, _INTERVAL_S) if self._settling else self._interval_s
+            await asyncio.sleep(max(interval, 10 * (time.monotonic() - began_at)))
+
+    def _should_follow(self, model: Model) -> bool:
+        return model.should_serve or (self._loads_new and not model.was_unloaded_on_request)
+
+    def _scan(self, followed: dict[str, bool], served: list[ModelSpec]) -> dict[str, _OnDisk]:
+        repository = self._engine.repository
+        locations = repository.scan()
+        removed: dict[str, _OnDisk] = dict.fromkeys(followed.keys() - locations.keys())
+        for spec in served:  # After a typing mistake a single file may not look like a model, but it is still there.
+            if spec.name in removed and spec.folder is None and os.path.isfile(spec.file):  # noqa: PTH113
+                removed[spec.name] = Unreadable(f"{Path(spec.file).name} no longer holds a model")
+        names = [name for name in locations if followed.get(name, self._loads_new)]
+        return removed | {name: repository.try_plan(name, locations[name]) for name in names}
+
+    def _update_if_settled(self, name: str, plan: _OnDisk) -> None:
+        model, now = self._engine.models.get(name), time.monotonic()
+        is_busy = name in self._updates or (model is not None and model.lock.locked())
+        if is_busy or (model is not None and plan is not None and model.matches_last_attempt(plan)):
+            self._settling.pop(name, None)
+        elif self._settling.get(name, ("", now))[0] != repr(plan):
+            self._settling[name] = (repr(plan), now)
+        elif now - self._settling[name][1] >= _SETTLE_S and (model is not None or plan is not None):
+            del self._settling[name]
+            self._updates[name] = self._engine.spawn(self._update(self._engine.get_or_add_model(name), plan))
+            self._updates[name].add_done_callback(lambda _: self._updates.pop(name))
+
+    async def _update(self, model: Model, plan: _OnDisk) -> None:
+        async with model.lock:
+            if plan is None:
+                self._engine.has_lost_a_model |= model.should_serve
+                model.unload(on_request=False)
+                self._engine.remove_if_unused(model)
+            elif model.was_unloaded_on_request and not model.should_serve:  # A client has unloaded it since the scan.
+                return
+            elif model.latest is None:
+                model.register(plan)
+                await model.start()
+            elif isinstance(plan, Unreadable):
+                model.mark_unreadable(plan)
+                logger.error("model %s cannot be read, and serves on as it was: %s", Named(model.name), plan.reason)
+            else:
+                with contextlib.suppress(LoadError):  # The error has been logged, and shows in the model's report.
+                    await model.swap(plan, reuse=True)

@@ -1,0 +1,1 @@
+"""The management API, under `/admin/v1` and over gRPC."""

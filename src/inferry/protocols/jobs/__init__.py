@@ -1,0 +1,1 @@
+"""The jobs API, over HTTP and gRPC."""

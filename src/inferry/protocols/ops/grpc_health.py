@@ -1,0 +1,46 @@
+"""gRPC's standard health service. A service name is empty for the server, or else a model's name."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+from inferry.core.errors import NotFound, show
+from inferry.core.tensors import Buffer
+from inferry.engine.engine import Engine
+from inferry.net.grpc import GrpcCall
+from inferry.protocols.v2.grpc import SERVICE
+from inferry.routing.access import Level
+from inferry.routing.routes import Routes
+from inferry.wire.protobuf import message_class, parse
+
+_Request = message_class("grpc.health.v1.HealthCheckRequest")
+_Response = message_class("grpc.health.v1.HealthCheckResponse")
+_WATCH_INTERVAL_S = 0.1
+
+
+def register(routes: Routes, engine: Engine) -> None:
+    def status(service: str) -> str:
+        if service in ("", SERVICE):
+            return "SERVING" if engine.ready else "NOT_SERVING"
+        if service not in engine.names:
+            return "SERVICE_UNKNOWN"
+        return "SERVING" if engine.is_ready(service) else "NOT_SERVING"
+
+    def check(request: Any) -> dict[str, Any]:
+        if (found := status(request.service)) == "SERVICE_UNKNOWN":
+            raise NotFound(f"there is no service or model {show(request.service)}")
+        return {"status": found}
+
+    async def watch(data: Buffer, call: GrpcCall) -> AsyncIterator[list[bytes]]:
+        service, sent = parse(_Request, data).service, None
+        while True:
+            stopping = not engine.in_service
+            if (found := status(service)) != sent:
+                sent = found
+                yield [_Response(status=found).SerializeToString()]
+            if stopping:  # A watch never ends by itself, and would hold up the drain.
+                return
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+
+    routes.add_unary("grpc.health.v1.Health.Check", check, Level.PROBE)
+    routes.add_grpc("grpc.health.v1.Health.Watch", watch, Level.PROBE)

@@ -1,0 +1,45 @@
+"""The interface through which a protocol or a compatibility layer joins a server. `service.PLUGINS` lists them all."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from inferry.engine.engine import Engine
+from inferry.jobs.manager import JobManager
+from inferry.management.models import ModelManager
+from inferry.options import ServerOptions
+from inferry.routing.routes import Routes
+from inferry.telemetry.metrics import VersionMetric
+
+ACROSS_REPLICAS = "which cannot work across replicas, since each request may reach another; use inferry serve"
+
+
+@dataclasses.dataclass
+class ServerContext:
+    """The parts of a server that a plug-in may use."""
+
+    engine: Engine
+    models: ModelManager
+    jobs: JobManager
+    options: ServerOptions
+    #: A plug-in may append metrics, which `/metrics` then reports for each version.
+    version_metrics: list[VersionMetric] = dataclasses.field(default_factory=list)
+
+
+class Plugin:
+    """A server creates each plug-in once, before it registers any model. A protocol only overrides `add_routes`."""
+
+    #: The routes that a replica refuses because their state belongs to one server. Each entry is the reason, and a
+    #: pattern that matches `METHOD TEMPLATE` or the path of a gRPC method.
+    single_server_routes: Sequence[tuple[str, str]] = ()
+
+    def __init__(self, server: ServerContext) -> None:
+        self.server = server
+
+    def add_routes(self, routes: Routes) -> None:
+        """This is called once for each route table. Ports with different access rules have separate tables."""
+
+    async def drain(self) -> None:
+        """Finish work that needs the ports to be open. A shutdown calls this before it closes them."""
+
+    def close(self) -> None:
+        """Release resources, after the engine has closed."""

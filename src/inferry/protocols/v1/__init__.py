@@ -1,0 +1,1 @@
+"""The `/v1/models` routes, which take rows as plain JSON, forms, files or tables."""

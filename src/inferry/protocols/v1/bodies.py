@@ -1,0 +1,115 @@
+"""Makes requests of the bodies that the JSON routes take: JSON, a form, a file as it is, CSV or a workbook.
+
+These functions do no I/O, so that a helper process can run them.
+"""
+
+import re
+from typing import NamedTuple
+
+from inferry.core.errors import InvalidInput, Unsupported, show
+from inferry.core.media import MEDIA
+from inferry.core.request import Request
+from inferry.core.signature import Description, Signature
+from inferry.core.tensors import Buffer
+from inferry.protocols import forms
+from inferry.protocols.v2 import generate_codec
+from inferry.wire import instances, json_arrays
+
+_CSV_TYPES = re.compile(rb"\s*(text/csv|application/csv|text/tab-separated-values)\s*(;|$)", re.IGNORECASE)
+_WORKBOOK = re.compile(rb"PK\x03\x04|\xd0\xcf\x11\xe0")
+_NOT_JSON = rb"(?!(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[])"
+#: A workbook, or lines of text of which the first is not JSON.
+_LIKE_TABLE = re.compile(_WORKBOOK.pattern + rb"|" + _NOT_JSON + rb"[^\r\n]*[\r\n]+[^\r\n]")
+_LIKE_ONE_ROW = re.compile(_NOT_JSON + rb"[^,;\t|]*[,;\t|]")
+
+
+class Envelope(NamedTuple):
+    """What a body's meaning depends on, beside the model."""
+
+    content_type: bytes
+    #: The path and the query.
+    target: bytes
+
+
+def for_predict(body: Buffer, envelope: Envelope, description: Description) -> Request:
+    signature = description.choose(None, streamed=False)
+    if body[:1] != b"{":
+        if (table := table_in(envelope, body, signature)) is not None:
+            return _with_query_options(envelope, _read_table(*table, signature), signature)
+        if (request := _read_upload(envelope, body, signature)) is not None:
+            return request
+    if len(body) > json_arrays.LARGE and (request := instances.decode_large(body, description)) is not None:
+        return _with_query_options(envelope, request, description.choose(request.parameters, streamed=False))
+    message = instances.decode(body)
+    signature = description.choose(message.parameters, streamed=False)
+    return _with_query_options(envelope, instances.to_request(message, signature), signature)
+
+
+def for_generate(body: Buffer, envelope: Envelope, description: Description, signature: Signature) -> Request:
+    """`signature` is that of the method to call if the body names none."""
+    request = _read_upload(envelope, body, signature)
+    if request is None:
+        keys = generate_codec.decode(body)
+        if "method" in keys and all(field.name != "method" for field in signature.all_inputs):
+            signature = description.choose(keys, streamed=True)
+        request = _with_query_options(envelope, generate_codec.to_request(keys, signature), signature)
+    request.parameters = {"method": signature.name, **(request.parameters or {})}
+    return request
+
+
+def _read_upload(envelope: Envelope, body: Buffer, signature: Signature) -> Request | None:
+    """`None` if the body is to be read as JSON."""
+    if not body or forms.is_json(body):
+        return None
+    return forms.upload(body, envelope.content_type, envelope.target.partition(b"?")[2], signature)
+
+
+def table_in(envelope: Envelope, body: Buffer, signature: Signature) -> tuple[Buffer, bytes] | None:
+    """The CSV file or workbook that the body is, or that is the only part of its form, with its content type."""
+    content_type = envelope.content_type
+    if not body or forms.is_json(body) or forms.is_file_for_input(content_type, signature):
+        return None
+    if forms.is_multipart(content_type):
+        return _table_in_form(body, content_type, signature)
+    # curl labels a file as a form unless told otherwise, so the body itself counts too.
+    is_one_row = signature.tabular and _LIKE_ONE_ROW.match(body)
+    return (body, content_type) if _CSV_TYPES.match(content_type) or _LIKE_TABLE.match(body) or is_one_row else None
+
+
+def _table_in_form(body: Buffer, content_type: bytes, signature: Signature) -> tuple[Buffer, bytes] | None:
+    if any(
+        field.kind in (*MEDIA, "bytes") or (field.kind, field.datatype) == ("tensor", "BYTES")
+        for field in signature.inputs
+    ):
+        return None  # The file is one of the model's inputs.
+    parts = forms.read_multipart(bytes(body), content_type)
+    if (
+        len(parts) != 1
+        or not parts[0].is_file
+        or [parts[0].name] == [field.name for field in signature.inputs if not field.optional]
+    ):
+        return None
+    return parts[0].data, parts[0].content_type
+
+
+def _read_table(body: Buffer, content_type: bytes, signature: Signature) -> Request:
+    try:
+        from inferry.tables import body as table
+    except ModuleNotFoundError:
+        raise Unsupported("the body is not JSON, and CSV needs pyarrow; run: pip install 'inferry[batch]'") from None
+    try:
+        return table.read(body, content_type, signature)
+    except InvalidInput as error:
+        kind = "a workbook" if _WORKBOOK.match(body) else "CSV"
+        raise InvalidInput(f"the body, read as {kind}: {error}") from None
+
+
+def _with_query_options(envelope: Envelope, request: Request, signature: Signature) -> Request:
+    """Options may be in the query beside JSON too. Its other keys are for proxies, and are left alone."""
+    if signature.options and (query := envelope.target.partition(b"?")[2]):
+        names = {option.name for option in signature.options}
+        options = forms.read_values([pair for pair in forms.read_query(query) if pair[0] in names], signature)[1]
+        if twice := options.keys() & (request.parameters or {}).keys():
+            raise InvalidInput(f"option {show(min(twice))}: expected it once, got it in the query and in the body")
+        request.parameters = {**(request.parameters or {}), **options}
+    return request

@@ -1,0 +1,59 @@
+"""The Open Inference Protocol over gRPC."""
+
+import functools
+
+from inferry.core.errors import Error
+from inferry.core.request import EXACT
+from inferry.core.tensors import Buffer
+from inferry.engine.engine import Engine
+from inferry.net.grpc import GrpcCall
+from inferry.protocols import costs
+from inferry.protocols.v2 import grpc_stream
+from inferry.protocols.v2.http import model_metadata
+from inferry.routing.access import Level
+from inferry.routing.middleware import RequestHeaders
+from inferry.routing.routes import Routes
+from inferry.wire import inference_grpc, metadata
+from inferry.wire.protobuf import message_class, parse
+
+SERVICE = "inference.GRPCInferenceService"
+_MetadataRequest = message_class("inference.ModelMetadataRequest")
+_MetadataResponse = message_class("inference.ModelMetadataResponse")
+
+
+def register(routes: Routes, engine: Engine, server_name: str) -> None:
+    async def get_model(data: Buffer, call: GrpcCall) -> list[bytes]:
+        request = parse(_MetadataRequest, data)
+        fields = model_metadata(engine, request.name, request.version, whole=metadata.DESCRIBE_HEADER in call.headers)
+        return [_MetadataResponse(**fields).SerializeToString()]
+
+    async def infer(data: Buffer, call: GrpcCall) -> list[Buffer]:
+        try:
+            if costs.is_costly_grpc(data):
+                name, version, request = await engine.offload.decode(len(data), inference_grpc.decode_request, data)
+            else:
+                name, version, request = inference_grpc.decode_request(data)
+            filters = None
+            if request.tensor_extensions is not None or routes.prepares_every_request:
+                description = engine.describe(name, version).description
+                filters = routes.prepare(request, description, RequestHeaders("grpc", call.headers))
+        except Error as error:
+            name, version, request_id = inference_grpc.identify(data)
+            engine.record_rejection(name, version, error, call.context, request_id)
+            raise
+        request.deadline, request.context = call.deadline, call.context
+        exact = request.parameters is not None and EXACT in request.parameters
+        response = await engine.infer(name, version, request)
+        for response_filter in filters or ():
+            response = await response_filter(response)
+        if costs.is_costly_as_raw(response):
+            return await engine.offload.encode(costs.size_of(response), inference_grpc.encode_response, response, exact)
+        return inference_grpc.encode_response(response, exact)
+
+    routes.add_unary(f"{SERVICE}.ServerLive", lambda _: {"live": True}, Level.PROBE)
+    routes.add_unary(f"{SERVICE}.ServerReady", lambda _: {"ready": engine.ready}, Level.PROBE)
+    routes.add_unary(f"{SERVICE}.ModelReady", lambda it: {"ready": engine.is_ready(it.name, it.version)}, Level.PROBE)
+    routes.add_unary(f"{SERVICE}.ServerMetadata", lambda _: metadata.of_server(server_name))
+    routes.add_grpc(f"{SERVICE}.ModelMetadata", get_model)
+    routes.add_grpc(f"{SERVICE}.ModelInfer", infer)
+    routes.add_grpc(f"{SERVICE}.ModelStreamInfer", functools.partial(grpc_stream.serve, engine, routes))

@@ -1,0 +1,300 @@
+"""Inference requests and responses of the Open Inference Protocol over HTTP: JSON, with binary tensors after it."""
+
+import contextlib
+import functools
+import json
+import math
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from inferry.core.binding import sole_input
+from inferry.core.errors import InvalidInput, show
+from inferry.core.memo import remember
+from inferry.core.request import Request, Response, require_few_names
+from inferry.core.signature import Signature
+from inferry.core.tensors import FLOATS, ITEM_SIZES, BadValue, Buffer, RawTensor, Shape, count_elements, from_bytes
+from inferry.core.values import flatten, from_flat, packer, to_flat, to_texts
+from inferry.wire import json_arrays, raw
+from inferry.wire.json import decode as decode_json
+
+
+class _Input(msgspec.Struct, gc=False):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Any = msgspec.UNSET
+    parameters: dict[str, Any] | None = None
+
+
+class _RequestedOutput(msgspec.Struct, gc=False):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class _Request(msgspec.Struct, gc=False):
+    inputs: list[_Input]
+    id: str | None = None
+    parameters: dict[str, Any] | None = None
+    outputs: list[_RequestedOutput] | None = None
+
+
+class _Output(msgspec.Struct, omit_defaults=True, gc=False):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Any = None
+    parameters: dict[str, int | str] | None = None
+
+
+class _Response(msgspec.Struct, omit_defaults=True, gc=False):
+    model_name: str
+    model_version: str
+    outputs: list[_Output]
+    id: str = ""
+    parameters: dict[str, Any] | None = None
+
+
+#: Which outputs go as binary: all, none, or those named.
+Binary = bool | set[str]
+
+_DECODER = msgspec.json.Decoder(_Request)
+_encode = msgspec.json.Encoder().encode
+
+
+class _Frame(NamedTuple):
+    """All of a request with one tensor of numbers, flat or binary, but for those."""
+
+    name: str
+    datatype: str
+    shape: Shape
+    #: For numbers in JSON.
+    read: Callable[[bytes], list[Any]]
+    pack: Callable[..., bytes]
+    parameters: Mapping[str, Any] | None
+    outputs: tuple[str, ...]
+    binary: Binary
+
+
+#: By the text before the numbers, and the text after them or else their count of bytes. Callers repeat that, and it
+#: then needs no parsing and no checking.
+_FRAMES: dict[tuple[bytes, bytes | int], _Frame] = {}
+_MAX_REMEMBERED = 2048
+_FLAT = ((b"", b"["), (b" ", b"["))
+_ONE_CELL = ((1, 1), (1,))
+_ALWAYS_IN_RANGE = 1e18
+_CELL_PACKERS = {
+    (datatype, kind): packer(datatype, 1)
+    for datatype, kinds in {"FP64": (float, int), "FP32": (float, int), "INT64": (int,), "BOOL": (bool,)}.items()
+    for kind in kinds
+}
+_FLOATS, _INTEGERS = msgspec.json.Decoder(list[float]).decode, msgspec.json.Decoder(list[int]).decode
+
+
+def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
+    """`json_size` is the `Inference-Header-Content-Length`, if the request has one."""
+    if json_size is not None:
+        return _decode_binary(body, json_size) if json_size <= _MAX_REMEMBERED else _decode(body, json_size)
+    if type(body) is not bytes or len(body) > json_arrays.LARGE:
+        return _decode(body, None)
+    before, _, rest = body.partition(b'"data":')
+    numbers, _, after = rest.partition(b"]")
+    if (frame := _FRAMES.get((before, after))) is not None:
+        name, datatype, shape, read, pack, parameters, outputs, binary = frame
+        try:
+            tensor = RawTensor(datatype, shape, pack(*read(numbers + b"]")))
+        except (ValueError, OverflowError, struct.error, msgspec.DecodeError):
+            return _decode(body, None)
+        return Request({name: tensor}, parameters, outputs, "", None, len(body)), binary
+    request, binary = _decode(body, None)
+    # With no escape and no other such key, a list that begins right there was the tensor's numbers.
+    if b"\\" not in body and body.count(b'"data"') == 1 and numbers.rpartition(b"[")[:2] in _FLAT:
+        _remember_frame((before, after), request, binary)
+    return request, binary
+
+
+def _decode_binary(body: Buffer, json_size: int) -> tuple[Request, Binary]:
+    data = memoryview(body)[json_size:]
+    if (frame := _FRAMES.get(key := (bytes(body[:json_size]), len(data)))) is not None:
+        name, datatype, shape, _, _, parameters, outputs, binary = frame
+        return Request({name: RawTensor(datatype, shape, data)}, parameters, outputs, "", None, len(body)), binary
+    request, binary = _decode(body, json_size)
+    if data:
+        _remember_frame(key, request, binary)
+    return request, binary
+
+
+def _remember_frame(key: tuple[bytes, bytes | int], request: Request, binary: Binary) -> None:
+    """Only if other numbers in the same frame would make the same request of them."""
+    if len(request.inputs) != 1 or request.id or request.tensor_extensions is not None:
+        return
+    [(name, tensor)] = request.inputs.items()
+    if tensor.datatype in ("BYTES", "BOOL", "BF16") or tensor.missing or not len(tensor.data):
+        return
+    read, pack = _FLOATS if tensor.datatype in FLOATS else _INTEGERS, packer(tensor.datatype, math.prod(tensor.shape))
+    frame = _Frame(name, tensor.datatype, tensor.shape, read, pack, request.parameters, request.outputs, binary)
+    remember(_FRAMES, key, frame)
+
+
+def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
+    tail: Buffer = b""
+    whole = len(body)
+    if json_size is not None:
+        if json_size > len(body):
+            raise InvalidInput(f"Inference-Header-Content-Length is {json_size}, but the body has {len(body)} bytes")
+        body, tail = memoryview(body)[:json_size], memoryview(body)[json_size:]
+    message = (len(body) > json_arrays.LARGE and _decode_large(body)) or decode_json(_DECODER, body)
+    if len(body) > json_arrays.LARGE:
+        require_few_names(max(len(message.inputs), len(message.outputs or ()), len(message.parameters or ())))
+    inputs: dict[str, RawTensor] = {}
+    shared: dict[str, Any] = {}
+    for entry in message.inputs:
+        # A table's row comes as many tensors of one cell each, which need none of the checks below.
+        if entry.shape in _ONE_CELL and type(cells := entry.data) is list and len(cells) == 1 and not entry.parameters:
+            name, datatype, cell = entry.name, entry.datatype, cells[0]
+            if name not in inputs and not shared:
+                if datatype == "BYTES" and type(cell) is str:
+                    inputs[name] = RawTensor(datatype, entry.shape, [cell.encode()], "text")
+                    continue
+                if (pack := _CELL_PACKERS.get((datatype, type(cell)))) and abs(cell) < _ALWAYS_IN_RANGE:
+                    inputs[name] = RawTensor(datatype, entry.shape, pack(cell))
+                    continue
+        try:
+            if entry.name in inputs or entry.name in shared:
+                raise BadValue("expected it once, got it twice")
+            size = None
+            if entry.parameters:
+                size = entry.parameters.get("binary_data_size")
+                if (place := raw.window("input", entry.name, entry.parameters)) is not None:
+                    if size is not None or entry.data is not msgspec.UNSET:
+                        raise BadValue("expected it in shared memory or in the request, got both")
+                    shared[entry.name] = (entry.datatype, entry.shape, place)
+                    continue
+            if (size is None) == (entry.data is msgspec.UNSET):
+                raise BadValue(f"expected data or binary_data_size, got {'neither' if size is None else 'both'}")
+            if size is None:
+                inputs[entry.name] = _from_json(entry)
+                continue
+            if type(size) is not int or not 0 <= size <= len(tail):
+                raise BadValue(f"binary_data_size is {show(size)}, but {len(tail)} bytes are left after the JSON")
+            inputs[entry.name] = from_bytes(entry.datatype, entry.shape, tail[:size])
+            if entry.parameters and raw.MISSING in entry.parameters:
+                inputs[entry.name] = raw.with_gaps(inputs[entry.name], entry.parameters[raw.MISSING])
+            tail = tail[size:]
+        except BadValue as error:
+            raise InvalidInput(f"input {show(entry.name)}: {error}") from None
+    if tail:
+        raise InvalidInput(f"the body has {len(tail)} bytes after its last binary input")
+    request = Request(inputs, message.parameters, (), message.id or "", None, whole)
+    binary = _flag(message.parameters, "binary_data_output", False) if message.parameters else False
+    if shared or message.outputs:
+        request.tensor_extensions = raw.tensor_extensions(
+            shared, [(each.name, each.parameters) for each in message.outputs or () if each.parameters]
+        )
+    if not message.outputs:
+        return request, binary
+    request.outputs = tuple(output.name for output in message.outputs)
+    return request, {entry.name for entry in message.outputs if _flag(entry.parameters or {}, "binary_data", binary)}
+
+
+def decode_bare_request(body: Buffer, signature: Signature) -> Request:
+    """A body that is only the bytes of the model's one input, so that its shape follows from its size."""
+    field = sole_input(signature)
+    if field is None or field.datatype is None or field.shape is None:
+        raise InvalidInput("a body of bare tensor bytes needs a model with one input, of a declared datatype and shape")
+    if field.datatype == "BYTES":
+        return Request({field.name: RawTensor("BYTES", (1,) * len(field.shape), [bytes(body)])}, size=len(body))
+    shape = list(field.shape)
+    if shape.count(-1) > 1 and shape[0] == -1:
+        shape[0] = 1
+    if shape.count(-1) > 1:
+        raise InvalidInput(f"input {show(field.name)}: the shape {shape} does not follow from a count of bytes")
+    if -1 in shape:
+        shape[shape.index(-1)] = len(body) // max(-math.prod(shape) * ITEM_SIZES[field.datatype], 1)
+    try:
+        return Request({field.name: from_bytes(field.datatype, tuple(shape), body)}, size=len(body))
+    except BadValue as error:
+        raise InvalidInput(f"input {show(field.name)}: {error}") from None
+
+
+def encode_response(response: Response, binary: Binary, exact: bool = False) -> list[Buffer]:
+    """The JSON, and then one part for each binary output."""
+    if not (binary or response.id or response.parameters or response.placed) and len(response.outputs) == 1:
+        [(name, tensor)] = response.outputs.items()
+        if tensor.datatype != "BYTES" and b"null" not in (text := _encode(to_flat(tensor))):
+            return [_opening(response.model, response.version, name, tensor.datatype, tensor.shape) + text + b"}]}"]
+    outputs = []
+    tails = []
+    for name, tensor in response.outputs.items():
+        if response.placed and name in response.placed:
+            outputs.append(_Output(name, tensor.datatype, tensor.shape))
+        elif binary is True or (binary and name in binary):
+            datatype, data, notes = raw.encode_noted(name, tensor, exact=exact)
+            outputs.append(_Output(name, datatype, tensor.shape, None, {"binary_data_size": len(data), **notes}))
+            tails.append(data)
+        else:
+            values = _texts(name, tensor) if tensor.datatype == "BYTES" else to_flat(tensor)
+            outputs.append(_Output(name, tensor.datatype, tensor.shape, values))
+    message = _Response(response.model, response.version, outputs, response.id, response.parameters)
+    text = _encode(message)
+    if text.find(b"null") >= 0:  # msgspec writes NaN and infinity so; the protocol's clients read the literals.
+        for output in outputs:
+            if output.datatype in FLOATS and output.data:
+                output.data = msgspec.Raw(json.dumps(output.data, separators=(",", ":")).encode())
+        text = _encode(message)
+    return [text, *tails]
+
+
+@functools.lru_cache(maxsize=1024)
+def _opening(model: str, version: str, name: str, datatype: str, shape: Shape) -> bytes:
+    """What comes before the numbers, in an answer that has nothing else."""
+    return _encode(_Response(model, version, [_Output(name, datatype, shape, [])])).removesuffix(b"[]}]}")
+
+
+def _decode_large(body: Buffer) -> _Request | None:
+    """With its large arrays of numbers as tensors already. `None` leaves the body to the usual way."""
+    rest, arrays = json_arrays.lift(body, b"data")
+    if not arrays:
+        return None
+    with contextlib.suppress(InvalidInput, BadValue):
+        message = decode_json(_DECODER, rest)
+        for entry in message.inputs:
+            if type(entry.data) is str and (text := arrays.pop(entry.data, None)):
+                flat = (count_elements(entry.datatype, entry.shape),)
+                if (tensor := json_arrays.read(text, entry.datatype)) is None or tensor.shape not in (
+                    entry.shape,
+                    flat,
+                ):
+                    return None
+                entry.data = RawTensor(entry.datatype, entry.shape, tensor.data, missing=tensor.missing)
+        return None if arrays else message
+    return None
+
+
+def _from_json(entry: _Input) -> RawTensor:
+    if type(values := entry.data) is RawTensor:
+        return values
+    count = count_elements(entry.datatype, entry.shape)
+    if type(values) is not list or (values and type(values[0]) is list):
+        values, nesting = flatten(values)
+        if len(nesting) == len(entry.shape) > 1 and nesting != entry.shape and len(values) == count:
+            raise BadValue(f"expected data of shape {list(entry.shape)}, got lists nested as {list(nesting)}")
+    if len(values) != count:
+        raise BadValue(f"expected {count} values for shape {list(entry.shape)}, got {len(values)}")
+    return from_flat(values, entry.datatype, entry.shape)
+
+
+def _texts(name: str, tensor: RawTensor) -> list[Any]:
+    try:
+        return to_texts(tensor)
+    except BadValue:
+        raise InvalidInput(f"output {show(name)} is not UTF-8 text; ask for it with binary_data: true") from None
+
+
+def _flag(parameters: dict[str, Any], name: str, default: bool) -> bool:
+    value = parameters.get(name, default)
+    if not isinstance(value, bool):
+        raise InvalidInput(f"parameter {name!r}: expected true or false, got {show(value)}")
+    return value

@@ -1,0 +1,179 @@
+"""Who may call. `Routes` asks here before any handler runs and before any body is read.
+
+Loopback is no proof of a friend: a web page can make its visitor's browser call a local port, directly
+(so `Origin` is checked) or under the page's own name, pointed at this machine (so `Host` is).
+"""
+
+import base64
+import contextlib
+import enum
+import functools
+import hashlib
+import hmac
+import ipaddress
+import os
+import socket
+from collections.abc import Iterable, Mapping
+
+from inferry.core.errors import Forbidden, InvalidInput, Unauthenticated, show
+from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, RUNNER_KEY_VARIABLE
+
+
+class Level(enum.Enum):
+    """The key that a route needs."""
+
+    PROBE = enum.auto()
+    API = enum.auto()
+    #: To load and unload what is on disk: the admin key if there is one, and else that of the API in explicit mode.
+    LOAD = enum.auto()
+    #: To change what is logged and traced: the admin key if there is one, and else that of the API.
+    TUNE = enum.auto()
+    ADMIN = enum.auto()
+    #: A runner sees callers' requests and makes their answers, so no other key will do, and its own opens nothing else.
+    RUNNER = enum.auto()
+
+
+class Access:
+    """`address` is the one listened on. `hosts` are more names to answer to, where `*` is any."""
+
+    def __init__(
+        self,
+        address: str,
+        hosts: Iterable[str] = (),
+        environment: Mapping[str, str] = os.environ,
+        *,
+        explicit: bool = False,
+    ) -> None:
+        #: Plug-ins add the headers in which their clients send a bare key in place of `Authorization`.
+        self.key_headers: list[bytes] = []
+        self._explicit = explicit
+        self._api_key = _read_key(environment, API_KEY_VARIABLE)
+        self._admin_key = _read_key(environment, ADMIN_KEY_VARIABLE)
+        self._runner_key = _read_key(environment, RUNNER_KEY_VARIABLE)
+        if self._runner_key is not None and self._runner_key in (self._api_key, self._admin_key):
+            raise InvalidInput(f"{RUNNER_KEY_VARIABLE} must differ from the other keys")
+        hosts = [hosts] if isinstance(hosts, str) else hosts
+        self._listed = {_host_name(host.rpartition("://")[2].rstrip("/")) for host in hosts}
+        self._own = {"localhost", _host_name(socket.gethostname()), _host_name(address)}
+        #: Beyond loopback a server goes by names that it cannot know, such as a cluster's.
+        self._any_host = "*" in self._listed or not (self._listed or is_loopback(address))
+        self._check_place = functools.lru_cache(maxsize=64)(self._check_place_afresh)
+
+    @property
+    def needs_key(self) -> bool:
+        return self._api_key is not None
+
+    @property
+    def has_keys(self) -> bool:
+        return self.needs_key or self._admin_key is not None
+
+    def check(self, headers: Mapping[bytes, bytes], level: Level) -> None:
+        self._check_place(headers.get(b":authority") or headers.get(b"host"), headers.get(b"origin"))
+        if level is Level.LOAD or level is Level.TUNE:
+            level = self._settle(level)
+        if level is not Level.PROBE and (self._api_key is not None or level is not Level.API):
+            token = next(filter(None, map(headers.get, self.key_headers)), None) if self.key_headers else None
+            self._check_key(headers.get(b"authorization") or (token and b"Key " + token), level)
+
+    def _settle(self, level: Level) -> Level:
+        if level is Level.LOAD and self._admin_key is None and not self._explicit:
+            raise Forbidden(
+                "explicit model load / unload is not allowed: start the server with --model-control-mode=explicit, "
+                f"or with {ADMIN_KEY_VARIABLE} set"
+            )
+        return Level.API if self._admin_key is None else Level.ADMIN
+
+    def _check_key(self, authorization: bytes | None, level: Level) -> None:
+        if level is Level.ADMIN and self._admin_key is None:
+            raise Forbidden(f"management is off; start the server with {ADMIN_KEY_VARIABLE} set")
+        if level is Level.RUNNER and self._runner_key is None:
+            raise Forbidden(f"this server takes no runners; start it with {RUNNER_KEY_VARIABLE} set")
+        if not authorization:
+            raise Unauthenticated("this server needs a key; send the header 'Authorization: Bearer KEY'")
+        given = _digest(_offered_key(authorization))
+        if level is Level.RUNNER:
+            if not hmac.compare_digest(given, self._runner_key or b""):
+                raise Unauthenticated("the key is not the one for runners")
+            return
+        is_admin, is_user = (hmac.compare_digest(given, key or b"") for key in (self._admin_key, self._api_key))
+        if not (is_admin or is_user):
+            raise Unauthenticated("the key is wrong")
+        if level is Level.ADMIN and not is_admin:
+            raise Forbidden("this needs the admin key")
+
+    def _check_place_afresh(self, raw_host: bytes | None, raw_origin: bytes | None) -> None:
+        host = (raw_host or b"").decode("latin-1").lower()
+        known = self._is_known(_host_name(host))
+        if host and not known and not self._any_host:
+            raise Forbidden(f"this server does not answer to the name {show(host)}; see --allow-host")
+        if raw_origin is None:
+            return
+        origin = raw_origin.decode("latin-1").lower()
+        authority = origin.partition("://")[2]
+        # A page that borrowed this server's address has no key, and so is harmless where one is needed.
+        own_page = authority == host and (known or self.needs_key or "*" in self._listed)
+        if not authority or not (own_page or _host_name(authority) in self._listed - {"*"}):
+            raise Forbidden(f"a page from {show(origin)} may not call this server; see --allow-host")
+
+    def _is_known(self, name: str) -> bool:
+        """An address is always safe: nobody can point it elsewhere."""
+        return name in self._own or name in self._listed or name.endswith(".localhost") or _address(name) is not None
+
+
+def require_authentication(host: str, port_name: str, *, mutual_tls: bool) -> None:
+    """Refuse to open a port that other machines can reach, unless its clients must show the API key or a certificate.
+
+    The admin key and the runners' key do not count, since neither locks inference.
+    """
+    if not (is_loopback(host) or mutual_tls or _read_key(os.environ, API_KEY_VARIABLE)):
+        raise InvalidInput(
+            f"the {port_name} port on {show(host)} would be open to anyone who can reach it. Set {API_KEY_VARIABLE}, "
+            "or require client certificates with --tls-client-ca, or pass --allow-anonymous "
+            "(allow_anonymous=True in Python)"
+        )
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return _host_name(host) == "localhost" if address is None else address.is_loopback
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def _host_name(authority: str) -> str:
+    """Without its port, its brackets or a final dot."""
+    name, colon, port = authority.rpartition(":")
+    if not colon or not port.isdecimal() or _address(authority) is not None:
+        name = authority
+    return name.strip("[]").removesuffix(".").lower()
+
+
+def _read_key(environment: Mapping[str, str], variable: str) -> bytes | None:
+    if variable not in environment:
+        return None
+    key = environment[variable].strip()  # One that was read from a file often ends in a line break.
+    if not key:  # Most likely a secret that failed to arrive, which must not leave the server open.
+        raise InvalidInput(f"{variable} is set but empty; give it a key, or unset it")
+    if not (key.isascii() and key.isprintable()):
+        raise InvalidInput(f"{variable} must be printable ASCII, since gRPC's headers carry nothing else")
+    return _digest(key.encode())
+
+
+def _offered_key(authorization: bytes) -> bytes:
+    scheme, _, value = authorization.strip().partition(b" ")
+    if scheme.lower() in (b"bearer", b"key"):
+        return value.strip()
+    if scheme.lower() == b"basic":
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(value.strip(), validate=True).partition(b":")[2]
+    raise Unauthenticated("expected 'Authorization: Bearer KEY', 'Key KEY', or the key as a Basic password")
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are compared, so that not even a key's length shows in the time taken."""
+    return hashlib.sha256(key).digest()

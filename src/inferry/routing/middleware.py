@@ -1,0 +1,44 @@
+"""The extension point for code that runs around the routes of any protocol."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from inferry.core.errors import Error, InvalidInput
+from inferry.core.request import Request, Response
+from inferry.core.signature import Description
+
+ProtocolName: TypeAlias = Literal["http", "grpc"]
+BOTH_PROTOCOLS: tuple[ProtocolName, ...] = ("http", "grpc")
+#: Edits a response before it is encoded.
+ResponseFilter: TypeAlias = Callable[[Response], Awaitable[Response]]
+
+
+class RequestHeaders(NamedTuple):
+    """The headers of an HTTP request, or the metadata of a gRPC call."""
+
+    protocol: ProtocolName
+    #: The names are in lower case.
+    values: Mapping[bytes, bytes]
+    #: The names as the client wrote them, where the protocol preserves their case.
+    original_names: Sequence[bytes] = ()
+
+
+class Middleware:
+    """Each hook does nothing by default. A plug-in installs its subclass with `Routes.add_middleware`."""
+
+    #: Unless this is set, `prepare` may be skipped for a request without tensor extensions.
+    prepares_every_request = False
+
+    def check(self, protocol: ProtocolName, route: str, headers: Mapping[bytes, bytes]) -> None:
+        """Raise an `Error` to refuse a request before its body is read. `route` is a template or a gRPC path.
+
+        The verdict may be cached, so it must depend only on the arguments.
+        """
+
+    def prepare(self, request: Request, description: Description, headers: RequestHeaders) -> ResponseFilter | None:
+        """Edit a decoded `/v2` or gRPC request before the engine sees it, and return any filter for its responses."""
+        return None
+
+    def translate_generate_error(self, error: Error, description: Description) -> InvalidInput | None:
+        """Return the 400 that `/generate` reports in place of an error from a running request, if any."""
+        return None

@@ -1,0 +1,55 @@
+"""The registry of model formats. To add a runtime, write a module with `load(spec) -> Runtime` and list it here.
+
+The front process reads this registry to recognise files, so modules are named here and imported only in workers.
+"""
+
+from typing import NamedTuple
+
+
+class RuntimeEntry(NamedTuple):
+    """How to recognise and load one model format."""
+
+    #: The module that loads the model. It is `None` if the model does not run in a local worker process.
+    module: str | None
+    suffixes: tuple[str, ...] = ()
+    #: A regular expression for the first bytes of a file, which is tried where the suffix is ambiguous.
+    magic: bytes = b""
+    #: The pip extra that installs the runtime's library.
+    extra: str = ""
+    #: Whether the model is a whole folder rather than one file.
+    is_folder: bool = False
+    #: Whether the model's files may include Python modules, so that its folder must be on `sys.path`.
+    imports_code: bool = True
+    #: A file that the model's folder must have, for a runtime that only a repository layout can select.
+    needs_file: str = ""
+
+
+class ModelClassAdapter(NamedTuple):
+    """How to serve a Python file whose model subclasses another SDK's base class."""
+
+    sdk_module: str
+    base_class: str
+    #: The module whose `load_class(sdk_module, model_class)` returns the `Runtime`.
+    module: str
+
+
+_TABULAR = "inferry.runtimes.tabular"
+_XGBOOST_MAGIC = rb'\s*\{\s*("version"\s*:[][\d\s,]+)?"learner"\s*:|\{L\0{7}\x07learner'
+
+RUNTIMES = {
+    "python": RuntimeEntry("inferry.runtimes.python", (".py",)),
+    "onnx": RuntimeEntry("inferry.runtimes.onnx", (".onnx",), extra="onnx"),
+    "torch": RuntimeEntry("inferry.runtimes.torch", (".pt2", ".pt", ".pth", ".torchscript"), extra="torch"),
+    "sklearn": RuntimeEntry(_TABULAR, (".joblib", ".skops", ".pkl", ".pickle", ".dill"), extra="sklearn"),
+    "xgboost": RuntimeEntry(_TABULAR, (".ubj", ".xgb", ".bst"), _XGBOOST_MAGIC, extra="xgboost"),
+    "lightgbm": RuntimeEntry(_TABULAR, (".lgb", ".lgbm"), rb"\s*tree[\r\n]+version=", extra="lightgbm"),
+    "catboost": RuntimeEntry(_TABULAR, (".cbm",), b"CBM1", extra="catboost"),
+    "hf": RuntimeEntry("inferry.runtimes.hf", extra="hf", is_folder=True, imports_code=False),
+    "triton": RuntimeEntry("inferry.compat.triton.python_backend.runtime", needs_file="config.pbtxt"),
+    "ensemble": RuntimeEntry(None, needs_file="config.pbtxt"),
+    "remote": RuntimeEntry(None, is_folder=True),
+}
+MODEL_CLASS_ADAPTERS = (
+    ModelClassAdapter("clarifai.runners.models.model_class", "ModelClass", "inferry.compat.clarifai.runtime"),
+)
+TABULAR_RUNTIMES = tuple(name for name, entry in RUNTIMES.items() if entry.module == _TABULAR)

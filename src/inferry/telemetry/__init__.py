@@ -1,0 +1,1 @@
+"""Log settings and formats, Prometheus metrics and OpenTelemetry traces."""

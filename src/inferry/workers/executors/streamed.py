@@ -1,0 +1,168 @@
+"""Runs one call of `generate` or `stream` in a worker. `SyncStream` has a thread; `overlap` holds the async kind."""
+
+import abc
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from typing import cast
+
+from inferry.core.errors import ErrorTag, InvalidInput, show, suggest
+from inferry.core.tensors import RawTensor, copied
+from inferry.ipc.messages import STREAM_WINDOW, Batch, Chunk, Credit, StreamInput, WorkResult, window_cost
+from inferry.runtimes.base import Chunks, Runtime, Source, Tensors
+from inferry.workers import nested_calls
+from inferry.workers.executors.execution_lock import ExecutionLock
+from inferry.workers.failures import describe
+
+#: A credit also tells the front that a stream is getting through its input, and has not hung.
+_CREDIT_EVERY_S = 0.02
+
+
+class ConcurrentWork(abc.ABC):
+    """Work that overlaps with other work. These methods are called on the thread that reads the channel."""
+
+    @abc.abstractmethod
+    def start(self) -> None: ...
+
+    @abc.abstractmethod
+    def cancel(self, work_id: int) -> None: ...
+
+    def receive(self, message: StreamInput | Credit) -> None:  # noqa: B027
+        """Only streams are sent any."""
+
+
+class StreamExecutor(ConcurrentWork):
+    """What both kinds share: the window each way, and the making of chunks."""
+
+    def __init__(
+        self, runtime: Runtime, batch: Batch, send: Callable[[Chunk | Credit], None], end: Callable[[WorkResult], None]
+    ) -> None:
+        self._runtime = runtime
+        self._batch = batch
+        [self._work] = batch.work
+        self._send = send
+        self._end = end
+        #: Each of these has one writer, so they need no lock.
+        self._granted, self._spent = STREAM_WINDOW, 0
+        self._inputs: deque[StreamInput] = deque()
+        self._read = 0
+        self._credited_at = time.monotonic()
+        self._cancelled = False
+
+    def receive(self, message: StreamInput | Credit) -> None:
+        if isinstance(message, Credit):
+            self._granted += message.amount
+        else:
+            self._inputs.append(message)
+        self._wake()
+
+    def cancel(self, work_id: int) -> None:
+        self._cancelled = True
+        self._wake()
+
+    @abc.abstractmethod
+    def _wake(self) -> None: ...
+
+    def _has_credit(self) -> bool:
+        return self._spent < self._granted
+
+    def _has_input(self) -> bool:
+        return bool(self._inputs)
+
+    def _open(self, source: Source) -> Chunks:
+        nested_calls.CURRENT_WORK.set([self._work])
+        return self._runtime.stream(self._batch.method, _own(self._work.inputs), self._batch.options, source)
+
+    def _emit(self, outputs: Tensors) -> None:
+        wanted = self._work.outputs
+        signature = self._runtime.description.signatures[self._batch.method]
+        if signature.open_outputs and wanted and not outputs.keys() & set(wanted):
+            raise InvalidInput(f"unexpected inference output {show(wanted[0])}; {suggest(wanted[0], outputs)}").tagged(
+                ErrorTag.UNKNOWN_OPTION
+            )
+        # A chunk need not have every output: a last one may hold only the totals.
+        chosen = {name: outputs[name] for name in wanted or outputs if name in outputs}
+        self._spent += window_cost(chosen)
+        self._send(Chunk(self._work.id, chosen))
+
+    def _take_input(self) -> dict[str, RawTensor] | None:
+        message = self._inputs[0]
+        if message.inputs is None:  # It stays, for whoever reads past the end.
+            if message.failure is not None:
+                raise message.failure.exception()
+            return None
+        self._inputs.popleft()
+        self._read += window_cost(message.inputs)
+        now = time.monotonic()
+        if self._read >= STREAM_WINDOW // 2 or now - self._credited_at > _CREDIT_EVERY_S:
+            self._send(Credit(self._work.id, self._read))
+            self._read, self._credited_at = 0, now
+        return _own(message.inputs)
+
+
+class SyncStream(StreamExecutor):
+    """A thread of its own lets the generator block for input, and keeps what is thread-local, as `no_grad` is."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        batch: Batch,
+        send: Callable[[Chunk | Credit], None],
+        end: Callable[[WorkResult], None],
+        execution_lock: ExecutionLock,
+    ) -> None:
+        super().__init__(runtime, batch, send, end)
+        self._execution_lock = execution_lock
+        self._changed = threading.Condition()
+
+    def start(self) -> None:
+        try:
+            threading.Thread(target=self._run, name="inferry-stream", daemon=True).start()
+        except RuntimeError as error:  # The system allows no more threads.
+            self._end(WorkResult(self._work.id, failure=describe(error)))
+
+    def _run(self) -> None:
+        answer = WorkResult(self._work.id)
+        self._execution_lock.acquire(self._work.id)
+        try:
+            chunks = cast(Generator[Tensors, None, None], self._open(self._source()))
+            try:
+                while self._wait_for(self._has_credit) and (outputs := next(chunks, None)) is not None:
+                    self._emit(outputs)
+                    self._execution_lock.yield_if_due()
+            finally:
+                chunks.close()
+        except BaseException as error:
+            answer.failure = describe(error)
+        finally:
+            self._cancelled = True  # For any thread of the model's that still waits for input.
+            self._wake()
+            try:
+                self._end(answer)
+            finally:
+                self._execution_lock.release()
+
+    def _source(self) -> Iterator[Tensors]:
+        while self._wait_for(self._has_input):
+            if (inputs := self._take_input()) is None:
+                return
+            yield inputs
+            self._execution_lock.yield_if_due()
+        raise GeneratorExit  # The caller has left, and that must not look like the end of its input.
+
+    def _wait_for(self, condition: Callable[[], bool]) -> bool:
+        """False if the stream has been cancelled."""
+        if not (condition() or self._cancelled):
+            with self._execution_lock.released(), self._changed:
+                self._changed.wait_for(lambda: condition() or self._cancelled)
+        return not self._cancelled
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+
+def _own(inputs: Tensors) -> dict[str, RawTensor]:
+    """Copies that the model may change or keep."""
+    return {name: copied(tensor) for name, tensor in inputs.items()}
