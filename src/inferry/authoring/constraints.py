@@ -1,7 +1,7 @@
-"""Turns a parameter's hint into a type by which msgspec enforces all that the hint declares.
+"""Turns a parameter's hint into a type that makes msgspec enforce every constraint of the hint.
 
 By itself, msgspec ignores the constraints of pydantic and annotated-types, and the unknown keys of a record. So the
-hint is rebuilt: each constraint becomes a `msgspec.Meta`, and each record a `Struct` that refuses unknown keys.
+hint is rebuilt: each constraint becomes a `msgspec.Meta`, and each record a `Struct` that rejects unknown keys.
 """
 
 import dataclasses
@@ -21,15 +21,15 @@ from inferry.authoring.hints import Hint, HintError, json_schema, unwrap
 _VALIDATING_PACKAGES = frozenset({"annotated_types", "pydantic", "beartype", "pandera"})
 _META_KEYS = frozenset({"gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern"})
 _STRICTER = {"gt": max, "ge": max, "min_length": max, "lt": min, "le": min, "max_length": min}
-#: The settings of a pydantic configuration that refuse or change values.
-_CHECKING_CONFIG = {"str_max_length", "str_min_length", "str_to_lower", "str_to_upper", "str_strip_whitespace"}
-_CHECKING_CONFIG |= {"allow_inf_nan", "alias_generator"}
-#: These ask for nothing that is not done anyway.
+#: The settings of a pydantic configuration that reject or change values.
+_VALIDATING_CONFIG = {"str_max_length", "str_min_length", "str_to_lower", "str_to_upper", "str_strip_whitespace"}
+_VALIDATING_CONFIG |= {"allow_inf_nan", "alias_generator"}
+#: These settings need no extra validation.
 _HARMLESS_KEYS = frozenset({"strict", "fail_fast", "documentation", "unit"})
 
 
 def strict_type(hint: Hint) -> Any:
-    """Raises `HintError` for a constraint that cannot be enforced."""
+    """Return the type that enforces the hint's constraints. Raise `HintError` if one cannot be enforced."""
     try:
         checked = _Rebuilder().rebuild(hint)
         msgspec.json.Decoder(checked)
@@ -41,7 +41,7 @@ def strict_type(hint: Hint) -> Any:
 
 
 def refuse_constraints(hint: Hint, reason: str) -> None:
-    """For a hint whose value is not validated by msgspec."""
+    """Raise `HintError` if the hint has constraints. Use this where msgspec does not validate the value."""
     if any(getattr(meta, key) is not None for meta in _constraints(hint.markers) for key in _META_KEYS):
         raise HintError(f"its constraints cannot be enforced, since {reason}")
 
@@ -52,8 +52,10 @@ def refuse_field_as_default(default: object, name: str) -> None:
 
 
 class _Rebuilder:
+    """Rebuilds a hint, at every depth, as a type that msgspec validates strictly."""
+
     def __init__(self) -> None:
-        #: A record may refer to itself.
+        #: The structs that have been built, by record type. This ends the recursion for a record that refers to itself.
         self._structs: dict[Any, Any] = {}
 
     def rebuild(self, hint: Hint) -> Any:
@@ -69,11 +71,11 @@ class _Rebuilder:
             return self.rebuild(unwrap(hint.type.__supertype__))
         if _is_record(hint.origin):
             return self._struct(hint, inspect.type_info(hint.type))
-        given = typing.get_args(hint.type)
-        if hint.origin is Literal or not given:
+        arguments = typing.get_args(hint.type)
+        if hint.origin is Literal or not arguments:
             return hint.type
-        rebuilt = tuple(each if each is Ellipsis else self.rebuild(unwrap(each)) for each in given)
-        if rebuilt == given:
+        rebuilt = tuple(each if each is Ellipsis else self.rebuild(unwrap(each)) for each in arguments)
+        if rebuilt == arguments:
             return hint.type
         return (Union if hint.origin is types.UnionType else hint.origin)[rebuilt]
 
@@ -82,13 +84,13 @@ class _Rebuilder:
         if decorators is not None and (decorators.field_validators or decorators.model_validators):
             raise HintError(f"the validators of {hint} cannot be run; check the values in the model's code")
         config = getattr(kind, "__pydantic_config__", None) or {}
-        for key in config.keys() & _CHECKING_CONFIG:
+        for key in config.keys() & _VALIDATING_CONFIG:
             raise HintError(f"the setting {key} of {hint} cannot be enforced; put constraints on its fields")
         # The keys of a TypedDict need not be identifiers.
         fields = {f"field_{index}": field for index, field in enumerate(record.fields)}
         struct = self._structs[hint.type] = msgspec.defstruct(
             kind.__name__,
-            [(name, Any, _like(field)) for name, field in fields.items()],
+            [(name, Any, _struct_field(field)) for name, field in fields.items()],
             namespace={"__doc__": _docstring(kind)},
             module=kind.__module__,
             kw_only=True,
@@ -98,17 +100,14 @@ class _Rebuilder:
             tag_field=getattr(record, "tag_field", None),
         )
         arguments = dict(zip(getattr(kind, "__parameters__", ()), typing.get_args(hint.type), strict=False))
-        hints = {
-            name: _bound(each, arguments) for name, each in typing.get_type_hints(kind, include_extras=True).items()
-        }
-        struct.__annotations__ = {
-            name: self.rebuild(unwrap(hints.get(field.name, Any))) for name, field in fields.items()
-        }
+        declared = typing.get_type_hints(kind, include_extras=True)
+        hints = {name: _substitute_type_variables(each, arguments) for name, each in declared.items()}
+        struct.__annotations__ = {key: self.rebuild(unwrap(hints.get(each.name, Any))) for key, each in fields.items()}
         return struct
 
 
-def _bound(hint: Any, arguments: dict[Any, Any]) -> Any:
-    """The hint of a generic record's field, with the record's type arguments in place of its type variables."""
+def _substitute_type_variables(hint: Any, arguments: dict[Any, Any]) -> Any:
+    """Return the hint of a generic record's field, with the record's type arguments in place of its type variables."""
     if isinstance(hint, typing.TypeVar):
         return arguments.get(hint, hint)
     variables = getattr(hint, "__parameters__", ()) if typing.get_origin(hint) else ()
@@ -123,8 +122,8 @@ def _is_record(kind: Any) -> bool:
     return is_typed_container or is_class
 
 
-def _like(field: inspect.Field) -> Any:
-    """A field with the same key, which is required if that one is. A plain default is kept for the schema to show."""
+def _struct_field(field: inspect.Field) -> Any:
+    """Return a `Struct` field with the same key, required or not. A scalar default is kept for the schema to show."""
     refuse_field_as_default(field.default, field.name)
     if field.required:
         return msgspec.field(name=field.encode_name)
@@ -133,7 +132,7 @@ def _like(field: inspect.Field) -> Any:
 
 
 def _docstring(kind: type) -> str | None:
-    """Dataclasses and named tuples make one up from their fields."""
+    """Return the class's docstring, unless a dataclass or named tuple has generated it from the fields."""
     doc = vars(kind).get("__doc__")
     return None if doc is None or doc.startswith(f"{kind.__name__}(") else str(doc)
 
@@ -159,14 +158,13 @@ def _constraints(markers: Iterable[Any]) -> list[msgspec.Meta]:
         bounds |= {} if bounds.keys() & {"lt", "le"} else {"le": sys.float_info.max}
     if (pattern := bounds.get("pattern")) is not None:
         # In pydantic's patterns, unlike Python's, a final $ does not match before a line feed.
-        bounds["pattern"] = (
-            pattern.pattern if isinstance(pattern, re.Pattern) else re.sub(r"(?<!\\)\$$", r"$(?!\\n)", pattern)
-        )
+        is_compiled = isinstance(pattern, re.Pattern)
+        bounds["pattern"] = pattern.pattern if is_compiled else re.sub(r"(?<!\\)\$$", r"$(?!\\n)", pattern)
     return [*own, msgspec.Meta(**bounds)] if bounds else own
 
 
 def _settings_of(marker: Any) -> Iterator[tuple[str, Any]]:
-    """The constraints that one marker declares, by name."""
+    """Yield the name and value of each constraint that one marker declares."""
     if not _VALIDATING_PACKAGES & {kind.__module__.partition(".")[0] for kind in type(marker).__mro__}:
         return
     if _is_pydantic_field(marker):
@@ -181,11 +179,9 @@ def _settings_of(marker: Any) -> Iterator[tuple[str, Any]]:
         names = [field.name for field in dataclasses.fields(marker)] if dataclasses.is_dataclass(marker) else []
         settings = {name: getattr(marker, name) for name in names} or getattr(marker, "__dict__", {})
         given = {key: value for key, value in settings.items() if value is not None}
-        unknown = [
-            key for key in given.keys() - _META_KEYS - _HARMLESS_KEYS - {"allow_inf_nan"} if given[key] is not False
-        ]
+        unsupported = given.keys() - _META_KEYS - _HARMLESS_KEYS - {"allow_inf_nan"}
         has_flags = getattr(given.get("pattern"), "flags", re.UNICODE) != re.UNICODE
-        if unknown or has_flags or not settings:
+        if any(given[key] is not False for key in unsupported) or has_flags or not settings:
             raise HintError(
                 f"{marker!r} cannot be enforced; check the value in the model's code, and raise InvalidInput"
             )

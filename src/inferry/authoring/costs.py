@@ -1,4 +1,4 @@
-"""Cuts a batch into calls of rows of like cost, for `@batched(cost=...)`, and puts their results back in order."""
+"""Splits a batch into calls whose rows have similar costs, for `@batched(cost=...)`, and reorders the results."""
 
 import dataclasses
 import inspect
@@ -12,30 +12,32 @@ from inferry.core.errors import ModelError, show
 from inferry.core.tensors import RawTensor, split
 from inferry.core.values import is_frame
 
-#: The share of a call that may be padding. Less would make more and smaller calls, each with a cost of its own.
+#: The fraction of a call that may be padding. A lower limit would make more calls, and each call has an overhead.
 _MAX_PADDING = 0.15
 
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
+    """The `cost` and `max_cost` arguments of `@batched`."""
+
     cost: Callable[..., float]
     max_cost: float = math.inf
 
     def bound_to(self, model: object) -> "Budget":
-        """A `cost` that was written in the class gets the model as its `self`."""
+        """Return the budget with `cost` bound to the model, if `cost` is a function whose first parameter is `self`."""
         takes_self = inspect.isfunction(self.cost) and [*inspect.signature(self.cost).parameters][:1] == ["self"]
         return dataclasses.replace(self, cost=self.cost.__get__(model)) if takes_self and model is not None else self
 
     def groups(self, inputs: Mapping[str, Any], rows: int) -> list[list[int]]:
-        """The rows of each call. A call costs as if all its rows were like its costliest, as padding makes them."""
+        """Return the rows of each call. Because of padding, every row of a call costs as much as its costliest row."""
         costs = [self._cost_of({name: _row(each, row) for name, each in inputs.items()}) for row in range(rows)]
         groups: list[list[int]] = [[]]
-        spent = 0.0
+        total = 0.0
         for row in sorted(range(rows), key=costs.__getitem__):
-            padded, spent = costs[row] * (len(groups[-1]) + 1), spent + costs[row]
-            if groups[-1] and (padded > self.max_cost or spent < (1 - _MAX_PADDING) * padded):
+            padded, total = costs[row] * (len(groups[-1]) + 1), total + costs[row]
+            if groups[-1] and (padded > self.max_cost or total < (1 - _MAX_PADDING) * padded):
                 groups.append([])
-                spent = costs[row]
+                total = costs[row]
             groups[-1].append(row)
         return groups
 
@@ -53,7 +55,7 @@ def take(column: Any, rows: list[int]) -> Any:
 
 
 def in_order(groups: Sequence[list[int]], results: Sequence[Outputs]) -> Outputs:
-    """One tensor a row, since the calls may have padded theirs to different shapes."""
+    """Return the outputs in row order, with a tensor for each row, since calls may pad to different shapes."""
     placed: dict[str, dict[int, RawTensor | UntypedRow]] = {name: {} for name in results[0]}
     for group, outputs in zip(groups, results, strict=True):
         if outputs.keys() != placed.keys():
@@ -64,9 +66,8 @@ def in_order(groups: Sequence[list[int]], results: Sequence[Outputs]) -> Outputs
                 raise ModelError(
                     f"predict returned {count} rows of {show(name)} for {len(group)} rows; return one a row"
                 )
-            placed[name] |= zip(
-                group, output if isinstance(output, list) else split(output, [1] * len(group)), strict=True
-            )
+            entries = output if isinstance(output, list) else split(output, [1] * len(group))
+            placed[name] |= zip(group, entries, strict=True)
     return {name: [rows[row] for row in range(len(rows))] for name, rows in placed.items()}
 
 

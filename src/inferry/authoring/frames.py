@@ -1,4 +1,4 @@
-"""Tables: one tensor a column, to and from a pandas DataFrame."""
+"""Converts a table, which has one tensor for each column, to a pandas DataFrame."""
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def to_column(tensor: RawTensor, field: Field) -> Array:
-    """A column's values, with NaN for the missing ones, as `pandas.read_csv` would give them."""
+    """Return a column's values, with NaN for the missing ones, as `pandas.read_csv` would."""
     if tensor.datatype != "BYTES":
         column = numbers(tensor)
         if tensor.missing:
@@ -47,14 +47,13 @@ def to_frame(tensors: Mapping[str, RawTensor], fields: Sequence[Field]) -> "pd.D
 
 
 def _dates(texts: list[str | None], name: str) -> Array:
-    """Always with no zone, so that a column's dtype does not depend on its batch. An offset is converted to UTC."""
+    """Parse dates with no time zone, so that a column's dtype does not depend on its batch. Offsets become UTC."""
     dates = []
     for text in texts:
         try:
             date = datetime.fromisoformat(text) if text else None
             dates.append(date.astimezone(UTC).replace(tzinfo=None) if date and date.tzinfo else date)
         except (ValueError, OverflowError):
-            raise InvalidInput(
-                f"input {show(name)}: expected an ISO date such as 2025-01-31, got {show(text)}"
-            ) from None
+            message = f"input {show(name)}: expected an ISO date such as 2025-01-31, got {show(text)}"
+            raise InvalidInput(message) from None
     return np.array(dates, "datetime64[us]")

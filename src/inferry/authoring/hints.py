@@ -1,4 +1,4 @@
-"""Takes type hints and docstrings apart."""
+"""Parses type hints and docstrings."""
 
 import collections.abc
 import dataclasses
@@ -29,18 +29,18 @@ SCALARS: dict[Any, tuple[Kind, str]] = {
     int: ("scalar", "INT64"),
     float: ("scalar", "FP64"),
 }
-#: Dataclasses that are one value, and not one output a field.
+#: A result of one of these dataclasses is a single output. Other dataclasses give an output for each field.
 WHOLE_VALUES = (Media, Concept, Region)
 _ITERATORS = (collections.abc.Iterator, collections.abc.Iterable, collections.abc.Generator)
 _ASYNC_ITERATORS = (collections.abc.AsyncIterator, collections.abc.AsyncIterable, collections.abc.AsyncGenerator)
 
 
 class HintError(Exception):
-    """A hint that cannot be served."""
+    """A hint cannot be served."""
 
 
 class Hint(NamedTuple):
-    """A hint with `Annotated` and `| None` taken off."""
+    """A type hint without its `Annotated` and `| None` wrappers."""
 
     type: Any
     markers: tuple[Any, ...] = ()
@@ -64,14 +64,14 @@ class Hint(NamedTuple):
 
     @property
     def item(self) -> "Hint | None":
-        """The hint of a list's entries, or `None` if this is no list."""
+        """The hint of a list's entries, or `None` if this hint is not a list."""
         if self.origin not in (list, Sequence):
             return None
         return unwrap(next(iter(typing.get_args(self.type)), Any))
 
     @property
     def yielded(self) -> "Hint | None":
-        """The hint of an iterator's items, or `None` if this is no iterator."""
+        """The hint of an iterator's items, or `None` if this hint is not an iterator."""
         if self.origin not in _ITERATORS and not self.is_async_iterator:
             return None
         return unwrap(next(iter(typing.get_args(self.type)), Any))
@@ -117,7 +117,7 @@ class Hint(NamedTuple):
         return members or None
 
     def holds_media(self, outer: tuple[Any, ...] = ()) -> bool:
-        """At any depth."""
+        """Return whether the type contains media at any depth."""
         if self.type in outer or self.origin is Literal:
             return False
         inner = [*map(unwrap, typing.get_args(self.type)), *(self.members or {}).values()]
@@ -150,14 +150,14 @@ def unwrap(hint: Any) -> Hint:
     return Hint(hint)
 
 
-def array_field(name: str, hint: Hint, *, a_row: bool) -> Field:
-    """The field of an array hint. `a_row`: the hint describes one row, so the wire has one more axis."""
+def array_field(name: str, hint: Hint, *, is_row: bool) -> Field:
+    """Return the field of an array hint. With `is_row`, the hint describes one row, so the field has one more axis."""
     field = msgspec.structs.replace((hint.marker(Tensor) or Tensor())._field, name=name)
     if field.datatype is None and len(arguments := typing.get_args(hint.type)) == 2:  # NDArray[np.float32]
         scalar = next(iter(typing.get_args(arguments[1])), None)
         if scalar in np.sctypeDict.values():
             field = msgspec.structs.replace(field, datatype=datatype_of(np.dtype(scalar)))
-    if a_row and field.shape is not None:
+    if is_row and field.shape is not None:
         field = msgspec.structs.replace(field, shape=(-1, *field.shape))
     return field
 
@@ -173,7 +173,7 @@ def json_schema(hint: Hint) -> dict[str, Any]:
 
 
 def read_docstring(function: object) -> tuple[str, dict[str, str]]:
-    """A function's first paragraph, and its `name: text` or `:param name: text` lines."""
+    """Return the first paragraph of a function's docstring, and its `name: text` or `:param name: text` lines."""
     doc = inspect.getdoc(function) or ""
     lines = re.findall(r"^[ \t]*(?::param )?(\w+)(?: \(.*?\))?:[ \t]+(\S.*)$", doc, re.MULTILINE)
     return " ".join(doc.split("\n\n")[0].split()), dict(lines)

@@ -1,4 +1,4 @@
-"""What an author adds to type hints and methods. None of it changes how the code runs when called directly."""
+"""The markers that an author adds to type hints and methods. They do not affect a direct call of the code."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,8 +18,8 @@ BUDGET_ATTRIBUTE = "_inferry_budget"
 class Tensor:
     """Declares an array: `Annotated[np.ndarray, inferry.Tensor("float32", (-1, 16))]`.
 
-    `dtype` is a NumPy dtype or a protocol name such as "FP32"; -1 in `shape` is any size. What is left
-    out is not checked.
+    `dtype` is a NumPy dtype or a protocol name such as "FP32". A -1 in `shape` stands for any size. An omitted `dtype`
+    or `shape` is not validated.
     """
 
     def __init__(self, dtype: Any = None, shape: Sequence[int] | None = None, *, description: str = "") -> None:
@@ -63,10 +63,10 @@ def batched(
 ) -> _F | Callable[[_F], _F]:
     """Promise that a method's rows are independent, so that many requests can share one call.
 
-    The method gets up to `max_size` rows, and returns one entry a row, in order.
+    The method gets up to `max_size` rows, and returns one entry for each row, in order.
 
-    `cost` gives one row's cost, such as its length. Each call then has rows of like cost; and with `max_cost`, their
-    number times the highest of their costs stays within that. A costlier row runs alone.
+    `cost` returns one row's cost, such as its length. Each call then has rows of similar cost. With `max_cost`, the
+    number of rows times their highest cost stays within that limit, and a row that costs more runs alone.
     """
     if not (cost is None or callable(cost)):
         raise TypeError(f"cost must be a function of one row, such as len; got {cost!r}")

@@ -20,7 +20,7 @@ from inferry.core.signature import Signature
 
 
 class Method:
-    """Wraps a function or bound method. `wait_for` runs a coroutine that a sync one turns out to return."""
+    """Wraps a function or bound method. `wait_for` runs the coroutine if a synchronous function returns one."""
 
     def __init__(self, name: str, function: Callable[..., Any], wait_for: Callable[[Any], Any]) -> None:
         self._function = function
@@ -34,7 +34,7 @@ class Method:
         self._streamed: list[Input] = []
         self._options: dict[str, OptionParameter] = {}
         hinted = inner if inspect.isroutine(inner) else type(inner).__call__
-        layers = (hinted, inspect.unwrap(hinted))  # A decorator's wrapper may be plain, and hand on what it gets.
+        layers = (hinted, inspect.unwrap(hinted))  # A decorator may wrap a generator in a plain function.
         yields = any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in layers)
         is_async = inspect.iscoroutinefunction(hinted) or any(map(inspect.isasyncgenfunction, layers))
         summary, descriptions = read_docstring(inner)
@@ -43,9 +43,8 @@ class Method:
             hints = typing.get_type_hints(hinted, include_extras=True)
             for key, parameter in inspect.signature(function).parameters.items():
                 subject = f"parameter {key!r}"
-                self._add(
-                    name, is_async, parameter, unwrap(hints[key]) if key in hints else None, descriptions.get(key, "")
-                )
+                hint = unwrap(hints[key]) if key in hints else None
+                self._add_parameter(name, is_async, parameter, hint, descriptions.get(key, ""))
             subject = "its result"
             self._by_row = any(found.by_row for found in (*self._inputs, *self._streamed))
             hint = unwrap(hints["return"]) if "return" in hints else None
@@ -53,7 +52,7 @@ class Method:
                 if yields and not is_async:
                     raise HintError("a plain def yields an Iterator; write async def for an AsyncIterator")
                 is_async = True
-            self._results = Results(_one_result(name, hint, yields), batched=self._batched, by_row=self._by_row)
+            self._results = Results(_result_hint(name, hint, yields), batched=self._batched, by_row=self._by_row)
         except (HintError, NameError, AttributeError, TypeError, ValueError) as error:
             raise LoadError(f"{name} cannot be served because of {subject}: {error}") from None
         fields = tuple(field for found in self._inputs for field in found.fields)
@@ -71,7 +70,7 @@ class Method:
             streamed=self._streamed[0].fields[0] if self._streamed else None,
             is_async=is_async,
         )
-        self._refuse_ambiguity()
+        self._validate_signature()
         self.validating = [found for found in self._inputs if found.validates]
 
     def check(self, tensors: Tensors) -> None:
@@ -81,14 +80,14 @@ class Method:
                 found.read(tensors)
 
     def call(self, tensors: Tensors, options: Mapping[str, Any], rows: int) -> Outputs | Coroutine[Any, Any, Outputs]:
-        """A coroutine, if the method is async. Each result is copied or converted before the model runs again."""
-        calls = self._calls(tensors, options, rows)
+        """Return outputs, or a coroutine if async. Each result is copied or converted before the model runs again."""
+        calls = self._arguments_of_calls(tensors, options, rows)
         groups: list[list[int]] = []
         if self._budget is not None and rows:
-            [whole] = calls
-            inputs = {found.name: whole[found.name] for found in self._inputs if found.name in whole}
+            [batch] = calls
+            inputs = {found.name: batch[found.name] for found in self._inputs if found.name in batch}
             groups = self._budget.groups(inputs, rows)
-            calls = [whole | {name: costs.take(each, group) for name, each in inputs.items()} for group in groups]
+            calls = [batch | {name: costs.take(each, group) for name, each in inputs.items()} for group in groups]
         if self.signature.is_async:
             return self._call_async(calls, groups)
         results: list[Any] = []
@@ -107,12 +106,12 @@ class Method:
     def chunks(
         self, tensors: Tensors, options: Mapping[str, Any], source: Iterator[Tensors]
     ) -> Generator[Tensors, None, None]:
-        [arguments] = self._calls(tensors, options, 1)
+        [arguments] = self._arguments_of_calls(tensors, options, 1)
         for found in self._streamed:
-            arguments[found.name] = (item for piece in source for item in found.read(piece))
+            arguments[found.name] = (item for chunk in source for item in found.read(chunk))
         results = self._function(**arguments)
         if isinstance(results, str | bytes | Mapping) or not hasattr(results, "__iter__"):
-            raise self._no_iterator(results)
+            raise self._not_an_iterator_error(results)
         try:
             for result in results:
                 yield self._results.of_chunk(result)
@@ -123,13 +122,13 @@ class Method:
     async def async_chunks(
         self, tensors: Tensors, options: Mapping[str, Any], source: AsyncIterator[Tensors]
     ) -> AsyncGenerator[Tensors, None]:
-        [arguments] = self._calls(tensors, options, 1)
+        [arguments] = self._arguments_of_calls(tensors, options, 1)
         for found in self._streamed:
-            arguments[found.name] = (item async for piece in source for item in found.read(piece))
+            arguments[found.name] = (item async for chunk in source for item in found.read(chunk))
         results = self._function(**arguments)
         results = await results if isinstance(results, CoroutineType) else results
         if not hasattr(results, "__aiter__"):
-            raise self._no_iterator(results)
+            raise self._not_an_iterator_error(results)
         try:
             async for result in results:
                 yield self._results.of_chunk(result)
@@ -145,8 +144,7 @@ class Method:
             results.append(await self._function(**arguments))
         return self._outputs(results, groups)
 
-    def _calls(self, tensors: Tensors, options: Mapping[str, Any], rows: int) -> list[dict[str, Any]]:
-        """The arguments of each call to be made."""
+    def _arguments_of_calls(self, tensors: Tensors, options: Mapping[str, Any], rows: int) -> list[dict[str, Any]]:
         arguments = {key: self._options[key].convert(value) for key, value in options.items()} if options else {}
         by_row: dict[str, Any] = {}
         for found in self._inputs:
@@ -167,11 +165,11 @@ class Method:
             return self._results.of_batch(results[0])
         return self._results.of_rows(results) if self._by_row else self._results.of_call(results[0])
 
-    def _no_iterator(self, result: object) -> ModelError:
+    def _not_an_iterator_error(self, result: object) -> ModelError:
         kind = "an async iterator" if self.signature.is_async else "an iterator"
         return ModelError(f"{self.signature.method} must yield or return {kind}, got {type(result).__name__}")
 
-    def _add(
+    def _add_parameter(
         self, method: str, is_async: bool, parameter: inspect.Parameter, hint: Hint | None, description: str
     ) -> None:
         if hint is not None and (item := hint.yielded) is not None:
@@ -186,11 +184,11 @@ class Method:
         else:
             self._options[parameter.name] = found
 
-    def _refuse_ambiguity(self) -> None:
+    def _validate_signature(self) -> None:
         method = self.signature.method
         names = Counter([*(field.name for field in self.signature.all_inputs), *self._options])
-        if twice := [name for name, count in names.items() if count > 1]:
-            raise LoadError(f"{method} has two inputs or columns named {twice[0]!r}")
+        if duplicates := [name for name, count in names.items() if count > 1]:
+            raise LoadError(f"{method} has two inputs or columns named {duplicates[0]!r}")
         if len(tables := [found.name for found in self._inputs if not found.fields]) > 1:
             raise LoadError(f"{method} takes the tables {tables}; declare their columns with inferry.Columns")
         if self._batched and method != "predict":
@@ -201,8 +199,8 @@ class Method:
             raise LoadError(f"stream needs one parameter hinted as Iterator[...], and has {len(self._streamed)}")
 
 
-def _one_result(method: str, hint: Hint | None, yields: bool) -> Hint | None:
-    """The hint of `predict`'s result, or of one of a stream's chunks."""
+def _result_hint(method: str, hint: Hint | None, yields: bool) -> Hint | None:
+    """Return the hint of `predict`'s result, or of one chunk of a stream."""
     chunk = None if hint is None else hint.yielded
     if method == "predict":
         if yields or chunk is not None:

@@ -9,8 +9,8 @@ from typing import Any
 class Model:
     """A model with state. Subclass it once in `model.py` and give it `predict`, `generate` or `stream`.
 
-    The server makes one instance in each worker, with no arguments, sets the attributes below, and
-    calls `load`. No two calls of sync methods run at the same time. Async ones overlap, on one loop.
+    The server creates one instance in each worker, with no arguments, sets the attributes below, and calls `load`.
+    No two calls of synchronous methods run at the same time. Calls of async methods overlap, on one event loop.
     """
 
     #: The folder of this version's files.
@@ -25,5 +25,5 @@ class Model:
         return None
 
     def close(self) -> Awaitable[None] | None:
-        """Release what `load` took. Called after the last request, unless the worker is killed."""
+        """Release what `load` acquired. The server calls this after the last request, unless the worker is killed."""
         return None

@@ -22,7 +22,7 @@ from inferry.core.values import to_flat, to_texts
 
 Tensors: TypeAlias = Mapping[str, RawTensor]
 
-_UNCHECKED = "only numbers, text and JSON values take any; check the value in the model's code"
+_NO_CONSTRAINTS_REASON = "only numbers, text and JSON values take any; check the value in the model's code"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,15 +33,17 @@ class Input:
     #: Empty for a table whose columns are not declared.
     fields: tuple[Field, ...]
     read: Callable[[Tensors], Any]
-    #: Whether `read` gives a list with one value a row.
+    #: Whether `read` returns a list with one value for each row.
     by_row: bool = False
-    #: Whether `read` can refuse what the front's check has passed.
+    #: Whether `read` can reject a value that has passed the front process's validation.
     validates: bool = False
     optional: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class OptionParameter:
+    """A parameter that is filled from a request's options, with the function that validates its value."""
+
     option: Option
     convert: Callable[[Any], Any]
 
@@ -66,11 +68,11 @@ def read_parameter(
 
 
 def read_streamed(parameter: inspect.Parameter, item: Hint, description: str) -> Input:
-    """The iterator that `stream` reads. `read` gives the items of one piece of input."""
+    """Describe the iterator that `stream` reads. The input's `read` returns the items of one input chunk."""
     name = parameter.name
     if item.is_array or item.type is Any:
-        refuse_constraints(item, _UNCHECKED)
-        field = array_field(name, item, a_row=False)
+        refuse_constraints(item, _NO_CONSTRAINTS_REASON)
+        field = array_field(name, item, is_row=False)
         found = Input(name, (field,), lambda tensors: [to_array(tensors[name])])
     else:
         found = _row_input(name, item)
@@ -101,9 +103,9 @@ def _option(name: str, hint: Hint, default: Any, description: str) -> OptionPara
 
 def _input(name: str, hint: Hint | None, *, batched: bool) -> Input:
     if hint is not None and (hint.is_array or hint.is_frame):
-        refuse_constraints(hint, _UNCHECKED)
+        refuse_constraints(hint, _NO_CONSTRAINTS_REASON)
     if hint is None or hint.is_array:
-        field = array_field(name, hint, a_row=False) if hint else Field(name)
+        field = array_field(name, hint, is_row=False) if hint else Field(name)
         if batched and field.shape is not None and field.shape[:1] != (-1,):
             raise HintError(f"under @batched, axis 0 counts rows and must be -1; got shape {field.shape}")
         return Input(name, (field,), lambda tensors: to_array(tensors[name]))
@@ -121,13 +123,13 @@ def _input(name: str, hint: Hint | None, *, batched: bool) -> Input:
 
 def _row_input(name: str, hint: Hint) -> Input:
     if hint.is_array or hint.media is not None:
-        refuse_constraints(hint, _UNCHECKED)
+        refuse_constraints(hint, _NO_CONSTRAINTS_REASON)
     if hint.is_array:
-        field = array_field(name, hint, a_row=True)
+        field = array_field(name, hint, is_row=True)
         return Input(name, (field,), lambda tensors: list(to_array(tensors[name])), by_row=True)
     if (media := hint.media) is not None:
         field = Field(name, media, "BYTES", (-1,), nullable=hint.allows_none)
-        return _validated(field, to_flat, lambda data: None if data is None else _checked(hint.type(data)))
+        return _checked_input(field, to_flat, lambda data: None if data is None else _checked_media(hint.type(data)))
     if hint.holds_media():
         raise HintError("media cannot be inside a list or a structure; make it a parameter of its own, one file a row")
     checked, required = strict_type(hint), strict_type(hint._replace(allows_none=False))
@@ -138,7 +140,7 @@ def _row_input(name: str, hint: Hint) -> Input:
         values = to_texts if kind == "text" else to_flat
         if schema is None:
             return Input(name, (field,), lambda tensors: values(tensors[name]), by_row=True)
-        return _validated(field, values, lambda value: msgspec.convert(value, checked))
+        return _checked_input(field, values, lambda value: msgspec.convert(value, checked))
     field = Field(name, "json", "BYTES", (-1,), schema=msgspec.json.schema(required), holds=hint.holds)
     declared = hint.type | None if hint.allows_none else hint.type
     validate, build = msgspec.json.Decoder(checked).decode, msgspec.json.Decoder(declared).decode
@@ -147,17 +149,17 @@ def _row_input(name: str, hint: Hint) -> Input:
         value = validate(text)
         return value if checked == declared else build(text)
 
-    # A tensor may hold a Literal's or an Enum's text as it is, with no JSON quotes round it.
-    bare = {choice.encode(): msgspec.json.encode(choice) for choice in hint.choices if isinstance(choice, str)}
-    return _validated(field, to_flat, lambda text: decode(bare.get(text, text)))
+    # A tensor may hold the text of a Literal or an Enum without JSON quotes.
+    quoted = {choice.encode(): msgspec.json.encode(choice) for choice in hint.choices if isinstance(choice, str)}
+    return _checked_input(field, to_flat, lambda text: decode(quoted.get(text, text)))
 
 
-def _checked(media: Media) -> Media:
+def _checked_media(media: Media) -> Media:
     media._check()
     return media
 
 
-def _validated(field: Field, values: Callable[[RawTensor], list[Any]], convert: Callable[[Any], Any]) -> Input:
+def _checked_input(field: Field, values: Callable[[RawTensor], list[Any]], convert: Callable[[Any], Any]) -> Input:
     def read(tensors: Tensors) -> list[Any]:
         rows: list[Any] = []
         try:

@@ -1,4 +1,4 @@
-"""A method's result: the outputs that its hint declares, and the tensors made of what it returned."""
+"""A method's result: the outputs that its hint declares, and the conversion of returned values to tensors."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from inferry.core.values import frame_columns, from_array, from_json_values, fro
 
 
 class UntypedRow(NamedTuple):
-    """One row of a batch's output, whose datatype is to follow from the values of its own request alone."""
+    """One row of a batch's output, whose datatype will be inferred from the values of its own request alone."""
 
     value: Any
     field: Field | None
@@ -28,14 +28,11 @@ class UntypedRow(NamedTuple):
 Rows: TypeAlias = list[RawTensor | UntypedRow]
 Outputs: TypeAlias = Mapping[str, RawTensor | Rows]
 
-_UNNAMED = "output"
+_DEFAULT_NAME = "output"
 
 
 class Results:
-    """Converts the results of one method.
-
-    `by_row` says that results come one entry a row: from a batched call, or from one call a row.
-    """
+    """Converts a method's results. With `by_row`, each row has its own result, from a batched call or its own call."""
 
     def __init__(self, hint: Hint | None, *, batched: bool, by_row: bool) -> None:
         self._batched = batched
@@ -45,28 +42,28 @@ class Results:
             hint = hint.item
         if hint is not None and hint.type in (Any, object):
             hint = None
-        #: Whether the result is one output, and not one a field. `None`: the result will tell.
-        self._single: bool | None = False
+        #: Whether the result is one output, rather than one for each field. With `None`, each result's type decides.
+        self._is_single_output: bool | None = False
         self.fields: dict[str, Field] = {}
-        #: What a result that leaves these fields out is taken to hold.
-        self._gaps: dict[str, None] = {}
+        #: The values of the fields that a result may omit.
+        self._defaults: dict[str, None] = {}
         if hint is None:
-            self._single = None
+            self._is_single_output = None
         elif hint.is_frame:
             self.fields = {field.name: field for field in getattr(hint.marker(Columns), "_fields", ())}
         elif (members := hint.members) and not hint.allows_none:  # `None` has no fields to make outputs of.
             self.fields = {name: self._field(name, member, columnar) for name, member in members.items()}
-            self._gaps = dict.fromkeys(name for name, member in members.items() if member.allows_none)
+            self._defaults = dict.fromkeys(name for name, member in members.items() if member.allows_none)
         elif hint.allows_none or not hint.is_mapping:
-            self._single = True
-            self.fields = {_UNNAMED: self._field(_UNNAMED, hint, columnar)}
+            self._is_single_output = True
+            self.fields = {_DEFAULT_NAME: self._field(_DEFAULT_NAME, hint, columnar)}
         self._takes_text = hint is None or hint.type is str
 
     def _field(self, name: str, hint: Hint, columnar: bool) -> Field:
         if columnar and hint.item is not None:
             hint, columnar = hint.item, False
         if hint.is_array:
-            return array_field(name, hint, a_row=self._by_row and not columnar)
+            return array_field(name, hint, is_row=self._by_row and not columnar)
         if (media := hint.media) is not None:
             return Field(name, media, "BYTES", (-1,), nullable=hint.allows_none)
         if hint.type is Any or hasattr(hint.type, "__array__"):
@@ -77,35 +74,35 @@ class Results:
         return Field(name, "json", "BYTES", (-1,), schema=json_schema(hint), holds=hint.holds)
 
     def of_call(self, result: Any) -> dict[str, RawTensor]:
-        """The outputs of the one call that a request of whole tensors and tables makes."""
+        """Return the outputs of the single call that is made for a request of whole tensors and tables."""
         outputs = {}
         for name, value in self._parts(result).items():
             field = self.fields.get(name)
-            whole = hasattr(value, "__array__") and np.ndim(value) > 0
+            is_whole_tensor = hasattr(value, "__array__") and np.ndim(value) > 0
             if field is not None and field.kind == "json":
-                whole = False
+                is_whole_tensor = False
             elif field is not None and not field.one_a_row:
-                whole = whole or field.shape is not None
-            outputs[name] = _tensor(name, value if whole or is_frame(result) else [value], field)
+                is_whole_tensor = is_whole_tensor or field.shape is not None
+            outputs[name] = _tensor(name, value if is_whole_tensor or is_frame(result) else [value], field)
         return outputs
 
     def of_chunk(self, result: Any) -> Mapping[str, RawTensor]:
-        """The outputs of one thing that a stream has yielded."""
-        if type(result) is str and result.isascii() and self._takes_text:  # Tokens come by the thousand.
-            return {_UNNAMED: RawTensor("BYTES", (1,), [result.encode()], "text")}
+        """Return the outputs of one item that a stream has yielded."""
+        if type(result) is str and result.isascii() and self._takes_text:  # This is the fast path for tokens.
+            return {_DEFAULT_NAME: RawTensor("BYTES", (1,), [result.encode()], "text")}
         return cast(Mapping[str, RawTensor], self.of_rows([result])) if self._by_row else self.of_call(result)
 
     def of_batch(self, result: Any) -> Outputs:
-        """The outputs of a batched call, which gave a list of rows or else columns."""
-        if self._single and type(result) is np.ndarray:
-            return {_UNNAMED: _tensor(_UNNAMED, result, self.fields[_UNNAMED])}
+        """Return the outputs of a batched call, whose result is either a list of rows or a set of columns."""
+        if self._is_single_output and type(result) is np.ndarray:
+            return {_DEFAULT_NAME: _tensor(_DEFAULT_NAME, result, self.fields[_DEFAULT_NAME])}
         if isinstance(result, list) or type(result) is tuple:
             return self.of_rows(result)
         return {name: self._column(name, column) for name, column in self._parts(result).items()}
 
     def of_rows(self, results: Sequence[Any]) -> Outputs:
         rows = [self._parts(result) for result in results]
-        names = list(rows[0]) if rows else list(self.fields or [_UNNAMED])
+        names = list(rows[0]) if rows else list(self.fields or [_DEFAULT_NAME])
         for row in rows:
             if row.keys() != rows[0].keys():
                 raise ModelError(f"one row's result has the fields {names}, and another's {list(row)}")
@@ -118,12 +115,12 @@ class Results:
         return _stacked(name, column, field)
 
     def _parts(self, result: Any) -> Mapping[str, Any]:
-        """A result's values by output name."""
-        if self._single:
-            return {_UNNAMED: result}
+        """Return a result's values by output name."""
+        if self._is_single_output:
+            return {_DEFAULT_NAME: result}
         parts: Mapping[Any, Any]
         if isinstance(result, Mapping):
-            parts = self._gaps | {str(name): value for name, value in result.items()}
+            parts = self._defaults | {str(name): value for name, value in result.items()}
         elif is_frame(result):
             try:
                 parts = frame_columns(result)
@@ -135,15 +132,15 @@ class Results:
             parts = result._asdict()
         elif result is None:
             raise ModelError("the model returned None; return a value, or allow None in its hint")
-        elif self._single is None:
-            return {_UNNAMED: result}
+        elif self._is_single_output is None:
+            return {_DEFAULT_NAME: result}
         else:
             raise ModelError(f"the model returned {type(result).__name__}, which does not match its hint")
         return {name: parts[name] for name in self.fields if name in parts} if self.fields else parts
 
 
 def join_rows(name: str, rows: Rows) -> RawTensor:
-    """One request's output."""
+    """Join the rows of one request into one output tensor."""
     untyped = [row for row in rows if isinstance(row, UntypedRow)]
     if untyped and len(untyped) == len(rows):
         stacked = _stacked(name, [row.value for row in untyped], untyped[0].field)
@@ -156,7 +153,7 @@ def join_rows(name: str, rows: Rows) -> RawTensor:
 
 
 def _python_rows(column: Any) -> Sequence[Any]:
-    """The rows of a column that has no dtype of its own. For any other column, none."""
+    """Return the rows of a column that has no dtype of its own, or no rows for any other column."""
     column = plain(column) if hasattr(column, "to_frame") else column
     if isinstance(column, np.ndarray) and column.dtype == object and column.ndim:
         return list(column)
@@ -185,7 +182,7 @@ def _tensor(name: str, value: Any, field: Field | None) -> RawTensor:
             if field is None and isinstance(value, list) and value and isinstance(value[0], Media):
                 field = Field(name, value[0].kind, "BYTES", (-1,))
             value = list(map(file_of, value)) if field is not None and field.kind in MEDIA else plain(value)
-            tensor = from_nested(value, field.datatype) if field and field.datatype else _undeclared(value)
+            tensor = from_nested(value, field.datatype) if field and field.datatype else _infer_tensor(value)
         if field is not None:
             _check(tensor, field)
     except BadValue as error:
@@ -193,8 +190,8 @@ def _tensor(name: str, value: Any, field: Field | None) -> RawTensor:
     return tensor
 
 
-def _undeclared(value: Any) -> RawTensor:
-    """Arrays and single values are tensors. Anything nested is one JSON value a row."""
+def _infer_tensor(value: Any) -> RawTensor:
+    """Convert an output of undeclared datatype. A list of nested values becomes one JSON value for each row."""
     if isinstance(value, list) and any(
         isinstance(row, list | tuple | Mapping) or dataclasses.is_dataclass(row) for row in value
     ):
@@ -206,7 +203,7 @@ def _check(tensor: RawTensor, field: Field) -> None:
     if field.shape is not None and not shape_fits(tensor.shape, field.shape):
         if tensor.shape != (0,):
             raise BadValue(f"expected shape {list(field.shape)}, got {list(tensor.shape)}")
-        tensor.shape = (0, *(max(size, 0) for size in field.shape[1:]))  # No rows, so no shape was seen.
+        tensor.shape = (0, *(max(size, 0) for size in field.shape[1:]))  # An empty list has no row shape.
     if tensor.missing and field.one_a_row and not field.nullable:
         raise BadValue(f"expected a value, got None at row {tensor.missing[0]}")
     if field.kind in ("bytes", "image", "audio", "video"):

@@ -10,7 +10,7 @@ _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def snapshot(value: Any) -> Any:
-    """Like `copy.deepcopy`, which is slower and refuses a PyTorch tensor that has a gradient."""
+    """Return a deep copy. `copy.deepcopy` alone is slower, and rejects a PyTorch tensor that has a gradient."""
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
@@ -29,6 +29,6 @@ def snapshot(value: Any) -> Any:
         return value.detach().clone()
     if kind is memoryview:
         return bytes(value)
-    with contextlib.suppress(TypeError):  # What cannot be copied is no output either, and its conversion says so.
+    with contextlib.suppress(TypeError):  # An uncopyable value is not a valid output, and conversion reports that.
         return copy.deepcopy(value)
     return value
