@@ -1,1 +1,1 @@
-"""One module a model format: load it, describe it, run it. Imported only inside workers."""
+"""Each model format has a module that loads, describes and runs its models. Only workers import those modules."""

@@ -16,7 +16,7 @@ from inferry.ipc.messages import Batch, Credit
 __all__ = ["Chunks", "Executor", "Outputs", "Runtime", "Source", "Tensors", "require", "require_free_first_axis"]
 
 Tensors: TypeAlias = Mapping[str, RawTensor]
-#: A stream's input and its output. They are async where the method is.
+#: A stream's input and output. Both are async if the method is async.
 Source: TypeAlias = Iterator[Tensors] | AsyncIterator[Tensors]
 Chunks: TypeAlias = Iterator[Tensors] | AsyncIterator[Tensors]
 
@@ -30,30 +30,30 @@ class Executor(Protocol):
     def run(self, batch: Batch) -> None: ...
 
     def cancel(self, work_id: int) -> None:
-        """This and `credit` are called on the thread that reads the channel."""
+        """Cancel a work item. `cancel` and `credit` are called on the thread that reads the channel."""
 
     def credit(self, credit: Credit) -> None: ...
 
 
 class Runtime(abc.ABC):
-    """A loaded model. It is made and closed on the worker's main thread, which also runs a sync `predict`."""
+    """A loaded model. It is created and closed on the worker's main thread, which also runs a synchronous `predict`."""
 
     description: Description
-    #: By method, where the signature cannot say all: raises `InvalidInput` for one request's inputs, so that
-    #: they never join a batch.
+    #: By method, validation that the signature cannot express. Each function raises `InvalidInput` for one request's
+    #: bad inputs, so that they never join a batch.
     checks: Mapping[str, Callable[[Mapping[str, RawTensor]], None]] = MappingProxyType({})
 
     @abc.abstractmethod
     def run(
         self, method: str, inputs: dict[str, RawTensor], options: dict[str, Any], outputs: Sequence[str], rows: int
     ) -> Outputs | Coroutine[Any, Any, Outputs]:
-        """Call the model on inputs that are its own to change or keep. It may give more than `outputs`.
+        """Call the model, which may change or keep the inputs. The result may have more outputs than `outputs` names.
 
-        It gives a coroutine if, and only if, the method's signature says that it is async.
+        Return a coroutine if, and only if, the method's signature says that it is async.
         """
 
     def stream(self, method: str, inputs: Tensors, options: dict[str, Any], source: Source) -> Chunks:
-        """The generator of a call to `generate` or `stream`."""
+        """Return the generator of a call to `generate` or `stream`."""
         raise Unsupported(f"this runtime has no {method}")
 
     def create_executor(self, send: Callable[[ToFront], None], poll: Callable[[], None]) -> Executor | None:
@@ -71,7 +71,7 @@ def require_free_first_axis(fields: Iterable[Field]) -> None:
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import a package that an extra provides, or say how to get it."""
+    """Import a package that an extra provides, or raise a `LoadError` that says how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

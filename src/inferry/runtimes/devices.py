@@ -1,4 +1,4 @@
-"""Which device a worker computes on."""
+"""Chooses the device that a worker computes on."""
 
 import ctypes
 
@@ -7,7 +7,7 @@ from inferry.core.settings import ModelSpec
 
 
 def device_of(spec: ModelSpec) -> str:
-    """`cpu`, `mps` or `cuda:N`. A plain `cuda` spreads the model's workers over the GPUs."""
+    """Return `cpu`, `mps` or `cuda:N`. The setting `cuda` with no index spreads the model's workers over the GPUs."""
     setting = spec.settings.device or "cpu"
     device = setting if isinstance(setting, str) else setting[spec.worker_index % len(setting)]
     if not device.startswith("cuda"):
@@ -19,7 +19,7 @@ def device_of(spec: ModelSpec) -> str:
 
 
 def gpu_count() -> int:
-    """Asks the driver, which heeds CUDA_VISIBLE_DEVICES and needs no framework."""
+    """Ask the NVIDIA driver, which respects CUDA_VISIBLE_DEVICES and needs no framework."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

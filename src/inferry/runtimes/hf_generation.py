@@ -1,4 +1,4 @@
-"""Text generation with a transformers pipeline: whole and batched, or token by token."""
+"""Text generation with a transformers pipeline, either in batches or streamed token by token."""
 
 import queue
 import threading
@@ -13,11 +13,11 @@ from inferry.core.errors import InvalidInput
 
 _Count = Annotated[int, Meta(ge=1)]
 _Temperature = Annotated[float, Meta(ge=0, le=100)]
-_Share = Annotated[float, Meta(gt=0, le=1)]
+_TopP = Annotated[float, Meta(gt=0, le=1)]
 
 
 class TextGeneration(Model):
-    """A model with a chat template gets the prompt as a user's message, unless `raw` is set."""
+    """The `text-generation` task. With a chat template, the prompt becomes a user's message, unless `raw` is set."""
 
     def __init__(self, pipeline: Any) -> None:
         self._model, self._tokenizer = pipeline.model, pipeline.tokenizer
@@ -31,7 +31,7 @@ class TextGeneration(Model):
         prompt: list[str],
         max_tokens: _Count = 64,
         temperature: _Temperature = 0,
-        top_p: _Share = 1,
+        top_p: _TopP = 1,
         raw: bool = False,
     ) -> list[str]:
         """What follows each prompt. At temperature 0, the likeliest token is always taken."""
@@ -41,7 +41,12 @@ class TextGeneration(Model):
         return [self._decode(row[arguments["input_ids"].shape[1] :]) for row in self._model.generate(**arguments)]
 
     def generate(
-        self, prompt: str, max_tokens: _Count = 64, temperature: _Temperature = 0, top_p: _Share = 1, raw: bool = False
+        self,
+        prompt: str,
+        max_tokens: _Count = 64,
+        temperature: _Temperature = 0,
+        top_p: _TopP = 1,
+        raw: bool = False,
     ) -> Iterator[str]:
         """What follows the prompt, a token at a time."""
         arguments = self._arguments([prompt], max_tokens, temperature, top_p, raw)
@@ -50,7 +55,7 @@ class TextGeneration(Model):
         for step in _steps(lambda streamer: self._model.generate(**arguments, streamer=streamer)):
             tokens += step
             text = self._decode(tokens)
-            if len(text) > len(sent) and not text.endswith("\ufffd"):  # Or a character's other bytes are to come.
+            if len(text) > len(sent) and not text.endswith("\ufffd"):  # U+FFFD marks an incomplete character.
                 yield text[len(sent) :]
                 sent = text
         if len(text) > len(sent):
@@ -83,15 +88,15 @@ class TextGeneration(Model):
 
 
 class _Abandoned(BaseException):
-    pass
+    """Stops the generation thread when the stream is closed."""
 
 
 class _Streamer:
-    """What transformers calls with each token. It hands the token over, and waits to be asked for the next."""
+    """The streamer that transformers calls with each token. It queues the token, and blocks until more are wanted."""
 
     def __init__(self) -> None:
         self.steps: queue.SimpleQueue[list[int] | BaseException | None] = queue.SimpleQueue()
-        self.wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self.should_continue: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._is_prompt = True
 
     def put(self, tokens: Any) -> None:
@@ -99,7 +104,7 @@ class _Streamer:
             self._is_prompt = False
             return
         self.steps.put(tokens.flatten().tolist())
-        if not self.wanted.get():
+        if not self.should_continue.get():
             raise _Abandoned
 
     def end(self) -> None:
@@ -107,7 +112,7 @@ class _Streamer:
 
 
 def _steps(generate: Callable[[_Streamer], object]) -> Iterator[list[int]]:
-    """Makes a generator of transformers' loop. That runs on a thread, but only while the generator does."""
+    """Turn transformers' generation loop into a generator. The loop runs on a thread, only while the generator runs."""
     streamer = _Streamer()
 
     def run() -> None:
@@ -124,7 +129,7 @@ def _steps(generate: Callable[[_Streamer], object]) -> Iterator[list[int]]:
             if isinstance(step, BaseException):
                 raise step
             yield step
-            streamer.wanted.put(True)
+            streamer.should_continue.put(True)
     finally:
-        streamer.wanted.put(False)
+        streamer.should_continue.put(False)
         thread.join()

@@ -22,7 +22,7 @@ def load(spec: ModelSpec) -> Runtime:
     entry = RUNTIMES[spec.runtime]
     assert entry.module is not None
     if entry.imports_code:
-        _open_folders(spec)
+        _prepare_imports(spec)
     if spec.settings.columns and spec.runtime not in TABULAR_RUNTIMES:
         raise LoadError(f"[columns] is for {', '.join(TABULAR_RUNTIMES)} models; a Python model has inferry.Columns")
     name = spec.loader or entry.module
@@ -35,7 +35,7 @@ def load(spec: ModelSpec) -> Runtime:
 
 
 def _with_default_outputs(description: Description, names: Sequence[str]) -> Description:
-    """The main method gives these outputs, in this order, to a request that names none."""
+    """Return a description whose main method gives these outputs, in this order, to a request that names none."""
     main = description.main
     fields = {field.name: field for field in main.outputs}
     for name in names:
@@ -45,11 +45,11 @@ def _with_default_outputs(description: Description, names: Sequence[str]) -> Des
     return replace(description, signatures=description.signatures | {main.name: replace(main, outputs=outputs)})
 
 
-def _open_folders(spec: ModelSpec) -> None:
+def _prepare_imports(spec: ModelSpec) -> None:
     directory = str(spec.directory)
     ignore_bytecode_under(Path(spec.folder or directory))
     if spec.folder is None:
-        # A lone file's neighbours are other models, and one called json.py must not shadow a library.
+        # The files beside a single-file model are other models, and one called json.py must not shadow a library.
         sys.path.append(directory)
     else:
         folders = list(dict.fromkeys([directory, spec.folder]))
@@ -70,11 +70,11 @@ def _check_requirements(path: Path) -> None:
         try:
             wanted = Requirement(re.split(r"\s--", line)[0].strip())
         except InvalidRequirement:
-            continue  # A pip option, a path or a URL: nothing names a package to look for.
+            continue  # A pip option, a path or a URL names no package to look for.
         if wanted.marker is not None and not wanted.marker.evaluate():
             continue
         installed = None
-        for name in (wanted.name, f"{wanted.name}-cpu", f"{wanted.name}-gpu"):  # Builds of one library.
+        for name in (wanted.name, f"{wanted.name}-cpu", f"{wanted.name}-gpu"):  # These are builds of one library.
             installed = installed or next((found.version for found in metadata.distributions(name=name)), None)
         if installed is None:
             unmet.append(f"{wanted} (not installed)")
@@ -85,7 +85,7 @@ def _check_requirements(path: Path) -> None:
 
 
 def _requirement_lines(path: Path, seen: set[Path]) -> Iterator[str]:
-    """The lines as pip reads them: without comments, joined after a backslash, and with those of each `-r` file."""
+    """Yield the lines as pip reads them: without comments, joined after a backslash, and with `-r` files included."""
     if path.resolve() in seen or not path.is_file():
         return
     seen.add(path.resolve())

@@ -1,4 +1,4 @@
-"""The event loop of a worker's model. All its async code shares it, so `load` can open what `predict` uses."""
+"""The event loop that all of a model's async code shares, so that `load` can open what `predict` uses."""
 
 import asyncio
 import functools
@@ -10,14 +10,14 @@ from typing import Any
 
 @functools.cache
 def model_loop() -> asyncio.AbstractEventLoop:
-    """It runs on a thread of its own, from the first call of this."""
+    """Return the loop. The first call starts it on its own thread."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=_run, args=(loop,), name="inferry-loop", daemon=True).start()
     return loop
 
 
 def wait_for(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Run a coroutine on that loop, from another thread."""
+    """Run a coroutine on the model's loop, from another thread."""
     return asyncio.run_coroutine_threadsafe(coroutine, model_loop()).result()
 
 
@@ -26,5 +26,5 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
     while True:
         try:
             loop.run_forever()
-        except (SystemExit, KeyboardInterrupt):  # From one of the model's tasks, and no reason to stop the others.
+        except (SystemExit, KeyboardInterrupt):  # One task that raises these must not stop the model's other tasks.
             traceback.print_exc()

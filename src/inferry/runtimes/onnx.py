@@ -17,8 +17,8 @@ from inferry.runtimes.base import Outputs, Runtime, require, require_free_first_
 from inferry.runtimes.onnx_session import create_session
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
-#: What the exporters of scikit-learn, XGBoost and LightGBM call a classifier's choice.
-_LABELS = ("label", "output_label")
+#: The names that the exporters of scikit-learn, XGBoost and LightGBM give to a classifier's predicted label.
+_LABEL_OUTPUTS = ("label", "output_label")
 _TENSOR_TYPE = re.compile(r"(?:optional\()?tensor\((?P<element>\w+)\)+")
 #: scikit-learn's exporter gives class probabilities as a sequence with one map for each row.
 _SCORES_TYPE = re.compile(r"(?:optional\()?seq\(map\(\w+,tensor\((?:float|double)\)+")
@@ -40,10 +40,12 @@ def load(spec: ModelSpec) -> "OnnxRuntime":
 
 
 class OnnxRuntime(Runtime):
+    """Serves an ONNX graph through one ONNX Runtime session."""
+
     def __init__(self, spec: ModelSpec) -> None:
         onnxruntime = require("onnxruntime", "onnx")
         self._session = session = create_session(onnxruntime, spec)
-        self._refusal = onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument
+        self._invalid_argument = onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument
         #: The type of each input that is a map. A map holds one row, so such a graph runs once for each row.
         self._maps = {node.name: node.type for node in session.get_inputs() if node.type in _MAP_DECODERS}
         self._scores = {node.name for node in session.get_outputs() if _SCORES_TYPE.fullmatch(node.type)}
@@ -60,8 +62,8 @@ class OnnxRuntime(Runtime):
         defaults = [field for node in session.get_overridable_initializers() if (field := _tensor_field(node))]
         self._defaults = {field.name for field in defaults}
         inputs += [replace(field, optional=True, unbatched=True) for field in defaults]
-        about = session.get_modelmeta().description
-        signature = Signature("predict", tuple(inputs), tuple(outputs), (), batch_size, description=about)
+        description = session.get_modelmeta().description
+        signature = Signature("predict", tuple(inputs), tuple(outputs), (), batch_size, description=description)
         self.description = Description("onnx", {"predict": signature})
         if any(field.datatype == "BYTES" for field in inputs):
             self.checks = {"predict": self._check}
@@ -77,7 +79,7 @@ class OnnxRuntime(Runtime):
         except InvalidInput:
             raise
         except Exception:
-            self._blame_unequal_axes(inputs)
+            self._reject_unequal_axes(inputs)
             raise
         return {
             name: replace(from_json_values([result]), shape=()) if name in self._sequences else from_array(result)
@@ -85,7 +87,7 @@ class OnnxRuntime(Runtime):
         }
 
     def _check(self, inputs: Mapping[str, RawTensor]) -> None:
-        """Refuse one request's text and maps before they join a batch."""
+        """Validate one request's text and maps before they join a batch."""
         for name, tensor in inputs.items():
             if tensor.datatype == "BYTES":
                 self._feed(name, tensor)
@@ -110,7 +112,7 @@ class OnnxRuntime(Runtime):
     def _run_once(self, feeds: dict[str, Any], outputs: Sequence[str]) -> dict[str, Any]:
         try:
             results = self._session.run(list(outputs), feeds)
-        except self._refusal as error:
+        except self._invalid_argument as error:
             raise InvalidInput(f"the graph refused its inputs: {error}") from None
         return {
             name: _stack_maps(result) if name in self._scores else result
@@ -136,8 +138,8 @@ class OnnxRuntime(Runtime):
             for name, results in columns.items()
         }
 
-    def _blame_unequal_axes(self, inputs: dict[str, RawTensor]) -> None:
-        """Exporters reuse axis names loosely, so unequal sizes count only once the graph has failed."""
+    def _reject_unequal_axes(self, inputs: dict[str, RawTensor]) -> None:
+        """Call this only after the graph has failed, since exporters reuse one name for axes of different sizes."""
         seen: dict[str, tuple[str, int]] = {}
         for node in self._session.get_inputs():
             for axis, size in zip(node.shape, inputs[node.name].shape if node.name in inputs else (), strict=False):
@@ -167,11 +169,11 @@ def _output_field(node: Any) -> Field:
     if _SCORES_TYPE.fullmatch(node.type):
         return Field(node.name, "tensor", "FP32", (-1, -1))
     if (match := _SEQUENCE_TYPE.fullmatch(node.type)) and _datatype(match["element"]):
-        # Its tensors may differ in shape, and they are not rows, so the sequence is one JSON value with no axes.
+        # The tensors may differ in shape, and they are not rows, so the sequence is one JSON value with no axes.
         return Field(node.name, "tensor", "BYTES", (), description="A sequence of tensors, as one JSON list.")
     if (field := _tensor_field(node)) is None:
         raise LoadError(f"output {node.name!r} is a {node.type}, which no tensor can carry")
-    return replace(field, holds="label" if node.name in _LABELS else "")
+    return replace(field, holds="label" if node.name in _LABEL_OUTPUTS else "")
 
 
 def _tensor_field(node: Any) -> Field | None:
@@ -224,6 +226,6 @@ def _read_map(text: bytes, map_type: str, row: int) -> Any:
 
 
 def _stack_maps(rows: list[dict[Any, float]]) -> Any:
-    """One column a class, in the order of the sorted labels, which is scikit-learn's order."""
+    """Return a matrix with a column for each class. The labels are sorted, as they are in scikit-learn."""
     labels = sorted(rows[0]) if rows else []
     return np.array([[row[label] for label in labels] for row in rows], np.float32).reshape(len(rows), len(labels))

@@ -57,7 +57,7 @@ def create_session(onnxruntime: Any, spec: ModelSpec) -> Any:
     providers = [(provider, {"device_id": index} if index else {})]
     try:
         session = onnxruntime.InferenceSession(edited or spec.file, options, providers, enable_fallback=False)
-    except (ValueError, RuntimeError) as error:  # These are the errors after which it would retry on the CPU.
+    except (ValueError, RuntimeError) as error:  # After these errors, ONNX Runtime would retry on the CPU.
         if kind == "cpu":
             raise
         raise LoadError(f"{problem}: {error}") from None
@@ -72,7 +72,7 @@ def create_session(onnxruntime: Any, spec: ModelSpec) -> Any:
 
 
 def _warn_of_cpu_operators(session: Any, name: str, provider: str) -> None:
-    """ONNX Runtime assigns to the CPU each node that the provider lacks. Most graphs have a few, so it is no error."""
+    """Warn of nodes that run on the CPU because the provider lacks them. Most graphs have a few, so it is no error."""
     if not hasattr(session, "get_provider_graph_assignment_info"):
         warnings.warn(f"{name} may run partly on the CPU; upgrade ONNX Runtime to see which operators do", stacklevel=1)
         return

@@ -38,6 +38,8 @@ def load(spec: ModelSpec) -> Runtime:
 
 
 class PythonRuntime(Runtime):
+    """Serves the methods of an `inferry.Model`, or the functions of a module."""
+
     def __init__(self, spec: ModelSpec, owner: Model | ModuleType, label: str) -> None:
         self._model = owner if isinstance(owner, Model) else None
         self._methods = {name: Method(name, function, wait_for) for name, function in _methods_of(owner).items()}
@@ -86,7 +88,7 @@ def _methods_of(owner: Model | ModuleType) -> dict[str, Callable[..., Any]]:
     methods = {}
     for name in _METHODS:
         function = getattr(owner, name, None)
-        # A library's `generate` or `stream`, imported to be used, is not the model's own.
+        # A `generate` or `stream` that the module imports from a library is not one of the model's methods.
         imported = isinstance(owner, ModuleType) and getattr(function, "__module__", None) != owner.__name__
         yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         if callable(function) and (name == "predict" or not imported or (yields and not _is_library(function))):
@@ -99,7 +101,7 @@ def _is_library(function: Any) -> bool:
 
 
 def import_file(path: Path) -> ModuleType:
-    # Under its own name, pickles of its classes load; but it must not take a library's place.
+    # The module keeps its file's name so that pickles of its classes load, unless that would shadow a library.
     name = path.stem
     taken = name in sys.modules or not name.isidentifier()
     if taken or getattr(importlib.util.find_spec(name), "origin", str(path)) != str(path):
@@ -113,12 +115,9 @@ def import_file(path: Path) -> ModuleType:
 
 
 def _subclass_in(module: ModuleType, base: type) -> Any:
-    """The one that the module defines, or else, if it has no functions to serve, the one that it imports."""
-    found = {
-        value
-        for value in vars(module).values()
-        if isinstance(value, type) and issubclass(value, base) and value is not base
-    }
+    """Return the subclass that the module defines, or else, if it has no functions to serve, the one it imports."""
+    classes = [value for value in vars(module).values() if isinstance(value, type)]
+    found = {kind for kind in classes if issubclass(kind, base) and kind is not base}
     own = {kind for kind in found if kind.__module__ == module.__name__}
     if not own and _methods_of(module):
         return None

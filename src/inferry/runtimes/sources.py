@@ -1,7 +1,7 @@
-"""Has a model's own modules compiled from their text at each load.
+"""Makes Python compile a model's own modules from source at each load.
 
-Python trusts a cached `.pyc` if its source has the same size and was written in the same second. After a quick
-edit, a reload would so run the old code.
+Python trusts a cached `.pyc` if its source has the same size and was written in the same second. A reload after a quick
+edit would therefore run the old code.
 """
 
 import sys
@@ -12,12 +12,14 @@ from typing import Any
 
 
 class FreshLoader(machinery.SourceFileLoader):
+    """A source loader that neither reads nor writes cached bytecode."""
+
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(self.get_data(self.path), self.path)
 
 
 def ignore_bytecode_under(root: Path) -> None:
-    """Call it before `root` is on `sys.path`. Libraries that happen to be installed under it keep their caches."""
+    """Call this before `root` is on `sys.path`. Libraries that are installed under `root` keep their caches."""
     libraries = [path for path in map(Path, sys.path) if path != root and path.is_relative_to(root)]
     finder = machinery.FileFinder.path_hook(
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),

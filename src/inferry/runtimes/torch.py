@@ -1,4 +1,4 @@
-"""PyTorch's own files: programs from `torch.export`, and TorchScript."""
+"""Serves PyTorch's own formats: programs from `torch.export`, and TorchScript."""
 
 import abc
 import dataclasses
@@ -19,8 +19,8 @@ from inferry.core.values import from_array
 from inferry.runtimes.base import Outputs, Runtime, require, require_free_first_axis
 from inferry.runtimes.devices import device_of
 
-#: How PyTorch says that its inputs have the wrong shape or datatype. It has no class for that.
-_MISFIT = re.compile(
+#: The messages with which PyTorch reports a wrong input shape or datatype. It has no exception class for that.
+_BAD_INPUT_MESSAGE = re.compile(
     r"Guard failed|cannot be multiplied|same dtype|scalar type|[Ii]nput type|must match the size|out of range"
     r"|is invalid for input of size|than actual input size|[Ee]xpected ([\w-]+ )?(\(\w+\) or \w+ \(\w+\) )?input"
 )
@@ -51,6 +51,8 @@ def torch_device(spec: ModelSpec, torch: Any) -> str:
 
 
 class _TorchRuntime(Runtime):
+    """The base of the PyTorch runtimes, which converts tensors and errors."""
+
     def __init__(self, spec: ModelSpec, torch: Any) -> None:
         self._torch = torch
         self._device = torch_device(spec, torch)
@@ -67,7 +69,7 @@ class _TorchRuntime(Runtime):
                 result = self._forward(tensors, options)
         except (RuntimeError, AssertionError, IndexError, self._torch.jit.Error) as error:
             cause = _cause_of(error)
-            if _MISFIT.search(cause) and fatal_cause(error) is None:
+            if _BAD_INPUT_MESSAGE.search(cause) and fatal_cause(error) is None:
                 raise InvalidInput(f"the model refused its inputs: {cause}") from None
             raise ModelError(f"{type(error).__name__}: {cause}") from None
         return {name: self._from_torch(value) for name, value in _leaves(result).items()}
@@ -96,11 +98,11 @@ class _TorchRuntime(Runtime):
 
 
 class ExportRuntime(_TorchRuntime):
-    """The program knows each input's datatype and shape. A plain argument was fixed when it was exported."""
+    """Serves a `torch.export` program, which records each input's datatype and shape. Other arguments are fixed."""
 
     def __init__(self, spec: ModelSpec, torch: Any) -> None:
         super().__init__(spec, torch)
-        with open(spec.file, "rb") as file:  # noqa: PTH123 (by its path, it would insist on the suffix)
+        with open(spec.file, "rb") as file:  # noqa: PTH123 (given a path, PyTorch would insist on the suffix)
             program = torch.export.load(file)
         program = require("torch.export.passes", "torch").move_to_device_pass(program, self._device)
         self._module, self._arguments = program.module(), program.call_spec.in_spec
@@ -110,12 +112,12 @@ class ExportRuntime(_TorchRuntime):
         described = program.graph_signature
         self._leaves = [entry.arg for entry in described.input_specs if entry.kind.name == "USER_INPUT"]
         self._names = [leaf.name for leaf in self._leaves]
-        # The graph has them in lower case, which will do only for a tensor inside an argument.
+        # The graph's names are in lower case, so they are used only for tensors that are nested inside an argument.
         arguments, keywords = self._arguments.unflatten(range(len(self._leaves)))
-        spelled = program.module_call_graph[0].signature.forward_arg_names or ()
-        for name, place in (*zip(spelled, arguments, strict=False), *keywords.items()):
-            if isinstance(place, int):
-                self._names[place] = name
+        declared_names = program.module_call_graph[0].signature.forward_arg_names or ()
+        for name, index in (*zip(declared_names, arguments, strict=False), *keywords.items()):
+            if isinstance(index, int):
+                self._names[index] = name
         named = zip(self._names, self._leaves, strict=True)
         inputs = [self._field(name, examples[leaf.name]) for name, leaf in named if not hasattr(leaf, "value")]
         results = [entry.arg for entry in described.output_specs if entry.kind.name == "USER_OUTPUT"]
@@ -140,19 +142,19 @@ class ExportRuntime(_TorchRuntime):
 
 
 class ScriptRuntime(_TorchRuntime):
-    """TorchScript keeps its arguments' names, but neither datatypes nor shapes."""
+    """Serves a TorchScript module, which records the names of its arguments but neither datatypes nor shapes."""
 
     def __init__(self, spec: ModelSpec, torch: Any) -> None:
         super().__init__(spec, torch)
         self._module = _read_script(torch, spec.file, self._device)
-        self._floats = next((each.dtype for each in self._module.parameters() if each.is_floating_point()), None)
+        self._weights_dtype = next((each.dtype for each in self._module.parameters() if each.is_floating_point()), None)
         schema = self._module.forward.schema
         inputs, options = [], []
-        self._absent: dict[str, None] = {}
+        self._none_defaults: dict[str, None] = {}
         for argument in schema.arguments[1:]:
             kind, optional = str(argument.type), argument.has_default_value()
             if kind == "Optional[Tensor]" and not optional:
-                self._absent[argument.name], optional = None, True
+                self._none_defaults[argument.name], optional = None, True
             if kind in ("Tensor", "Optional[Tensor]"):
                 inputs.append(Field(argument.name, optional=optional))
             elif kind in _OPTION_TYPES and optional:
@@ -163,29 +165,30 @@ class ScriptRuntime(_TorchRuntime):
         self._describe(spec, inputs, [Field("output")] if single else [], options)
 
     def _forward(self, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
-        """JSON's numbers come as FP64 or INT64, so floats take the weights' dtype, and whole numbers if they must.
+        """Cast floats, and integers if necessary, to the weights' dtype, since JSON numbers arrive as FP64 or INT64.
 
-        A frozen or quantised module shows no weights, so its inputs stay as they are unless it refuses them.
+        A frozen or quantised module exposes no weights, so its inputs are cast only if it rejects them.
         """
 
-        def call(floats: Any, *, whole: bool) -> Any:
+        def call(dtype: Any, *, cast_integers: bool) -> Any:
             given = {
-                name: x.to(floats or x.dtype) if whole or x.is_floating_point() else x for name, x in tensors.items()
+                name: x.to(dtype or x.dtype) if cast_integers or x.is_floating_point() else x
+                for name, x in tensors.items()
             }
-            return self._module(**self._absent | given, **options)
+            return self._module(**self._none_defaults | given, **options)
 
         try:
-            return call(self._floats, whole=False)
+            return call(self._weights_dtype, cast_integers=False)
         except RuntimeError as error:
             cause = _cause_of(error).lower()
-            whole = len(tensors) == 1 and bool(re.search(r"\blong", cause))
-            if not whole and "double" not in cause:
+            cast_integers = len(tensors) == 1 and bool(re.search(r"\blong", cause))
+            if not cast_integers and "double" not in cause:
                 raise
-        return call(self._floats or self._torch.float32, whole=whole)
+        return call(self._weights_dtype or self._torch.float32, cast_integers=cast_integers)
 
 
 class PositionalRuntime(_TorchRuntime):
-    """TorchScript as Triton calls it: by its arguments' names, as one dict, or else by position."""
+    """Serves TorchScript as Triton does: inputs are passed by argument name, as one dict, or else by position."""
 
     def __init__(self, spec: ModelSpec, torch: Any, inputs: dict[str, int], outputs: dict[str, int]) -> None:
         super().__init__(spec, torch)
@@ -215,19 +218,19 @@ class PositionalRuntime(_TorchRuntime):
 
 
 def _read_script(torch: Any, file: str, device: str) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # That the format is deprecated is no news to its user.
+    with warnings.catch_warnings(action="ignore"):  # The user already knows that the format is deprecated.
         return torch.jit.load(file, map_location=device).eval()
 
 
 def _is_training(node: Any) -> bool:
-    """Whether a step is dropout or batch normalisation, and does what it does in training."""
+    """Return whether a node is dropout or batch normalisation in training mode."""
     names = [argument.name for argument in getattr(getattr(node.target, "_schema", None), "arguments", ())]
     arguments = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     return (arguments.get("train") or arguments.get("training")) is True and arguments.get("p") != 0
 
 
 def _leaves(result: Any, name: str = "") -> dict[str, Any]:
-    """A result's tensors by name: `output`, or their keys, or `output_0`, `output_1` and so on."""
+    """Return a result's tensors by name: `output`, or their keys, or `output_0`, `output_1` and so on."""
     if hasattr(result, "_asdict"):
         result = result._asdict()
     elif dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
@@ -242,7 +245,7 @@ def _leaves(result: Any, name: str = "") -> dict[str, Any]:
 
 
 def _cause_of(error: BaseException) -> str:
-    """The message without the model's source, which TorchScript puts before the cause and which is not for clients."""
+    """Return the message without the model's source, which TorchScript prepends and which clients must not see."""
     message = str(error).strip()
     if "Traceback of TorchScript" in message:
         causes = list(re.finditer(r"^[\w.]*(Error|Exception): ", message, re.MULTILINE))
