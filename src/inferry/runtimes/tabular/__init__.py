@@ -10,20 +10,20 @@ from typing import Any
 from inferry.core.settings import ModelSpec
 from inferry.runtimes.tabular import catboost, lightgbm, pickles, xgboost
 from inferry.runtimes.tabular.estimators import library_of
-from inferry.runtimes.tabular.runtime import Miswired, TabularRuntime
+from inferry.runtimes.tabular.runtime import BrokenModel, TabularRuntime
 
-_OWN_FORMATS = {"xgboost": xgboost.read, "lightgbm": lightgbm.read, "catboost": catboost.read}
+_NATIVE_READERS = {"xgboost": xgboost.read, "lightgbm": lightgbm.read, "catboost": catboost.read}
 _BOOSTER_ADAPTERS = {"xgboost": xgboost.as_estimator, "lightgbm": lightgbm.as_estimator}
 
 
 def load(spec: ModelSpec) -> TabularRuntime:
     path = Path(spec.file)
-    if spec.runtime in _OWN_FORMATS:
-        return _serve(spec, _OWN_FORMATS[spec.runtime](path))
+    if spec.runtime in _NATIVE_READERS:
+        return _serve(spec, _NATIVE_READERS[spec.runtime](path))
     estimator, saved_by = pickles.read(path)
     try:
         return _serve(spec, estimator)
-    except (Miswired, AttributeError) as error:  # An older estimator may lack an attribute that this release reads.
+    except (BrokenModel, AttributeError) as error:  # An older estimator may lack an attribute that this release reads.
         if not saved_by:
             raise
         raise saved_by[0].mismatch(path, f"cannot predict with it ({error.__cause__ or error})") from None

@@ -1,4 +1,4 @@
-"""CatBoost: its own files, and what a model knows about its columns."""
+"""Reads CatBoost's native files, and what a model records about its columns."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from inferry.runtimes.tabular.estimators import is_a, library_of
 
 
 def read(path: Path) -> Any:
-    """The estimator in a file that `save_model` wrote. The file does not name its class, so its loss decides."""
+    """Return the estimator in a file that `save_model` wrote. The file names no class, so the loss function decides."""
     catboost = require("catboost", "catboost")
     try:
         model = catboost.CatBoost().load_model(path)
@@ -20,7 +20,7 @@ def read(path: Path) -> Any:
     loss = model.get_all_params().get("loss_function", "")
     if len(model.classes_) or loss.startswith(("Logloss", "CrossEntropy", "MultiClass", "MultiLogloss", "MultiCross")):
         return catboost.CatBoostClassifier().load_model(path)
-    # A regressor's prediction undoes the link of its loss, and a ranker has none to undo.
+    # A regressor's prediction applies the inverse link function of its loss. A ranker has no link function.
     is_ranker = catboost.CatBoost._is_ranking_objective(loss)
     return model if is_ranker else catboost.CatBoostRegressor().load_model(path)
 
@@ -35,7 +35,7 @@ def names_of(step: Any) -> Sequence[str]:
 
 
 def type_of_feature(step: Any, index: int) -> ColumnType | None:
-    """CatBoost keeps only hashes of categories, so it cannot tell whether those were texts or whole numbers."""
+    """Return `None` for a categorical feature: CatBoost stores only hashes, which may be of texts or of integers."""
     if index in step.get_cat_feature_indices():
         return None
     return "text" if index in step.get_text_feature_indices() else "float"

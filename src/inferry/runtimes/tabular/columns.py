@@ -13,7 +13,7 @@ from inferry.core.errors import LoadError, show, suggest
 from inferry.core.settings import DeclaredColumn
 from inferry.core.signature import DATETIME, Field, Kind
 
-#: `str` holds labels, among which a CSV file's `NA` is a missing value. `text` is free text, in which `NA` is a word.
+#: `str` holds labels, and a CSV file's `NA` is then a missing value. `text` is free text, in which `NA` is a word.
 ColumnType: TypeAlias = Literal["float", "int", "bool", "str", "text", "datetime"]
 
 _WIRE_FORMS: dict[ColumnType | None, tuple[Kind, str | None]] = {
@@ -34,8 +34,10 @@ NUMERIC_TYPES = ("float", "int", "bool")
 
 @dataclasses.dataclass
 class Column:
+    """One input column of a tabular model."""
+
     name: str
-    #: `None` where the model does not tell. Such a column is passed on as pandas would read it.
+    #: The type is `None` if the model does not record it. Such a column is passed on as pandas would read it.
     type: ColumnType | None = None
     #: The values that the model knows, without missing ones. For a `category` dtype, in the order of their codes.
     categories: tuple[Any, ...] = ()
@@ -43,11 +45,11 @@ class Column:
     as_category: bool = False
     #: Whether `as_category` is only a guess, which the probe may reverse.
     dtype_is_guess: bool = False
-    #: Whether a value outside `categories` must be refused, because the model would take it for another category.
+    #: Whether a value outside `categories` must be rejected, because the model would mistake it for another category.
     closed: bool = False
-    #: What stands for a missing cell in the table that the model gets.
+    #: The value that represents a missing cell in the table that the model gets.
     missing: Any = math.nan
-    #: Whether any step reads the column. Clients need not send a column that none reads.
+    #: Whether any step reads the column. Clients need not send an unused column.
     used: bool = False
     #: Whether a row may leave the column out, as the rows of a `DictVectorizer` may.
     optional: bool = False
@@ -55,12 +57,12 @@ class Column:
     example: Any = None
     #: The unit of a column of datetimes, where the model reads them as numbers.
     unit: str | None = None
-    #: Whether its categories are float32 values, which a client's numbers equal only after the same rounding.
+    #: Whether the categories are float32 values, which a client's numbers equal only after the same rounding.
     is_float32: bool = False
 
     @property
     def objects(self) -> dict[str, Any]:
-        """By their text, categories that no client can send as they are, such as periods, durations and intervals."""
+        """The categories that a client can send only as text, such as periods, durations and intervals, by text."""
         is_plain = self.type is not None or any(isinstance(each, str | int | float) for each in self.categories)
         return {} if is_plain else {str(each): each for each in self.categories}
 
@@ -115,7 +117,7 @@ class Column:
 
 
 def type_of(values: Sequence[Any]) -> ColumnType | None:
-    """The type of a column that holds these values, or `None` if they have no type in common."""
+    """Return the type of a column that holds these values, or `None` if they have no type in common."""
     kinds = set(map(type, values))
     if kinds and all(issubclass(kind, datetime.date) for kind in kinds):
         return "datetime"
@@ -125,7 +127,7 @@ def type_of(values: Sequence[Any]) -> ColumnType | None:
 
 
 def is_missing(value: Any) -> bool:
-    """Whether the value is `None`, NaN, NaT or pandas' `NA`."""
+    """Return whether the value is `None`, NaN, NaT or pandas' `NA`."""
     return value is None or type(value).__name__ == "NAType" or bool(value != value)
 
 

@@ -1,4 +1,4 @@
-"""Questions about the structure of a fitted estimator. None of them imports the estimator's library."""
+"""Inspects the structure of a fitted estimator, without importing the estimator's library."""
 
 import functools
 import types
@@ -17,44 +17,44 @@ _SUPPORT_LIBRARIES |= {"_catboost", "_ctypes", "_loss", "dateutil", "numpy", "pa
 
 
 def library_of(value: object) -> str:
-    """The top-level package that defines the value's class."""
+    """Return the top-level package that defines the value's class."""
     return type(value).__module__.partition(".")[0]
 
 
 def is_a(value: object, *class_names: str) -> bool:
-    """Whether the value's class or one of its bases has one of these names."""
+    """Return whether the value's class or one of its bases has one of these names."""
     return any(kind.__name__ in class_names for kind in type(value).__mro__)
 
 
 def sklearn_class(value: object) -> str:
-    """The name of the value's exact class if scikit-learn defines that class. A subclass may behave in any way."""
+    """Return the name of the value's exact class if scikit-learn defines it. A subclass may behave in any way."""
     return type(value).__name__ if library_of(value) == "sklearn" else ""
 
 
 def parts(estimator: object) -> Iterator[Any]:
-    """Every object that the estimator holds, at any depth."""
+    """Yield every object that the estimator holds, at any depth."""
     seen: dict[int, object] = {}
-    waiting = [estimator]
-    while waiting:
-        part = waiting.pop()
+    stack = [estimator]
+    while stack:
+        part = stack.pop()
         if isinstance(part, str | int | float | np.generic | None) or id(part) in seen:
             continue
         seen[id(part)] = part
         yield part
         if isinstance(part, dict):
-            waiting += part.values()
+            stack += part.values()
         elif isinstance(part, list | tuple | set):
-            waiting += part
+            stack += part
         elif isinstance(part, np.ndarray):
-            waiting += part.ravel().tolist() if part.dtype == object else []
+            stack += part.ravel().tolist() if part.dtype == object else []
         elif isinstance(part, functools.partial):
-            waiting += [part.func, part.args, part.keywords]
+            stack += [part.func, part.args, part.keywords]
         elif not isinstance(part, type | types.FunctionType | types.ModuleType):
-            waiting += getattr(part, "__dict__", {}).values()
+            stack += getattr(part, "__dict__", {}).values()
 
 
 def is_identity(step: Any) -> bool:
-    """Whether the step passes its input on unchanged."""
+    """Return whether the step passes its input on unchanged."""
     if step is None or isinstance(step, str):
         return step != "drop"
     if sklearn_class(step) == "FunctionTransformer":
@@ -63,20 +63,20 @@ def is_identity(step: Any) -> bool:
 
 
 def only_checks_numbers(step: Any) -> bool:
-    """Whether this is the step through which histogram gradient boosting passes its numeric columns."""
+    """Return whether this is the step through which histogram gradient boosting passes its numeric columns."""
     function = getattr(step.func, "func", None) if sklearn_class(step) == "FunctionTransformer" else None
     return getattr(function, "__name__", "") == "check_array"
 
 
 def is_user_code(step: Any) -> bool:
-    """Whether the step runs code from outside the model libraries, whose effect on a table cannot be known."""
+    """Return whether the step runs code from outside the model libraries, whose effect on a table is unknown."""
     if sklearn_class(step) == "FunctionTransformer":
         return not (isinstance(step.func, np.ufunc | None) or only_checks_numbers(step))
     return library_of(step) not in MODEL_LIBRARIES
 
 
 def rows_are_independent(estimator: object) -> bool:
-    """Whether only the libraries' own code runs. Other code may look across rows, as a mean does."""
+    """Return whether only the libraries' own code runs. Other code may combine rows, as a mean does."""
     for part in parts(estimator):
         module = part.__module__ if isinstance(part, type | types.FunctionType) else type(part).__module__
         if (module or "").partition(".")[0] not in MODEL_LIBRARIES | _SUPPORT_LIBRARIES:
@@ -99,7 +99,7 @@ def limit_threads(estimator: object, threads: int | None) -> None:
 
 
 def steps_of(estimator: Any) -> list[Any]:
-    """The estimator as a flat list of steps that are applied in turn. The last step gives the outputs."""
+    """Return the estimator as a flat list of steps that are applied in turn. The last step gives the outputs."""
     kind = sklearn_class(estimator)
     if kind == "Pipeline":
         steps = [inner for _, step in estimator.steps if not is_identity(step) for inner in steps_of(step)]
@@ -112,7 +112,7 @@ def steps_of(estimator: Any) -> list[Any]:
 
 
 def wrapped_by(step: Any) -> list[Any]:
-    """The fitted estimators to which one of scikit-learn's wrappers gives its whole input. Empty for other steps."""
+    """Return the fitted estimators to which a scikit-learn wrapper passes its whole input, or none for other steps."""
     if not sklearn_class(step):
         return []
     if is_a(step, "FrozenEstimator"):
@@ -127,7 +127,7 @@ def wrapped_by(step: Any) -> list[Any]:
 
 
 def branches_of(transformer: Any) -> list[tuple[str, Any, list[int]]]:
-    """The name, the step and the input columns of each branch of a `ColumnTransformer` that has an output."""
+    """Return the name, step and input columns of each branch of a `ColumnTransformer` that has an output."""
     inputs = transformer._transformer_to_input_indices
     branches = [(name, step, list(inputs.get(name, ()))) for name, step, _ in transformer.transformers_]
     return [(name, step, columns) for name, step, columns in branches if columns and step != "drop"]

@@ -19,7 +19,7 @@ from inferry.runtimes.tabular.layout import Layout
 
 
 def layouts_of(estimator: Any, declared: Mapping[str, DeclaredColumn]) -> list[Layout]:
-    """The ways in which the model may take its input, the likeliest first. Only user code leaves more than one."""
+    """Return the layouts that the model may take, the likeliest first. Only user code makes more than one possible."""
     leading = list(_leading_steps(estimator))
     behind_user_code = False
     for step in leading:
@@ -35,15 +35,15 @@ def layouts_of(estimator: Any, declared: Mapping[str, DeclaredColumn]) -> list[L
 
 
 def columns_of(steps: Sequence[Any], names: Sequence[str], declared: Mapping[str, DeclaredColumn]) -> list[Column]:
-    """What the steps, applied in turn, tell about a table with these columns."""
+    """Return what the steps, applied in turn, record about each column of a table with these column names."""
     for name in declared.keys() - set(names):
         raise LoadError(f"[columns]: the model has no column {show(name)}; {suggest(name, names)}")
     columns = {name: Column(name) for name in names}
-    walk = _Walk(columns, declared)
-    walk.use(walk.visit_all(steps, _Trace(list(columns.values()))))
+    visitor = _StepVisitor(columns, declared)
+    visitor.mark_used(visitor.visit_all(steps, _Trace(list(columns.values()))))
     for name, column in columns.items():
-        if column.type == "float" and name in walk.read_by_user_code:
-            column.type = None  # Such code may treat whole numbers differently, as `astype(str)` does.
+        if column.type == "float" and name in visitor.read_by_user_code:
+            column.type = None  # User code may treat integers differently, as `astype(str)` does.
         if name in declared:
             column.declare(declared[name])
     return list(columns.values())
@@ -61,7 +61,7 @@ def _table_layout(
 def _unnamed_layouts(
     estimator: Any, reader: Any, declared: Mapping[str, DeclaredColumn], *, behind_user_code: bool
 ) -> list[Layout]:
-    """`reader` is the first step of a library's own, or else the last step."""
+    """Return the layouts of a model with no column names. `reader` is the first library step, or else the last step."""
     if is_a(reader, "_VectorizerMixin"):
         layout = Layout("texts", [Column(next(iter(declared), "text"), "text", missing="", used=True)])
     elif is_a(reader, "DictVectorizer"):
@@ -79,7 +79,7 @@ def _unnamed_layouts(
 
 
 def _array_layout(estimator: Any, width: int, declared: Mapping[str, DeclaredColumn]) -> Layout:
-    """The array may have held text. Its columns are then named by position, unless `[columns]` names them all."""
+    """Return an array's layout. If it held text, its columns are named by position, unless `[columns]` names all."""
     names = list(declared) if len(declared) == width else [f"x{index}" for index in range(width)]
     columns = columns_of([estimator], names, declared)
     has_text = any(column.field.datatype == "BYTES" or column.field.categories for column in columns)
@@ -103,7 +103,7 @@ def _dict_columns(vectorizer: Any, declared: Mapping[str, DeclaredColumn]) -> li
 
 
 def _leading_steps(step: Any) -> Iterator[Any]:
-    """The steps that see the model's input, outermost first, up to the first step of a library's own."""
+    """Yield the steps that see the model's input, outermost first, up to the first step that is not user code."""
     if is_identity(step):
         return
     yield step
@@ -121,7 +121,7 @@ def _leading_steps(step: Any) -> Iterator[Any]:
 
 
 def _held_estimators(step: Any) -> list[Any]:
-    """The fitted estimators among the attributes of an object of the user's."""
+    """Return the fitted estimators among the attributes of a user-defined object."""
     held = [each for each in getattr(step, "__dict__", {}).values() if not isinstance(each, type)]
     return [each for each in held if hasattr(each, "fit") and _is_fitted(each)]
 
@@ -134,7 +134,7 @@ def _is_fitted(step: Any) -> bool:
 
 def _names_of(step: Any) -> list[str]:
     if is_a(step, "Pipeline", "FeatureUnion") or estimators.wrapped_by(step):
-        return []  # These repeat the names of an inner step, which says more about them.
+        return []  # These steps repeat the names of an inner step, which records more about the columns.
     for library in (xgboost, lightgbm, catboost):
         if library.is_model(step):
             return list(library.names_of(step))
@@ -146,17 +146,17 @@ def _width_of(step: Any) -> int:
 
 
 class _Trace(NamedTuple):
-    """A table somewhere in the model."""
+    """The table that passes between two steps of the model."""
 
-    #: For each of its columns, the input column that it still is, or `None` for a computed one.
+    #: For each column of the table, the input column that it still equals, or `None` for a computed column.
     columns: Sequence[Column | None]
-    #: False once user code has run, after which the columns only have the names of input columns.
+    #: This is false once user code has run, after which the columns may share only their names with input columns.
     is_certain: bool = True
-    #: False directly after user code, which may also have added, dropped or moved columns.
+    #: This is false directly after user code, which may also have added, dropped or moved columns.
     is_aligned: bool = True
 
 
-class _Walk:
+class _StepVisitor:
     """Visits the steps in the order in which they run, and records on each `Column` what a step knows about it."""
 
     def __init__(self, columns: Mapping[str, Column], declared: Mapping[str, DeclaredColumn]) -> None:
@@ -169,12 +169,12 @@ class _Walk:
             trace = self._visit(step, trace)
         return trace
 
-    def use(self, trace: _Trace) -> None:
+    def mark_used(self, trace: _Trace) -> None:
         for column in filter(None, trace.columns):
             column.used = True
 
     def _visit(self, step: Any, trace: _Trace) -> _Trace:
-        """Returns the step's output."""
+        """Return the step's output."""
         if is_identity(step):
             return trace
         if is_a(step, "Pipeline"):
@@ -192,7 +192,7 @@ class _Walk:
             return self._visit_branches(step, trace)
         if is_a(step, "BaseHistGradientBoosting") and getattr(step, "_preprocessor", None) is not None:
             return self._visit_branches(step._preprocessor, trace)
-        self.use(trace)
+        self.mark_used(trace)
         if sklearn_class(step) == "SimpleImputer":
             return self._visit_imputer(step, trace)
         self._consume(step, trace)
@@ -201,7 +201,7 @@ class _Walk:
     def _visit_each(self, steps: Sequence[Any], trace: _Trace) -> _Trace:
         outputs = [self._visit(step, trace) for step in steps]
         for output in outputs:
-            self.use(output)
+            self.mark_used(output)
         return outputs[0] if len(outputs) == 1 else _Trace((), trace.is_certain)
 
     def _visit_user_code(self, step: Any, trace: _Trace) -> _Trace:
@@ -228,27 +228,27 @@ class _Walk:
         output: list[Column | None] = []
         for name, step, indices in estimators.branches_of(transformer):
             result = self._visit(step, trace._replace(columns=[trace.columns[index] for index in indices]))
-            place = transformer.output_indices_[name]
+            span = transformer.output_indices_[name]
             kept = result.is_certain == trace.is_certain and result.is_aligned
-            if kept and len(result.columns) == place.stop - place.start:
+            if kept and len(result.columns) == span.stop - span.start:
                 output += result.columns
             else:
-                output += [None] * (place.stop - place.start)
+                output += [None] * (span.stop - span.start)
         return trace._replace(columns=output)
 
     def _visit_imputer(self, imputer: Any, trace: _Trace) -> _Trace:
-        """An imputer only fills gaps, so the next step still sees the input columns."""
+        """An imputer only fills missing cells, so the next step still sees the input columns."""
         output = []
         for column, fill in zip(trace.columns, imputer.statistics_.tolist(), strict=False):
             if column is not None and trace.is_certain:
                 if is_missing(imputer.missing_values) and imputer.statistics_.dtype == object:
                     column.missing = math.nan if isinstance(imputer.missing_values, float) else imputer.missing_values
-                if isinstance(imputer.missing_values, str):  # It must reach the imputer as that very text.
+                if isinstance(imputer.missing_values, str):  # The marker must reach the imputer as that exact text.
                     column.learn_categories([imputer.missing_values])
                 if imputer.statistics_.dtype != object:
-                    self._settle(column, "float", provisional=True)
+                    self._set_type(column, "float", provisional=True)
                 elif imputer.strategy == "most_frequent" and not is_missing(fill):
-                    self._settle(column, type_of([fill]), provisional=True)
+                    self._set_type(column, type_of([fill]), provisional=True)
                 if not is_missing(fill) and imputer.strategy != "constant":
                     column.example = fill
             if not is_missing(fill) or getattr(imputer, "keep_empty_features", False):
@@ -264,38 +264,38 @@ class _Walk:
                 column.type, column.missing = "text", ""
         elif is_a(step, "_BaseEncoder"):
             for index, column in columns.items():
-                self._learn(column, step.categories_[index], trace)
+                self._learn_categories(column, step.categories_[index], trace)
         elif catboost.is_model(step):
             for index, column in columns.items():
                 if trace.is_certain:
-                    self._settle(column, catboost.type_of_feature(step, index))
+                    self._set_type(column, catboost.type_of_feature(step, index))
         elif not is_a(step, "MissingIndicator"):
             categories = self._booster_categories(step, columns)
             means = getattr(step, "mean_", None) if sklearn_class(step) == "StandardScaler" else None
             for index, column in columns.items():
                 if index in categories:
                     column.categories = ()
-                    self._learn(column, categories[index], trace)
+                    self._learn_categories(column, categories[index], trace)
                     column.as_category, column.dtype_is_guess = True, not trace.is_certain
                     column.closed = trace.is_certain and xgboost.is_model(step)
                 elif trace.is_certain:
-                    self._settle(column, "float", provisional=True)
+                    self._set_type(column, "float", provisional=True)
                 if means is not None and column.example is None and math.isfinite(means[index]):
                     column.example = float(means[index])
 
     def _booster_categories(self, step: Any, columns: Mapping[int, Column]) -> Mapping[int, Sequence[Any]]:
-        """By position, the categories of the columns that a booster got with pandas' `category` dtype."""
+        """Return, by position, the categories of the columns that a booster got with pandas' `category` dtype."""
         for library in (xgboost, lightgbm):
             if library.is_model(step):
                 names = {index: column.name for index, column in columns.items()}
                 return dict(library.categories_of(step, names, self._declared))
         return {}
 
-    def _learn(self, column: Column, categories: Sequence[Any], trace: _Trace) -> None:
+    def _learn_categories(self, column: Column, categories: Sequence[Any], trace: _Trace) -> None:
         column.learn_categories(categories)
         kind = type_of(column.categories)
         if trace.is_certain:
-            self._settle(column, kind)
+            self._set_type(column, kind)
             if any(value is None for value in categories) and not any(value != value for value in categories):
                 column.missing = None
         elif kind == "datetime":
@@ -303,7 +303,7 @@ class _Walk:
         elif kind is None:
             column.categories = ()
 
-    def _settle(self, column: Column, kind: ColumnType | None, *, provisional: bool = False) -> None:
-        """A provisional type, such as that of a step that takes any number, yields to an encoder's."""
+    def _set_type(self, column: Column, kind: ColumnType | None, *, provisional: bool = False) -> None:
+        """A provisional type, such as that of a step that takes any number, never replaces a known type."""
         if column.type != "text" and not (provisional and column.type):
             column.type = kind

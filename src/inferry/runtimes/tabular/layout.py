@@ -31,9 +31,9 @@ class Layout:
     columns: Sequence[Column] = ()
     #: The number of values in a row of a matrix, or -1 if that is not known.
     width: int = -1
-    #: Where `width` is not known, the width that a later step takes, which made-up rows are given.
+    #: The width of made-up rows if `width` is not known. It is the width that a later step takes.
     likely_width: int = 1
-    #: Set for an estimator that accepts only the precision that it was fitted with, as k-means does.
+    #: The only precision that the estimator accepts, if it requires the one that it was fitted with, as k-means does.
     precision: type[np.floating[Any]] | None = None
     #: Whether the model may need columns beyond `columns`, because its first step does not record its input.
     is_open: bool = False
@@ -86,7 +86,7 @@ class Layout:
         return {column.name: rows[:, index] for index, column in enumerate(self.columns)}
 
     def table_of(self, rows: Rows) -> Any:
-        """What the model's methods are called with. Raises `ValueError` for a cell that the model must not get."""
+        """Return the table to pass to the model's methods. Raise `ValueError` for a cell that it must not get."""
         if not isinstance(rows, dict) and self.container == "array":
             return np.asarray(rows, self.precision)
         cells = self.by_name(rows)
@@ -98,9 +98,8 @@ class Layout:
         if self.container == "polars":
             return _to_polars(values)
         if self.container == "array":
-            return np.column_stack(
-                [np.asarray(each, object if _holds_objects(values) else None) for each in values.values()]
-            )
+            dtype = object if _holds_objects(values) else None
+            return np.column_stack([np.asarray(each, dtype) for each in values.values()])
         frame = self._to_pandas(values)
         return frame.iloc[:, 0] if self.container == "texts" else frame
 
@@ -127,7 +126,7 @@ class Layout:
         columns = dict(values)
         for name, cells in values.items():
             if isinstance(cells, np.ndarray) and cells.dtype == object:
-                # The dtype is given, or pandas would choose it by whatever else is in the batch.
+                # Without an explicit dtype, pandas would infer one from the other rows of the batch.
                 is_text = self.has_user_code and all(type(cell) is str or _is_nan(cell) for cell in cells)
                 columns[name] = pandas.Series(cells, dtype=pandas.Series([""]).dtype if is_text else object)
         return pandas.DataFrame(columns)
@@ -142,7 +141,7 @@ def take(rows: Rows, chosen: Array | slice) -> Rows:
 
 
 def _cells(tensor: RawTensor, field: Field) -> Array:
-    """A column as `pandas.read_csv` gives it: with gaps, whole numbers are floats and booleans are objects."""
+    """Return a column as `pandas.read_csv` does: with missing cells, integers are floats and booleans are objects."""
     cells = to_column(tensor, field)
     if not tensor.missing or tensor.datatype == "BYTES":
         return cells
@@ -162,9 +161,7 @@ def _holds_objects(values: Mapping[str, Any]) -> bool:
 
 def _to_dicts(cells: Mapping[str, Array], *, keeps_missing: bool) -> list[dict[str, Any]]:
     rows = zip(*(each.tolist() for each in cells.values()), strict=True)
-    return [
-        {name: cell for name, cell in zip(cells, row, strict=True) if keeps_missing or cell == cell} for row in rows
-    ]
+    return [{key: cell for key, cell in zip(cells, row, strict=True) if keeps_missing or cell == cell} for row in rows]
 
 
 def _to_polars(values: Mapping[str, Any]) -> Any:
@@ -175,14 +172,13 @@ def _to_polars(values: Mapping[str, Any]) -> Any:
             columns.append(polars.Series(name, cells, nan_to_null=True))
         else:
             listed = [None if is_missing(cell) else cell for cell in cells]
-            columns.append(
-                polars.Series(name, listed, None if any(each is not None for each in listed) else polars.String)
-            )
+            dtype = None if any(each is not None for each in listed) else polars.String
+            columns.append(polars.Series(name, listed, dtype))
     return polars.DataFrame(columns)
 
 
 def _to_categorical(column: Column, cells: Any) -> Any:
-    """Values that the model does not know become further categories, so that the library decides what they mean."""
+    """Values that the model does not know become extra categories, so that the library decides what they mean."""
     codes = {value: code for code, value in enumerate(column.categories)}
     encoded = [-1 if is_missing(cell) else codes.setdefault(cell, len(codes)) for cell in cells.tolist()]
     categories = list(codes)
@@ -192,7 +188,7 @@ def _to_categorical(column: Column, cells: Any) -> Any:
 
 
 def _to_objects(objects: Mapping[str, Any], cells: Array) -> Any:
-    """Other text is refused, since it may be another spelling of a category, which the model would ignore."""
+    """Map each text to its category. Reject other text, which may be another spelling that the model would ignore."""
     texts = [None if is_missing(cell) else cell for cell in cells.tolist()]
     for text in {*texts} - {*objects, None}:
         raise ValueError(f"unknown category {show(text)}; {suggest(str(text), objects)}")
@@ -200,7 +196,7 @@ def _to_objects(objects: Mapping[str, Any], cells: Array) -> Any:
 
 
 def _to_datetimes(column: Column, cells: Array) -> Any:
-    """In the time zone that the model was fitted with, or as `datetime.date` objects if it was fitted on those."""
+    """Parse dates into the time zone that the model was fitted with, or as `datetime.date` if it was fitted on that."""
     fitted = column.categories[0] if column.categories else datetime.datetime.min
     zone = getattr(fitted, "tzinfo", None)
     moments = [None if is_missing(cell) else _to_datetime(cell, zone) for cell in cells.tolist()]

@@ -1,4 +1,4 @@
-"""LightGBM: its own files, and what a booster knows about its columns."""
+"""Reads LightGBM's native files, and what a booster records about its columns."""
 
 import functools
 import re
@@ -30,7 +30,7 @@ class BoosterRegressor:
 
 
 class BoosterClassifier(BoosterRegressor):
-    """A booster keeps no labels, so a class is its index."""
+    """A `Booster` with the methods of `LGBMClassifier`. A booster stores no labels, so each class is its index."""
 
     def __init__(self, booster: Any) -> None:
         super().__init__(booster)
@@ -45,7 +45,7 @@ class BoosterClassifier(BoosterRegressor):
 
 
 def read(path: Path) -> Any:
-    """The `Booster` in a file that `save_model` wrote."""
+    """Return the `Booster` in a file that `save_model` wrote."""
     # The file is read as text, since LightGBM finds its trees by byte offsets, which Windows line ends would shift.
     text = decode(path.read_bytes()).strip() + "\n"
     if "\nend of trees" not in text:
@@ -59,7 +59,7 @@ def as_estimator(booster: Any) -> BoosterRegressor:
 
 
 def entries_of(text: str) -> dict[str, str]:
-    """The `key=value` lines of a model's text before its first tree, or those of one tree."""
+    """Parse the `key=value` lines of a model's text before its first tree, or the lines of one tree."""
     return dict(re.findall(r"^(\w+)=?(.*)", text.partition("\nTree=")[0], re.MULTILINE))
 
 
@@ -75,10 +75,10 @@ def names_of(step: Any) -> Sequence[str]:
 def categories_of(
     step: Any, names: Mapping[int, str], declared: Mapping[str, DeclaredColumn]
 ) -> dict[int, Sequence[Any]]:
-    """By position, the categories of those columns in `names` that had pandas' `category` dtype in training.
+    """Return, by position, the categories of the columns in `names` that had pandas' `category` dtype in training.
 
     LightGBM stores the lists of categories in column order, but not the columns that they belong to. It marks the
-    columns with unordered categories. Those with ordered ones look like numbers whose range is that of the codes.
+    columns with unordered categories. A column with ordered categories looks like numbers with the range of its codes.
     """
     if not (stored := step.booster_.pandas_categorical):
         return {}
@@ -86,9 +86,9 @@ def categories_of(
     found = _assignments(stored, features.count, features.marked | features.listed, features.fits)
     found = found or _assignments(stored, features.count, features.listed, features.fits)
     if len(found) > 1:
-        found = _assignments(stored, features.count, features.marked | features.listed, features.fits_wholly)
+        found = _assignments(stored, features.count, features.marked | features.listed, features.fits_all_codes)
         for index in set(found[0]) - features.marked - features.listed if len(found) == 1 else ():
-            _tell_guess(names.get(index, str(index)))
+            _warn_of_guess(names.get(index, str(index)))
     if len(found) == 1:
         return {index: categories for index, categories in zip(found[0], stored, strict=True) if index in names}
     raise LoadError(
@@ -98,14 +98,14 @@ def categories_of(
 
 
 class _Features:
-    """What a booster and the `[columns]` setting tell about each feature, by its position."""
+    """What a booster and the `[columns]` setting record about each feature, by position."""
 
     def __init__(self, booster: Any, declared: Mapping[int, DeclaredColumn | None]) -> None:
         self._declared = declared
         self._ranges = entries_of(booster.model_to_string(num_iteration=1))["feature_infos"].split()
         self.count = len(self._ranges)
         named = booster.params.get("categorical_feature") or booster.params.get("categorical_column") or ()
-        #: Those that LightGBM marks as categorical, and those whose categories the setting lists.
+        #: LightGBM marks the `marked` features as categorical, and `[columns]` lists the categories of the `listed`.
         self.marked = {index for index, text in enumerate(self._ranges) if text != "none" and text[0] != "["}
         self.marked |= {index for index in named if isinstance(index, int)}
         self.listed = {index for index, entry in declared.items() if isinstance(entry, tuple | list)}
@@ -118,10 +118,10 @@ class _Features:
             return False
         return all(code.is_integer() and -1 <= code < len(categories) for code in self._codes(index))
 
-    def fits_wholly(self, index: int, categories: Sequence[Any]) -> bool:
-        """For text, the feature must also range over all the codes.
+    def fits_all_codes(self, index: int, categories: Sequence[Any]) -> bool:
+        """Like `fits`, but a feature with text categories must also range over all the codes.
 
-        That is a guess, but a wrong one gives no wrong answer: text in a column of numbers is refused.
+        That is a guess, but a wrong guess gives no wrong result, because text in a column of numbers is rejected.
         """
         is_certain = index in self.marked | self.listed or not _is_text(categories)
         return self.fits(index, categories) and (is_certain or self._codes(index) == [0, len(categories) - 1])
@@ -135,7 +135,7 @@ def _is_text(categories: Sequence[Any]) -> bool:
 
 
 @functools.cache
-def _tell_guess(name: str) -> None:
+def _warn_of_guess(name: str) -> None:
     logger.warning(
         "LightGBM does not record which columns had ordered categories, and column %s fits them best. If it holds "
         "numbers, declare that under [columns] in inferry.toml",
@@ -146,8 +146,11 @@ def _tell_guess(name: str) -> None:
 def _assignments(
     lists: Sequence[Sequence[Any]], width: int, required: set[int], fits: Callable[[int, Sequence[Any]], bool]
 ) -> list[tuple[int, ...]]:
-    """Up to two ways to give the lists, in order, to columns that fit them, such that each required column gets one."""
-    ways: list[list[tuple[int, ...]]] = [[()], *([] for _ in lists)]  # By the number of lists given out so far.
+    """Return up to two ways to assign the lists, in order, to columns that fit them, covering every required column."""
+    ways: list[list[tuple[int, ...]]] = [
+        [()],
+        *([] for _ in lists),
+    ]  # The index is the number of lists assigned so far.
     for index in range(width):
         skipped = [[] if index in required else each for each in ways]
         taken = [

@@ -1,4 +1,4 @@
-"""An estimator's methods as a model's outputs."""
+"""Describes an estimator's methods as a model's outputs, and converts their results."""
 
 import contextlib
 import warnings
@@ -16,12 +16,12 @@ from inferry.runtimes.tabular.layout import Layout, Rows
 
 
 def methods_of(estimator: Any) -> list[str]:
-    """The default output comes first."""
+    """Return the names of the methods to serve, with the default output first."""
     return [name for name in METHODS if callable(getattr(estimator, name, None))]
 
 
 def fields_of(estimator: Any, layout: Layout, row: Rows | None) -> list[Field]:
-    """`row` is one that the model answers. Its results give each output's shape and datatype."""
+    """Return the output fields. The results for `row`, which the model accepts, give their shapes and datatypes."""
     classes = getattr(estimator, "classes_", None)
     has_one_target = classes is not None and not isinstance(classes, list) and len(classes) > 0
     labels = np.asarray(classes).tolist() if has_one_target else []
@@ -45,15 +45,15 @@ def _field(name: str, sample: Array | None, labels: list[Any]) -> Field:
         datatype = from_array(np.asarray(labels)).datatype
         return Field(name, "text" if datatype == "BYTES" else "tensor", datatype, shape, holds="label")
     if name == "predict_proba" and labels and shape in (None, (-1, len(labels))):
-        about, names = f"The columns are the classes {labels}.", tuple(map(str, labels))
-        return Field(name, "tensor", "FP64", (-1, len(labels)), description=about, labels=names)
+        description, names = f"The columns are the classes {labels}.", tuple(map(str, labels))
+        return Field(name, "tensor", "FP64", (-1, len(labels)), description=description, labels=names)
     if sample is None or sample.dtype.kind not in "biuf":
         return Field(name)
     return Field(name, "tensor", from_array(sample).datatype, shape)
 
 
 def as_array(result: Any) -> Array:
-    """A method's result as one array with a row for each input row."""
+    """Return a method's result as one array with a row for each input row."""
     if type(result) is np.ndarray:
         return result
     if hasattr(result, "toarray"):
@@ -71,12 +71,12 @@ def to_tensor(result: Array, field: Field) -> RawTensor:
             return from_array(np.datetime_as_string(result))
         if result.dtype != object or result.ndim != 2:
             raise
-    # A transformer has left numbers beside text, which no tensor holds. Each row becomes a JSON list.
+    # A transformer has returned both numbers and text, which no tensor can hold. Each row becomes a JSON list.
     return from_json_values([[None if is_missing(cell) else cell for cell in row] for row in result.tolist()])
 
 
 def _stack_targets(targets: list[Array]) -> Array:
-    """Probabilities as rows by targets by classes. A target with fewer classes than another ends in NaN."""
+    """Stack probabilities as rows by targets by classes. A target with fewer classes is padded with NaN."""
     stacked = np.full((len(targets[0]), len(targets), max(each.shape[1] for each in targets)), np.nan)
     for index, each in enumerate(targets):
         stacked[:, index, : each.shape[1]] = each

@@ -26,14 +26,16 @@ _LIGHTGBM_RELEASE = re.compile(rb"tree(?:\n|\\+n)version=v(\d+)")
 
 
 class Unpickled(NamedTuple):
+    """An estimator that was read from a file."""
+
     estimator: Any
-    #: The releases of its libraries that saved it, where those are not the installed ones.
+    #: The library releases that saved the estimator, where they differ from the installed ones.
     saved_by: list[SavedBy]
 
 
 def read(path: Path) -> Unpickled:
-    """Raises `LoadError` for a file whose estimators may answer differently in the installed release."""
-    #: By release of scikit-learn, the names of the classes that it saved.
+    """Read the file. Raise `LoadError` if its estimators may give different results in the installed release."""
+    # This maps each release of scikit-learn to the names of the classes that it saved.
     classes: dict[str, set[str]] = {}
     try:
         with _main_resolved_beside(path), _recording_sklearn_releases(classes):
@@ -51,9 +53,8 @@ def read(path: Path) -> Unpickled:
     for each in boosters:
         each.require_compatible(path, ["Booster"])
     saved_by = [SavedBy("sklearn", release) for release in classes] + boosters
-    if any(library_of(part) == "lightgbm" for part in estimators) and (
-        found := _LIGHTGBM_RELEASE.search(_content(path))
-    ):
+    has_lightgbm = any(library_of(part) == "lightgbm" for part in estimators)
+    if has_lightgbm and (found := _LIGHTGBM_RELEASE.search(_content(path))):
         saved_by.insert(0, SavedBy("lightgbm", f"{found[1].decode()}.*"))
     return Unpickled(saved, [each for each in saved_by if each.is_other_release])
 
@@ -61,7 +62,7 @@ def read(path: Path) -> Unpickled:
 def _unpickle(path: Path) -> Any:
     if path.suffix.lower() == ".skops":
         skops = require("skops.io", "skops")
-        # A model's files are trusted as its code is, so this refuses no more than joblib would.
+        # A model's files are trusted as its code is, so skops is told to accept whatever joblib would.
         return skops.load(path, trusted=skops.get_untrusted_types(file=path))
     joblib = require("joblib", "sklearn")
     if not path.stat().st_size:
@@ -73,7 +74,7 @@ def _unpickle(path: Path) -> Any:
 
 @contextlib.contextmanager
 def _recording_sklearn_releases(classes: dict[str, set[str]]) -> Iterator[None]:
-    """scikit-learn warns about each estimator from another release as it is unpickled, and keeps no record."""
+    """Collect the warnings that scikit-learn gives as it unpickles another release's estimators. It keeps no record."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
             yield
@@ -83,7 +84,7 @@ def _recording_sklearn_releases(classes: dict[str, set[str]]) -> Iterator[None]:
 
 
 def _content(path: Path) -> bytes:
-    """The file without its compression. The releases that saved it are in there, whether or not it can be loaded."""
+    """Return the decompressed file, which names the releases that saved it even if it cannot be loaded."""
     with path.open("rb") as file:
         if path.suffix.lower() == ".skops":
             with zipfile.ZipFile(file) as archive:
@@ -105,7 +106,7 @@ def _unreadable(error: Exception, path: Path) -> LoadError:
         )
     cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
     content = b""
-    with contextlib.suppress(Exception):  # A damaged file has no release to blame.
+    with contextlib.suppress(Exception):  # A damaged file cannot be searched for a release.
         content = _content(path)
     saved_by = [SavedBy("sklearn", found[1].decode()) for found in [_SKLEARN_RELEASE.search(content)] if found]
     saved_by += [SavedBy("xgboost", xgboost.release_in(content))] * (b"xgboost.core" in content)

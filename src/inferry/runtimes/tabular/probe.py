@@ -1,8 +1,8 @@
-"""Tries a made-up row at load, so that a model that can never answer does not report ready.
+"""Tries a made-up row at load, so that a model that can never predict does not report ready.
 
-A failure has one of four meanings. The model rejects the made-up values, which a real row need not share. A column
-that the model does not record is absent. A column of unknown type was guessed wrongly. Or the model is miswired, and
-no row can get through. The probe corrects the second and the third, and only the fourth fails the load.
+A failure has one of four causes. The model rejects the made-up values, though it may accept a real row. A column that
+the model does not record is absent. The type of a column was guessed wrongly. Or the model is broken, and fails on
+every row. The probe corrects the second and the third cause, and only the fourth fails the load.
 """
 
 import dataclasses
@@ -34,17 +34,19 @@ _COLUMN_CHECKS = ("_check_n_features", "_check_feature_names")
 
 
 class Probe(NamedTuple):
+    """The outcome of trying made-up rows with one layout."""
+
     layout: Layout
-    #: A row that the model has answered, if there is one.
+    #: A row that the model has accepted, if there is one.
     row: Rows | None = None
-    #: Otherwise, what the model raised.
+    #: The error that the model raised, if it accepted no row.
     error: Exception | None = None
-    #: Whether that error shows that no row can get through.
-    is_miswired: bool = False
+    #: Whether the error shows that the model fails on every row.
+    is_broken: bool = False
 
 
 def probe(estimator: Any, method: str, layouts: Sequence[Layout]) -> Probe:
-    """The first layout with which the model answers; or else one whose row it only rejects; or else the first."""
+    """Return the first layout that works, or else one with which the model only rejects the row, or else the first."""
     failures = []
     with warnings.catch_warnings(action="ignore"):
         for layout in (variant for each in layouts for variant in _variants(each, estimator)):
@@ -52,7 +54,7 @@ def probe(estimator: Any, method: str, layouts: Sequence[Layout]) -> Probe:
             if found.error is None:
                 return found
             failures.append(found)
-    return next((each for each in failures if not each.is_miswired), failures[0])
+    return next((each for each in failures if not each.is_broken), failures[0])
 
 
 def made_up_row(layout: Layout, number: float | None = None) -> Rows:
@@ -77,7 +79,7 @@ def _made_up_cell(column: Column, number: float | None) -> Any:
 
 
 def _variants(layout: Layout, estimator: Any) -> Iterator[Layout]:
-    """The layout, and the others that the fitted steps cannot tell from it."""
+    """Yield the layout, and the variants that the fitted steps cannot distinguish from it."""
     containers = [layout]
     if layout.container == "pandas" and "polars" in sys.modules:
         configs = [getattr(part, "__dict__", {}).get("_sklearn_output_config", {}) for part in parts(estimator)]
@@ -97,7 +99,7 @@ def _with_other_dtype(column: Column) -> Column:
 
 
 class _Search:
-    """Corrects one layout until the model answers, or until no correction is left to try."""
+    """Corrects one layout until the model accepts a row, or until no correction is left to try."""
 
     def __init__(self, method: Any, layout: Layout) -> None:
         self._method = method
@@ -111,13 +113,13 @@ class _Search:
             if error is None or not (self._add_absent_columns(error) or self._guess_again(error)):
                 break
             error = self._try(self._layout)
-        if error is not None and self._is_miswired(error):
-            return Probe(self._without_guesses("str", "datetime"), None, error, is_miswired=True)
+        if error is not None and self._is_broken(error):
+            return Probe(self._without_guesses("str", "datetime"), None, error, is_broken=True)
         for number in _NUMBERS:
             if (error is None and number is None) or (number and self._try(self._layout, number) is None):
                 self._drop_needless_columns(number)
                 return Probe(self._without_guesses("str"), made_up_row(self._layout, number))
-        if self._layout.is_open:  # Without an answer, the columns that the first step computes cannot be told apart.
+        if self._layout.is_open:  # Without a result, the columns that the first step computes cannot be identified.
             for column in self._layout.columns:
                 column.optional = column.name in self._layout.order
         return Probe(self._without_guesses("str"), None, error)
@@ -142,22 +144,22 @@ class _Search:
         """Give the next type to the columns of unknown type that the failing code was working on."""
         if not is_about_types(error):
             return False
-        open_to_guess = {
+        guessable = {
             column.name: column
             for column in self._layout.columns
             if column.type is None or (column.name in self._guessed and column.type in _NEXT_GUESS)
         }
         frames = _frames_of(error)
-        suspects = _series_in(frames) & open_to_guess.keys() or _names_in_line(error, frames) & open_to_guess.keys()
-        suspects = suspects or self._column_behind(error, list(open_to_guess.values()))
+        suspects = _series_in(frames) & guessable.keys() or _names_in_line(error, frames) & guessable.keys()
+        suspects = suspects or self._find_failing_column(error, list(guessable.values()))
         for name in suspects:
-            column = open_to_guess[name]
+            column = guessable[name]
             column.type = _NEXT_GUESS["str" if column.field.categories else column.type]
         self._guessed |= suspects
         return bool(suspects)
 
-    def _column_behind(self, error: Exception, columns: Sequence[Column]) -> set[str]:
-        """Where the traceback names no column, the first one of unknown type that ends the error when it is text."""
+    def _find_failing_column(self, error: Exception, columns: Sequence[Column]) -> set[str]:
+        """Find the first untyped column that ends the error when it is text, for a traceback that names no column."""
         for column in [each for each in columns if each.type is None][:_MAX_CORRECTIONS]:
             column.type = "str"
             other, column.type = self._try(self._layout), None
@@ -174,7 +176,7 @@ class _Search:
                 self._layout = without
 
     def _without_guesses(self, *types: ColumnType) -> Layout:
-        """A guess of text serves only to get the row through. One of a date stays, as no client can send a date."""
+        """Undo guesses of these types. Text is guessed only for the probe. A date stays, as no client can send one."""
         columns = [
             dataclasses.replace(column, type=None) if column.name in self._guessed and column.type in types else column
             for column in self._layout.columns
@@ -185,21 +187,18 @@ class _Search:
         row = made_up_row(self._layout)
         return {cells.tolist()[0] for cells in row.values()} if isinstance(row, dict) else set()
 
-    def _is_miswired(self, error: Exception) -> bool:
+    def _is_broken(self, error: Exception) -> bool:
         if not self._layout.has_user_code:
-            return (
-                not isinstance(error, ValueError)
-                or any(each.f_code.co_name in _COLUMN_CHECKS for each in _frames_of(error))
-                or is_a(error, "NotFittedError")
-            )
+            is_column_check = any(each.f_code.co_name in _COLUMN_CHECKS for each in _frames_of(error))
+            return not isinstance(error, ValueError) or is_column_check or is_a(error, "NotFittedError")
         if self._layout.container == "array" and self._layout.width < 0 and isinstance(error, IndexError):
             return False  # The made-up row is too short.
         if isinstance(error, LookupError) or is_a(error, "ColumnNotFoundError"):
             is_about_rows = self._layout.container == "array" and not _absent_columns(error)
             return is_about_rows or not self._made_up_values().issuperset(_absent_columns(error))
         rejects = isinstance(error, ValueError | AssertionError | ArithmeticError | InvalidInput)
-        is_users_own = library_of(error) not in ("builtins", *MODEL_LIBRARIES)
-        return is_a(error, "NotFittedError") or not (rejects or is_users_own)
+        is_user_defined = library_of(error) not in ("builtins", *MODEL_LIBRARIES)
+        return is_a(error, "NotFittedError") or not (rejects or is_user_defined)
 
 
 def describe_failure(found: Probe) -> str:
@@ -218,7 +217,7 @@ def advice_for(found: Probe) -> str:
 
 
 def _absent_columns(error: Exception) -> list[str]:
-    """The names of the columns that a data frame was asked for and did not have."""
+    """Return the names of the columns that a data frame was asked for and did not have."""
     if isinstance(error, AttributeError):
         return [error.name] if error.name and is_a(error.obj, "DataFrame") and not _is_called(error) else []
     if is_a(error, "ColumnNotFoundError"):
@@ -231,7 +230,7 @@ def _absent_columns(error: Exception) -> list[str]:
 
 
 def _is_called(error: AttributeError) -> bool:
-    """Whether the absent attribute is a method, as those of polars are to a pandas frame, rather than a column."""
+    """Return whether the absent attribute is a method, such as a polars method on a pandas frame, and not a column."""
     return any(f".{error.name}(" in (each.line or "") for each in traceback.extract_tb(error.__traceback__))
 
 
@@ -240,18 +239,16 @@ def _frames_of(error: Exception) -> list[FrameType]:
 
 
 def _series_in(frames: Sequence[FrameType]) -> set[str]:
-    """The columns on which pandas was working."""
+    """Return the names of the columns that pandas was working on."""
     inside = [frame for frame in frames if frame.f_globals.get("__name__", "").startswith("pandas.")]
     return {str(each.name) for frame in inside for each in frame.f_locals.values() if is_a(each, "Series")}
 
 
 def _names_in_line(error: Exception, frames: Sequence[FrameType]) -> set[str]:
-    """The words and the quoted texts in the last line of the user's code that ran."""
+    """Return the words and the quoted texts in the last line of the user's code that ran."""
     lines = [each.line or "" for each in traceback.extract_tb(error.__traceback__)]
     libraries = (*MODEL_LIBRARIES, "pandas", "polars", "numpy")
-    own = [
-        line
-        for frame, line in zip(frames, lines, strict=True)
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in libraries
-    ]
-    return {word for match in re.findall(r"""["']([^"']+)["']|(\w+)""", own[-1] if own else "") for word in match}
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+    user_lines = [line for package, line in zip(packages, lines, strict=True) if package not in libraries]
+    last_line = user_lines[-1] if user_lines else ""
+    return {word for match in re.findall(r"""["']([^"']+)["']|(\w+)""", last_line) for word in match}

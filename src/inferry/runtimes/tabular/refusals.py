@@ -16,7 +16,7 @@ from inferry.runtimes.tabular.layout import Layout, Rows, count_of, take
 
 
 def is_refusal(error: Exception, layout: Layout) -> bool:
-    """Whether the error is the model's way to refuse a value, rather than a fault of the model's."""
+    """Return whether the error means that the model refuses a value, rather than that the model has a fault."""
     if is_about_types(error):
         return layout.is_open or any(column.used and column.type is None for column in layout.columns)
     return isinstance(error, ValueError) or is_a(error, "CatBoostError")
@@ -33,7 +33,7 @@ def unexplained(error: Exception) -> InvalidInput:
 
 
 class Diagnosis:
-    """Calls the model again on parts of a refused table. `good_row` is a row that the model has answered."""
+    """Calls the model again on parts of a refused table. `good_row` is a row that the model has accepted."""
 
     def __init__(self, call: Callable[[Rows], object], layout: Layout, good_row: Rows | None) -> None:
         self._call = call
@@ -44,13 +44,13 @@ class Diagnosis:
         with warnings.catch_warnings(action="ignore"):
             index = self._first_refused(count_of(rows), lambda count: self._first_rows(rows, count))
             row = take(rows, slice(index, index + 1))
-            alone = error if count_of(rows) == 1 else self._error_for(row)
-            if alone is None:  # The rows are refused only together.
+            row_error = error if count_of(rows) == 1 else self._error_for(row)
+            if row_error is None:  # The rows are refused only together.
                 return unexplained(error)
-            return BadRow(self._blame_column(row, alone) or str(unexplained(alone)), index, count_of(rows))
+            return BadRow(self._explain_by_column(row, row_error) or str(unexplained(row_error)), index, count_of(rows))
 
     def _first_rows(self, rows: Rows, count: int) -> Rows:
-        """As if they had come alone. A gap in a later row has turned the whole numbers of its column into floats."""
+        """Return the first rows as if sent alone. A later missing cell may have turned their integers into floats."""
         if not isinstance(rows, dict):
             return rows[:count]
         floats = {column.name for column in self._layout.columns if column.type == "float"}
@@ -66,7 +66,7 @@ class Diagnosis:
         return None
 
     def _first_refused(self, count: int, with_first: Callable[[int], Rows]) -> int:
-        """Of `count` parts that are refused together, the index of the first with which the refusal begins."""
+        """Return the index of the part at which the refusal begins, given `count` parts that are refused together."""
 
         def is_refused(index: int) -> bool:
             return self._error_for(with_first(index + 1)) is not None
@@ -75,7 +75,7 @@ class Diagnosis:
             return 0
         return bisect.bisect_left(range(count - 1), True, lo=1, key=is_refused)
 
-    def _blame_column(self, row: Rows, error: Exception) -> str | None:
+    def _explain_by_column(self, row: Rows, error: Exception) -> str | None:
         """Put the row's cells into the good row, the suspicious ones first, until the model refuses that too."""
         if self._good_row is None:
             return None
@@ -107,19 +107,14 @@ def _without_widening(cells: Array, count: int) -> Array:
 
 
 def _cause(column: Column | None, value: Any) -> str | None:
-    """What is plainly wrong with a cell, if anything is."""
+    """Return what is evidently wrong with a cell, or `None`."""
     if is_missing(value):
         return "the value is missing (NaN), and the model takes no missing value there"
     if isinstance(value, float) and math.isinf(value):
         return "the value is infinite, and the model takes only finite numbers there"
-    if (
-        column is not None
-        and column.type not in (None, "datetime")
-        and column.categories
-        and value not in column.categories
-    ):
-        return f"unknown category {show(value)}; {suggest(str(value), map(str, column.categories))}"
-    return None
+    if column is None or column.type in (None, "datetime") or not column.categories or value in column.categories:
+        return None
+    return f"unknown category {show(value)}; {suggest(str(value), map(str, column.categories))}"
 
 
 def _explanation(error: Exception) -> str:

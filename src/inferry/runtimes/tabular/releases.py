@@ -1,8 +1,8 @@
 """Decides whether a file from another release of its library may be served.
 
-A library can load an older file without complaint and then give other answers: a forest from scikit-learn 1.3 gives
+A library can load an older file without an error and then give different results: a forest from scikit-learn 1.3 gives
 probabilities above 1. So a file from another minor release is served only if every kind of estimator in it is listed
-here. tests/integrations/test_releases.py has each listed release write each listed kind, and compares the answers.
+here. tests/integrations/test_releases.py has each listed release write each listed kind, and compares the results.
 """
 
 import importlib
@@ -19,10 +19,12 @@ Release: TypeAlias = tuple[int, ...]
 
 
 class Compatibility(NamedTuple):
+    """The releases of one library whose files have been tested."""
+
     package: str
-    #: The newest release that has been shown to read the older ones' files.
+    #: The newest release that has been shown to read the files of older releases.
     newest: Release
-    #: By class name, the oldest release whose files give equal answers.
+    #: By class name, the oldest release whose files give equal results.
     oldest: Mapping[str, Release]
 
 
@@ -48,7 +50,7 @@ TESTED = {
         "scikit-learn",
         (1, 9),
         _since((1, 3), _SINCE_1_3)
-        # Before 1.4, a classifier's leaves held counts, where they now hold shares.
+        # Before 1.4, a classifier's leaves held counts, where they now hold fractions.
         | _since((1, 4), "DecisionTreeClassifier ExtraTreeClassifier RandomForestClassifier ExtraTreesClassifier")
         # Before 1.5, the weights of the words were kept under a name that later releases ignore.
         | _since((1, 5), "TfidfVectorizer TfidfTransformer")
@@ -61,6 +63,8 @@ TESTED = {
 
 
 class SavedBy(NamedTuple):
+    """The release of a library that saved a file."""
+
     #: A key of `TESTED`.
     library: str
     version: str
@@ -72,10 +76,10 @@ class SavedBy(NamedTuple):
         return _release(self.version) != _release(self._installed)
 
     def require_compatible(self, path: Path, kinds: Iterable[str]) -> None:
-        """Raises `LoadError` unless these kinds of estimator give the same answers in the installed release."""
-        tested, ours, theirs = TESTED[self.library], _release(self._installed), _release(self.version)
-        is_covered = theirs < ours <= tested.newest
-        untested = sorted({kind for kind in kinds if not (is_covered and tested.oldest.get(kind, ours) <= theirs)})
+        """Raise `LoadError` unless these kinds of estimator give the same results in the installed release."""
+        tested, installed, saved = TESTED[self.library], _release(self._installed), _release(self.version)
+        is_covered = saved < installed <= tested.newest
+        untested = sorted({kind for kind in kinds if not (is_covered and tested.oldest.get(kind, installed) <= saved)})
         if self.is_other_release and untested:
             raise self.mismatch(path, f"may give other answers for its {', '.join(untested[:5])}")
 
@@ -92,9 +96,9 @@ class SavedBy(NamedTuple):
 
 
 def kind_of(estimator: Any) -> str:
-    """The name of a scikit-learn estimator's class, with any setting of it that later releases ignore."""
+    """Return the name of a scikit-learn estimator's class, with any of its settings that later releases ignore."""
     name = type(estimator).__name__
-    if name.startswith("LogisticRegression"):  # From 1.8 on, it computes every probability in the multinomial way.
+    if name.startswith("LogisticRegression"):  # From 1.8 on, this class computes only multinomial probabilities.
         classes, scheme = len(getattr(estimator, "classes_", ())), getattr(estimator, "multi_class", "auto")
         if scheme == ("ovr" if classes > 2 else "multinomial"):
             return f"{name} with multi_class={scheme!r}"

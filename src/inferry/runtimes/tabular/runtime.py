@@ -19,20 +19,22 @@ from inferry.runtimes.tabular.compiled import FastPath
 from inferry.runtimes.tabular.layout import Rows, take
 from inferry.runtimes.tabular.outputs import as_array, fields_of, methods_of, to_tensor
 
-#: These libraries pay far more for a call than for a row.
+#: In these libraries, the overhead of a call is far greater than the cost of a row.
 _BATCH_SIZE = 16_384
 
 
-class Miswired(LoadError):
-    """The model fails on a made-up row in a way that shows that it can answer no row."""
+class BrokenModel(LoadError):
+    """The model fails on a made-up row in a way that shows that it will fail on every row."""
 
 
 class TabularRuntime(Runtime):
+    """Serves a fitted estimator, with one output for each of its methods."""
+
     def __init__(self, spec: ModelSpec, estimator: Any) -> None:
         self._estimator = estimator
         self._repeatable = spec.settings.repeatable
         estimators.limit_threads(estimator, spec.settings.threads)
-        self._layout, self._good_row = layout, row = _probed(estimator, spec)[:2]
+        self._layout, self._good_row = layout, row = _probe_or_fail(estimator, spec)[:2]
         self._outputs = {field.name: field for field in fields_of(estimator, layout, row)}
         if not layout.has_user_code:
             _tune_interpreter()
@@ -93,8 +95,7 @@ class TabularRuntime(Runtime):
         return {name: as_array(getattr(self._estimator, name)(self._layout.table_of(rows))).copy() for name in methods}
 
     def _without_undeclared(self, rows: Rows) -> Rows:
-        """A model that does not record its columns gets every column first. An extra one, such as an id, may be why
-        the model refused."""
+        """Drop extra columns, such as an id. A model that records no columns gets them all, and may refuse one."""
         known = {*self._layout.fields, *self._layout.order}
         if not isinstance(rows, dict) or self._good_row is None or not known or known.issuperset(rows):
             return rows
@@ -102,7 +103,7 @@ class TabularRuntime(Runtime):
 
 
 def _tune_interpreter() -> None:
-    """For a worker that runs only the libraries' code, which depends on neither setting."""
+    """Tune garbage collection and warnings for a worker that runs only library code, which depends on neither."""
     # A batch of rows with many columns is thousands of small objects, none of them garbage.
     gc.set_threshold(20_000)
     if not sys.warnoptions:
@@ -111,8 +112,8 @@ def _tune_interpreter() -> None:
         warnings.simplefilter("ignore", DeprecationWarning)
 
 
-def _probed(estimator: Any, spec: ModelSpec) -> probe.Probe:
-    """Raises `LoadError` for a model that can never answer."""
+def _probe_or_fail(estimator: Any, spec: ModelSpec) -> probe.Probe:
+    """Probe the model, and raise `LoadError` if it can never predict."""
     if not (methods := methods_of(estimator)):
         known = ", ".join(f"{name}()" for name in estimators.METHODS[1:])
         raise LoadError(f"the file holds a {type(estimator).__name__}, which has no predict(), nor any of {known}")
@@ -120,10 +121,10 @@ def _probed(estimator: Any, spec: ModelSpec) -> probe.Probe:
         if estimators.library_of(step) in ("sklearn", "xgboost", "lightgbm") and hasattr(step, "predict"):
             require("sklearn.utils.validation", "sklearn").check_is_fitted(step)
     found = probe.probe(estimator, methods[0], inspection.layouts_of(estimator, spec.settings.columns))
-    if found.error is None or spec.settings.warmup:  # A warm-up request is a real row, and so decides.
+    if found.error is None or spec.settings.warmup:  # A warm-up request has a real row, so it overrules the probe.
         return found
-    if found.is_miswired:
+    if found.is_broken:
         message = f"the model cannot answer a made-up row: {probe.describe_failure(found)}. {probe.advice_for(found)}"
-        raise Miswired(message).with_traceback(found.error.__traceback__) from found.error
+        raise BrokenModel(message).with_traceback(found.error.__traceback__) from found.error
     logger.warning("it rejects made-up rows, so it is served untried: %s", probe.describe_failure(found))
     return found

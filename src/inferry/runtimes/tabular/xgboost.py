@@ -1,4 +1,4 @@
-"""XGBoost: its own files, and what a booster knows about its columns."""
+"""Reads XGBoost's native files, and what a booster records about its columns."""
 
 import itertools
 import json
@@ -43,12 +43,12 @@ class BoosterRegressor:
         if self._is_linear:
             matrix = require("xgboost", "xgboost").DMatrix(table, enable_categorical=True)
             return np.asarray(self._booster.predict(matrix, output_margin=margin, validate_features=False))
-        how = {"predict_type": "margin" if margin else "value", "iteration_range": (0, rounds_of(self))}
-        return np.asarray(self._booster.inplace_predict(table, **how, validate_features=False))
+        options = {"predict_type": "margin" if margin else "value", "iteration_range": (0, rounds_of(self))}
+        return np.asarray(self._booster.inplace_predict(table, **options, validate_features=False))
 
 
 class BoosterClassifier(BoosterRegressor):
-    """A booster keeps no labels, so a class is its index."""
+    """A `Booster` with the methods of `XGBClassifier`. A booster stores no labels, so each class is its index."""
 
     def __init__(self, booster: Any, learner: Mapping[str, Any]) -> None:
         super().__init__(booster, learner)
@@ -69,11 +69,11 @@ class BoosterClassifier(BoosterRegressor):
 
 
 def read(path: Path) -> Any:
-    """The `Booster` in a file that `save_model` wrote."""
+    """Return the `Booster` in a file that `save_model` wrote."""
     xgboost = require("xgboost", "xgboost")
     raw = path.read_bytes()
     try:
-        # XGBoost reads JSON only as it writes it: with no mark or space at the start, and no \u escapes.
+        # XGBoost reads JSON only as it writes it: with no byte-order mark or leading space, and no \u escapes.
         if not raw.startswith((b"{L", b'{"')) or (raw.startswith(b'{"') and b"\\u" in raw):
             raw = json.dumps(json.loads(decode(raw)), ensure_ascii=False).encode()
     except ValueError as error:
@@ -81,14 +81,14 @@ def read(path: Path) -> Any:
         raise LoadError(f"XGBoost cannot read {path.name}: it is neither JSON nor UBJSON ({error}). {advice}") from None
     try:
         booster = xgboost.Booster(model_file=bytearray(raw))
-    except ValueError as error:  # After its first line comes a native stack trace.
+    except ValueError as error:  # A native stack trace follows the first line of the message.
         raise LoadError(f"XGBoost cannot read {path.name}: {str(error).partition(chr(10))[0]}") from None
     SavedBy("xgboost", release_in(raw)).require_compatible(path, ["Booster"])
     return booster
 
 
 def release_in(raw: bytes | bytearray) -> str:
-    """The release that serialised a model. A loaded booster reports only the installed one."""
+    """Return the release that serialised a model. A loaded booster reports only the installed release."""
     if found := _BINARY_RELEASE.search(raw):
         return ".".join(str(ord(part)) for part in found.groups())
     return b".".join(found.groups()).decode() if (found := _JSON_RELEASE.search(raw)) else "1.5 or older"
@@ -96,7 +96,7 @@ def release_in(raw: bytes | bytearray) -> str:
 
 def as_estimator(booster: Any) -> BoosterRegressor:
     learner = json.loads(booster.save_config())["learner"]
-    # An estimator's file says which kind of estimator saved it. Of a plain Booster, only the objective tells.
+    # An estimator's file says which kind of estimator saved it. For a plain Booster, the objective decides.
     saved_by = json.loads(booster.attr("scikit_learn") or "{}").get("_estimator_type")
     classifies = saved_by == "classifier" if saved_by else learner["objective"]["name"] == "binary:logistic"
     if classifies or int(learner["learner_model_param"]["num_class"]):
@@ -109,7 +109,7 @@ def is_model(step: object) -> bool:
 
 
 def rounds_of(step: Any) -> int:
-    """How many boosting rounds count, or 0 for all. An estimator stops at its best round, unlike a plain Booster."""
+    """Return how many boosting rounds to use, or 0 for all. Unlike a plain Booster, an estimator stops at its best."""
     booster = step.get_booster()
     is_estimator = library_of(step) == "xgboost" or booster.attr("scikit_learn")
     best = booster.attr("best_iteration") if is_estimator else None
@@ -123,10 +123,10 @@ def names_of(step: Any) -> Sequence[str]:
 def categories_of(
     step: Any, names: Mapping[int, str], declared: Mapping[str, DeclaredColumn]
 ) -> dict[int, Sequence[Any]]:
-    """By position, the categories of those columns in `names` that had pandas' `category` dtype in training."""
+    """Return, by position, the categories of the columns in `names` that had pandas' `category` dtype in training."""
     booster = step.get_booster()
     positions = [index for index, kind in enumerate(booster.feature_types or ()) if kind == "c" and index in names]
-    if not positions or not booster.feature_names:  # Without names it was fitted on an array, which holds the codes.
+    if not positions or not booster.feature_names:  # A booster with no names was fitted on an array of codes.
         return {}
     stored = _stored_categories(booster)
     found = {}
@@ -147,7 +147,7 @@ def categories_of(
 
 
 def learner_of(booster: Any) -> Any:
-    """The model as XGBoost's JSON describes it. That JSON may hold NaN, which stricter parsers refuse."""
+    """Return the model as XGBoost's JSON describes it. That JSON may hold NaN, which stricter parsers reject."""
     return json.loads(booster.save_raw("json"))["learner"]
 
 

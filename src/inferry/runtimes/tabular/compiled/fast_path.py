@@ -28,6 +28,8 @@ _CHUNK_ROWS = 512
 
 
 class Original(Protocol):
+    """The function through which the fast path falls back to the original estimator."""
+
     def __call__(
         self, inputs: Mapping[str, RawTensor], count: int, methods: Sequence[str], chosen: Array | None = None, /
     ) -> dict[str, Array]:
@@ -35,6 +37,8 @@ class Original(Protocol):
 
 
 class FastPath:
+    """Compiles a model's plan and runs it, with the original as the fallback."""
+
     def __init__(
         self, spec: ModelSpec, estimator: Any, layout: Layout, good_row: Rows | None, original: Original
     ) -> None:
@@ -72,7 +76,7 @@ class FastPath:
         except Exception as error:
             if not refusals.is_refusal(error, self._layout):
                 raise
-            is_declined = None  # An original step has refused a row, and the original as a whole says which.
+            is_declined = None  # An original step has refused a row. Running the whole original finds that row.
         if is_declined is None or is_declined.all() or self._layout.has_user_code:
             return self._original(inputs, count, methods)
         return self._split(inputs, methods, np.flatnonzero(is_declined), np.flatnonzero(~is_declined))
@@ -85,7 +89,7 @@ class FastPath:
 
     def _compile_within_budget(self, planner: Planner) -> None:
         with warnings.catch_warnings(action="ignore"):  # The made-up rows may make the original steps warn.
-            if self._layout.has_user_code:  # Such code need not be safe to call from two threads.
+            if self._layout.has_user_code:  # User code may not be safe to call from two threads.
                 self._compile(planner)
                 return
             self._compiler = threading.Thread(target=self._compile, args=[planner], name="inferry-compile", daemon=True)
@@ -136,14 +140,13 @@ class FastPath:
     def _split(
         self, inputs: Mapping[str, RawTensor], methods: Sequence[str], declined: Array, accepted: Array
     ) -> dict[str, Array]:
-        """Answer the declined rows on the original, and the accepted ones on the fast path."""
+        """Run the declined rows on the original, and the accepted rows on the fast path."""
         count = len(declined) + len(accepted)
-        theirs = self._original(inputs, count, methods, declined)
+        from_original = self._original(inputs, count, methods, declined)
+        accepted_inputs = {name: take_rows(each, accepted) for name, each in inputs.items()}
         try:
-            ours = self.predict(
-                {name: take_rows(each, accepted) for name, each in inputs.items()}, len(accepted), methods
-            )
+            from_plan = self.predict(accepted_inputs, len(accepted), methods)
         except BadRow as error:
             raise error.moved_to(int(accepted[error.row]), count) from None
         order = np.argsort(np.concatenate([declined, accepted]))
-        return {name: np.concatenate([theirs[name], ours[name]])[order] for name in methods}
+        return {name: np.concatenate([from_original[name], from_plan[name]])[order] for name in methods}

@@ -1,4 +1,4 @@
-"""The machine code that walks an ensemble's trees. llvmlite compiles it at load, so no compiler is installed.
+"""The machine code that walks an ensemble's trees. llvmlite compiles it at load, so no compiler has to be installed.
 
 In Python, the kernel would read:
 
@@ -46,7 +46,7 @@ _pointer_to = (ctypes.c_char * 0).from_buffer
 class FlatTrees:
     """An ensemble as the contiguous arrays that the kernel reads."""
 
-    #: Of dtype `NODE`. A split's right child directly follows its left child.
+    #: The nodes, with dtype `NODE`. A split's right child directly follows its left child.
     nodes: Array
     #: For each node, the values that it adds if it is a leaf. Their dtype is the precision of the sums.
     values: Array
@@ -57,7 +57,7 @@ class FlatTrees:
     base: Array
     divisor: int
     features: int
-    #: A value beyond this magnitude, or a missing one unless `takes_missing`, makes the kernel give up.
+    #: The kernel declines a value beyond this magnitude, and a missing value unless `takes_missing` is set.
     limit: float
     takes_missing: bool
     #: For each node, where its bits begin in `category_bits`. That is 0, and bit 0 is clear, for a numeric split.
@@ -67,7 +67,7 @@ class FlatTrees:
 
 
 class Kernel:
-    """Calls release the interpreter's lock, and any number of threads may make them at once."""
+    """The compiled code of one ensemble. Calls release the GIL, and any number of threads may make them at once."""
 
     def __init__(self, trees: FlatTrees) -> None:
         from llvmlite import binding, ir
@@ -81,13 +81,13 @@ class Kernel:
         self._engine.finalize_object()
         prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_int64, ctypes.c_char_p)
         self._function = prototype(self._engine.get_function_address("score"))
-        self._trees = trees  # The code holds the addresses of its arrays.
+        self._trees = trees  # This keeps the arrays alive, since the machine code holds their addresses.
         self._row_bytes, self._width, self._precision = 8 * trees.features, len(trees.base), trees.base.dtype
 
     def score(self, matrix: Array) -> Array | None:
-        """The scores of a matrix, or `None` if the kernel gave up on a value."""
+        """Return the scores of a matrix, or `None` if the kernel has declined a value."""
         count, rows = len(matrix), (matrix if matrix.dtype is _DOUBLE else matrix.astype(_DOUBLE)).tobytes()
-        if not rows or len(rows) != count * self._row_bytes:  # The code checks no bound itself.
+        if not rows or len(rows) != count * self._row_bytes:  # The machine code checks no bounds.
             raise ValueError(f"expected rows of {self._trees.features} values, got the shape {matrix.shape}")
         scores: Any = np.empty((count, self._width), self._precision)
         return None if self._function(rows, count, _pointer_to(scores)) else scores
@@ -98,12 +98,8 @@ class _Emitter:
 
     def __init__(self, ir: Any, trees: FlatTrees) -> None:
         self._ir, self._trees = ir, trees
-        self._byte, self._word, self._index, self._double = (
-            ir.IntType(8),
-            ir.IntType(32),
-            ir.IntType(64),
-            ir.DoubleType(),
-        )
+        self._byte, self._word, self._index = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+        self._double = ir.DoubleType()
         self._score = ir.FloatType() if trees.base.dtype == np.float32 else self._double
         self.module = ir.Module()
         parameters = [self._double.as_pointer(), self._index, self._score.as_pointer()]
@@ -117,8 +113,10 @@ class _Emitter:
         block_size = max(1, _BLOCK_BYTES // (8 * slot_count))
         slots = code.alloca(self._double, self._index(block_size * slot_count))
         with self._loop(count, step=block_size) as first:
-            left = code.sub(count, first)
-            size = code.select(code.icmp_signed("<", left, self._index(block_size)), left, self._index(block_size))
+            remaining = code.sub(count, first)
+            size = code.select(
+                code.icmp_signed("<", remaining, self._index(block_size)), remaining, self._index(block_size)
+            )
             block_rows, block_scores = self._row(rows, first, trees.features), self._row(scores, first, width)
             with self._loop(size) as row:
                 self._fill_slots(self._row(block_rows, row, trees.features), self._row(slots, row, slot_count))
@@ -127,9 +125,8 @@ class _Emitter:
                     code.store(base, code.gep(self._row(block_scores, row, width), [output]))
             with self._loop(self._index(len(trees.roots)), step=LANES) as group, self._loop(size) as row:
                 lanes = [code.add(group, self._index(lane)) for lane in range(LANES)]
-                leaves = self._walk(
-                    [self._read_index(trees.roots, each) for each in lanes], self._row(slots, row, slot_count)
-                )
+                roots = [self._read_index(trees.roots, each) for each in lanes]
+                leaves = self._walk(roots, self._row(slots, row, slot_count))
                 for tree, leaf in zip(lanes, leaves, strict=True):
                     target = self._row(block_scores, row, width)
                     if trees.outputs.any():
@@ -151,9 +148,9 @@ class _Emitter:
             with code.if_then(compare(">", magnitude, self._double(trees.limit)), likely=False):
                 code.ret(self._word(1))
             is_missing = code.fcmp_unordered("uno", value, value)
-            for side, stand_in in enumerate((-math.inf, math.inf)):
+            for side, substitute in enumerate((-math.inf, math.inf)):
                 slot = code.gep(self._row(slots, feature, 2), [self._index(side)])
-                code.store(code.select(is_missing, self._double(stand_in), value), slot)
+                code.store(code.select(is_missing, self._double(substitute), value), slot)
 
     def _walk(self, roots: list[Any], slots: Any) -> list[Any]:
         """Move each lane from its root to its leaf."""
@@ -205,7 +202,7 @@ class _Emitter:
 
     @contextlib.contextmanager
     def _loop(self, stop: Any, step: int = 1) -> Iterator[Any]:
-        """`for index in range(0, stop, step)`, where `stop` is above 0."""
+        """Emit `for index in range(0, stop, step)`, where `stop` is above 0."""
         code = self._code
         before, body = code.block, code.append_basic_block()
         code.branch(body)

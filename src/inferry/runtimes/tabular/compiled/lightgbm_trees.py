@@ -7,18 +7,10 @@ import numpy as np
 
 from inferry.core.tensors import Array
 from inferry.runtimes.tabular import lightgbm
+from inferry.runtimes.tabular.compiled import predictor
 from inferry.runtimes.tabular.compiled.lowered import Lowered
 from inferry.runtimes.tabular.compiled.operations import NotLowerable, Operation
-from inferry.runtimes.tabular.compiled.predictor import (
-    Link,
-    Predictor,
-    both_classes,
-    classifier,
-    exp,
-    flat,
-    sigmoid,
-    softmax,
-)
+from inferry.runtimes.tabular.compiled.predictor import Link, Predictor
 from inferry.runtimes.tabular.compiled.tree_models import compile_trees, with_booster_codes
 from inferry.runtimes.tabular.compiled.trees import Ensemble, Tree, set_bits
 
@@ -27,12 +19,12 @@ _ZERO = float(np.float32(1e-35))
 #: The bits of a split's `decision_type`.
 _IS_CATEGORICAL, _DEFAULT_IS_LEFT, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2, 4, 8
 
-_UNCHANGED = "regression regression_l1 huber fair quantile mape lambdarank rank_xendcg custom"
+_IDENTITY_OBJECTIVES = "regression regression_l1 huber fair quantile mape lambdarank rank_xendcg custom"
 _LINKS: dict[str, Link] = {
-    **dict.fromkeys(_UNCHANGED.split(), lambda margins: margins),
-    **dict.fromkeys(("binary", "multiclassova", "cross_entropy"), sigmoid),
-    **dict.fromkeys(("poisson", "gamma", "tweedie"), exp),
-    "multiclass": softmax,
+    **dict.fromkeys(_IDENTITY_OBJECTIVES.split(), lambda margins: margins),
+    **dict.fromkeys(("binary", "multiclassova", "cross_entropy"), predictor.sigmoid),
+    **dict.fromkeys(("poisson", "gamma", "tweedie"), predictor.exp),
+    "multiclass": predictor.softmax,
 }
 
 
@@ -53,14 +45,14 @@ def lower(step: Any, table: Lowered, categories: Mapping[int, Sequence[Any]]) ->
         return _LINKS[objective](margins * steepness)
 
     def probabilities(margins: Array) -> Array:
-        return both_classes(link(margins))
+        return predictor.both_classes(link(margins))
 
     def predictor_of(margins: Lowered) -> Predictor:
         if getattr(step, "classes_", None) is None:
-            return Predictor(margins, {"predict": lambda each: flat(link(each))})
-        # Separate sigmoids can all round to 1, and the first of them then wins.
+            return Predictor(margins, {"predict": lambda each: predictor.flat(link(each))})
+        # Separate sigmoids can all round to 1, and LightGBM then chooses the first of those classes.
         ranked = probabilities if objective == "multiclassova" else None
-        return classifier(margins, step.classes_, {"predict_proba": probabilities}, ranked)
+        return predictor.classifier(margins, step.classes_, {"predict_proba": probabilities}, ranked)
 
     table = with_booster_codes(table, categories, refuses_unknown=False)
     before = _marking_zeros(entries, features)
@@ -89,9 +81,8 @@ def _tree(entries: Mapping[str, str], output: int) -> Tree:
     knows_missing = kinds & (_ZERO_IS_MISSING | _NAN_IS_MISSING) > 0
     missing_goes_left = np.where(knows_missing, kinds & _DEFAULT_IS_LEFT > 0, thresholds >= 0) & ~is_categorical
     # The values that are read as zero must all go the way that zero goes.
-    thresholds = np.where(
-        np.abs(thresholds) > _ZERO, thresholds, np.where(thresholds < 0, np.nextafter(-_ZERO, -1), _ZERO)
-    )
+    zero_bounds = np.where(thresholds < 0, np.nextafter(-_ZERO, -1), _ZERO)
+    thresholds = np.where(np.abs(thresholds) > _ZERO, thresholds, zero_bounds)
 
     def with_leaves(of_splits: Array) -> Array:
         return np.concatenate([of_splits, np.full(len(leaves), -1, of_splits.dtype)])
@@ -105,7 +96,6 @@ def _marking_zeros(trees: Sequence[Mapping[str, str]], features: int) -> list[Op
     marked = np.zeros(features, bool)
     for entries in trees:
         kinds = _numbers(entries, "decision_type")
-        marked[_numbers(entries, "split_feature")[kinds & (_ZERO_IS_MISSING | _IS_CATEGORICAL) == _ZERO_IS_MISSING]] = (
-            True
-        )
+        zero_is_missing = kinds & (_ZERO_IS_MISSING | _IS_CATEGORICAL) == _ZERO_IS_MISSING
+        marked[_numbers(entries, "split_feature")[zero_is_missing]] = True
     return [lambda matrix: np.where((np.abs(matrix) <= _ZERO) & marked, np.nan, matrix)] if marked.any() else []

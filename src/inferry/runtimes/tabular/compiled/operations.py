@@ -16,14 +16,14 @@ Operation: TypeAlias = Callable[[Array], Array]
 
 
 class NotLowerable(Exception):
-    """Says why a step stays on the original."""
+    """A step must run on the original. The message says why."""
 
 
 class Declined(Exception):
     """Some rows of a batch must run on the original."""
 
     def __init__(self, cells: Array | None = None) -> None:
-        """`cells` is a matrix that is true somewhere in each such row. `None` declines all rows."""
+        """`cells` is a matrix that is true somewhere in each declined row. `None` declines all rows."""
         self.rows: Array | None = None if cells is None else np.asarray(cells.any(axis=1))
 
 
@@ -62,7 +62,7 @@ def side_by_side(branches: Sequence[Sequence[Operation]]) -> Operation:
 
 
 def equals(marker: float) -> Operation:
-    """True for each cell that holds the marker, which may be NaN."""
+    """Return an operation that is true for each cell that holds the marker, which may be NaN."""
     return np.isnan if marker != marker else lambda matrix: matrix == marker
 
 
@@ -79,7 +79,7 @@ def replace(marker: float, values: Array | float) -> Operation:
 
 
 def arithmetic(function: np.ufunc, operand: Array, *, in_input_precision: bool = False) -> Operation:
-    """As scikit-learn's in-place `X -= operand`, whose result keeps the precision of X."""
+    """Compute as scikit-learn's in-place `X -= operand` does, whose result keeps the precision of X."""
     double = np.asarray(operand, np.float64)
     single = np.asarray(operand, np.float32) if in_input_precision else np.asarray(operand)
 
@@ -92,7 +92,7 @@ def arithmetic(function: np.ufunc, operand: Array, *, in_input_precision: bool =
 
 
 def project(weights: Array, offsets: Array) -> Operation:
-    """`matrix @ weights + offsets`, one row at a time, since BLAS rounds a row differently in different batches."""
+    """Compute `matrix @ weights + offsets` row by row, since BLAS rounds a row differently in different batches."""
     weights = np.ascontiguousarray(weights, np.float64)
     return lambda matrix: np.matmul(np.ascontiguousarray(matrix, np.float64)[:, None, :], weights)[:, 0, :] + offsets
 
@@ -123,7 +123,7 @@ class CodeTable:
     entries: Array
     #: For each column, where the entry of its code 0 is.
     starts: Array
-    #: Whether each entry makes the original refuse the row. `None` if none does.
+    #: Whether each entry makes the original refuse the row, or `None` if no entry does.
     refused: Array | None
 
     @classmethod
@@ -140,12 +140,12 @@ class CodeTable:
 
 
 def look_up_values(table: CodeTable) -> Operation:
-    """Each entry holds the one or more values that replace a code."""
+    """Replace each code with the one or more values of its entry in the table."""
     return lambda codes: table.look_up(codes).reshape(len(codes), -1)
 
 
 def one_hot(table: CodeTable, width: int) -> Operation:
-    """Each entry is the column that gets a 1, or `width` if none does."""
+    """One-hot encode codes. Each entry of the table is the column that gets a 1, or `width` if no column does."""
 
     def encode(codes: Array) -> Array:
         encoded = np.zeros((len(codes), width + 1))

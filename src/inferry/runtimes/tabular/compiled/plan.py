@@ -34,17 +34,19 @@ Reader: TypeAlias = TensorReader | TableReader
 
 @dataclasses.dataclass
 class Plan:
-    #: Applied in turn to a request's tensors. The last gives the predictor's matrix, or else the last step's table.
+    """The stages that compute a model's outputs, as a mix of lowered and original steps."""
+
+    #: The stages run in turn on a request's tensors. The last gives the predictor's matrix or the last step's table.
     stages: list[Stage] = dataclasses.field(default_factory=list)
     #: The last run of steps, if it is lowered up to the outputs.
     predictor: Predictor | None = None
-    #: The names of the lowered steps, and of the others with the reason for each.
+    #: The names of the lowered steps, and the names of the other steps with the reason why each is not lowered.
     lowered: list[str] = dataclasses.field(default_factory=list)
     kept: list[tuple[str, str]] = dataclasses.field(default_factory=list)
 
 
 class Planner:
-    """`good_row` is a row that the model answers."""
+    """Builds a model's `Plan`. `good_row` is a row that the model accepts."""
 
     def __init__(self, estimator: Any, layout: Layout, good_row: Rows, declared: Mapping[str, DeclaredColumn]) -> None:
         self._steps = estimators.steps_of(estimator)
@@ -54,7 +56,7 @@ class Planner:
 
     @functools.cached_property
     def _samples(self) -> list[Rows]:
-        """Sets of made-up rows. Original steps may refuse the first, and do not refuse the last."""
+        """Sets of made-up rows. The original steps may refuse the first set, but they accept the last."""
         return [*samples.made_up_rows(self._layout, self._good_row), self._good_row]
 
     def plan(self) -> Plan:
@@ -100,7 +102,7 @@ class Planner:
         for stop in reversed(range(start + 1, start + len(tables))):
             try:
                 with _as_not_lowerable():
-                    table = tables[stop - start].numbers().settled()
+                    table = tables[stop - start].numbers().materialized()
                     write = writer_like(self._check_table(reader, rows, start, stop, table))
             except NotLowerable as error:
                 reason = error
@@ -110,7 +112,7 @@ class Planner:
         raise reason
 
     def _reader(self, start: int) -> tuple[Reader, Rows]:
-        """The reader for a run that begins at step `start`, and made-up rows that the steps before it take."""
+        """Return the reader for a run that begins at step `start`, and made-up rows that the earlier steps accept."""
         if start == 0:
             return TensorReader(self._layout), self._samples[0]
         for rows in self._samples[:-1]:
@@ -138,12 +140,11 @@ class Planner:
                 return lowering.lower(step, table, categories)  # type: ignore[no-any-return]
         if hasattr(step, "predict"):
             raise NotLowerable("it has no compiled form")
-        return Predictor(
-            transformers.lower(step, _without_infinity(tables)).numbers().settled(), {"transform": np.asarray}
-        )
+        output = transformers.lower(step, _without_infinity(tables)).numbers().materialized()
+        return Predictor(output, {"transform": np.asarray})
 
     def _input_names(self, booster: Any) -> dict[int, str]:
-        """By position, the input column that each of a booster's features is named for."""
+        """Return, by position, the input column that each of a booster's features is named for."""
         names = (xgboost if xgboost.is_model(booster) else lightgbm).names_of(booster)
         inputs = {column.name.replace(" ", "_"): column.name for column in self._layout.columns}
         keys = [name.rpartition("__")[2].replace(" ", "_") for name in names]
@@ -164,29 +165,28 @@ class Planner:
     def _check_outputs(self, reader: Reader, rows: Rows, start: int, last_input: Lowered, predictor: Predictor) -> None:
         last = len(self._steps) - 1
         rows, scores = self._on_accepted(reader, rows, start, predictor.table.operations)
-        table = (
-            self._check_table(reader, rows, start, last, last_input)
-            if start < last
-            else self._original_input(rows, last)
-        )
+        if start < last:
+            table = self._check_table(reader, rows, start, last, last_input)
+        else:
+            table = self._original_input(rows, last)
         for method, link in predictor.links.items():
-            ours, theirs = link(scores), as_array(getattr(self._steps[last], method)(table))
+            actual, expected = link(scores), as_array(getattr(self._steps[last], method)(table))
             if method == "predict" and predictor.near_ties is not None:
                 is_clear = ~predictor.near_ties(scores)
-                ours, theirs = ours[is_clear], theirs[is_clear]
-            if len(ours):
-                require_agreement(ours, theirs)
+                actual, expected = actual[is_clear], expected[is_clear]
+            if len(actual):
+                require_agreement(actual, expected)
 
     def _check_table(self, reader: Reader, rows: Rows, start: int, stop: int, table: Lowered) -> Any:
-        """Compare the numbers in the input of step `stop`, and return the original's."""
+        """Compare the numbers in the input of step `stop` with the original's, and return the original's input."""
         numeric = [index for index, feature in enumerate(table.features) if feature.vocabulary is None]
-        rows, matrix = self._on_accepted(reader, rows, start, table.settled().operations)
+        rows, matrix = self._on_accepted(reader, rows, start, table.materialized().operations)
         original = self._original_input(rows, stop)
         require_agreement(matrix[:, numeric], as_array(original)[:, numeric], exactly=table.is_exact)
         return original
 
     def _on_accepted(self, reader: Reader, rows: Rows, start: int, steps: Sequence[Operation]) -> tuple[Rows, Array]:
-        """The rows that the operations do not decline, and their results."""
+        """Return the rows that the operations do not decline, and their results."""
         while True:
             given = self._original_input(rows, start) if start else samples.as_tensors(self._layout, rows)
             try:
@@ -208,7 +208,7 @@ class Planner:
 
 
 def _without_infinity(tables: list[Lowered]) -> Lowered:
-    """The last of a run's tables. Transformers refuse infinity, so a run that begins with one looks for it once."""
+    """Return a run's last table. Transformers refuse infinity, so a run that begins with one checks for it once."""
     table = tables[-1]
     if len(tables) > 1:
         return table
@@ -217,7 +217,7 @@ def _without_infinity(tables: list[Lowered]) -> Lowered:
 
 @contextlib.contextmanager
 def _as_not_lowerable() -> Iterator[None]:
-    """Whatever goes wrong while lowering, as with a release that has other attributes, the original still works."""
+    """Turn any error while lowering, such as another release's missing attribute, into a fallback to the original."""
     try:
         yield
     except NotLowerable:
@@ -225,6 +225,5 @@ def _as_not_lowerable() -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise NotLowerable(f"{error.name} is not installed; run: pip install {error.name}") from None
     except Exception as error:
-        raise NotLowerable(
-            f"lowering it failed with {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-        ) from None
+        first_line = str(error).partition("\n")[0][:200]
+        raise NotLowerable(f"lowering it failed with {type(error).__name__}: {first_line}") from None

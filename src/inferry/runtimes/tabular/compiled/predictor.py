@@ -9,30 +9,31 @@ import numpy as np
 from inferry.core.tensors import Array
 from inferry.runtimes.tabular.compiled.lowered import Lowered
 
-#: Computes one output from the scores, which have a row for each input row.
+#: A link function computes one output from the scores, which have a row for each input row.
 Link: TypeAlias = Callable[[Array], Array]
 
-#: Far above the rounding by which the fast path's scores can differ from the original's.
-_NEAR_TIE = 1e-5
+#: This margin is far above the rounding error by which the fast path's scores can differ from the original's.
+_TIE_MARGIN = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
-    #: The scores.
+    """The table of a model's scores, and the link functions that turn the scores into outputs."""
+
     table: Lowered
-    #: By the name of the estimator's method.
+    #: The link functions, by the name of the estimator's method.
     links: Mapping[str, Link]
-    #: For each row of scores, whether rounding could change its label. `None` where it cannot.
+    #: A function that tells for each row of scores whether rounding could change its label, or `None` if it cannot.
     near_ties: Link | None = None
 
 
 def flat(scores: Array) -> Array:
-    """The libraries give one score a row as a vector."""
+    """Return a single column of scores as a vector, as the libraries do."""
     return scores[:, 0] if scores.shape[1] == 1 else scores
 
 
 def exp(values: Array) -> Array:
-    """Correctly rounded for float32 too, as the C library's is. NumPy's own float32 version is not."""
+    """Return `exp`, correctly rounded for float32 too, as in the C library. NumPy's own float32 version is not."""
     with np.errstate(over="ignore"):
         return np.exp(values, dtype=np.float64).astype(values.dtype, copy=False)
 
@@ -47,12 +48,12 @@ def softmax(margins: Array) -> Array:
 
 
 def both_classes(probabilities: Array) -> Array:
-    """A binary classifier computes only the probability of its second class."""
+    """Add the first class's probability for a binary classifier, which computes only that of its second class."""
     return np.concatenate([1 - probabilities, probabilities], axis=1) if probabilities.shape[1] == 1 else probabilities
 
 
 def classifier(table: Lowered, classes: Array, links: Mapping[str, Link], ranked: Link | None = None) -> Predictor:
-    """A classifier that chooses the class with the highest score, or the second class if its one score is positive.
+    """Return a predictor that chooses the class with the highest score, or the second class if its only score is > 0.
 
     `ranked` gives the values that the library compares, if those are not the scores themselves.
     """
@@ -67,8 +68,8 @@ def classifier(table: Lowered, classes: Array, links: Mapping[str, Link], ranked
     def near_ties(scores: Array) -> Array:
         values = compared(scores)
         if values.shape[1] == 1:
-            return np.abs(values[:, 0]) <= _NEAR_TIE
+            return np.abs(values[:, 0]) <= _TIE_MARGIN
         second, best = np.sort(values, axis=1)[:, -2:].T
-        return np.asarray(best - second <= _NEAR_TIE * np.maximum(np.abs(best), 1))
+        return np.asarray(best - second <= _TIE_MARGIN * np.maximum(np.abs(best), 1))
 
     return Predictor(table, {**links, "predict": labels}, near_ties)

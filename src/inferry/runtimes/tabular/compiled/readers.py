@@ -1,8 +1,8 @@
-"""Where a run of lowered steps begins and ends: from tensors or an original step's table to a matrix, and back."""
+"""Converts tensors or an original step's table to the matrix that a run of lowered steps takes, and back."""
 
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -18,14 +18,14 @@ from inferry.runtimes.tabular.compiled.operations import Declined, NotLowerable,
 from inferry.runtimes.tabular.estimators import library_of
 from inferry.runtimes.tabular.layout import Layout
 
-#: Up to here, every library reads a whole number exactly, even one that turns it into a float32.
-_MAX_WHOLE = 2**24
+#: Every library reads an integer up to this size exactly, even a library that converts it to float32.
+_MAX_EXACT_INTEGER = 2**24
 #: Codes are kept as the bytes of their floats, so that one join of bytes makes the whole matrix.
 _pack = struct.Struct("d").pack
 
 
 class _Reader:
-    """Reads the columns that it can into a matrix: first the floats, then the other numbers, then the texts."""
+    """Reads the supported columns into a matrix: first the floats, then the other numbers, then the texts."""
 
     def __init__(self, columns: Sequence[Column], width: int) -> None:
         require_narrow(width if not columns else 0)
@@ -40,7 +40,7 @@ class _Reader:
         features = [known.get(column.name) or Feature(-1, obstacle=_obstacle(column)) for column in columns]
         #: The table that the first step gets.
         self.table = Lowered(features, len(read)) if columns else Lowered([*map(Feature, range(width))], width)
-        #: Where each column of the matrix is among the model's, for rows that come as a matrix themselves.
+        # Rows that arrive as a matrix have their columns in the model's order, and `_order` rearranges them.
         places = {column.name: index for index, column in enumerate(columns)}
         order = [places[column.name] for column in read]
         self._order = None if order == list(range(len(columns))) else np.array(order, np.intp)
@@ -58,7 +58,7 @@ class _Reader:
         if matrix.dtype.kind not in "biu":
             raise Declined
         floats = matrix.astype(np.float64)
-        decline_where(np.abs(floats) > _MAX_WHOLE)
+        decline_where(np.abs(floats) > _MAX_EXACT_INTEGER)
         return floats
 
 
@@ -74,14 +74,10 @@ class TensorReader(_Reader):
         self._layout = layout
         self._float_names = [column.name for column in self._floats]
         self._other_fields = [column.field for column in self._others]
-        self._coders = [
-            (
-                column.name,
-                {text.encode(errors="surrogatepass"): _pack(code) for text, code in vocabulary.items()}.get,
-                repeat(_pack(len(vocabulary))),
-            )
-            for column, vocabulary in zip(self._texts, self._vocabularies, strict=True)
-        ]
+        self._coders: list[tuple[str, Callable[[bytes, bytes], bytes], Iterator[bytes]]] = []
+        for column, vocabulary in zip(self._texts, self._vocabularies, strict=True):
+            codes = {text.encode(errors="surrogatepass"): _pack(code) for text, code in vocabulary.items()}
+            self._coders.append((column.name, codes.get, repeat(_pack(len(vocabulary)))))
 
     def __call__(self, inputs: Mapping[str, RawTensor]) -> Array:
         if (matrix := self._layout.matrix_in(inputs)) is not None:
@@ -93,16 +89,16 @@ class TensorReader(_Reader):
             tensor = inputs[name]
             codes = b"".join(map(code_of, tensor.data, unknown))
             if tensor.missing:
-                with_gaps = np.frombuffer(codes).copy()
-                with_gaps[list(tensor.missing)] = math.nan
-                codes = with_gaps.tobytes()
+                with_missing = np.frombuffer(codes).copy()
+                with_missing[list(tensor.missing)] = math.nan
+                codes = with_missing.tobytes()
             columns.append(codes)
         values, width = b"".join(columns), self.table.width
         return np.ndarray((len(values) // (8 * width), width), np.float64, values, order="F")
 
 
 class TableReader(_Reader):
-    """Reads what an original step has given. `sample` is such a table, and every later one must be of its kind."""
+    """Reads the output of an original step. `sample` is such a table, and every later table must be of its kind."""
 
     def __init__(self, sample: Any, columns: Sequence[Column]) -> None:
         is_frame = library_of(sample) == "pandas" and sample.ndim == 2
@@ -118,7 +114,7 @@ class TableReader(_Reader):
         if type(table) is not self._kind or (self._labels is not None and list(table.columns) != self._labels):
             raise Declined
         if self._labels is None:
-            if self.table.is_sparse and table.count_nonzero() < table.nnz:  # XGBoost tells a stored zero from a gap.
+            if self.table.is_sparse and table.count_nonzero() < table.nnz:  # To XGBoost, a stored 0 is not missing.
                 raise Declined
             return self._from_matrix(table.toarray() if self.table.is_sparse else table)
         series = [each for _, each in table.items()]
@@ -137,18 +133,17 @@ class TableReader(_Reader):
 
     def _codes(self, series: Any, column: Column, vocabulary: Mapping[str, int]) -> Array:
         cells = series.tolist()
-        # An imputer or an encoder tells `None` from NaN, so only the marker that the model knows is a gap.
+        # An imputer or an encoder distinguishes `None` from NaN, so only the marker that the model knows is missing.
         if not all(type(cell) is str or (type(cell) is type(column.missing) and is_missing(cell)) for cell in cells):
             raise Declined
         if column.as_category and series.dtype != "category":
             raise Declined
-        return np.array(
-            [vocabulary.get(cell, len(vocabulary)) if type(cell) is str else math.nan for cell in cells], float
-        )
+        codes = [vocabulary.get(cell, len(vocabulary)) if type(cell) is str else math.nan for cell in cells]
+        return np.array(codes, float)
 
 
 def writer_like(sample: Any) -> Callable[[Array], Any]:
-    """A function that gives a matrix the form in which an original step got `sample` from the step before it."""
+    """Return a function that converts a matrix to the form of `sample`, which is the input of an original step."""
     if library_of(sample) == "pandas" and sample.ndim == 2 and all(each == np.float64 for each in sample.dtypes):
         pandas = require("pandas", "sklearn")
         return lambda matrix: pandas.DataFrame(matrix, columns=sample.columns, copy=True)

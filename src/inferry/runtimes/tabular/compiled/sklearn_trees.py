@@ -30,7 +30,7 @@ def _forest(step: Any, table: Lowered) -> Predictor:
         return Predictor(means, {"predict": lambda shares: classes.take(shares.argmax(1)), "predict_proba": np.asarray})
 
     ensemble = Ensemble(trees, np.zeros(trees[0].values.shape[1]), step.n_features_in_, _FLOAT32_LIMIT, len(trees))
-    return compile_trees(ensemble, _as_given(table), transformers.plain_copy(step), predictor_of)
+    return compile_trees(ensemble, _declining_sparse_missing(table), transformers.plain_copy(step), predictor_of)
 
 
 def _gradient_boosting(step: Any, table: Lowered) -> Predictor:
@@ -41,7 +41,9 @@ def _gradient_boosting(step: Any, table: Lowered) -> Predictor:
     ]
     base = step._raw_predict_init(np.zeros((1, step.n_features_in_), np.float32))[0]
     ensemble = Ensemble(trees, base.astype(np.float64), step.n_features_in_, _FLOAT32_LIMIT)
-    return compile_trees(ensemble, _as_given(table), transformers.plain_copy(step), _boosted(step, flat))
+    return compile_trees(
+        ensemble, _declining_sparse_missing(table), transformers.plain_copy(step), _boosted(step, flat)
+    )
 
 
 def _histogram_boosting(step: Any, table: Lowered) -> Predictor:
@@ -61,8 +63,8 @@ def _boosted(step: Any, estimate: Callable[[Array], Array]) -> Callable[[Lowered
     return lambda raw: classifier(raw, step.classes_, links)
 
 
-def _as_given(table: Lowered) -> Lowered:
-    """These trees take missing values, if at all, only in a dense matrix."""
+def _declining_sparse_missing(table: Lowered) -> Lowered:
+    """scikit-learn's trees take missing values, if at all, only in a dense matrix."""
     return table.then(operations.decline_non_finite) if table.is_sparse else table
 
 
@@ -88,9 +90,8 @@ def _histogram_tree(predictor: Any, output: int) -> Tree:
         for node in np.flatnonzero(nodes["is_categorical"].astype(bool) & ~is_leaf)
     }
     feature, threshold = nodes["feature_idx"].astype(np.int64), nodes["num_threshold"]
-    return Tree(
-        left, right, feature, threshold, nodes["missing_go_to_left"], nodes["value"][:, None], output, categories
-    )
+    values = nodes["value"][:, None]
+    return Tree(left, right, feature, threshold, nodes["missing_go_to_left"], values, output, categories)
 
 
 LOWERINGS: dict[str, Callable[[Any, Lowered], Predictor]] = {

@@ -17,7 +17,7 @@ from inferry.runtimes.tabular.outputs import as_array
 
 
 def lower(step: Any, table: Lowered) -> Lowered:
-    """The step's output. Raises `NotLowerable`."""
+    """Return the step's output table, or raise `NotLowerable`."""
     if estimators.is_identity(step) or estimators.only_checks_numbers(step):
         return table
     if estimators.is_user_code(step):
@@ -62,11 +62,11 @@ def _feature_union(step: Any, table: Lowered) -> Lowered:
 
 
 def _imputer(step: Any, table: Lowered) -> Lowered:
-    is_usual = is_missing(step.missing_values)
-    if not is_usual and (isinstance(step.missing_values, str) or step.statistics_.dtype == object):
+    marker_is_missing = is_missing(step.missing_values)
+    if not marker_is_missing and (isinstance(step.missing_values, str) or step.statistics_.dtype == object):
         raise NotLowerable("its missing_values is neither a gap nor a number")
-    marker = math.nan if is_usual else float(step.missing_values)
-    table = table if is_usual else table.numbers().then(operations.decline_non_finite)
+    marker = math.nan if marker_is_missing else float(step.missing_values)
+    table = table if marker_is_missing else table.numbers().then(operations.decline_non_finite)
     statistics = step.statistics_.tolist()
     kept = [index for index, fill in enumerate(statistics) if not is_missing(fill)]
     # An imputer that was fitted on float32 rounds its fill values, whatever it is given.
@@ -76,11 +76,8 @@ def _imputer(step: Any, table: Lowered) -> Lowered:
     if not step.add_indicator:
         return table.joined([filled], is_sparse=table.is_sparse)
     is_marker, flagged = operations.equals(marker), step.indicator_.features_
-    flags = (
-        table.branch()
-        .pick(flagged)
-        .then(lambda matrix: is_marker(matrix).astype(matrix.dtype), vocabularies=[None] * len(flagged))
-    )
+    flags = table.branch().pick(flagged)
+    flags = flags.then(lambda matrix: is_marker(matrix).astype(matrix.dtype), vocabularies=[None] * len(flagged))
     return table.joined([filled, flags], is_sparse=table.is_sparse)
 
 
@@ -126,7 +123,7 @@ def _ufunc(step: Any, table: Lowered) -> Lowered:
     if step.kw_args or step.validate or table.is_sparse:
         raise NotLowerable("it has arguments, checks its input or gets a sparse matrix")
     function = step.func
-    # NumPy may compute a function differently for an array with gaps between its rows.
+    # NumPy may compute a function differently for an array that is not contiguous.
     return table.numbers().then(lambda matrix: function(np.ascontiguousarray(matrix)), operations.decline_infinite)
 
 
@@ -137,7 +134,7 @@ def _selector(step: Any, table: Lowered) -> Lowered:
 
 
 def _projection(step: Any, table: Lowered) -> Lowered:
-    """PCA, and TruncatedSVD, which has no mean."""
+    """Lower PCA, or TruncatedSVD, which has no mean."""
     weights = step.components_.T
     offsets = -(step.mean_ @ weights) if hasattr(step, "mean_") else np.zeros(weights.shape[1])
     steps = [operations.decline_non_finite, operations.project(weights, offsets)]
@@ -148,17 +145,16 @@ def _projection(step: Any, table: Lowered) -> Lowered:
 
 
 def _encoder(step: Any, table: Lowered) -> Lowered:
-    """The encoder itself computes the result for each category, so its every setting is honoured."""
+    """The encoder itself computes the result for each category, so all of its settings are respected."""
     if np.dtype(getattr(step, "dtype", float)).type in (np.float16, np.float32):
         raise NotLowerable("its dtype has the following steps compute in low precision")
     categories = [each.tolist() for each in step.categories_]
     refuses_unknown = getattr(step, "handle_unknown", None) == "error"
     is_one_hot = type(step).__name__ == "OneHotEncoder"
-    widths = (
-        step._n_features_outs
-        if is_one_hot
-        else [len(step.get_feature_names_out()) // len(categories)] * len(categories)
-    )
+    if is_one_hot:
+        widths = step._n_features_outs
+    else:
+        widths = [len(step.get_feature_names_out()) // len(categories)] * len(categories)
     require_narrow(sum(widths))
     table, meanings = table.coded(categories)
     results = _encode_each_category(step, categories, with_unknown=not refuses_unknown)
@@ -174,14 +170,14 @@ def _encoder(step: Any, table: Lowered) -> Lowered:
 
 
 def rows_for(values: Sequence[Any], categories: Sequence[Any]) -> Array:
-    """For a missing cell, each of `values` and an unknown value: its index among `categories`, or -1."""
-    places = {value: index for index, value in enumerate(categories)}
-    gaps = [index for index, value in enumerate(categories) if is_missing(value)]
-    return np.array([gaps[-1] if gaps else -1, *(places.get(value, -1) for value in values), -1])
+    """Return the index among `categories`, or -1, of a missing cell, of each of `values`, and of an unknown value."""
+    indices = {value: index for index, value in enumerate(categories)}
+    missing = [index for index, value in enumerate(categories) if is_missing(value)]
+    return np.array([missing[-1] if missing else -1, *(indices.get(value, -1) for value in values), -1])
 
 
 def _encode_each_category(step: Any, categories: Sequence[Sequence[Any]], *, with_unknown: bool) -> Any:
-    """Row i has each column's category i. A last row has an unknown value in each column."""
+    """Encode a table whose row i has each column's category i. With `with_unknown`, a last row has unknown values."""
     count = max(map(len, categories))
     rows = np.empty((count + with_unknown, len(categories)), object)
     for column, known in enumerate(categories):
@@ -209,7 +205,7 @@ def _hot_columns(block: Any, start: int, none: int) -> Array:
 
 
 def plain_copy(step: Any) -> Any:
-    """A shallow copy of a scikit-learn estimator that takes arrays and gives arrays."""
+    """Return a shallow copy of a scikit-learn estimator that takes arrays and returns arrays."""
     plain = copy.copy(step)
     vars(plain).pop("feature_names_in_", None)
     plain._sklearn_output_config = {"transform": "default"}

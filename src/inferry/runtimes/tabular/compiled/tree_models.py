@@ -1,4 +1,4 @@
-"""What lowering a tree model takes, whichever library it is from."""
+"""The parts of lowering a tree model that all libraries share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,19 +28,19 @@ def compile_trees(
     """
     if not ensemble.trees:
         raise NotLowerable("it has no trees")
-    whole, gapped = probe_rows(ensemble)
+    complete, with_missing = probe_rows(ensemble)
     try:
-        reference.predict(np.where(np.arange(ensemble.features) == 0, np.nan, whole[:1]))
+        reference.predict(np.where(np.arange(ensemble.features) == 0, np.nan, complete[:1]))
     except ValueError:
         takes_missing = False
     else:
         takes_missing = True
     steps: tuple[Operation, ...] = (*before, CompiledTrees(ensemble, takes_missing=takes_missing))
     predictor = predictor_of(table.numbers().then(*steps, vocabularies=[None] * len(ensemble.base)))
-    rows = np.concatenate([whole, gapped]) if takes_missing else whole
+    rows = np.concatenate([complete, with_missing]) if takes_missing else complete
     method = "predict_proba" if "predict_proba" in predictor.links else "predict"
-    ours = predictor.links[method](operations.apply(steps, rows))
-    require_agreement(ours, getattr(reference, method)(rows))
+    actual = predictor.links[method](operations.apply(steps, rows))
+    require_agreement(actual, getattr(reference, method)(rows))
     return predictor
 
 

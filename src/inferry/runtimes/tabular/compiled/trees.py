@@ -17,16 +17,16 @@ _PROBED_TREES = 48
 
 @dataclasses.dataclass(frozen=True)
 class Tree:
-    """Each array has an entry for each node, and node 0 is the root."""
+    """One decision tree. Each array has an entry for each node, and node 0 is the root."""
 
-    #: Both are -1 for a leaf.
+    #: The indices of a node's children. Both are -1 for a leaf.
     left: Array
     right: Array
     feature: Array
     #: A row goes left if its value, as a float64, is at most this.
     threshold: Array
     missing_goes_left: Array
-    #: What a leaf adds to the scores, as nodes by values.
+    #: The values that each leaf adds to the scores, with a row for each node.
     values: Array
     #: The first score that the tree adds to.
     output: int = 0
@@ -36,18 +36,20 @@ class Tree:
 
 @dataclasses.dataclass(frozen=True)
 class Ensemble:
+    """The trees of a model, whose leaf values are summed into scores."""
+
     trees: Sequence[Tree]
     #: The scores before any tree is added. Their dtype is the precision in which the library adds.
     base: Array
     features: int
     #: The library refuses a value beyond this magnitude, or reads it as infinite.
     limit: float = _LARGEST
-    #: What the sums are divided by. A forest takes the mean of its trees.
+    #: The sums are divided by this number, since a forest takes the mean of its trees.
     divisor: int = 1
 
 
 def float32_threshold(threshold: Array) -> Array:
-    """The largest float64 that is at most `threshold` once it is rounded to float32, as some libraries do first."""
+    """Return the largest float64 that is at most `threshold` after rounding to float32, as some libraries do first."""
     with np.errstate(over="ignore", invalid="ignore"):
         below = threshold.astype(np.float32)
         below = np.where(below > threshold, np.nextafter(below, np.float32("-inf")), below)
@@ -56,7 +58,7 @@ def float32_threshold(threshold: Array) -> Array:
 
 
 def set_bits(words: Array) -> Array:
-    """The codes in a bitset of 32-bit words."""
+    """Return the codes in a bitset of 32-bit words."""
     return np.flatnonzero(np.unpackbits(words.astype("<u4").view(np.uint8), bitorder="little"))
 
 
@@ -69,7 +71,7 @@ class CompiledTrees:
             for node, codes in tree.categories.items():
                 feature = int(tree.feature[node])
                 highest[feature] = max(highest.get(feature, 0), int(codes.max(initial=0)))
-        #: For each categorical feature, one code stands for all codes that no split names. The next one is missing.
+        # For each categorical feature, one code stands for all codes that no split names. The next code means missing.
         other_codes = {feature: code + 1 for feature, code in sorted(highest.items())}
         self._categorical = np.array(list(other_codes), np.intp)
         self._has_categories = bool(other_codes)
@@ -88,7 +90,7 @@ class CompiledTrees:
     def _with_bounded_codes(self, matrix: Array) -> Array:
         """The kernel uses a code as an index without checking it."""
         codes = matrix[:, self._categorical]
-        # Each library has its own way with a code that is negative, fractional or too large for it.
+        # The libraries differ in how they treat a code that is negative, fractional or too large.
         decline_where((codes < 0) | (codes > np.floor(codes)) | (codes >= 2**24))
         bounded = matrix.astype(np.float64)
         bounded[:, self._categorical] = np.fmin(np.minimum(codes, self._other_codes), self._other_codes + 1)
@@ -125,9 +127,8 @@ def _flatten(ensemble: Ensemble, other_codes: Mapping[int, int], *, takes_missin
             bits.append(goes_right)
             if (bit_count := bit_count + len(goes_right)) > _MAX_CATEGORY_BITS:
                 raise NotLowerable("it has too many categorical splits")
-        if any(
-            int(tree.feature[node]) in other_codes and node not in tree.categories for node in splits if other_codes
-        ):
+        numeric_splits = (node for node in splits if node not in tree.categories)
+        if other_codes and any(int(tree.feature[node]) in other_codes for node in numeric_splits):
             raise NotLowerable("it splits one feature both by category and by size")
     outputs = np.array([tree.output for tree in trees], np.uint32)
     flat = FlatTrees(
@@ -143,9 +144,8 @@ def _flatten(ensemble: Ensemble, other_codes: Mapping[int, int], *, takes_missin
     )
     if not other_codes:
         return flat
-    return dataclasses.replace(
-        flat, category_starts=starts, category_bits=np.packbits(np.concatenate(bits), bitorder="little")
-    )
+    category_bits = np.packbits(np.concatenate(bits), bitorder="little")
+    return dataclasses.replace(flat, category_starts=starts, category_bits=category_bits)
 
 
 def _check_structure(tree: Tree, splits: Array, order: Array, ensemble: Ensemble) -> None:
@@ -158,7 +158,7 @@ def _check_structure(tree: Tree, splits: Array, order: Array, ensemble: Ensemble
 
 
 def probe_rows(ensemble: Ensemble) -> tuple[Array, Array]:
-    """Rows that each reach a split with a value on or beside its threshold, and the same with that value missing."""
+    """Return rows that each reach a split with a value on or beside its threshold, and copies with that one missing."""
     random = np.random.default_rng(0)
     trees = [ensemble.trees[index] for index in random.permutation(len(ensemble.trees))[:_PROBED_TREES]]
     rows = np.zeros((_PROBES, ensemble.features))
@@ -170,7 +170,7 @@ def probe_rows(ensemble: Ensemble) -> tuple[Array, Array]:
         for node, codes in list(tree.categories.items())[:8]:
             chosen = random.random(_PROBES) < 0.3
             rows[chosen, tree.feature[node]] = random.choice(codes, np.count_nonzero(chosen)) if len(codes) else 0
-    gapped = rows.copy()
+    with_missing = rows.copy()
     for index, row in enumerate(rows):
         tree = trees[index % len(trees)]
         if not (path := _path(tree, row)):
@@ -178,12 +178,12 @@ def probe_rows(ensemble: Ensemble) -> tuple[Array, Array]:
         node = path[random.integers(len(path))]
         if node not in tree.categories and abs(threshold := tree.threshold[node]) < 1e30:
             row[tree.feature[node]] = np.nextafter(threshold, (-np.inf, threshold, np.inf)[random.integers(3)])
-        gapped[index, tree.feature[node]] = np.nan
-    return rows, gapped
+        with_missing[index, tree.feature[node]] = np.nan
+    return rows, with_missing
 
 
 def _path(tree: Tree, row: Array) -> list[int]:
-    """The splits that a row with no missing value passes."""
+    """Return the splits that a row with no missing value passes."""
     path, node = [], 0
     while tree.left[node] >= 0:
         path.append(node)
