@@ -1,6 +1,6 @@
 """A client for any GraphPipe server, and GraphPipe's messages as bytes and as files.
 
-Strings come back as object arrays of `bytes`. GraphPipe has no booleans, so those go as uint8.
+Strings are returned as object arrays of `bytes`. GraphPipe has no boolean type, so booleans are sent as uint8.
 """
 
 from inferry.compat.graphpipe.client import (

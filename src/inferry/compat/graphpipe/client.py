@@ -15,7 +15,7 @@ from inferry.client.http import HttpTransport
 from inferry.client.http_streams import refusal
 from inferry.client.plugins import BearerAuth, headers_from
 from inferry.client.transport import Target, http_error
-from inferry.compat.graphpipe import codec as wire
+from inferry.compat.graphpipe import codec
 from inferry.compat.graphpipe.codec import ErrorInfo
 from inferry.core import errors
 from inferry.core.backend import run_sync
@@ -29,8 +29,10 @@ _TIMEOUT_S = 600.0
 
 @dataclasses.dataclass(frozen=True)
 class InferRequest:
+    """An inference request."""
+
     input_tensors: Sequence[Any] = ()
-    #: With none, the server's defaults.
+    #: Without names, the server's default inputs and outputs are used.
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()
     config: str = ""
@@ -38,16 +40,20 @@ class InferRequest:
 
 @dataclasses.dataclass(frozen=True)
 class TensorMetadata:
+    """The metadata of an input or an output."""
+
     name: str
-    #: A NumPy dtype, `object` for strings, or `None` if it is not said.
+    #: The type is a NumPy dtype, `object` for strings, or `None` if the server does not say.
     type: Any
-    #: With `None` for any size.
+    #: `None` stands for a dimension of any size.
     shape: Sequence[int | None]
     description: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
 class Metadata:
+    """The metadata of a model."""
+
     name: str = ""
     version: str = ""
     server: str = ""
@@ -59,10 +65,9 @@ class Metadata:
 def execute(
     uri: str, inp: Any, input_name: str | None = None, output_name: str | None = None, **connection: Any
 ) -> Any:
-    """The one output, or a list if there are several. The keywords are `execute_multi`'s."""
-    outputs = execute_multi(
-        uri, [inp], [input_name] if input_name else (), [output_name] if output_name else (), **connection
-    )
+    """Return the only output, or a list if there are several. The keyword arguments are those of `execute_multi`."""
+    input_names, output_names = [input_name] if input_name else (), [output_name] if output_name else ()
+    outputs = execute_multi(uri, [inp], input_names, output_names, **connection)
     return outputs[0] if len(outputs) == 1 else outputs
 
 
@@ -76,11 +81,10 @@ def execute_multi(
     api_key: str | None = None,
     timeout: float | None = _TIMEOUT_S,
 ) -> list[Array]:
-    """A mapping as `config` is sent as JSON. The server's errors are raised, under Inferry's classes."""
+    """Return the outputs. A mapping in `config` is sent as JSON. Server errors raise Inferry's error classes."""
     text = json.dumps(dict(config)) if isinstance(config, Mapping) else config or ""
-    body = _post(
-        uri, _request_parts(InferRequest(inputs, input_names or (), output_names or (), text)), api_key, timeout
-    )
+    request = InferRequest(inputs, input_names or (), output_names or (), text)
+    body = _post(uri, _request_parts(request), api_key, timeout)
     try:
         tensors, failures = deserialize_infer_response(body)
     except errors.InvalidInput as error:
@@ -123,47 +127,47 @@ def get_output_shapes(uri: str, **connection: Any) -> list[list[int | None]]:
 
 
 def serialize_tensor(array: Any) -> bytes:
-    with _refusing("the tensor cannot be written"):
-        return b"".join(wire.encode_tensor(from_nested(array)))
+    with _as_invalid_input("the tensor cannot be written"):
+        return b"".join(codec.encode_tensor(from_nested(array)))
 
 
 def deserialize_tensor(data: Buffer) -> Array:
-    with _refusing("this is not a GraphPipe tensor"):
-        return _array(wire.decode_tensor(data))
+    with _as_invalid_input("this is not a GraphPipe tensor"):
+        return _array(codec.decode_tensor(data))
 
 
 def serialize_request(request: InferRequest | None) -> bytes:
-    """`None` is the request for metadata."""
+    """Serialize an inference request, or for `None` a metadata request."""
     return b"".join(_request_parts(request))
 
 
 def deserialize_request(data: Buffer) -> InferRequest | None:
-    with _refusing("this is not a GraphPipe request"):
-        found = wire.decode_request(data)
+    with _as_invalid_input("this is not a GraphPipe request"):
+        found = codec.decode_request(data)
     return found and InferRequest(list(map(_array, found.tensors)), found.input_names, found.output_names, found.config)
 
 
 def serialize_infer_response(tensors: Sequence[Any], errors: Sequence[ErrorInfo] = ()) -> bytes:
-    with _refusing("the response cannot be written"):
-        return b"".join(wire.encode_response(map(from_nested, tensors), errors))
+    with _as_invalid_input("the response cannot be written"):
+        return b"".join(codec.encode_response(map(from_nested, tensors), errors))
 
 
 def deserialize_infer_response(data: Buffer) -> tuple[list[Array], list[ErrorInfo]]:
-    with _refusing("this is not a GraphPipe response"):
-        tensors, failures = wire.decode_response(data)
+    with _as_invalid_input("this is not a GraphPipe response"):
+        tensors, failures = codec.decode_response(data)
     return list(map(_array, tensors)), failures
 
 
 def serialize_metadata_response(metadata: Metadata) -> bytes:
-    with _refusing("the metadata cannot be written"):
-        inputs, outputs = (list(map(_port, each)) for each in (metadata.inputs, metadata.outputs))
-        about = wire.Metadata(metadata.name, metadata.version, metadata.server, metadata.description, inputs, outputs)
-        return b"".join(wire.encode_metadata(about))
+    with _as_invalid_input("the metadata cannot be written"):
+        inputs, outputs = (list(map(_tensor_info, each)) for each in (metadata.inputs, metadata.outputs))
+        texts = (metadata.name, metadata.version, metadata.server, metadata.description)
+        return b"".join(codec.encode_metadata(codec.Metadata(*texts, inputs, outputs)))
 
 
 def deserialize_metadata_response(data: Buffer) -> Metadata:
-    with _refusing("this is not GraphPipe metadata"):
-        found = wire.decode_metadata(data)
+    with _as_invalid_input("this is not GraphPipe metadata"):
+        found = codec.decode_metadata(data)
     return Metadata(*found[:4], list(map(_tensor_metadata, found.inputs)), list(map(_tensor_metadata, found.outputs)))
 
 
@@ -200,16 +204,13 @@ def load_metadata_response(path: _File) -> Metadata:
 
 
 def _post(uri: str, parts: list[Buffer], api_key: str | None, timeout: float | None) -> bytes:
-    headers, target = (
-        headers_from(None if api_key is None else BearerAuth(api_key)),
-        Target.parse(uri, None, None, None),
-    )
+    headers = headers_from(None if api_key is None else BearerAuth(api_key))
+    target = Target.parse(uri, None, None, None)
     transport = HttpTransport(target, lambda: headers, blocking=True)
     deadline = None if timeout is None else time.monotonic() + min(timeout, 1e8)
+    path = "/" if uri.endswith("/") or not target.prefix else ""
     try:
-        response = run_sync(
-            transport.exchange("POST", "/" * (uri.endswith("/") or not target.prefix), {}, parts, deadline)
-        )
+        response = run_sync(transport.exchange("POST", path, {}, parts, deadline))
     finally:
         run_sync(transport.close())
     if response.status != 200:
@@ -218,38 +219,38 @@ def _post(uri: str, parts: list[Buffer], api_key: str | None, timeout: float | N
 
 
 def _request_parts(request: InferRequest | None) -> list[Buffer]:
-    with _refusing("the request cannot be written"):
+    with _as_invalid_input("the request cannot be written"):
         if request is None:
-            return wire.encode_request(None)
+            return codec.encode_request(None)
         for names in (request.input_names, request.output_names):
             if isinstance(names, str) or not all(isinstance(name, str) for name in names):
                 raise BadValue(f"expected a list of names, each a str, got {errors.show(names)}")
         if not isinstance(request.config, str):
             raise BadValue(f"expected config as a str, got a {type(request.config).__name__}")
         tensors = list(map(from_nested, request.input_tensors))
-        return wire.encode_request(
-            wire.InferRequest(tensors, request.input_names, request.output_names, request.config)
-        )
+        message = codec.InferRequest(tensors, request.input_names, request.output_names, request.config)
+        return codec.encode_request(message)
 
 
 def _array(tensor: RawTensor) -> Array:
-    """A copy, which is aligned and may be changed."""
+    """Return a copy, which is aligned and writable."""
     return to_array(tensor).copy()
 
 
-def _port(given: TensorMetadata) -> wire.Port:
-    datatype = None if given.type is None else datatype_of(np.dtype(given.type))
-    shape = tuple(-1 if size is None else size for size in given.shape)
-    return wire.Port(given.name, given.description, shape, wire.STAND_INS.get(datatype or "", datatype))
+def _tensor_info(tensor: TensorMetadata) -> codec.TensorInfo:
+    datatype = None if tensor.type is None else datatype_of(np.dtype(tensor.type))
+    shape = tuple(-1 if size is None else size for size in tensor.shape)
+    datatype = codec.SUBSTITUTE_TYPES.get(datatype or "", datatype)
+    return codec.TensorInfo(tensor.name, tensor.description, shape, datatype)
 
 
-def _tensor_metadata(port: wire.Port) -> TensorMetadata:
-    dtype = None if port.datatype is None else STORAGE.get(port.datatype, np.dtype(object))
-    return TensorMetadata(port.name, dtype, [None if size < 0 else size for size in port.shape], port.description)
+def _tensor_metadata(info: codec.TensorInfo) -> TensorMetadata:
+    dtype = None if info.datatype is None else STORAGE.get(info.datatype, np.dtype(object))
+    return TensorMetadata(info.name, dtype, [None if size < 0 else size for size in info.shape], info.description)
 
 
 @contextlib.contextmanager
-def _refusing(subject: str) -> Iterator[None]:
+def _as_invalid_input(subject: str) -> Iterator[None]:
     try:
         yield
     except (BadValue, UnicodeEncodeError) as error:

@@ -1,4 +1,4 @@
-"""GraphPipe's messages, for both ends. What cannot be read or written raises `BadValue`."""
+"""Encodes and decodes GraphPipe's messages, for both client and server. Invalid data raises `BadValue`."""
 
 import contextlib
 import dataclasses
@@ -22,29 +22,20 @@ from inferry.core.tensors import (
 )
 from inferry.core.values import cast, to_flat
 
-#: By GraphPipe's number for each.
+#: The datatypes, indexed by GraphPipe's type number.
 DATATYPES = (
-    None,
-    "UINT8",
-    "INT8",
-    "UINT16",
-    "INT16",
-    "UINT32",
-    "INT32",
-    "UINT64",
-    "INT64",
-    "FP16",
-    "FP32",
-    "FP64",
-    "BYTES",
+    *(None, "UINT8", "INT8", "UINT16", "INT16", "UINT32", "INT32", "UINT64", "INT64"),
+    *("FP16", "FP32", "FP64", "BYTES"),
 )
-#: What carries each of the two that it lacks.
-STAND_INS = {"BOOL": "UINT8", "BF16": "FP32"}
+#: The datatype that is sent in place of each one that GraphPipe lacks.
+SUBSTITUTE_TYPES = {"BOOL": "UINT8", "BF16": "FP32"}
 _INFER, _METADATA = 1, 2
 _MAX_TENSORS = 65_536
 
 
 class InferRequest(NamedTuple):
+    """An inference request, with its tensors in raw form."""
+
     tensors: Sequence[RawTensor]
     input_names: Sequence[str]
     output_names: Sequence[str]
@@ -53,14 +44,14 @@ class InferRequest(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ErrorInfo:
-    """One of a response's errors. Inferry's `code` is the HTTP status of its kind."""
+    """An error in a response. An Inferry server sets `code` to the error's HTTP status."""
 
     message: str
     code: int = 0
 
 
-class Port(NamedTuple):
-    """An input or an output."""
+class TensorInfo(NamedTuple):
+    """The metadata of an input or an output."""
 
     name: str
     description: str
@@ -69,12 +60,14 @@ class Port(NamedTuple):
 
 
 class Metadata(NamedTuple):
+    """A metadata response, with Inferry's datatype names."""
+
     name: str
     version: str
     server: str
     description: str
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
 
 
 def encode_tensor(tensor: RawTensor) -> list[Buffer]:
@@ -86,21 +79,18 @@ def decode_tensor(data: Buffer) -> RawTensor:
 
 
 def encode_request(request: InferRequest | None) -> list[Buffer]:
-    """`None` asks for the metadata."""
+    """Encode an inference request, or for `None` a metadata request."""
     if request is None:
         return write({0: Number("B", _METADATA), 1: {}})
-    names = (Vector([name.encode() for name in each]) for each in (request.input_names, request.output_names))
-    inner: Value = {
-        0: request.config.encode(),
-        1: next(names),
-        2: Vector(list(map(_tensor, request.tensors))),
-        3: next(names),
-    }
-    return write({0: Number("B", _INFER), 1: inner})
+    input_names = Vector([name.encode() for name in request.input_names])
+    output_names = Vector([name.encode() for name in request.output_names])
+    tensors = Vector(list(map(_tensor, request.tensors)))
+    table: Value = {0: request.config.encode(), 1: input_names, 2: tensors, 3: output_names}
+    return write({0: Number("B", _INFER), 1: table})
 
 
 def has_strings(data: Buffer) -> bool:
-    """Whether a request has a tensor of strings. One that cannot be read has none."""
+    """Return whether a request has a tensor of strings, or `False` if the request is malformed."""
     with contextlib.suppress(BadValue):
         if (request := Reader(data).root().table(1)) is not None:
             return any(_read_datatype(each, 0) == "BYTES" for each in request.tables(2, _MAX_TENSORS))
@@ -112,38 +102,37 @@ def decode_request(data: Buffer) -> InferRequest | None:
     if (kind := root.number(0, "B")) == _METADATA:
         return None
     if kind != _INFER or (request := root.table(1)) is None:
-        raise BadValue(
-            f"expected an InferRequest or a MetadataRequest, got {'none' if kind == _INFER else f'type {kind}'}"
-        )
+        found = "none" if kind == _INFER else f"type {kind}"
+        raise BadValue(f"expected an InferRequest or a MetadataRequest, got {found}")
     input_names, output_names = (list(map(_text, request.strings(id, _MAX_TENSORS))) for id in (1, 3))
     return InferRequest(_read_tensors(request, 2), input_names, output_names, _text(request.data(0)))
 
 
 def encode_response(tensors: Iterable[RawTensor], errors: Iterable[ErrorInfo] = ()) -> list[Buffer]:
-    written: list[Value] = [{0: Number("q", error.code), 1: error.message.encode(errors="replace")} for error in errors]
-    return write({0: Vector(list(map(_tensor, tensors))), 1: Vector(written)})
+    tables: list[Value] = [{0: Number("q", error.code), 1: error.message.encode(errors="replace")} for error in errors]
+    return write({0: Vector(list(map(_tensor, tensors))), 1: Vector(tables)})
 
 
 def decode_response(data: Buffer) -> tuple[list[RawTensor], list[ErrorInfo]]:
     root = Reader(data).root()
-    # On a current FlatBuffers, the Python library claims an error for each tensor, and leaves no room for any.
-    tables = [] if root.overlap(0, 1) else root.tables(1, _MAX_TENSORS)
+    # With current FlatBuffers, GraphPipe's Python library declares one error per tensor but leaves no room for them.
+    tables = [] if root.vectors_overlap(0, 1) else root.tables(1, _MAX_TENSORS)
     errors = [ErrorInfo(bytes(each.data(1)).decode(errors="replace"), each.number(0, "q")) for each in tables]
     return _read_tensors(root, 0), errors
 
 
 def encode_metadata(metadata: Metadata) -> list[Buffer]:
-    inputs, outputs = (list(map(_port, ports)) for ports in (metadata.inputs, metadata.outputs))
+    inputs, outputs = (list(map(_tensor_info, infos)) for infos in (metadata.inputs, metadata.outputs))
     texts: dict[int, Value | Number] = dict(enumerate(text.encode() for text in metadata[:4]))
-    # To give the types of the inputs, the Python client looks at as many outputs, whether or not there are.
-    return write({**texts, 4: Vector(inputs), 5: Vector(outputs, spare=inputs[len(outputs) :])})
+    # The Python client reads as many outputs as there are inputs to get the input types, even past the vector's end.
+    return write({**texts, 4: Vector(inputs), 5: Vector(outputs, uncounted=inputs[len(outputs) :])})
 
 
 def decode_metadata(data: Buffer) -> Metadata:
     root = Reader(data).root()
     inputs, outputs = (
         [
-            Port(_text(each.data(0)), _text(each.data(1)), _read_shape(each, 2), _read_datatype(each, 3))
+            TensorInfo(_text(each.data(0)), _text(each.data(1)), _read_shape(each, 2), _read_datatype(each, 3))
             for each in root.tables(id, _MAX_TENSORS)
         ]
         for id in (4, 5)
@@ -153,15 +142,15 @@ def decode_metadata(data: Buffer) -> Metadata:
 
 
 def _tensor(tensor: RawTensor) -> Value:
-    """It has no null either, so whole numbers with gaps become FP64 with NaN."""
+    """GraphPipe has no null, so integers with missing values become FP64 with NaN."""
     if tensor.datatype == "BOOL":
         tensor = replace(tensor, datatype="UINT8")
     if tensor.datatype == "BF16" or (tensor.missing and tensor.datatype != "BYTES"):
         if tensor.datatype in ("INT64", "UINT64"):
             _require_exact_as_floats(tensor)
-        tensor = cast(tensor, STAND_INS.get(tensor.datatype, "FP64"))
+        tensor = cast(tensor, SUBSTITUTE_TYPES.get(tensor.datatype, "FP64"))
     strings = tensor.datatype == "BYTES"
-    # Both vectors are always there, since clients fail on one that is absent.
+    # Both vectors are always written, since clients fail if either is absent.
     content: dict[int, Value] = {2: Data(b"" if strings else tensor.data), 3: Vector(tensor.data if strings else ())}
     return {0: Number("B", DATATYPES.index(tensor.datatype)), 1: _shape(tensor.shape), **content}
 
@@ -172,13 +161,9 @@ def _require_exact_as_floats(tensor: RawTensor) -> None:
             raise BadValue(f"GraphPipe has no null, and {value} would change in the Float64 tensor that can hold one")
 
 
-def _port(port: Port) -> Value:
-    return {
-        0: port.name.encode(),
-        1: port.description.encode(),
-        2: _shape(port.shape),
-        3: Number("B", DATATYPES.index(port.datatype)),
-    }
+def _tensor_info(info: TensorInfo) -> Value:
+    type_number = Number("B", DATATYPES.index(info.datatype))
+    return {0: info.name.encode(), 1: info.description.encode(), 2: _shape(info.shape), 3: type_number}
 
 
 def _shape(shape: Shape) -> Data:

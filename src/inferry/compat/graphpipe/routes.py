@@ -1,4 +1,4 @@
-"""GraphPipe: FlatBuffers in the body of a POST, and the metadata as JSON on a GET."""
+"""GraphPipe's routes. A POST carries FlatBuffers messages, and a GET returns the metadata as JSON."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -61,21 +61,21 @@ def _register(routes: Routes, engine: Engine) -> None:
                 exchange.respond(200, _BINARY, await encode(response, request.outputs, signature))
                 return
         except Error as error:
-            _refuse(exchange, error)
+            _respond_with_error(exchange, error)
             return
         # Clients would read an error in a metadata response as a model without inputs, so errors get an HTTP status.
         exchange.respond(200, _BINARY, codec.encode_metadata(describe(name, version)))
 
-    async def encode(response: Response, asked: tuple[str, ...], signature: Signature) -> list[Buffer]:
+    async def encode(response: Response, requested: tuple[str, ...], signature: Signature) -> list[Buffer]:
         converted = (each for each in response.outputs.values() if each.datatype in ("BYTES", "BF16") or each.missing)
         if (size := sum(map(byte_size, converted))) > _MAX_INLINE_CONVERTED_BYTES:
-            return await engine.offload.encode(size, _encode, response, asked, signature)
-        return _encode(response, asked, signature)
+            return await engine.offload.encode(size, _encode, response, requested, signature)
+        return _encode(response, requested, signature)
 
     async def get(exchange: Exchange, name: str, version: str = "") -> None:
         found = describe(name, version)
-        ports = {"Inputs": _as_json(found.inputs), "Outputs": _as_json(found.outputs)}
-        respond_json(exchange, dict(zip(("Name", "Version", "Server", "Description"), found, strict=False)) | ports)
+        tensors = {"Inputs": _as_json(found.inputs), "Outputs": _as_json(found.outputs)}
+        respond_json(exchange, dict(zip(("Name", "Version", "Server", "Description"), found, strict=False)) | tensors)
 
     routes.add("POST", "/", post)
     for path in ("/graphpipe/{name}", "/graphpipe/{name}/{version}"):
@@ -83,7 +83,7 @@ def _register(routes: Routes, engine: Engine) -> None:
         routes.add("GET", path, get)
 
 
-def _refuse(exchange: Exchange, error: Error) -> None:
+def _respond_with_error(exchange: Exchange, error: Error) -> None:
     """The Python client shows only the errors in a response, and the Go client only the body of an HTTP error."""
     exchange.failure = type(error)
     if exchange.headers.get(b"user-agent", b"").startswith(b"Go-http-client"):
@@ -110,14 +110,14 @@ def _to_request(decoded: tuple[codec.InferRequest, int], description: Descriptio
             f"expected a name for each of the {len(message.tensors)} tensors, got {len(message.input_names)}"
         )
     sole = sole_input(signature) if len(message.tensors) == 1 else None
-    usual, fields = [sole] if sole else signature.inputs, {field.name: field for field in signature.inputs}
+    positional, fields = [sole] if sole else signature.inputs, {field.name: field for field in signature.inputs}
     inputs: dict[str, RawTensor] = {}
     for index, tensor in enumerate(message.tensors):
-        if not (name := message.input_names[index] if message.input_names else "") and index >= len(usual):
+        if not (name := message.input_names[index] if message.input_names else "") and index >= len(positional):
             raise InvalidInput(f"tensor {index} needs a name; the model is {signature}")
-        if (name := name or usual[index].name) in inputs:
+        if (name := name or positional[index].name) in inputs:
             raise InvalidInput(f"input {show(name)}: expected it once, got it twice")
-        inputs[name] = _restored(name, tensor, fields.get(name))
+        inputs[name] = _restore_datatype(name, tensor, fields.get(name))
     return signature, Request(inputs, parameters, tuple(message.output_names), size=size)
 
 
@@ -136,9 +136,9 @@ def _takes_config(signature: Signature) -> bool:
     return signature.open_options or any(option.name == "config" for option in signature.options)
 
 
-def _restored(name: str, tensor: RawTensor, field: Field | None) -> RawTensor:
-    """As the datatype that it stands in for."""
-    if field is None or codec.STAND_INS.get(field.datatype or "") != tensor.datatype:
+def _restore_datatype(name: str, tensor: RawTensor, field: Field | None) -> RawTensor:
+    """Convert a tensor that was sent in a substitute type back to the BOOL or BF16 that the model declares."""
+    if field is None or codec.SUBSTITUTE_TYPES.get(field.datatype or "") != tensor.datatype:
         return tensor
     try:
         return from_bytes("BOOL", tensor.shape, tensor.data) if field.datatype == "BOOL" else cast(tensor, "BF16")
@@ -146,9 +146,9 @@ def _restored(name: str, tensor: RawTensor, field: Field | None) -> RawTensor:
         raise InvalidInput(f"input {show(name)}: {error}") from None
 
 
-def _encode(response: Response, asked: tuple[str, ...], signature: Signature) -> list[Buffer]:
-    """Outputs have no names, so one that is left out would have the next taken for it."""
-    names = asked or [field.name for field in signature.outputs if not field.optional] or response.outputs
+def _encode(response: Response, requested: tuple[str, ...], signature: Signature) -> list[Buffer]:
+    """Outputs have no names on the wire, so if one were omitted, the client would mistake the next for it."""
+    names = requested or [field.name for field in signature.outputs if not field.optional] or response.outputs
     try:
         return codec.encode_response([response.outputs[name] for name in names])
     except KeyError as error:
@@ -159,27 +159,20 @@ def _encode(response: Response, asked: tuple[str, ...], signature: Signature) ->
 
 def _metadata(name: str, model: ModelInfo) -> codec.Metadata:
     signature = model.description.main
-    # The outputs that are given unasked come first, so that their places are the same in a response.
-    inputs, outputs = (
-        list(map(_port, fields))
-        for fields in (signature.inputs, sorted(signature.outputs, key=lambda each: each.optional))
-    )
+    inputs = list(map(_tensor_info, signature.inputs))
+    # The default outputs come first, so that their positions are the same as in a response.
+    outputs = list(map(_tensor_info, sorted(signature.outputs, key=lambda each: each.optional)))
     return codec.Metadata(name, model.version, f"inferry {__version__}", signature.description, inputs, outputs)
 
 
-def _port(field: Field) -> codec.Port:
-    shown = metadata.of_tensor(field)
-    datatype = codec.STAND_INS.get(shown["datatype"], shown["datatype"])
-    return codec.Port(field.name, field.description, tuple(shown["shape"]), datatype)
+def _tensor_info(field: Field) -> codec.TensorInfo:
+    tensor = metadata.of_tensor(field)
+    datatype = codec.SUBSTITUTE_TYPES.get(tensor["datatype"], tensor["datatype"])
+    return codec.TensorInfo(field.name, field.description, tuple(tensor["shape"]), datatype)
 
 
-def _as_json(ports: Iterable[codec.Port]) -> list[dict[str, Any]]:
+def _as_json(infos: Iterable[codec.TensorInfo]) -> list[dict[str, Any]]:
     return [
-        {
-            "Name": port.name,
-            "Description": port.description,
-            "Shape": port.shape,
-            "Type": codec.DATATYPES.index(port.datatype),
-        }
-        for port in ports
+        {"Name": name, "Description": description, "Shape": shape, "Type": codec.DATATYPES.index(datatype)}
+        for name, description, shape, datatype in infos
     ]
