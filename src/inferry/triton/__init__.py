@@ -1,4 +1,4 @@
-"""For models written on Triton's Python backend. With `install`, a unit test can import one and call it."""
+"""The API for models written for Triton's Python backend. After `install`, a unit test can import such a model."""
 
 import sys
 
@@ -8,6 +8,6 @@ __all__ = ["install", "pb_utils"]
 
 
 def install() -> None:
-    """Have `import triton_python_backend_utils` give `pb_utils`, as it does inside the server."""
+    """Make `import triton_python_backend_utils` import `pb_utils`, as it does inside the server."""
     for name in ("triton_python_backend_utils", "c_python_backend_utils"):
         sys.modules[name] = pb_utils

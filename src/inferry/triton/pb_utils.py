@@ -1,4 +1,4 @@
-"""`triton_python_backend_utils`. It also works with no server, for unit tests."""
+"""Inferry's implementation of `triton_python_backend_utils`. It also works without a server, for unit tests."""
 
 from inferry.compat.triton.python_backend.errors import TritonError
 from inferry.compat.triton.python_backend.exception import TritonModelException

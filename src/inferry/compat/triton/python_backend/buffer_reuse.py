@@ -1,8 +1,8 @@
-"""Keeps a model that reuses a buffer from giving one client the answer of another.
+"""Keeps a model that reuses a buffer from sending one client the result of another.
 
-Triton reads a tensor's memory only when its response or request is sent, and models may fill it until then. So the
+Triton reads a tensor's memory only when its response or request is sent, and models may write to it until then. So the
 memory is read late here too, unless a later tensor, response or request has other values in it under the same name.
-Then the copy that was made before that is sent.
+In that case the snapshot that was taken before the reuse is sent.
 """
 
 import dataclasses
@@ -16,12 +16,13 @@ enabled = False
 
 @dataclasses.dataclass(eq=False)
 class _Buffer:
-    #: The values of its latest snapshot, and how often those have changed.
+    """The values in a buffer's latest snapshot, and how often they have changed."""
+
     values: RawTensor
     changes: int = 0
 
 
-#: A buffer is identified by who uses it, by the tensor's name and by its address.
+#: A buffer is identified by the class that uses it, the tensor's name and the memory address.
 _buffers: weakref.WeakValueDictionary[tuple[type, str, int], _Buffer] = weakref.WeakValueDictionary()
 
 

@@ -1,4 +1,4 @@
-"""Errors as Triton's Python models give and get them."""
+"""`TritonError`, and its conversion to and from Inferry's errors."""
 
 import enum
 from typing import ClassVar
@@ -9,6 +9,8 @@ from inferry.core.failure import Failure
 
 
 class _Code(enum.IntEnum):
+    """Triton's error codes."""
+
     UNKNOWN = 0
     INTERNAL = 1
     NOT_FOUND = 2
@@ -19,12 +21,12 @@ class _Code(enum.IntEnum):
     CANCELLED = 7
 
 
-#: Our own class for each code, in their order.
+#: The name of Inferry's error class for each code, in the order of the codes.
 _CLASSES = ("Unknown", "ModelError", "NotFound", "InvalidInput", "Unavailable", "Unsupported", "Conflict", "Cancelled")
 
 
 class TritonError:
-    """A value to put in a response, and not an exception. Its code picks the status that the caller gets."""
+    """An error value to put in a response, not an exception. Its code selects the status that the client gets."""
 
     UNKNOWN: ClassVar = _Code.UNKNOWN
     INTERNAL: ClassVar = _Code.INTERNAL
@@ -36,8 +38,8 @@ class TritonError:
     CANCELLED: ClassVar = _Code.CANCELLED
 
     def __init__(self, message: str | bytes, code: int = _Code.INTERNAL) -> None:
-        written = message if isinstance(message, str | bytes | bytearray) else str(message)
-        self._message, self._code = text("message", written, "backslashreplace"), _Code(code)
+        raw = message if isinstance(message, str | bytes | bytearray) else str(message)
+        self._message, self._code = text("message", raw, "backslashreplace"), _Code(code)
 
     def message(self) -> str:
         return self._message

@@ -2,5 +2,7 @@
 
 
 class TritonModelException(Exception):
+    """Raised when a model misuses `pb_utils` or a call to the server fails. Models may also raise it."""
+
     def message(self) -> str:
         return str(self)

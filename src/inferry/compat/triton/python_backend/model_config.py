@@ -1,4 +1,4 @@
-"""A model's configuration, as its own code reads and completes it."""
+"""The `pb_utils` API with which a model reads and auto-completes its configuration."""
 
 import copy
 import json
@@ -11,12 +11,11 @@ from inferry.compat.triton.python_backend.values import INT32, integer, text
 
 
 class ModelConfig:
-    """What `auto_complete_config` is given. Whatever contradicts the file raises `ValueError`."""
+    """The argument of `auto_complete_config`. A change that contradicts `config.pbtxt` raises `ValueError`."""
 
     def __init__(self, model_config: str | Config) -> None:
-        self._config: Config = (
-            json.loads(model_config) if isinstance(model_config, str) else copy.deepcopy(model_config)
-        )
+        config = json.loads(model_config) if isinstance(model_config, str) else copy.deepcopy(model_config)
+        self._config: Config = config
 
     def __str__(self) -> str:
         return json.dumps(self._config)
@@ -26,9 +25,9 @@ class ModelConfig:
 
     def set_max_batch_size(self, max_batch_size: int) -> None:
         max_batch_size = integer("max_batch_size", max_batch_size, INT32)
-        if (written := self._config.get("max_batch_size", 0)) > max_batch_size:
+        if (existing := self._config.get("max_batch_size", 0)) > max_batch_size:
             raise ValueError(
-                f"the configuration has max_batch_size {written}, and the model takes only {max_batch_size}"
+                f"the configuration has max_batch_size {existing}, and the model takes only {max_batch_size}"
             )
         self._config["max_batch_size"] = max_batch_size
 
@@ -55,35 +54,32 @@ class ModelConfig:
         required = {"name", "data_type", "dims"}
         if not required <= given.keys() <= required | ({"optional"} if role == "input" else set()):
             raise ValueError(f"an {role} has the keys name, data_type and dims, got {sorted(given)}")
-        given = {**given, "name": text("name", given["name"]), "data_type": text("data_type", given["data_type"])}
-        if given["data_type"] not in (*TRITON_STRING_TO_NUMPY, "TYPE_BF16"):
-            raise ValueError(f"{role} {given['name']!r} has the unknown data_type {given['data_type']!r}")
-        entry = new_tensor(
-            role, given["name"], given["data_type"], map(int, given["dims"]), optional=bool(given.get("optional"))
-        )
-        if (written := _named(self._config.setdefault(role, []), given["name"])) is None:
+        name, data_type = text("name", given["name"]), text("data_type", given["data_type"])
+        if data_type not in (*TRITON_STRING_TO_NUMPY, "TYPE_BF16"):
+            raise ValueError(f"{role} {name!r} has the unknown data_type {data_type!r}")
+        entry = new_tensor(role, name, data_type, map(int, given["dims"]), optional=bool(given.get("optional")))
+        if (existing := _find_entry(self._config.setdefault(role, []), name)) is None:
             self._config[role].append(entry)
             return
         for key in given:
-            if written.get(key) not in (entry[key], "TYPE_INVALID", [], None, False):
+            if existing.get(key) not in (entry[key], "TYPE_INVALID", [], None, False):
                 raise ValueError(
-                    f"{role} {given['name']!r} has {key} {written[key]} in the configuration, and {entry[key]} in the "
-                    "model"
+                    f"{role} {name!r} has {key} {existing[key]} in the configuration, and {entry[key]} in the model"
                 )
-            written[key] = entry[key]
+            existing[key] = entry[key]
 
 
 def get_input_config_by_name(model_config: Mapping[str, Any], name: str) -> Config | None:
-    return _named(model_config.get("input", ()), name)
+    return _find_entry(model_config.get("input", ()), name)
 
 
 def get_output_config_by_name(model_config: Mapping[str, Any], name: str) -> Config | None:
-    return _named(model_config.get("output", ()), name)
+    return _find_entry(model_config.get("output", ()), name)
 
 
 def using_decoupled_model_transaction_policy(model_config: Config) -> bool:
     return is_decoupled(model_config)
 
 
-def _named(entries: list[Config], name: str) -> Config | None:
+def _find_entry(entries: list[Config], name: str) -> Config | None:
     return next((entry for entry in entries if entry["name"] == name), None)

@@ -1,4 +1,4 @@
-"""Requests and responses as Triton's Python models see them: those that they answer, and those that they make."""
+"""Requests and responses as Triton's Python models see them, both from clients and in calls to other models."""
 
 import contextlib
 import json
@@ -28,23 +28,27 @@ TRITONSERVER_MEMORY_GPU = 0
 TRITONSERVER_MEMORY_CPU = 1
 
 _CONTROLS = ("sequence_id", "sequence_start", "sequence_end", "timeout", "priority", SLOT)
-_NONE: Mapping[str, Any] = {}
+_NO_PARAMETERS: Mapping[str, Any] = {}
 _NO_SNAPSHOTS: Mapping[Tensor, buffer_reuse.Snapshot] = {}
 
 
 class PreferredMemory:
-    """Taken, and of no effect: every tensor is in the CPU's memory."""
+    """A memory preference, which has no effect because every tensor is in CPU memory."""
 
     def __init__(self, preferred_memory_type: int = TRITONSERVER_MEMORY_CPU, preferred_device_id: int = 0) -> None:
         self.preferred_memory_type, self.preferred_device_id = preferred_memory_type, preferred_device_id
 
 
 class InferenceTrace:
+    """A placeholder for the trace of a request."""
+
     def get_context(self, mode: str = "opentelemetry") -> None:
-        """There is none to hand on."""
+        """Return `None`, since there is no trace context to propagate."""
 
 
 class InferenceResponse:
+    """The output tensors of a request, or its error."""
+
     __slots__ = ("_error", "_parameters", "_snapshots", "_tensors")
 
     def __init__(
@@ -73,28 +77,28 @@ class InferenceResponse:
         return self._error
 
     def parameters(self) -> str:
-        """As JSON."""
+        """Return the parameters as JSON."""
         return json.dumps(self._parameters) if self._parameters else ""
 
 
-class Serving:
-    """What all the requests to one loaded model share."""
+class ModelContext:
+    """The state that all requests to one loaded model share. It converts work items and responses."""
 
     def __init__(self, executor: TritonExecutor, reshapes: Reshapes, *, decoupled: bool) -> None:
         self.executor, self.reshapes, self.decoupled = executor, reshapes, decoupled
 
-    def request(self, work: WorkItem) -> "InferenceRequest":
+    def to_request(self, work: WorkItem) -> "InferenceRequest":
         request = InferenceRequest.__new__(InferenceRequest)
         inputs = self.reshapes.of_inputs(work.inputs) if self.reshapes.inputs else work.inputs
         request._inputs = [from_raw(name, tensor) for name, tensor in inputs.items()]
-        work.inputs = {}  # They may lie in shared memory, and the model may keep the request for long.
-        request._work, request._serving = work, self
+        work.inputs = {}  # The inputs may be in shared memory, and the model may keep the request for a long time.
+        request._work, request._context = work, self
         request._model, request._snapshots = ("", ""), _NO_SNAPSHOTS
         request._sender = InferenceResponseSender(work, self) if self.decoupled else None
         return request
 
-    def answer(self, work: WorkItem, response: InferenceResponse) -> WorkResult:
-        """Outputs that were not asked for are dropped."""
+    def to_result(self, work: WorkItem, response: InferenceResponse) -> WorkResult:
+        """Outputs that the client did not request are dropped."""
         if response._error is not None:
             return WorkResult(work.id, failure=to_failure(response._error))
         outputs = {}
@@ -103,23 +107,22 @@ class Serving:
                 raise TritonModelException(f"output_tensors must hold Tensor objects, not a {type(tensor).__name__}")
             if tensor._name in work.outputs:
                 outputs[tensor._name] = values_to_send(tensor, response._snapshots.get(tensor))
-        return WorkResult(
-            work.id, self.reshapes.of_outputs(outputs) if self.reshapes.outputs else outputs, None, response._parameters
-        )
+        outputs = self.reshapes.of_outputs(outputs) if self.reshapes.outputs else outputs
+        return WorkResult(work.id, outputs, None, response._parameters)
 
 
 class InferenceResponseSender:
-    """Any thread may use it. With no server, what is sent collects in `responses`, and `closed` tells the end."""
+    """Sends a request's responses, from any thread. Without a server, they collect in `responses` until `closed`."""
 
-    def __init__(self, work: WorkItem, serving: Serving | None) -> None:
+    def __init__(self, work: WorkItem, context: ModelContext | None) -> None:
         self.responses: list[InferenceResponse] = []
         self.closed = False
-        self._work, self._serving = work, serving
-        #: Whether the caller's answer can only come through it.
-        self._is_awaited = serving is not None and serving.decoupled
+        self._work, self._context = work, context
+        #: Whether the client's response can come only through this sender.
+        self._is_awaited = context is not None and context.decoupled
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
-        last, serving = bool(integer("flags", flags, UINT32) & TRITONSERVER_RESPONSE_COMPLETE_FINAL), self._serving
+        last, context = bool(integer("flags", flags, UINT32) & TRITONSERVER_RESPONSE_COMPLETE_FINAL), self._context
         if self.closed:
             raise TritonModelException("Unable to send response. Response sender has been closed.")
         if response is None and not last:
@@ -128,31 +131,31 @@ class InferenceResponseSender:
             )
         if not isinstance(response, InferenceResponse | None):
             raise TypeError(f"send takes an InferenceResponse, not a {type(response).__name__}")
-        if serving is None:
+        if context is None:
             self.responses += [response] if response else []
         elif response is None:
-            serving.executor.end([WorkResult(self._work.id)])
-        elif (answer := serving.answer(self._work, response)).failure is not None or not serving.decoupled:
-            serving.executor.end([answer])
+            context.executor.end([WorkResult(self._work.id)])
+        elif (result := context.to_result(self._work, response)).failure is not None or not context.decoupled:
+            context.executor.end([result])
         else:
-            serving.executor.send(Chunk(answer.id, answer.outputs or {}, answer.parameters, last))
+            context.executor.send(Chunk(result.id, result.outputs or {}, result.parameters, last))
         self.closed = last
 
     def is_cancelled(self) -> bool:
-        return self._serving is not None and not self.closed and self._serving.executor.is_cancelled(self._work.id)
+        return self._context is not None and not self.closed and self._context.executor.is_cancelled(self._work.id)
 
     def __del__(self) -> None:
-        """Nothing more can come, and the caller must neither wait for it nor take a part for the whole."""
-        if not self.closed and self._serving is not None and self._is_awaited:
+        """Fail an unfinished request, so that its client neither waits nor takes a partial stream as complete."""
+        if not self.closed and self._context is not None and self._is_awaited:
             failure = Failure("ModelError", "the model dropped its response sender without sending the FINAL flag")
             with contextlib.suppress(OSError):
-                self._serving.executor.end([WorkResult(self._work.id, failure=failure)])
+                self._context.executor.end([WorkResult(self._work.id, failure=failure)])
 
 
 class InferenceRequest:
-    """One that a model is given; or one that it makes, to `exec` on another model; or one for a unit test."""
+    """A request that a model receives, that it builds to `exec` on another model, or that a unit test builds."""
 
-    __slots__ = ("_inputs", "_model", "_sender", "_serving", "_snapshots", "_work")
+    __slots__ = ("_context", "_inputs", "_model", "_sender", "_snapshots", "_work")
 
     def __init__(
         self,
@@ -172,28 +175,25 @@ class InferenceRequest:
         if not all(isinstance(tensor, Tensor) for tensor in self._inputs):
             raise TritonModelException("inputs must hold Tensor objects")
         flags, version = integer("flags", flags, UINT32), integer("model_version", model_version, INT64)
-        is_named = isinstance(correlation_id, str | bytes)
+        if isinstance(correlation_id, str | bytes):
+            sequence_id: int | str = text("correlation_id", correlation_id)
+        else:
+            sequence_id = integer("correlation_id", correlation_id, UINT64)
         controls = {
-            "sequence_id": (
-                text("correlation_id", correlation_id)
-                if is_named
-                else integer("correlation_id", correlation_id, UINT64)
-            ),
+            "sequence_id": sequence_id,
             "sequence_start": bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
             "sequence_end": bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
             "timeout": integer("timeout", timeout, UINT64),
         }
-        given = {} if parameters is None else parameter_map(parameters)
-        given |= {key: value for key, value in controls.items() if value}
-        outputs = tuple(
-            text("an output's name", name, "backslashreplace")
-            for name in items("requested_output_names", requested_output_names)
-        )
-        self._work = WorkItem(-1, {}, outputs, 0, text("request_id", request_id, "backslashreplace"), given)
-        # A name that is not UTF-8 names no model, so the call fails as one to any unknown model does.
+        merged = {} if parameters is None else parameter_map(parameters)
+        merged |= {key: value for key, value in controls.items() if value}
+        names = items("requested_output_names", requested_output_names)
+        outputs = tuple(text("an output's name", name, "backslashreplace") for name in names)
+        self._work = WorkItem(-1, {}, outputs, 0, text("request_id", request_id, "backslashreplace"), merged)
+        # A name that is not UTF-8 matches no model, so the call fails like a call to any unknown model.
         self._model = (text("model_name", model_name, "backslashreplace"), "" if version < 0 else str(version))
         self._snapshots = take_snapshots(InferenceRequest, self._inputs) if buffer_reuse.enabled else _NO_SNAPSHOTS
-        self._serving: Serving | None = None
+        self._context: ModelContext | None = None
         self._sender: InferenceResponseSender | None = None
 
     def inputs(self) -> list[Tensor]:
@@ -216,36 +216,36 @@ class InferenceRequest:
         return set(self._work.outputs)
 
     def parameters(self) -> str:
-        """As JSON."""
-        given = self._work.parameters or _NONE
-        own = {key.removeprefix(FORWARDED): value for key, value in given.items() if key not in _CONTROLS}
-        return json.dumps(own, separators=(",", ":"), ensure_ascii=False)
+        """Return the parameters as JSON, without the scheduling controls."""
+        stored = self._work.parameters or _NO_PARAMETERS
+        visible = {key.removeprefix(FORWARDED): value for key, value in stored.items() if key not in _CONTROLS}
+        return json.dumps(visible, separators=(",", ":"), ensure_ascii=False)
 
     def trace(self) -> InferenceTrace:
         return InferenceTrace()
 
     def is_cancelled(self) -> bool:
-        return self._serving is not None and self._serving.executor.is_cancelled(self._work.id)
+        return self._context is not None and self._context.executor.is_cancelled(self._work.id)
 
     def set_flags(self, flags: int) -> None:
         flags = integer("flags", flags, UINT32)
-        marks = {"sequence_start": bool(flags & 1), "sequence_end": bool(flags & 2)}
-        self._work.parameters = {**(self._work.parameters or _NONE), **marks}
+        controls = {"sequence_start": bool(flags & 1), "sequence_end": bool(flags & 2)}
+        self._work.parameters = {**(self._work.parameters or _NO_PARAMETERS), **controls}
 
     def set_release_flags(self, flags: int) -> None:
         if integer("flags", flags, UINT32) == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:
             raise TritonModelException("a request cannot be rescheduled: iterative sequences are not supported")
 
     def get_response_sender(self) -> InferenceResponseSender:
-        self._sender = self._sender or InferenceResponseSender(self._work, self._serving)
+        self._sender = self._sender or InferenceResponseSender(self._work, self._context)
         return self._sender
 
     def exec(self, decoupled: bool = False) -> Any:
-        """A response, or with `decoupled` an iterator of them. A failure comes in a response, and is not raised."""
+        """Return a response, or with `decoupled` an iterator of them. A failure is a response, and is not raised."""
         return run_sync(self._exec(decoupled, blocking=True))
 
     async def async_exec(self, decoupled: bool = False) -> Any:
-        return await self._exec(decoupled, blocking=decoupled)  # Its iterator is a plain one.
+        return await self._exec(decoupled, blocking=decoupled)  # A decoupled call's iterator is synchronous.
 
     async def _exec(self, decoupled: bool, *, blocking: bool) -> "InferenceResponse | ResponseIterator":
         if NestedCallClient.current is None:
@@ -255,23 +255,26 @@ class InferenceRequest:
         request = Request(inputs, work.parameters, work.outputs, work.request_id)
         try:
             if not decoupled:
-                return _received(await backend.call(request))
+                return _to_inference_response(await backend.call(request))
             method = (await backend.describe()).description.choose(None, streamed=True).name
-            request.parameters = {"method": method, **(work.parameters or _NONE)}
+            request.parameters = {"method": method, **(work.parameters or _NO_PARAMETERS)}
             return ResponseIterator(await backend.open(request), None if method == "predict" else InferenceResponse())
         except Error as error:
-            failed = InferenceResponse(error=from_error(error))
-            return ResponseIterator(None, failed) if decoupled else failed
+            failure = InferenceResponse(error=from_error(error))
+            return ResponseIterator(None, failure) if decoupled else failure
 
     def _control(self, name: str) -> Any:
-        return (self._work.parameters or _NONE).get(name, 0)
+        return (self._work.parameters or _NO_PARAMETERS).get(name, 0)
 
 
 class ResponseIterator(Iterator[InferenceResponse]):
-    """`ending` comes last: an error, or the empty response of a stream that did not mark another as its last."""
+    """The responses of a decoupled call.
 
-    def __init__(self, flow: CallStream | None, ending: InferenceResponse | None = None) -> None:
-        self._flow, self._ending = flow, ending
+    `ending` is yielded last. It is an error, or an empty response if the stream marked no response as its last.
+    """
+
+    def __init__(self, stream: CallStream | None, ending: InferenceResponse | None = None) -> None:
+        self._stream, self._ending = stream, ending
         self._has_last = False
 
     def __iter__(self) -> Self:
@@ -279,12 +282,12 @@ class ResponseIterator(Iterator[InferenceResponse]):
 
     def __next__(self) -> InferenceResponse:
         try:
-            if (flow := self._flow) is not None and (response := run_sync(flow.receive())) is not None:
+            if (stream := self._stream) is not None and (response := run_sync(stream.receive())) is not None:
                 if response.last:
                     self._ending, self._has_last = None, True
-                return _received(response)
+                return _to_inference_response(response)
         except Error as error:
-            if self._flow is not None:  # Otherwise another thread has cancelled the call, and set the ending.
+            if self._stream is not None:  # Otherwise another thread has cancelled the call, and set the ending.
                 self._ending = InferenceResponse(error=from_error(error))
         self._close()
         ending, self._ending = self._ending, None
@@ -294,14 +297,14 @@ class ResponseIterator(Iterator[InferenceResponse]):
 
     def cancel(self) -> None:
         """Stop the call. Unless its last response has been read, the next one is a CANCELLED error."""
-        if self._flow is not None and not self._has_last:
+        if self._stream is not None and not self._has_last:
             self._ending = InferenceResponse(error=TritonError("the call was cancelled", TritonError.CANCELLED))
         self._close()
 
     def _close(self) -> None:
-        flow, self._flow = self._flow, None
-        if flow is not None:
-            flow.close()
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            stream.close()
 
     __del__ = _close
 
@@ -317,7 +320,6 @@ def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) 
     return next((tensor for tensor in inference_response.output_tensors() if tensor.name() == name), None)
 
 
-def _received(response: Response) -> InferenceResponse:
-    return InferenceResponse(
-        [from_raw(name, tensor) for name, tensor in response.outputs.items()], None, response.parameters
-    )
+def _to_inference_response(response: Response) -> InferenceResponse:
+    tensors = [from_raw(name, tensor) for name, tensor in response.outputs.items()]
+    return InferenceResponse(tensors, None, response.parameters)

@@ -1,4 +1,4 @@
-"""Models written for Triton's Python backend: a class named `TritonPythonModel`."""
+"""The runtime for models written for Triton's Python backend, which define a class named `TritonPythonModel`."""
 
 import importlib
 import inspect
@@ -13,7 +13,7 @@ from inferry.compat.triton.configuration import SLOT, Config, Reshapes
 from inferry.compat.triton.python_backend import buffer_reuse, services
 from inferry.compat.triton.python_backend.executor import TritonExecutor, report_health
 from inferry.compat.triton.python_backend.model_config import ModelConfig
-from inferry.compat.triton.python_backend.requests import InferenceRequest, InferenceResponse, Serving
+from inferry.compat.triton.python_backend.requests import InferenceRequest, InferenceResponse, ModelContext
 from inferry.core.errors import LoadError, ModelError
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import RawTensor
@@ -32,76 +32,78 @@ def load(spec: ModelSpec) -> "TritonRuntime":
         NestedCallClient.current.warns_of_blocking = False  # Triton's decoupled iterator can only block.
     file = Path(spec.file)
     if file.parent.name == spec.version and file.suffix == ".py" and "." not in file.stem:
-        module = importlib.import_module(f"{spec.version}.{file.stem}")  # So that relative imports work.
+        module = importlib.import_module(f"{spec.version}.{file.stem}")  # This makes relative imports work.
     else:
         module = import_file(file)
-    kind = getattr(module, "TritonPythonModel", None)
-    if not hasattr(kind, "execute"):
+    model_class = getattr(module, "TritonPythonModel", None)
+    if not hasattr(model_class, "execute"):
         raise LoadError(f"{file.name} must define a class TritonPythonModel with a method execute")
-    return TritonRuntime(spec, kind)
+    return TritonRuntime(spec, model_class)
 
 
 class TritonRuntime(Runtime):
-    #: The worker's, which sets it before the first request.
-    serving: Serving
+    """A loaded `TritonPythonModel`."""
 
-    def __init__(self, spec: ModelSpec, kind: Any) -> None:
+    #: `create_executor` sets this before the first request.
+    context: ModelContext
+
+    def __init__(self, spec: ModelSpec, model_class: Any) -> None:
         assert spec.config is not None
         config = spec.config
-        if spec.auto_complete and hasattr(kind, "auto_complete_config"):
-            if not isinstance(completed := kind.auto_complete_config(ModelConfig(config)), ModelConfig):
+        if spec.auto_complete and hasattr(model_class, "auto_complete_config"):
+            if not isinstance(completed := model_class.auto_complete_config(ModelConfig(config)), ModelConfig):
                 raise LoadError("auto_complete_config must return the object that it is given")
             config = completed.as_dict()
         self.description = configuration.describe(config, spec, separate=True)
         self._config, self._repeatable = config, spec.settings.repeatable
         sequences = config.get("sequence_batching")
         self._has_slots = sequences is not None and "oldest" not in sequences and not configuration.is_decoupled(config)
-        #: Whether the model has ever answered a request after `execute` returned.
-        self._answers_late = False
-        self._model = kind()
+        #: Whether the model has ever responded to a request after `execute` returned.
+        self._responds_late = False
+        self._model = model_class()
         self._tasks: set[Any] = set()
         if hasattr(self._model, "initialize"):
-            wait_for(self._model.initialize(_arguments(spec, config)))
+            wait_for(self._model.initialize(_initialize_arguments(spec, config)))
 
     def create_executor(self, send: Callable[[ToFront], None], poll: Callable[[], None]) -> Executor | None:
         sendable(Loaded(self.description))  # The model may have put any value into its configuration.
         decoupled = configuration.is_decoupled(self._config)
         executor = TritonExecutor(self.execute, send, poll, decoupled=decoupled, repeatable=self._repeatable)
-        self.serving = Serving(executor, Reshapes(self._config), decoupled=decoupled)
+        self.context = ModelContext(executor, Reshapes(self._config), decoupled=decoupled)
         if (is_ready := getattr(self._model, "is_ready", None)) is not None:
             report_health(is_ready, send)
         return executor if self.description.main.separate else None
 
     def execute(self, batch: list[WorkItem], on_error: Callable[[BaseException], None]) -> list[WorkResult]:
-        """The answers that it returns. The others go to the executor, and so does `on_error`, if it fails later."""
-        serving = self.serving
-        buffer_reuse.enabled = len(batch) > 1 or serving.decoupled or self._answers_late
-        requests = list(map(serving.request, self._in_slots(batch) if self._has_slots else batch))
+        """Return the results that are ready. Later results go to the executor, and a later error to `on_error`."""
+        context = self.context
+        buffer_reuse.enabled = len(batch) > 1 or context.decoupled or self._responds_late
+        requests = list(map(context.to_request, self._arrange_by_slot(batch) if self._has_slots else batch))
         responses = self._model.execute(list(requests))
-        if serving.decoupled:
+        if context.decoupled:
             if inspect.iscoroutine(responses):
-                self._leave_running(responses, requests, on_error)
+                self._run_in_background(responses, requests, on_error)
             elif responses is not None:
                 raise ModelError("a decoupled model's execute must return None, and answer through its senders")
             return []
-        return self._answers(requests, responses if type(responses) is list else wait_for(responses))
+        return self._to_results(requests, responses if type(responses) is list else wait_for(responses))
 
     def run(
         self, method: str, inputs: dict[str, RawTensor], options: dict[str, Any], outputs: Sequence[str], rows: int
     ) -> Outputs:
-        """Where `inferry.toml` has the requests of a batch joined into one."""
-        answers = self.execute([WorkItem(-1, inputs, tuple(outputs), rows, "", options)], lambda _: None)
-        if not answers:
+        """Run a merged batch as one request. This is used when `inferry.toml` sets `max_batch_size`."""
+        results = self.execute([WorkItem(-1, inputs, tuple(outputs), rows, "", options)], lambda _: None)
+        if not results:
             raise ModelError("with max_batch_size in inferry.toml, execute must return its response")
-        if answers[0].failure is not None:
-            raise answers[0].failure.exception()
-        return answers[0].outputs or {}
+        if results[0].failure is not None:
+            raise results[0].failure.exception()
+        return results[0].outputs or {}
 
     def close(self) -> None:
         if hasattr(self._model, "finalize"):
             wait_for(self._model.finalize())
 
-    def _answers(self, requests: list[InferenceRequest], responses: Any) -> list[WorkResult]:
+    def _to_results(self, requests: list[InferenceRequest], responses: Any) -> list[WorkResult]:
         if responses is None and all(request._sender is not None for request in requests):
             responses = [None] * len(requests)
         if not isinstance(responses, list):
@@ -111,47 +113,47 @@ class TritonRuntime(Runtime):
                 "Number of InferenceResponse objects do not match the number of InferenceRequest objects: "
                 f"{len(responses)} for {len(requests)}"
             )
-        answers, answer = [], self.serving.answer
+        results, to_result = [], self.context.to_result
         for request, response in zip(requests, responses, strict=True):
             if isinstance(response, InferenceResponse):
-                answers.append(answer(request._work, response))
+                results.append(to_result(request._work, response))
             elif response is not None or request._sender is None:
                 raise ModelError(
                     "Expected an 'InferenceResponse' object in the execute function return list, found type "
                     f"'{type(response).__name__}'"
                 )
-        for request, response in zip(requests, responses, strict=True) if len(answers) < len(requests) else ():
+        for request, response in zip(requests, responses, strict=True) if len(results) < len(requests) else ():
             if response is None and request._sender is not None:
-                request._sender._is_awaited = self._answers_late = True
-        return answers
+                request._sender._is_awaited = self._responds_late = True
+        return results
 
-    def _leave_running(
-        self, work: Any, requests: list[InferenceRequest], on_error: Callable[[BaseException], None]
+    def _run_in_background(
+        self, coroutine: Any, requests: list[InferenceRequest], on_error: Callable[[BaseException], None]
     ) -> None:
-        import asyncio  # Most workers never need it.
+        import asyncio  # This import is deferred because most workers never need it.
 
         from inferry.runtimes.loop import model_loop
 
         async def run() -> None:
             try:
-                await work
+                await coroutine
             except BaseException as error:
                 on_error(error)
-            requests.clear()  # No sooner: a sender that is dropped would end its stream, and hide the cause.
+            requests.clear()  # A sender that was dropped earlier would end its stream and hide the error.
 
         future = asyncio.run_coroutine_threadsafe(run(), model_loop())
         self._tasks.add(future)
         future.add_done_callback(self._tasks.discard)
 
-    def _in_slots(self, batch: list[WorkItem]) -> list[WorkItem]:
-        """A request's place in the list is its sequence's slot. The gaps are requests that are marked as not ready."""
+    def _arrange_by_slot(self, batch: list[WorkItem]) -> list[WorkItem]:
+        """Put each request at the index of its sequence's slot, and fill the gaps with requests marked not ready."""
         by_slot = {(work.parameters or {}).get(SLOT, index): work for index, work in enumerate(batch)}
         blank = {name: configuration.zeros(tensor.datatype, tensor.shape) for name, tensor in batch[0].inputs.items()}
         blank |= configuration.controls(self._config, 0, start=False, end=False, ready=False)
         return [by_slot.get(slot) or WorkItem(-1, blank, (), 1) for slot in range(max(by_slot) + 1)]
 
 
-def _arguments(spec: ModelSpec, config: Config) -> dict[str, str]:
+def _initialize_arguments(spec: ModelSpec, config: Config) -> dict[str, str]:
     instances = list(configuration.instances(config)) or [(spec.name, "CPU", "cpu")]
     name, kind, _ = instances[spec.worker_index % len(instances)]
     device, _, index = device_of(spec).partition(":")

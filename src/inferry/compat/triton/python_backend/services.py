@@ -1,4 +1,4 @@
-"""What a Triton model may use of its server besides inference: the log, metrics and the loading of models."""
+"""The server's services to a Triton model besides inference: logging, metrics and model loading."""
 
 import enum
 import logging
@@ -17,7 +17,7 @@ from inferry.core.request import Request
 from inferry.ipc.messages import Log, MetricUpdate
 from inferry.workers.nested_calls import NestedCallClient
 
-#: Those of a unit test.
+#: The metrics that are used without a server, as in a unit test.
 _local_metrics = Metrics()
 
 #: The runtime sets this to the folder of the version that it loads.
@@ -25,6 +25,8 @@ model_directory = Path()
 
 
 class Logger:
+    """Writes to the server's log."""
+
     VERBOSE: ClassVar = logging.DEBUG
     INFO: ClassVar = logging.INFO
     WARNING: ClassVar = logging.WARNING
@@ -33,8 +35,8 @@ class Logger:
 
     @staticmethod
     def log(message: str | bytes, level: int = logging.INFO) -> None:
-        written = message if isinstance(message, str | bytes | bytearray) else str(message)
-        line = text("message", written, "backslashreplace")
+        raw = message if isinstance(message, str | bytes | bytearray) else str(message)
+        line = text("message", raw, "backslashreplace")
         if level not in tuple(Logger.LogLevel):
             raise TypeError(f"level must be one of Logger's levels, got {level!r}")
         if NestedCallClient.current is None:
@@ -60,7 +62,7 @@ class Logger:
 
 
 class MetricFamily:
-    """Families of one name, in any workers, are one family."""
+    """A custom Prometheus metric family. Families with the same name are shared across all workers."""
 
     COUNTER: ClassVar[MetricKind] = "counter"
     GAUGE: ClassVar[MetricKind] = "gauge"
@@ -68,33 +70,30 @@ class MetricFamily:
 
     def __init__(self, name: str | bytes, description: str | bytes, kind: MetricKind) -> None:
         name = text("name", name)
-        if not re.fullmatch(r"[a-zA-Z_:][a-zA-Z0-9_:]*", name) or kind not in (
-            self.COUNTER,
-            self.GAUGE,
-            self.HISTOGRAM,
-        ):
+        kinds = (self.COUNTER, self.GAUGE, self.HISTOGRAM)
+        if not re.fullmatch(r"[a-zA-Z_:][a-zA-Z0-9_:]*", name) or kind not in kinds:
             raise TritonModelException(
                 f"expected a metric's name and one of MetricFamily's kinds, got {name!r} and {kind!r}"
             )
-        self._about = (name, kind, text("description", description, "backslashreplace"))
+        self._family = (name, kind, text("description", description, "backslashreplace"))
 
     def Metric(self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None) -> "Metric":
-        pairs = tuple(
-            sorted((text("a label's name", key), _label_value(value)) for key, value in (labels or {}).items())
-        )
-        reserved = "(?!__|le$)" if self._about[1] == self.HISTOGRAM else "(?!__)"
-        if wrong := [key for key, _ in pairs if not re.fullmatch(reserved + r"[a-zA-Z_][a-zA-Z0-9_]*", key)]:
+        pairs = sorted((text("a label's name", key), _label_value(value)) for key, value in (labels or {}).items())
+        reserved = "(?!__|le$)" if self._family[1] == self.HISTOGRAM else "(?!__)"
+        if invalid := [key for key, _ in pairs if not re.fullmatch(reserved + r"[a-zA-Z_][a-zA-Z0-9_]*", key)]:
             raise TritonModelException(
-                f"a label's name is letters, digits and _, and not Prometheus's own; got {wrong}"
+                f"a label's name is letters, digits and _, and not Prometheus's own; got {invalid}"
             )
         given = [] if buckets is None else [number("a bucket", bound) for bound in items("buckets", buckets)]
-        bounds = tuple(bound for bound in given if bound != math.inf)  # That one is always there.
-        if (buckets is None) == (self._about[1] == self.HISTOGRAM) or list(bounds) != sorted(set(bounds)):
+        bounds = tuple(bound for bound in given if bound != math.inf)  # The +Inf bucket is implicit.
+        if (buckets is None) == (self._family[1] == self.HISTOGRAM) or list(bounds) != sorted(set(bounds)):
             raise TritonModelException("a histogram, and nothing else, takes buckets, in rising order")
-        return Metric(Series(*self._about, pairs, bounds))
+        return Metric(Series(*self._family, tuple(pairs), bounds))
 
 
 class Metric:
+    """One labelled series of a `MetricFamily`."""
+
     def __init__(self, series: Series) -> None:
         self._series = series
         self._read()
@@ -118,14 +117,14 @@ class Metric:
     def _read(self) -> float:
         if NestedCallClient.current is None:
             return _local_metrics.apply(MetricChange(self._series))
-        return _ask("metric", metric=MetricChange(self._series))
+        return _call_server("metric", metric=MetricChange(self._series))
 
-    def _change(self, how: Literal["add", "set", "observe"], amount: float, kinds: tuple[MetricKind, ...]) -> None:
+    def _change(self, action: Literal["add", "set", "observe"], amount: float, kinds: tuple[MetricKind, ...]) -> None:
         if self._series.kind not in kinds:
             raise TritonModelException(
                 f"that is for a {' or a '.join(kinds)}, and {self._series.name} is a {self._series.kind}"
             )
-        change = MetricChange(self._series, how, number("value", amount))
+        change = MetricChange(self._series, action, number("value", amount))
         if NestedCallClient.current is None:
             _local_metrics.apply(change)
         else:
@@ -133,13 +132,14 @@ class Metric:
 
 
 def get_model_dir() -> str:
-    """The folder of this version's files."""
+    """Return the folder of this version's files."""
     return str(model_directory)
 
 
 def is_model_ready(model_name: str | bytes, model_version: str | bytes = "") -> bool:
-    written = model_version if isinstance(model_version, str | bytes | bytearray) else str(model_version)
-    return bool(_ask("ready", model=_name(model_name), version=text("model_version", written, "backslashreplace")))
+    raw = model_version if isinstance(model_version, str | bytes | bytearray) else str(model_version)
+    name, version = _model_name(model_name), text("model_version", raw, "backslashreplace")
+    return bool(_call_server("ready", model=name, version=version))
 
 
 def load_model(model_name: str | bytes, config: str | bytes = "", files: Mapping[str, bytes] | None = None) -> None:
@@ -148,14 +148,15 @@ def load_model(model_name: str | bytes, config: str | bytes = "", files: Mapping
     for path, content in (files or {}).items():
         data = content.encode() if isinstance(content, str) else memoryview(content).tobytes()
         parameters[text("a file's path", path)] = data
-    _ask("load", model=_name(model_name), request=Request({}, parameters))
+    _call_server("load", model=_model_name(model_name), request=Request({}, parameters))
 
 
 def unload_model(model_name: str | bytes, unload_dependents: bool = False) -> None:
-    _ask("unload", model=_name(model_name), request=Request({}, {"unload_dependents": bool(unload_dependents)}))
+    name = _model_name(model_name)
+    _call_server("unload", model=name, request=Request({}, {"unload_dependents": bool(unload_dependents)}))
 
 
-def _name(model_name: object) -> str:
+def _model_name(model_name: object) -> str:
     return text("model_name", model_name, "backslashreplace")
 
 
@@ -163,7 +164,7 @@ def _label_value(value: object) -> str:
     return text("a label's value", value if isinstance(value, str | bytes | bytearray) else str(value))
 
 
-def _ask(verb: str, **fields: Any) -> float:
+def _call_server(verb: str, **fields: Any) -> float:
     if NestedCallClient.current is None:
         raise TritonModelException("this needs a server; in a unit test, patch it")
     try:

@@ -26,13 +26,13 @@ from inferry.core.tensors import (
     join_strings,
 )
 
-#: In the order of Triton's numbers for them, from 1.
+#: The datatypes in the order of Triton's numbers for them, which start at 1.
 _DATATYPES = (
     *("BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64"),
     *("FP16", "FP32", "FP64", "BYTES", "BF16"),
 )
 _BY_DTYPE = {dtype: datatype for datatype, dtype in STORAGE.items() if datatype != "BF16"}
-_CPU = (1, 0)
+_DLPACK_CPU_DEVICE = (1, 0)
 
 TRITON_STRING_TO_NUMPY: dict[str, Any] = {
     **{data_type_of(datatype): dtype.type for dtype, datatype in _BY_DTYPE.items()},
@@ -42,7 +42,7 @@ TRITON_STRING_TO_NUMPY: dict[str, Any] = {
 
 
 class Tensor:
-    """Always in the CPU's memory. Strings are an object array of `bytes`."""
+    """A named array, always in CPU memory. Strings are an object array of `bytes`."""
 
     __slots__ = ("_array", "_datatype", "_name", "_snapshot")
 
@@ -51,9 +51,9 @@ class Tensor:
             if not isinstance(array, np.generic | list | tuple):
                 raise TypeError(f"a Tensor is made of a NumPy array, not of a {type(array).__name__}")
             array = np.asarray(array)
-        self._fill(name, _BY_DTYPE.get(array.dtype) or _other_datatype(array), array)
+        self._initialize(name, _BY_DTYPE.get(array.dtype) or _require_datatype(array), array)
 
-    def _fill(self, name: str | bytes, datatype: str, array: Array) -> None:
+    def _initialize(self, name: str | bytes, datatype: str, array: Array) -> None:
         self._name, self._datatype, self._array = text("name", name), datatype, array
         if not self._name:
             raise TritonModelException("Tensor name cannot be an empty string.")
@@ -85,18 +85,17 @@ class Tensor:
         array = self._array if self._array.flags.writeable else self._array.copy()
         if self._datatype != "BF16":
             return array.__dlpack__()
-        torch = importlib.import_module("torch")  # NumPy has no bfloat16 to describe it with.
-
+        torch = importlib.import_module("torch")  # NumPy has no bfloat16 type to export.
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).__dlpack__()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CPU
+        return _DLPACK_CPU_DEVICE
 
     @classmethod
     def from_dlpack(cls, name: str | bytes, source: Any) -> Self:
-        """From a capsule, or from anything with `__dlpack__`. A tensor on a GPU is copied, which needs PyTorch."""
+        """`source` is a capsule or any object with `__dlpack__`. A GPU tensor is copied, which needs PyTorch."""
         if isinstance(source, Tensor):
-            return cls._of(name, source._datatype, source._array)
+            return cls._create(name, source._datatype, source._array)
         try:
             if (torch := sys.modules.get("torch")) is None or isinstance(source, np.ndarray):
                 exporter: Any = source if hasattr(source, "__dlpack__") else _Capsule(source)
@@ -105,20 +104,22 @@ class Tensor:
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise TritonModelException(f"cannot read {name!r} through DLPack: {error}") from None
         if value.dtype == torch.bfloat16:
-            return cls._of(name, "BF16", value.view(torch.int16).numpy())
+            return cls._create(name, "BF16", value.view(torch.int16).numpy())
         return cls(name, value.numpy())
 
     def __repr__(self) -> str:
         return f"<Tensor {self._name!r}: {self._datatype}{self.shape()}>"
 
     @classmethod
-    def _of(cls, name: str | bytes, datatype: str, array: Array) -> Self:
+    def _create(cls, name: str | bytes, datatype: str, array: Array) -> Self:
         tensor = cls.__new__(cls)
-        tensor._fill(name, datatype, array)
+        tensor._initialize(name, datatype, array)
         return tensor
 
 
 class _Capsule:
+    """Gives a bare DLPack capsule the interface that `np.from_dlpack` requires."""
+
     def __init__(self, capsule: object) -> None:
         self._capsule = capsule
 
@@ -126,20 +127,19 @@ class _Capsule:
         return self._capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CPU
+        return _DLPACK_CPU_DEVICE
 
 
 def from_raw(name: str, raw: RawTensor) -> Tensor:
-    """With a copy of its own, which the model may change or keep."""
+    """Return a tensor with its own copy of the data, which the model may change or keep."""
     tensor = Tensor.__new__(Tensor)
     tensor._name, tensor._datatype, data = name, raw.datatype, raw.data
     tensor._snapshot = None
     if raw.datatype == "BYTES":
         tensor._array = elements(data, raw.shape)
     else:
-        tensor._array = np.ndarray(
-            raw.shape, STORAGE[raw.datatype], bytearray(data) if len(data) < LARGE else copy_of([data])
-        )
+        buffer = bytearray(data) if len(data) < LARGE else copy_of([data])
+        tensor._array = np.ndarray(raw.shape, STORAGE[raw.datatype], buffer)
     return tensor
 
 
@@ -164,7 +164,7 @@ def take_snapshots(owner: type, tensors: Iterable[Tensor]) -> dict[Tensor, Snaps
 
 
 def values_to_send(tensor: Tensor, snapshot: Snapshot | None) -> RawTensor:
-    """A copy that the model cannot change."""
+    """Return a copy of the values that the model cannot change. If the buffer was reused, that is the snapshot."""
     if snapshot is not None and snapshot.is_buffer_reused:
         return snapshot.values
     if tensor._snapshot is not None and tensor._snapshot.is_buffer_reused:
@@ -173,7 +173,7 @@ def values_to_send(tensor: Tensor, snapshot: Snapshot | None) -> RawTensor:
 
 
 def serialize_byte_tensor(input_tensor: Array) -> Any:
-    """Each element behind its length, as on the wire."""
+    """Prefix each element with its length, as in the wire format."""
     if input_tensor.dtype.kind not in "OS":
         raise TritonModelException("cannot serialize bytes tensor: invalid datatype")
     return join_strings(_strings(input_tensor)) if input_tensor.size else ()
@@ -193,18 +193,16 @@ def triton_string_to_numpy(triton_type_string: str) -> Any:
 
 
 def triton_to_numpy_type(data_type: int) -> Any:
-    return (
-        TRITON_STRING_TO_NUMPY.get(data_type_of(_DATATYPES[data_type - 1]))
-        if 0 < data_type <= len(_DATATYPES)
-        else None
-    )
+    if not 0 < data_type <= len(_DATATYPES):
+        return None
+    return TRITON_STRING_TO_NUMPY.get(data_type_of(_DATATYPES[data_type - 1]))
 
 
 def numpy_to_triton_type(data_type: Any) -> int:
     return _DATATYPES.index(datatype_of(np.dtype(data_type))) + 1
 
 
-def _other_datatype(array: Array) -> str:
+def _require_datatype(array: Array) -> str:
     try:
         return datatype_of(array.dtype)
     except BadValue as error:

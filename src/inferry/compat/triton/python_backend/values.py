@@ -1,6 +1,6 @@
-"""Converts a model's arguments to built-in types, so that a bad one raises in the model.
+"""Converts a model's arguments to built-in types, so that a bad argument raises in the model's own call.
 
-Triton's API is written in C++. It takes bytes for text, and NumPy's scalars and one-element arrays for numbers.
+Triton's API is written in C++. It accepts bytes for text, and NumPy's scalars and one-element arrays for numbers.
 """
 
 from collections.abc import Iterable, Mapping
