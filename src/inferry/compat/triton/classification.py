@@ -1,4 +1,4 @@
-"""Triton's classification extension: an output's highest values, as `value:index[:label]`."""
+"""Triton's classification extension, which returns an output's highest values as `value:index[:label]`."""
 
 import math
 from collections.abc import Sequence
@@ -16,15 +16,12 @@ def top_classes(name: str, tensor: RawTensor, count: int, labels: Sequence[str],
         )
     rows = tensor.shape[:1] if batched else ()
     values = numbers(tensor).reshape(math.prod(rows), math.prod(tensor.shape[len(rows) :]))
-    # Sorted from the far end and turned round, so that equal values keep their order and no integer is negated.
+    # Sort the reversed rows and reverse the result, so that ties keep their order and no integer is negated.
     order = (values.shape[1] - 1 - np.argsort(values[:, ::-1], axis=1, kind="stable"))[:, ::-1][:, :count]
-    form = "{:f}:{}" if tensor.datatype in FLOATS else "{}:{}"
-    texts = [
-        (
-            form.format(row[index].item(), index)
-            + (f":{labels[index]}" if index < len(labels) and labels[index] else "")
-        ).encode()
-        for row, indices in zip(values, order.tolist(), strict=True)
-        for index in indices
-    ]
+    template = "{:f}:{}" if tensor.datatype in FLOATS else "{}:{}"
+    texts = []
+    for row, indices in zip(values, order.tolist(), strict=True):
+        for index in indices:
+            label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
+            texts.append((template.format(row[index].item(), index) + label).encode())
     return packed(RawTensor("BYTES", (*rows, order.shape[1]), texts, "text"))

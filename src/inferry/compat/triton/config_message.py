@@ -1,4 +1,4 @@
-"""Triton's `ModelConfig`: from `config.pbtxt` and from JSON, and made up for a model that has none."""
+"""Parses Triton's `ModelConfig` message from `config.pbtxt` or JSON, and generates one for a model that has none."""
 
 from typing import Any
 
@@ -18,9 +18,9 @@ def from_text(text: str, source: str) -> Any:
     try:
         return text_format.Parse(text, _ModelConfig())
     except (text_format.ParseError, ValueError, RecursionError) as error:
-        place, _, cause = str(error).partition(" : ")
-        line = f", line {place.partition(':')[0]}" if cause else ""
-        raise LoadError(f"{source}{line}: {(cause or place)[-300:]}") from None
+        location, _, cause = str(error).partition(" : ")
+        line = f", line {location.partition(':')[0]}" if cause else ""
+        raise LoadError(f"{source}{line}: {(cause or location)[-300:]}") from None
 
 
 def from_json(text: str) -> Any:
@@ -35,22 +35,22 @@ def to_message(config: Config) -> Any:
 
 
 def to_config(message: Any) -> Config:
-    """Unlike protobuf's own JSON, it has 64-bit integers as numbers."""
+    """Convert a message to JSON values. Unlike in protobuf's own JSON, 64-bit integers stay numbers."""
     config: Config = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
         if field.message_type is not None and field.message_type.GetOptions().map_entry:
             entry = field.message_type.fields_by_name["value"]
-            config[field.name] = {str(key): _plain(entry, value[key]) for key in sorted(value)}
+            config[field.name] = {str(key): _to_json_value(entry, value[key]) for key in sorted(value)}
         elif not hasattr(value, "DESCRIPTOR") and not isinstance(value, str | int | float):
-            config[field.name] = [_plain(field, each) for each in value]
+            config[field.name] = [_to_json_value(field, each) for each in value]
         elif not field.has_presence or message.HasField(field.name):
-            config[field.name] = _plain(field, value)
+            config[field.name] = _to_json_value(field, value)
     return config
 
 
 def of_model(spec: ModelSpec, description: Description, workers: int) -> Config:
-    """A Triton model's own. Any other's says what its metadata does, in the form that Triton's clients expect."""
+    """Return a Triton model's configuration, or any other model's metadata in the form of one."""
     if description.config is not None:
         return description.config
     signature, settings = description.main, spec.settings
@@ -58,24 +58,21 @@ def of_model(spec: ModelSpec, description: Description, workers: int) -> Config:
     size = config["max_batch_size"] = min(signature.max_batch_size, 2**31 - 1)
     for role, fields in (("input", signature.all_inputs), ("output", signature.outputs)):
         for field in fields:
-            shown = metadata.of_tensor(field)
-            dims = shown["shape"][bool(size) :]
-            config[role].append(
-                new_tensor(role, field.name, data_type_of(shown["datatype"]), dims, optional=field.optional)
-            )
+            tensor = metadata.of_tensor(field)
+            data_type, dims = data_type_of(tensor["datatype"]), tensor["shape"][bool(size) :]
+            config[role].append(new_tensor(role, field.name, data_type, dims, optional=field.optional))
     kind = "KIND_GPU" if "cuda" in str(settings.device) else "KIND_CPU"
     group = _ModelConfig(instance_group=[{"name": spec.name, "count": workers, "kind": kind}])
     config["instance_group"] = to_config(group)["instance_group"]
     config["version_policy"] = {"latest": {"num_versions": 1}}
     config["model_transaction_policy"] = {"decoupled": signature.method != "predict"}
     if size:
-        config["dynamic_batching"] = new_dynamic_batching(size) | {
-            "max_queue_delay_microseconds": int(settings.max_wait_ms * 1000)
-        }
+        delay_us = int(settings.max_wait_ms * 1000)
+        config["dynamic_batching"] = new_dynamic_batching(size) | {"max_queue_delay_microseconds": delay_us}
     return config
 
 
-def _plain(field: Any, value: Any) -> Any:
+def _to_json_value(field: Any, value: Any) -> Any:
     if field.message_type is not None:
         return to_config(value)
     if field.enum_type is not None:

@@ -1,6 +1,7 @@
-"""A Triton model's configuration, and what it means in our terms.
+"""Validates a Triton model's configuration, and translates it into an Inferry description.
 
-It is held as the JSON that Triton serves: every scalar and list is there, and a sub-message only if it was set.
+A configuration is held as the JSON that Triton serves. Every scalar and list is present, and a sub-message is present
+only if it was set.
 """
 
 import graphlib
@@ -20,9 +21,9 @@ from inferry.core.values import from_flat
 
 Config: TypeAlias = dict[str, Any]
 
-#: The request parameter that tells a model of the `direct` strategy its sequence's place in the batch.
+#: The request parameter that holds a sequence's position in the batch, for models with the `direct` strategy.
 SLOT = "inferry_slot"
-_FLAGS = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_false_true": "BOOL"}
+_FLAG_TYPES = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_false_true": "BOOL"}
 
 
 def datatype_of(data_type: str) -> str:
@@ -34,7 +35,7 @@ def data_type_of(datatype: str) -> str:
 
 
 def new_tensor(role: str, name: str, data_type: str, dims: Iterable[int], *, optional: bool = False) -> Config:
-    """An entry of `input` or `output`."""
+    """Return an entry for the configuration's `input` or `output` list."""
     entry = {
         "name": name,
         "data_type": data_type,
@@ -67,7 +68,7 @@ def is_decoupled(config: Config) -> bool:
 
 
 def instances(config: Config) -> Iterator[tuple[str, str, str]]:
-    """Each instance's name, kind and device."""
+    """Yield each instance's name, kind and device."""
     for group in config["instance_group"]:
         for number in range(0 if group["passive"] else group["count"]):
             for device in [f"cuda:{gpu}" for gpu in group["gpus"]] or ["cpu"]:
@@ -75,13 +76,14 @@ def instances(config: Config) -> Iterator[tuple[str, str, str]]:
 
 
 def describe(config: Config, spec: ModelSpec, *, separate: bool) -> Description:
-    """Of a configuration that is complete. `max_batch_size` in `inferry.toml` asks for our own way of batching."""
-    limit, ours = config["max_batch_size"], spec.settings.max_batch_size
+    """Describe a complete configuration. A `max_batch_size` in `inferry.toml` selects Inferry's native batching."""
+    limit, native_limit = config["max_batch_size"], spec.settings.max_batch_size
     if "dynamic_batching" in config and not config["dynamic_batching"]["preferred_batch_size"]:
         config["dynamic_batching"]["preferred_batch_size"] = [limit] * (limit > 0)
     validate(config)
     method = "generate" if is_decoupled(config) else "predict"
-    if ours and (not limit or method != "predict" or config.keys() & {"sequence_batching", "ensemble_scheduling"}):
+    can_batch = limit and method == "predict" and not config.keys() & {"sequence_batching", "ensemble_scheduling"}
+    if native_limit and not can_batch:
         raise LoadError(
             "max_batch_size in inferry.toml needs a model that batches, and is not decoupled, a sequence or an ensemble"
         )
@@ -93,7 +95,7 @@ def describe(config: Config, spec: ModelSpec, *, separate: bool) -> Description:
             datatype_of(each["data_type"]),
             (*rows, *each["dims"]),
             each["optional"],
-            ragged=each["allow_ragged_batch"] and separate and not ours,
+            ragged=each["allow_ragged_batch"] and separate and not native_limit,
         )
         for each in config["input"]
     ]
@@ -104,30 +106,28 @@ def describe(config: Config, spec: ModelSpec, *, separate: bool) -> Description:
         for each in config["output"]
     ]
     size = limit if config.keys() & {"dynamic_batching", "sequence_batching"} else 0
-    signature = Signature(method, tuple(inputs), tuple(outputs), (), size if ours is None else ours, open_options=True)
-    signature = replace(signature, max_rows=0 if ours else limit, separate=separate and not ours)
+    size = size if native_limit is None else native_limit
+    signature = Signature(method, tuple(inputs), tuple(outputs), (), size, open_options=True)
+    signature = replace(signature, max_rows=0 if native_limit else limit, separate=separate and not native_limit)
     return Description(config["platform"] or config["backend"], {method: signature}, config)
 
 
 def validate(config: Config) -> None:
-    """Raises `LoadError` for a complete configuration that Triton would refuse too."""
+    """Raise `LoadError` for a complete configuration that Triton would also reject."""
     validate_scheduling(config, may_grow=False)
     for role in ("input", "output"):
         names = [entry["name"] for entry in config[role]]
         for entry in config[role]:
-            if (
-                problem := "is listed twice"
-                if names.count(entry["name"]) > 1
-                else _problem(entry, config["max_batch_size"])
-            ):
+            is_duplicate = names.count(entry["name"]) > 1
+            if problem := "is listed twice" if is_duplicate else _tensor_problem(entry, config["max_batch_size"]):
                 raise LoadError(f"{role} {show(entry['name'])} {problem}")
     _validate_batch_tensors(config)
 
 
 def validate_scheduling(config: Config, *, may_grow: bool) -> None:
-    """Raises `ConfigError` for what Triton refuses before a model has completed its configuration.
+    """Raise `ConfigError` for the mistakes that Triton rejects before a model auto-completes its configuration.
 
-    With `may_grow`, the model may still give itself a `max_batch_size`.
+    `may_grow` means that the model may still set its own `max_batch_size`.
     """
     limit = config["max_batch_size"]
     if limit < 0:
@@ -136,9 +136,8 @@ def validate_scheduling(config: Config, *, may_grow: bool) -> None:
     preferred = [*batching["preferred_batch_size"], *sequences.get("oldest", {}).get("preferred_batch_size", ())]
     if (limit or not may_grow) and not all(0 < size <= limit for size in preferred):
         raise ConfigError("each preferred_batch_size must be from 1 to max_batch_size")
-    if (levels := batching["priority_levels"]) and not all(
-        0 < int(level) <= levels for level in (batching["default_priority_level"], *batching["priority_queue_policy"])
-    ):
+    used_levels = (batching["default_priority_level"], *batching["priority_queue_policy"])
+    if (levels := batching["priority_levels"]) and not all(0 < int(level) <= levels for level in used_levels):
         raise ConfigError(f"default_priority_level, and each level with a queue policy, must be from 1 to {levels}")
     if batching["preserve_ordering"] and levels > 1:
         raise ConfigError("preserve_ordering cannot be used with several priority levels")
@@ -169,7 +168,7 @@ def _validate_controls(config: Config) -> None:
     for control in listed:
         if kinds.count(control["kind"]) > 1:
             raise ConfigError(f"control_input: {control['kind']} has more than one tensor")
-        if control["kind"] == "CONTROL_SEQUENCE_CORRID" and any(control[key] for key in _FLAGS):
+        if control["kind"] == "CONTROL_SEQUENCE_CORRID" and any(control[key] for key in _FLAG_TYPES):
             raise ConfigError("control_input: CONTROL_SEQUENCE_CORRID takes a data_type, and no false and true values")
     try:
         controls(config, 0, start=False, end=False, ready=False)
@@ -178,26 +177,26 @@ def _validate_controls(config: Config) -> None:
 
 
 def _validate_steps(config: Config) -> None:
-    """Every tensor of an ensemble must have one source and a use."""
+    """Every tensor of an ensemble must have exactly one source, and must be used."""
     steps = config["ensemble_scheduling"]["step"]
     inputs = [entry["name"] for entry in config["input"]]
-    made = [tensor for step in steps for tensor in step["output_map"].values()]
-    read = [tensor for step in steps for tensor in step["input_map"].values()]
+    produced = [tensor for step in steps for tensor in step["output_map"].values()]
+    consumed = [tensor for step in steps for tensor in step["input_map"].values()]
     outputs = [entry["name"] for entry in config["output"]]
     if not all(step["model_name"] and step["input_map"] and step["output_map"] for step in steps):
         raise ConfigError("each step of an ensemble must have a model_name, an input_map and an output_map")
-    for tensor in made:
-        if tensor in inputs or made.count(tensor) > 1:
+    for tensor in produced:
+        if tensor in inputs or produced.count(tensor) > 1:
             raise ConfigError(f"the ensemble's tensor {show(tensor)} has more than one source")
-    for tensor in (*outputs, *read):
-        if tensor not in inputs and tensor not in made:
+    for tensor in (*outputs, *consumed):
+        if tensor not in inputs and tensor not in produced:
             raise ConfigError(f"nothing makes the ensemble's tensor {show(tensor)}")
     step_order(steps)
     for tensor in inputs:
-        if tensor not in read:
+        if tensor not in consumed:
             raise ConfigError(f"the ensemble's input {show(tensor)} is not used")
-    for tensor in made:
-        if tensor not in read and tensor not in outputs:
+    for tensor in produced:
+        if tensor not in consumed and tensor not in outputs:
             raise ConfigError(f"the ensemble's tensor {show(tensor)} is not used; remove it from its output_map")
 
 
@@ -207,14 +206,14 @@ def model_of_step(step: Config) -> tuple[str, str]:
 
 
 def step_order(steps: Sequence[Config]) -> list[int]:
-    """The indices of an ensemble's steps, each after the steps that make its inputs."""
+    """Return the indices of an ensemble's steps, each after the steps that produce its inputs."""
     producers = {tensor: number for number, step in enumerate(steps) for tensor in step["output_map"].values()}
-    before = {
+    dependencies = {
         number: {producers[each] for each in step["input_map"].values() if each in producers}
         for number, step in enumerate(steps)
     }
     try:
-        return list(graphlib.TopologicalSorter(before).static_order())
+        return list(graphlib.TopologicalSorter(dependencies).static_order())
     except graphlib.CycleError as error:
         names = [steps[each]["model_name"] for each in error.args[1]]
         raise ConfigError(f"its steps wait for one another: {names}") from None
@@ -237,7 +236,7 @@ def _validate_batch_tensors(config: Config) -> None:
 
 
 def controls(config: Config, id: int | str, *, start: bool, end: bool, ready: bool) -> dict[str, RawTensor]:
-    """The inputs by which the server tells a model where in its sequence a request is."""
+    """Return the control inputs, which tell a model where a request is in its sequence."""
     shape = (1, 1) if config["max_batch_size"] else (1,)
     flags = {"CONTROL_SEQUENCE_START": start, "CONTROL_SEQUENCE_END": end, "CONTROL_SEQUENCE_READY": ready}
     tensors = {}
@@ -245,10 +244,10 @@ def controls(config: Config, id: int | str, *, start: bool, end: bool, ready: bo
         for control in entry["control"]:
             value: Any
             if control["kind"] in flags:
-                keys = [key for key in _FLAGS if control[key]]
+                keys = [key for key in _FLAG_TYPES if control[key]]
                 if len(keys) != 1 or len(control[keys[0]]) != 2:
-                    raise BadValue(f"{show(entry['name'])} needs two values in exactly one of {', '.join(_FLAGS)}")
-                datatype, value = _FLAGS[keys[0]], control[keys[0]][flags[control["kind"]]]
+                    raise BadValue(f"{show(entry['name'])} needs two values in exactly one of {', '.join(_FLAG_TYPES)}")
+                datatype, value = _FLAG_TYPES[keys[0]], control[keys[0]][flags[control["kind"]]]
             else:
                 datatype = datatype_of(control["data_type"])
                 if datatype not in ("BYTES", "UINT64", "INT64", "UINT32", "INT32"):
@@ -267,10 +266,10 @@ def zeros(datatype: str, shape: Shape) -> RawTensor:
 
 
 class Reshapes:
-    """Between the shapes that callers see, `dims`, and those that the model does."""
+    """Converts tensors between the shapes that clients see (`dims`) and those that the model sees (`reshape`)."""
 
     def __init__(self, config: Config) -> None:
-        self._rows = int(config["max_batch_size"] > 0)
+        self._batch_rank = int(config["max_batch_size"] > 0)
         self.inputs = {
             each["name"]: (each["dims"], each["reshape"]["shape"]) for each in config["input"] if "reshape" in each
         }
@@ -285,17 +284,17 @@ class Reshapes:
         return {name: self._reshaped(name, tensor, self.outputs) for name, tensor in tensors.items()}
 
     def _reshaped(self, name: str, tensor: RawTensor, table: Mapping[str, tuple[list[int], list[int]]]) -> RawTensor:
-        """The axes of any size keep their sizes, in order. A tensor that has another shape than it should stays so."""
-        if name not in table or len(table[name][0]) != len(own := tensor.shape[self._rows :]):
+        """Variable axes keep their sizes, in order. A tensor that lacks its declared shape is returned unchanged."""
+        if name not in table or len(table[name][0]) != len(actual := tensor.shape[self._batch_rank :]):
             return tensor
         source, target = table[name]
-        free = iter([size for size, declared in zip(own, source, strict=True) if declared == -1])
-        shape = (*tensor.shape[: self._rows], *(next(free) if size == -1 else size for size in target))
+        variable_sizes = iter([size for size, declared in zip(actual, source, strict=True) if declared == -1])
+        shape = (*tensor.shape[: self._batch_rank], *(next(variable_sizes) if size == -1 else size for size in target))
         return replace(tensor, shape=shape) if math.prod(shape) == math.prod(tensor.shape) else tensor
 
 
 def file_in(folder: str | Path | None, name: str) -> Path:
-    """A caller may send a configuration, so no name in one may lead out of the model's folder."""
+    """Return the path of a file in the model's folder. Clients may send configurations, so no name may escape it."""
     if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
         raise LoadError(f"the file name {show(name)} leads out of the model's folder")
     return Path(folder or "", name)
@@ -314,7 +313,7 @@ def _labels(output: Config, spec: ModelSpec) -> tuple[str, ...]:
     return tuple(decode(read_file(spec.folder, output["label_filename"])).removesuffix("\n").split("\n"))
 
 
-def _problem(entry: Config, limit: int) -> str:
+def _tensor_problem(entry: Config, limit: int) -> str:
     dims: Sequence[int] = entry["dims"]
     if not entry["name"] or entry["data_type"] == "TYPE_INVALID" or not dims:
         return "must have a name, a data_type and dims"
@@ -326,14 +325,13 @@ def _problem(entry: Config, limit: int) -> str:
     if entry.get("format", "FORMAT_NONE") != "FORMAT_NONE" and len(dims) != 3:
         return f"has the format {entry['format']}, which needs 3 dims"
     if _fixed_sizes(shape) != _fixed_sizes(dims):
-        return f"has dims {list(dims)} and reshape {list(shape)}, which differ in size" + (
-            " between variable dimensions" if -1 in dims else ""
-        )
+        where = " between variable dimensions" if -1 in dims else ""
+        return f"has dims {list(dims)} and reshape {list(shape)}, which differ in size{where}"
     return ""
 
 
 def _fixed_sizes(dims: Sequence[int]) -> list[int]:
-    """The number of elements before, between and after the variable dimensions. A reshape must keep each."""
+    """Return the element counts before, between and after the variable dimensions. A reshape must keep each."""
     sizes = [1]
     for size in dims:
         if size == -1:

@@ -1,4 +1,4 @@
-"""`tritonserver`'s flags on `inferry serve`, so that a start command need not change."""
+"""Adds the flags of `tritonserver` to `inferry serve`, so that an existing start command keeps working."""
 
 import dataclasses
 import re
@@ -20,8 +20,16 @@ from inferry.telemetry import log_settings
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _ROLES = ("http", "grpc", "metrics")
-#: Left out of `--help`, which they would drown. docs/triton.md lists them.
-_TAKEN: dict[str, Any] = {
+#: Triton's defaults, which apply only with `--model-repository`.
+_DEFAULTS: dict[str, Any] = {
+    "id": "triton",
+    "metrics-port": 8002,
+    "exit-on-error": True,
+    "strict-readiness": True,
+    "exit-timeout-secs": 30,
+}
+#: The types of the supported flags that would clutter `--help`. docs/triton.md lists them.
+_HIDDEN: dict[str, Any] = {
     **{f"{role}-address": str for role in _ROLES},
     **{f"allow-{role}": bool for role in _ROLES},
     **{f"reuse-{role}-port": bool for role in _ROLES[:2]},
@@ -36,9 +44,9 @@ _TAKEN: dict[str, Any] = {
     "http-max-input-size": click.IntRange(1, 2**31 - 1, clamp=True),
     "repository-poll-secs": click.FloatRange(0.1, 86_400, clamp=True),
 }
-_REPEATED = (
+_REPEATABLE = (
     "model-store",
-    "model-repo",  # Triton takes any flag by the start of its name, and this one is often written so.
+    "model-repo",  # Triton accepts any prefix of a flag's name, and this prefix is common.
     "http-restricted-api",
     "grpc-restricted-protocol",
     "cache-config",
@@ -60,35 +68,22 @@ _NO_EFFECT = """
 
 
 def triton_flags(command: _F) -> _F:
-    usual = "  [default: {} with --model-repository]"
+    default = "  [default: {} with --model-repository]"
+    repository_help = "A PATH, with Triton's defaults for these flags. All of its other flags are taken too."
+    readiness_help = "true: ready only while every model is. false: while any is." + default.format("true")
+    exit_timeout_help = "The longest that a shutdown waits for requests." + default.format(30)
     shown = [
-        flag(
-            "model-repository",
-            (),
-            str,
-            "A PATH, with Triton's defaults for these flags. All of its other flags are taken too.",
-            multiple=True,
-        ),
+        flag("model-repository", (), str, repository_help, multiple=True),
         log_format_flag,
-        flag("id", None, str, "The server's name in its metadata." + usual.format("triton")),
-        flag("metrics-port", None, click.IntRange(0, 65535), "A port for /metrics alone." + usual.format(8002)),
-        flag("exit-on-error", None, bool, "Exit if any model fails to load at the start." + usual.format("true")),
-        flag(
-            "strict-readiness",
-            None,
-            bool,
-            "true: ready only while every model is. false: while any is." + usual.format("true"),
-        ),
-        flag(
-            "exit-timeout-secs",
-            None,
-            click.FloatRange(0, 86_400),
-            "The longest that a shutdown waits for requests." + usual.format(30),
-        ),
+        flag("id", None, str, "The server's name in its metadata." + default.format("triton")),
+        flag("metrics-port", None, click.IntRange(0, 65535), "A port for /metrics alone." + default.format(8002)),
+        flag("exit-on-error", None, bool, "Exit if any model fails to load at the start." + default.format("true")),
+        flag("strict-readiness", None, bool, readiness_help),
+        flag("exit-timeout-secs", None, click.FloatRange(0, 86_400), exit_timeout_help),
         flag("allow-client-shm", False, bool, "Let callers pass tensors in this machine's shared memory."),
     ]
-    hidden = [flag(name, None, kind, "", hidden=True) for name, kind in _TAKEN.items()]
-    hidden += [flag(name, (), str, "", hidden=True, multiple=True) for name in (*_REPEATED, *_NO_EFFECT)]
+    hidden = [flag(name, None, kind, "", hidden=True) for name, kind in _HIDDEN.items()]
+    hidden += [flag(name, (), str, "", hidden=True, multiple=True) for name in (*_REPEATABLE, *_NO_EFFECT)]
     hidden.append(flag("disable-auto-complete-config", False, bool, "", hidden=True, is_flag=True))
     for option in reversed([*shown, *hidden]):
         command = option(command)
@@ -96,127 +91,107 @@ def triton_flags(command: _F) -> _F:
 
 
 class TritonFlags:
+    """Applies the values of Triton's flags to the log and to the server's options."""
+
     def __init__(self, flags: dict[str, Any]) -> None:
-        """Takes its own out of `flags`."""
-        shown = ("model-repository", "id", "metrics-port", "exit-on-error", "strict-readiness", "exit-timeout-secs")
-        names = (
-            *shown,
-            "log-format",
-            "allow-client-shm",
-            "disable-auto-complete-config",
-            *_TAKEN,
-            *_REPEATED,
-            *_NO_EFFECT,
-        )
-        given = {name: flags.pop(name.replace("-", "_")) for name in names}
-        self.paths: tuple[str, ...] = (*given["model-repository"], *given["model-store"], *given["model-repo"])
-        defaults: dict[str, Any] = {
-            "id": "triton",
-            "metrics-port": 8002,
-            "exit-on-error": True,
-            "strict-readiness": True,
-            "exit-timeout-secs": 30,
-        }
-        self._given: dict[str, Any] = (defaults if self.paths else {}) | {
-            name: value for name, value in given.items() if value not in (None, ())
-        }
-        self.exit_timeout_s: float | None = self._given.get("exit-timeout-secs")
+        """Remove Triton's flags from `flags`."""
+        others = ("model-repository", "log-format", "allow-client-shm", "disable-auto-complete-config")
+        names = (*others, *_DEFAULTS, *_HIDDEN, *_REPEATABLE, *_NO_EFFECT)
+        values = {name: flags.pop(name.replace("-", "_")) for name in names}
+        self.paths: tuple[str, ...] = (*values["model-repository"], *values["model-store"], *values["model-repo"])
+        explicit = {name: value for name, value in values.items() if value not in (None, ())}
+        self._values: dict[str, Any] = (_DEFAULTS if self.paths else {}) | explicit
+        self.exit_timeout_s: float | None = self._values.get("exit-timeout-secs")
 
     def start_log(self) -> None:
-        given = self._given
-        log_settings.write_to(given.get("log-file"), serving=True)
+        values = self._values
+        log_settings.write_to(values.get("log-file"), serving=True)
         keys = {name: name.replace("-", "_") for name in ("log-info", "log-warning", "log-error", "log-format")}
-        log_settings.change(
-            {key: given[name] for name, key in (keys | {"log-verbose": "log_verbose_level"}).items() if name in given}
-        )
-        for name in filter(given.__contains__, _NO_EFFECT):
+        keys["log-verbose"] = "log_verbose_level"
+        log_settings.change({key: values[name] for name, key in keys.items() if name in values})
+        for name in filter(values.__contains__, _NO_EFFECT):
             logger.warning("--%s has no effect here", name)
 
     def on_network(self, network: NetworkOptions, *, host_is_given: bool) -> NetworkOptions:
-        given = self._given
-        hosts = {role: given[f"{role}-address"] for role in _ROLES if f"{role}-address" in given}
+        values = self._values
+        hosts = {role: values[f"{role}-address"] for role in _ROLES if f"{role}-address" in values}
         if self.paths and not host_is_given and not hosts.keys() >= {"http", "grpc"}:
             logger.warning(
                 "listening on %s, where Triton would on every address; for that, add --host 0.0.0.0 "
                 "with an API key, mutual TLS or --allow-anonymous",
                 network.host,
             )
+        max_bytes = values.get("http-max-input-size", network.limits.max_request_bytes)
         return dataclasses.replace(
             network,
             hosts=hosts,
-            metrics_port=given.get("metrics-port") if given.get("allow-metrics", True) else None,
-            reused_ports=[role for role in _ROLES if given.get(f"reuse-{role}-port")],
+            metrics_port=values.get("metrics-port") if values.get("allow-metrics", True) else None,
+            reused_ports=[role for role in _ROLES if values.get(f"reuse-{role}-port")],
             grpc_tls=self._grpc_tls(),
-            protocols=[protocol for protocol in BOTH_PROTOCOLS if given.get(f"allow-{protocol}", True)],
+            protocols=[protocol for protocol in BOTH_PROTOCOLS if values.get(f"allow-{protocol}", True)],
             separates_protocols=self._restrictions() is not None,
-            limits=dataclasses.replace(
-                network.limits, max_request_bytes=given.get("http-max-input-size", network.limits.max_request_bytes)
-            ),
+            limits=dataclasses.replace(network.limits, max_request_bytes=max_bytes),
         )
 
     def on_server(self, options: ServerOptions) -> ServerOptions:
-        given = self._given
-        is_strict = given["disable-auto-complete-config"] or given.get("strict-model-config", False)
-        patterns = {protocol: self._pattern(f"{protocol}-header-forward-pattern") for protocol in BOTH_PROTOCOLS}
+        values = self._values
+        is_strict = values["disable-auto-complete-config"] or values.get("strict-model-config", False)
+        patterns = {protocol: self._header_filter(f"{protocol}-header-forward-pattern") for protocol in BOTH_PROTOCOLS}
         forwarded = {protocol: pattern for protocol, pattern in patterns.items() if pattern is not None}
-        own = TritonOptions(
-            self._restrictions(), forwarded, given["allow-client-shm"], self._cache_bytes(), *self._tracing()
+        triton_options = TritonOptions(
+            self._restrictions(), forwarded, values["allow-client-shm"], self._cache_bytes(), *self._tracing()
         )
-        layout = TritonLayout(bool(self.paths), not is_strict, given.get("model-config-name", ""))
+        layout = TritonLayout(bool(self.paths), not is_strict, values.get("model-config-name", ""))
         return dataclasses.replace(
             options,
-            name=given.get("id", options.name),
+            name=values.get("id", options.name),
             folder_only_paths=self.paths,
             layouts=[layout if isinstance(each, TritonLayout) else each for each in default_layouts()],
-            watch_interval_s=given.get("repository-poll-secs"),
-            exit_on_error=given.get("exit-on-error"),
-            strict_readiness=given.get("strict-readiness"),
+            watch_interval_s=values.get("repository-poll-secs"),
+            exit_on_error=values.get("exit-on-error"),
+            strict_readiness=values.get("strict-readiness"),
             drain_timeout_s=self._drain_timeout_s(options.drain_timeout_s),
-            plugin_options=[*options.plugin_options, own],
+            plugin_options=[*options.plugin_options, triton_options],
         )
 
     def _restrictions(self) -> ApiRestrictions | None:
-        http = read_rules(self._given.get("http-restricted-api", ()))
-        grpc = read_rules(self._given.get("grpc-restricted-protocol", ()), "triton-grpc-protocol-")
+        http = read_rules(self._values.get("http-restricted-api", ()))
+        grpc = read_rules(self._values.get("grpc-restricted-protocol", ()), "triton-grpc-protocol-")
         return ApiRestrictions(http, grpc) if http or grpc else None
 
-    def _drain_timeout_s(self, wanted: float) -> float:
-        """Streams get their error before the exit timeout cuts their connections."""
-        return wanted if self.exit_timeout_s is None else min(wanted, 0.9 * self.exit_timeout_s)
+    def _drain_timeout_s(self, requested: float) -> float:
+        """End the drain early enough that streams get their error before the exit timeout closes the connections."""
+        return requested if self.exit_timeout_s is None else min(requested, 0.9 * self.exit_timeout_s)
 
     def _grpc_tls(self) -> tuple[str, str | None, str | None] | None:
-        given, mutual = self._given, self._given.get("grpc-use-ssl-mutual")
-        if not (mutual or given.get("grpc-use-ssl")):
+        values, mutual = self._values, self._values.get("grpc-use-ssl-mutual")
+        if not (mutual or values.get("grpc-use-ssl")):
             return None
-        if "grpc-server-cert" not in given or (mutual and "grpc-root-cert" not in given):
+        if "grpc-server-cert" not in values or (mutual and "grpc-root-cert" not in values):
             raise click.UsageError("TLS for gRPC needs --grpc-server-cert, and mutual TLS also --grpc-root-cert")
-        return given["grpc-server-cert"], given.get("grpc-server-key"), given["grpc-root-cert"] if mutual else None
+        return values["grpc-server-cert"], values.get("grpc-server-key"), values["grpc-root-cert"] if mutual else None
 
-    def _pattern(self, name: str) -> HeaderFilter | None:
+    def _header_filter(self, name: str) -> HeaderFilter | None:
         try:
-            return header_filter(self._given[name]) if self._given.get(name) else None
+            return header_filter(self._values[name]) if self._values.get(name) else None
         except ValueError as error:
             raise click.UsageError(f"--{name}: {error}") from None
 
     def _cache_bytes(self) -> int:
-        size: int = self._given.get("response-cache-byte-size", 0)
-        for entry in self._given.get("cache-config", ()):
+        size: int = self._values.get("response-cache-byte-size", 0)
+        for entry in self._values.get("cache-config", ()):
             if match := re.fullmatch(r"local,size=([0-9]{1,18})", entry):
                 size = int(match[1])
-            else:  # Only its name, since the rest may be a password.
-                logger.warning(
-                    "--cache-config %s has no effect here; there is local,size=BYTES", entry.partition("=")[0]
-                )
+            else:
+                name = entry.partition("=")[0]  # The value is not logged, since it may be a password.
+                logger.warning("--cache-config %s has no effect here; there is local,size=BYTES", name)
         return size
 
     def _tracing(self) -> tuple[str, dict[str, Any]]:
-        pairs = [
-            (key, self._given[f"trace-{key}"])
-            for key in ("file", "rate", "count", "log-frequency")
-            if f"trace-{key}" in self._given
-        ]
-        pairs += [("level", level) for level in self._given.get("trace-level", ())]
-        for entry in self._given.get("trace-config", ()):
+        keys = ("file", "rate", "count", "log-frequency")
+        pairs = [(key, self._values[f"trace-{key}"]) for key in keys if f"trace-{key}" in self._values]
+        pairs += [("level", level) for level in self._values.get("trace-level", ())]
+        for entry in self._values.get("trace-config", ()):
             if match := re.fullmatch(r"(?:triton,)?(file|rate|count|level|log-frequency)=(.*)", entry):
                 pairs.append((match[1], match[2]))
             elif entry != "mode=triton":

@@ -1,4 +1,4 @@
-"""Reads a model that was laid out for Triton, and turns its `config.pbtxt` into our own settings."""
+"""Reads a model folder in Triton's layout, and translates its `config.pbtxt` into Inferry's settings."""
 
 import dataclasses
 import math
@@ -24,10 +24,12 @@ _UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 
 
 class _Backend(NamedTuple):
+    """A Triton backend, with its platform name and default model file."""
+
     name: str
     platform: str
     file: str
-    #: `None` for one that we lack.
+    #: The Inferry runtime, or `None` if the backend is not supported.
     runtime: str | None = None
 
 
@@ -40,17 +42,15 @@ _BACKENDS = (
     _Backend("pytorch", "pytorch_libtorch", "model.pt", "torch"),
     _Backend("python", "", "model.py", "triton"),
 )
-#: Settings that are taken and do nothing, by their paths. A list's entries add nothing to a path.
+#: The paths of the settings that are accepted but have no effect. Paths omit list indices.
 _NO_EFFECT = (
     *("optimization", "cc_model_filenames", "metric_tags", "model_operations", "model_repository_agents", "runtime"),
     *("model_metrics", "dynamic_batching.preserve_ordering", "parameters.EXECUTION_ENV_PATH"),
     *(f"{role}.{key}" for role in ("input", "output") for key in ("is_shape_tensor", "is_non_linear_format_io")),
     *(f"instance_group.{key}" for key in ("rate_limiter", "secondary_devices", "profile", "host_policy", "passive")),
     *(f"sequence_batching.direct.{key}" for key in ("max_queue_delay_microseconds", "minimum_slot_utilization")),
-    *(
-        f"sequence_batching.oldest.{key}"
-        for key in ("max_queue_delay_microseconds", "preferred_batch_size", "preserve_ordering")
-    ),
+    *(f"sequence_batching.oldest.{key}" for key in ("max_queue_delay_microseconds", "preferred_batch_size")),
+    "sequence_batching.oldest.preserve_ordering",
     *("sequence_batching.state.use_growable_memory", "sequence_batching.state.use_same_buffer_for_input_output"),
     *("ensemble_scheduling.max_inflight_requests", "ensemble_scheduling.step.model_namespace"),
 )
@@ -71,7 +71,7 @@ class TritonLayout(Layout):
     config_name: str = ""
 
     def allows_empty_versions(self, folder: Path) -> bool:
-        """An ensemble's version folders are empty, or git has dropped them."""
+        """An ensemble's version folders are empty, or are missing because git does not store empty folders."""
         try:
             return "ensemble_scheduling" in decode((folder / CONFIG_FILE).read_bytes())
         except OSError:
@@ -87,32 +87,29 @@ class TritonLayout(Layout):
         return [_build_spec(name, each, folder, directories[each], message, self.auto_complete) for each in chosen]
 
 
-def _read_message(place: Path, directory: Path, layout: TritonLayout, override: Override | None) -> Any:
-    """The model's configuration as it is written, or `None` if the model is not Triton's."""
+def _read_message(folder: Path, directory: Path, layout: TritonLayout, override: Override | None) -> Any:
+    """Return the model's configuration as written, or `None` if the model is not a Triton model."""
     try:
         if override is not None:
             return config_message.from_json(override.config)
         for name in (*[f"configs/{layout.config_name}.pbtxt"] * bool(layout.config_name), CONFIG_FILE):
-            if os.path.lexists(place / name):
-                return config_message.from_text(_read_text(place, name), name)
+            if os.path.lexists(folder / name):
+                return config_message.from_text(_read_text(folder, name), name)
     except LoadError as error:
         raise ConfigError(str(error)) from None
     if (directory / "model.py").is_file():
         claimed = b"class TritonPythonModel" in (directory / "model.py").read_bytes()
     else:
-        theirs = (
-            backend
-            for backend in _BACKENDS
-            if backend.runtime is None or (backend.runtime == "onnx" and layout.claims_onnx)
-        )
-        claimed = directory != place and any((directory / backend.file).exists() for backend in theirs)
+        runtimes = (None, "onnx") if layout.claims_onnx else (None,)
+        files = [backend.file for backend in _BACKENDS if backend.runtime in runtimes]
+        claimed = directory != folder and any((directory / file).exists() for file in files)
     if claimed and not layout.auto_complete:
         raise LoadError(f"it has no {CONFIG_FILE}, and auto-complete is turned off")
     return config_message.from_text("", CONFIG_FILE) if claimed else None
 
 
 def _served_versions(message: Any, on_disk: list[str]) -> list[str]:
-    """Highest first, as `on_disk` is."""
+    """Return the versions that `version_policy` selects. Like `on_disk`, they are ordered highest first."""
     policy = message.version_policy
     if policy.HasField("all"):
         return on_disk
@@ -123,26 +120,26 @@ def _served_versions(message: Any, on_disk: list[str]) -> list[str]:
     return chosen
 
 
-def _build_spec(name: str, version: str, place: Path, directory: Path, written: Any, auto_complete: bool) -> ModelSpec:
-    if written.name not in ("", name):
+def _build_spec(name: str, version: str, folder: Path, directory: Path, parsed: Any, auto_complete: bool) -> ModelSpec:
+    if parsed.name not in ("", name):
         raise ConfigError(
-            f"its configuration has the name {show(written.name)}, which must be the folder's, {show(name)}"
+            f"its configuration has the name {show(parsed.name)}, which must be the folder's, {show(name)}"
         )
-    message = type(written)()
-    message.CopyFrom(written)
+    message = type(parsed)()
+    message.CopyFrom(parsed)
     message.name = name
-    given = config_message.to_config(written)
-    notes = [f"{path} has no effect here" for path in _NO_EFFECT if _is_set(given, path.split("."))]
+    declared = config_message.to_config(parsed)
+    notes = [f"{path} has no effect here" for path in _NO_EFFECT if _is_set(declared, path.split("."))]
     if message.dynamic_batching.max_queue_delay_microseconds > 1000 * MAX_WAIT_MS:
         notes.append(f"a batch waits for at most {MAX_WAIT_MS // 1000} s here, whatever max_queue_delay_microseconds")
     for labels in filter(None, (output.label_filename for output in message.output)):
-        if _UNREADABLE in decode(read_file(place, labels)):
+        if _UNREADABLE in decode(read_file(folder, labels)):
             notes.append(f"{show(labels)} is not UTF-8, so some of its labels are garbled; save it as UTF-8")
     if message.HasField("ensemble_scheduling") or message.platform == "ensemble":
-        runtime, file = _prepare_ensemble(message), place / version
+        runtime, file = _prepare_ensemble(message), folder / version
     else:
         runtime, file = _choose_backend(message, directory)
-        notes += _place_instances(message)
+        notes += _resolve_instance_groups(message)
         if runtime != "triton":
             notes += [f"parameters.{key} has no effect here" for key in sorted(message.parameters)]
         elif message.batch_input or message.batch_output:
@@ -150,8 +147,8 @@ def _build_spec(name: str, version: str, place: Path, directory: Path, written: 
     _fill_defaults(message)
     config = config_message.to_config(message)
     configuration.validate_scheduling(config, may_grow=auto_complete)
-    own = dict.fromkeys([place / SETTINGS_FILE, directory / SETTINGS_FILE])
-    settings = read_settings(*own, over=_settings(config, runtime))
+    settings_files = dict.fromkeys([folder / SETTINGS_FILE, directory / SETTINGS_FILE])
+    settings = read_settings(*settings_files, over=_settings(config, runtime))
     if runtime == "ensemble":
         notes += ["timeout_s has no effect on an ensemble; set it on the steps"] * math.isfinite(settings.timeout_s)
         settings = replace(settings, workers=1, timeout_s=math.inf)
@@ -165,7 +162,7 @@ def _build_spec(name: str, version: str, place: Path, directory: Path, written: 
         errors_reject_requests=runtime == "triton",
     )
     return ModelSpec(
-        *(name, version, runtime, str(file), str(place), settings),
+        *(name, version, runtime, str(file), str(folder), settings),
         is_folder=runtime == "ensemble",
         layout=TritonLayout.name,
         config=config,
@@ -177,9 +174,9 @@ def _build_spec(name: str, version: str, place: Path, directory: Path, written: 
     )
 
 
-def _read_text(place: Path, name: str) -> str:
-    """A comment may be in any encoding."""
-    text = decode(read_file(place, name))
+def _read_text(folder: Path, name: str) -> str:
+    """Read a configuration file, which must be UTF-8 except in its comments."""
+    text = decode(read_file(folder, name))
     for number, line in enumerate(text.split("\n"), 1):
         if _UNREADABLE in line.partition("#")[0]:
             raise LoadError(f"{name}, line {number}: this is not UTF-8; save the file as UTF-8")
@@ -211,23 +208,24 @@ def _choose_backend(message: Any, directory: Path) -> tuple[str, Path]:
             f"its configuration names no backend, and {directory} has no model.py, model.onnx or model.pt"
         )
     if backend is None or backend.runtime is None:
-        wanted = message.backend or (backend.name if backend else message.platform)
-        raise LoadError(f"the backend {show(wanted)} is not supported; there are python, onnxruntime and pytorch")
+        requested = message.backend or (backend.name if backend else message.platform)
+        raise LoadError(f"the backend {show(requested)} is not supported; there are python, onnxruntime and pytorch")
     message.backend, message.platform = backend.name, message.platform or backend.platform
     message.default_model_filename = message.default_model_filename or backend.file
     file = file_in(directory, message.default_model_filename)
-    file = file / backend.file if file.is_dir() else file  # An ONNX model with its weights in files of their own.
+    file = file / backend.file if file.is_dir() else file  # An ONNX model with external weights is a folder.
     if not file.exists():
         raise LoadError(f"{directory} has no {message.default_model_filename}")
     return backend.runtime, file
 
 
-def _place_instances(message: Any) -> Iterator[str]:
-    """Settles each group's name, count, kind and GPUs, and yields what its user should know."""
+def _resolve_instance_groups(message: Any) -> Iterator[str]:
+    """Fill in each instance group's name, count, kind and GPUs, and yield notes for the user."""
     if not message.instance_group:
         message.instance_group.add(name=message.name)
     for index, group in enumerate(message.instance_group):
-        kind, gpus = group.Kind.Name(group.kind) if group.kind in group.Kind.values() else "KIND_AUTO", _gpus()
+        kind = group.Kind.Name(group.kind) if group.kind in group.Kind.values() else "KIND_AUTO"
+        gpus = _gpu_count()
         group.name, group.count = group.name or f"{message.name}_{index}", max(group.count, 1)
         if kind in ("KIND_CPU", "KIND_MODEL") and group.gpus:
             raise LoadError(f"instance_group {show(group.name)} has {kind}, and so cannot list gpus")
@@ -243,15 +241,12 @@ def _place_instances(message: Any) -> Iterator[str]:
         raise LoadError(f"instance_group: a model may have at most {MAX_WORKERS} instances")
 
 
-def _gpus() -> int:
-    """By their device files, since the front must not load CUDA."""
+def _gpu_count() -> int:
+    """Count the GPUs by their device files, since the front process must not load CUDA."""
     present = len(list(Path("/dev").glob("nvidia[0-9]*")))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (
-        present
-        if visible is None
-        else min(present, len([each for each in visible.split(",") if each not in ("", "-1")]))
-    )
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    return min(present, len([each for each in visible.split(",") if each not in ("", "-1")]))
 
 
 def _fill_defaults(message: Any) -> None:
@@ -273,7 +268,7 @@ def _fill_defaults(message: Any) -> None:
 
 
 def _settings(config: Config, runtime: str) -> Settings:
-    """Triton's ways: no limit on time or on the queue, and nothing runs twice unless it is only a graph."""
+    """As in Triton, time and queues have no limits. Only requests to a stateless graph may run twice."""
     devices = [device for _, _, device in configuration.instances(config)] or ["cpu"]
     return Settings(
         workers=len(devices),

@@ -1,4 +1,4 @@
-"""What a Triton client's load puts in the place of a model's configuration, and perhaps of its files."""
+"""Builds the override with which a Triton load request replaces a model's configuration, and perhaps its files."""
 
 import shutil
 import tempfile

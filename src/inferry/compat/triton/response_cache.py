@@ -1,4 +1,4 @@
-"""The response cache, which all the models that ask for it share."""
+"""The response cache, which is shared by all the models that enable it."""
 
 import hashlib
 from collections import OrderedDict
@@ -9,12 +9,12 @@ from inferry.core.request import Response
 from inferry.core.tensors import RawTensor, byte_size, for_msgpack
 from inferry.engine.requests.validation import RequestInfo
 
-#: About what an entry takes besides its tensors.
-_OVERHEAD = 512
+#: The approximate size of an entry without its tensors.
+_ENTRY_OVERHEAD_BYTES = 512
 
 
 class ResponseCache:
-    """What was used longest ago goes first."""
+    """A cache of at most `capacity` bytes, which evicts the least recently used response first."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -23,14 +23,12 @@ class ResponseCache:
 
     @staticmethod
     def key(namespace: bytes, inputs: dict[str, RawTensor], info: RequestInfo) -> bytes:
-        outline = [(name, tensor.datatype, tensor.shape) for name, tensor in inputs.items()]
-        digest = hashlib.sha256(
-            namespace + msgspec.msgpack.encode([outline, info.outputs, sorted(info.options.items())])
-        )
+        specs = [(name, tensor.datatype, tensor.shape) for name, tensor in inputs.items()]
+        header = msgspec.msgpack.encode([specs, info.outputs, sorted(info.options.items())])
+        digest = hashlib.sha256(namespace + header)
         for tensor in inputs.values():
-            digest.update(
-                msgspec.msgpack.encode(for_msgpack(tensor.data)) if tensor.datatype == "BYTES" else tensor.data
-            )
+            data = msgspec.msgpack.encode(for_msgpack(tensor.data)) if tensor.datatype == "BYTES" else tensor.data
+            digest.update(data)
         return digest.digest()
 
     def get(self, key: bytes) -> Response | None:
@@ -40,7 +38,7 @@ class ResponseCache:
         return self._entries[key][0]
 
     def put(self, key: bytes, response: Response) -> None:
-        size = _OVERHEAD + sum(map(byte_size, response.outputs.values()))
+        size = _ENTRY_OVERHEAD_BYTES + sum(map(byte_size, response.outputs.values()))
         if key not in self._entries and size <= self._capacity:
             self._entries[key] = (response, size)
             self._size += size

@@ -1,4 +1,4 @@
-"""`--http-restricted-api` and `--grpc-restricted-protocol`: groups of routes that need a secret header."""
+"""Implements `--http-restricted-api` and `--grpc-restricted-protocol`: route groups that need a secret header."""
 
 import functools
 import hmac
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from inferry.core.errors import Forbidden, Interrupted, InvalidInput, show, suggest
 from inferry.routing.middleware import Middleware, ProtocolName
 
-#: By group: what its routes' templates and its gRPC methods match. Our own routes go with their likes.
+#: The pattern of each group's route templates and gRPC methods. Inferry's own routes join the closest group.
 _GROUPS = {
     "health": r"/health/|/ready$|^/$|Live$|Ready$|grpc\.health",
     "model-repository": r"/repository/|/Repository|^/admin/|inferry\.admin",
@@ -20,7 +20,7 @@ _GROUPS = {
     "metadata": r"^/v2$|^/v[12]/models(/\{name\}(/versions/\{version\})?)?$|Metadata$|grpc\.reflection",
     "inference": r"",
 }
-#: The header and its value, by group.
+#: The required header's name and value, by group.
 Rules = dict[str, tuple[bytes, bytes]]
 
 
@@ -29,7 +29,7 @@ def read_rules(entries: Iterable[str], prefix: str = "") -> Rules:
     rules: Rules = {}
     for entry in entries:
         if not (match := re.fullmatch(r"([^:]+):([^=]+)=(.+)", entry)):
-            raise InvalidInput("a restriction is GROUPS:KEY=VALUE")  # Unquoted: it may hold a secret.
+            raise InvalidInput("a restriction is GROUPS:KEY=VALUE")  # The entry may hold a secret, so omit it.
         for group in match[1].split(","):
             if group not in _GROUPS or group in rules:
                 raise InvalidInput(f"each group may be restricted once, got {show(group)}; {suggest(group, _GROUPS)}")

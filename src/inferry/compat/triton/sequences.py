@@ -1,7 +1,7 @@
 """Triton's sequences: requests that run in order on one worker, which may keep state for them.
 
-A sequence takes a slot in a worker at its start, and gives it up at its end, when it has been idle for too long,
-when one of its callers leaves, or when the worker dies. While no slot is free, it waits.
+A sequence takes a slot in a worker when it starts, and waits in the backlog while no slot is free. It releases the slot
+when it ends, when it has been idle for too long, when one of its requests is cancelled, or when the worker dies.
 """
 
 import asyncio
@@ -23,13 +23,15 @@ from inferry.engine.requests.pending import PendingRequest
 from inferry.engine.requests.validation import RequestInfo
 from inferry.engine.scheduling.scheduler import Scheduler
 
-_LAST_IDLE_S = 1.0
+_SHORT_IDLE_TIMEOUT_S = 1.0
 
 
 @dataclasses.dataclass(eq=False)
 class _Sequence:
+    """The requests, slot and implicit state of one sequence."""
+
     id: int | str
-    #: Each with whether it is a start.
+    #: The requests that have not been dispatched, each with its START flag.
     waiting: deque[tuple[PendingRequest, bool]] = dataclasses.field(default_factory=deque)
     running: PendingRequest | None = None
     worker: WorkerState | None = None
@@ -39,17 +41,20 @@ class _Sequence:
 
 
 class SequenceScheduler:
+    """Assigns sequences to worker slots, and passes each sequence's requests to the scheduler in order."""
+
     def __init__(self, spec: ModelSpec, config: Config, scheduler: Scheduler) -> None:
         settings, batch = config["sequence_batching"], max(config["max_batch_size"], 1)
         self._name, self._config, self._scheduler = spec.name, config, scheduler
-        self._slots = settings.get("oldest", {}).get("max_candidate_sequences") or batch
-        self._idle_s = min(settings["max_sequence_idle_microseconds"] / 1e6, 1e9)
-        #: The input that each output of state becomes.
-        self._feeds = {state["output_name"]: state["input_name"] for state in settings["state"]}
-        self._initial = {state["input_name"]: _initial(state, spec, config) for state in settings["state"]}
-        #: Those that take more requests, by id; those that wait for a slot; and all.
+        self._slots_per_worker = settings.get("oldest", {}).get("max_candidate_sequences") or batch
+        self._idle_timeout_s = min(settings["max_sequence_idle_microseconds"] / 1e6, 1e9)
+        #: For each state output, the input that receives it in the next request.
+        self._state_inputs = {state["output_name"]: state["input_name"] for state in settings["state"]}
+        self._initial_state = {state["input_name"]: _initial_tensor(state, spec, config) for state in settings["state"]}
+        #: The sequences that accept more requests, by id.
         self._open: dict[int | str, _Sequence] = {}
         self._backlog: deque[_Sequence] = deque()
+        #: Every sequence that holds a slot or waits for one.
         self.live: set[_Sequence] = set()
         self._removed_worker_count = scheduler.removed_worker_count
 
@@ -81,7 +86,7 @@ class SequenceScheduler:
             self._backlog.append(sequence)
         if end:
             del self._open[id]
-        pending.on_end = functools.partial(self._ended, sequence, info.outputs)
+        pending.on_end = functools.partial(self._on_request_ended, sequence, info.outputs)
         sequence.waiting.append((pending, start))
         if sequence.timer is not None:
             sequence.timer.cancel()
@@ -89,41 +94,35 @@ class SequenceScheduler:
         return pending
 
     def update_workers(self) -> None:
-        """End the sequences whose workers have died, and give the slots that are free to those that wait."""
+        """End the sequences whose workers have died, and give free slots to the sequences in the backlog."""
         if self._removed_worker_count != self._scheduler.removed_worker_count:
             self._removed_worker_count = self._scheduler.removed_worker_count
-            for sequence in [
-                each for each in self.live if each.worker and each.worker.id not in self._scheduler.workers
-            ]:
+            workers = self._scheduler.workers
+            for sequence in [each for each in self.live if each.worker and each.worker.id not in workers]:
                 self._release(sequence, Interrupted(f"the worker of sequence {show(sequence.id)} has ended"))
         self._assign_backlog()
 
     def shorten_idle_timeout(self) -> None:
-        """Only a model that is still answering a request can go on with a sequence now, and it will do so soon."""
-        self._idle_s = min(self._idle_s, _LAST_IDLE_S)
+        """From now on only a model that is still running a request can continue a sequence, and it will do so soon."""
+        self._idle_timeout_s = min(self._idle_timeout_s, _SHORT_IDLE_TIMEOUT_S)
         for sequence in list(self.live):
             self._advance(sequence)
 
     def close(self) -> None:
-        """No more requests can come, so no sequence need wait for one."""
+        """Stop waiting for further requests, since no more can arrive."""
         self._open.clear()
         for sequence in list(self.live):
             self._advance(sequence)
 
     def _assign_backlog(self) -> None:
         while self._backlog:
-            workers = [
-                worker
-                for worker in self._scheduler.workers.values()
-                if worker.is_open and len(worker.slots) < self._slots
-            ]
-            if not workers:
+            workers = self._scheduler.workers.values()
+            available = [worker for worker in workers if worker.is_open and len(worker.slots) < self._slots_per_worker]
+            if not available:
                 return
-            sequence, worker = self._backlog.popleft(), min(workers, key=lambda worker: len(worker.slots))
-            sequence.worker, sequence.slot = (
-                worker,
-                next(slot for slot in range(self._slots) if slot not in worker.slots),
-            )
+            sequence = self._backlog.popleft()
+            worker = sequence.worker = min(available, key=lambda worker: len(worker.slots))
+            sequence.slot = next(slot for slot in range(self._slots_per_worker) if slot not in worker.slots)
             worker.slots.add(sequence.slot)
             asyncio.get_running_loop().call_soon(self._advance, sequence)
 
@@ -140,35 +139,34 @@ class SequenceScheduler:
             return
         if sequence.timer is not None:
             sequence.timer.cancel()
-        sequence.timer = asyncio.get_running_loop().call_later(self._idle_s, self._release, sequence)
+        sequence.timer = asyncio.get_running_loop().call_later(self._idle_timeout_s, self._release, sequence)
 
     def _run(self, sequence: _Sequence, pending: PendingRequest, start: bool) -> None:
         assert sequence.worker is not None
         info = pending.info
         if start:
-            sequence.state = dict(self._initial)
+            sequence.state = dict(self._initial_state)
         pending.inputs |= sequence.state
         if info.separate:
             pending.parameters = {**(pending.parameters or {}), SLOT: sequence.slot}
         key = (info.batch_key, *(tensor.shape for tensor in sequence.state.values()))
-        outputs = tuple(dict.fromkeys([*info.outputs, *self._feeds]))
-        # A stream may stay open until a later request of its sequence, so that must not wait for its end.
-        plain = info.method == "predict"
-        pending.info = replace(info, batch_key=key, outputs=outputs, max_rows=info.max_rows if plain else 0)
-        sequence.running = pending if plain else None
+        outputs = tuple(dict.fromkeys([*info.outputs, *self._state_inputs]))
+        # A stream may stay open until a later request of its sequence arrives, so that request must not wait for it.
+        is_unary = info.method == "predict"
+        pending.info = replace(info, batch_key=key, outputs=outputs, max_rows=info.max_rows if is_unary else 0)
+        sequence.running = pending if is_unary else None
         self._scheduler.assign(pending, sequence.worker)
 
-    def _ended(self, sequence: _Sequence, asked: tuple[str, ...], pending: PendingRequest) -> None:
-        if isinstance(response := pending.outcome, Response) and self._feeds and pending is sequence.running:
-            if absent := self._feeds.keys() - response.outputs.keys():
-                pending.outcome = ModelError(f"the model returned no {show(min(absent))}, which is its state")
+    def _on_request_ended(self, sequence: _Sequence, requested: tuple[str, ...], pending: PendingRequest) -> None:
+        if isinstance(response := pending.outcome, Response) and self._state_inputs and pending is sequence.running:
+            if missing := self._state_inputs.keys() - response.outputs.keys():
+                pending.outcome = ModelError(f"the model returned no {show(min(missing))}, which is its state")
             else:
-                sequence.state = {self._feeds[name]: response.outputs[name] for name in self._feeds}
-                response.outputs = {name: tensor for name, tensor in response.outputs.items() if name in asked}
-        if isinstance(pending.outcome, asyncio.CancelledError) or not (
-            pending.started_at or pending.worker_id is not None
-        ):
-            # What follows would build on a step that may never have been taken.
+                sequence.state = {self._state_inputs[name]: response.outputs[name] for name in self._state_inputs}
+                response.outputs = {name: tensor for name, tensor in response.outputs.items() if name in requested}
+        was_dispatched = pending.started_at or pending.worker_id is not None
+        if isinstance(pending.outcome, asyncio.CancelledError) or not was_dispatched:
+            # Later requests would depend on a request that may never have run.
             self._release(sequence, Cancelled(f"sequence {show(sequence.id)} has lost an earlier request"))
         elif pending is sequence.running:
             sequence.running = None
@@ -192,15 +190,14 @@ class SequenceScheduler:
         self._scheduler.dispatch_soon()
 
 
-def _initial(state: Config, spec: ModelSpec, config: Config) -> RawTensor:
-    """With no `initial_state` it is zeros, with a size of 1 along each free axis."""
-    given: Config = next(iter(state["initial_state"]), {})
-    shape = (*[1] * bool(config["max_batch_size"]), *map(abs, (given or state)["dims"]))
+def _initial_tensor(state: Config, spec: ModelSpec, config: Config) -> RawTensor:
+    """Return a state's first value. Without an `initial_state` it is zeros, with size 1 on each variable axis."""
+    initial: Config = next(iter(state["initial_state"]), {})
+    shape = (*[1] * bool(config["max_batch_size"]), *map(abs, (initial or state)["dims"]))
+    datatype = datatype_of(state["data_type"])
     try:
-        if "data_file" in given:
-            return from_bytes(
-                datatype_of(state["data_type"]), shape, read_file(spec.folder, f"initial_state/{given['data_file']}")
-            )
-        return zeros(datatype_of(state["data_type"]), shape)
+        if "data_file" in initial:
+            return from_bytes(datatype, shape, read_file(spec.folder, f"initial_state/{initial['data_file']}"))
+        return zeros(datatype, shape)
     except BadValue as error:
         raise LoadError(f"the state {show(state['input_name'])}: {error}") from None

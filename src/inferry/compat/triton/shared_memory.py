@@ -1,7 +1,7 @@
-"""The regions of clients' shared memory.
+"""The shared memory regions that clients register.
 
-They are read and written as files, and never mapped: a client that shrinks one then gets an error, where a mapping
-would have the server killed by SIGBUS.
+Regions are read and written as files, and are never mapped. A client that shrinks a region then gets an error, whereas
+with a mapping the server would be killed by SIGBUS.
 """
 
 import dataclasses
@@ -16,14 +16,14 @@ from inferry.core.errors import Conflict, InvalidInput, NotFound, TooLarge, Unsu
 from inferry.core.request import SharedMemoryRange
 from inferry.core.tensors import Buffer
 
-#: Where Linux keeps POSIX shared memory.
+#: Linux keeps POSIX shared memory here.
 _FOLDER = Path("/dev/shm")
 _MAX_REGIONS = 4096
 
 
 @dataclasses.dataclass(eq=False)
 class Region:
-    """It stays open for as long as a request holds it, though it has been unregistered."""
+    """A registered region. Its file stays open while a request holds it, even after it is unregistered."""
 
     name: str
     key: str
@@ -35,19 +35,18 @@ class Region:
         position = self.locate(window)
         while target:
             if not (count := os.preadv(self.descriptor, [target], position)):
-                raise self._shrunk()
+                raise self._shrunk_error()
             target, position = target[count:], position + count
 
     def write(self, window: SharedMemoryRange, data: Buffer) -> None:
-        position, left = self.locate(window), memoryview(data)
+        position, remaining = self.locate(window), memoryview(data)
         try:
-            while left:
-                count = os.pwrite(self.descriptor, left, position)
-                left, position = left[count:], position + count
+            while remaining:
+                count = os.pwrite(self.descriptor, remaining, position)
+                remaining, position = remaining[count:], position + count
         except OSError as error:
-            raise InvalidInput(
-                f"cannot write to the shared memory region {show(self.name)}: {error.strerror}"
-            ) from None
+            message = f"cannot write to the shared memory region {show(self.name)}: {error.strerror}"
+            raise InvalidInput(message) from None
 
     def locate(self, window: SharedMemoryRange) -> int:
         if window.offset + window.size > self.size:
@@ -56,14 +55,16 @@ class Region:
                 f"and {show(window.size)} from {show(window.offset)} are asked for"
             )
         if os.fstat(self.descriptor).st_size < self.offset + window.offset + window.size:
-            raise self._shrunk()
+            raise self._shrunk_error()
         return self.offset + window.offset
 
-    def _shrunk(self) -> InvalidInput:
+    def _shrunk_error(self) -> InvalidInput:
         return InvalidInput(f"the shared memory region {show(self.name)} has shrunk since it was registered")
 
 
 class Regions:
+    """The registered regions, by name."""
+
     def __init__(self, *, allowed: bool) -> None:
         self._allowed = allowed
         self._regions: dict[str, Region] = {}
@@ -92,7 +93,7 @@ class Regions:
         self._regions[name] = region
 
     def unregister(self, name: str) -> None:
-        """With no name, all of them."""
+        """Unregister a region, or every region if `name` is empty."""
         for each in [name] if name else list(self._regions):
             self._regions.pop(each, None)
 

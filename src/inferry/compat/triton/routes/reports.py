@@ -1,4 +1,4 @@
-"""What a server tells of its models in Triton's forms: their configuration and their statistics."""
+"""The routes that report a model's configuration and statistics in Triton's formats."""
 
 from typing import Any
 
@@ -41,29 +41,29 @@ def register(routes: Routes, engine: Engine) -> None:
 
 
 def _statistics(version: VersionSnapshot) -> dict[str, Any]:
-    """The front times a worker's whole call, so none of that counts as the handling of inputs or of outputs."""
-    counted = version.statistics
+    """The front process times a worker's whole call, so `compute_input` and `compute_output` take no time."""
+    stats = version.statistics
 
-    def computing(tally: Tally) -> dict[str, dict[str, int]]:
+    def compute_times(tally: Tally) -> dict[str, dict[str, int]]:
         untimed = _duration(Tally(tally.count))
         return {"compute_input": untimed, "compute_infer": _duration(tally), "compute_output": untimed}
 
     return {
         "name": version.spec.name,
         "version": version.spec.version,
-        "last_inference": int(counted.last_request_time * 1000),
-        "inference_count": counted.rows,
-        "execution_count": counted.executions,
+        "last_inference": int(stats.last_request_time * 1000),
+        "inference_count": stats.rows,
+        "execution_count": stats.executions,
         "inference_stats": {
-            "success": _duration(counted.total.tally),
-            "fail": _duration(counted.failure),
-            "queue": _duration(counted.queue.tally),
-            **computing(counted.compute.tally),
-            "cache_hit": _duration(counted.cache_hit),
-            "cache_miss": _duration(Tally(counted.cache_misses)),
+            "success": _duration(stats.total.tally),
+            "fail": _duration(stats.failure),
+            "queue": _duration(stats.queue.tally),
+            **compute_times(stats.compute.tally),
+            "cache_hit": _duration(stats.cache_hit),
+            "cache_miss": _duration(Tally(stats.cache_misses)),
         },
         "response_stats": {},
-        "batch_stats": [{"batch_size": size, **computing(tally)} for size, tally in sorted(counted.batches.items())],
+        "batch_stats": [{"batch_size": size, **compute_times(tally)} for size, tally in sorted(stats.batches.items())],
         "memory_usage": [],
     }
 

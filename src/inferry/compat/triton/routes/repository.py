@@ -1,4 +1,4 @@
-"""Triton's repository extension, on both protocols: the index, load and unload."""
+"""The HTTP and gRPC routes of Triton's repository extension: index, load and unload."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -26,12 +26,14 @@ from inferry.wire.protobuf import message_class, parse
 
 
 class _Body(msgspec.Struct):
+    """The JSON body of an index, load or unload request."""
+
     ready: bool = False
     parameters: dict[str, Any] = {}
 
 
 _DECODER = msgspec.json.Decoder(_Body)
-#: That of an unload has the same fields.
+#: An unload request has the same fields, so this class parses both.
 _ChangeRequest = message_class("inference.RepositoryModelLoadRequest")
 
 
@@ -42,7 +44,7 @@ def _parameters_of(body: Buffer) -> dict[str, Any]:
 
 def register(routes: Routes, engine: Engine, models: ModelManager, control: ModelControl) -> None:
     async def index(only_ready: bool) -> list[dict[str, str]]:
-        rows = [row for report in await models.list_all() for row in _rows(engine, report)]
+        rows = [row for report in await models.list_all() for row in _index_rows(engine, report)]
         return [row for row in rows if not only_ready or row.get("state") == "READY"]
 
     async def change(verb: str, name: str, parameters: Mapping[str, Any], headers: Mapping[bytes, bytes]) -> None:
@@ -55,7 +57,7 @@ def register(routes: Routes, engine: Engine, models: ModelManager, control: Mode
         respond_json(exchange, await index(bool(len(body)) and json.decode(_DECODER, body).ready))
 
     async def index_grpc(request: Any) -> dict[str, Any]:
-        _refuse_named(request.repository_name)
+        _reject_repository_name(request.repository_name)
         return {"models": await index(request.ready)}
 
     async def change_http(verb: str, exchange: Exchange, name: str) -> None:
@@ -66,7 +68,7 @@ def register(routes: Routes, engine: Engine, models: ModelManager, control: Mode
 
     async def change_grpc(verb: str, data: Buffer, call: GrpcCall) -> list[bytes]:
         request = parse(_ChangeRequest, data)
-        _refuse_named(request.repository_name)
+        _reject_repository_name(request.repository_name)
         await change(verb, request.model_name, parameter_values(request.parameters), call.headers)
         return []
 
@@ -77,8 +79,8 @@ def register(routes: Routes, engine: Engine, models: ModelManager, control: Mode
         routes.add_grpc(f"{SERVICE}.RepositoryModel{verb.title()}", functools.partial(change_grpc, verb), Level.LOAD)
 
 
-def _rows(engine: Engine, report: ModelReport) -> Iterator[dict[str, str]]:
-    """One a version that has been loaded or tried. A model that never has is only a name."""
+def _index_rows(engine: Engine, report: ModelReport) -> Iterator[dict[str, str]]:
+    """Yield a row for each version that has been loaded or tried. A model with none gets a row with only its name."""
     model = engine.snapshot_model(report.name)
     states: dict[str, tuple[str, str]] = {}
     if model is not None:
@@ -88,14 +90,14 @@ def _rows(engine: Engine, report: ModelReport) -> Iterator[dict[str, str]]:
         states |= {version.spec.version: ("UNLOADING", "") for version in model.retiring}
         states |= {version.spec.version: ("LOADING", "") for version in model.loading}
         for version in model.serving:
-            down = ("LOADING", "") if model.state is ModelState.LOADING else ("UNAVAILABLE", version.unready_reason)
-            states[version.spec.version] = ("READY", "") if version.description else down
+            unready = ("LOADING", "") if model.state is ModelState.LOADING else ("UNAVAILABLE", version.unready_reason)
+            states[version.spec.version] = ("READY", "") if version.description else unready
     if not states:
         yield {"name": report.name}
     for number, (state, reason) in sorted(states.items(), key=lambda item: int(item[0])):
         yield {"name": report.name, "version": number, "state": state, **({"reason": reason} if reason else {})}
 
 
-def _refuse_named(repository: str) -> None:
+def _reject_repository_name(repository: str) -> None:
     if repository:
         raise Unsupported("'repository_name' specification is not supported")

@@ -1,4 +1,4 @@
-"""What Triton's clients set on a running server, on both protocols: the log, traces, and shared memory."""
+"""The HTTP and gRPC routes for Triton's log settings, trace settings and shared memory regions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +22,8 @@ from inferry.wire.protobuf import message_class, parse
 
 
 class _Registration(msgspec.Struct):
+    """The JSON body that registers a system shared memory region."""
+
     key: str
     byte_size: int
     offset: int = 0
@@ -68,11 +70,8 @@ def _register_settings(routes: Routes, engine: Engine, tracer: Tracer) -> None:
         respond_json(exchange, trace(name, await changes_of(exchange), exchange.headers))
 
     async def log_grpc(data: Buffer, call: GrpcCall) -> list[bytes]:
-        changes = {
-            key: value
-            for key, value in parameter_values(parse(_LogRequest, data).settings).items()
-            if value is not None
-        }
+        values = parameter_values(parse(_LogRequest, data).settings)
+        changes = {key: value for key, value in values.items() if value is not None}
         settings = {key: {_LOG_FIELDS[type(value)]: value} for key, value in log(changes, call.headers).items()}
         return [_LogResponse(settings=settings).SerializeToString()]
 
@@ -95,7 +94,7 @@ def _register_settings(routes: Routes, engine: Engine, tracer: Tracer) -> None:
 
 
 def _register_memory(routes: Routes, regions: Regions) -> None:
-    """CUDA's is never registered. Clients clear both kinds before they start, so that much must work."""
+    """CUDA regions cannot be registered, but unregistering must work: clients clear both kinds when they start."""
 
     def no_cuda(*_: object) -> None:
         raise Unsupported("CUDA shared memory is not supported; use system shared memory")
@@ -105,12 +104,8 @@ def _register_memory(routes: Routes, regions: Regions) -> None:
             raise NotFound(f"Unable to find cuda shared memory region: {show(name)}")
         return []
 
-    kinds = {
-        "System": (regions.status, regions.register, regions.unregister),
-        "Cuda": (cuda_status, no_cuda, lambda _: None),
-    }
-    for kind, (status, add, remove) in kinds.items():
-        _register_kind(routes, kind, status, add, remove)
+    _register_kind(routes, "System", regions.status, regions.register, regions.unregister)
+    _register_kind(routes, "Cuda", cuda_status, no_cuda, lambda _: None)
 
 
 def _register_kind(routes: Routes, kind: str, status: Any, add: Any, remove: Any) -> None:
