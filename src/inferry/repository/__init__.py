@@ -1,1 +1,1 @@
-"""Models on disk: finding them and reading their settings."""
+"""Finds models on disk, reads their settings, and imports and exports them as bundles."""

@@ -1,4 +1,4 @@
-"""Tells what is a model on disk, and reads one: a file, or a folder with or without numbered versions."""
+"""Recognises models on disk and reads them. A model is a file, or a folder with or without numbered versions."""
 
 import contextlib
 import os
@@ -26,16 +26,16 @@ def models_in(repository: Path, on_skip: Callable[[str], None], *, only_folders:
     for entry in _entries(repository):
         try:
             if entry.is_dir():
-                wanted = _is_model_folder(entry) or len(_model_files(entry)) == 1
+                is_wanted = _is_model_folder(entry) or len(_model_files(entry)) == 1
             else:
-                wanted = _is_model_file(entry)
+                is_wanted = _is_model_file(entry)
         except OSError:
-            wanted = True  # Reading it reports the cause under its name.
-        if wanted and not is_text(entry.name):
+            is_wanted = True  # Reading the model will report the error under the model's name.
+        if is_wanted and not is_text(entry.name):
             on_skip(f"{entry.name!a} is not served: its name is not UTF-8")
-        elif wanted and only_folders and not os.path.isdir(entry):  # noqa: PTH112
+        elif is_wanted and only_folders and not os.path.isdir(entry):  # noqa: PTH112
             on_skip(f"{entry.name} is not served: in a --model-repository, each model is a folder")
-        elif wanted:
+        elif is_wanted:
             yield entry
         elif entry.suffix == ".py":
             on_skip(f"{entry.name} is not served: it defines no predict(), no inferry.Model and no hinted generator")
@@ -48,50 +48,50 @@ def models_in(repository: Path, on_skip: Callable[[str], None], *, only_folders:
             )
 
 
-def name_of(place: Path) -> str:
-    return place.name if place.is_dir() else place.stem
+def name_of(location: Path) -> str:
+    return location.name if location.is_dir() else location.stem
 
 
-def numbered_versions(place: Path) -> list[str]:
-    """Highest first. A folder with no model file, as one that is still being copied may be, is none."""
+def numbered_versions(location: Path) -> list[str]:
+    """Return the versions, highest first. Skip a folder with no model file, which may still be being copied."""
     with contextlib.suppress(OSError):
-        return [version for version, directory in _versions(place) if _holds_model(place, directory)]
+        return [version for version, directory in _versions(location) if _holds_model(location, directory)]
     return []
 
 
-def read_model(name: str, place: Path, version: str) -> ModelSpec:
-    return read_versions(name, place, version)[0]
+def read_model(name: str, location: Path, version: str) -> ModelSpec:
+    return read_versions(name, location, version)[0]
 
 
 def read_versions(
-    name: str, place: Path, version: str, layouts: Sequence[Layout] = (), override: Override | None = None
+    name: str, location: Path, version: str, layouts: Sequence[Layout] = (), override: Override | None = None
 ) -> list[ModelSpec]:
-    """Read that version, or else the highest or those that a layout selects. A model without numbers is version 1."""
+    """Read `version`, or else the highest version or those that a layout selects. An unnumbered model is version 1."""
     try:
-        numbered = numbered_versions(place)
+        numbered = numbered_versions(location)
         if version and version not in (numbered or ["1"]):
             on_disk = ", ".join(reversed(numbered or ["1"]))
             raise NotFound(f"model {show(name)} has no version {show(version)}; on disk: {on_disk}")
-        if not place.is_dir():
-            return [_spec(name, "1", place, None, read_settings(*settings_beside(place)))]
-        directories = {each: place / each for each in numbered} or {"1": place}
+        if not location.is_dir():
+            return [_spec(name, "1", location, None, read_settings(*settings_beside(location)))]
+        directories = {each: location / each for each in numbered} or {"1": location}
         for layout in layouts or default_layouts():
-            if (specs := layout.read(name, place, directories, version, override)) is not None:
+            if (specs := layout.read(name, location, directories, version, override)) is not None:
                 return specs
         version = version or next(iter(directories))
-        return [_read_folder(name, version, place, directories[version])]
+        return [_read_folder(name, version, location, directories[version])]
     except OSError as error:
         raise LoadError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def settings_beside(file: Path) -> list[Path]:
-    """The settings file of a model that is a lone file, if it has one."""
+    """Return the settings file of a single-file model, if it has one."""
     own_folder = (file.parent / SETTINGS_FILE).is_file() and _model_files(file.parent) == [file]
-    return _only_one([file.with_suffix(".toml"), *[file.parent / SETTINGS_FILE] * own_folder])
+    return _single_settings_file([file.with_suffix(".toml"), *[file.parent / SETTINGS_FILE] * own_folder])
 
 
 def warn_of_skipped_files(spec: ModelSpec) -> None:
-    """One stray entry can make a repository look like a model's folder. A `model.py` has data files beside it."""
+    """Warn if a stray entry makes a repository look like one model. Files beside a `model.py` count as its data."""
     if spec.folder is None or spec.layout:
         return
     folder = Path(spec.folder)
@@ -105,42 +105,42 @@ def warn_of_skipped_files(spec: ModelSpec) -> None:
                 logger.warning("%s is not served: %s makes %s/ one model", entry.name, served, folder.name)
 
 
-def _read_folder(name: str, version: str, place: Path, directory: Path) -> ModelSpec:
-    shared = [place / SETTINGS_FILE] * (directory != place)
+def _read_folder(name: str, version: str, location: Path, directory: Path) -> ModelSpec:
+    shared = [location / SETTINGS_FILE] * (directory != location)
     settings = read_settings(*shared, directory / SETTINGS_FILE)
     runtime = settings.runtime or ("hf" if _is_pretrained(directory) else None)
     if runtime is not None and RUNTIMES[runtime].is_folder:
-        return ModelSpec(name, version, runtime, str(directory), str(place), settings, is_folder=True)
+        return ModelSpec(name, version, runtime, str(directory), str(location), settings, is_folder=True)
     files = _model_files(directory, any_suffix=settings.runtime is not None)
     if settings.runtime is not None and len(files) > 1:
         files = [file for file in files if runtime_of(file) == settings.runtime] or files
     if len(files) > 1:
-        why = f" (its {SETTINGS_FILE} makes the folder one model)" * (place / SETTINGS_FILE).is_file()
+        why = f" (its {SETTINGS_FILE} makes the folder one model)" * (location / SETTINGS_FILE).is_file()
         raise LoadError(f"cannot tell which file is the model: {', '.join(file.name for file in files)}{why}")
     if not files:
-        raise LoadError(f"{place} holds no model file")
-    own = _only_one([directory / SETTINGS_FILE, files[0].with_suffix(".toml")])
-    return _spec(name, version, files[0], place, read_settings(*shared, *own))
+        raise LoadError(f"{location} holds no model file")
+    own = _single_settings_file([directory / SETTINGS_FILE, files[0].with_suffix(".toml")])
+    return _spec(name, version, files[0], location, read_settings(*shared, *own))
 
 
-def _holds_model(place: Path, directory: Path) -> bool:
-    """With `runtime` in its settings, a model's file may have any name that starts with `model`."""
+def _holds_model(location: Path, directory: Path) -> bool:
+    """Return whether a version folder holds a model. With `runtime` set, the file `model` may have any suffix."""
     try:
         for layout in default_layouts():
-            if (place / layout.config_file).exists():
-                return bool(_entries(directory)) or layout.allows_empty_versions(place)
+            if (location / layout.config_file).exists():
+                return bool(_entries(directory)) or layout.allows_empty_versions(location)
             if any((directory / name).exists() for name in layout.model_files):
                 return True
         if _is_pretrained(directory) or _model_files(directory):
             return True
-        runtime = read_settings(place / SETTINGS_FILE, directory / SETTINGS_FILE).runtime
+        runtime = read_settings(location / SETTINGS_FILE, directory / SETTINGS_FILE).runtime
     except (LoadError, OSError):
-        return True  # Reading it reports the cause.
+        return True  # Reading the model will report the error.
     return runtime is not None and (RUNTIMES[runtime].is_folder or bool(_model_files(directory, any_suffix=True)))
 
 
-def _only_one(candidates: list[Path]) -> list[Path]:
-    """Wherever a user may have put them. To pass over a file would drop such settings as `repeatable = false`."""
+def _single_settings_file(candidates: list[Path]) -> list[Path]:
+    """Return the settings file that exists, if any. Skipping a second could drop a setting such as `repeatable`."""
     found = [path for path in dict.fromkeys(candidates) if path.exists()]
     if len(found) > 1:
         raise LoadError(f"expected one settings file, got {found[0]} and {found[1]}")
@@ -156,9 +156,8 @@ def _spec(name: str, version: str, file: Path, folder: Path | None, settings: Se
         raise LoadError(f"a model of the runtime {runtime} needs a {needed}")
     if runtime is None:
         raise LoadError(f"{file.name} is not a model file of a known kind ({SUFFIXES})")
-    return ModelSpec(
-        name, version, runtime, str(file), str(folder) if folder else None, settings, RUNTIMES[runtime].is_folder
-    )
+    is_folder = RUNTIMES[runtime].is_folder
+    return ModelSpec(name, version, runtime, str(file), str(folder) if folder else None, settings, is_folder)
 
 
 def is_text(name: str) -> bool:
@@ -176,7 +175,7 @@ def _versions(folder: Path) -> list[tuple[str, Path]]:
 
 
 def _is_file(path: Path) -> bool:
-    """A link to a model file that is gone counts, so that it fails by name and is not passed over."""
+    """Count a broken link to a model file too, so that the model fails by name instead of being skipped."""
     return path.is_file() or (path.suffix.lower() in RUNTIME_BY_SUFFIX and path.is_symlink() and not path.exists())
 
 
@@ -186,7 +185,7 @@ def _is_model_file(file: Path) -> bool:
 
 
 def _unreadable_model_in(entry: Path) -> Path | None:
-    """A file that looks like a model: the entry itself, or a file in that folder or in one of its version folders."""
+    """Return a file that looks like a model: the entry itself, or a file in the entry or in its version folders."""
     with contextlib.suppress(OSError):
         folders = [entry, *(directory for _, directory in _versions(entry))] if entry.is_dir() else []
         files = [file for folder in folders for file in _entries(folder)] or [entry]
@@ -195,7 +194,7 @@ def _unreadable_model_in(entry: Path) -> Path | None:
 
 
 def _is_pretrained(directory: Path) -> bool:
-    """Whether transformers' `save_pretrained` wrote it, and no `model.py` takes charge of it."""
+    """Return whether transformers' `save_pretrained` wrote the folder, and it has no `model.py` to load it."""
     weights = any(directory.glob("*.safetensors"))
     return weights and (directory / "config.json").is_file() and not _is_file(directory / "model.py")
 
@@ -209,14 +208,14 @@ def _is_model_folder(folder: Path) -> bool:
 
 
 def _model_files(directory: Path, *, any_suffix: bool = False) -> list[Path]:
-    """The candidates in one folder: `model.py`, else files named `model`, else any model file."""
+    """Return a folder's candidates for the model file: `model.py`, else files named `model`, else any model file."""
     if _is_file(directory / "model.py"):
         return [directory / "model.py"]
     return model_files_among([entry for entry in _entries(directory) if _is_file(entry)], any_suffix=any_suffix)
 
 
 def model_files_among(files: list[Path], *, any_suffix: bool = False) -> list[Path]:
-    """The candidates in a folder that holds just these files."""
+    """Return what `_model_files` would return for a folder that holds only these files."""
     if preferred := [file for file in files if file.name == "model.py"]:
         return preferred
     named = [file for file in files if file.stem == "model" and (any_suffix or runtime_of(file))]

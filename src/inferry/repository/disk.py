@@ -1,4 +1,4 @@
-"""Writing so that a crash or a full disk leaves the old or the new, and never a part."""
+"""Atomic changes on disk. A crash or a full disk leaves the old state or the new one, and never a partial one."""
 
 import contextlib
 import errno
@@ -13,8 +13,8 @@ from typing import BinaryIO
 
 from inferry.core.errors import Error, Forbidden, InvalidInput, TooLarge
 
-_STAGING = ".inferry-staging-"
-_CAUSES: dict[int | None, type[Error]] = {
+_STAGING_PREFIX = ".inferry-staging-"
+_ERROR_BY_ERRNO: dict[int | None, type[Error]] = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), TooLarge),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), Forbidden),
     **dict.fromkeys((errno.ENAMETOOLONG, errno.EILSEQ, errno.EEXIST, errno.ENOTDIR, errno.EISDIR), InvalidInput),
@@ -22,70 +22,70 @@ _CAUSES: dict[int | None, type[Error]] = {
 
 
 @contextlib.contextmanager
-def writing(place: Path) -> Iterator[None]:
-    """Gives the disk's refusals as our own errors."""
+def writing(path: Path) -> Iterator[None]:
+    """Convert an `OSError` to the matching Inferry error."""
     try:
         yield
     except OSError as error:
-        raise _CAUSES.get(error.errno, Error)(f"cannot write to {place}: {error.strerror or error}") from None
+        raise _ERROR_BY_ERRNO.get(error.errno, Error)(f"cannot write to {path}: {error.strerror or error}") from None
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on the disk."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    """Yield a temporary file that replaces `path` once it is complete and synced to the disk."""
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, draft)
-        move(draft, path)
+            shutil.copymode(path, temporary)
+        move(temporary, path)
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 @contextlib.contextmanager
 def staging(parent: Path) -> Iterator[Path]:
-    """A hidden folder on `parent`'s file system, which goes with what is left in it."""
+    """Yield a hidden folder in `parent`. On exit, remove the folder and whatever is left in it."""
     sweep(parent)
     with contextlib.ExitStack() as stack:
-        with locked(parent):  # Or another's sweep could take it before it is held.
-            folder = Path(tempfile.mkdtemp(prefix=_STAGING, dir=parent))
+        with locked(parent):  # Otherwise a concurrent `sweep` could remove the folder before it is locked.
+            folder = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=parent))
             stack.enter_context(locked(folder))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
 
 
 def hide(path: Path) -> None:
-    """Gone at once, needing no room on the disk: a folder then waits for `sweep`. Of a link, only the link goes."""
+    """Remove a file or link, or rename a folder for `sweep` to delete. This is atomic and needs no disk space."""
     if path.is_dir() and not path.is_symlink():
-        move(path, path.with_name(_STAGING + secrets.token_hex(4)))
+        move(path, path.with_name(_STAGING_PREFIX + secrets.token_hex(4)))
     else:
         path.unlink()
         sync(path.parent)
 
 
 def sweep(parent: Path) -> None:
-    """Remove the staging folders that nobody holds, such as a killed process's, from it and from its models.
+    """Remove the unlocked staging folders, such as a killed process's, from `parent` and its model folders.
 
-    It waits for the locks of those, so its caller must hold none.
+    This waits for the locks of `parent` and the model folders, so the caller must hold none of them.
     """
-    for folder in [*parent.glob(f"{_STAGING}*"), *parent.glob(f"[!.]*/{_STAGING}*")]:
+    for folder in [*parent.glob(f"{_STAGING_PREFIX}*"), *parent.glob(f"[!.]*/{_STAGING_PREFIX}*")]:
         with contextlib.suppress(OSError), locked(folder.parent), locked(folder, fcntl.LOCK_NB):
             shutil.rmtree(folder)
 
 
 @contextlib.contextmanager
 def locked(folder: Path, flags: int = 0) -> Iterator[None]:
-    """Among threads and among processes. The system lets go of it when its holder dies."""
+    """Lock a folder against other threads and processes. The system releases the lock if its holder dies."""
     with _opened(folder) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
         except OSError:
-            if flags:  # Otherwise it is a network file system that cannot lock a folder.
+            if flags:  # A blocking lock fails only on a network file system that cannot lock a folder.
                 raise
         yield
 

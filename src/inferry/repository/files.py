@@ -1,4 +1,4 @@
-"""Which files make up a version of a model, and whether they have changed."""
+"""Lists the files that make up a version of a model, and detects changes to them."""
 
 import contextlib
 import functools
@@ -18,37 +18,29 @@ from inferry.repository.imports import sources_of, with_imports
 from inferry.repository.path_uses import files_read_by
 from inferry.repository.site import SITE_FILE
 
-#: What a file's name starts with: it is the version's own, or in the model's folder, for all versions.
+#: The prefix of a file's name says whether the file belongs to one version or is shared by all versions.
 OWN, SHARED = "version/", "shared/"
-#: A file's size and the times of its last changes, by its name.
+#: A fingerprint maps each file's name to its size, `mtime` and `ctime`.
 Fingerprint: TypeAlias = dict[str, tuple[int, int, int]]
 
-#: `inferry serve .` may well be run above a data set. What lies deepest is left out.
+#: `inferry serve .` may be run in a folder that contains a data set. Beyond this limit, the deepest files are skipped.
 _MAX_FINGERPRINTED = 10_000
-_LITTER = re.compile(r"\..*|__pycache__|lost\+found|node_modules|nohup\.out|.*(~|\.log|\.swp|\.tmp|\.inferry\.tar\.gz)")
-#: In an ONNX file, the entry that names a tensor's file: two protobuf strings, the second with its length.
-_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
-_CODE_AND_WEIGHTS = (
-    *RUNTIME_BY_SUFFIX,
-    ".onnx.data",
-    ".onnx_data",
-    ".toml",
-    ".pbtxt",
-    ".safetensors",
-    ".bin",
-    ".npy",
-    ".npz",
-    ".so",
+_IGNORED = re.compile(
+    r"\..*|__pycache__|lost\+found|node_modules|nohup\.out|.*(~|\.log|\.swp|\.tmp|\.inferry\.tar\.gz)"
 )
+#: An ONNX file names a tensor's external file in two protobuf strings. This captures the length of the second.
+_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
+_WEIGHTS = (".onnx.data", ".onnx_data", ".safetensors", ".bin", ".npy", ".npz")
+_CODE_AND_WEIGHTS = (*RUNTIME_BY_SUFFIX, *_WEIGHTS, ".toml", ".pbtxt", ".so")
 
 
 def files_of(spec: ModelSpec) -> Iterator[tuple[str, Path]]:
-    """Links are followed. A lone file's are itself, its settings, its weights, its imports and the data it reads."""
+    """Yield a version's files, following links. A single-file model has settings, imports, data and weights too."""
     if spec.folder is not None:
         folder = Path(spec.folder)
         yield from files_under(spec.directory, OWN)
         if spec.directory != folder:
-            yield from _walk(folder, SHARED, {SITE_FILE, *filter(VERSION.fullmatch, _listing(folder))})
+            yield from _walk(folder, SHARED, {SITE_FILE, *filter(VERSION.fullmatch, names_in(folder))})
     elif spec.file:
         file = Path(spec.file)
         modules = with_imports([file], file.parent)
@@ -56,20 +48,20 @@ def files_of(spec: ModelSpec) -> Iterator[tuple[str, Path]]:
         for path in dict.fromkeys((*settings_beside(file), *modules, *data)):
             name = OWN + path.relative_to(file.parent).as_posix()
             yield from _walk(path, f"{name}/") if path.is_dir() else [(name, path)]
-        yield from ((OWN + path.relative_to(file.parent).as_posix(), path) for path in weights_beside(file))
+        yield from ((OWN + path.relative_to(file.parent).as_posix(), path) for path in external_weights(file))
 
 
-def weights_beside(file: Path) -> list[Path]:
-    """The files in which an ONNX model keeps its tensors."""
+def external_weights(file: Path) -> list[Path]:
+    """Return the existing files, within its folder, in which an ONNX model keeps its tensors."""
     names = [name for name in weight_locations(file) if not name.is_absolute() and ".." not in name.parts]
     return [file.parent / name for name in names if os.path.isfile(file.parent / name)]  # noqa: PTH113
 
 
 def weight_locations(file: Path) -> list[Path]:
-    """The paths that an ONNX model gives for its external tensors, whether or not they exist."""
+    """Return the paths that an ONNX model gives for its external tensors, whether or not they exist."""
     if file.suffix.lower() != ".onnx" or (status := _status(file)) is None:
         return []
-    return _locations(file, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return _search_locations(file, stamp_of(status))
 
 
 def files_under(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
@@ -77,7 +69,7 @@ def files_under(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
 
 
 def fingerprint(spec: ModelSpec) -> Fingerprint:
-    """By status, so it is as quick for gigabytes. A copy that keeps a file's time still changes its `ctime`."""
+    """Read only file status, so size does not affect speed. A copy that preserves `mtime` still changes `ctime`."""
     stamps = {}
     for name, path in islice(files_of(spec), _MAX_FINGERPRINTED):
         if (status := _status(path)) is not None:
@@ -97,37 +89,37 @@ def is_code_or_weights(name: str, spec: ModelSpec) -> bool:
     return name.lower().endswith(_CODE_AND_WEIGHTS) or name == OWN + Path(spec.file).name
 
 
-def is_litter(name: str) -> bool:
-    """Whether a file or folder of this name is never part of a model."""
-    return _LITTER.fullmatch(name) is not None
+def is_ignored(name: str) -> bool:
+    """Return whether a file or folder of this name is never part of a model."""
+    return _IGNORED.fullmatch(name) is not None
 
 
-def _walk(root: Path, prefix: str, without: Collection[str] = ()) -> Iterator[tuple[str, Path]]:
-    """Breadth first. `without` are names in `root` itself."""
+def _walk(root: Path, prefix: str, excluded: Collection[str] = ()) -> Iterator[tuple[str, Path]]:
+    """Yield the files under `root`, breadth first. Skip the entries of `root` itself that are in `excluded`."""
     folders: deque[tuple[Path, str, tuple[str, ...]]] = deque([(root, prefix, ())])
     while folders:
-        folder, prefix, above = folders.popleft()
-        names, real = _listing(folder), os.path.realpath(folder)
-        if real in above or (above and "pyvenv.cfg" in names):
+        folder, prefix, ancestors = folders.popleft()
+        names, real = names_in(folder), os.path.realpath(folder)
+        if real in ancestors or (ancestors and "pyvenv.cfg" in names):
             continue
         for name in names:
-            if is_litter(name) or (not above and name in without):
+            if is_ignored(name) or (not ancestors and name in excluded):
                 continue
             status = _status(folder / name)
             if status is not None and stat.S_ISDIR(status.st_mode):
-                folders.append((folder / name, f"{prefix}{name}/", (*above, real)))
-            elif status is None or stat.S_ISREG(status.st_mode):  # A broken link is named by whoever reads it.
+                folders.append((folder / name, f"{prefix}{name}/", (*ancestors, real)))
+            elif status is None or stat.S_ISREG(status.st_mode):  # A broken link is reported when it is read.
                 yield prefix + name, folder / name
 
 
 @functools.lru_cache(maxsize=256)
-def _locations(file: Path, stamp: object) -> list[Path]:
-    """A search, since to parse the file would take as much memory as it is large."""
+def _search_locations(file: Path, stamp: object) -> list[Path]:
+    """Search the file for the entries, because parsing it would take as much memory as its size."""
     names = set()
     with contextlib.suppress(OSError), file.open("rb") as stream:
         tail = b""
-        while piece := stream.read(1 << 20):
-            for match in _LOCATION.finditer(text := tail + piece):
+        while chunk := stream.read(1 << 20):
+            for match in _LOCATION.finditer(text := tail + chunk):
                 size = match[1][0] & 0x7F | int.from_bytes(match[1][1:]) << 7
                 if len(name := text[match.end() : match.end() + size]) == size:
                     names.add(Path(os.fsdecode(name)))
@@ -135,7 +127,7 @@ def _locations(file: Path, stamp: object) -> list[Path]:
     return sorted(names)
 
 
-def _listing(folder: Path) -> list[str]:
+def names_in(folder: Path) -> list[str]:
     try:
         return sorted(os.listdir(folder))  # noqa: PTH208
     except OSError:

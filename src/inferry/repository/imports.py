@@ -1,4 +1,4 @@
-"""Finds the modules beside a lone model file that its code imports, without running any of it."""
+"""Finds the modules beside a single-file model that its code imports, without running any code."""
 
 import ast
 import functools
@@ -11,7 +11,7 @@ IMPORT_FUNCTIONS = ("import_module", "__import__")
 
 
 def with_imports(modules: Iterable[Path], folder: Path) -> list[Path]:
-    """These files and packages, and those in `folder` that they import, directly or through each other."""
+    """Return these modules and the modules in `folder` that they import, directly or indirectly."""
     found = list(dict.fromkeys(modules))
     for module in found:  # The list grows as it is read.
         for file in sources_of(module):
@@ -26,24 +26,24 @@ def sources_of(module: Path) -> list[Path]:
 
 
 def module_in(folder: Path, name: str) -> Path | None:
-    """The file or package that `import name` loads from a lone model's folder, which is searched last."""
+    """Return the file or package that `import name` loads from a single-file model's folder, which is searched last."""
     if not name.isidentifier():
         return None
     package = folder / name
     candidates = [package] * (package / "__init__.py").is_file()
     candidates += [file for suffix in machinery.all_suffixes() if (file := folder / (name + suffix)).is_file()]
-    candidates += [package] * package.is_dir()  # A namespace package.
+    candidates += [package] * package.is_dir()  # This would be a namespace package.
     return candidates[0] if candidates and not is_library(name, folder) else None
 
 
 def is_library(name: str, folder: Path) -> bool:
-    """Whether the name is that of an installed module. A worker's search path has no working directory."""
+    """Return whether an installed module has this name. A worker does not search the working directory."""
     paths = [path for path in sys.path if Path(path).resolve() not in (folder.resolve(), Path.cwd())]
     return name in sys.stdlib_module_names or machinery.PathFinder.find_spec(name, paths) is not None
 
 
 def imported_by(file: Path) -> frozenset[str]:
-    """The top-level names of the modules. A file that cannot be read or parsed has none, and its load reports why."""
+    """Return the top-level modules that a file imports, or none if it is unreadable. Loading it reports the error."""
     try:
         return _imported_by(file.read_bytes())
     except OSError:
@@ -51,7 +51,7 @@ def imported_by(file: Path) -> frozenset[str]:
 
 
 def nodes_run_on_import(source: bytes) -> list[ast.AST]:
-    """Every node of a module except those under `if __name__ == "__main__":`, which a worker never runs."""
+    """Return every node of a module except those under `if __name__ == "__main__":`, which a worker never runs."""
 
     def walk(node: ast.AST) -> Iterator[ast.AST]:
         yield node
@@ -68,11 +68,11 @@ def nodes_run_on_import(source: bytes) -> list[ast.AST]:
 
 
 def name_of(node: ast.AST) -> str:
-    """The last part of a dotted name, or an empty string for any other expression."""
+    """Return the last part of a dotted name, or an empty string for any other expression."""
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
-@functools.lru_cache(maxsize=256)  # A watched repository is read again and again.
+@functools.lru_cache(maxsize=256)  # A watched repository is read repeatedly.
 def _imported_by(source: bytes) -> frozenset[str]:
     names = []
     for node in nodes_run_on_import(source):

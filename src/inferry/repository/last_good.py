@@ -1,6 +1,6 @@
 """A private copy of a version's files, from which a worker can still be started when the originals no longer load.
 
-The files are copied in the background into one temporary file that has no name, so that it goes with the process. They
+The files are copied in the background into one unnamed temporary file, which disappears with the process. They
 are unpacked into a folder only when they are needed.
 """
 
@@ -20,34 +20,36 @@ from msgspec.structs import replace
 
 from inferry.core.errors import LoadError
 from inferry.core.settings import ModelSpec
-from inferry.repository.files import Fingerprint, files_of, is_code_or_weights, is_litter, stamp_of
+from inferry.repository.files import Fingerprint, files_of, is_code_or_weights, is_ignored, names_in, stamp_of
 
 #: Unlike /tmp, this folder is on a disk on most hosts, and not in memory.
 _LARGE_TEMPORARY_FILES = "/var/tmp"
-_PIECE_BYTES = 16 << 20
+_CHUNK_BYTES = 16 << 20
 _FOLDER_PREFIX = f"inferry-last-good-{secrets.token_hex(4)}-"
 
 
 class _Entry(NamedTuple):
-    #: Below the folder that holds the model's own file or folder.
+    """The position and status of one file in the archive."""
+
+    #: The path is relative to the folder that contains the model's file or folder.
     path: Path
     offset: int
     status: os.stat_result
 
 
 class LastGoodCopy:
-    """Its space is freed when the object is."""
+    """A copy of one version's files. Its disk space is freed when the object is garbage-collected."""
 
     def __init__(self, spec: ModelSpec, files: Fingerprint) -> None:
         self._spec = spec
         self._archive = _Archive(spec, files)
-        self._unpacking = threading.Lock()
+        self._unpack_lock = threading.Lock()
         self._unpacked: ModelSpec | None = None
         weakref.finalize(self, self._archive.discard).atexit = False
 
     def unpack(self) -> ModelSpec:
-        """The version at the place of the copy. This blocks, and raises `LoadError` if there is no whole copy."""
-        with self._unpacking:
+        """Return a spec that points to the unpacked copy. This blocks, and raises `LoadError` if the copy failed."""
+        with self._unpack_lock:
             if self._unpacked is None:
                 try:
                     self._unpacked = self._unpack()
@@ -64,19 +66,19 @@ class LastGoodCopy:
         except BaseException:
             remove()
             raise
-        # A model may also read files that do not count as its own: those beside it, and dotfiles.
+        # A model may also read files that were not copied, such as its neighbours and dotfiles, so link to them.
         for folder in {root, Path(spec.folder or root), spec.directory}:
-            for original in _listing(folder):
+            for original in map(folder.joinpath, names_in(folder)):
                 link = target / original.relative_to(root)
-                is_foreign = folder == root or (is_litter(original.name) and original.name != "__pycache__")
-                if is_foreign and not os.path.lexists(link):
+                is_excluded = folder == root or (is_ignored(original.name) and original.name != "__pycache__")
+                if is_excluded and not os.path.lexists(link):
                     link.symlink_to(original)
         file = target / Path(spec.file).relative_to(root)
         return replace(spec, file=str(file), folder=spec.folder and str(target / Path(spec.folder).name))
 
 
 def keep_copy(spec: ModelSpec, files: Fingerprint) -> LastGoodCopy | None:
-    """`None` for a version whose files cannot change, such as those on a read-only mount."""
+    """Start a copy, or return `None` if the version's files cannot change, as on a read-only mount."""
     with contextlib.suppress(OSError):
         if files and spec.runtime != "remote" and not os.statvfs(spec.file).f_flag & os.ST_RDONLY:
             return LastGoodCopy(spec, files)
@@ -84,25 +86,26 @@ def keep_copy(spec: ModelSpec, files: Fingerprint) -> LastGoodCopy | None:
 
 
 def unpacked_folders() -> str:
-    """What the paths of this process's unpacked copies begin with, for whoever removes them after SIGKILL."""
+    """Return the path prefix of this process's unpacked copies, so that they can be removed after a SIGKILL."""
     return str(Path(_temporary_folder(), _FOLDER_PREFIX))
 
 
 class _Archive:
+    """An unnamed temporary file into which a background thread copies a version's files."""
+
     def __init__(self, spec: ModelSpec, files: Fingerprint) -> None:
         self._size = sum(size for size, _, _ in files.values())
         self._descriptor: int | None = None
         self._entries: list[_Entry] = []
-        #: Why it is not whole.
-        self._fault = "it was not finished"
+        self._failure_reason = "it was not finished"
         self._is_discarded = False
-        self._filling = threading.Thread(target=self._fill, args=(spec, files), name="inferry-copy", daemon=True)
-        self._filling.start()
+        self._copy_thread = threading.Thread(target=self._fill, args=(spec, files), name="inferry-copy", daemon=True)
+        self._copy_thread.start()
 
     def unpack_into(self, target: Path) -> None:
-        self._filling.join()
+        self._copy_thread.join()
         if self._descriptor is None:
-            raise LoadError(f"it has no last good copy, since {self._fault}")
+            raise LoadError(f"it has no last good copy, since {self._failure_reason}")
         for path, offset, status in self._entries:
             (target / path).parent.mkdir(parents=True, exist_ok=True)
             with (target / path).open("wb") as file:
@@ -111,15 +114,15 @@ class _Archive:
             os.utime(target / path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
     def discard(self) -> None:
-        """It may be called from any thread, and does not block it. Freeing gigabytes takes a while."""
+        """Free the archive from any thread. Freeing gigabytes is slow, so a large archive closes in the background."""
         self._is_discarded = True
-        if self._size < _PIECE_BYTES and not self._filling.is_alive():
+        if self._size < _CHUNK_BYTES and not self._copy_thread.is_alive():
             self._close()
         else:
             threading.Thread(target=self._close, name="inferry-copy", daemon=True).start()
 
     def _close(self) -> None:
-        self._filling.join()
+        self._copy_thread.join()
         if self._descriptor is not None:
             os.close(self._descriptor)
 
@@ -131,36 +134,36 @@ class _Archive:
                 self._append_files(spec, files, archive.fileno())
                 self._descriptor = os.dup(archive.fileno())
         except (OSError, ValueError, LoadError) as error:
-            self._fault = str(error)
+            self._failure_reason = str(error)
 
     def _append_files(self, spec: ModelSpec, files: Fingerprint, archive: int) -> None:
-        root, offset, absent = _root_of(spec), 0, set(files)
+        root, offset, uncopied = _root_of(spec), 0, set(files)
         for name, path in files_of(spec):
-            if name not in absent:
+            if name not in uncopied:
                 continue
             with path.open("rb") as file:
                 status = os.fstat(file.fileno())
                 self._copy(file.fileno(), 0, archive, offset, status.st_size)
                 if stamp_of(os.fstat(file.fileno())) == files[name]:
-                    absent.remove(name)
+                    uncopied.remove(name)
             self._entries.append(_Entry(path.relative_to(root), offset, status))
-            # A file system can share the blocks of a range only if the range starts at a block.
+            # A file system can share the blocks of a range only if the range starts at a block boundary.
             offset += -(-status.st_size // mmap.PAGESIZE) * mmap.PAGESIZE
-        # As for a load, any other file may be one that the model itself writes.
-        for name in absent:
+        # As during a load, only code and weights must be unchanged. The model itself may write to any other file.
+        for name in uncopied:
             if is_code_or_weights(name, spec):
                 raise LoadError(f"{name.partition('/')[2]} changed before it was copied")
 
-    def _copy(self, source: int, start: int, target: int, place: int, size: int) -> None:
+    def _copy(self, source: int, source_at: int, target: int, target_at: int, size: int) -> None:
         done = 0
         while done < size:
             if self._is_discarded:
                 raise LoadError("it was discarded")
-            count = min(_PIECE_BYTES, size - done)
-            try:  # This makes a reflink where it can. It needs Linux, and as a rule one file system.
-                copied = os.copy_file_range(source, target, count, start + done, place + done)
+            count = min(_CHUNK_BYTES, size - done)
+            try:  # This makes a reflink where it can. It needs Linux, and usually a single file system.
+                copied = os.copy_file_range(source, target, count, source_at + done, target_at + done)
             except (AttributeError, OSError):
-                copied = os.pwrite(target, os.pread(source, min(count, 1 << 20), start + done), place + done)
+                copied = os.pwrite(target, os.pread(source, min(count, 1 << 20), source_at + done), target_at + done)
             if not copied:
                 break
             done += copied
@@ -168,13 +171,6 @@ class _Archive:
 
 def _root_of(spec: ModelSpec) -> Path:
     return Path(spec.folder or spec.file).parent
-
-
-def _listing(folder: Path) -> list[Path]:
-    try:
-        return list(folder.iterdir())
-    except OSError:
-        return []
 
 
 def _temporary_folder() -> str:

@@ -1,4 +1,4 @@
-"""What one version of a model consists of: the first member of a bundle, and the measure of two being the same."""
+"""The manifest lists the files of one version. It is a bundle's first member, and decides if two versions are equal."""
 
 import hashlib
 import re
@@ -12,10 +12,10 @@ import msgspec
 from inferry.core.errors import InvalidInput, LoadError, TooLarge, Unsupported, show
 from inferry.core.settings import ModelSpec
 from inferry.repository.discovery import VERSION
-from inferry.repository.files import OWN, SHARED, files_of, is_litter
-from inferry.repository.lone_file import files_to_export
+from inferry.repository.files import OWN, SHARED, files_of, is_ignored
 from inferry.repository.repository import ModelRepository
 from inferry.repository.settings_file import SETTINGS_FILE
+from inferry.repository.single_file import files_to_export
 from inferry.repository.site import SITE_FILE
 
 FORMAT = 1
@@ -24,22 +24,26 @@ _NAME = re.compile(r"(?!__|lost\+found)\w[\w .+@-]{0,99}(?<![ .])")
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The size, checksum and mode of one file."""
+
     size: Annotated[int, msgspec.Meta(ge=0)]
     sha256: str
     executable: bool = False
 
 
-class _Label(msgspec.Struct):
-    """All that every format has."""
+class _FormatOnly(msgspec.Struct):
+    """The only field that the manifests of all bundle formats share."""
 
     format: int
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    """The name, number and files of one version of a model."""
+
     format: int
     name: str
     version: str
-    #: By path, which starts with `version/` or `shared/`.
+    #: Each key is a path that starts with `version/` or `shared/`.
     files: dict[str, Entry]
 
     @property
@@ -50,7 +54,7 @@ class Manifest(msgspec.Struct, frozen=True):
         return Manifest(self.format, name or self.name, version or self.version, self.files)
 
     def check(self) -> None:
-        """Its name, version and paths become paths on disk, so this comes before any is used."""
+        """Validate the name, version and paths. They become paths on disk, so call this before using any of them."""
         check_name(self.name)
         if not VERSION.fullmatch(self.version):
             raise InvalidInput(f"a version is a whole number from 1, with no leading zero, got {show(self.version)}")
@@ -72,7 +76,7 @@ def check_paths(paths: Collection[str]) -> None:
             raise InvalidInput(f"the path {shown} does not stay inside the model's folder")
         if not path.isprintable() or len(parts) > 32 or any(len(part.encode()) > 255 for part in parts):
             raise InvalidInput(f"the path {shown} is too long, too deep or not printable")
-        if any(map(is_litter, parts)) or parts == [SITE_FILE] or (f"{top}/" == SHARED and VERSION.fullmatch(parts[0])):
+        if any(map(is_ignored, parts)) or parts == [SITE_FILE] or (f"{top}/" == SHARED and VERSION.fullmatch(parts[0])):
             raise InvalidInput(f"the path {shown} is not part of a model: it is hidden, a log, or not this version's")
         if any("/".join([top, *parts[:count]]) in paths for count in range(1, len(parts))):
             raise InvalidInput(f"the path {shown} goes through another file")
@@ -80,7 +84,7 @@ def check_paths(paths: Collection[str]) -> None:
 
 def decode(data: bytes) -> Manifest:
     try:
-        if (found := msgspec.json.decode(data, type=_Label).format) != FORMAT:
+        if (found := msgspec.json.decode(data, type=_FormatOnly).format) != FORMAT:
             raise Unsupported(f"the bundle has format {show(found)}, and this Inferry reads {FORMAT}; upgrade it")
         return msgspec.json.decode(data, type=Manifest)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
@@ -88,22 +92,20 @@ def decode(data: bytes) -> Manifest:
 
 
 def paths_of(spec: ModelSpec) -> dict[str, Path]:
-    """In order. Settings that all versions share go as this one's own, so that the next may bring others."""
+    """Return a version's files, sorted. Shared settings become the version's own, so later versions can differ."""
     if not spec.file:
         raise Unsupported(f"model {show(spec.name)} is on the hub, and has no files here")
     if spec.folder is None:
         return files_to_export(spec)
     paths = dict(files_of(spec))
-    if SHARED + SETTINGS_FILE in paths and not paths.keys() & {
-        OWN + SETTINGS_FILE,
-        f"{OWN}{Path(spec.file).stem}.toml",
-    }:
+    own_settings = {OWN + SETTINGS_FILE, f"{OWN}{Path(spec.file).stem}.toml"}
+    if SHARED + SETTINGS_FILE in paths and not paths.keys() & own_settings:
         paths[OWN + SETTINGS_FILE] = paths.pop(SHARED + SETTINGS_FILE)
     return dict(sorted(paths.items()))
 
 
 def of_version(repository: ModelRepository, name: str, version: str) -> tuple[Manifest, dict[str, Path]]:
-    """That version, or the site's choice, and where each of its files is."""
+    """Return the manifest and file paths of `version`, or by default of the version that the site would serve."""
     spec = repository.plan(name, repository.locate(name), version)[0].spec
     paths = paths_of(spec)
     check_paths(paths)

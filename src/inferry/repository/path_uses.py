@@ -2,7 +2,7 @@
 
 The analysis starts at each expression that gives the module's location, and follows it outward through path operations
 and assignments. A path is reported where it is put to any other use. So code that the analysis does not understand,
-such as a glob or a name from a setting, shows as a use of the last folder that was known.
+such as a glob or a name from a setting, is reported as a use of the last known folder.
 """
 
 import ast
@@ -17,11 +17,11 @@ from typing import NamedTuple
 from inferry.core.errors import Error
 from inferry.repository.imports import IMPORT_FUNCTIONS, name_of, nodes_run_on_import
 
-#: Functions and methods that give the same path in another form.
+#: These functions and methods return the same path in another form.
 _CONVERSIONS = {"Path", "PurePath", "str", "fspath", "abspath", "normpath", "absolute", "as_posix", "expanduser"}
 _FOLLOWING_LINKS = {"resolve", "realpath"}
 _RENAMING = {"with_name", "with_suffix", "with_stem", "replace", "format"}
-#: Other ways to the module's location, which are not followed.
+#: These names also reveal the module's location, but the analysis does not follow them.
 _INTROSPECTION = {"__spec__", "__loader__", "__path__", "getfile", "getsourcefile", "getabsfile", "co_filename"}
 _TAKES_FOLDER = re.compile(r"load|read|open|path|dir|glob|walk|join|pretrained|pipeline", re.IGNORECASE)
 _WRITES = re.compile(
@@ -31,12 +31,14 @@ _MAX_PATHS_PER_NAME = 64
 
 
 class PathUse(NamedTuple):
+    """A path that a module uses, and the line that uses it."""
+
     path: Path
     line: int
 
 
 class PathUses:
-    """`file` is a module of the model whose `directory` is `folder`. Both paths are absolute."""
+    """The paths that one module uses. `file` is the module and `folder` is the model's `directory`, both absolute."""
 
     def __init__(self, file: Path, folder: Path) -> None:
         self._file, self._folder = file, folder
@@ -57,18 +59,18 @@ class PathUses:
         self.from_own_location = list(self._from_own_location())
 
     def names_used(self) -> set[str]:
-        """The names that it takes from other modules."""
+        """Return the names that this module may take from other modules."""
         return {node.name for node in self._nodes if isinstance(node, ast.alias)} | {
             node.attr for node in self._nodes if isinstance(node, ast.Attribute)
         }
 
-    def from_elsewhere(self) -> Iterator[PathUse]:
-        """What it may read in the folder by an absolute path, or by one that is relative to the working directory."""
+    def from_literals(self) -> Iterator[PathUse]:
+        """Yield the paths in the folder that the module may read by an absolute or working-directory path."""
         for call in self._nodes:
             if not isinstance(call, ast.Call) or name_of(call.func) == "print" or self._opens_to_write(call):
                 continue
             for argument in (*call.args[:1], *(keyword.value for keyword in call.keywords)):
-                if argument in self._joined or not (text := self._text(argument)):
+                if argument in self._joined or not (text := self._string_value(argument)):
                     continue
                 path = Path(os.path.normpath(self._folder / text))
                 is_folder = os.path.isdir(path) and _TAKES_FOLDER.search(ast.unparse(call.func))  # noqa: PTH112
@@ -91,39 +93,39 @@ class PathUses:
     def _follow(self, node: ast.expr, path: str) -> Iterator[PathUse]:
         while (step := self._step(node, path)) is not None:
             node, path = step
-        parent, whole = self._parents[node], Path(os.path.normpath(path))
+        parent, normalised = self._parents[node], Path(os.path.normpath(path))
         match parent:
             case ast.Assign(targets=[target]) | ast.AnnAssign(target=target) if self._can_track(name_of(target)):
                 name = name_of(target)
-                if self._folder not in whole.parents:
-                    self.folders_by_name[name] = whole
+                if self._folder not in normalised.parents:
+                    self.folders_by_name[name] = normalised
                 if path not in self._assigned[name]:
                     self._assigned[name].add(path)
                     for load in self._loads[name]:
                         yield from self._follow(load, path)
-                if self._folder in whole.parents:  # Another module may use the variable.
-                    yield PathUse(whole, node.lineno)
+                if self._folder in normalised.parents:  # Another module may use the variable.
+                    yield PathUse(normalised, node.lineno)
             case ast.Call(func=function) if ast.unparse(function) in ("sys.path.append", "sys.path.insert"):
-                if whole != self._folder:  # Imports are looked for only in the folder itself.
+                if normalised != self._folder:  # The export searches only the folder itself for imports.
                     yield PathUse(self._folder, node.lineno)
             case ast.Attribute(attr="name" | "stem" | "suffix"):
                 pass
-            case _ if whole == self._file or not (whole.is_dir() or self._is_whole(parent)):
-                # The path may be changed in a way that is not followed, into that of any file beside it.
-                yield PathUse(whole.parent, node.lineno)
+            case _ if normalised == self._file or not (normalised.is_dir() or self._uses_as_is(parent)):
+                # An operation that the analysis does not follow could turn the path into that of any sibling file.
+                yield PathUse(normalised.parent, node.lineno)
             case _:
-                yield PathUse(whole, node.lineno)
+                yield PathUse(normalised, node.lineno)
 
     def _can_track(self, name: str) -> bool:
-        """An assignment such as `path = path / "more"` would otherwise be followed without end."""
+        """Limit the paths for each name, or `path = path / "more"` would be followed forever."""
         return bool(name) and len(self._assigned[name]) < _MAX_PATHS_PER_NAME
 
-    def _is_whole(self, parent: ast.AST) -> bool:
-        """Whether the expression uses the path as it is, and does not make another name of it."""
+    def _uses_as_is(self, parent: ast.AST) -> bool:
+        """Return whether the expression uses the path as it is, and does not derive another path from it."""
         return not (isinstance(parent, ast.BinOp | ast.FormattedValue | ast.Subscript) or name_of(parent) in _RENAMING)
 
     def _step(self, node: ast.expr, path: str) -> tuple[ast.expr, str] | None:
-        """The enclosing expression and its value, if that is a known operation on the path."""
+        """Return the enclosing expression and its value, if that expression is a known operation on the path."""
         parent = self._parents[node]
         outer = self._parents.get(parent)
         match parent, outer:
@@ -138,13 +140,13 @@ class PathUses:
             case ast.BinOp(left=left, op=ast.Div(), right=right) as operation, _ if left is node:
                 return self._apply(operation, "join", path, [right])
             case ast.BinOp(left=left, op=ast.Add(), right=right) as operation, _ if left is node:
-                return None if (text := self._text(right)) is None else (operation, path + text)
+                return None if (text := self._string_value(right)) is None else (operation, path + text)
             case ast.FormattedValue(), ast.JoinedStr(values=[first, ast.Constant(value=str(rest))]) as string:
                 return (string, path + rest) if first is parent else None
         return None
 
     def _apply(self, result: ast.expr, name: str, path: str, arguments: list[ast.expr]) -> tuple[ast.expr, str] | None:
-        texts = [text for text in map(self._text, arguments) if text is not None]
+        texts = [text for text in map(self._string_value, arguments) if text is not None]
         if len(texts) < len(arguments):
             return None
         if name in _CONVERSIONS or name in ("join", "joinpath"):
@@ -162,8 +164,8 @@ class PathUses:
         self._joined.update(arguments)
         return result, path
 
-    def _text(self, node: ast.AST) -> str | None:
-        """The value of a string literal, or of a variable that is only ever given that one."""
+    def _string_value(self, node: ast.AST) -> str | None:
+        """Return the value of a string literal, or of a variable whose only assignment is a string literal."""
         if isinstance(node, ast.Name) and len(bindings := self._bindings[node.id]) == 1:
             assignment = self._parents[bindings[0]]
             if isinstance(assignment, ast.Assign | ast.AnnAssign) and assignment.value is not None:
@@ -172,11 +174,11 @@ class PathUses:
 
     def _opens_to_write(self, call: ast.Call) -> bool:
         modes = [*call.args[1:2], *(keyword.value for keyword in call.keywords if keyword.arg == "mode")]
-        return name_of(call.func) == "open" and any((self._text(mode) or "r")[0] in "wax" for mode in modes)
+        return name_of(call.func) == "open" and any((self._string_value(mode) or "r")[0] in "wax" for mode in modes)
 
 
 def files_read_by(source: Path, folder: Path) -> list[Path]:
-    """The files and folders under `folder` that a module names and does not appear to write to."""
+    """Return the files and folders under `folder` that a module names and does not appear to write to."""
     try:
         status = source.stat()
         paths = _paths_read(source, folder, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
@@ -185,9 +187,9 @@ def files_read_by(source: Path, folder: Path) -> list[Path]:
     return [path for path in paths if path.exists()]
 
 
-@functools.lru_cache(maxsize=1024)  # A watched repository is read again and again.
+@functools.lru_cache(maxsize=1024)  # A watched repository is read repeatedly.
 def _paths_read(source: Path, folder: Path, stamp: object) -> list[Path]:
     analysis, lines = PathUses(source, folder), source.read_bytes().splitlines()
-    uses = [use for use in (*analysis.from_own_location, *analysis.from_elsewhere()) if folder in use.path.parents]
+    uses = [use for use in (*analysis.from_own_location, *analysis.from_literals()) if folder in use.path.parents]
     written = {use.path for use in uses if _WRITES.search(lines[use.line - 1])}
     return sorted({use.path for use in uses} - written)

@@ -18,10 +18,10 @@ from inferry.core.scripts import importable_definitions
 from inferry.repository.formats import defines_model
 from inferry.repository.imports import module_in
 
-_PIECE, _OVERLAP = 1 << 20, 1024
+_CHUNK_BYTES, _OVERLAP_BYTES = 1 << 20, 1024
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7zXZ": lzma.open, b"]\0": lzma.open}
 _LZ4 = b"\x04\x22\x4d\x18"
-#: What may follow a module's name in a reference: the attribute's name, or its place in the memo, and STACK_GLOBAL.
+#: In a reference, the module's name is followed by the attribute's name or memo index, and then by STACK_GLOBAL.
 _STACK_GLOBAL = rb"(?:\.[\w.]+)?\x94?(?:\x8c.[\w.]+\x94?|h.|j....)\x93"
 
 
@@ -31,7 +31,7 @@ def modules_beside(file: Path) -> list[Path]:
     modules = {name: path for name in names if (path := module_in(folder, name)) is not None and path != file}
     if not modules:
         return []
-    # The runtime looks for what the training script defined in the modules beside the file.
+    # The runtime searches the modules beside the file for the names that the training script defined in `__main__`.
     definitions = {path: importable_definitions(path) for path in modules.values() if path.suffix == ".py"}
     patterns = {name: _reference(name, strict=_is_ambiguous(path)) for name, path in modules.items()}
     attributes = {name: _string(name) + b"|\n%b\n" % name.encode() for name in set().union(*definitions.values())}
@@ -47,12 +47,12 @@ def modules_beside(file: Path) -> list[Path]:
 
 
 def _is_ambiguous(path: Path) -> bool:
-    """Another model or a folder of data may well have the name of a column or a label."""
+    """Return whether the path is another model or a data folder, which may share its name with a column or label."""
     return not (path / "__init__.py").is_file() if path.is_dir() else path.suffix == ".py" and defines_model(path)
 
 
 def _reference(module: str, *, strict: bool) -> bytes:
-    """Unless `strict`, any string with the name counts, since a function that cloudpickle saved may import it."""
+    """Match references to a module. Unless `strict`, its bare name counts: a cloudpickled function may import it."""
     name = re.escape(module.encode())
     forms = [
         rb"c%b(?:\.[\w.]+)?\n[\w.]+\n" % name,
@@ -63,7 +63,7 @@ def _reference(module: str, *, strict: bool) -> bytes:
 
 
 def _string(text: str) -> bytes:
-    """The text as a pickle holds it, after its length, or as the JSON of a skops file does."""
+    """Return a pattern for the text as a length-prefixed pickle string, or as a JSON string in a skops file."""
     data = text.encode()
     return rb'%b(?:\0\0\0)?%b|"%b"' % (re.escape(bytes([len(data) % 256])), re.escape(data), re.escape(data))
 
@@ -72,12 +72,12 @@ def _search(file: Path, patterns: dict[tuple[str, str], bytes]) -> set[tuple[str
     found: set[tuple[str, str]] = set()
     tail = b""
     try:
-        for piece in _decompressed(file):
-            text = tail + piece
+        for chunk in _decompressed(file):
+            text = tail + chunk
             for key in patterns.keys() - found:
                 if key[1].encode() in text and re.search(patterns[key], text, re.DOTALL):
                     found.add(key)
-            tail = text[-_OVERLAP:]
+            tail = text[-_OVERLAP_BYTES:]
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise LoadError(f"cannot read {file}: {getattr(error, 'strerror', None) or error}") from None
     return found
@@ -85,19 +85,19 @@ def _search(file: Path, patterns: dict[tuple[str, str], bytes]) -> set[tuple[str
 
 def _decompressed(file: Path) -> Iterator[bytes]:
     with file.open("rb") as stream:
-        opening = stream.peek(8)
-        if opening.startswith(b"PK\x03\x04"):  # PyTorch and skops keep the arrays in members of their own.
+        header = stream.peek(8)
+        if header.startswith(b"PK\x03\x04"):  # PyTorch and skops keep the arrays in members of their own.
             with zipfile.ZipFile(stream) as archive:
                 for name in archive.namelist():
                     if name.endswith((".pkl", "schema.json")):
                         yield archive.read(name)
-        elif opening.startswith(_LZ4):
+        elif header.startswith(_LZ4):
             raise Unsupported(f"cannot tell which modules {file.name} needs, since it is compressed with LZ4")
-        elif opening.startswith(b"x"):  # zlib, which is joblib's default.
+        elif header.startswith(b"x"):  # This is zlib, which is joblib's default.
             inflater = zlib.decompressobj()
-            while not inflater.eof and (data := inflater.unconsumed_tail or stream.read(_PIECE)):
-                yield inflater.decompress(data, _PIECE)
+            while not inflater.eof and (data := inflater.unconsumed_tail or stream.read(_CHUNK_BYTES)):
+                yield inflater.decompress(data, _CHUNK_BYTES)
         else:
-            opener = next((each for magic, each in _OPENERS.items() if opening.startswith(magic)), None)
+            opener = next((each for magic, each in _OPENERS.items() if header.startswith(magic)), None)
             content = stream if opener is None else opener(stream)
-            yield from iter(lambda: content.read(_PIECE), b"")
+            yield from iter(lambda: content.read(_CHUNK_BYTES), b"")

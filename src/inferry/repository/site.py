@@ -1,4 +1,4 @@
-"""What one site has changed of a model. It lies beside the model, and is never part of a version or a bundle."""
+"""A site's overrides of a model's settings. They are stored beside the model, and never in a version or a bundle."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,13 +18,15 @@ TABLES = ("settings", "thresholds", "rename")
 
 
 class Pin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A version that was chosen over a higher one. It holds until one above `over` arrives."""
+    """A version that was chosen over a higher one. The pin holds until a version above `over` arrives."""
 
     version: int
     over: int
 
 
 class SiteSettings(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The contents of a model's site file."""
+
     settings: dict[str, Any] = msgspec.field(default_factory=dict)
     thresholds: dict[str, Threshold] = msgspec.field(default_factory=dict)
     rename: dict[str, str] = msgspec.field(default_factory=dict)
@@ -35,12 +37,12 @@ class SiteSettings(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Change(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Keys to set in a site's tables, after those to drop."""
+    """An edit of a site's tables. The keys in `unset` are removed first, and then the other keys are set."""
 
     settings: dict[str, Any] = msgspec.field(default_factory=dict)
     thresholds: dict[str, Threshold] = msgspec.field(default_factory=dict)
     rename: dict[str, str] = msgspec.field(default_factory=dict)
-    #: `TABLE.KEY`, or `TABLE` for all of its keys.
+    #: Each entry is `TABLE.KEY`, or `TABLE` for all of a table's keys.
     unset: tuple[str, ...] = ()
 
     def applied_to(self, site: SiteSettings) -> SiteSettings:
@@ -59,8 +61,8 @@ class Change(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             raise InvalidInput(str(error)) from None
 
 
-def site_file(place: Path) -> Path:
-    return place / SITE_FILE if place.is_dir() else place.with_suffix(".site.toml")
+def site_file(location: Path) -> Path:
+    return location / SITE_FILE if location.is_dir() else location.with_suffix(".site.toml")
 
 
 def read_site(path: Path) -> SiteSettings:

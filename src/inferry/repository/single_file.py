@@ -1,7 +1,7 @@
-"""What the bundle of a model that is a lone file must take from beside it.
+"""Finds the neighbouring files that the bundle of a single-file model must include.
 
-Such a model shares its folder with other models and with unrelated files, so the folder cannot be packed whole. Where
-it is not certain that the bundle would work once imported, the export is refused.
+Such a model shares its folder with other models and with unrelated files, so the whole folder cannot be packed. The
+export is refused unless the bundle is certain to work once imported.
 """
 
 import os
@@ -11,13 +11,13 @@ from pathlib import Path
 from inferry.core.errors import LoadError, Unsupported
 from inferry.core.settings import ModelSpec
 from inferry.repository import discovery, pickled_imports
-from inferry.repository.files import OWN, files_of, files_under, is_litter, weight_locations
+from inferry.repository.files import OWN, files_of, files_under, is_ignored, weight_locations
 from inferry.repository.imports import imported_by, is_library, sources_of, with_imports
 from inferry.repository.path_uses import PathUse, PathUses
 
 
 def files_to_export(spec: ModelSpec) -> dict[str, Path]:
-    """By their paths in a bundle. Raises `Unsupported` if a bundle of them might not work."""
+    """Return the files by their paths in the bundle. Raise `Unsupported` if the bundle might not work."""
     file = Path(spec.file)
     try:
         paths = dict(files_of(spec))
@@ -49,34 +49,34 @@ def _require_weights(file: Path) -> None:
 
 
 def _data_files(file: Path, modules: list[Path], packed: dict[str, Path]) -> Iterator[Path]:
-    """The files and folders that the model's code reads."""
+    """Yield the files and folders that the model's code reads."""
     folder = file.parent.resolve()
     sources = [source.relative_to(file.parent) for module in modules for source in sources_of(module)]
     analyses = {source: PathUses(folder / source, folder) for source in sources}
     needed = {folder / path.relative_to(file.parent) for path in (*packed.values(), *modules)}
-    unknown: list[str] = []
+    unbounded_uses: list[str] = []
     for source, analysis in analyses.items():
         uses = list(analysis.from_own_location)
-        borrowed = set().union(*(other.names_used() for other in analyses.values() if other is not analysis))
-        uses += [PathUse(path, 1) for name, path in analysis.folders_by_name.items() if name in borrowed]
+        used_elsewhere = set().union(*(other.names_used() for other in analyses.values() if other is not analysis))
+        uses += [PathUse(path, 1) for name, path in analysis.folders_by_name.items() if name in used_elsewhere]
         for path, line in uses:
-            place = f"line {line} of {source}"
+            where = f"line {line} of {source}"
             if path == folder:
-                unknown.append(place)
+                unbounded_uses.append(where)
             elif folder not in path.parents:
-                raise Unsupported(f"{place} uses {path}, which is outside its folder")
-            elif path.exists():  # Otherwise the model writes it, or does without it.
-                if any(map(is_litter, path.relative_to(folder).parts)):
-                    raise Unsupported(f"{place} uses {path.relative_to(folder)}, and bundles leave out such names")
+                raise Unsupported(f"{where} uses {path}, which is outside its folder")
+            elif path.exists():  # A missing file is one that the model creates or does not need.
+                if any(map(is_ignored, path.relative_to(folder).parts)):
+                    raise Unsupported(f"{where} uses {path.relative_to(folder)}, and bundles leave out such names")
                 needed.add(path)
                 yield file.parent / path.relative_to(folder)
-        for path, line in analysis.from_elsewhere():
+        for path, line in analysis.from_literals():
             raise Unsupported(
                 f"line {line} of {source} names {path.relative_to(folder)} by a path that will not hold after an "
                 "import, and must use Path(__file__).parent instead"
             )
-    if unknown and any(needed.isdisjoint([path, *path.parents]) for path in _neighbours(folder, file)):
-        raise Unsupported(f"{unknown[0]} can reach any file beside it, so the files that it reads are not known")
+    if unbounded_uses and any(needed.isdisjoint([path, *path.parents]) for path in _neighbours(folder, file)):
+        raise Unsupported(f"{unbounded_uses[0]} can reach any file beside it, so the files that it reads are not known")
 
 
 def _neighbours(folder: Path, file: Path) -> Iterator[Path]:
@@ -84,10 +84,10 @@ def _neighbours(folder: Path, file: Path) -> Iterator[Path]:
 
 
 def _require_same_model(file: Path, modules: list[Path], paths: dict[str, Path]) -> None:
-    """An import puts the files in a folder, where the model's file is chosen anew and its modules come first."""
+    """Check that the import changes nothing: it chooses the model file again, and its modules shadow libraries."""
     beside = [path for name, path in paths.items() if os.path.dirname(name) + "/" == OWN]  # noqa: PTH120
-    if rivals := [path.name for path in discovery.model_files_among(beside) if path != file]:
-        raise Unsupported(f"it needs {rivals[0]}, which would be taken for the model once both are imported")
+    if other_models := [path.name for path in discovery.model_files_among(beside) if path != file]:
+        raise Unsupported(f"it needs {other_models[0]}, which would be taken for the model once both are imported")
     imported = {name for module in modules for source in sources_of(module) for name in imported_by(source)}
     if file.suffix == ".py" and file.stem in imported and is_library(file.stem, file.parent):
         raise Unsupported(f"once imported, it would hide the library {file.stem}, which it uses")
