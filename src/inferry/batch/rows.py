@@ -1,4 +1,4 @@
-"""What a source gives: rows that the model can be asked about, and rows that it cannot."""
+"""The types that a source yields: rows to send to the model, and rejected rows."""
 
 import dataclasses
 from typing import Any, NamedTuple, Self
@@ -10,22 +10,24 @@ from inferry.tables.columns import Values
 
 
 class Reject(NamedTuple):
-    #: Its line; or its number, in a file that has no lines.
+    """A row that could not be read or scored."""
+
+    #: The row's line number, or its row number in a file that has no lines.
     place: int
     cause: str
-    #: The row as it came.
+    #: The row as it was written in the input.
     text: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """A `client.scoring.Part`. Each of its sequences has one entry a row."""
+    """A chunk of rows, which implements `client.scoring.Part`. Each sequence has one entry for each row."""
 
     places: Array
     values: dict[str, Values]
-    #: The columns to carry over: Arrow arrays, NumPy arrays or lists.
+    #: The columns to copy to the output, as Arrow arrays, NumPy arrays or lists.
     kept: dict[str, Any]
-    #: An Arrow table, or a list of texts.
+    #: The input rows for the rejects file, as an Arrow table or a list of strings.
     originals: Any
 
     def __len__(self) -> int:

@@ -19,15 +19,16 @@ from inferry.core.media import Media
 from inferry.core.signature import Field
 from inferry.wire.json import jsonable
 
-#: What a spreadsheet would run, unless it is only a number.
+#: A spreadsheet would run such a cell as a formula, unless the cell is only a number.
 _FORMULA = r"^[\s\x{FEFF}]*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]|^[\t\r]"
 _NUMBER = r"^[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?$"
 _GROUP_BYTES = 8 << 20
 
 
 class Sink(contextlib.ExitStack, abc.ABC):
+    """The base of the output writers. `outputs` maps column names to the model's declared outputs."""
+
     def __init__(self, file: IO[bytes], outputs: Mapping[str, Field]) -> None:
-        """`outputs` are the declared ones, by the name of their column."""
         super().__init__()
         self._file = file
         self._outputs = outputs
@@ -36,39 +37,40 @@ class Sink(contextlib.ExitStack, abc.ABC):
     def write(self, columns: Mapping[str, Any]) -> None: ...
 
     def finish(self, kept: Sequence[str]) -> None:
-        """`kept` and the outputs are the columns of a file with no rows."""
+        """Complete the file. If it has no rows, its columns are `kept` and the declared outputs."""
 
 
 class JsonLines(Sink):
+    """Writes one JSON object for each row."""
+
     def write(self, columns: Mapping[str, Any]) -> None:
-        values = [_listed(column) for column in columns.values()]
+        values = [_to_list(column) for column in columns.values()]
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
         self._file.write(_JSON.encode_lines(rows))
 
 
 class Csv(Sink):
-    """An output of a declared width takes that many columns. Any other that is not one value is JSON text."""
+    """Writes CSV. An output of a declared width takes that many columns, and any other non-scalar is JSON text."""
 
     _names: list[str] | None = None
 
     def write(self, columns: Mapping[str, Any]) -> None:
         flat: dict[str, Any] = {}
         for name, column in columns.items():
-            for part, values in self._spread(name, column):
+            for part, values in self._split_column(name, column):
                 if flat.setdefault(part, values) is not values:
                     raise InvalidInput(f"two columns would be named {show(part)}; write JSON Lines or Parquet")
-        self._begin(list(flat))
+        self._write_header(list(flat))
         if extra := flat.keys() - {*(names := self._names or [])}:
-            raise InvalidInput(
-                f"only later rows have the output {show(min(extra))}; write JSON Lines, which allows that"
-            )
+            shown = show(min(extra))
+            raise InvalidInput(f"only later rows have the output {shown}; write JSON Lines, which allows that")
         count = len(next(iter(flat.values())))
-        self._write([_cells(flat[name]) if name in flat else pa.nulls(count) for name in names])
+        self._write([_to_csv_cells(flat[name]) if name in flat else pa.nulls(count) for name in names])
 
     def finish(self, kept: Sequence[str]) -> None:
-        self._begin([*kept, *self._outputs])
+        self._write_header([*kept, *self._outputs])
 
-    def _spread(self, name: str, column: Any) -> Iterable[tuple[str, Any]]:
+    def _split_column(self, name: str, column: Any) -> Iterable[tuple[str, Any]]:
         field = self._outputs.get(name)
         width = column.shape[1] if isinstance(column, np.ndarray) and column.ndim == 2 else 0
         if not (width and field and field.shape and field.shape[-1] == width):
@@ -76,10 +78,10 @@ class Csv(Sink):
         labels = field.labels if len({*field.labels}) == width else range(width)
         return zip([f"{name}_{label}" for label in labels] if width > 1 else [name], column.T, strict=True)
 
-    def _begin(self, names: list[str]) -> None:
+    def _write_header(self, names: list[str]) -> None:
         if self._names is None:
             self._names = names
-            self._write([_cells([name]) for name in names])
+            self._write([_to_csv_cells([name]) for name in names])
 
     def _write(self, columns: list[Any]) -> None:
         table = pa.table(columns, list(map(str, range(len(columns)))))
@@ -88,28 +90,28 @@ class Csv(Sink):
 
 
 class Parquet(Sink):
-    """The first group of rows fixes the types. A structured output is its JSON text, since its parts may vary."""
+    """Writes Parquet. The first row group fixes the types. A structured output is JSON text, as its fields may vary."""
 
     def __init__(self, file: IO[bytes], outputs: Mapping[str, Field]) -> None:
         super().__init__(file, outputs)
         self._writer: Any = None
-        self._waiting: list[Any] = []
+        self._buffered: list[Any] = []
         self._size = 0
 
     def write(self, columns: Mapping[str, Any]) -> None:
-        self._waiting.append(pa.table({name: _typed(column) for name, column in columns.items()}))
-        self._size += self._waiting[-1].nbytes + 4096
+        self._buffered.append(pa.table({name: _to_arrow(column) for name, column in columns.items()}))
+        self._size += self._buffered[-1].nbytes + 4096
         if self._size > _GROUP_BYTES:
             self._flush()
 
     def finish(self, kept: Sequence[str]) -> None:
-        if self._writer is None and not self._waiting:
+        if self._writer is None and not self._buffered:
             self.write({name: [] for name in (*kept, *self._outputs)})
         self._flush()
         self._writer.close()
 
     def _flush(self) -> None:
-        tables, self._waiting, self._size = self._waiting, [], 0
+        tables, self._buffered, self._size = self._buffered, [], 0
         try:
             if self._writer is None:
                 schema = pa.unify_schemas([table.schema for table in tables], promote_options="permissive")
@@ -136,7 +138,7 @@ def _json_value(value: Any) -> Any:
 _JSON = msgspec.json.Encoder(enc_hook=_json_value)
 
 
-def _listed(column: Any) -> list[Any]:
+def _to_list(column: Any) -> list[Any]:
     if isinstance(column, np.ndarray):
         if column.dtype == object:
             flat = [jsonable(each) if isinstance(each, bytes) else each for each in column.flat]
@@ -145,11 +147,11 @@ def _listed(column: Any) -> list[Any]:
     return column if isinstance(column, list) else list(column.to_pylist())
 
 
-def _is_numbers(column: Any) -> bool:
+def _is_numeric(column: Any) -> bool:
     return isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
 
 
-def _text(value: Any) -> str | None:
+def _to_text(value: Any) -> str | None:
     if isinstance(value, Media):
         return base64.b64encode(value.data).decode()
     if isinstance(value, str | None):
@@ -158,31 +160,31 @@ def _text(value: Any) -> str | None:
     return text[1:-1] if text.startswith('"') else text  # A decimal, or the base64 of bytes, is text already.
 
 
-def _cells(column: Any) -> Any:
-    if _is_numbers(column) and column.ndim == 1:
+def _to_csv_cells(column: Any) -> Any:
+    if _is_numeric(column) and column.ndim == 1:
         return pa.array(column.astype(np.float32) if column.dtype == np.float16 else column, from_pandas=True)
     if isinstance(column, pa.Array) and pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if isinstance(column, pa.Array) and pa.types.is_primitive(column.type):
         return column
     if not (isinstance(column, pa.Array) and pa.types.is_string(column.type)):
-        column = pa.array(list(map(_text, _listed(column))), pa.string())
-    if not pc.any(runs := pc.match_substring_regex(column, _FORMULA)).as_py():
+        column = pa.array(list(map(_to_text, _to_list(column))), pa.string())
+    if not pc.any(is_formula := pc.match_substring_regex(column, _FORMULA)).as_py():
         return column
-    runs = pc.and_not(runs, pc.match_substring_regex(column, _NUMBER))
-    return pc.if_else(runs, pc.binary_join_element_wise("'", column, ""), column)
+    is_formula = pc.and_not(is_formula, pc.match_substring_regex(column, _NUMBER))
+    return pc.if_else(is_formula, pc.binary_join_element_wise("'", column, ""), column)
 
 
-def _typed(column: Any) -> Any:
+def _to_arrow(column: Any) -> Any:
     if isinstance(column, pa.Array):
         return column
     if isinstance(column, np.ndarray) and column.ndim > 1:
-        inner = _typed(column.reshape(len(column) * column.shape[1], *column.shape[2:]))
+        inner = _to_arrow(column.reshape(len(column) * column.shape[1], *column.shape[2:]))
         return pa.ListArray.from_arrays(np.arange(len(column) + 1, dtype=np.int32) * column.shape[1], inner)
-    if _is_numbers(column):
+    if _is_numeric(column):
         return pa.array(column)
     values = [each.data if isinstance(each, Media) else each for each in column]
     if (kinds := {*map(type, values)} - {type(None)}) <= {int, float} or kinds in ({bytes}, {bool}):
-        with contextlib.suppress(OverflowError, pa.ArrowInvalid):  # Beyond 64 bits, a number is its text.
+        with contextlib.suppress(OverflowError, pa.ArrowInvalid):  # A number beyond 64 bits is written as text.
             return pa.array(values)
-    return pa.array(list(map(_text, values)), pa.string())
+    return pa.array(list(map(_to_text, values)), pa.string())

@@ -1,7 +1,7 @@
-"""Scores a table with a pipeline that holds its user's own code, which may look across rows, as a mean does.
+"""Scores a table with a pipeline that contains custom code, which may combine rows, for example to take a mean.
 
-The right answer is that for the whole file at once. A file that is read as one chunk is sent as one request. A larger
-one can only be sent in parts, so each part is checked for answers that depend on the other rows.
+The correct result is the one for the whole file at once. A file that is read as one chunk is sent as one request. A
+larger file must be sent in parts, so each part is checked for results that depend on the other rows.
 """
 
 import itertools
@@ -18,10 +18,12 @@ _P = TypeVar("_P", bound=Part)
 
 
 class WholeTableScorer(Scorer):
+    """Sends each chunk as one request. Unless that is the whole file, it rescores half the rows and compares."""
+
     def run(self, chunks: Iterable[_P]) -> Iterator[tuple[_P, Result]]:
-        filled = filter(len, chunks)
-        first = list(itertools.islice(filled, 2))
-        for chunk in itertools.chain(first, filled):
+        nonempty = filter(len, chunks)
+        first = list(itertools.islice(nonempty, 2))
+        for chunk in itertools.chain(first, nonempty):
             for part, result in self._settle(chunk, self._send(chunk)):
                 is_whole_file = len(first) == 1 and len(part) == len(chunk)
                 if not is_whole_file and not isinstance(result, Error):
@@ -30,8 +32,10 @@ class WholeTableScorer(Scorer):
 
     def _require_independent(self, part: Part, outputs: dict[str, Array]) -> None:
         if count := len(part) // 2:
-            again = self._receive(self._send(part[:count]), count)
-            if isinstance(again, Error) or not all(_are_close(again[name], outputs[name][:count]) for name in outputs):
+            rescored = self._receive(self._send(part[:count]), count)
+            if isinstance(rescored, Error) or not all(
+                _are_close(rescored[name], outputs[name][:count]) for name in outputs
+            ):
                 raise Error(
                     "the model's answer for a row depends on the other rows, and this file cannot be scored in one "
                     "request, since it is large or the model refuses a row. Send the whole file to a server, or give "
@@ -42,6 +46,6 @@ class WholeTableScorer(Scorer):
 def _are_close(one: Array, other: Array) -> bool:
     if one.shape != other.shape or one.dtype.kind != "f":
         return bool(one.tolist() == other.tolist())
-    margin = 1e-5 if one.itemsize < 8 else 1e-9
+    tolerance = 1e-5 if one.itemsize < 8 else 1e-9
     scale = np.abs(np.nan_to_num(other, posinf=0, neginf=0)).max(initial=0)
-    return bool(np.allclose(one, other, rtol=0, atol=margin * scale, equal_nan=True))
+    return bool(np.allclose(one, other, rtol=0, atol=tolerance * scale, equal_nan=True))

@@ -1,4 +1,4 @@
-"""What `inferry serve` prints once its models have loaded."""
+"""Builds the banner that `inferry serve` prints once its models have loaded."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from inferry.protocols.samples import is_guess, sample_instances, sample_keys, s
 from inferry.routing.access import is_loopback
 from inferry.service import Addresses
 
-#: A sample of more values than this is written as Python that prints it.
+#: A sample of more values than this is shown as a Python command that prints it.
 _INLINE_VALUES = 100
 
 
@@ -59,7 +59,7 @@ def _curl(network: NetworkOptions, address: str, name: str, signature: Signature
         command = f"curl -N {shlex.quote(f'{address}/v2/models/{quote(name)}/generate_stream')}"
         body = sample_keys(signature)
     if network.tls_cert is not None:
-        # A certificate bears names, and seldom this address. On loopback there is nobody in between to fear.
+        # A certificate seldom lists this address. Skipping verification is safe on loopback, where no one intercepts.
         on_loopback = is_loopback(urlsplit(address).hostname or "")
         command += " --insecure" if on_loopback else f" --cacert {shlex.quote(str(network.tls_cert))}"
     if network.tls_client_ca is not None:
@@ -73,7 +73,7 @@ def _curl(network: NetworkOptions, address: str, name: str, signature: Signature
 
 
 def _as_python(value: object) -> str:
-    """An expression for a sample, in which a list that repeats one value is a product."""
+    """Return a Python expression for a sample. A list that repeats one value is written as `[value] * count`."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{json.dumps(key)}: {_as_python(item)}" for key, item in value.items()) + "}"
     if not isinstance(value, list):

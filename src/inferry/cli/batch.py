@@ -1,4 +1,4 @@
-"""`inferry batch`."""
+"""The `inferry batch` command, which scores a file."""
 
 import contextlib
 import gc
@@ -26,9 +26,10 @@ if TYPE_CHECKING:
 SOME_REJECTED = 3
 _PATH = click.Path(dir_okay=False, path_type=Path)
 _STEPS = 1000
+_ONE_BY_ONE = "Rows go one by one, since the model does not say that they can go together; see --batch-size."
 
 
-def _names(context: object, parameter: object, entries: tuple[str, ...]) -> tuple[str, ...]:
+def _split_names(context: object, parameter: object, entries: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.strip() for entry in entries for name in entry.split(",") if name.strip()))
 
 
@@ -38,10 +39,12 @@ def _names(context: object, parameter: object, entries: tuple[str, ...]) -> tupl
 @click.argument("model")
 @click.argument("path", metavar="INPUT", type=click.Path(exists=True, allow_dash=True, path_type=Path))
 @click.option("--output", "-o", required=True, type=_PATH, help="A .csv, .jsonl or .parquet file.")
-@click.option("--keep", multiple=True, callback=_names, help="Columns to carry over.  [default: the row's number]")
-@click.option("--ignore", multiple=True, callback=_names, help="Columns that are not for the model.")
+@click.option(
+    "--keep", multiple=True, callback=_split_names, help="Columns to carry over.  [default: the row's number]"
+)
+@click.option("--ignore", multiple=True, callback=_split_names, help="Columns that are not for the model.")
 @click.option("--column", "columns", multiple=True, metavar="INPUT=COLUMN", help="An input's column, or its A,B,C.")
-@click.option("--select", multiple=True, callback=_names, help="Outputs to write, in place of the default ones.")
+@click.option("--select", multiple=True, callback=_split_names, help="Outputs to write, in place of the default ones.")
 @click.option("--set", "options", multiple=True, metavar="OPTION=VALUE", help="An option of the model, for all rows.")
 @click.option("--rejects", type=_PATH, help="Where bad rows go.  [default: OUTPUT's stem and .rejects.csv]")
 @click.option("--encoding", help="Of a text file with no byte-order mark, such as cp1252.  [default: utf-8]")
@@ -75,7 +78,7 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
         rejects = rejects or output.with_name(f"{output.stem}.rejects.csv")
         path = Path("/dev/stdin") if path == Path("-") else path
         _check_paths(path, output, rejects)
-        choices = Choices(dict(map(_pair, flags["columns"])), flags["keep"], flags["ignore"])
+        choices = Choices(dict(map(_parse_column, flags["columns"])), flags["keep"], flags["ignore"])
         delimiter = {"tab": "\t"}.get(flags["delimiter"], flags["delimiter"])
         dialect = Dialect(
             "--{} {}".format, flags["encoding"], delimiter, flags["decimal"], flags["dates"], flags["sheet"]
@@ -83,31 +86,26 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
         _exit_on_signals()
         if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson", ".gz", ".xlsx"):
             sys.meta_path.insert(0, _WithoutPandas())
-        gc.freeze()  # What the imports have made need not be walked by every collection, nor at the exit.
-        with _handle(model, flags) as handle:
+        gc.freeze()  # Garbage collection, including the one at exit, need not scan the objects that imports created.
+        with _open_handle(model, flags) as handle:
             options = _options(handle, flags["options"])
             scorer = Scorer(handle, select, options, flags["batch_size"])
             if is_whole_table := scorer.is_cautious and scorer.signature.tabular and served_by(handle).repeatable:
                 scorer = WholeTableScorer(handle, select, options)
             started = time.monotonic()
-            with run.reading(path, scorer.signature, choices, dialect) as source, _Bar() as bar:
+            with run.reading(path, scorer.signature, choices, dialect) as source, _ProgressBar() as bar:
                 if scorer.is_cautious and not is_whole_table:
-                    _say(
-                        "Rows go one by one, since the model does not say that they can go together; see --batch-size."
-                    )
+                    _report(_ONE_BY_ONE)
                 progress = run.score(source, path, scorer, select, output, rejects, bar.show)
-    _say(
-        "\n".join(
-            [*source.notes.values(), f"Scored {progress.scored:,} rows in {time.monotonic() - started:.1f} s: {output}"]
-        )
-    )
+    summary = f"Scored {progress.scored:,} rows in {time.monotonic() - started:.1f} s: {output}"
+    _report("\n".join([*source.notes.values(), summary]))
     if progress.rejected:
-        _say("\n  ".join([f"Rejected {progress.rejected:,}: {rejects}", *progress.examples]))
+        _report("\n  ".join([f"Rejected {progress.rejected:,}: {rejects}", *progress.examples]))
         sys.exit(SOME_REJECTED)
 
 
 class _WithoutPandas:
-    """pyarrow would import it, in half a second, only to see that no value is one of its own."""
+    """An import hook that hides pandas, which pyarrow would spend half a second importing only for type checks."""
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "pandas":
@@ -123,14 +121,14 @@ def _check_paths(path: Path, output: Path, rejects: Path) -> None:
 
 
 def _exit_on_signals() -> None:
-    """So that no partial file is left. Under nohup, a hang-up stays ignored."""
+    """Turn signals into `SystemExit`, so that partial files are removed. Under nohup, SIGHUP stays ignored."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda caught, _: sys.exit(128 + caught))
 
 
 @contextlib.contextmanager
-def _handle(model: str, flags: dict[str, Any]) -> Iterator["ModelHandle"]:
+def _open_handle(model: str, flags: dict[str, Any]) -> Iterator["ModelHandle"]:
     if flags["url"] is None:
         from inferry.server import kill_workers, open_model
 
@@ -141,7 +139,7 @@ def _handle(model: str, flags: dict[str, Any]) -> Iterator["ModelHandle"]:
         with server:
             try:
                 yield handle
-            except BaseException:  # Nobody is left to read what the model is still working on.
+            except BaseException:  # Nothing will read the results that the model is still computing.
                 kill_workers(server)
                 raise
         return
@@ -158,25 +156,24 @@ def _options(handle: "ModelHandle", arguments: tuple[str, ...]) -> dict[str, Any
     signature = served_by(handle).description.main
     others, options = read_arguments(arguments, signature)
     for name in () if signature.open_options else others:
-        raise InvalidInput(
-            f"--set: unknown option {show(name)}; {suggest(name, [it.name for it in signature.options])}"
-        )
+        known = [option.name for option in signature.options]
+        raise InvalidInput(f"--set: unknown option {show(name)}; {suggest(name, known)}")
     return options | {name: values[-1] for name, values in others.items()}
 
 
-def _pair(argument: str) -> tuple[str, str]:
+def _parse_column(argument: str) -> tuple[str, str]:
     name, equals, column = argument.partition("=")
     if not (name and equals):
         raise InvalidInput(f"--column: expected INPUT=COLUMN, got {show(argument)}")
     return name, column
 
 
-def _say(text: str) -> None:
+def _report(text: str) -> None:
     click.echo(harmless(text, sys.stderr), err=True)
 
 
-class _Bar(contextlib.ExitStack):
-    """It is drawn on a terminal only, from the first answer on."""
+class _ProgressBar(contextlib.ExitStack):
+    """A progress bar that is drawn only on a terminal, starting at the first result."""
 
     _bar: Any = None
     _shown_at = 0.0
@@ -185,12 +182,14 @@ class _Bar(contextlib.ExitStack):
         if sys.stderr.isatty() and time.monotonic() - self._shown_at > 0.1:
             self._shown_at = time.monotonic()
             if self._bar is None:
-                self._bar = self.enter_context(click.progressbar(length=_STEPS, file=sys.stderr, item_show_func=_same))
+                self._bar = self.enter_context(
+                    click.progressbar(length=_STEPS, file=sys.stderr, item_show_func=_identity)
+                )
                 self.push(lambda kind, *_: kind is None and self._bar.update(_STEPS - self._bar.pos, " "))
             counts = f"{progress.scored:,} rows" + f", {progress.rejected:,} rejected" * bool(progress.rejected)
-            self._bar.update(int(progress.share * _STEPS) - self._bar.pos, counts)
+            self._bar.update(int(progress.fraction_done * _STEPS) - self._bar.pos, counts)
             self._bar.render_progress()
 
 
-def _same(text: Any) -> Any:
+def _identity(text: Any) -> Any:
     return text

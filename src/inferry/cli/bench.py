@@ -1,4 +1,4 @@
-"""`inferry bench`."""
+"""The `inferry bench` command, which measures a served model's throughput and latency."""
 
 import os
 import sys
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
     from inferry.client.load import Tally
 
 _MAX_SAMPLES = 1000
-#: The generator is one thread. Beyond this share of the time, its callers wait for it and not for the server.
+#: The load generator is one thread. If it is busy for more than this fraction of the time, it is the bottleneck.
 _SATURATED = 0.85
 
 
-def _levels(context: object, parameter: object, text: str) -> list[int]:
+def _parse_levels(context: object, parameter: object, text: str) -> list[int]:
     levels = [int(each) if each.strip().isdecimal() and len(each) < 9 else 0 for each in text.split(",")]
     if not all(0 < level <= 10_000 for level in levels):
         raise click.BadParameter(f"expected numbers from 1 to 10000 with commas between, got {show(text)}")
@@ -43,7 +43,7 @@ def _levels(context: object, parameter: object, text: str) -> list[int]:
     type=click.Path(exists=True, path_type=Path),
     help=f"What inferry batch takes. Its first {_MAX_SAMPLES} rows are sent in turn, one a request.",
 )
-@click.option("--callers", "-c", default="1,4,16,64", show_default=True, callback=_levels, help="Of each step.")
+@click.option("--callers", "-c", default="1,4,16,64", show_default=True, callback=_parse_levels, help="Of each step.")
 @click.option("--seconds", type=click.FloatRange(0.05, 3600), default=3, show_default=True, help="Of each step.")
 @click.option("--method", help="predict, generate or stream.  [default: generate, if it has one]")
 @click.option("--model-version", default="", help="[default: the one that is served]")
@@ -68,7 +68,7 @@ async def _run(url: str, model: str, flags: dict[str, Any]) -> None:
         given, parameters = read_arguments(flags["values"], signature)
         parameters |= {"method": signature.name} if served.native and signature.name != "predict" else {}
         if flags["file"] is not None:
-            samples = [row | given for row in _rows(flags["file"], signature)]
+            samples = [row | given for row in _read_samples(flags["file"], signature)]
         else:
             samples = [given or made_up(signature)]
         try:
@@ -84,10 +84,10 @@ async def _run(url: str, model: str, flags: dict[str, Any]) -> None:
         tallies = []
         for callers in flags["callers"]:
             tallies.append(tally := await load.measure(make_caller, callers, flags["seconds"]))
-            _print([f"{callers:,}", *_cells(tally, streamed=streamed)], " *" * _is_limit(tally))
-            if not tally.latencies:  # The server has gone, and more callers would show nothing more.
+            _print([f"{callers:,}", *_cells(tally, streamed=streamed)], " *" * _is_saturated(tally))
+            if not tally.latencies:  # The server has gone, so a higher concurrency would show nothing new.
                 break
-    if busy := max((tally.busy for tally in tallies if _is_limit(tally)), default=0):
+    if busy := max((tally.busy for tally in tallies if _is_saturated(tally)), default=0):
         click.echo(
             f"\n* The load generator was the limit: it was busy for {min(busy, 1):.0%} of the time. "
             "Run several at once, on cores that the server does not use."
@@ -96,12 +96,12 @@ async def _run(url: str, model: str, flags: dict[str, Any]) -> None:
         raise Error(f"{sum(tally.errors for tally in failed):,} requests failed, first with: {failed[0].first_error}")
 
 
-def _is_limit(tally: "Tally") -> bool:
-    """Calls that fail at once keep it busy too, and say nothing of the server's rate."""
+def _is_saturated(tally: "Tally") -> bool:
+    """Return whether the generator was the bottleneck. Calls that fail at once keep it busy too, but do not count."""
     return tally.busy > _SATURATED and tally.errors < len(tally.latencies)
 
 
-def _rows(path: Path, signature: Signature) -> list[dict[str, Any]]:
+def _read_samples(path: Path, signature: Signature) -> list[dict[str, Any]]:
     try:
         from inferry.batch.run import reading
         from inferry.tables.csv import Dialect

@@ -1,4 +1,4 @@
-"""`inferry check`."""
+"""The `inferry check` command, which loads models and tries them without opening a port."""
 
 import itertools
 import sys
@@ -27,9 +27,9 @@ from inferry.core.tensors import Array
 from inferry.protocols.samples import is_guess
 from inferry.telemetry import log_settings
 
-#: A made-up call may stream for ever.
+#: A model may stream forever on a generated input.
 _MAX_CHUNKS = 100
-_MAX_SHOWN = 20
+_MAX_SHOWN_VALUES = 20
 
 
 @click.command(epilog=f"With no values, each method is tried on a made-up input. {VALUES_HELP}")
@@ -60,7 +60,7 @@ def check(
                 click.echo(harmless(f"  {description.execution}", sys.stdout))
             signatures = [method_to_call(description, method)] if values or method else description.signatures.values()
             for signature in signatures:
-                if not _works(server.model(name), signature, values):
+                if not _try_method(server.model(name), signature, values):
                     failed.add(name)
     if failed:
         raise click.ClickException(f"failed: {', '.join(sorted(failed))}")
@@ -70,7 +70,7 @@ def _is_value(argument: str) -> bool:
     return "=" in argument and not argument.startswith("hf://") and not Path(argument).exists()
 
 
-def _works(model: ModelHandle, signature: Signature, values: tuple[str, ...]) -> bool:
+def _try_method(model: ModelHandle, signature: Signature, values: tuple[str, ...]) -> bool:
     click.echo(f"\n{signature.name}, on {'your' if values else 'a made-up'} input:")
     try:
         inputs, parameters = read_arguments(values, signature) if values else (made_up(signature), {})
@@ -78,12 +78,12 @@ def _works(model: ModelHandle, signature: Signature, values: tuple[str, ...]) ->
             chunks = (response.outputs for response in responses)
             print_responses(chunks if values else _abridged(chunks), streamed=signature.method != "predict")
     except Error as error:
-        # A model is right to refuse what was made up, and may well trip over a guess.
-        tripped = is_guess(signature) and ErrorTag.MODEL_DATA in error.tags
-        excused = not values and (isinstance(error, InvalidInput) or tripped)
-        advice = "\nThat input was only a guess. Give a real one as NAME=VALUE." * excused
-        click.echo(harmless(f"{'Not verified' if excused else 'FAILED'}: {error}{advice}", sys.stdout))
-        return excused
+        # A model may rightly reject a generated input, and may raise on one whose shape or datatype was guessed.
+        is_bad_guess = is_guess(signature) and ErrorTag.MODEL_DATA in error.tags
+        is_inconclusive = not values and (isinstance(error, InvalidInput) or is_bad_guess)
+        advice = "\nThat input was only a guess. Give a real one as NAME=VALUE." * is_inconclusive
+        click.echo(harmless(f"{'Not verified' if is_inconclusive else 'FAILED'}: {error}{advice}", sys.stdout))
+        return is_inconclusive
     finally:
         click.echo()
     return True
@@ -92,6 +92,6 @@ def _works(model: ModelHandle, signature: Signature, values: tuple[str, ...]) ->
 def _abridged(chunks: Iterator[Mapping[str, Array]]) -> Iterator[Mapping[str, Any]]:
     for outputs in itertools.islice(chunks, _MAX_CHUNKS):
         yield {
-            name: array if array.size <= _MAX_SHOWN else np.array(f"{array.dtype}{list(array.shape)}", object)
+            name: array if array.size <= _MAX_SHOWN_VALUES else np.array(f"{array.dtype}{list(array.shape)}", object)
             for name, array in outputs.items()
         }

@@ -1,4 +1,4 @@
-"""What the commands share: their flags' form, their log, and the reading and showing of values."""
+"""Helpers that the commands share: flags, error reporting, and the parsing and printing of values."""
 
 import contextlib
 import io
@@ -42,10 +42,13 @@ def flag(name: str, default: object, kind: Any, help: str, **more: Any) -> Calla
     return click.option(f"--{name}", default=default, type=kind, help=help, **more)
 
 
+def list_flag(name: str, help: str) -> Callable[[_F], _F]:
+    return flag(name, (), str, help, multiple=True, callback=_split_commas)
+
+
 def model_flags(command: _F) -> _F:
-    """The flags of a command that loads models."""
-    hosts = "A host that media may be downloaded from. * is any public address."
-    command = flag("allow-url-host", (), str, hosts, multiple=True, callback=split_commas)(command)
+    """Add the flags of a command that loads models."""
+    command = list_flag("allow-url-host", "A host that media may be downloaded from. * is any public address.")(command)
     return flag("device", None, str, "cpu, cuda, cuda:N or mps, for models whose settings name none.")(command)
 
 
@@ -55,13 +58,13 @@ def log_format_flag(command: _F) -> _F:
 
 
 def tls_flags(command: _F) -> _F:
-    """The flags of a command that calls a server."""
+    """Add the flags of a command that calls a server."""
     command = click.option("--tls-key", type=FILE, help="Its private key.")(command)
     command = click.option("--tls-cert", type=FILE, help="This client's certificate, for mutual TLS.")(command)
     return click.option("--tls-ca", type=FILE, help="The authorities to trust, in place of the system's.")(command)
 
 
-def split_commas(context: object, parameter: object, entries: Sequence[str]) -> list[str]:
+def _split_commas(context: object, parameter: object, entries: Sequence[str]) -> list[str]:
     return [host for entry in entries for host in entry.split(",") if host]
 
 
@@ -77,7 +80,7 @@ def reporting_errors() -> Iterator[None]:
 
 
 def read_arguments(arguments: Iterable[str], signature: Signature) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The inputs and the parameters that `NAME=VALUE` arguments give."""
+    """Parse `NAME=VALUE` arguments into inputs and parameters."""
     pairs, arrays = [], {}
     opaque = {field.name for field in signature.all_inputs if field.kind == "bytes"}
     for argument in arguments:
@@ -114,25 +117,25 @@ def made_up(signature: Signature) -> dict[str, Any]:
 
 
 def print_responses(responses: Iterable[Mapping[str, Array]], *, streamed: bool, as_json: bool = False) -> None:
-    """Text as it is, with a stream's run together; anything else as one line of JSON a response."""
-    in_line = False
+    """Print text as it is, joining the chunks of a stream. Print any other response as one line of JSON."""
+    is_mid_line = False
     try:
         for outputs in responses:
             values = [value for array in outputs.values() for value in array.flat[:2]]
             if not as_json and len(outputs) == len(values) == 1 and isinstance(text := text_if_valid(values[0]), str):
                 click.echo(harmless(text, sys.stdout), nl=not streamed, color=True)
-                in_line = streamed and not text.endswith("\n") if text else in_line
+                is_mid_line = streamed and not text.endswith("\n") if text else is_mid_line
                 continue
             line = json.dumps(dict(outputs), default=jsonable, ensure_ascii=False)
-            click.echo("\n" * in_line + harmless(line, sys.stdout), color=True)
-            in_line = False
+            click.echo("\n" * is_mid_line + harmless(line, sys.stdout), color=True)
+            is_mid_line = False
     finally:
-        if in_line:
+        if is_mid_line:
             click.echo()
 
 
 def harmless(text: str, stream: Any) -> str:
-    """A model's text must not be able to command a terminal."""
+    """Escape control characters if `stream` is a terminal, so that a model's text cannot control the terminal."""
     if not stream.isatty():
         return text
     controls = [*range(9), *range(11, 32), *range(127, 160)]

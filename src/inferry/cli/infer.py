@@ -1,4 +1,4 @@
-"""`inferry infer`."""
+"""The `inferry infer` command, which calls a served model."""
 
 import os
 from typing import Any
@@ -31,7 +31,7 @@ def infer(
     **connection: Any,
 ) -> None:
     """Call MODEL on the server at URL, and print its answer as it comes."""
-    from inferry.client.client import Client  # `inferry serve` has no use for it.
+    from inferry.client.client import Client  # A local import spares `inferry serve` from loading the client.
     from inferry.client.handle import served_by
 
     with reporting_errors(), Client(url, api_key=os.environ.get(API_KEY_VARIABLE) or None, **connection) as client:

@@ -1,4 +1,4 @@
-"""`inferry serve`."""
+"""The `inferry serve` command, which runs the server."""
 
 import contextlib
 import gc
@@ -13,7 +13,7 @@ import uvloop
 from click.core import ParameterSource
 
 from inferry.cli.banner import banner
-from inferry.cli.common import FILE, flag, model_flags, reporting_errors, split_commas
+from inferry.cli.common import FILE, flag, list_flag, model_flags, reporting_errors
 from inferry.cli.signals import Signals
 from inferry.compat.triton.flags import TritonFlags, triton_flags
 from inferry.core.errors import Error
@@ -30,8 +30,8 @@ from inferry.service import Service
 _PORT = click.IntRange(0, 65535)
 
 
-def _seconds(least: float) -> click.FloatRange:
-    return click.FloatRange(least, 86_400)
+def _seconds(minimum: float) -> click.FloatRange:
+    return click.FloatRange(minimum, 86_400)
 
 
 @click.command(
@@ -42,14 +42,7 @@ def _seconds(least: float) -> click.FloatRange:
 @flag("host", "127.0.0.1", str, "The address to listen on.")
 @flag("http-port", 8000, _PORT, "0 takes any free port.")
 @flag("grpc-port", 8001, _PORT, "0 takes any free port.")
-@flag(
-    "allow-host",
-    (),
-    str,
-    "A name that callers reach this server by, or whose pages may call it.",
-    multiple=True,
-    callback=split_commas,
-)
+@list_flag("allow-host", "A name that callers reach this server by, or whose pages may call it.")
 @flag("allow-anonymous", False, bool, "Listen beyond loopback with neither an API key nor mutual TLS.", is_flag=True)
 @flag("root-path", "", str, "The sub-path under which a proxy publishes this server, such as /inference.")
 @flag("tls-cert", None, FILE, "The server's certificate chain, as PEM. Turns TLS on for both ports.")
@@ -67,7 +60,7 @@ def _seconds(least: float) -> click.FloatRange:
     click.Choice(["none", "explicit", "poll"], case_sensitive=False),
     "explicit starts with only --load-model, and lets callers load and unload. poll is --watch.",
 )
-@flag("load-model", (), str, "In explicit mode, a model to start with. * is all.", multiple=True, callback=split_commas)
+@list_flag("load-model", "In explicit mode, a model to start with. * is all.")
 @flag("state-dir", None, click.Path(file_okay=False), "Where jobs are kept.  [default: under ~/.local/state/inferry]")
 @flag("job-ttl-s", TTL_S, click.FloatRange(0.1, 1e9), "How long a job is kept after its end.")
 @flag("max-jobs-mb", MAX_BYTES >> 20, click.IntRange(0), "The room for jobs and their results. 0 turns jobs off.")
@@ -91,14 +84,13 @@ def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], **flags
     with reporting_errors():
         triton.start_log()
         options = triton.on_server(_server_options(flags, paths[0], limits))
-        network = triton.on_network(
-            NetworkOptions(allow_hosts=allow_host, limits=limits, **flags), host_is_given=host_is_given
-        )
+        network = NetworkOptions(allow_hosts=allow_host, limits=limits, **flags)
+        network = triton.on_network(network, host_is_given=host_is_given)
         uvloop.run(run())
 
 
 def _server_options(flags: dict[str, Any], first_path: str, limits: Limits) -> ServerOptions:
-    """Takes its own out of `flags`."""
+    """Build the server's options, and remove the flags that they use from `flags`."""
     mode, names, state_dir = flags.pop("model_control_mode"), flags.pop("load_model"), flags.pop("state_dir")
     if names and mode != "explicit":
         raise click.UsageError("--load-model needs --model-control-mode=explicit")
@@ -112,43 +104,42 @@ def _server_options(flags: dict[str, Any], first_path: str, limits: Limits) -> S
         watch=flags.pop("watch") or mode == "poll",
         load_models=names if mode == "explicit" else None,
         has_admin_key=ADMIN_KEY_VARIABLE in os.environ,
-        state_dir=Path(state_dir).expanduser().absolute() if state_dir else _usual_state_dir(first_path),
+        state_dir=Path(state_dir).expanduser().absolute() if state_dir else _default_state_dir(first_path),
         job_ttl_s=flags.pop("job_ttl_s"),
         max_jobs_bytes=flags.pop("max_jobs_mb") << 20,
         max_bundle_bytes=flags.pop("max_bundle_mb") << 20,
     )
 
 
-def _usual_state_dir(path: str) -> Path:
-    """Named for what is served, so that a restart finds it from any folder, and servers of other models do not."""
-    whole = path if path.startswith(SCHEME) else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+def _default_state_dir(path: str) -> Path:
+    """Name the folder after the served path, so a restart from any folder finds it and other servers do not."""
+    absolute = path if path.startswith(SCHEME) else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
-    return Path(home, "inferry", f"{Path(whole).name[:40]}-{hashlib.sha256(os.fsencode(whole)).hexdigest()[:12]}")
+    return Path(home, "inferry", f"{Path(absolute).name[:40]}-{hashlib.sha256(os.fsencode(absolute)).hexdigest()[:12]}")
 
 
 async def _serve(service: Service, network: NetworkOptions, grace_s: float, timeout_s: float | None) -> None:
     signals = Signals()
-    grace = 0.0  # A server that never came up has no traffic to see off.
+    grace = 0.0  # A server that never became ready has no traffic, so it needs no grace period.
     try:
         # The ports open first, so that probes are answered and quick models serve while slow ones load.
         addresses = await service.listen(network)
         if await signals.unless_signalled(service.start()):
             click.echo(banner(service.engine, network, addresses))
-            gc.freeze()  # What start-up made lives for good, and need not be walked by every collection.
-            gc.set_threshold(20_000)  # Requests in flight are no garbage, and 700 objects is a few dozen of them.
+            gc.freeze()  # The objects created at start-up live forever, so garbage collection need not scan them.
+            gc.set_threshold(20_000)  # A few dozen live requests would reach the default of 700 objects.
             await signals.wait()
             grace = grace_s
         logger.info("stopping once the accepted requests are answered; signal again to stop now")
     finally:
-        stopped = await signals.unless_signalled(
-            service.stop(grace), None if timeout_s is None else grace + max(timeout_s, 0.5)
-        )
+        stop_timeout_s = None if timeout_s is None else grace + max(timeout_s, 0.5)
+        stopped = await signals.unless_signalled(service.stop(grace), stop_timeout_s)
     if not stopped:
         raise Error("stopped before every request was answered")
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 descriptors is there for `select`, which nothing here uses."""
+    """Raise the soft limit on descriptors. The usual 1,024 exists for `select`, which Inferry does not use."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
     if soft != resource.RLIM_INFINITY and soft < wanted:

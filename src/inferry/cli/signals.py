@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, for the commands that run until one comes."""
+"""Handles SIGTERM and Ctrl-C for the commands that run until they are stopped."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Signals:
-    """Each signal ends one wait."""
+    """A queue of SIGINT and SIGTERM signals. Each signal ends one wait."""
 
     def __init__(self) -> None:
         self._signals: asyncio.Queue[None] = asyncio.Queue()
@@ -19,11 +19,11 @@ class Signals:
         await self._signals.get()
 
     async def unless_signalled(self, work: Coroutine[Any, Any, None], timeout_s: float | None = None) -> bool:
-        """Run `work`, cancelling it if a signal or the timeout comes first. Says whether it finished."""
+        """Run `work`, cancelling it if a signal or the timeout comes first. Return whether it finished."""
         task, signalled = asyncio.create_task(work), asyncio.create_task(self.wait())
         await asyncio.wait((task, signalled), timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         if signalled.done() and task.done():
-            self._signals.put_nowait(None)  # It is meant for whatever comes next.
+            self._signals.put_nowait(None)  # The work finished anyway, so keep the signal for the next wait.
         signalled.cancel()
         task.cancel()
         with contextlib.suppress(asyncio.CancelledError):
