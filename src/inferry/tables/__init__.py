@@ -1,4 +1,4 @@
-"""Tables of users, as a model's inputs: for `inferry batch` and for a request whose body is CSV or a workbook.
+"""Converts tables to a model's inputs, for `inferry batch` and for requests whose body is CSV or a workbook.
 
-All but `layout` need pyarrow, of the `batch` extra.
+Every module except `layout` needs pyarrow, which comes with the `batch` extra.
 """

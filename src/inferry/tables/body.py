@@ -1,4 +1,4 @@
-"""A request whose body is CSV or a workbook. It is answered whole or not at all, so its first bad row is the error."""
+"""Reads a request body that is CSV or a workbook. One bad row fails the whole request, and the first is reported."""
 
 import dataclasses
 import io
@@ -21,7 +21,7 @@ from inferry.tables.layout import Names, expected_of, lay_out
 from inferry.tables.records import Block
 from inferry.wire.json import MAX_VALUES
 
-#: The most that a workbook may unpack to.
+#: The limit on a workbook's uncompressed size.
 _MAX_WORKBOOK_BYTES = 256 << 20
 
 
@@ -36,9 +36,9 @@ def read(body: Buffer, content_type: bytes, signature: Signature) -> Request:
     file = CsvFile(cast(IO[bytes], io.BufferedReader(text)), dialect, expected_of(signature, None))
     names = Names(file.names, file.start.written_names)
     sources = lay_out(signature, names, None, file.start.header)
-    block = _whole(file)
-    inputs, faults = Converter(signature, sources, names, dialect, file.start).convert(block)
-    if bad := [misfit[:2] for misfit in block.misfits] + [(block.lines[row], cause) for row, cause in faults.items()]:
+    block = _read_all(file)
+    inputs, errors = Converter(signature, sources, names, dialect, file.start).convert(block)
+    if bad := [misfit[:2] for misfit in block.misfits] + [(block.lines[row], cause) for row, cause in errors.items()]:
         raise InvalidInput("line {}: {}".format(*min(bad)))
     if not len(block.table):
         raise InvalidInput("the CSV has a header and no rows; curl -d removes line breaks, so use --data-binary")
@@ -54,11 +54,11 @@ def _dialect_of(content_type: bytes) -> Dialect:
         raise InvalidInput(f'Content-Type: expected decimal="," or decimal=".", got {show(decimal)}')
     if dates not in (None, *DATE_ORDERS):
         raise InvalidInput(f"Content-Type: expected dates=dmy or dates=mdy, got {show(dates)}")
-    return Dialect(_spell, charset, None, decimal, dates, sheet)
+    return Dialect(_as_header_advice, charset, None, decimal, dates, sheet)
 
 
-def _whole(file: CsvFile) -> Block:
-    """All rows as one block, so that a column's type and the order of its dates follow from all of its cells."""
+def _read_all(file: CsvFile) -> Block:
+    """Return all rows as one block, so that a column's type and date order are inferred from all of its cells."""
     blocks, cells = [], 0
     for block in file.blocks():
         if (cells := cells + len(block.table) * len(file.names)) > MAX_VALUES:
@@ -70,5 +70,5 @@ def _whole(file: CsvFile) -> Block:
     return blocks[-1]._replace(table=table, lines=lines)
 
 
-def _spell(setting: str, value: str) -> str:
+def _as_header_advice(setting: str, value: str) -> str:
     return f"""the header 'Content-Type: text/csv; {"charset" if setting == "encoding" else setting}="{value}"'"""

@@ -1,4 +1,4 @@
-"""Reads a CSV file's columns for a tabular model as `pandas.read_csv` read them in training."""
+"""Reads a CSV file's columns for a tabular model in the way that `pandas.read_csv` read them in training."""
 
 import functools
 import re
@@ -11,20 +11,20 @@ import pyarrow.compute as pc
 from inferry.core.errors import show
 from inferry.core.signature import Field
 from inferry.core.tensors import Array, BadValue
-from inferry.tables.cells import MISSING_MARKERS, Faults, all_match, map_distinct
+from inferry.tables.cells import MISSING_MARKERS, RowErrors, all_match, map_distinct
 from inferry.tables.csv import Dialect
 
-#: Digits that a number would not keep: a leading zero, as in a postcode, or more than 64 bits hold.
+#: A number would not preserve these digits: they have a leading zero, as a postcode may, or do not fit in 64 bits.
 CODE = r"^\s*(0\d+|\d{19,})\s*$"
 WHOLE_NUMBER = r"^\s*[-+]?\d{1,18}\s*$"
 _NUMBER = r"(?i)^\s*[-+]?(\d+[{mark}]?\d*(e[-+]?\d+)?|[{mark}]\d+(e[-+]?\d+)?|inf(inity)?)\s*$"
 
 
 class Categories:
-    """Matches the cells of one column to the texts that the model knows."""
+    """Matches the cells of one column to the categories that the model knows."""
 
     def __init__(self, field: Field, dialect: Dialect, *, trims: bool) -> None:
-        """With `trims`, the space after each delimiter is no part of a cell that the model does not know."""
+        """If `trims` is true, leading spaces are removed from a cell that is not a known category."""
         self._name = field.name
         self._dialect = dialect
         self._known = frozenset(field.categories)
@@ -33,18 +33,20 @@ class Categories:
         for category in field.categories:
             self._by_stripped.setdefault(category.strip(), []).append(category)
 
-    def read(self, column: Any) -> tuple[Array, Faults]:
-        """Text, or `None` where a cell is missing or has a fault."""
+    def read(self, column: Any) -> tuple[Array, RowErrors]:
+        """Return each cell's category, or `None` where the cell is missing or invalid."""
         return map_distinct(column, self._category)
 
     def _category(self, cell: str) -> str | None:
         if cell in self._known:
             return cell
-        alike = self._by_stripped.get(cell.strip(), []) if cell else []
-        if len(alike) > 1:
-            raise BadValue(f"{show(cell)} may be the category {show(alike[0])} or {show(alike[1])}; write one exactly")
-        if alike:
-            return alike[0]
+        matches = self._by_stripped.get(cell.strip(), []) if cell else []
+        if len(matches) > 1:
+            raise BadValue(
+                f"{show(cell)} may be the category {show(matches[0])} or {show(matches[1])}; write one exactly"
+            )
+        if matches:
+            return matches[0]
         cell = cell.lstrip(" ") if self._trims else cell
         if cell in MISSING_MARKERS:
             return None
@@ -60,12 +62,12 @@ class Categories:
 
 
 def _folded(text: str) -> str:
-    """The text without the differences that a reader would overlook."""
+    """Return the text without the differences that a reader would overlook."""
     return unicodedata.normalize("NFKC", text).casefold().strip().rstrip(".")
 
 
 def datatype_as_pandas(column: Any, field: Field, mark: str) -> str | None:
-    """The datatype that pandas gives a column whose type the model does not tell. `None` if every cell is missing."""
+    """Return the datatype that pandas infers for an undeclared column, or `None` if every cell is missing."""
     cells = present_cells(column)
     if any(re.match(CODE, category) for category in field.categories):
         return "BYTES"

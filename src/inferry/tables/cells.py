@@ -14,34 +14,36 @@ from inferry.core.errors import InvalidInput, show
 from inferry.core.tensors import Array, BadValue, elements
 from inferry.tables.csv import Dialect
 
-#: By row, why its cell cannot be read.
-Faults = dict[int, str]
+#: This maps the index of each invalid row to the reason.
+RowErrors = dict[int, str]
 
 #: The cells that `pandas.read_csv` reads as missing values. Letter case matters: `none` is an ordinary word.
 MISSING_MARKERS = frozenset(
     {"", "NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan", "-NaN", "-nan"}
     | {"1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
 )
-#: Among numbers, they are missing values in any letter case.
-_GAPS = frozenset(map(str.lower, MISSING_MARKERS))
-_TRUTHS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
+#: In a numeric column, the markers are missing values in any letter case.
+_MISSING_LOWERCASE = frozenset(map(str.lower, MISSING_MARKERS))
+_BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
 _CURRENCY = rf"\s*[{spelling.CURRENCY_SIGNS}]\s*"
 _CURRENCY_BYTES = re.compile(b"|".join(re.escape(sign.encode()) for sign in spelling.CURRENCY_SIGNS))
 #: Where these signs come before an amount, a comma separates thousands.
 _DOLLARS = rf"^\s*-?[{spelling.POINT_CURRENCIES}]\d{{1,3}},\d{{3}}\s*$"
 _OTHER_CURRENCY = f"[{''.join(sign for sign in spelling.CURRENCY_SIGNS if sign not in spelling.POINT_CURRENCIES)}]"
-#: One thousand and more, or one and a bit.
-_EITHER = r"^\s*[-+]?[1-9]\d{{0,2}}[{}]\d{{3}}\s*$"
-#: A fraction; or millions, whose separator cannot be the mark.
+#: A number such as 1,250 is ambiguous: the mark may be a thousands separator or a decimal mark.
+_AMBIGUOUS = r"^\s*[-+]?[1-9]\d{{0,2}}[{}]\d{{3}}\s*$"
+#: This matches a fraction, or a number in the millions, whose repeated separator cannot be the decimal mark.
 _FRACTION = r"^\s*[-+]?([\d{other} ]*[{mark}]\d+([eE][-+]?\d+)?|[1-9]\d{{0,2}}([{other}]\d{{3}}){{2,}})\s*$"
 
 
 class Numbers:
+    """Parses the numeric columns of one file, and detects the file's decimal mark."""
+
     def __init__(self, dialect: Dialect, delimiter: str) -> None:
         self.dialect = dialect
         self._delimiter = delimiter
         self._mark = dialect.decimal
-        #: By column, the currency sign that its amounts have had.
+        #: The first currency sign that was seen in each column.
         self._currencies: dict[int, str] = {}
 
     @property
@@ -49,78 +51,78 @@ class Numbers:
         return self._mark or "."
 
     def learn(self, columns: Iterable[Any], lines: Array) -> None:
-        """Settle the decimal mark by the first columns of numbers that show one."""
+        """Detect the decimal mark from the first block whose numeric columns show one."""
         if self._mark is not None:
             return
         written = [column for column in columns if re.search(b"[.,]", column.buffers()[2] or b"")]
         dollars = sum(_count(column, _DOLLARS) for column in written if _has_currency(column))
         marked = [pc.replace_substring_regex(each, _CURRENCY, "") if _has_currency(each) else each for each in written]
         for rows in (200, len(lines)):
-            votes = {mark: sum(_shows(column[:rows], mark) for column in marked) for mark in ".,"}
+            votes = {mark: sum(_count_evidence(column[:rows], mark) for column in marked) for mark in ".,"}
             votes["."] += dollars
             if any(votes.values()):
                 self._mark = max(votes, key=votes.__getitem__)
                 other = ".,".replace(self._mark, "")
-                doubtful = sum(_count(column[:rows], _EITHER.format(other)) for column in marked)
-                # The mark may be a slip in a few cells.
-                if all(votes.values()) or (self._mark == self._delimiter and votes[self._mark] <= 2 * doubtful):
-                    self._refuse_doubt(marked, lines, other)
+                ambiguous = sum(_count(column[:rows], _AMBIGUOUS.format(other)) for column in marked)
+                # The detected mark may be only a typo in a few cells.
+                if all(votes.values()) or (self._mark == self._delimiter and votes[self._mark] <= 2 * ambiguous):
+                    self._reject_ambiguous(marked, lines, other)
                 if self._mark == ",":
-                    self.dialect.note(
-                        "decimal", "The file has decimal commas, so 1.250 is read as 1250; see --decimal."
-                    )
+                    note = "The file has decimal commas, so 1.250 is read as 1250; see --decimal."
+                    self.dialect.note("decimal", note)
                 return
-        # Where commas part the cells, a point is a point. Semicolons or euros are a sign that it may not be.
+        # With a comma delimiter, a point is the decimal mark. Semicolons or euros suggest that it may not be.
         has_euros = any(_count(column, _OTHER_CURRENCY) for column in written if _has_currency(column))
-        self._refuse_doubt(marked, lines, ",." if self._delimiter == ";" or has_euros else ",")
-        if any(pc.any(pc.match_substring_regex(column, _EITHER.format("."))).as_py() for column in marked):
+        self._reject_ambiguous(marked, lines, ",." if self._delimiter == ";" or has_euros else ",")
+        if any(pc.any(pc.match_substring_regex(column, _AMBIGUOUS.format("."))).as_py() for column in marked):
             self._mark = "."
 
-    def _refuse_doubt(self, columns: list[Any], lines: Array, marks: str) -> None:
+    def _reject_ambiguous(self, columns: list[Any], lines: Array, marks: str) -> None:
         for column in columns:
-            if (index := pc.index(pc.match_substring_regex(column, _EITHER.format(marks)), True).as_py()) >= 0:
+            if (index := pc.index(pc.match_substring_regex(column, _AMBIGUOUS.format(marks)), True).as_py()) >= 0:
                 spell = self.dialect.spell
                 raise InvalidInput(
                     f"line {lines[index]}: {show(column[index].as_py())} may have a decimal mark or a thousands "
                     f"separator; give {spell('decimal', ',')} or {spell('decimal', '.')}"
                 )
 
-    def read(self, column: Any, place: int, *, whole: bool = False, truths: bool = False) -> tuple[Any, Faults]:
-        """Null where a cell is empty or has a fault. With `truths`, true and false count as 1 and 0."""
+    def read(self, column: Any, position: int, *, whole: bool = False, truths: bool = False) -> tuple[Any, RowErrors]:
+        """Parse a column, with null for an empty or invalid cell. With `truths`, true and false count as 1 and 0."""
         kind, comma = pa.int64() if whole else pa.float64(), self._mark == ","
         if not comma:
             try:
-                has_gaps = pc.min(pc.binary_length(column)).as_py() == 0
-                return pc.cast(pc.if_else(pc.equal(column, ""), None, column) if has_gaps else column, kind), {}
+                has_empty = pc.min(pc.binary_length(column)).as_py() == 0
+                return pc.cast(pc.if_else(pc.equal(column, ""), None, column) if has_empty else column, kind), {}
             except pa.ArrowInvalid:
                 pass
         plain = r"^-?\d{1,18}$" if whole else rf"^-?\d+([{self._mark or '.'}]\d+)?([eE][-+]?\d+)?$"
         is_plain = pc.fill_null(pc.match_substring_regex(column, plain), False)
-        usual = pc.if_else(is_plain, pc.replace_substring(column, ",", ".") if comma else column, None)
-        odd = pc.and_not(pc.fill_null(pc.not_equal(column, ""), False), is_plain)
-        values, faults = [], {}
-        for index, text in zip(pc.indices_nonzero(odd).to_pylist(), column.filter(odd).to_pylist(), strict=True):
+        plain_cells = pc.if_else(is_plain, pc.replace_substring(column, ",", ".") if comma else column, None)
+        unusual = pc.and_not(pc.fill_null(pc.not_equal(column, ""), False), is_plain)
+        values, errors = [], {}
+        indices = pc.indices_nonzero(unusual).to_pylist()
+        for index, text in zip(indices, column.filter(unusual).to_pylist(), strict=True):
             try:
-                values.append(self._number(text, place, whole, truths))
+                values.append(self._number(text, position, whole, truths))
             except BadValue as error:
                 values.append(None)
-                faults[index] = str(error)
-        return pc.replace_with_mask(pc.cast(usual, kind), odd, pa.array(values, kind)), faults
+                errors[index] = str(error)
+        return pc.replace_with_mask(pc.cast(plain_cells, kind), unusual, pa.array(values, kind)), errors
 
-    def _number(self, text: str, place: int, whole: bool, truths: bool) -> float | None:
+    def _number(self, text: str, position: int, whole: bool, truths: bool) -> float | None:
         word = text.strip().lower()
-        if word in _GAPS:
-            return math.nan if word == "nan" and not whole else None  # As the cast of a whole column reads it.
+        if word in _MISSING_LOWERCASE:
+            return math.nan if word == "nan" and not whole else None  # This matches Arrow's cast in `read`.
         if truths and word in ("true", "false"):
             return int(word == "true")
         number = spelling.read_number(text, self.mark, whole=whole)
-        if (sign := spelling.currency_of(text)) and sign != (usual := self._currencies.setdefault(place, sign)):
-            raise BadValue(f"expected an amount in {usual}, like those above it, got {show(text)}")
+        if (sign := spelling.currency_of(text)) and sign != (first := self._currencies.setdefault(position, sign)):
+            raise BadValue(f"expected an amount in {first}, like those above it, got {show(text)}")
         return number
 
 
-def map_distinct(column: Any, read: Callable[[str], Any]) -> tuple[Array, Faults]:
-    """An object array of each cell as `read` gives it, which is called once for each distinct text."""
+def map_distinct(column: Any, read: Callable[[str], Any]) -> tuple[Array, RowErrors]:
+    """Return an object array of `read(cell)` for each cell, calling `read` once for each distinct text."""
     encoded = column.dictionary_encode()
     codes = pc.fill_null(encoded.indices, -1).to_numpy()
     values, causes = [], {}
@@ -135,15 +137,15 @@ def map_distinct(column: Any, read: Callable[[str], Any]) -> tuple[Array, Faults
 
 
 def all_match(column: Any, pattern: str) -> bool:
-    """The first cells are tried by themselves, which settles most columns at once."""
+    """Return whether every cell matches. The first cells are tried first, which rules out most columns quickly."""
     return all(pc.all(pc.match_substring_regex(part, pattern)).as_py() is not False for part in (column[:10], column))
 
 
-def truths(column: Any) -> tuple[Any, Faults]:
+def read_booleans(column: Any) -> tuple[Any, RowErrors]:
     texts = pc.utf8_lower(pc.utf8_trim_whitespace(column))
-    values = pa.array(_TRUTHS.values()).take(pc.index_in(texts, pa.array(_TRUTHS)))
-    odd = pc.and_not(pc.is_null(values), pc.is_in(pc.fill_null(texts, ""), pa.array(_GAPS)))
-    indices = np.flatnonzero(odd.to_numpy(zero_copy_only=False)).tolist()
+    values = pa.array(_BOOLEANS.values()).take(pc.index_in(texts, pa.array(_BOOLEANS)))
+    unusual = pc.and_not(pc.is_null(values), pc.is_in(pc.fill_null(texts, ""), pa.array(_MISSING_LOWERCASE)))
+    indices = np.flatnonzero(unusual.to_numpy(zero_copy_only=False)).tolist()
     return values, {index: f"expected true or false, got {show(column[index].as_py())}" for index in indices}
 
 
@@ -155,7 +157,7 @@ def _count(column: Any, pattern: str) -> int:
     return pc.sum(pc.match_substring_regex(column, pattern)).as_py() or 0
 
 
-def _shows(column: Any, mark: str) -> int:
-    """How many cells can only be read with that decimal mark."""
+def _count_evidence(column: Any, mark: str) -> int:
+    """Count the cells that can be read only with this decimal mark."""
     fraction = pc.match_substring_regex(column, _FRACTION.format(mark=mark, other=".,".replace(mark, "")))
-    return pc.sum(pc.and_not(fraction, pc.match_substring_regex(column, _EITHER.format(mark)))).as_py() or 0
+    return pc.sum(pc.and_not(fraction, pc.match_substring_regex(column, _AMBIGUOUS.format(mark)))).as_py() or 0

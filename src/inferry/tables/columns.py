@@ -1,4 +1,4 @@
-"""Converts the columns of an Arrow table, whether of text or typed, to the values of a model's inputs."""
+"""Converts the columns of an Arrow table, whether text or typed, to the values of a model's inputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from inferry.core.tensors import FLOATS, Array, elements
 from inferry.protocols.forms import literal
 from inferry.tables import categories, cells
 from inferry.tables.categories import Categories
-from inferry.tables.cells import Faults, Numbers, all_match
+from inferry.tables.cells import Numbers, RowErrors, all_match
 from inferry.tables.csv import Dialect
 from inferry.tables.dates import Dates
 from inferry.tables.header import Start
@@ -21,17 +21,17 @@ from inferry.tables.layout import Names, Source
 from inferry.tables.records import Block
 from inferry.tables.totals import Totals
 
-#: An array or a list, with one entry a row.
+#: The values of one input, with one entry for each row.
 Values = Array | list[Any]
 
 
 class Converter:
-    """For one file. What its first rows show, a decimal mark or an undeclared column's type, holds for the rest."""
+    """Converts one file. The decimal mark and the column types that its first rows show apply to all later rows."""
 
     def __init__(
         self, signature: Signature, sources: Sequence[Source], names: Names, dialect: Dialect, start: Start | None
     ) -> None:
-        """`start` is `None` for a file with typed columns, whose text is text unless the model asks for numbers."""
+        """`start` is `None` for a file with typed columns, where text stays text unless the model asks for numbers."""
         self._sources = [source for source in sources if not source.field.unused]
         self._fields = [(source.field, index) for source in self._sources for index in source.columns]
         self._names = names
@@ -42,44 +42,42 @@ class Converter:
         self._dates = Dates(dialect)
         self._totals = Totals({index: field.categories for field, index in self._fields})
         self._inferred: dict[int, str] = {}
-        # Training kept the space after each delimiter if the model's own column names begin with one.
-        self._trims = self._spaced and not (
-            signature.tabular and any(each.name[:1] == " " for each in signature.inputs)
-        )
+        was_trained_with_spaces = signature.tabular and any(each.name[:1] == " " for each in signature.inputs)
+        self._trims = self._spaced and not was_trained_with_spaces
         self._categories = {
             index: Categories(field, dialect, trims=self._trims)
             for field, index in self._fields
             if self._reads_as_pandas and (field.kind == "category" or field.datatype is None)
         }
 
-    def convert(self, block: Block) -> tuple[dict[str, Values], Faults]:
-        """The rows that have a fault are left out of the values."""
+    def convert(self, block: Block) -> tuple[dict[str, Values], RowErrors]:
+        """Return the inputs for the valid rows, and the errors of the other rows."""
         table = block.table
-        columns = {index: _plain(table.column(index).combine_chunks()) for _, index in self._fields}
+        columns = {index: _to_tensor_type(table.column(index).combine_chunks()) for _, index in self._fields}
         texts = [(field, columns[index]) for field, index in self._fields if pa.types.is_string(columns[index].type)]
         if not self._typed:
             self._numbers.learn([column for field, column in texts if field.datatype != "BYTES"], block.lines)
         self._dates.learn([column for field, column in texts if field.holds_dates], block.lines)
-        faults: Faults = {}
+        errors: RowErrors = {}
         read = {}
         for field, index in self._fields:
-            read[field.name, index], own = self._read(columns[index], field, index, block.lines)
-            for row, cause in own.items():
-                faults.setdefault(row, f"column {show(self._names.names[index])}: {cause}")
+            read[field.name, index], column_errors = self._read(columns[index], field, index, block.lines)
+            for row, cause in column_errors.items():
+                errors.setdefault(row, f"column {show(self._names.names[index])}: {cause}")
         if not self._typed:
-            faults |= self._rows_of_totals(block, {index: column for (_, index), column in read.items()})
-        good = np.delete(np.arange(len(table)), list(faults)) if faults else None
+            errors |= self._rows_of_totals(block, {index: column for (_, index), column in read.items()})
+        valid_rows = np.delete(np.arange(len(table)), list(errors)) if errors else None
         inputs = {}
         for field, indices in self._sources:
-            parts = [_values(read[field.name, index], good) for index in indices]
-            inputs[field.name] = parts[0] if len(parts) == 1 else _side_by_side(parts)
-        return inputs, faults
+            parts = [_values(read[field.name, index], valid_rows) for index in indices]
+            inputs[field.name] = parts[0] if len(parts) == 1 else _stack_columns(parts)
+        return inputs, errors
 
     def trimmed(self, column: Any) -> Any:
-        """A column without the space that the file has after each delimiter."""
+        """Return a column without the space that the file has after each delimiter."""
         return pc.utf8_ltrim(column, " ") if self._spaced else column
 
-    def _rows_of_totals(self, block: Block, columns: dict[int, Any]) -> Faults:
+    def _rows_of_totals(self, block: Block, columns: dict[int, Any]) -> RowErrors:
         numbers = {
             index: column.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
             for index, column in columns.items()
@@ -90,8 +88,8 @@ class Converter:
         self._totals.add(numbers)
         return {}
 
-    def _read(self, column: Any, field: Field, index: int, lines: Array) -> tuple[Any, Faults]:
-        faults: Faults = {}
+    def _read(self, column: Any, field: Field, index: int, lines: Array) -> tuple[Any, RowErrors]:
+        errors: RowErrors = {}
         if pa.types.is_string(column.type):
             written, column = column, self.trimmed(column)
             datatype = field.datatype or self._infer(column, field, index, lines)
@@ -105,16 +103,16 @@ class Converter:
             if datatype == "BYTES":
                 return self._texts(column if self._trims else written, field, index), {}
             if datatype == "BOOL":
-                column, faults = cells.truths(column)
+                column, errors = cells.read_booleans(column)
             else:
                 lenient = field.nullable or field.kind == "features"
-                column, faults = self._numbers.read(column, index, whole=datatype not in FLOATS, truths=lenient)
+                column, errors = self._numbers.read(column, index, whole=datatype not in FLOATS, truths=lenient)
         if field.kind == "features" and pa.types.is_boolean(column.type):
             column = column.cast(pa.int8())
         if column.null_count and not (field.nullable or field.kind in ("features", "json")):
-            gaps = pc.indices_nonzero(pc.is_null(column)).to_pylist()
-            faults = dict.fromkeys(gaps, "expected a value, got none") | faults
-        return column, faults
+            missing = pc.indices_nonzero(pc.is_null(column)).to_pylist()
+            errors = dict.fromkeys(missing, "expected a value, got none") | errors
+        return column, errors
 
     def _texts(self, column: Any, field: Field, index: int) -> Any:
         if self._typed or not field.nullable:
@@ -125,25 +123,26 @@ class Converter:
         return pc.if_else(pc.equal(column, ""), None, column)
 
     def _infer(self, column: Any, field: Field, index: int, lines: Array) -> str:
-        """The datatype of a column for which the model declares none."""
+        """Infer the datatype of a column for which the model declares none."""
         if self._typed:
             return "BYTES"
         earlier = self._inferred.get(index)
         if earlier == "BYTES":
             return earlier
-        code = pc.index(pc.match_substring_regex(column, categories.CODE), True).as_py()
+        code_row = pc.index(pc.match_substring_regex(column, categories.CODE), True).as_py()
         if self._reads_as_pandas:
             datatype = self._infer_as_pandas(column, field, index, lines)
-        elif earlier is None and code >= 0 and field.one_a_row:
+        elif earlier is None and code_row >= 0 and field.one_a_row:
             datatype = self._inferred[index] = "BYTES"
         else:
             datatype = self._infer_leniently(column, field, index)
-        if code >= 0 and datatype != "BYTES" and field.one_a_row:
-            raise self._unknown_type(index, f"line {lines[code]} has {show(column[code].as_py())}, a code or a number")
+        if code_row >= 0 and datatype != "BYTES" and field.one_a_row:
+            evidence = f"line {lines[code_row]} has {show(column[code_row].as_py())}, a code or a number"
+            raise self._unknown_type(index, evidence)
         return datatype
 
     def _infer_as_pandas(self, column: Any, field: Field, index: int, lines: Array) -> str:
-        """pandas types a column by all of its cells. If a later block changes the type, earlier rows were misread."""
+        """Infer the type from all cells, as pandas does. If a later block changes it, earlier rows were misread."""
         found = categories.datatype_as_pandas(column, field, self._numbers.mark)
         earlier = self._inferred.get(index)
         if found is None and earlier != "INT64":
@@ -155,13 +154,13 @@ class Converter:
         return earlier
 
     def _infer_leniently(self, column: Any, field: Field, index: int) -> str:
-        """For a Python model, a stray word does not turn a column of numbers into text."""
+        """Infer the type for a Python model. A stray word does not turn a column of numbers into text."""
         if index not in self._inferred:
-            values, faults = self._numbers.read(column.filter(pc.not_equal(column, ""))[:1000], index)
+            values, errors = self._numbers.read(column.filter(pc.not_equal(column, ""))[:1000], index)
             numbers = len(values) - values.null_count
-            if not (numbers or faults):
+            if not (numbers or errors):
                 return "FP64"
-            if len(faults) <= min(numbers - 1, max(1, numbers // 10)) or (not field.one_a_row and _has_lists(column)):
+            if len(errors) <= min(numbers - 1, max(1, numbers // 10)) or (not field.one_a_row and _has_lists(column)):
                 self._inferred[index] = "FP64"
             else:
                 self._inferred[index] = "BOOL" if all_match(column, "(?i)^(true|false|)$") else "BYTES"
@@ -170,18 +169,15 @@ class Converter:
 
     def _unknown_type(self, index: int, evidence: str) -> InvalidInput:
         name = show(self._names.names[index])
-        remedy = (
-            'as "str", "int" or "float" under [columns] in inferry.toml'
-            if self._reads_as_pandas
-            else "with inferry.Columns"
-        )
+        in_settings = 'as "str", "int" or "float" under [columns] in inferry.toml'
+        remedy = in_settings if self._reads_as_pandas else "with inferry.Columns"
         return InvalidInput(
             f"the model does not tell the type of column {name}, and {evidence}; declare the type {remedy}"
         )
 
 
-def _plain(column: Any) -> Any:
-    """As one of the types that a tensor has. Dates are ISO text."""
+def _to_tensor_type(column: Any) -> Any:
+    """Convert a column to a type that a tensor can have. Dates become ISO text."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if pa.types.is_large_string(column.type) or pa.types.is_string_view(column.type):
@@ -195,21 +191,21 @@ def _has_lists(column: Any) -> bool:
     return bool(pc.any(pc.starts_with(column[:1000], "[")).as_py())
 
 
-def _literals(column: Any, name: str) -> tuple[list[Any], Faults]:
-    values, faults = [], {}
+def _literals(column: Any, name: str) -> tuple[list[Any], RowErrors]:
+    values, errors = [], {}
     for row, text in enumerate(column.to_pylist()):
         try:
             values.append(literal(name, text.encode()) if text else None)
         except InvalidInput as error:
             values.append(None)
-            faults[row] = str(error).removeprefix(f"{show(name)}: ")
-    return values, faults
+            errors[row] = str(error).removeprefix(f"{show(name)}: ")
+    return values, errors
 
 
-def _values(column: Any, good: Array | None) -> Values:
+def _values(column: Any, valid_rows: Array | None) -> Values:
     if isinstance(column, list):
-        return column if good is None else [column[row] for row in good]
-    column = column if good is None else column.take(good)
+        return column if valid_rows is None else [column[row] for row in valid_rows]
+    column = column if valid_rows is None else column.take(valid_rows)
     if isinstance(column, np.ndarray):
         return column
     kind = column.type
@@ -226,5 +222,5 @@ def _is_number(kind: Any) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 
-def _side_by_side(parts: list[Values]) -> Array:
+def _stack_columns(parts: list[Values]) -> Array:
     return np.column_stack([elements(part, (len(part),)) if isinstance(part, list) else part for part in parts])

@@ -9,17 +9,19 @@ import pyarrow.compute as pc
 from inferry.core import spelling
 from inferry.core.errors import InvalidInput, show
 from inferry.core.tensors import Array
-from inferry.tables.cells import MISSING_MARKERS, Faults, map_distinct
+from inferry.tables.cells import MISSING_MARKERS, RowErrors, map_distinct
 from inferry.tables.csv import Dialect
 
 
 class Dates:
+    """Parses the date columns of one file, and detects whether the day or the month comes first."""
+
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
         self._order = dialect.dates
 
     def learn(self, columns: Iterable[Any], lines: Array) -> None:
-        """Settle the order by the first block of rows that has a date with its year last."""
+        """Detect the order from the first block of rows that has a date with its year last."""
         if self._order is not None:
             return
         distinct = [(column, pc.unique(column).drop_null().to_pylist()) for column in columns]
@@ -35,8 +37,8 @@ class Dates:
                     f"line {line}: {show(text)} may begin with the day or with the month; give {dmy} or {mdy}"
                 )
 
-    def read(self, column: Any) -> tuple[Array, Faults]:
-        """ISO text, or `None` where a cell is missing or has a fault."""
+    def read(self, column: Any) -> tuple[Array, RowErrors]:
+        """Return each cell as ISO text, or `None` where the cell is missing or invalid."""
         return map_distinct(column, self._date)
 
     def _date(self, text: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Decides which columns of a table make which inputs of a model."""
+"""Maps the columns of a table to the inputs of a model."""
 
 import dataclasses
 import math
@@ -11,59 +11,58 @@ from inferry.core.binding import sole_input
 from inferry.core.errors import InvalidInput, show, suggest
 from inferry.core.signature import Field, Signature, open_column
 
-#: A first row is a header for sure, since it names what is expected; or it only looks like one; or it is data.
+#: The first row has expected names ("named"), only looks like a header ("guessed"), or is data ("none").
 Header: TypeAlias = Literal["named", "guessed", "none"]
 
 
 class Source(NamedTuple):
+    """An input of the model, and the columns that supply it."""
+
     field: Field
-    #: By their place in the table. Several are side by side, as the values of one row of a tensor.
+    #: The indices of the columns. Several columns are stacked to form the rows of one tensor.
     columns: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Choices:
-    """What a user has said of a table's columns, by name."""
+    """The columns that the user has chosen, by name, to use as inputs, to keep or to ignore."""
 
-    #: By input, the column to take it from; or several, with commas between them.
+    #: This maps an input to its column, or to several columns separated by commas.
     sources: Mapping[str, str] = dataclasses.field(default_factory=dict)
     kept: Sequence[str] = ()
     ignored: Sequence[str] = ()
 
 
 def fold(name: str) -> str:
-    """Names that differ only in letter case, or in the space between their words, are the same."""
+    """Normalise a name, so that letter case and the spacing between words do not matter."""
     return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name)).strip("_").casefold()
 
 
 class Expected(NamedTuple):
-    """What a model leads one to expect of a table. It tells a header from a title, and from a first row of data."""
+    """What the model expects of a table. This distinguishes a header from a title and from a first row of data."""
 
-    #: The names that a header is likely to hold, folded.
+    #: The names that a header is likely to hold, normalised by `fold`.
     names: Collection[str]
-    #: For a tabular model: how many cells a row has if there is no header, and the texts that such a row may hold.
+    #: A tabular model also gives the possible widths of a table with no header, and the categories in its rows.
     widths: Collection[int] = ()
     categories: frozenset[str] = frozenset()
 
 
 class Names:
-    """A table's column names. `written` are the same with the space around them, where the file has such space."""
+    """A table's column names. `written` has the same names with any surrounding spaces that the file has."""
 
     def __init__(self, names: Sequence[str], written: Sequence[str] = ()) -> None:
         self.names = names
         self.written = [*written[: len(names)], *names[len(written) :]]
-        self._alike: dict[str, list[int]] = {}
+        self._by_folded: dict[str, list[int]] = {}
         for index, name in enumerate(names):
             # A model that was trained on a saved DataFrame's index knows it by the name that pandas gives it.
-            self._alike.setdefault(fold(name or f"Unnamed: {index}"), []).append(index)
+            self._by_folded.setdefault(fold(name or f"Unnamed: {index}"), []).append(index)
 
     def find(self, name: str) -> int | None:
-        alike = self._alike.get(fold(name), [])
-        found = (
-            [each for each in alike if self.written[each] == name]
-            or [each for each in alike if self.names[each] == name]
-            or alike
-        )
+        candidates = self._by_folded.get(fold(name), [])
+        exact = [each for each in candidates if self.written[each] == name]
+        found = exact or [each for each in candidates if self.names[each] == name] or candidates
         if len(found) > 1:
             raise InvalidInput(f"columns {found[0] + 1} and {found[1] + 1} are both named {show(name)}")
         return found[0] if found else None
@@ -92,8 +91,8 @@ def expected_of(signature: Signature, choices: Choices | None) -> Expected:
 
 
 def lay_out(signature: Signature, names: Names, choices: Choices | None, header: Header = "named") -> list[Source]:
-    """`choices` is `None` where a user can make none, and no error is to advise one."""
-    chosen, advises = choices or Choices(), choices is not None
+    """Find each input's columns. `choices` is `None` if the user cannot choose any, so errors suggest no flags."""
+    chosen, advise = choices or Choices(), choices is not None
     ignored, kept = ({names.require(name) for name in each} for each in (chosen.ignored, chosen.kept))
     sources = _by_name(signature, names, chosen.sources, ignored)
     taken = ignored.union(*(source.columns for source in sources))
@@ -101,19 +100,19 @@ def lay_out(signature: Signature, names: Names, choices: Choices | None, header:
     unkept = [index for index in rest if index not in kept]
     for option in signature.options:
         if names.find(option.name) in unkept:
-            advice = f"give --set {option.name}=VALUE, and --ignore the column" if advises else "put it in the query"
+            advice = f"give --set {option.name}=VALUE, and --ignore the column" if advise else "put it in the query"
             raise InvalidInput(f"column {show(option.name)} is an option, with one value for all rows; {advice}")
     if signature.open_inputs and not (signature.tabular and header == "none"):
         sources += [Source(open_column(names.names[index]), (names.require(names.names[index]),)) for index in rest]
-    sources = sources or _by_place(signature, names, unkept or rest, header, advises=advises)
+    sources = sources or _by_position(signature, names, unkept or rest, header, advise)
     given = {source.field.name for source in sources}
     needed = [each for each in signature.inputs if not (each.unused or (each.optional and sources))]
-    absent = [each.name for each in needed if each.name not in given]
-    if absent:
-        more = f" (nor {len(absent) - 1} more that the model needs)" * (len(absent) > 1)
-        advice = f"; --column {absent[0]}=COLUMN names another" * advises
+    missing = [each.name for each in needed if each.name not in given]
+    if missing:
+        more = f" (nor {len(missing) - 1} more that the model needs)" * (len(missing) > 1)
+        advice = f"; --column {missing[0]}=COLUMN names another" * advise
         listed = names.listed(index for index, name in enumerate(names.names) if name)
-        raise InvalidInput(f"there is no column {show(absent[0])}{more}; the columns are {listed}{advice}")
+        raise InvalidInput(f"there is no column {show(missing[0])}{more}; the columns are {listed}{advice}")
     if not sources:
         raise InvalidInput("there is no column that the model takes")
     return sources
@@ -130,13 +129,13 @@ def _by_name(signature: Signature, names: Names, chosen: Mapping[str, str], igno
             sources.append(Source(field, tuple(map(names.require, parts))))
         elif (index := names.find(field.name)) is not None and index not in ignored:
             spellings = [each for each in (names.written[index], names.names[index]) if each in known]
-            is_anothers = spellings and spellings[0] != field.name
-            sources += [] if is_anothers else [Source(field, (index,))]
+            is_for_other_input = spellings and spellings[0] != field.name
+            sources += [] if is_for_other_input else [Source(field, (index,))]
     return sources
 
 
-def _by_place(signature: Signature, names: Names, columns: list[int], header: Header, *, advises: bool) -> list[Source]:
-    """Where no column has an input's name: one for each input if there is no header, or all for the only input."""
+def _by_position(signature: Signature, names: Names, columns: list[int], header: Header, advise: bool) -> list[Source]:
+    """Match by position: one column for each input if there is no header, or else all columns for the sole input."""
     positional = [field for field in signature.inputs if not field.unbatched]
     for fields in (positional, [field for field in positional if not field.unused]) if header == "none" else ():
         if len(columns) == len(fields):
@@ -147,11 +146,12 @@ def _by_place(signature: Signature, names: Names, columns: list[int], header: He
         return []
     if field.datatype == "BYTES" and header == "guessed":
         first = names.names[columns[0]]
-        advice = f", or give --column {field.name}=COLUMN" * advises
+        advice = f", or give --column {field.name}=COLUMN" * advise
         raise InvalidInput(f"{show(first)} may be a header or a row; head the column with {show(field.name)}{advice}")
     trailing = field.shape and (field.shape[1:] or field.shape)
-    if trailing and -1 not in trailing and len(columns) not in (1, width := math.prod(trailing)):  # One may hold lists.
-        advice = f"; name them with --column {field.name}=A,B,..., or the others with --keep or --ignore" * advises
+    # A single column is always accepted, because its cells may hold lists.
+    if trailing and -1 not in trailing and len(columns) not in (1, width := math.prod(trailing)):
+        advice = f"; name them with --column {field.name}=A,B,..., or the others with --keep or --ignore" * advise
         listed = names.listed(columns)
         raise InvalidInput(f"the model takes {width} values a row, got {len(columns)}: {listed}{advice}")
     return [Source(field, tuple(columns))]

@@ -1,7 +1,7 @@
 """Decides which of a table's rows are records.
 
-A row of empty cells between other rows is a record whose values are all missing, and so keeps its place. Those after
-the last filled row are not records: a spreadsheet saves them because they were once formatted.
+A row of empty cells between other rows is a record whose values are all missing, and so keeps its position. Empty rows
+after the last filled row are not records: a spreadsheet saves them because they were once formatted.
 """
 
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from inferry.core.tensors import Array
 
-#: A long run of empty rows is given out in blocks of about this many cells.
+#: A long run of empty rows is yielded in blocks of about this many cells.
 _MAX_EMPTY_CELLS = 2**20
 
 
@@ -26,16 +26,18 @@ class Misfit(NamedTuple):
 
 
 class Block(NamedTuple):
-    #: Of text, as it is written in the file.
+    """Consecutive rows of a file, with their line numbers and the unreadable rows among them."""
+
+    #: An Arrow table of the cells' text, as it is written in the file.
     table: Any
     lines: Array
     misfits: list[Misfit]
-    #: Whether the file has no record after these.
+    #: Whether the file has no record after this block.
     is_last: bool = False
 
 
 def without_trailing_empty_rows(blocks: Iterable[Block]) -> Iterator[Block]:
-    """There is at least one block. Each is held back until it is known whether a record follows it."""
+    """Yield at least one block. Each block is held back until it is known whether a record follows it."""
     held: Block | None = None
     empty_lines: list[Array] = []
     for block in blocks:
@@ -53,7 +55,7 @@ def without_trailing_empty_rows(blocks: Iterable[Block]) -> Iterator[Block]:
 
 
 def is_blank(table: Any) -> Array:
-    """For each row, whether its cells hold nothing but space."""
+    """Return, for each row, whether its cells hold only whitespace."""
     blank = np.ones(len(table), bool)
     for column in table.columns:
         if blank.any():
