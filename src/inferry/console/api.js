@@ -1,4 +1,4 @@
-// Requests to the server, and the key that goes with them.
+// Sends requests to the server, with the API key.
 
 import { parse } from "./json.js";
 
@@ -18,7 +18,7 @@ export class HttpError extends Error {
   }
 }
 
-/** One that a stream reported after it had begun, too late for a status. */
+/** An error that a stream reported after it had begun, too late for an HTTP status. */
 export class StreamError extends Error {}
 
 export async function request(path, options) {
@@ -26,7 +26,7 @@ export async function request(path, options) {
   const headers = { "x-requested-with": "fetch", ...(key.get() && { authorization: `Bearer ${key.get()}` }) };
   const response = await fetch(path, { ...options, headers, cache: "no-store" });
   if (response.ok) return response;
-  const body = await response.json().catch(() => null); // A proxy's error may be anything.
+  const body = await response.json().catch(() => null); // An error from a proxy may not be JSON.
   throw new HttpError(response.status, String(body?.error ?? response.statusText));
 }
 
@@ -39,7 +39,7 @@ export async function fetchMethods(model, version) {
   return parse(await response.text());
 }
 
-/** The data of each server-sent event, as it comes. */
+/** Yield the data of each server-sent event as it arrives. */
 export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";

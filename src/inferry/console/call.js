@@ -1,4 +1,4 @@
-// One call of a model: the HTTP request that it makes, and the outputs in its answer.
+// One call of a model: the HTTP request that it makes, and the outputs in its response.
 
 import { events, request } from "./api.js";
 import { toBase64 } from "./files.js";
@@ -6,12 +6,12 @@ import { isTensor } from "./form.js";
 import { isObject, parse, write } from "./json.js";
 
 export class Call {
-  /** `methods` are all that the model has, and `values` are what the form of `method` has read. */
+  /** `methods` lists all of the model's methods. `inputs` and `options` come from the form of `method`. */
   constructor({ model, version, methods, method }, { inputs, options }) {
     Object.assign(this, { model, version, inputs, options, name: method.name, signature: method.signature });
     this.isStream = this.signature.method !== "predict";
     const first = (kind) => methods.find((each) => each.signature.method === kind);
-    /** Whether its route reaches this method without being told its name. */
+    /** Whether the route selects this method by default, so that the request need not name it. */
     this.isUsual = method === (this.isStream ? (first("generate") ?? first("stream")) : methods[0]);
     const { outputs, open_outputs } = this.signature;
     const asksForAll = !this.isStream && !open_outputs && outputs.some((field) => field.optional);
@@ -23,7 +23,7 @@ export class Call {
     return this.isUsual ? this.options : [["method", this.name], ...this.options];
   }
 
-  /** `null` where the inputs have no rows in common, as a Triton model's need not. Those go to `/generate`, whole. */
+  /** Return the rows, or `null` if the inputs share none, as a Triton model's may not. Such calls use `/generate`. */
   get #instances() {
     const columns = this.inputs.map(({ field, value }) => (isTensor(field) ? value : [value]));
     if (this.isStream || !columns.every((rows) => Array.isArray(rows) && rows.length === columns[0].length))
@@ -42,7 +42,7 @@ export class Call {
     return this.#instances ? `v1/${model}:predict` : `v2/${model}/${this.isStream ? "generate_stream" : "generate"}`;
   }
 
-  /** With each file still a `File`. */
+  /** Return the request body, in which each file is still a `File`. */
   get body() {
     const instances = this.#instances;
     if (!instances) {
@@ -56,7 +56,7 @@ export class Call {
     };
   }
 
-  /** Reads the files, and gives the function that sends the call, so that only that need be timed. */
+  /** Read the files and return a function that sends the request, so that the timing excludes the reading. */
   async prepare() {
     const encode = async (file) => [file, `{"b64": "${await toBase64(file)}"}`];
     const encoded = new Map(await Promise.all(this.files.map(encode)));
@@ -64,7 +64,7 @@ export class Call {
     return (signal) => request(this.path, { method: "POST", body, signal });
   }
 
-  /** The outputs of each chunk, or once of a plain answer, as a list of `{ field, rows }`. */
+  /** Yield the outputs of each chunk, or of the single response, as a list of `{ field, rows }`. */
   async *read(response) {
     if (this.isStream) {
       for await (const chunk of events(response)) yield this.#fromKeys(chunk);

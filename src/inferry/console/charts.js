@@ -7,7 +7,7 @@ import { KEPT_S } from "./history.js";
 const HEIGHT = 116;
 const SHORTEST_SPAN_S = 30;
 
-/** A series is its key in a point, its label and its colour. `least` is the lowest top that the axis may have. */
+/** Each series is `[key in a point, label, colour]`. The y axis always reaches at least `least`. */
 const CHARTS = [
   {
     title: "Requests",
@@ -61,7 +61,7 @@ const CHARTS = [
   { title: "Memory", note: "resident", unit: format.bytes, least: 1e6, series: [["memory", "all workers", "blue"]] },
 ];
 
-/** Read at each drawing, so that the charts follow a change between light and dark. */
+/** The colour is read at each redraw, so that the charts follow a switch between the light and dark themes. */
 const colour =
   (name, alpha = "") =>
   () =>
@@ -106,7 +106,7 @@ class Chart {
     const columns = this.#spec.series.map(([key]) => points.map((point) => point[key] ?? null));
     if (this.#spec.stacked)
       columns[1] = columns[1].map((value, index) => (value === null ? null : value + columns[0][index]));
-    // A second line that lies along the axis, as that of failures mostly does, would only hide the first.
+    // A second line that lies along the axis, as the line of failures usually does, would only hide the first.
     const drawn = columns.map((column, index) =>
       index === 0 || column.some(Boolean) ? column : column.map(() => null),
     );
@@ -115,7 +115,7 @@ class Chart {
     this.#showFigures();
   }
 
-  /** Those under the pointer, or else the latest there are, faded if they are not of this second. */
+  /** Show the values under the pointer, or else the latest values, which are faded if they are stale. */
   #showFigures() {
     const pointed = this.#points[this.#plot?.cursor.idx];
     this.#spec.series.forEach(([key], index) => {
@@ -169,7 +169,7 @@ class Chart {
   }
 }
 
-/** A line does not show a point that has a gap on each side, and one click on Run makes just such a point. */
+/** Return the points with a gap on each side, which a line does not show. One click on Run makes such a point. */
 function lonePoints(plot, series) {
   const values = plot.data[series];
   const lone = [...values.keys()].filter(
@@ -178,7 +178,7 @@ function lonePoints(plot, series) {
   return lone.length ? lone : null;
 }
 
-/** To a number whose half is round too. */
+/** Round up to a number whose half is also a round number. */
 function roundUp(value) {
   const magnitude = 10 ** Math.floor(Math.log10(value));
   return magnitude * [1, 2, 3, 4, 6, 8, 10].find((step) => step * magnitude >= value * 0.9999);

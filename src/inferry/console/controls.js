@@ -1,5 +1,5 @@
-// The widgets of a form. Each is `{ input, node, read }`: what its label points at, what is shown (if that is more),
-// and a function that gives its value, gives `undefined` when it is blank, or throws a `Mistake`.
+// The widgets of a form. Each is `{ input, node, read }`. The label points at `input`, and `node` is the element to
+// show if it differs. `read` returns the value, returns `undefined` if the widget is blank, or throws a `Mistake`.
 
 import { el } from "./dom.js";
 import { fromBase64, Urls } from "./files.js";
@@ -19,7 +19,7 @@ function attempt(text) {
   }
 }
 
-/** People write `.5`, `+2` and `3.`, which JSON lacks. */
+/** Parse a number, including forms that JSON does not allow, such as `.5`, `+2` and `3.`. */
 function toNumber(text) {
   const exact = attempt(text);
   if (isNumber(exact)) return exact;
@@ -40,7 +40,7 @@ export function text(value, { multiline }) {
 
 export const number = (value) => typedIn(el("input", CODE), String(value ?? ""), toNumber);
 
-/** A cell whose type the model does not tell. */
+/** Make a widget for a cell whose type the model does not declare. */
 export const anyScalar = (value) => typedIn(el("input", CODE), String(value ?? ""), (typed) => attempt(typed) ?? typed);
 
 export function checkbox(value) {
@@ -63,7 +63,7 @@ export function json(value, { objectOnly = false } = {}) {
   });
 }
 
-/** A table's row, as a JSON list's items or as numbers pasted from elsewhere. A `width` of -1 is any. */
+/** Make a widget for a table row, typed as JSON items or pasted as numbers. A `width` of -1 allows any width. */
 export function row(values, width) {
   return typedIn(el("textarea", { ...CODE, rows: 4 }), write(values).slice(1, -1), (typed) => {
     const bare = typed.replace(/^\[+|[\],\s]+$/g, "");
@@ -80,7 +80,7 @@ export function row(values, width) {
   });
 }
 
-/** Its value is the chosen `File`, or until then the sample: base64 for media, and text for plain bytes. */
+/** Make a file picker. Until a `File` is chosen, its value is the sample: base64 for media, or text for bytes. */
 export function file(sample, kind) {
   const input = el("input", { type: "file", class: "unseen", accept: kind !== "bytes" && `${kind}/*` });
   const [preview, caption, urls] = [el("div", { class: "preview" }), el("span"), new Urls()];
@@ -109,7 +109,7 @@ export function file(sample, kind) {
 
   input.onchange = () => {
     choose(input.files[0] ?? chosen);
-    input.value = ""; // Or choosing the same file again, once it has been edited, would go unnoticed.
+    input.value = ""; // Otherwise, choosing the same file again after editing it would go unnoticed.
   };
   remove.onclick = () => {
     choose(undefined);

@@ -1,8 +1,8 @@
-// Files, to and from the base64 that JSON carries them in.
+// Converts files to and from base64, which is how JSON carries them.
 
 const IMAGE_OPENING = /^(\xff\xd8\xff|\x89PNG|GIF8|RIFF.{4}WEBP)/s;
 
-/** Of no type, so that a browser never takes a model's bytes for a page. Media elements go by the content. */
+/** The result has no MIME type, so a browser never renders a model's bytes as a page. Media elements sniff the type. */
 export function fromBase64(text) {
   const data = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
   return new Blob([data], { type: "application/octet-stream" });
@@ -19,7 +19,7 @@ export function toBase64(file) {
 
 export const looksLikeImage = (base64) => IMAGE_OPENING.test(atob(base64.slice(0, 16)));
 
-/** Lends URLs for files. A file stays in memory until its URL is given back. */
+/** Creates object URLs for files. A file stays in memory until its URL is released. */
 export class Urls {
   #lent = [];
 

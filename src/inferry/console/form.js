@@ -1,4 +1,4 @@
-// The form of one method, made from its signature. The server leaves out of a signature whatever is a default.
+// Builds the form of one method from its signature. The server omits default values from a signature.
 
 import * as controls from "./controls.js";
 import { el, setText } from "./dom.js";
@@ -55,7 +55,7 @@ export class Form {
   }
 
   /**
-   * `{ inputs, options }`, or `null` if something is wrong. `complain` says what, beside each such field.
+   * Return `{ inputs, options }`, or `null` if a field is invalid. With `complain`, show each error by its field.
    * An input is `{ field, value }`, with one row's value or a whole tensor. An option is `[name, value]`.
    */
   read({ complain }) {
@@ -66,7 +66,7 @@ export class Form {
   }
 }
 
-/** A control with its label. `add` puts what the control has read among the form's values. */
+/** Wrap a control with its label. `add` stores the control's value in the form's values. */
 function entry({ name, type, hint, placeholder, examples }, control, add) {
   const { input } = control;
   const id = (input.id = `field-${++lastId}`);
@@ -167,7 +167,7 @@ function choicesOf(schema) {
   return (schema?.$ref ? schema.$defs[schema.$ref.split("/").pop()] : schema)?.enum;
 }
 
-/** The rows are one array over and over, so even an image's worth is cheap. */
+/** Return a sample tensor. All rows share one array, so even a tensor the size of an image is cheap. */
 function ones({ datatype = "FP64", shape }) {
   const one = { BYTES: "hello", BOOL: true }[datatype] ?? parse(datatype.includes("INT") ? "1" : "1.0");
   return shape.reduceRight((value, size) => Array(Math.abs(size)).fill(value), one);
@@ -199,7 +199,7 @@ function columnsEntry(columns, features, samples) {
   });
 }
 
-/** Its value is the list of its pieces. Only text can have several, since a JSON body has no way to part the others. */
+/** A streamed input is a list of chunks. Only text can have several, since a JSON body cannot delimit other kinds. */
 function streamedEntry(field, samples) {
   const isText = field.kind === "text";
   const hint = [field.description, isText ? "Each line is one piece of the stream." : "It is sent as one piece."];
@@ -219,10 +219,10 @@ function openInputsEntry(signature) {
   });
 }
 
-/** Only what differs from the default is sent, which keeps the code to copy short. */
+/** An option is sent only if it differs from its default, which keeps the code snippets short. */
 function optionEntry(option) {
   const usual = option.default ?? null;
-  const isBytes = option.type === "bytes"; // Its default comes as base64, but its value goes as text.
+  const isBytes = option.type === "bytes"; // The default arrives as base64, but the value is sent as text.
   const blank = isBytes || usual === null ? usual : option.type === "str" ? "" : option.nullable ? null : usual;
   const placeholder = blank === usual ? String(isBytes ? "default" : (usual ?? "none")) : blank === null && "none";
   const about = { name: option.name, type: option.type, hint: option.description, placeholder };

@@ -1,4 +1,4 @@
-// Quantities, as people read them.
+// Formats quantities for display.
 
 const threeDigits = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 

@@ -1,7 +1,7 @@
-// Turns the server's counters into a point a second, for each model.
+// Turns the server's counters into one point per second for each model.
 
 export const KEPT_S = 300;
-/** After a longer silence, as of a hidden tab, an average would only mislead. */
+/** After a longer gap between polls, as in a hidden tab, an average would be misleading. */
 const LONGEST_STEP_S = 5;
 const HISTOGRAMS = ["total", "queue", "model", "batch"];
 
@@ -11,7 +11,7 @@ export class History {
   #points = new Map();
   #last = null;
 
-  /** Each has `time`, in seconds on the page's clock. One with nothing else is a gap. */
+  /** Return a model's points. Each has `time`, in seconds on the page's clock. A point with only `time` is a gap. */
   of(name) {
     return this.#points.get(name) ?? [];
   }
@@ -53,7 +53,7 @@ function measure(model, before, step) {
   };
 }
 
-/** What a version has counted since `before`. One that is new, or was loaded again, has counted from nothing. */
+/** Return the increase in a version's counters since `before`. A new or reloaded version counts from zero. */
 function gain(now, before) {
   if (!before) return now;
   const outcomes = Object.entries(now.outcomes).map(([name, count]) => [name, count - before.outcomes[name]]);
@@ -73,10 +73,10 @@ function merge(histograms) {
 
 const mean = (histogram) => (histogram.count ? histogram.sum / histogram.count : null);
 
-/** As Prometheus estimates it: evenly within its bucket, and never above the last bound. */
+/** Estimate a percentile as Prometheus does: linearly within its bucket, and never above the last bound. */
 function percentile(histogram, share) {
   const { bounds, counts, count } = histogram;
-  if (count <= 1) return mean(histogram); // A lone request's time is known exactly.
+  if (count <= 1) return mean(histogram); // A single request's time is known exactly.
   let rank = share * count;
   for (const [index, bound] of bounds.entries()) {
     const lower = bounds[index - 1] ?? 0;

@@ -1,4 +1,4 @@
-// JSON that keeps its numbers as they were written. JavaScript would round an INT64, and would turn 1.0 into 1,
+// Reads and writes JSON with its numbers as written. JavaScript would round an INT64, and would turn 1.0 into 1,
 // which changes the datatype of a tensor that declares none.
 
 class Digits {
@@ -26,7 +26,7 @@ export function parse(text) {
   );
 }
 
-/** On one line. `special` may spell a value in its own way, and otherwise returns nothing. */
+/** Write JSON on one line. `special` may return its own text for a value, and otherwise returns `undefined`. */
 export function write(value, special = () => {}) {
   const spelled = special(value);
   if (spelled !== undefined) return spelled;
@@ -37,7 +37,7 @@ export function write(value, special = () => {}) {
     .join(", ")}}`;
 }
 
-/** With an item a line where one line would be long. A list is cut to `limit` items, and those within it to fewer. */
+/** Write JSON, with one item per line if it is long. A list is cut to `limit` items, and nested lists to fewer. */
 export function pretty(value, limit = Infinity, indent = "") {
   const isList = Array.isArray(value);
   if (!isList && !isObject(value)) return write(value);

@@ -13,7 +13,7 @@ const past = new History();
 const playground = new Playground();
 const drawCharts = makeCharts();
 let state = null;
-/** Counts the polls, so that one that was overtaken leaves the page to the later one. */
+/** Polls are numbered, so that a poll that a later one has overtaken does not update the page. */
 let polls = 0;
 let timer;
 

@@ -1,4 +1,4 @@
-// The list of models, and the state and workers of the chosen one.
+// Shows the list of models, and the state and workers of the selected model.
 
 import { byId, el, setChildren, setState, setText } from "./dom.js";
 import * as format from "./format.js";
@@ -8,7 +8,7 @@ const toneOf = (state) => TONES[state] ?? "";
 
 export const hashOf = (...parts) => `#${parts.map(encodeURIComponent).join("/")}`;
 
-/** `[model, version]`, either of which may be absent. */
+/** Return `[model, version]`, either of which may be absent. */
 export function readHash() {
   try {
     return location.hash.slice(1).split("/").map(decodeURIComponent);

@@ -1,4 +1,4 @@
-// The card in which a model is tried: its methods, the form, the run, and the code to copy.
+// The card in which a model is tried: its methods, the form, the result, and the code snippets.
 
 import { fetchMethods, HttpError, StreamError } from "./api.js";
 import { Call } from "./call.js";
@@ -19,9 +19,9 @@ const ABSENCES = {
 };
 
 export class Playground {
-  /** By model and method, so that what was typed outlives a look at another model, and a new version. */
+  /** Forms are kept by model and method, so that typed values survive a switch of model or a new version. */
   #forms = new Map();
-  /** `{ model, version, methods, method }`, once the methods have come. */
+  /** This is `{ model, version, methods, method }` once the methods have been fetched. */
   #target = null;
   #asked = "";
   #needsKey = false;
@@ -49,12 +49,12 @@ export class Playground {
     byId("copy").onclick = copyCode;
   }
 
-  /** Called with each poll. It touches the form only if the model's signature has changed. */
+  /** Update the card after each poll. The form changes only if the model's signature has changed. */
   async show(state, model, version) {
     this.#needsKey = state.needs_key;
     if (!model.versions.some((each) => each.version === version && each.ready)) {
       this.#asked = "";
-      // A form that is open stays, since its own request may be what has brought the worker down.
+      // An open form stays open, since its own request may have crashed the worker.
       const isOpen = model.name === this.#target?.model && version === this.#target.version;
       if (!isOpen) this.#close(ABSENCES[model.state] ?? "");
       return;
@@ -156,7 +156,7 @@ export class Playground {
     this.#running?.abort();
     this.#setRunning(running);
     setState(byId("outcome"), "busy", "Running");
-    // The last answer stays until there is another, so that a quick model does not make the page flicker.
+    // The last result stays until the next arrives, so that a fast model does not make the page flicker.
     const present = () => {
       if (this.#result === result) return;
       this.#result?.release();
@@ -186,7 +186,7 @@ export class Playground {
   }
 }
 
-/** Makes the call, and tells how it went: `{ error, chunks, first, total }`, with the times in seconds. */
+/** Make the call and return `{ error, chunks, first, total }`, with the times in seconds. */
 async function perform(call, signal, show) {
   let [started, chunks, first, error] = [performance.now(), 0];
   const elapsed = () => (performance.now() - started) / 1000;
@@ -221,7 +221,7 @@ async function copyCode() {
   try {
     await navigator.clipboard.writeText(byId("code").textContent);
   } catch {
-    // There is no clipboard API over plain HTTP, beyond localhost.
+    // The clipboard API is unavailable over plain HTTP, except on localhost.
     getSelection().selectAllChildren(byId("code"));
     if (!document.execCommand("copy")) return;
   }

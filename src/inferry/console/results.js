@@ -1,4 +1,4 @@
-// Shows a model's outputs. A value is known by its form, since many models declare none.
+// Shows a model's outputs. The kind of a value is inferred from its structure, since many models declare none.
 
 import { el } from "./dom.js";
 import { fromBase64, looksLikeImage, Urls } from "./files.js";
@@ -30,7 +30,7 @@ export class Result {
     this.#call = call;
   }
 
-  /** Takes a plain answer, or the next chunk of a stream. */
+  /** Add a whole response, or the next chunk of a stream. */
   add(outputs) {
     for (const { field, rows } of outputs) {
       if (!this.#outputs.has(field.name)) {
@@ -51,7 +51,7 @@ export class Result {
     this.#outputs.forEach(({ urls }) => urls.release());
   }
 
-  /** A picture of each row, if they all have one. */
+  /** Return a visual view of each row, or `null` unless every row has one. */
   #views(field, rows, urls) {
     const isUnbatched = field.labels?.length === rows.length && rows.every(isNumber);
     const shown = isUnbatched ? [rows] : rows.slice(0, MOST_ROWS);
@@ -66,7 +66,7 @@ export class Result {
     if (isListOf(isConcept, list)) return bars(list);
     if (isListOf(isRegion, list)) return regions(list, this.#picture(urls));
     if (isFile(value)) return download(field, value.b64, urls);
-    // A booster's file keeps no labels, so its classes go by their numbers.
+    // A booster's file keeps no labels, so its classes are shown by number.
     if (isListOf(isNumber, value) && (field.labels || field.name === "predict_proba")) {
       return bars(value.map((score, index) => ({ name: field.labels?.[index] ?? String(index), value: score })));
     }
@@ -99,7 +99,7 @@ function plain(field, rows) {
   return [view, more];
 }
 
-/** Text runs together, and any other chunk takes a line. */
+/** Append a chunk. Text chunks are joined, and any other chunk gets its own line. */
 function extend(body, value) {
   const isText = typeof value === "string";
   if (!body.firstChild?.matches("pre")) body.replaceChildren(block(isText ? "prose" : "mono"));
@@ -114,7 +114,7 @@ function extend(body, value) {
 
 const following = new WeakSet();
 
-/** Once a frame, since measuring for each chunk would stall a fast stream. A reader who scrolled up is left there. */
+/** Scroll to the end unless the user has scrolled up. Measure once per frame, or a fast stream would stall. */
 function followEnd(log) {
   if (following.has(log)) return;
   following.add(log);

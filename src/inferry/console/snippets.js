@@ -1,4 +1,4 @@
-// A call as code to copy. The key appears only as the name of its variable.
+// Writes a call as a code snippet. The API key appears only as the name of its environment variable.
 
 import { isTensor } from "./form.js";
 import { write } from "./json.js";
@@ -58,7 +58,7 @@ function formArguments({ inputs, options }) {
   ];
 }
 
-/** JSON as written has no line break, so one can mark a file's place while the rest is escaped. */
+/** `write` emits no line breaks, so a line break can mark a file's position while the rest is escaped. */
 function hereDocument(call) {
   const reads = [];
   const marked = write(call.body, (value) => {
@@ -84,7 +84,7 @@ export function python(call, needsKey) {
 
 function statements(call) {
   const { signature, inputs, options, outputs, parameters } = call;
-  // A lone None would mean no input, where a table needs one missing cell.
+  // A bare None would mean no input, where a table needs one missing cell.
   const pair = ({ field, value }) => [
     field.name,
     value === null && field.kind !== "json" && !isTensor(field) ? [null] : value,
@@ -125,7 +125,7 @@ function invoke(start, parts, end) {
     : `    ${start}(\n${parts.map((part) => `        ${part},\n`).join("")}    )${end}`;
 }
 
-/** Python reads JSON's strings and numbers as they are. A long list of one value becomes a product. */
+/** Python reads JSON's strings and numbers as they are. A long list of one value becomes `[value] * count`. */
 function literal(value) {
   return write(value, (item) => {
     if (item === null) return "None";
