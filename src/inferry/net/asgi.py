@@ -1,4 +1,4 @@
-"""An exchange over ASGI, for a server that some other program has the sockets of."""
+"""Exchanges over ASGI, for a server that is hosted by another program, which owns the sockets."""
 
 import asyncio
 import contextlib
@@ -26,19 +26,19 @@ _READ_AHEAD = 64 * 1024
 
 
 async def serve(
-    site: ListenerContext, scope: Scope, receive: Receive, send: Send, is_closed: Callable[[], bool]
+    context: ListenerContext, scope: Scope, receive: Receive, send: Send, is_closed: Callable[[], bool]
 ) -> None:
-    """Answer one HTTP request. If the answer is aborted it returns early, and the host drops the connection."""
-    exchange = _Exchange(site, scope, is_closed)
+    """Serve one HTTP request. If the response is aborted, return early, so that the host drops the connection."""
+    exchange = _Exchange(context, scope, is_closed)
     if len(exchange.headers) > MAX_HEADER_COUNT or sum(map(len, exchange.headers.values())) > MAX_HEADER_BYTES:
         exchange.refuse(headers_too_large())
     else:
-        exchange.run(site.handler)  # Before any of the body is asked for, so that a refusal costs none.
+        exchange.run(context.handler)  # This precedes any read of the body, so that a rejection reads none.
     reading = None if exchange.finished else asyncio.create_task(exchange.read(receive))
     try:
-        with contextlib.suppress(OSError):  # How a host says that the client has left; or it has stopped reading.
+        with contextlib.suppress(OSError):  # The client has disconnected, or has stopped reading and timed out.
             while (message := await exchange.outbox.get()) is not None:
-                async with asyncio.timeout(site.limits.client_timeout_s):
+                async with asyncio.timeout(context.limits.client_timeout_s):
                     await send(message)
                 exchange.outbox.task_done()
     finally:
@@ -48,13 +48,13 @@ async def serve(
 
 
 def with_lifespan(http: App, start: Callable[[], Awaitable[object]], close: Callable[[], Awaitable[object]]) -> App:
-    """A whole app. An error that `http` raises must come before its answer, and makes a 503."""
+    """Return an ASGI app. `http` may raise an `Error` only before it responds, and the client then gets a 503."""
 
     async def lifespan(receive: Receive, send: Send) -> None:
-        for stage, act in (("startup", start), ("shutdown", close)):
+        for stage, action in (("startup", start), ("shutdown", close)):
             await receive()
             try:
-                await act()
+                await action()
             except Error as error:
                 await send({"type": f"lifespan.{stage}.failed", "message": str(error)})
                 return
@@ -76,25 +76,27 @@ def with_lifespan(http: App, start: Callable[[], Awaitable[object]], close: Call
 
 
 def for_loop(loop: asyncio.AbstractEventLoop, receive: Receive, send: Send) -> tuple[Receive, Send]:
-    """The same two, for a coroutine on another thread. They still run on `loop`."""
+    """Wrap `receive` and `send` for a coroutine on another thread. They still run on `loop`."""
 
     async def run(step: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
-        async def there() -> Any:
+        async def on_loop() -> Any:
             return await step(*arguments)
 
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(there(), loop))
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(on_loop(), loop))
 
     return lambda: run(receive), lambda message: run(send, message)
 
 
 class _Exchange(Exchange):
+    """One ASGI request and its response."""
+
     _timer: asyncio.TimerHandle | None = None
 
-    def __init__(self, site: ListenerContext, scope: Scope, is_closed: Callable[[], bool]) -> None:
+    def __init__(self, context: ListenerContext, scope: Scope, is_closed: Callable[[], bool]) -> None:
         #: `None` follows the last message.
         self.outbox: asyncio.Queue[Message | None] = asyncio.Queue()
-        self._timeout, self._is_closed = site.limits.client_timeout_s, is_closed
-        self._wanted = asyncio.Event()
+        self._timeout, self._is_closed = context.limits.client_timeout_s, is_closed
+        self._demand = asyncio.Event()
         self.method = scope["method"].encode()
         self.prefix, self.target = quote(scope.get("root_path", "").rstrip("/")), _target(scope)
         headers: dict[bytes, bytes] = {}
@@ -103,11 +105,11 @@ class _Exchange(Exchange):
             headers[key] = headers[key] + b"," + value if key in headers else value
         self.headers = headers
         length = headers.get(b"content-length", b"")
-        self.body = Body(site.memory, int(length) if length.isdigit() and len(length) < 20 else None)
-        self.body.demand = self._wanted.set
+        self.body = Body(context.memory, int(length) if length.isdigit() and len(length) < 20 else None)
+        self.body.on_demand = self._demand.set
 
     async def read(self, receive: Receive) -> None:
-        """Feed the body at its reader's pace, and then wait for the client to leave."""
+        """Feed the body as fast as the handler reads it, and then wait for the client to disconnect."""
         body = self.body
         self._check_pace()
         try:
@@ -115,9 +117,9 @@ class _Exchange(Exchange):
                 body.feed([message.get("body", b"")])
                 if not message.get("more_body"):
                     body.end()
-                while body.buffered > _READ_AHEAD and not (body.wanted or body.ended):
-                    self._wanted.clear()
-                    await self._wanted.wait()
+                while body.buffered > _READ_AHEAD and not (body.has_waiting_reader or body.ended):
+                    self._demand.clear()
+                    await self._demand.wait()
         finally:
             if self._timer is not None:
                 self._timer.cancel()
@@ -157,7 +159,7 @@ class _Exchange(Exchange):
     def _check_pace(self) -> None:
         if self.body.ended:
             return
-        if self._is_closed() and not self.body.held:
+        if self._is_closed() and not self.body.blocks_drain:
             self.body.fail(Unavailable("the server is closed"))
         else:
             self.body.check_pace(time.monotonic(), self._timeout)
@@ -165,9 +167,9 @@ class _Exchange(Exchange):
 
 
 def _target(scope: Scope) -> bytes:
-    """From the raw path, in which a slash within a name still differs from one between names."""
+    """Build the target from the raw path, in which an encoded slash still differs from a separator."""
     path, root = scope["path"], scope.get("root_path", "").rstrip("/")
     raw: bytes = (scope.get("raw_path") or quote(path).encode()).partition(b"?")[0]
-    if root and (path == root or path.startswith(f"{root}/")):  # Some hosts have taken it off, and some not.
+    if root and (path == root or path.startswith(f"{root}/")):  # Only some hosts strip the root path.
         raw = b"/" + b"/".join(raw.split(b"/")[root.count("/") + 1 :])
     return (raw or b"/") + (b"?" + query if (query := scope.get("query_string")) else b"")

@@ -1,7 +1,7 @@
-"""A request's body, between the connection that feeds it and the handler that reads it.
+"""The buffer between the connection that receives a request's body and the handler that reads it.
 
-The connection reads ahead only a little. The rest comes while the handler waits in `read`, and goes
-straight into the buffer that `read` will return.
+The connection reads ahead only a little. The rest arrives while the handler waits in `read`, and goes straight into the
+buffer that `read` will return.
 """
 
 import asyncio
@@ -11,28 +11,29 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from inferry.core.errors import Error, TooLarge, Unavailable
-from inferry.net.limits import MIN_PROGRESS, BodyMemory, StallWatch
+from inferry.net.limits import MIN_PROGRESS_BYTES, BodyMemory, StallDetector
 from inferry.net.status import TooSlow
 
-#: Bodies up to this size are not counted against the memory for bodies, so probes and small requests pass.
-_UNCOUNTED = 64 * 1024
+#: A body up to this size does not count against `BodyMemory`, so probes and small requests always pass.
+_MAX_UNCOUNTED_BYTES = 64 * 1024
 
 
 class Body(msgspec.Struct, eq=False):
+    """The body of one request."""
+
     _memory: BodyMemory
-    #: The announced size, if there is one.
+    #: The size that the client has announced, if any.
     length: int | None
     ended: bool = False
-    #: Bytes that have come and that no reader has asked for: `_next`, and then `_later`.
+    #: The number of bytes that have arrived and are still unread. They are in `_next`, followed by `_later`.
     buffered: int = 0
-    #: Whether a reader is waiting for more than has come.
-    wanted: bool = False
-    #: Set while accepted work depends on what is still to come, so that a drain waits for it.
-    held: bool = False
-    #: What is still to be filled of the buffer that a reader waits for.
+    has_waiting_reader: bool = False
+    #: Whether accepted work depends on the rest of the body, so that a drain must wait for it.
+    blocks_drain: bool = False
+    #: The part of the waiting reader's buffer that is still empty.
     window: memoryview | None = None
-    #: Called when the reader has to wait, so that the connection lets the client send more.
-    demand: Callable[[], None] | None = None
+    #: This is called when the reader has to wait, so that the connection lets the client send more.
+    on_demand: Callable[[], None] | None = None
     _next: bytes | memoryview = b""
     _later: deque[bytes | memoryview] | None = None
     _filled: int = 0
@@ -40,13 +41,13 @@ class Body(msgspec.Struct, eq=False):
     _received: int = 0
     _waiter: asyncio.Future[None] | None = None
     _patient: bool = False
-    _watch: StallWatch | None = None
+    _stall_detector: StallDetector | None = None
     _error: Error | None = None
 
-    # The handler's side.
+    # The handler calls these methods.
 
     def read_whole(self, limit: int) -> bytes | memoryview | None:
-        """All of the body, if it is small and has come in one piece. That saves most requests a coroutine."""
+        """Return the whole body, if it is small and has arrived in one chunk. This saves most requests a coroutine."""
         data = self._next
         if not self.ended or self._later or self._counted or self._error is not None or len(data) > limit:
             return None
@@ -54,24 +55,24 @@ class Body(msgspec.Struct, eq=False):
         return data
 
     async def read(self, size: int, *, patient: bool = False) -> bytes | memoryview:
-        """The next `size` bytes, or fewer if the body ends first.
+        """Return the next `size` bytes, or fewer if the body ends first.
 
-        `patient` lets the client take as long as it likes to begin, as it may between a stream's messages.
+        With `patient`, there is no timeout before the first byte, as between the messages of a stream.
         """
         self._raise_if_failed()
         try:
             if len(self._next) >= size or (self.ended and not self._later):
                 return self._take(size)
-            if size > _UNCOUNTED and self._memory.used - self._counted + size > self._memory.capacity:
-                raise _busy()
+            if size > _MAX_UNCOUNTED_BYTES and self._memory.used - self._counted + size > self._memory.capacity:
+                raise _out_of_memory()
             target = self._memory.allocate(size)
             chunks = [self._next, *(self._later or ())]
             self.window, self._next, self._later, self.buffered = target, b"", None, 0
             self.feed(chunks)
             while self.window is not None and not self.ended:
                 await self._wait(patient)
-            if size > _UNCOUNTED:  # Here, so that the body still counts against the bound while it waits.
-                self._account()
+            if size > _MAX_UNCOUNTED_BYTES:  # Pace here, so that the body counts against the limit while it waits.
+                self._update_memory_use()
                 self._raise_if_failed()
                 await self._memory.pacer.wait_for_turn()
             self._raise_if_failed()
@@ -79,7 +80,7 @@ class Body(msgspec.Struct, eq=False):
         finally:
             self.window, self._filled = None, 0
             if self._counted:
-                self._account()
+                self._update_memory_use()
 
     async def read_all(self, limit: int) -> bytes | memoryview:
         if self.length is not None:
@@ -92,10 +93,10 @@ class Body(msgspec.Struct, eq=False):
             raise too_large("the body", limit)
         return await self.read(self.buffered)
 
-    # The connection's side.
+    # The connection calls these methods.
 
     def feed_whole(self, data: bytes | memoryview) -> None:
-        """The first and last that comes of the body."""
+        """Supply the whole body as one chunk."""
         self._next, self.buffered, self.ended = data, len(data), True
 
     def feed(self, chunks: Sequence[bytes | memoryview]) -> None:
@@ -112,44 +113,44 @@ class Body(msgspec.Struct, eq=False):
                 self._later.append(chunk)
             self.buffered += len(chunk)
             self._received += len(chunk)
-        self._account()
+        self._update_memory_use()
         self._wake()
 
     def advance(self, size: int) -> None:
-        """`size` bytes have been put at the start of `window`."""
+        """Record that `size` bytes have been written at the start of `window`."""
         assert self.window is not None
         self._received += size
         self._filled += size
         self.window = self.window[size:] or None
         if self.window is None:
             self._wake()
-        elif self._filled - self._counted > _UNCOUNTED:
-            self._account()
+        elif self._filled - self._counted > _MAX_UNCOUNTED_BYTES:
+            self._update_memory_use()
 
     def end(self) -> None:
-        self.ended, self.demand = True, None
-        if self.wanted:
+        self.ended, self.on_demand = True, None
+        if self.has_waiting_reader:
             self._wake()
 
     def fail(self, error: Error) -> None:
-        """Drop what has come and what is still to come. A reader gets `error`."""
+        """Discard all received and future data. The reader gets `error`."""
         self._error = self._error or error
-        self._later = self.window = self.demand = None
+        self._later = self.window = self.on_demand = None
         self._next, self.buffered, self._filled = b"", 0, 0
-        self._account()
+        self._update_memory_use()
         self._wake()
 
     def check_pace(self, now: float, timeout: float, *, stopping: bool = False) -> None:
-        # The reader may be waiting for something that the client has not begun, and need never send.
-        idle = self.wanted and self._patient and not self._filled
-        if idle and stopping and not self.held:
+        # The reader may be waiting for a message that the client has not begun and need never send.
+        idle = self.has_waiting_reader and self._patient and not self._filled
+        if idle and stopping and not self.blocks_drain:
             self.fail(Unavailable("the server is stopping"))
-        elif idle or not self.wanted:
-            self._watch = None
-        elif self._watch is None:
-            self._watch = StallWatch(self._received, now)
-        elif self._watch.stalled(self._received, now, timeout):
-            self.fail(TooSlow(f"the body stalled: under {MIN_PROGRESS} bytes came in {timeout:g} s"))
+        elif idle or not self.has_waiting_reader:
+            self._stall_detector = None
+        elif self._stall_detector is None:
+            self._stall_detector = StallDetector(self._received, now)
+        elif self._stall_detector.stalled(self._received, now, timeout):
+            self.fail(TooSlow(f"the body stalled: under {MIN_PROGRESS_BYTES} bytes came in {timeout:g} s"))
 
     def _fill(self, window: memoryview, chunks: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
         """Copy what fits into the window, and return the rest."""
@@ -176,20 +177,20 @@ class Body(msgspec.Struct, eq=False):
         self.buffered -= len(chunk)
         return chunk
 
-    def _account(self) -> None:
-        held = self.buffered + self._filled
-        growth = (held if held > _UNCOUNTED else 0) - self._counted
+    def _update_memory_use(self) -> None:
+        size = self.buffered + self._filled
+        growth = (size if size > _MAX_UNCOUNTED_BYTES else 0) - self._counted
         self._counted += growth
         self._memory.used += growth
         if growth > 0 and self._memory.used > self._memory.capacity:
-            self.fail(_busy())
+            self.fail(_out_of_memory())
 
     async def _wait(self, patient: bool) -> None:
         if self._error is None:
-            self.wanted, self._patient = True, patient
+            self.has_waiting_reader, self._patient = True, patient
             self._waiter = asyncio.get_running_loop().create_future()
-            if self.demand is not None:
-                self.demand()
+            if self.on_demand is not None:
+                self.on_demand()
             await self._waiter
         self._raise_if_failed()
 
@@ -198,16 +199,16 @@ class Body(msgspec.Struct, eq=False):
             raise type(self._error)(*self._error.args)
 
     def _wake(self) -> None:
-        if self.wanted:
-            self.wanted = False
+        if self.has_waiting_reader:
+            self.has_waiting_reader = False
             if self._waiter is not None and not self._waiter.done():
                 self._waiter.set_result(None)
 
 
 def too_large(what: str, limit: int) -> TooLarge:
-    flag = " (--max-request-mb)" if limit >= 1 << 20 else ""  # It cannot be what set a lower one.
+    flag = " (--max-request-mb)" if limit >= 1 << 20 else ""  # The flag cannot set a limit below 1 MiB.
     return TooLarge(f"{what} is over the limit of {limit} bytes{flag}")
 
 
-def _busy() -> Unavailable:
+def _out_of_memory() -> Unavailable:
     return Unavailable("the server is reading too many large requests at once")

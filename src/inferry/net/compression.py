@@ -1,4 +1,4 @@
-"""gzip and deflate, for HTTP bodies and gRPC messages. Large ones go to a thread, since zlib lets go of the GIL."""
+"""gzip and deflate for HTTP bodies and gRPC messages. Large ones are handled in a thread, as zlib releases the GIL."""
 
 import asyncio
 import concurrent.futures
@@ -11,13 +11,13 @@ from inferry.net.body import too_large
 from inferry.net.exchange import Part
 
 _WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
-_INLINE = 64 * 1024
+_MAX_INLINE = 64 * 1024
 _GZIP_MAGIC = b"\x1f\x8b"
 _MAX_MEMBERS = 1 << 16
-#: tritonclient refuses a compressed answer that inflates beyond this.
-_MAX_COMPRESSED_ANSWER = 32 << 20
+#: tritonclient rejects a compressed response that decompresses to more than this.
+_MAX_RESPONSE_BYTES = 32 << 20
 
-#: Bounds the memory that small, highly compressed requests can claim at one time.
+#: Having only two threads limits the memory that small, highly compressed requests can claim at one time.
 _threads = functools.cache(lambda: concurrent.futures.ThreadPoolExecutor(2, "inferry-zlib"))
 
 
@@ -28,7 +28,7 @@ def require_known(encoding: bytes) -> None:
 
 async def decompress(data: Part, encoding: bytes, limit: int) -> bytes:
     require_known(encoding)
-    if len(data) <= _INLINE and len(result := _inflate(data, encoding, _INLINE)) <= min(_INLINE, limit):
+    if len(data) <= _MAX_INLINE and len(result := _inflate(data, encoding, _MAX_INLINE)) <= min(_MAX_INLINE, limit):
         return result
     result = await asyncio.get_running_loop().run_in_executor(_threads(), _inflate, data, encoding, limit)
     if len(result) > limit:
@@ -38,20 +38,20 @@ async def decompress(data: Part, encoding: bytes, limit: int) -> bytes:
 
 
 async def compress(parts: Sequence[Part], encoding: bytes) -> bytes | None:
-    """`None` where it would not pay: a large answer of random-looking numbers is sent faster as it is."""
+    """Return `None` if compression would not help: a large response of random-looking numbers is faster without it."""
     size = sum(map(len, parts))
-    if size <= _INLINE:
+    if size <= _MAX_INLINE:
         return _deflate(parts, encoding)
     largest = max(parts, key=len)
     sample = largest[len(largest) // 2 :][:4096]
-    if size > _MAX_COMPRESSED_ANSWER or len(zlib.compress(sample, 1)) > 0.8 * len(sample):
+    if size > _MAX_RESPONSE_BYTES or len(zlib.compress(sample, 1)) > 0.8 * len(sample):
         return None
     return await asyncio.get_running_loop().run_in_executor(_threads(), _deflate, parts, encoding)
 
 
 @functools.lru_cache(maxsize=64)
 def negotiate(accept_encoding: bytes) -> bytes | None:
-    """The encoding that an `Accept-Encoding` header prefers. The first wins a tie."""
+    """Return the encoding that an `Accept-Encoding` header prefers. The first entry wins a tie."""
     best, best_weight = None, 0.0
     for entry in accept_encoding.lower().replace(b" ", b"").split(b","):
         name, _, quality = entry.partition(b";q=")
@@ -65,24 +65,24 @@ def negotiate(accept_encoding: bytes) -> bytes | None:
 
 
 def _inflate(data: Part, encoding: bytes, limit: int) -> bytes:
-    """Stops one byte past `limit`. gzip data is a series of members, whose contents are joined (RFC 1952)."""
+    """Decompress up to one byte past `limit`. gzip data is a series of members whose contents are joined (RFC 1952)."""
     name, rest, room = encoding.decode(), memoryview(data), limit + 1
-    pieces: list[bytes] = []
+    chunks: list[bytes] = []
     step = len(rest)
     for _ in range(_MAX_MEMBERS):
         inflater = zlib.decompressobj(_WINDOW_BITS[encoding])
         while rest and not inflater.eof:
             try:
-                pieces.append(inflater.decompress(given := rest[:step], room))
+                chunks.append(inflater.decompress(given := rest[:step], room))
             except zlib.error as error:
                 raise InvalidInput(f"the request is not valid {name}: {error}") from None
-            if not (room := room - len(pieces[-1])):
-                return b"".join(pieces)
+            if not (room := room - len(chunks[-1])):
+                return b"".join(chunks)
             rest, step = rest[len(given) - len(inflater.unused_data) :], 2 * step
         if not inflater.eof:
             raise InvalidInput(f"the request's {name} data is cut short")
         if not rest:
-            return b"".join(pieces)
+            return b"".join(chunks)
         if encoding == b"deflate" or rest[:2] != _GZIP_MAGIC:
             raise InvalidInput(f"the request's {name} data has bytes after its end")
         step = 1024  # zlib copies the input that follows a member, so large steps would take quadratic time.

@@ -11,5 +11,5 @@ def date_header() -> tuple[bytes, bytes]:
 
 @functools.lru_cache(maxsize=1)
 def date_header_at(second: int) -> tuple[bytes, bytes]:
-    """The date is formatted once a second, however many responses carry it."""
+    """The cache formats the date once a second, however many responses carry it."""
     return b"date", formatdate(second, usegmt=True).encode()

@@ -10,7 +10,7 @@ from inferry.core.errors import Error, Unauthenticated, Unavailable
 from inferry.core.request_context import RequestContext
 from inferry.net.body import Body
 from inferry.net.fiber import Fiber
-from inferry.net.status import MethodNotAllowed, for_caller, http_status
+from inferry.net.status import MethodNotAllowed, for_client, http_status
 
 Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 Part: TypeAlias = bytes | bytearray | memoryview
@@ -21,62 +21,62 @@ _FINISHED = Unavailable("the exchange has ended")
 
 
 class Exchange(abc.ABC):
-    """A handler gets one, in a fiber of its own that is cancelled if the client leaves.
+    """One request and its response. Its handler runs in a fiber, which is cancelled if the client disconnects.
 
-    It answers with `respond`, or with `start`, any number of `write`s and `finish`.
+    The handler responds with `respond`, or with `start`, any number of calls of `write`, and `finish`.
     """
 
-    #: Whether trailers and two-way streams work, as gRPC needs.
+    #: Whether the transport supports trailers and bidirectional streams, which gRPC needs.
     multiplexed = False
     started = False
     finished = False
-    #: Runs the handler, from when it is this exchange's turn until the handler returns.
+    #: The fiber that runs the handler. It is `None` before the handler starts and after it returns.
     fiber: Fiber | None = None
 
-    #: Whether a client's cancelling of its stream only ends the body, all of which the handler can still read.
+    #: Whether a cancellation by the client only ends the body. The handler can then still read what has arrived.
     outlasts_cancel = False
-    #: Whether that is how the body ended, so that more may have been meant to come.
+    #: Whether such a cancellation ended the body, so that the body may be incomplete.
     was_cut_off = False
 
-    #: The path that the routes are mounted under, percent-encoded. `target` does not have it.
+    #: The percent-encoded path that the routes are mounted under. `target` does not include it.
     prefix = ""
-    #: Set before its handler runs, if it has an id or is traced.
+    #: This is set before the handler runs, if the request has an id or is traced.
     context: RequestContext | None = None
-    #: The kind of error that its handler has answered with, and not raised.
+    #: The class of an error that the handler has sent as its response without raising it.
     failure: type[Error] | None = None
 
-    #: Shared only by exchanges whose protocol, method, target and headers are all alike.
-    head_key: object = None
+    #: A cache key. Exchanges share a key only if their protocol, method, target and headers are all equal.
+    headers_key: object = None
 
     _continued = False
 
     method: bytes
     #: The path and any query, still percent-encoded.
     target: bytes
-    #: By lower-case name. The values of a repeated header are joined with commas.
+    #: The names are in lower case. The values of a repeated header are joined with commas.
     headers: Mapping[bytes, bytes]
-    #: The headers' names as the client wrote them. Empty where the transport has only lower-case names.
+    #: The header names as the client wrote them. This is empty if the transport has only lower-case names.
     header_names: Sequence[bytes] = ()
     body: Body
 
     @abc.abstractmethod
     def respond(self, status: int, headers: Headers, parts: Sequence[Part] = (), trailers: Headers = ()) -> None:
-        """Send a whole response, whose body is `parts` one after another."""
+        """Send a whole response, whose body is the concatenation of `parts`."""
 
     @abc.abstractmethod
     def start(self, status: int, headers: Headers) -> None: ...
 
     @abc.abstractmethod
     async def write(self, parts: Sequence[Part]) -> None:
-        """Send more of the body at once, then wait while the client is behind."""
+        """Send more of the body immediately, then wait while the client is behind."""
 
     @abc.abstractmethod
     def finish(self, trailers: Headers = (), last: Part = b"") -> None:
-        """End the body, after its `last` bytes."""
+        """Send the `last` bytes, and end the body."""
 
     @abc.abstractmethod
     def abort(self) -> None:
-        """End a started response so that the client can tell it is not whole."""
+        """End a started response in such a way that the client can tell that it is incomplete."""
 
     def refuse(self, error: Error) -> None:
         if self.started:
@@ -88,34 +88,34 @@ class Exchange(abc.ABC):
         elif isinstance(error, MethodNotAllowed):
             headers += ((b"allow", ", ".join(error.allowed).encode()),)
         elif isinstance(error, Unauthenticated):
-            # Basic has a browser ask for the key, which a page's own script would rather do itself.
+            # Basic makes a browser prompt for the key. A page's script prefers to ask for the key itself.
             scheme = b"Bearer" if b"x-requested-with" in self.headers else b"Basic"
             headers += ((b"www-authenticate", scheme + b' realm="inferry"'),)
         self.respond(http_status(error), headers, [msgspec.json.encode({"error": str(error)})])
 
     def run(self, handler: Handler) -> None:
-        self.fiber = Fiber(handler(self), self._handled)
+        self.fiber = Fiber(handler(self), self._on_handler_end)
         self.fiber.step()
 
     def awaits_continue(self) -> bool:
-        """True once, if the client holds back its body until it is told `100 Continue`."""
+        """Return whether the client is waiting for `100 Continue` before it sends the body. This is true only once."""
         if self._continued or self.started or self.headers.get(b"expect", b"").lower() != b"100-continue":
             return False
         self._continued = True
         return True
 
     def abandon(self) -> None:
-        """The client has left."""
+        """Cancel the handler because the client has disconnected."""
         if not self.finished and self.fiber is not None:
             self.fiber.cancel()
         self._close()
 
-    def _handled(self, error: Exception | None) -> None:
+    def _on_handler_end(self, error: Exception | None) -> None:
         self.fiber = None
         if not self.finished:
-            self.refuse(for_caller(error or RuntimeError("the handler did not finish its response")))
+            self.refuse(for_client(error or RuntimeError("the handler did not finish its response")))
         elif error is not None:
-            for_caller(error)
+            for_client(error)
         if self.outlasts_cancel:
             self._close()
 

@@ -1,6 +1,6 @@
-"""gRPC over an exchange: message framing, the four call shapes, deadlines and compression.
+"""gRPC over an exchange: message framing, the four kinds of call, deadlines and compression.
 
-gRPC-Web is the same with its trailers in a last frame of the body, and so works over HTTP/1.1 too.
+gRPC-Web differs only in that it sends the trailers in a last frame of the body, so it works over HTTP/1.1 too.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from inferry.core.request_context import RequestContext
 from inferry.net import compression
 from inferry.net.body import too_large
 from inferry.net.exchange import Exchange, Headers, Part
-from inferry.net.status import for_caller, grpc_code
+from inferry.net.status import for_client, grpc_code
 
 _PREFIX = struct.Struct(">BI")
 _HEADERS: Headers = ((b"content-type", b"application/grpc"), (b"grpc-accept-encoding", b"gzip,deflate"))
@@ -28,42 +28,43 @@ _WEB_HEADERS: Headers = ((b"content-type", b"application/grpc-web+proto"), (b"x-
 _WEB_TYPES = (b"application/grpc-web", b"application/grpc-web+proto")
 _CONTENT_TYPES = (b"application/grpc", b"application/grpc+", b"application/grpc;")
 _OK: Headers = ((b"grpc-status", b"0"),)
-_SECONDS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_SECONDS_PER_UNIT = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _UNESCAPED = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
-#: Clients drop a call whose trailers pass 8 KiB, and its real status with it.
-_MAX_MESSAGE = 4096
+#: If the trailers exceed 8 KiB, clients drop the call and never see its real status.
+_MAX_ERROR_TEXT_BYTES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """`handler(request, call)` gets one message, or an async iterator of them if the client streams.
+    """One gRPC method. `handler(request, call)` receives one message, or an async iterator if the client streams.
 
-    It returns one message. If the server streams, it is an async generator of them, or else uses `call.send`.
-    A message is a sequence of parts, so that a large tensor need not be copied to be framed.
+    The handler returns one message. If the server streams, the handler is an async generator or uses `call.send`. A
+    message is a sequence of parts, so that a large tensor need not be copied to be framed.
     """
 
     handler: Callable[[Any, "GrpcCall"], Any]
     client_streams: bool = False
     server_streams: bool = False
-    #: For a protocol whose errors are messages: makes that of an error. If it raises, the error gets a status.
+    #: Encodes an error, in a protocol that reports errors as messages. If this raises, a gRPC status is sent instead.
     as_message: Callable[[Error], Part] | None = None
 
 
 class GrpcCall(msgspec.Struct, eq=False):
+    """One gRPC call, as its handler sees it."""
+
     _exchange: Exchange
-    #: The most bytes of one message.
-    _limit: int
-    #: On the clock of `time.monotonic`.
+    _max_message_bytes: int
+    #: The deadline is a value of `time.monotonic`.
     deadline: float | None = None
     _encoding: bytes | None = None
-    _sending: asyncio.Lock | None = None
+    _send_lock: asyncio.Lock | None = None
 
     @property
     def headers(self) -> Mapping[bytes, bytes]:
         return self._exchange.headers
 
     @property
-    def caller(self) -> RequestContext | None:
+    def context(self) -> RequestContext | None:
         return self._exchange.context
 
     @property
@@ -71,17 +72,17 @@ class GrpcCall(msgspec.Struct, eq=False):
         return self._exchange.was_cut_off
 
     def hold(self, held: bool) -> None:
-        """Say whether accepted work needs the client's next messages. If not, a drain does not wait for them."""
-        self._exchange.body.held = held
+        """Set whether accepted work needs the client's next messages. If not, a drain does not wait for them."""
+        self._exchange.body.blocks_drain = held
 
     def outlast_cancel(self) -> None:
-        """From now on, the client's cancelling is the end of its messages, and no longer cancels the handler."""
+        """From now on, treat a cancellation by the client as the end of its messages, and let the handler run on."""
         self._exchange.outlasts_cancel = True
 
     async def send(self, parts: Sequence[Part]) -> None:
-        """Send one message of a stream, and wait while the client is behind. Several tasks may."""
-        assert self._sending is not None
-        async with self._sending:
+        """Send one message of a stream, and wait while the client is behind. Several tasks may call this at once."""
+        assert self._send_lock is not None
+        async with self._send_lock:
             await self._exchange.write(await self._compress(parts) if self._encoding else _frame(parts))
 
     async def serve(self, method: Method) -> None:
@@ -94,10 +95,10 @@ class GrpcCall(msgspec.Struct, eq=False):
                 compression.require_known(encoding)
                 self._encoding, headers = encoding, (*headers, (b"grpc-encoding", encoding))
             if (timeout := exchange.headers.get(b"grpc-timeout")) is not None:
-                seconds = _seconds(timeout)
+                seconds = _parse_timeout(timeout)
                 self.deadline = time.monotonic() + seconds
                 timer = asyncio.get_running_loop().call_later(seconds, self._expire, seconds)
-            request = self._messages() if method.client_streams else self._whole() or await self._only_message()
+            request = self._messages() if method.client_streams else self._take_buffered() or await self._receive_one()
             if not method.server_streams:
                 parts = await method.handler(request, self)
                 parts = await self._compress(parts) if self._encoding else _frame(parts)
@@ -107,7 +108,7 @@ class GrpcCall(msgspec.Struct, eq=False):
                     exchange.respond(200, headers, parts, _OK)
                 return
             exchange.start(200, headers)
-            self._sending = asyncio.Lock()
+            self._send_lock = asyncio.Lock()
             responses = method.handler(request, self)
             if inspect.iscoroutine(responses):
                 await responses
@@ -117,7 +118,7 @@ class GrpcCall(msgspec.Struct, eq=False):
                         await self.send(parts)
             _finish(exchange, _OK)
         except Exception as error:
-            refuse(exchange, for_caller(error), method)
+            refuse(exchange, for_client(error), method)
         finally:
             if timer is not None:
                 timer.cancel()
@@ -127,16 +128,16 @@ class GrpcCall(msgspec.Struct, eq=False):
             fiber.cancel()
         refuse(self._exchange, DeadlineExceeded(f"the call's deadline of {seconds:.3g} s has passed"))
 
-    def _whole(self) -> Part | None:
-        """The call's one message, if it has come already, plain and in one piece."""
+    def _take_buffered(self) -> Part | None:
+        """Return the call's only message, if it has already arrived uncompressed and in one chunk."""
         body = self._exchange.body
-        if (data := body.read_whole(self._limit)) is not None:
+        if (data := body.read_whole(self._max_message_bytes)) is not None:
             if len(data) > _PREFIX.size and _PREFIX.unpack_from(data) == (0, len(data) - _PREFIX.size):
                 return data[_PREFIX.size :]
             body.feed_whole(data)
         return None
 
-    async def _only_message(self) -> Part:
+    async def _receive_one(self) -> Part:
         message = await self._receive(patient=False)
         if message is None or await self._exchange.body.read(1):
             raise InvalidInput(f"expected one request message, got {'none' if message is None else 'more'}")
@@ -154,8 +155,8 @@ class GrpcCall(msgspec.Struct, eq=False):
         if len(prefix) < _PREFIX.size:
             raise InvalidInput("the call ended inside a message's prefix")
         compressed, size = _PREFIX.unpack(prefix)
-        if size > self._limit:
-            raise too_large(f"the message of {size} bytes", self._limit)
+        if size > self._max_message_bytes:
+            raise too_large(f"the message of {size} bytes", self._max_message_bytes)
         message = await body.read(size)
         if len(message) < size:
             raise InvalidInput(f"expected a message of {size} bytes, got {len(message)}")
@@ -163,13 +164,13 @@ class GrpcCall(msgspec.Struct, eq=False):
             return message
         if compressed != 1 or self._encoding is None:
             raise InvalidInput("a message is marked as compressed, but the call names no grpc-encoding")
-        return await compression.decompress(message, self._encoding, self._limit)
+        return await compression.decompress(message, self._encoding, self._max_message_bytes)
 
     async def _compress(self, parts: Sequence[Part]) -> list[Part]:
-        """A client that compresses its requests gets its answers compressed the same way."""
+        """Compress a response message with the encoding that the client used for its requests."""
         assert self._encoding is not None
-        packed = await compression.compress(parts, self._encoding)
-        return _frame(parts) if packed is None else [_PREFIX.pack(1, len(packed)), packed]
+        compressed_data = await compression.compress(parts, self._encoding)
+        return _frame(parts) if compressed_data is None else [_PREFIX.pack(1, len(compressed_data)), compressed_data]
 
 
 def _frame(parts: Sequence[Part]) -> list[Part]:
@@ -198,7 +199,7 @@ def is_grpc(exchange: Exchange) -> bool:
 
 
 def refuse(exchange: Exchange, error: Error, method: Method | None = None) -> None:
-    """Report an error in the form that the caller reads: a message, a gRPC status, or an HTTP one."""
+    """Report an error in the form that the client expects: a message, a gRPC status, or an HTTP status."""
     exchange.failure = type(error)
     if not is_grpc(exchange):
         exchange.refuse(error)
@@ -211,10 +212,10 @@ def refuse(exchange: Exchange, error: Error, method: Method | None = None) -> No
             exchange.finish(_OK, message)
             return
     text = str(error)
-    while len(quoted := quote(text, _UNESCAPED, errors="replace")) > _MAX_MESSAGE:
+    while len(quoted := quote(text, _UNESCAPED, errors="replace")) > _MAX_ERROR_TEXT_BYTES:
         text = text[: len(text) // 2] + "..."
     trailers: Headers = ((b"grpc-status", b"%d" % grpc_code(error)), (b"grpc-message", quoted.strip().encode()))
-    if type(error) is Unavailable:  # As over HTTP, it tells a client that the request was not run.
+    if type(error) is Unavailable:  # As in HTTP, `retry-after` tells the client that the request was not run.
         trailers += ((b"retry-after", b"1"),)
     if exchange.started:
         _finish(exchange, trailers)
@@ -224,8 +225,8 @@ def refuse(exchange: Exchange, error: Error, method: Method | None = None) -> No
         exchange.respond(200, _HEADERS, (), trailers)
 
 
-def _seconds(timeout: bytes) -> float:
+def _parse_timeout(timeout: bytes) -> float:
     digits, unit = timeout[:-1], timeout[-1:]
-    if not digits.isdigit() or len(digits) > 8 or unit not in _SECONDS:
+    if not digits.isdigit() or len(digits) > 8 or unit not in _SECONDS_PER_UNIT:
         raise InvalidInput(f"malformed grpc-timeout {show(timeout.decode('latin-1'))}")
-    return min(int(digits) * _SECONDS[unit], 1e9)
+    return min(int(digits) * _SECONDS_PER_UNIT[unit], 1e9)

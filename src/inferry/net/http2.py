@@ -1,9 +1,9 @@
 """HTTP/2 on one connection. libnghttp2 reads and writes the frames; only this module imports ngh2.
 
-Flow control, inward: a stream's window reopens only while its handler is waiting for more. The
-connection's window is as large as it can be, so that one stalled stream cannot block the others.
-Outward: frames are made only while the transport takes them, and `write` waits while its stream's
-queue is long.
+Invariants of flow control:
+- A stream's receive window reopens only while its handler is waiting for more data.
+- The connection's receive window is as large as possible, so that one stalled stream cannot block the others.
+- Frames are generated only while the transport accepts them, and `write` waits while its stream's queue is long.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from inferry.net import grpc
 from inferry.net.body import Body
 from inferry.net.dates import date_header
 from inferry.net.exchange import Exchange, Headers, Part
-from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT, MAX_STREAMS, StallWatch
+from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT, MAX_STREAMS, StallDetector
 from inferry.net.session import ListenerContext, Session
 from inferry.net.status import headers_too_large
 
@@ -30,18 +30,18 @@ PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _STREAM_WINDOW = 4 << 20
 _WRITE_SIZE = 256 * 1024
 _QUEUE_LIMIT = 64 * 1024
-#: The library copies what it is given, so a larger body is handed over in pieces, as the client reads.
-_PIECE_SIZE = 4 << 20
-_MAX_REMEMBERED = 2048
+#: The library copies what it is given, so a larger body is passed to it in chunks, as the client reads.
+_CHUNK_SIZE = 4 << 20
+_MAX_CACHED_BYTES = 2048
 _STREAM_ID, _DATA = attrgetter("stream_id"), attrgetter("data")
 _DRAIN_PING = b"draining"
-#: An idle client may not be reading at all, and so never echoes that ping.
-_DRAIN_PING_S = 1.0
+#: An idle client may not be reading at all, and so may never acknowledge the drain's ping.
+_DRAIN_PING_TIMEOUT_S = 1.0
 _CONFIGURATION = ngh2.Configuration(
     auto_window_update=False,
-    # Callers that give up, as they do in numbers under overload, reset their streams. That is no attack.
+    # Under overload, many clients give up and reset their streams. That is not an attack.
     stream_reset_rate_limit=(100_000, 20_000),
-    # Past these the whole connection is dropped. Short of them, only the one request is refused, and told why.
+    # Above these limits the whole connection is dropped. Below them, only the oversized request gets an error.
     max_inbound_header_list_size=2 * MAX_HEADER_BYTES,
     max_inbound_header_count=2 * MAX_HEADER_COUNT,
 )
@@ -54,19 +54,21 @@ _SETTINGS = {
 
 
 class Http2Session(Session):
-    def __init__(self, site: ListenerContext, transport: asyncio.Transport) -> None:
-        super().__init__(site, transport)
+    """The state of one HTTP/2 connection."""
+
+    def __init__(self, context: ListenerContext, transport: asyncio.Transport) -> None:
+        super().__init__(context, transport)
         self.frames = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
         self.frames.initiate_connection(_SETTINGS)
         self.frames.set_local_window_size(2**31 - 1)
-        #: Streams whose `write` is waiting for the client.
+        #: By stream id, the future on which `write` is waiting for the client.
         self.writers: dict[int, asyncio.Future[None]] = {}
-        #: By stream, the rest of a large response.
+        #: By stream id, the rest of a large response.
         self.backlogs: dict[int, Iterator[bool]] = {}
         self._streams: dict[int, _Stream] = {}
         self._flush_is_due = False
-        self._goodbye_at = math.inf
-        self._said_goodbye = False
+        self._goaway_at = math.inf
+        self._sent_goaway = False
         self.is_open = True
 
     @property
@@ -74,10 +76,10 @@ class Http2Session(Session):
         return bool(self._streams)
 
     def buffer(self) -> memoryview:
-        return self.site.scratch
+        return self.context.scratch
 
     def received(self, size: int) -> None:
-        self.feed(self.site.scratch[:size])
+        self.feed(self.context.scratch[:size])
 
     def feed(self, data: bytes | memoryview) -> None:
         if not self.is_open:
@@ -97,27 +99,27 @@ class Http2Session(Session):
         self.flush_soon()
 
     def check_pace(self, now: float) -> None:
-        timeout = self.site.limits.client_timeout_s
-        if now > self._goodbye_at:
-            self._say_goodbye()
+        timeout = self.context.limits.client_timeout_s
+        if now > self._goaway_at:
+            self._send_goaway()
         for stream in list(self._streams.values()):
-            stream.body.check_pace(now, timeout, stopping=self._said_goodbye)
+            stream.body.check_pace(now, timeout, stopping=self._sent_goaway)
             queued = self.frames.queued_body_size(stream.id)
-            # Either it reads nothing, or it keeps open a stream that has been answered.
+            # A client stalls either by not reading, or by keeping a stream open after its response.
             if not queued and not stream.finished:
-                stream.watch = None
-            elif self._said_goodbye and not (queued or stream.body.ended or self.frames.want_write):
+                stream.stall_detector = None
+            elif self._sent_goaway and not (queued or stream.body.ended or self.frames.want_write):
                 self._reset(stream, ngh2.ErrorCode.NO_ERROR)
-            elif stream.watch is None:
-                stream.watch = StallWatch(stream.written - queued, now)
-            elif stream.watch.stalled(stream.written - queued, now, timeout):
+            elif stream.stall_detector is None:
+                stream.stall_detector = StallDetector(stream.written - queued, now)
+            elif stream.stall_detector.stalled(stream.written - queued, now, timeout):
                 self._reset(stream, ngh2.ErrorCode.CANCEL if queued else ngh2.ErrorCode.NO_ERROR)
 
     def drain(self) -> None:
-        # The ping's echo shows that the client has seen the notice, and that its last requests are here.
-        if self._goodbye_at < math.inf:
+        # The reply to the ping proves that the client has seen the notice, and that its last requests have arrived.
+        if self._goaway_at < math.inf:
             return
-        self._goodbye_at = time.monotonic() + _DRAIN_PING_S
+        self._goaway_at = time.monotonic() + _DRAIN_PING_TIMEOUT_S
         if self.is_open:
             self.frames.send_shutdown_notice()
             self._flush()
@@ -139,16 +141,16 @@ class Http2Session(Session):
             self._streams.popitem()[1].abandon()
 
     def flush_soon(self) -> None:
-        """All that is answered in one turn of the loop leaves in one write."""
+        """Schedule a flush, so that all responses of one iteration of the event loop are sent in one write."""
         if not self._flush_is_due:
             self._flush_is_due = True
-            if not (flushes := self.site.flushes):
-                self.loop.call_soon(self.site.flush)
+            if not (flushes := self.context.flushes):
+                self.loop.call_soon(self.context.flush)
             flushes.append(self._flush)
 
-    def _say_goodbye(self) -> None:
-        if self.is_open and not self._said_goodbye:
-            self._said_goodbye = True
+    def _send_goaway(self) -> None:
+        if self.is_open and not self._sent_goaway:
+            self._sent_goaway = True
             self.frames.send_goaway()
             self.flush_soon()
 
@@ -181,18 +183,18 @@ class Http2Session(Session):
     def _handle_events(self) -> None:
         if not (events := self.frames.events()):
             return
-        if type(events[-1]) is ngh2.ConnectionClosed:  # Nothing that came before it can be answered now.
+        if type(events[-1]) is ngh2.ConnectionClosed:  # No earlier event can get a response now.
             self.lost()
             super().close()
             return
         streams = self._streams
         if len(events) > 4 and {*map(type, events)} == {ngh2.DataReceived} and len({*map(_STREAM_ID, events)}) == 1:
-            last = cast(ngh2.DataReceived, events[-1])  # The middle of a large body, which needs no look at each frame.
+            last = cast(ngh2.DataReceived, events[-1])  # All frames belong to one body, so the loop below is skipped.
             if last.stream_id in streams:
                 streams[last.stream_id].received(list(map(_DATA, events)), last.end_stream)
                 return
         opened = []
-        #: The frames of a large body are handed over together, which costs far less than one by one.
+        # The frames of each stream are delivered together, which is far cheaper than one by one.
         arrived: dict[int, list[bytes]] = {}
         for event in events:
             if type(event) is ngh2.DataReceived:
@@ -214,26 +216,28 @@ class Http2Session(Session):
             elif type(event) is ngh2.TrailersReceived:
                 self._deliver(event.stream_id, arrived.pop(event.stream_id, []), True)
             elif type(event) is ngh2.PingAcknowledged and event.opaque_data == _DRAIN_PING:
-                self._say_goodbye()
+                self._send_goaway()
         while arrived:
             self._deliver(*arrived.popitem(), False)
-        # Only now, so that each handler finds as much of its body as has come.
+        # Handlers start last, so that each finds as much of its body as has arrived.
         for stream in opened:
             if not stream.body.ended:
-                stream.body.demand = stream.demand
+                stream.body.on_demand = stream.request_more
             if stream.is_oversized:
                 grpc.refuse(stream, headers_too_large())
             elif not stream.finished:
-                stream.run(self.site.handler)
+                stream.run(self.context.handler)
 
     def _deliver(self, stream_id: int, chunks: list[bytes], last: bool) -> None:
         if stream_id in self._streams:
             self._streams[stream_id].received(chunks, last)
-        elif chunks:  # Bytes of a stream that has closed still took from the connection's window.
+        elif chunks:  # The bytes of a closed stream still count against the connection's window.
             self.frames.acknowledge_received_data(sum(map(len, chunks)), stream_id)
 
 
-class _Head(NamedTuple):
+class _ParsedHeaders(NamedTuple):
+    """The parsed headers of one request."""
+
     method: bytes
     target: bytes
     headers: Mapping[bytes, bytes]
@@ -242,40 +246,42 @@ class _Head(NamedTuple):
     key: object
 
 
-#: Callers send the same few heads again and again.
-_HEADS: dict[Headers, _Head] = {}
+#: Clients send the same few sets of headers again and again.
+_HEADER_CACHE: dict[Headers, _ParsedHeaders] = {}
 
 
-def _read_head(fields: Headers) -> _Head:
+def _parse_headers(fields: Headers) -> _ParsedHeaders:
     headers = dict(fields)
     if len(headers) < len(fields):
         headers = {name: b",".join([v for n, v in fields if n == name]) for name in headers}
     length, size = headers.get(b"content-length"), sum(map(len, chain.from_iterable(fields)))
-    head = _Head(
+    parsed = _ParsedHeaders(
         headers[b":method"],
         headers.get(b":path", b""),
         headers,
         None if length is None else int(length[-19:]),
         len(fields) > MAX_HEADER_COUNT or size > MAX_HEADER_BYTES,
-        object() if size <= _MAX_REMEMBERED else None,
+        object() if size <= _MAX_CACHED_BYTES else None,
     )
-    if head.key is not None:
-        remember(_HEADS, fields, head)
-    return head
+    if parsed.key is not None:
+        remember(_HEADER_CACHE, fields, parsed)
+    return parsed
 
 
 class _Stream(Exchange):
+    """One HTTP/2 request and its response."""
+
     multiplexed = True
     written = 0
-    watch: StallWatch | None = None
+    stall_detector: StallDetector | None = None
     _unacknowledged = 0
 
     def __init__(self, session: Http2Session, event: ngh2.RequestReceived) -> None:
         self.session = session
         self.id = event.stream_id
-        head = _HEADS.get(event.headers) or _read_head(event.headers)
-        self.method, self.target, self.headers, length, self.is_oversized, self.head_key = head
-        self.body = Body(session.site.memory, length)
+        parsed = _HEADER_CACHE.get(event.headers) or _parse_headers(event.headers)
+        self.method, self.target, self.headers, length, self.is_oversized, self.headers_key = parsed
+        self.body = Body(session.context.memory, length)
         if event.end_stream:
             self.body.end()
 
@@ -286,15 +292,15 @@ class _Stream(Exchange):
             body.feed_whole(chunks[0])
             return
         self._unacknowledged += sum(map(len, chunks))
-        wanted = body.wanted or self.finished
+        is_consumed = body.has_waiting_reader or self.finished
         body.feed(chunks)
         if last:
             body.end()
-        elif wanted:
+        elif is_consumed:
             self.acknowledge()
 
     def cut_off(self, chunks: Sequence[bytes]) -> None:
-        """The handler runs on, and what it writes is dropped."""
+        """End the body after a cancellation. The handler keeps running, and what it writes is discarded."""
         self.started = self.finished = True
         self.was_cut_off = not self.body.ended
         self.body.feed(chunks)
@@ -305,7 +311,7 @@ class _Stream(Exchange):
             self.session.frames.acknowledge_received_data(self._unacknowledged, self.id)
             self._unacknowledged = 0
 
-    def demand(self) -> None:
+    def request_more(self) -> None:
         if self.awaits_continue():
             self.session.frames.send_informational_response(self.id, [(b":status", b"100")])
         self.acknowledge()
@@ -316,9 +322,9 @@ class _Stream(Exchange):
         if self.finished:
             return
         size = sum(map(len, parts))
-        if size > _PIECE_SIZE and self.method != b"HEAD":
+        if size > _CHUNK_SIZE and self.method != b"HEAD":
             self.start(status, headers if trailers else (*headers, (b"content-length", b"%d" % size)))
-            self.session.backlogs[self.id] = self._queue_in_pieces(parts, trailers)
+            self.session.backlogs[self.id] = self._queue_in_chunks(parts, trailers)
             self._done()
             return
         if trailers and parts:
@@ -328,16 +334,15 @@ class _Stream(Exchange):
             frames.send_trailers(self.id, trailers)
             self._done()
             return
-        # With no body, trailers join the headers: the form in which gRPC reports an early error.
+        # Without a body, the trailers join the headers. gRPC reports an early error in this form.
         extra = trailers or ((b"content-length", b"%d" % size),)
         if parts and self.method != b"HEAD":
             self.start(status, headers + extra)
             self._queue(parts)
             self.finish()
         else:
-            self.session.frames.send_response(
-                self.id, ((b":status", b"%d" % status), date_header(), *headers, *extra), end_stream=True
-            )
+            fields = ((b":status", b"%d" % status), date_header(), *headers, *extra)
+            self.session.frames.send_response(self.id, fields, end_stream=True)
             self._done()
 
     def start(self, status: int, headers: Headers) -> None:
@@ -349,9 +354,9 @@ class _Stream(Exchange):
     async def write(self, parts: Sequence[Part]) -> None:
         if self.finished or self.method == b"HEAD":
             return
-        if sum(map(len, parts)) > _PIECE_SIZE:
-            for piece in _pieces(parts):
-                await self.write([piece])
+        if sum(map(len, parts)) > _CHUNK_SIZE:
+            for chunk in _split(parts):
+                await self.write([chunk])
             return
         session = self.session
         self._queue(parts)
@@ -384,10 +389,10 @@ class _Stream(Exchange):
         self.written += len(data)
         self.session.frames.send_data(self.id, data)
 
-    def _queue_in_pieces(self, parts: Sequence[Part], trailers: Headers) -> Iterator[bool]:
-        """Each step queues one piece, and the last one ends the stream."""
-        for piece in _pieces(parts):
-            self._queue([piece])
+    def _queue_in_chunks(self, parts: Sequence[Part], trailers: Headers) -> Iterator[bool]:
+        """Queue one chunk at each step, and end the stream at the last step."""
+        for chunk in _split(parts):
+            self._queue([chunk])
             yield True
         if trailers:
             self.session.frames.send_trailers(self.id, trailers)
@@ -401,7 +406,7 @@ class _Stream(Exchange):
         self.session.flush_soon()
 
 
-def _pieces(parts: Sequence[Part]) -> Iterator[memoryview]:
+def _split(parts: Sequence[Part]) -> Iterator[memoryview]:
     for part in parts:
         view = memoryview(part)
-        yield from (view[start : start + _PIECE_SIZE] for start in range(0, len(view), _PIECE_SIZE))
+        yield from (view[start : start + _CHUNK_SIZE] for start in range(0, len(view), _CHUNK_SIZE))

@@ -1,4 +1,4 @@
-"""Accepts connections, tells HTTP/2 from HTTP/1.1 by their first bytes, and closes them in good order."""
+"""Accepts connections, tells HTTP/2 from HTTP/1.1 by their first bytes, and closes them gracefully."""
 
 import asyncio
 import contextlib
@@ -17,28 +17,27 @@ from inferry.net.exchange import Exchange
 from inferry.net.fiber import Fiber
 from inferry.net.http1 import Http1Session
 from inferry.net.http2 import PREFACE, Http2Session
-from inferry.net.limits import IDLE_TIMEOUT_S, StallWatch
+from inferry.net.limits import IDLE_TIMEOUT_S, StallDetector
 from inferry.net.session import ListenerContext, Session
-from inferry.net.status import for_caller
+from inferry.net.status import for_client
 
 #: In a drain, how long an idle connection stays open for a request that is already on its way.
 _DRAIN_IDLE_S = 0.2
 _DRAIN_TICK_S = 0.02
-_LAST_STALL_S = 2.0
-#: For the loop's own timers on TLS, which cannot tell a slow client from a stalled one. `check` does their work.
+_LATE_TIMEOUT_S = 2.0
+#: This disables the event loop's TLS timeouts, which cannot tell a slow client from a stalled one. `check` can.
 _NEVER_S = 1e7
 #: The most connections over the limit that stay open long enough to be told why they are refused.
 _MAX_REFUSING = 128
 
 
 class Listener:
-    """All the ports of one server. Every port speaks both versions of HTTP, and so gRPC too."""
+    """Owns the ports of one server. Every port serves HTTP/1.1, HTTP/2 and gRPC."""
 
-    #: Set by the first `listen`.
-    loop: asyncio.AbstractEventLoop
+    loop: asyncio.AbstractEventLoop  # `listen` sets this.
 
-    def __init__(self, site: ListenerContext) -> None:
-        self.site = site
+    def __init__(self, context: ListenerContext) -> None:
+        self.context = context
         self.connections: set[_Connection] = set()
         self.draining = False
         self._servers: list[asyncio.Server] = []
@@ -62,30 +61,30 @@ class Listener:
         return number
 
     async def drain(self, patience_s: float = math.inf) -> None:
-        """Stop accepting, answer what has been sent, and close. Cancel this to drop what is left.
+        """Stop accepting connections, finish the requests already sent, and close. Cancel this to drop what is left.
 
-        After `patience_s`, a client that stalls is given only a moment.
+        After `patience_s`, a stalled client is timed out within `_LATE_TIMEOUT_S`.
         """
-        impatient_at = time.monotonic() + patience_s
+        late_at = time.monotonic() + patience_s
         self.draining = True
         try:
             for server in self._servers:
                 server.close()
-            await asyncio.sleep(0)  # Connections accepted in this turn of the loop have yet to be announced.
+            await asyncio.sleep(0)  # Let connections that were just accepted reach `connection_made`.
             for connection in list(self.connections):
                 connection.drain()
             while self.connections:
-                if time.monotonic() > impatient_at and self.site.limits.client_timeout_s > _LAST_STALL_S:
-                    self.site.limits = dataclasses.replace(self.site.limits, client_timeout_s=_LAST_STALL_S)
+                if time.monotonic() > late_at and self.context.limits.client_timeout_s > _LATE_TIMEOUT_S:
+                    self.context.limits = dataclasses.replace(self.context.limits, client_timeout_s=_LATE_TIMEOUT_S)
                 self._check(_DRAIN_IDLE_S)
                 await asyncio.sleep(_DRAIN_TICK_S)
         finally:
             self.abort()
 
     def close_idle(self, count: int) -> int:
-        """Have up to `count` connections with no request close, longest idle first. Returns how many are closing."""
+        """Close up to `count` idle connections, the longest idle first, and return how many are closing."""
         idle = [each for each in self.connections if each.is_idle]
-        # Those that are closing already come first, so that workers which start together do not each close their own.
+        # Prefer connections that are already closing, so that workers that start together do not each close others.
         chosen = heapq.nsmallest(count, idle, lambda each: (not each.socket.is_closing(), each.active_at))
         for connection in chosen:
             connection.close()
@@ -101,8 +100,8 @@ class Listener:
             connection.socket.abort()
 
     def _tick(self) -> None:
-        """One timer looks at every connection, so that requests need none of their own."""
-        interval = min(1.0, self.site.limits.client_timeout_s / 4)
+        """Check every connection from one timer, so that requests need no timers of their own."""
+        interval = min(1.0, self.context.limits.client_timeout_s / 4)
         self._timer = asyncio.get_running_loop().call_later(interval, self._tick)
         self._check(IDLE_TIMEOUT_S)
         budget.measure()
@@ -114,25 +113,25 @@ class Listener:
 
 
 class _Connection(asyncio.BufferedProtocol):
-    """Starts TLS itself, so as to keep hold of the transport below it, where a large answer waits to be sent."""
+    """One connection. It starts TLS itself to keep access to the raw transport, which buffers large responses."""
 
     socket: asyncio.Transport
-    #: `socket`, or the TLS on top of it once the handshake is done.
+    #: This is `socket`, or the TLS transport on top of it once the handshake is done.
     _transport: asyncio.Transport | None = None
 
     def __init__(self, listener: Listener, tls: ssl.SSLContext | None) -> None:
         self._tls = tls
         self._listener = listener
-        self._site = listener.site
+        self._context = listener.context
         self._session: Session | None = None
-        self._opening = b""
+        self._first_bytes = b""
         self.active_at = time.monotonic()
-        self._reading: StallWatch | None = None
+        self._stall_detector: StallDetector | None = None
         self._over_limit = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.socket = cast(asyncio.Transport, transport)
-        excess = len(self._listener.connections) + 1 - self._site.limits.max_connections
+        excess = len(self._listener.connections) + 1 - self._context.limits.max_connections
         shortage = budget.connections + 1 - budget.max_connections
         self._listener.connections.add(self)
         self._over_limit = excess > 0 or shortage > 0
@@ -140,21 +139,21 @@ class _Connection(asyncio.BufferedProtocol):
             self.socket.abort()
         elif self._tls is None:
             self._transport = self.socket
-        else:  # At once, before the first bytes can be read as plain ones.
-            Fiber(self._shake_hands(self._tls), self._shaken).step()
+        else:  # Start TLS immediately, before the first bytes can be read as plain text.
+            Fiber(self._handshake(self._tls), self._on_handshake_end).step()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._site.scratch[:4096] if self._session is None else self._session.buffer()
+        return self._context.scratch[:4096] if self._session is None else self._session.buffer()
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._session is not None:
             self._session.received(nbytes)
             return
-        self._opening += self._site.scratch[:nbytes]
-        self._open()
+        self._first_bytes += self._context.scratch[:nbytes]
+        self._start_session()
 
     def eof_received(self) -> None:
-        """The transport now closes. A client that stops sending cannot be told from one that has left."""
+        """Let the transport close. A client that stops sending cannot be told from one that has disconnected."""
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._listener.connections.discard(self)
@@ -191,7 +190,7 @@ class _Connection(asyncio.BufferedProtocol):
             self.socket.close()
 
     def check(self, now: float, idle_timeout: float) -> None:
-        session, timeout = self._session, self._site.limits.client_timeout_s
+        session, timeout = self._session, self._context.limits.client_timeout_s
         if self._over_limit:
             idle_timeout = min(idle_timeout, 1.0)
         if session is None:
@@ -202,14 +201,14 @@ class _Connection(asyncio.BufferedProtocol):
         if self._tls is not None and not self.socket.is_closing():
             unsent += session.transport.get_write_buffer_size()
         if unsent:
-            self._reading = self._reading or StallWatch(session.written - unsent, now)
-            if self._reading.stalled(session.written - unsent, now, timeout):
+            self._stall_detector = self._stall_detector or StallDetector(session.written - unsent, now)
+            if self._stall_detector.stalled(session.written - unsent, now, timeout):
                 self.socket.abort()
                 return
         else:
-            self._reading = None
+            self._stall_detector = None
         if session.transport.is_closing() or self.socket.is_closing():
-            if not unsent:  # TLS would wait for the client's own goodbye, which an idle client never sends.
+            if not unsent:  # TLS would wait for the client's close_notify, which an idle client never sends.
                 self.socket.close()
             return
         session.check_pace(now)
@@ -218,39 +217,39 @@ class _Connection(asyncio.BufferedProtocol):
         elif now - self.active_at > idle_timeout:
             session.close()
 
-    async def _shake_hands(self, tls: ssl.SSLContext) -> None:
+    async def _handshake(self, tls: ssl.SSLContext) -> None:
         with contextlib.suppress(OSError):
             self._transport = await asyncio.get_running_loop().start_tls(
                 self.socket, self, tls, server_side=True, ssl_handshake_timeout=_NEVER_S, ssl_shutdown_timeout=_NEVER_S
             )
 
-    def _shaken(self, error: Exception | None) -> None:
+    def _on_handshake_end(self, error: Exception | None) -> None:
         if error is not None:
-            for_caller(error)
+            for_client(error)
         if self._transport is None or self.socket.is_closing():
             self.socket.abort()
             self.connection_lost(None)  # The loop does not report a connection that ends in its handshake.
         else:
             self.active_at = time.monotonic()
-            self._open()
+            self._start_session()
 
-    def _open(self) -> None:
-        """Start a session, once the first bytes tell which kind."""
-        opening = self._opening
-        if self._transport is None or (len(opening) < len(PREFACE) and PREFACE.startswith(opening)):
+    def _start_session(self) -> None:
+        """Start a session, once the first bytes show the version of HTTP."""
+        first_bytes = self._first_bytes
+        if self._transport is None or (len(first_bytes) < len(PREFACE) and PREFACE.startswith(first_bytes)):
             return
-        site = self._site
+        context = self._context
         if self._over_limit:
-            site = dataclasses.replace(site, handler=self._refuse)
-        self._session = (Http2Session if opening.startswith(PREFACE) else Http1Session)(site, self._transport)
-        self._opening = b""
-        self._session.feed(opening)
+            context = dataclasses.replace(context, handler=self._refuse)
+        self._session = (Http2Session if first_bytes.startswith(PREFACE) else Http1Session)(context, self._transport)
+        self._first_bytes = b""
+        self._session.feed(first_bytes)
         if self._listener.draining:
             self.drain()
 
     async def _refuse(self, exchange: Exchange) -> None:
-        self.drain()  # No sooner: a gRPC client that gets GOAWAY before it has called reconnects without end.
-        limit = self._site.limits.max_connections
+        self.drain()  # A gRPC client that got GOAWAY before its first call would reconnect forever.
+        limit = self._context.limits.max_connections
         source = "--max-connections"
         if budget.max_connections < limit:
             limit, source = budget.max_connections, "--max-connections, lowered to fit ulimit -n"

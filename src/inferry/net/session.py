@@ -1,4 +1,4 @@
-"""What the two versions of HTTP have in common on one connection."""
+"""The base class of the HTTP/1.1 and HTTP/2 sessions, and the state that connections share."""
 
 import abc
 import asyncio
@@ -12,15 +12,15 @@ from inferry.net.limits import BodyMemory, Limits
 
 @dataclasses.dataclass
 class ListenerContext:
-    """What all of a server's connections share."""
+    """The state that all of a server's connections share."""
 
     handler: Handler
     limits: Limits
     memory: BodyMemory
-    #: Each read is parsed before the next begins, so one buffer serves every connection. It is small enough
+    #: Each read is parsed before the next begins, so one buffer serves every connection. The buffer is small enough
     #: that a read is still in the processor's cache while HTTP/2 copies it out.
     scratch: memoryview = dataclasses.field(default_factory=lambda: memoryview(bytearray(128 * 1024)))
-    #: The writes that are due at the end of this turn of the loop. One callback for all costs less than one each.
+    #: The writes that are due after this iteration of the event loop. One callback for all is cheaper than one each.
     flushes: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 
     def flush(self) -> None:
@@ -28,55 +28,55 @@ class ListenerContext:
         for flush in due:
             try:
                 flush()
-            except Exception:  # One connection's fault must not leave the others unanswered.
+            except Exception:  # One connection's failure must not block the responses of the others.
                 logger.exception("internal error")
 
 
 class Session(abc.ABC):
-    """Speaks one version of HTTP on a transport."""
+    """Implements one version of HTTP on a transport."""
 
-    def __init__(self, site: ListenerContext, transport: asyncio.Transport) -> None:
-        self.site = site
+    def __init__(self, context: ListenerContext, transport: asyncio.Transport) -> None:
+        self.context = context
         self.transport = transport
         self.loop = asyncio.get_running_loop()
-        #: Bytes handed to the transport, sent or not.
+        #: The number of bytes passed to the transport, whether or not they have been sent.
         self.written = 0
-        #: Set while the client is behind with reading.
+        #: Whether the client has fallen behind in reading.
         self.congested = False
-        #: Set by any traffic. The connection clears it to find idleness with no clock on the hot path.
+        #: Any traffic sets this. The connection clears it, and so detects idleness with no clock on the hot path.
         self.active = True
 
     @property
     @abc.abstractmethod
     def busy(self) -> bool:
-        """Whether a request is being received or answered."""
+        """Whether a request is being received or handled."""
 
     @abc.abstractmethod
     def buffer(self) -> memoryview:
-        """Where the socket's next bytes go."""
+        """Return the buffer for the socket's next bytes."""
 
     @abc.abstractmethod
     def received(self, size: int) -> None:
-        """`size` bytes have been read into `buffer()`."""
+        """Process the `size` bytes that have been read into `buffer()`."""
 
     @abc.abstractmethod
     def feed(self, data: bytes) -> None: ...
 
     @abc.abstractmethod
     def writable(self) -> None:
-        """The client has caught up."""
+        """Resume writing, since the client has caught up."""
 
     @abc.abstractmethod
     def check_pace(self, now: float) -> None:
-        """Give up on whatever the client has stalled."""
+        """Time out any transfer that the client has stalled."""
 
     @abc.abstractmethod
     def drain(self) -> None:
-        """Tell the client to send its next requests elsewhere. Those already sent are still answered."""
+        """Tell the client to send its next requests elsewhere. Requests that it has already sent are still served."""
 
     @abc.abstractmethod
     def lost(self) -> None:
-        """The connection has closed."""
+        """Clean up after the connection has closed."""
 
     def close(self) -> None:
         if not self.transport.is_closing():  # asyncio's TLS transport is unusable after a second close.

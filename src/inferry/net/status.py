@@ -7,6 +7,8 @@ from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT
 
 
 class MethodNotAllowed(Error):
+    """The route exists, but does not take this HTTP method."""
+
     def __init__(self, method: str, allowed: list[str]) -> None:
         super().__init__(f"this route takes {' or '.join(allowed)}, not {errors.show(method)}")
         self.allowed = allowed
@@ -17,7 +19,7 @@ class TooSlow(Error):
 
 
 class HeadersTooLarge(errors.TooLarge):
-    pass
+    """The request's headers are too many or too long."""
 
 
 _INTERNAL = (500, 13)
@@ -56,8 +58,8 @@ def grpc_code(error: Error) -> int:
     return errors.look_up(_STATUSES, type(error), _INTERNAL)[1]
 
 
-def for_caller(error: Exception) -> Error:
-    """Our own errors are meant for callers. Anything else is a fault in the server, and goes to the log."""
+def for_client(error: Exception) -> Error:
+    """Return the error to show the client. Any exception but an `Error` is a fault in the server, and is logged."""
     if isinstance(error, Error):
         return error
     logger.error("internal error", exc_info=error)

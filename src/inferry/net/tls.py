@@ -1,4 +1,4 @@
-"""The TLS of a listener."""
+"""Creates the TLS context of a listener."""
 
 import os
 import ssl
@@ -11,18 +11,18 @@ File: TypeAlias = str | os.PathLike[str]
 
 
 def server_context(cert: File | None, key: File | None, client_ca: File | None) -> ssl.SSLContext | None:
-    """`None` with no certificate. With `client_ca`, a client must show a certificate that it signed."""
+    """Return `None` if there is no certificate. With `client_ca`, a client must present one that this CA signed."""
     if cert is None:
         if key is not None or client_ca is not None:
             raise InvalidInput("TLS needs the server's certificate too (--tls-cert)")
         return None
     for file in filter(None, (cert, key, client_ca)):
         try:
-            Path(file).open("rb").close()  # OpenSSL would not say which one.
+            Path(file).open("rb").close()  # OpenSSL's error would not name the file.
         except OSError as error:
             raise InvalidInput(f"cannot read {file}: {error.strerror}") from None
 
-    def refuse_password() -> NoReturn:  # OpenSSL would ask for one at the terminal.
+    def refuse_password() -> NoReturn:  # OpenSSL would otherwise prompt at the terminal.
         raise InvalidInput(f"the key in {key or cert} is encrypted; give one with no password")
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -1,7 +1,7 @@
-"""Who may call. `Routes` asks here before any handler runs and before any body is read.
+"""Access control. `Routes` checks a request here before any handler runs and before any body is read.
 
-Loopback is no proof of a friend: a web page can make its visitor's browser call a local port, directly
-(so `Origin` is checked) or under the page's own name, pointed at this machine (so `Host` is).
+A request from loopback is not always trustworthy, since a web page can make its visitor's browser call a local port.
+The `Origin` check stops a direct call, and the `Host` check stops DNS rebinding (a page's name resolving to this host).
 """
 
 import base64
@@ -24,17 +24,17 @@ class Level(enum.Enum):
 
     PROBE = enum.auto()
     API = enum.auto()
-    #: To load and unload what is on disk: the admin key if there is one, and else that of the API in explicit mode.
+    #: Loading and unloading need the admin key if there is one. Otherwise they need explicit mode and any API key.
     LOAD = enum.auto()
-    #: To change what is logged and traced: the admin key if there is one, and else that of the API.
+    #: Changing the log and trace settings needs the admin key if there is one, and otherwise any API key.
     TUNE = enum.auto()
     ADMIN = enum.auto()
-    #: A runner sees callers' requests and makes their answers, so no other key will do, and its own opens nothing else.
+    #: A runner sees requests and produces their responses, so it needs the runner key, which grants nothing else.
     RUNNER = enum.auto()
 
 
 class Access:
-    """`address` is the one listened on. `hosts` are more names to answer to, where `*` is any."""
+    """Checks hosts, origins and keys. `address` is the listening address, and `hosts` are allowed names or `*`."""
 
     def __init__(
         self,
@@ -53,11 +53,11 @@ class Access:
         if self._runner_key is not None and self._runner_key in (self._api_key, self._admin_key):
             raise InvalidInput(f"{RUNNER_KEY_VARIABLE} must differ from the other keys")
         hosts = [hosts] if isinstance(hosts, str) else hosts
-        self._listed = {_host_name(host.rpartition("://")[2].rstrip("/")) for host in hosts}
-        self._own = {"localhost", _host_name(socket.gethostname()), _host_name(address)}
-        #: Beyond loopback a server goes by names that it cannot know, such as a cluster's.
-        self._any_host = "*" in self._listed or not (self._listed or is_loopback(address))
-        self._check_place = functools.lru_cache(maxsize=64)(self._check_place_afresh)
+        self._allowed_hosts = {_host_name(host.rpartition("://")[2].rstrip("/")) for host in hosts}
+        self._own_names = {"localhost", _host_name(socket.gethostname()), _host_name(address)}
+        #: A server that is not on loopback is reached by names that it cannot know, such as a cluster's.
+        self._allows_any_host = "*" in self._allowed_hosts or not (self._allowed_hosts or is_loopback(address))
+        self._check_host_cached = functools.lru_cache(maxsize=64)(self._check_host_and_origin)
 
     @property
     def needs_key(self) -> bool:
@@ -68,14 +68,14 @@ class Access:
         return self.needs_key or self._admin_key is not None
 
     def check(self, headers: Mapping[bytes, bytes], level: Level) -> None:
-        self._check_place(headers.get(b":authority") or headers.get(b"host"), headers.get(b"origin"))
+        self._check_host_cached(headers.get(b":authority") or headers.get(b"host"), headers.get(b"origin"))
         if level is Level.LOAD or level is Level.TUNE:
-            level = self._settle(level)
+            level = self._resolve_level(level)
         if level is not Level.PROBE and (self._api_key is not None or level is not Level.API):
             token = next(filter(None, map(headers.get, self.key_headers)), None) if self.key_headers else None
             self._check_key(headers.get(b"authorization") or (token and b"Key " + token), level)
 
-    def _settle(self, level: Level) -> Level:
+    def _resolve_level(self, level: Level) -> Level:
         if level is Level.LOAD and self._admin_key is None and not self._explicit:
             raise Forbidden(
                 "explicit model load / unload is not allowed: start the server with --model-control-mode=explicit, "
@@ -101,29 +101,30 @@ class Access:
         if level is Level.ADMIN and not is_admin:
             raise Forbidden("this needs the admin key")
 
-    def _check_place_afresh(self, raw_host: bytes | None, raw_origin: bytes | None) -> None:
+    def _check_host_and_origin(self, raw_host: bytes | None, raw_origin: bytes | None) -> None:
         host = (raw_host or b"").decode("latin-1").lower()
         known = self._is_known(_host_name(host))
-        if host and not known and not self._any_host:
+        if host and not known and not self._allows_any_host:
             raise Forbidden(f"this server does not answer to the name {show(host)}; see --allow-host")
         if raw_origin is None:
             return
         origin = raw_origin.decode("latin-1").lower()
         authority = origin.partition("://")[2]
-        # A page that borrowed this server's address has no key, and so is harmless where one is needed.
-        own_page = authority == host and (known or self.needs_key or "*" in self._listed)
-        if not authority or not (own_page or _host_name(authority) in self._listed - {"*"}):
+        # A page that uses DNS rebinding has no key, and so is harmless if a key is required.
+        is_same_origin = authority == host and (known or self.needs_key or "*" in self._allowed_hosts)
+        if not authority or not (is_same_origin or _host_name(authority) in self._allowed_hosts - {"*"}):
             raise Forbidden(f"a page from {show(origin)} may not call this server; see --allow-host")
 
     def _is_known(self, name: str) -> bool:
-        """An address is always safe: nobody can point it elsewhere."""
-        return name in self._own or name in self._listed or name.endswith(".localhost") or _address(name) is not None
+        """An IP address is always safe, since it cannot be rebound as a DNS name can."""
+        is_listed = name in self._own_names or name in self._allowed_hosts
+        return is_listed or name.endswith(".localhost") or _address(name) is not None
 
 
 def require_authentication(host: str, port_name: str, *, mutual_tls: bool) -> None:
-    """Refuse to open a port that other machines can reach, unless its clients must show the API key or a certificate.
+    """Refuse to open a port that other machines can reach, unless its clients need the API key or a certificate.
 
-    The admin key and the runners' key do not count, since neither locks inference.
+    The admin key and the runner key do not count, since neither protects inference.
     """
     if not (is_loopback(host) or mutual_tls or _read_key(os.environ, API_KEY_VARIABLE)):
         raise InvalidInput(
@@ -146,7 +147,7 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def _host_name(authority: str) -> str:
-    """Without its port, its brackets or a final dot."""
+    """Return the host's name without a port, brackets or a final dot."""
     name, colon, port = authority.rpartition(":")
     if not colon or not port.isdecimal() or _address(authority) is not None:
         name = authority
@@ -156,8 +157,8 @@ def _host_name(authority: str) -> str:
 def _read_key(environment: Mapping[str, str], variable: str) -> bytes | None:
     if variable not in environment:
         return None
-    key = environment[variable].strip()  # One that was read from a file often ends in a line break.
-    if not key:  # Most likely a secret that failed to arrive, which must not leave the server open.
+    key = environment[variable].strip()  # A key that was read from a file often ends in a line break.
+    if not key:  # A secret has probably failed to arrive, and that must not leave the server open.
         raise InvalidInput(f"{variable} is set but empty; give it a key, or unset it")
     if not (key.isascii() and key.isprintable()):
         raise InvalidInput(f"{variable} must be printable ASCII, since gRPC's headers carry nothing else")
@@ -175,5 +176,5 @@ def _offered_key(authorization: bytes) -> bytes:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests are compared, so that not even a key's length shows in the time taken."""
+    """Keys are compared by digest, so that timing does not reveal even their length."""
     return hashlib.sha256(key).digest()

@@ -23,25 +23,30 @@ from inferry.routing.access import Access, Level
 from inferry.routing.middleware import BOTH_PROTOCOLS, Middleware, ProtocolName, RequestHeaders, ResponseFilter
 from inferry.wire.protobuf import POOL, message_class, parse
 
-#: Gets the exchange, and then the values of its template's fields in order.
+#: A handler receives the exchange, followed by the values of its template's fields in order.
 HttpHandler = Callable[..., Coroutine[Any, Any, None]]
-_MAX_REMEMBERED = 1024
-#: Probes need no key, and so must not be a way to take up the memory for bodies.
+OnError = Callable[[Exchange, Error], None]
+_MAX_CACHED_TARGET_BYTES = 1024
+#: Probes need no key, so their messages must be too small to use up the memory for bodies.
 _MAX_PROBE_BYTES = 16 * 1024
 _MAX_SETTINGS_BYTES = 512 * 1024
 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
+    """One HTTP route: a method and a path template, with its handler and the key that it needs."""
+
     method: str
     template: str
     handler: HttpHandler
     level: Level
-    #: For a protocol with a form of its own for errors: answers with that of a caller who is not let in.
-    refuse: Callable[[Exchange, Error], None] | None = None
+    #: Sends the error to a client that is denied access, for a protocol that has its own error format.
+    refuse: OnError | None = None
 
 
 class Tracing(Protocol):
+    """The part of the tracer that the route table uses."""
+
     def begin(self, exchange: Exchange, route: str | None) -> Any:
         """Start the span of an exchange. `route` is an HTTP route's template, or `None` for a gRPC call."""
 
@@ -72,16 +77,11 @@ class Routes:
         self.http: list[Route] = []
         self.grpc: dict[bytes, tuple[grpc.Method, Level]] = {}
         self._resolve = functools.lru_cache(maxsize=512)(self._match)
-        #: By the key of a head that has been let in, its handler and what that gets after the exchange.
+        #: By the `headers_key` of a request that was admitted, the handler and its arguments after the exchange.
         self._admitted: dict[object, tuple[HttpHandler, tuple[object, ...]]] = {}
 
     def add(
-        self,
-        method: str,
-        template: str,
-        handler: HttpHandler,
-        level: Level = Level.API,
-        refuse: Callable[[Exchange, Error], None] | None = None,
+        self, method: str, template: str, handler: HttpHandler, level: Level = Level.API, refuse: OnError | None = None
     ) -> None:
         """`{name}` in a template matches one segment of a path. The first template that matches wins."""
         self.http.append(Route(method, template, handler, level, refuse))
@@ -89,18 +89,18 @@ class Routes:
     def add_grpc(
         self, name: str, handler: Callable[..., Any], level: Level = Level.API, *, served_as: str = ""
     ) -> None:
-        """Serve the method `package.Service.Method` of our descriptors, with a handler of bare bytes."""
-        described = POOL.FindMethodByName(name)
+        """Serve the method `package.Service.Method` from `POOL`, with a handler that works on encoded messages."""
+        descriptor = POOL.FindMethodByName(name)
         path = "/{}/{}".format(*(served_as or name).rsplit(".", 1))
-        self.grpc[path.encode()] = (grpc.Method(handler, described.client_streaming, described.server_streaming), level)
+        self.grpc[path.encode()] = grpc.Method(handler, descriptor.client_streaming, descriptor.server_streaming), level
 
-    def add_unary(self, name: str, answer: Callable[[Any], Any], level: Level = Level.API) -> None:
-        """Serve a unary method by a function, which may be async, from its request message to its response's fields."""
-        described = POOL.FindMethodByName(name)
-        request, response = (message_class(kind.full_name) for kind in (described.input_type, described.output_type))
+    def add_unary(self, name: str, function: Callable[[Any], Any], level: Level = Level.API) -> None:
+        """Serve a unary method. The function, which may be async, maps the request message to the response's fields."""
+        descriptor = POOL.FindMethodByName(name)
+        request, response = (message_class(kind.full_name) for kind in (descriptor.input_type, descriptor.output_type))
 
         async def handler(data: Buffer, call: grpc.GrpcCall) -> list[bytes]:
-            fields = answer(parse(request, data))
+            fields = function(parse(request, data))
             return [response(**(fields if isinstance(fields, dict) else await fields)).SerializeToString()]
 
         self.add_grpc(name, handler, level)
@@ -117,12 +117,11 @@ class Routes:
         return filters
 
     def translate_generate_error(self, error: Error, description: Description) -> InvalidInput | None:
-        return next(
-            filter(None, (each.translate_generate_error(error, description) for each in self._middleware)), None
-        )
+        translations = (each.translate_generate_error(error, description) for each in self._middleware)
+        return next(filter(None, translations), None)
 
     def refuse_all(self, pattern: re.Pattern[str], error: Error) -> None:
-        """Have the routes that match, as `METHOD TEMPLATE` or a gRPC method's path, only answer with `error`."""
+        """Make routes fail with `error` if `pattern` matches their `METHOD TEMPLATE` or their gRPC path."""
 
         async def refuse(*_: object) -> None:
             raise type(error)(*error.args)
@@ -135,9 +134,9 @@ class Routes:
                 self.grpc[path] = (dataclasses.replace(method, handler=refuse), Level.API)
 
     def __call__(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
-        """Where a request goes, and whether it may, follows from its head alone. So one that repeats is judged once."""
-        if (known := self._admitted.get(exchange.head_key)) is not None:
-            return known[0](exchange, *known[1])
+        """Route a request and check its access. Both depend only on the headers, so the result is cached."""
+        if (cached := self._admitted.get(exchange.headers_key)) is not None:
+            return cached[0](exchange, *cached[1])
         route = method = None
         if self._root_path:
             self._strip_root_path(exchange)
@@ -145,11 +144,11 @@ class Routes:
             exchange.context = RequestContext(exchange.headers[b"x-request-id"][:200].decode(errors="replace"))
         try:
             if not ((exchange.multiplexed or exchange.target in self.grpc) and grpc.is_grpc(exchange)):
-                resolve = self._resolve if len(exchange.target) <= _MAX_REMEMBERED else self._match
+                resolve = self._resolve if len(exchange.target) <= _MAX_CACHED_TARGET_BYTES else self._match
                 route, arguments = resolve(exchange.method, exchange.target)
                 self.access.check(exchange.headers, route.level)
                 self._check_middleware("http", route.template, exchange)
-                handler, is_work = route.handler, bool(route.template) and exchange.method not in (b"GET", b"HEAD")
+                handler, is_traceable = route.handler, bool(route.template) and exchange.method not in (b"GET", b"HEAD")
             else:
                 method, level = self.grpc.get(exchange.target) or (None, Level.API)
                 self.access.check(exchange.headers, level)
@@ -157,32 +156,32 @@ class Routes:
                 if method is None:
                     raise Unsupported(f"there is no gRPC method {show(exchange.target.decode('latin-1'))}")
                 arguments = (method, _MAX_PROBE_BYTES if level is Level.PROBE else self.limits.max_request_bytes)
-                handler, is_work = _serve_grpc, level not in (Level.PROBE, Level.RUNNER)
+                handler, is_traceable = _serve_grpc, level not in (Level.PROBE, Level.RUNNER)
         except Error as error:
             refuse = (route and route.refuse) or functools.partial(grpc.refuse, method=method)
             return _refuse(exchange, error.with_traceback(None), refuse)
-        if self._tracing is not None and is_work:
+        if self._tracing is not None and is_traceable:
             return _traced(self._tracing, exchange, route.template if route else None, handler(exchange, *arguments))
-        if exchange.head_key is not None and exchange.context is None:
-            remember(self._admitted, exchange.head_key, (handler, tuple(arguments)))
+        if exchange.headers_key is not None and exchange.context is None:
+            remember(self._admitted, exchange.headers_key, (handler, tuple(arguments)))
         return handler(exchange, *arguments)
 
     def prefix(self, exchange: Exchange) -> str:
-        """What the client must put before a route's path, percent-encoded. No header of the client's changes it."""
+        """Return the percent-encoded prefix that a client must put before a route's path. No header can change it."""
         return self._root_path + exchange.prefix
 
     def small_body(self, exchange: Exchange) -> Buffer | None:
-        """The body, if it is there to be had without `read_body`'s coroutine, as that of a small request is."""
+        """Return the body if it is available without awaiting `read_body`, as the body of a small request is."""
         if b"content-encoding" in exchange.headers:
             return None
         return exchange.body.read_whole(self.limits.max_request_bytes)
 
     async def read_settings(self, exchange: Exchange) -> Buffer:
-        """The body of a request that holds no tensors and no files, and so is parsed on the event loop."""
+        """Read a body that holds no tensors or files. Its limit is low, since it is parsed on the event loop."""
         return await self.read_body(exchange, min(self.limits.max_request_bytes, _MAX_SETTINGS_BYTES))
 
     async def read_body(self, exchange: Exchange, limit: int | None = None) -> Buffer:
-        """The whole body, decompressed. Its content type is never looked at: clients send any, or none."""
+        """Return the whole body, decompressed. The content type is ignored, since clients send any type or none."""
         limit = limit or self.limits.max_request_bytes
         encoding = exchange.headers.get(b"content-encoding")
         if encoding is None or (encoding := encoding.strip().lower()) == b"identity":
@@ -200,7 +199,7 @@ class Routes:
                 middleware.check(each, route, exchange.headers)
 
     def _strip_root_path(self, exchange: Exchange) -> None:
-        """Some proxies remove the sub-path and some pass it on. A target that is a route as it stands is left alone."""
+        """Remove the root path, which only some proxies strip. A target that already matches a route is kept."""
         target = exchange.target
         rest = target.removeprefix(self._root_path.encode())
         is_under_root = rest != target and rest[:1] in (b"", b"/", b"?")
@@ -208,7 +207,7 @@ class Routes:
             exchange.target = b"/" + rest.removeprefix(b"/")
 
     def _match(self, method: bytes, target: bytes) -> tuple[Route, Sequence[object]]:
-        """A miss has a handler too, so that a caller with no key learns nothing of what exists."""
+        """Find the route. A miss gets a route too, so that a client without a key cannot learn which routes exist."""
         wanted = "GET" if method == b"HEAD" else method.decode("latin-1")
         text = target.partition(b"?")[0].decode(errors="replace")
         allowed: list[str] = []
@@ -251,5 +250,5 @@ def _pattern(template: str) -> re.Pattern[str]:
     return re.compile(re.sub(r"\\{\w+\\}", "([^/]+)", re.escape(template)).replace(":", "(?::|%3[Aa])") + "/?")
 
 
-async def _refuse(exchange: Exchange, error: Error, refuse: Callable[[Exchange, Error], None] = grpc.refuse) -> None:
+async def _refuse(exchange: Exchange, error: Error, refuse: OnError = grpc.refuse) -> None:
     refuse(exchange, error)
