@@ -1,6 +1,6 @@
-"""Tells at a glance whether a message is too costly to decode or encode on the event loop.
+"""Quick estimates of whether a message is too costly to decode or encode on the event loop.
 
-Each bound keeps the slowest form of a message within about 50 ms.
+Each limit keeps the slowest form of a message within about 50 ms.
 """
 
 import numpy as np
@@ -13,13 +13,13 @@ from inferry.wire.protobuf import lift_field
 SMALL_BYTES = 128 * 1024
 _MAX_TEXT_BYTES = 4 << 20
 _MAX_VALUES = 60_000
-#: In the raw form, strings are cut apart one by one.
+#: In the raw form, strings have to be split one by one.
 _MAX_RAW_STRING_BYTES = 512 * 1024
-_RAW_INPUTS = 7
+_RAW_INPUTS_FIELD = 7
 
 
 def is_costly_text(body: Buffer) -> bool:
-    """For JSON and forms, whose cost lies in the number of values. A photo, even as base64, has few."""
+    """The cost of JSON or a form depends on its number of values. A photo, even as base64, has few."""
     if len(body) <= SMALL_BYTES:
         return False
     octets = np.frombuffer(body, np.uint8)
@@ -27,7 +27,7 @@ def is_costly_text(body: Buffer) -> bool:
 
 
 def is_costly_tensors(body: Buffer, json_size: int | None) -> bool:
-    """For the Open Inference Protocol over HTTP. Raw numbers of any size are left where they are."""
+    """Judge a `/v2` request over HTTP. Binary numbers of any size are cheap, since they are not copied."""
     if json_size is None or len(body) <= SMALL_BYTES:
         return is_costly_text(body)
     header = memoryview(body)[:json_size]
@@ -35,10 +35,10 @@ def is_costly_tensors(body: Buffer, json_size: int | None) -> bool:
 
 
 def is_costly_grpc(data: Buffer) -> bool:
-    """For a `ModelInferRequest`."""
+    """Judge an encoded `ModelInferRequest`."""
     if len(data) <= SMALL_BYTES:
         return False
-    fields, _ = lift_field(data, _RAW_INPUTS, most_kept=SMALL_BYTES)
+    fields, _ = lift_field(data, _RAW_INPUTS_FIELD, most_kept=SMALL_BYTES)
     return len(fields) > SMALL_BYTES or (len(data) > _MAX_RAW_STRING_BYTES and b"BYTES" in bytes(fields))
 
 

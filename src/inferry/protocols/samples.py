@@ -1,4 +1,4 @@
-"""Makes up a value that fits a signature."""
+"""Generates sample inputs that fit a signature."""
 
 import base64
 import io
@@ -13,15 +13,15 @@ from inferry.core.media import MEDIA
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import FLOATS
 
-#: A GIF of one pixel, the shortest thing that video decoders read.
+#: A GIF of one pixel is the shortest file that video decoders read.
 _ONE_FRAME = bytes.fromhex("47494638396101000100800000808080ffffff2c00000000010001000002024401003b")
 
 
 def sample_instances(signature: Signature) -> list[Any]:
-    """The `instances` of a request to the `/v1` route."""
+    """Return the `instances` of a sample request to the `/v1` route."""
     sole = sole_input(signature)
     required = [field for field in signature.all_inputs if not field.optional]
-    # A few columns read best by name, and many as a list.
+    # A few columns are easiest to read by name, and many columns as a list.
     many = len(required) > 12 and not any(field.schema for field in required)
     if sole and sole.kind != "json" and not signature.open_inputs and (sole in required or many):
         return _rows(sole, 1)
@@ -33,13 +33,13 @@ def sample_instances(signature: Signature) -> list[Any]:
 
 
 def sample_keys(signature: Signature) -> dict[str, Any]:
-    """The body of a request to `/generate_stream`."""
+    """Return the body of a sample request to `/generate_stream`."""
     required = [field for field in signature.all_inputs if not field.optional]
     return {field.name: _rows(field, 1)[0] if field.one_a_row else _rows(field, 1) for field in required}
 
 
 def is_guess(signature: Signature) -> bool:
-    """Whether the signature leaves too much open for a sample to be sure to work."""
+    """Return whether the signature is so loose that a sample may not work."""
     return signature.open_inputs or any(
         field.shape is None or field.kind == "video" or -1 in field.shape[2:]
         for field in signature.all_inputs
@@ -52,14 +52,13 @@ def sample_size(signature: Signature) -> int:
 
 
 def _rows(field: Field, count: int) -> list[Any]:
-    """`count` rows, unless the field fixes their number."""
+    """Return `count` rows, unless the field fixes their number."""
     value: Any
     if field.schema is not None:
         value = _from_schema(field.schema, field.schema.get("$defs", {}), 0)
     elif field.kind in MEDIA:
-        value = base64.b64encode(
-            {"image": _grey_image(), "audio": _silence(), "video": _ONE_FRAME}[field.kind]
-        ).decode()
+        files = {"image": _grey_image(), "audio": _silence(), "video": _ONE_FRAME}
+        value = base64.b64encode(files[field.kind]).decode()
     elif field.datatype == "BYTES" or field.kind == "category":
         value = "hello"
     else:
@@ -71,7 +70,7 @@ def _rows(field: Field, count: int) -> list[Any]:
 
 
 def _grey_image() -> bytes:
-    """An 8 by 8 PNG."""
+    """Return a PNG of 8 by 8 pixels."""
 
     def chunk(kind: bytes, data: bytes) -> bytes:
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
@@ -81,7 +80,7 @@ def _grey_image() -> bytes:
 
 
 def _silence() -> bytes:
-    """A tenth of a second, which is the least that speech models take."""
+    """Return a WAV file of a tenth of a second, which is the least that speech models accept."""
     file = io.BytesIO()
     with wave.open(file, "wb") as sound:
         sound.setparams((1, 1, 8000, 0, "NONE", ""))
@@ -95,7 +94,7 @@ def _from_schema(schema: dict[str, Any], definitions: dict[str, Any], depth: int
     for key in ("examples", "enum"):
         if schema.get(key):
             return schema[key][0]
-    if "anyOf" in schema:  # Deep in a type that refers to itself, the last branch is the null that ends it.
+    if "anyOf" in schema:  # Deep in a recursive type, take the last branch, which is the null that ends it.
         return _from_schema(schema["anyOf"][-1 if depth > 4 else 0], definitions, depth + 1)
     kind = schema.get("type")
     if kind == "object":

@@ -15,22 +15,22 @@ _Request = message_class("inference.ModelInferRequest")
 _Response = message_class("inference.ModelInferResponse")
 _StreamResponse = message_class("inference.ModelStreamInferResponse")
 _ID, _RAW_OUTPUTS, _RAW_INPUTS = 3, 6, 7
-_MAX_REMEMBERED = 2048
+_MAX_CACHED_BYTES = 2048
 
 
 def encode_request(model: str, version: str, request: Request, *, exact: bool) -> bytes:
-    """`exact` adds Inferry's own notes, and asks for them back."""
+    """With `exact`, the request carries Inferry's own tensor parameters, and asks for them in the response."""
     parameters = dict(request.parameters or ())
     inputs = raw.with_byte_options(request.inputs, parameters)
     if exact:
         parameters[EXACT] = True
-        if parameters.get("method") == "stream":  # Or nothing would tell of a model that ends before its input does.
+        if parameters.get("method") == "stream":  # Otherwise nothing would show that a model has ended early.
             parameters["triton_enable_empty_final_response"] = True
     typed: Any = tuple((name, type(value), value) for name, value in parameters.items())
-    parts: list[Buffer] = [_encode_head(model, version, typed, request.outputs)]
+    parts: list[Buffer] = [_encode_prefix(model, version, typed, request.outputs)]
     if request.id:
-        label = request.id.encode()
-        parts += (field_header(_ID, len(label)), label)
+        encoded_id = request.id.encode()
+        parts += (field_header(_ID, len(encoded_id)), encoded_id)
     for name, tensor in inputs.items():
         datatype, data, notes = raw.encode_noted(name, tensor, exact=exact)
         encode = _encode_input.__wrapped__ if raw.MISSING in notes else _encode_input
@@ -40,19 +40,19 @@ def encode_request(model: str, version: str, request: Request, *, exact: bool) -
 
 def decode_response(data: Buffer) -> Response:
     try:
-        # Reading a message's fields from Python is slow, and servers repeat all but the tensors.
+        # Reading a message's fields from Python is slow, and servers repeat everything but the tensors.
         rest, raws = lift_field(data, _RAW_OUTPUTS)
-        if raws and len(rest) <= _MAX_REMEMBERED:
-            outline = _remembered_outline(bytes(rest))
-            if len(raws) == len(outline.outputs):
-                return _assemble(outline, raws)
+        if raws and len(rest) <= _MAX_CACHED_BYTES:
+            metadata = _parse_metadata_cached(bytes(rest))
+            if len(raws) == len(metadata.outputs):
+                return _assemble(metadata, raws)
         return _response(parse(_Response, data))
     except (BadValue, InvalidInput, TooLarge) as error:
         raise raw.unreadable(error) from None
 
 
 def decode_stream_response(data: Buffer) -> Response | None:
-    """`None` for a message that only marks the end."""
+    """Return `None` for a message that only marks the end of a stream."""
     try:
         message = parse(_StreamResponse, data)
         if not message.error_message:
@@ -61,11 +61,13 @@ def decode_stream_response(data: Buffer) -> Response | None:
             return None if final else _response(inner)
     except (BadValue, InvalidInput) as error:
         raise raw.unreadable(error) from None
-    # It has no status. This is how Triton begins its objections to a request.
+    # The error has no status code. Triton uses this prefix when it rejects a request.
     raise (InvalidInput if message.error_message.startswith("[request id: ") else ModelError)(message.error_message)
 
 
-class _Outline(NamedTuple):
+class _Metadata(NamedTuple):
+    """A response without the values of its tensors."""
+
     model: str
     version: str
     id: str
@@ -73,35 +75,35 @@ class _Outline(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _remembered_outline(data: bytes) -> _Outline:
-    return _outline(parse(_Response, data))
+def _parse_metadata_cached(data: bytes) -> _Metadata:
+    return _read_metadata(parse(_Response, data))
 
 
-def _outline(message: Any) -> _Outline:
+def _read_metadata(message: Any) -> _Metadata:
     outputs = [
         (each.name, each.datatype, tuple(each.shape), parameter_values(each.parameters)) for each in message.outputs
     ]
-    return _Outline(message.model_name, message.model_version, message.id, outputs)
+    return _Metadata(message.model_name, message.model_version, message.id, outputs)
 
 
 def _response(message: Any) -> Response:
-    return _assemble(_outline(message), message.raw_output_contents, message.outputs)
+    return _assemble(_read_metadata(message), message.raw_output_contents, message.outputs)
 
 
-def _assemble(outline: _Outline, raws: Sequence[Buffer], entries: Sequence[Any] = ()) -> Response:
-    """An output past the last of `raws` has typed contents, in its entry."""
+def _assemble(metadata: _Metadata, raws: Sequence[Buffer], entries: Sequence[Any] = ()) -> Response:
+    """Build a response. An output beyond the last of `raws` has typed contents in its element of `entries`."""
     outputs = {}
-    for index, (name, datatype, shape, notes) in enumerate(outline.outputs):
+    for index, (name, datatype, shape, notes) in enumerate(metadata.outputs):
         if index < len(raws):
             tensor = from_bytes(datatype, shape, raws[index])
         else:
             tensor = from_contents(datatype, shape, entries[index].contents)
         outputs[name] = raw.read_notes(tensor, notes) if notes else tensor
-    return Response(outline.model, outline.version, outline.id, outputs)
+    return Response(metadata.model, metadata.version, metadata.id, outputs)
 
 
 @functools.lru_cache(maxsize=64)
-def _encode_head(model: str, version: str, parameters: tuple[tuple[str, type, Any], ...], outputs: Any) -> bytes:
+def _encode_prefix(model: str, version: str, parameters: tuple[tuple[str, type, Any], ...], outputs: Any) -> bytes:
     """The types are part of the key, since 1, 1.0 and True are equal."""
     message = _Request(
         model_name=model,

@@ -22,9 +22,9 @@ _FINAL = {
     for final in (False, True)
 }
 _ID, _RAW_OUTPUTS, _RAW_INPUTS = 3, 6, 7
-#: Below this size, the parser's copies cost less than scanning in Python.
-_LIFT_FROM = 16 * 1024
-_MAX_REMEMBERED = 2048
+#: Below this size, letting the parser copy the tensors is cheaper than scanning for them in Python.
+_MIN_SCAN_BYTES = 16 * 1024
+_MAX_CACHED_BYTES = 2048
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param", float: "double_param"}
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -38,46 +38,46 @@ _CONTENTS = {
 }
 
 
-class _Outline(NamedTuple):
+class _Metadata(NamedTuple):
     """A request without its id and its raw tensors."""
 
     model: str
     version: str
     parameters: dict[str, Any]
     outputs: tuple[str, ...]
-    #: Each input's name, datatype and shape, whether it has typed contents, and its note of gaps.
+    #: Each input's name, datatype and shape, whether it has typed contents, and its `raw.MISSING` parameter.
     inputs: list[tuple[str, str, Shape, bool, Any]]
-    asides: TensorExtensions | None
+    extensions: TensorExtensions | None
 
 
-#: By its length, all but the values of the last request with one tensor and no id. A like one needs no parsing.
-_OPENINGS: dict[int, tuple[bytes, _Outline]] = {}
+#: By total length, the prefix of the last request with one tensor and no id. A request that matches needs no parsing.
+_OPENINGS: dict[int, tuple[bytes, _Metadata]] = {}
 
 
 def decode_request(data: Buffer) -> tuple[str, str, Request]:
-    """The model's name, its version, and the request."""
-    whole = len(data)
-    if (known := _OPENINGS.get(whole)) is not None and data[: len(known[0])] == known[0]:
-        opening, (model, version, parameters, outputs, [(name, datatype, shape, _, _)], _) = known
-        values = bytes(data[len(opening) :]) if whole < _LIFT_FROM else memoryview(data)[len(opening) :]
+    """Return the model's name, its version, and the request."""
+    total_size = len(data)
+    if (cached := _OPENINGS.get(total_size)) is not None and data[: len(cached[0])] == cached[0]:
+        prefix, (model, version, parameters, outputs, [(name, datatype, shape, _, _)], _) = cached
+        values = bytes(data[len(prefix) :]) if total_size < _MIN_SCAN_BYTES else memoryview(data)[len(prefix) :]
         tensor = RawTensor(datatype, shape, values)
-        return model, version, Request({name: tensor}, parameters, outputs, "", None, whole)
-    fields, raws = lift_field(data, _RAW_INPUTS) if whole >= _LIFT_FROM else (data, [])
+        return model, version, Request({name: tensor}, parameters, outputs, "", None, total_size)
+    fields, raws = lift_field(data, _RAW_INPUTS) if total_size >= _MIN_SCAN_BYTES else (data, [])
     message = parse(_Request, fields)
-    label, raws = message.id, raws or message.raw_input_contents[:]
+    request_id, raws = message.id, raws or message.raw_input_contents[:]
     if raws:
-        # Reading a message's fields from Python is slow, and callers repeat all but the id and the tensors.
+        # Reading a message's fields from Python is slow, and clients repeat everything but the id and the tensors.
         message.ClearField("raw_input_contents")
-        if label:
+        if request_id:
             message.ClearField("id")
         rest = message.SerializeToString()
-    outline = _remembered_outline(rest) if raws and len(rest) <= _MAX_REMEMBERED else _outline(message)
-    model, version, parameters, outputs, entries, asides = outline
+    metadata = _parse_cached(rest) if raws and len(rest) <= _MAX_CACHED_BYTES else _read_metadata(message)
+    model, version, parameters, outputs, entries, extensions = metadata
     if raws and len(raws) != len(entries):
         raise InvalidInput(f"expected {len(entries)} raw_input_contents, one an input, got {len(raws)}")
     inputs: dict[str, RawTensor] = {}
-    typed_inputs = () if raws else [each for each in message.inputs if not (asides and each.name in asides.inputs)]
-    for index, (name, datatype, shape, typed, gaps) in enumerate(entries):
+    typed_inputs = () if raws else [it for it in message.inputs if not (extensions and it.name in extensions.inputs)]
+    for index, (name, datatype, shape, typed, missing) in enumerate(entries):
         try:
             if name in inputs:
                 raise BadValue("expected it once, got it twice")
@@ -87,57 +87,53 @@ def decode_request(data: Buffer) -> tuple[str, str, Request]:
                 raise BadValue("expected contents or raw_input_contents, got both")
             else:
                 inputs[name] = from_bytes(datatype, shape, raws[index])
-            if gaps is not None:
-                inputs[name] = raw.with_gaps(inputs[name], gaps)
+            if missing is not None:
+                inputs[name] = raw.with_missing(inputs[name], missing)
         except BadValue as error:
             raise InvalidInput(f"input {show(name)}: {error}") from None
-    if len(raws) == 1 and not label:
-        _remember_opening(data, rest, len(raws[0]), outline)
-    return model, version, Request(inputs, parameters, outputs, label, None, whole, 0, asides)
+    if len(raws) == 1 and not request_id:
+        _cache_prefix(data, rest, len(raws[0]), metadata)
+    return model, version, Request(inputs, parameters, outputs, request_id, None, total_size, 0, extensions)
 
 
-def _remember_opening(data: Buffer, rest: bytes, size: int, outline: _Outline) -> None:
-    """Only if any other values of that length, after the same opening, would be as valid."""
-    [(_, datatype, _, _, gaps)] = outline.inputs
-    if (
-        datatype in ("BYTES", "BOOL")
-        or gaps is not None
-        or outline.tensor_extensions is not None
-        or len(rest) > _MAX_REMEMBERED
-    ):
+def _cache_prefix(data: Buffer, rest: bytes, size: int, metadata: _Metadata) -> None:
+    """Cache the bytes before the values, but only if any other values of the same length would be valid too."""
+    [(_, datatype, _, _, missing)] = metadata.inputs
+    if datatype in ("BYTES", "BOOL") or missing is not None or metadata.extensions is not None:
         return
-    opening = rest + field_header(_RAW_INPUTS, size)
-    if len(data) == len(opening) + size and data[: len(opening)] == opening:
-        remember(_OPENINGS, len(data), (opening, outline))
+    if len(rest) > _MAX_CACHED_BYTES:
+        return
+    prefix = rest + field_header(_RAW_INPUTS, size)
+    if len(data) == len(prefix) + size and data[: len(prefix)] == prefix:
+        remember(_OPENINGS, len(data), (prefix, metadata))
 
 
-def _outline(message: Any) -> _Outline:
+def _read_metadata(message: Any) -> _Metadata:
     require_few_names(max(len(message.inputs), len(message.outputs), len(message.parameters)))
     inputs, shared = [], {}
     for each in message.inputs:
         notes = parameter_values(each.parameters)
-        if (place := raw.window("input", each.name, notes)) is None:
-            inputs.append(
-                (each.name, each.datatype, tuple(each.shape), bool(each.contents.ListFields()), notes.get(raw.MISSING))
-            )
+        if (location := raw.shared_memory_range("input", each.name, notes)) is None:
+            is_typed = bool(each.contents.ListFields())
+            inputs.append((each.name, each.datatype, tuple(each.shape), is_typed, notes.get(raw.MISSING)))
         else:
-            shared[each.name] = (each.datatype, tuple(each.shape), place)
+            shared[each.name] = (each.datatype, tuple(each.shape), location)
     if shared and len({each.name for each in message.inputs}) < len(message.inputs):
         raise InvalidInput("expected each input once, got one twice")
-    asides = raw.tensor_extensions(shared, [(each.name, parameter_values(each.parameters)) for each in message.outputs])
+    requested = [(each.name, parameter_values(each.parameters)) for each in message.outputs]
+    extensions = raw.tensor_extensions(shared, requested)
     outputs = tuple(output.name for output in message.outputs)
-    return _Outline(
-        message.model_name, message.model_version, parameter_values(message.parameters), outputs, inputs, asides
-    )
+    parameters = parameter_values(message.parameters)
+    return _Metadata(message.model_name, message.model_version, parameters, outputs, inputs, extensions)
 
 
 @functools.lru_cache(maxsize=1024)
-def _remembered_outline(data: bytes) -> _Outline:
-    return _outline(parse(_Request, data))
+def _parse_cached(data: bytes) -> _Metadata:
+    return _read_metadata(parse(_Request, data))
 
 
 def identify(data: Buffer) -> tuple[str, str, str]:
-    """The model, version and id of a request that `decode_request` has refused, as far as they can be read."""
+    """Return the model, version and id of a request that `decode_request` has rejected, as far as they can be read."""
     try:
         message = parse(_Request, leading_fields(data, _ID))
     except Error:
@@ -150,20 +146,20 @@ def encode_stream_response(response: Response, *, final: bool, exact: bool) -> l
     return [field_header(_INFER_RESPONSE, sum(map(len, parts))), *parts]
 
 
-def encode_stream_error(message: str, label: str) -> bytes:
-    inner = {"id": label, "parameters": {"triton_final_response": {"bool_param": True}}}
+def encode_stream_error(message: str, request_id: str) -> bytes:
+    inner = {"id": request_id, "parameters": {"triton_final_response": {"bool_param": True}}}
     return bytes(_StreamResponse(error_message=message or "failed", infer_response=inner).SerializeToString())
 
 
 def encode_response(response: Response, exact: bool = False) -> list[Buffer]:
-    """A `ModelInferResponse` in parts. Protobuf reads messages that follow one another as one."""
+    """Return a `ModelInferResponse` in parts. Protobuf parses concatenated messages as one message."""
     parts: list[Buffer] = [_encode_model(response.model, response.version)]
     if response.id:
-        label = response.id.encode()
-        parts += (field_header(_ID, len(label)), label)
+        encoded_id = response.id.encode()
+        parts += (field_header(_ID, len(encoded_id)), encoded_id)
     if response.parameters:
         parts.append(_Response(parameters=to_parameters(response.parameters)).SerializeToString())
-    # Always raw, whatever the request used: tritonclient cannot read typed contents.
+    # Outputs are always raw, whatever the request used, since tritonclient cannot read typed contents.
     for name, tensor in response.outputs.items():
         if tensor.datatype != "BYTES" and not tensor.missing:
             parts += (_encode_output(name, tensor.datatype, tensor.shape, len(tensor.data)), tensor.data)
@@ -196,7 +192,7 @@ def from_contents(datatype: str, shape: Shape, contents: Any) -> RawTensor:
     if len(values) != count or others:
         got = " and ".join([str(len(values)), *others])
         raise BadValue(f"expected {count} values in {field} for shape {list(shape)}, got {got}")
-    if count > MAX_VALUES:  # As in JSON, each becomes a Python object many times its size on the wire.
+    if count > MAX_VALUES:  # As in JSON, each value becomes a Python object many times its size on the wire.
         raise BadValue(f"expected at most {MAX_VALUES} values in {field}, got {count}; use raw_input_contents")
     return from_flat(values[:], datatype, shape)
 

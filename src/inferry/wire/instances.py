@@ -20,11 +20,13 @@ from inferry.wire.json import decode as decode_json
 
 
 class Instances(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    """The JSON body of a `:predict` request."""
+
     instances: list[Any]
     parameters: dict[str, Any] | None = None
     outputs: tuple[str, ...] | None = None
     id: str | None = None
-    #: TensorFlow Serving's clients send it.
+    #: TensorFlow Serving's clients send this field.
     signature_name: str | None = None
 
 
@@ -32,8 +34,8 @@ _DECODER = msgspec.json.Decoder(Instances)
 
 
 def decode_large(body: Buffer, description: Description) -> Request | None:
-    """A large body of bare rows of numbers, for a model's one tensor. `None` leaves any other to `decode`."""
-    rest, arrays = json_arrays.lift(body, b"instances")
+    """Decode a large body of numeric rows for a model's only tensor. Return `None` if the body needs `decode`."""
+    rest, arrays = json_arrays.extract(body, b"instances")
     if len(arrays) != 1:
         return None
     [(name, text)] = arrays.items()
@@ -90,7 +92,7 @@ def _unbatched_value(field: Field, values: list[Any]) -> Any:
 
 
 def encode_response(response: Response) -> bytes:
-    """One prediction a row, or one in all where the outputs have no rows in common. NaN becomes null."""
+    """Encode one prediction per row, or only one if the outputs have no rows in common. NaN becomes null."""
     values = {name: _nested(tensor) for name, tensor in response.outputs.items()}
     counts = {tensor.shape[:1] for tensor in response.outputs.values()}
     if len(counts) != 1 or () in counts:
@@ -102,14 +104,14 @@ def encode_response(response: Response) -> bytes:
 
 
 def columns_of(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
-    """The rows' values by input name."""
+    """Return the rows' values by input name."""
     if not rows:
         raise InvalidInput("expected at least one instance, got none")
     sole = sole_input(signature)
     first = rows[0]
     named = type(first) is dict and first.keys() != {"b64"}
     if named and sole is not None and sole.kind == "json":
-        # The object may be the input's own value. It holds the inputs only if it names them and no more.
+        # The object may be the input's own value. It maps names to inputs only if all its keys are known names.
         known = {field.name for field in signature.all_inputs} | {option.name for option in signature.options}
         own = sole.name in record_keys(sole)
         named = sole.name in first and first.keys() <= known and not (own and type(first[sole.name]) is not dict)
@@ -124,11 +126,11 @@ def columns_of(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
         if signature.tabular:
             return _table_columns(rows, keys, signature)
         if sum(map(len, rows)) < len(rows) * len(keys):
-            _refuse_gaps(rows, [field for field in signature.all_inputs if field.name in keys])
+            _reject_missing_inputs(rows, [field for field in signature.all_inputs if field.name in keys])
         return {name: [row.get(name) for row in rows] for name in keys}
     names = [field.name for field in signature.all_inputs]
     is_table = bool(names) and all(field.nullable for field in signature.all_inputs)
-    # In a matrix, whole numbers become floats. Code that reads a column of unknown type may notice that.
+    # In a matrix, integers become floats. Code that reads a column of unknown type may notice that.
     is_matrix = signature.features and all(field.datatype or field.unused for field in signature.inputs)
     if is_table and type(first) is list and not (is_matrix and _only_numbers(rows)):
         for index, row in enumerate(rows):
@@ -144,7 +146,7 @@ def columns_of(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
 
 
 def _table_columns(rows: list[dict[str, Any]], keys: Collection[str], signature: Signature) -> dict[str, list[Any]]:
-    """A row may leave out a column of a tabular model, unless it has a key that the model does not know."""
+    """A row may omit a column of a tabular model, unless the row has a key that the model does not know."""
     if sum(map(len, rows)) == len(rows) * len(keys):
         return {key: [row[key] for row in rows] for key in keys}
     named_rows = []
@@ -161,8 +163,8 @@ def _table_columns(rows: list[dict[str, Any]], keys: Collection[str], signature:
     return {name: [row.get(name, absent.get(name)) for row in named_rows] for name in columns}
 
 
-def _refuse_gaps(rows: list[dict[str, Any]], fields: list[Field]) -> None:
-    """A key left out of a row counts as null, which a required float would silently take for NaN."""
+def _reject_missing_inputs(rows: list[dict[str, Any]], fields: list[Field]) -> None:
+    """Reject a row that omits a required input. The key would count as null, which a float would accept as NaN."""
     for field in fields:
         for index, row in enumerate(() if field.nullable or field.optional else rows):
             if field.name not in row:
@@ -174,14 +176,14 @@ def _only_numbers(rows: list[Any]) -> bool:
 
 
 def record_keys(field: Field) -> Collection[str]:
-    """The keys that a structured input declares, if it is a record."""
+    """Return the keys that a structured input declares, if the input is a record."""
     schema = field.schema or {}
     target = schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
     return set(target.get("properties", ()))
 
 
 def unwrap_bytes(name: str, value: Any) -> Any:
-    """TensorFlow Serving's way to put bytes in JSON."""
+    """Decode `{"b64": ...}`, which is TensorFlow Serving's way to put bytes in JSON. Other values are unchanged."""
     if type(value) is not dict or value.keys() != {"b64"}:
         return value
     try:
@@ -191,7 +193,7 @@ def unwrap_bytes(name: str, value: Any) -> Any:
 
 
 def json_values(tensor: RawTensor) -> list[Any]:
-    """The flat elements, as JSON holds them."""
+    """Return a tensor's elements as a flat list of JSON values."""
     values = to_flat(tensor)
     if tensor.datatype == "BYTES":
         return [None if value is None else _string(value, tensor.content) for value in values]

@@ -1,4 +1,4 @@
-"""Jobs over HTTP and gRPC, for both ends."""
+"""The codecs of the jobs API over HTTP and gRPC, for both the client and the server."""
 
 from typing import Any, get_args
 
@@ -23,28 +23,29 @@ _Job = message_class("inferry.jobs.v1.Job")
 _REQUEST, _RESULT = 2, 3
 
 
-class _Glance(msgspec.Struct):
+class _InputsOnly(msgspec.Struct):
+    """Finds the `inputs` key of a body without decoding its value."""
+
     inputs: msgspec.Raw = msgspec.Raw()
 
 
-_GLANCE = msgspec.json.Decoder(_Glance)
+_INPUTS_ONLY = msgspec.json.Decoder(_InputsOnly)
 _OBJECT = msgspec.json.Decoder(dict[str, Any])
 
 
 def has_tensors(body: Buffer) -> bool:
-    """Whether a JSON body is the Open Inference Protocol's."""
+    """Return whether a JSON body is in the format of the Open Inference Protocol."""
     try:
-        return bool(_GLANCE.decode(body).inputs)
-    except (msgspec.DecodeError, RecursionError, UnicodeError):  # NaN, a byte-order mark, or a real fault.
+        return bool(_INPUTS_ONLY.decode(body).inputs)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):  # The body has NaN or a BOM, or is invalid.
         return "inputs" in decode_json(_OBJECT, body)
 
 
 def to_json(model: str, status: JobStatus) -> bytes:
     message: dict[str, Any] = {"id": status.id, "model": model, "state": status.state}
     if (result := status.result) is not None:
-        message["result"] = (
-            msgspec.Raw(instances.encode_response(result)) if status.form == "rows" else _tensors(result)
-        )
+        as_rows = status.form == "rows"
+        message["result"] = msgspec.Raw(instances.encode_response(result)) if as_rows else _tensors(result)
     if status.failure is not None:
         message |= {"error": status.failure.message, "error_type": status.failure.error}
     return msgspec.json.encode(message)
@@ -56,7 +57,7 @@ def encode_put(model: str, version: str, id: str, request: Request) -> bytes:
 
 
 def decode_put(data: Buffer) -> tuple[str, str, str, Request]:
-    """The job's id, the model's name and version, and the request."""
+    """Return the job's id, the model's name and version, and the request."""
     rest, requests = lift_field(data, _REQUEST)
     id = parse(_PutRequest, rest).id
     if len(requests) != 1:
@@ -87,15 +88,10 @@ def decode_job(data: Buffer, *, purged: bool = False) -> JobStatus:
 
 
 def _tensors(response: Response) -> dict[str, Any]:
-    """As `/infer` answers, but always valid JSON: NaN is null, and bytes that are not text are `{"b64": ...}`."""
-    outputs = [
-        {
-            "name": name,
-            "datatype": each.datatype,
-            "shape": each.shape,
-            "data": instances.json_values(replace(each, content="")),
-        }
-        for name, each in response.outputs.items()
-    ]
-    label = {"id": response.id} if response.id else {}
-    return {"model_name": response.model, "model_version": response.version, **label, "outputs": outputs}
+    """Format a result as `/infer` does, but as valid JSON: NaN is null, and non-text bytes are `{"b64": ...}`."""
+    outputs = []
+    for name, tensor in response.outputs.items():
+        data = instances.json_values(replace(tensor, content=""))
+        outputs.append({"name": name, "datatype": tensor.datatype, "shape": tensor.shape, "data": data})
+    id_field = {"id": response.id} if response.id else {}
+    return {"model_name": response.model, "model_version": response.version, **id_field, "outputs": outputs}

@@ -1,6 +1,6 @@
 """Reads the large arrays of numbers in a JSON body into tensors, a slice at a time to keep memory use low.
 
-It only ever takes what is plainly right. Anything else is left to the usual way, which takes it or says what is wrong.
+This fast path accepts only input that is clearly valid. The general decoder accepts or rejects everything else.
 """
 
 import math
@@ -16,7 +16,7 @@ import numpy as np
 from inferry.core.tensors import FLOATS, MAX_RANK, STORAGE, Array, Buffer, RawTensor, Shape
 from inferry.wire.json import MAX_VALUES
 
-#: Below this many bytes, an array is parsed sooner with the rest of its body.
+#: An array of fewer bytes than this is faster to parse with the rest of its body.
 LARGE = 4 * 1024
 _SLICE = 64 * 1024
 _NOT_STRUCTURE = b"0123456789+-.eE \t\r\n"
@@ -24,30 +24,26 @@ _BRACKETS_TO_SPACES = bytes.maketrans(b"[]", b"  ")
 _FLOAT_LIST = msgspec.json.Decoder(list[float])
 _INTEGER_LIST = msgspec.json.Decoder(list[int])
 _RARE = 7_318_469_205_113_771
-#: By literal, the number that stands for it and its value. One that is part of another comes after that.
-_STAND_INS = {
-    literal: (_RARE + index, value)
-    for index, (literal, value) in enumerate(
-        {b"null": math.nan, b"NaN": math.nan, b"-Infinity": -math.inf, b"Infinity": math.inf}.items()
-    )
-}
-_MEANINGS = np.array([value for _, value in _STAND_INS.values()])
-_NO_PLACES = np.empty(0, np.intp)
+#: A literal that is part of another must come after the other, since they are replaced in this order.
+_LITERALS = {b"null": math.nan, b"NaN": math.nan, b"-Infinity": -math.inf, b"Infinity": math.inf}
+_PLACEHOLDERS = {literal: _RARE + index for index, literal in enumerate(_LITERALS)}
+_LITERAL_VALUES = np.array(list(_LITERALS.values()))
+_NO_INDICES = np.empty(0, np.intp)
 #: This decoder checks the syntax of a text and builds no values.
 _SYNTAX = msgspec.json.Decoder(msgspec.Raw)
 
 
-def lift(body: Buffer, key: bytes) -> tuple[bytes, dict[str, bytes]]:
-    """The body with a name of its own in the place of each large array under `key`, and those arrays by name.
+def extract(body: Buffer, key: bytes) -> tuple[bytes, dict[str, bytes]]:
+    """Replace each large array under `key` with a unique name. Return the new body, and the arrays by name.
 
-    Only the parse of the rest tells where they were, so its reader must find each name where it expects one.
+    Only parsing the new body shows where the arrays were, so the caller must find each name where it expects an array.
     """
     data = bytes(body)
-    opening = re.compile(rb'"%b"\s{0,64}:\s{0,64}(?=(?:\[\s{0,64}){1,%d}[-\dnNI])' % (key, MAX_RANK))
+    array_start = re.compile(rb'"%b"\s{0,64}:\s{0,64}(?=(?:\[\s{0,64}){1,%d}[-\dnNI])' % (key, MAX_RANK))
     rest, arrays = [], {}
     kept_from = position = 0
     within_limit = len(data) <= 2 * MAX_VALUES or data.count(b",") + data.count(b"[") <= MAX_VALUES
-    while within_limit and (found := opening.search(data, position)):
+    while within_limit and (found := array_start.search(data, position)):
         start = found.end()
         position = quote if (quote := data.find(b'"', start)) >= 0 else len(data)
         stop = data.rfind(b"]", start, brace if (brace := data.find(b"}", start, position)) >= 0 else position) + 1
@@ -59,17 +55,17 @@ def lift(body: Buffer, key: bytes) -> tuple[bytes, dict[str, bytes]]:
 
 
 def read(text: bytes, datatype: str | None) -> RawTensor | None:
-    """Evenly nested numbers that all fit the datatype, or with none given, the one that they suggest.
+    """Read a rectangular array of numbers that fit `datatype`, which is inferred if it is `None`.
 
-    `null`, `NaN` and the infinities are taken too, at little cost: each is parsed as a rare number that stands for it.
+    `null`, `NaN` and the infinities are accepted at little cost: each is parsed as a rare number, its placeholder.
     """
-    literals = {literal: count for literal in _STAND_INS if literal[-1:] in text and (count := text.count(literal))}
+    literals = {literal: count for literal in _PLACEHOLDERS if literal[-1:] in text and (count := text.count(literal))}
     has_floats = any(mark in text for mark in (b".", b"e", b"E")) or bool(literals.keys() - {b"null"})
     datatype = datatype or ("FP64" if has_floats else "INT64")
     if datatype not in STORAGE or datatype in ("BOOL", "BF16") or (has_floats and datatype not in FLOATS):
         return None
     for literal in literals:  # The spaces keep a text such as `-null` invalid.
-        text = text.replace(literal, b" %d " % _STAND_INS[literal][0])
+        text = text.replace(literal, b" %d " % _PLACEHOLDERS[literal])
     shape = None
     try:
         if text.find(b"[", 1) >= 0:
@@ -80,9 +76,9 @@ def read(text: bytes, datatype: str | None) -> RawTensor | None:
     except (ValueError, msgspec.DecodeError, struct.error):
         return None
     starts = list(accumulate((len(numbers) for numbers, _ in parts), initial=0))
-    replaced = np.concatenate([start + places for start, (_, places) in zip(starts, parts, strict=False)])
+    replaced = np.concatenate([start + indices for start, (_, indices) in zip(starts, parts, strict=False)])
     shape = shape or (starts[-1],)
-    # The count differs if a stand-in was among the real numbers. `Infinity` is counted within `-Infinity` too.
+    # The count differs if a real number equals a placeholder. `Infinity` is counted within `-Infinity` too.
     expected = sum(literals.values()) - literals.get(b"-Infinity", 0)
     if starts[-1] != math.prod(shape) or len(replaced) != expected or expected == starts[-1]:
         return None
@@ -103,7 +99,7 @@ def _slices(text: bytes, *, nested: bool) -> Iterator[bytes]:
 
 
 def _numbers(text: bytes, datatype: str, has_literals: bool) -> tuple[Array, Array]:
-    """A flat array's numbers, and the places of its literals. This raises unless all numbers fit the datatype."""
+    """Return a flat array's numbers and the indices of its literals. Raise unless all numbers fit the datatype."""
     is_float = datatype in FLOATS
     values = (_FLOAT_LIST if is_float else _INTEGER_LIST).decode(text)
     if not values:
@@ -111,29 +107,29 @@ def _numbers(text: bytes, datatype: str, has_literals: bool) -> tuple[Array, Arr
     # In the machine's own byte order, `struct` converts a list about twice as fast as NumPy does.
     code = "d" if is_float else "Q" if datatype == "UINT64" else "q"
     wide = np.frombuffer(struct.Struct(f"{len(values)}{code}").pack(*values), code)
-    places = np.flatnonzero((wide >= _RARE) & (wide < _RARE + len(_STAND_INS))) if has_literals else _NO_PLACES
-    stand_ins = wide[places]
-    if len(places):
+    indices = np.flatnonzero((wide >= _RARE) & (wide < _RARE + len(_PLACEHOLDERS))) if has_literals else _NO_INDICES
+    placeholders = wide[indices]
+    if len(indices):
         wide = wide.copy()
-        wide[places] = 0
+        wide[indices] = 0
     with np.errstate(over="ignore"):
         narrow = wide.astype(STORAGE[datatype], copy=False)
     if not (np.isfinite(narrow).all() if is_float else np.array_equal(narrow, wide)):
         raise ValueError(f"a number is outside the range of {datatype}")
-    if is_float and len(places):
-        narrow[places] = _MEANINGS[(stand_ins - _RARE).astype(np.intp)]
-    return narrow, places
+    if is_float and len(indices):
+        narrow[indices] = _LITERAL_VALUES[(placeholders - _RARE).astype(np.intp)]
+    return narrow, indices
 
 
 def _shape(skeleton: bytes) -> Shape | None:
-    """Of an array that has been left with only its brackets and commas. An empty list counts as one of one."""
+    """Return the shape of an array from its brackets and commas alone. An empty list counts as having one element."""
     rank = len(skeleton[: MAX_RANK + 1]) - len(skeleton[: MAX_RANK + 1].lstrip(b"["))
     if not 0 < rank <= MAX_RANK:
         return None
     shape: Shape = ()
     expected = b""
     for depth in range(1, rank + 1):
-        length = skeleton.find(b"]" * depth) + depth - (rank - depth)  # Of the first array of this depth.
+        length = skeleton.find(b"]" * depth) + depth - (rank - depth)  # This measures the first such array.
         if (size := (length - 1) // (len(expected) + 1)) < 1:
             return None
         shape, expected = (size, *shape), b"[" + (expected + b",") * (size - 1) + expected + b"]"

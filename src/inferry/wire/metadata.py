@@ -1,4 +1,4 @@
-"""A signature as the Open Inference Protocol's metadata, which has one form for HTTP and gRPC."""
+"""Converts a signature to and from the Open Inference Protocol's metadata, which is the same over HTTP and gRPC."""
 
 import base64
 from collections.abc import Iterable
@@ -14,17 +14,10 @@ from inferry.wire.raw import unreadable
 
 _EXTENSIONS = [
     *("classification", "sequence", "model_repository", "model_repository(unload_dependents)", "schedule_policy"),
-    *(
-        "model_configuration",
-        "system_shared_memory",
-        "binary_tensor_data",
-        "parameters",
-        "statistics",
-        "trace",
-        "logging",
-    ),
+    *("model_configuration", "system_shared_memory", "binary_tensor_data", "parameters", "statistics", "trace"),
+    "logging",
 ]
-#: A request with this header gets the model's whole description too, as the property below.
+#: A request with this header also gets the model's whole description, in the property `_PROPERTY`.
 DESCRIBE_HEADER = b"inferry-describe"
 _PROPERTY = "inferry"
 
@@ -46,7 +39,7 @@ def of_model(name: str, served: ModelInfo, versions: Iterable[str], *, whole: bo
 
 
 def read_own(metadata: dict[str, Any]) -> ModelInfo | None:
-    """The whole description, if Inferry wrote the metadata. It is MessagePack, since a default may be NaN or bytes."""
+    """Return the whole description, if Inferry wrote the metadata. MessagePack lets a default be NaN or bytes."""
     try:
         if (packed := (metadata.get("properties") or {}).get(_PROPERTY)) is None:
             return None
@@ -59,7 +52,7 @@ def read_own(metadata: dict[str, Any]) -> ModelInfo | None:
 
 
 def read_foreign(metadata: dict[str, Any], config: dict[str, Any], version: str) -> ModelInfo:
-    """A description made of another server's metadata, and of its configuration if it is Triton."""
+    """Build a description from another server's metadata, and from its model configuration if the server is Triton."""
     try:
         optional = {entry["name"] for entry in config.get("input", ()) if entry.get("optional")}
         inputs, outputs = (
@@ -81,6 +74,6 @@ def _field(entry: dict[str, Any], optional: bool) -> Field:
 
 
 def of_tensor(field: Field) -> dict[str, Any]:
-    """The protocol cannot say "any", and its clients need a real datatype, so the likeliest stands in."""
+    """Describe a field. The protocol has no "any" datatype, so an untyped field reports the likeliest one."""
     datatype = field.datatype or {"category": "BYTES", "tensor": "FP32"}.get(field.kind, "FP64")
     return {"name": field.name, "datatype": datatype, "shape": [-1] if field.shape is None else list(field.shape)}

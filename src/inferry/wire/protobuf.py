@@ -1,7 +1,7 @@
-"""Message classes for our `.proto` files, and the little of protobuf's encoding that is worth doing by hand.
+"""Message classes for Inferry's `.proto` files, and the parts of protobuf's encoding that are worth doing by hand.
 
-The classes live in a pool of their own: tritonclient, KServe and MLServer each claim `inference.*` in
-the default pool, and crash beside one another. `make protos` compiles `protos/descriptors.binpb`.
+The classes have their own pool, because tritonclient, KServe and MLServer each register `inference.*` in the default
+pool, and crash if imported together. `make protos` compiles `protos/descriptors.binpb`.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from inferry.core.tensors import Buffer
 _COMPILED = Path(__file__).with_name("protos") / "descriptors.binpb"
 _LENGTH_DELIMITED, _GROUP = 2, 3
 _FIXED_SIZES = {1: 8, 5: 4}
-#: Of a message's own fields. Each may take two bytes on the wire, and a hundred once parsed.
+#: The limit on a message's top-level fields. Each may take two bytes on the wire, and a hundred once parsed.
 MAX_FIELDS = 2**17
 
 POOL: Any = descriptor_pool.DescriptorPool()
@@ -38,7 +38,7 @@ def parse(kind: Any, data: Buffer) -> Any:
 
 
 def field_header(number: int, size: int) -> bytes:
-    """What precedes the `size` bytes of a string, bytes or message field whose number is below 16."""
+    """Return the bytes that precede a string, bytes or message field of `size` bytes. `number` must be below 16."""
     header = [number << 3 | _LENGTH_DELIMITED]
     while size > 0x7F:
         header.append(size & 0x7F | 0x80)
@@ -47,10 +47,10 @@ def field_header(number: int, size: int) -> bytes:
 
 
 def lift_field(data: Buffer, number: int, most_kept: float = math.inf) -> tuple[Buffer, list[memoryview]]:
-    """Take a repeated bytes field out of a message without copying it, as a parse would, twice.
+    """Extract a repeated bytes field from a message without copying it. Parsing would copy it twice.
 
-    Gives the rest of the message and the field's values; or all of it and none, if it cannot be scanned or
-    the rest is over `most_kept` bytes.
+    Return the rest of the message and the field's values. If the message cannot be scanned, or the rest is over
+    `most_kept` bytes, return the whole message and no values.
     """
     view = memoryview(data)
     rest: list[memoryview] = []
@@ -66,7 +66,7 @@ def lift_field(data: Buffer, number: int, most_kept: float = math.inf) -> tuple[
                 size, position = _varint(view, position)
             elif tag & 7 == 0:
                 size, position = 0, _varint(view, position)[1]
-            elif tag & 7 == _GROUP:  # The parser would take it, and all that follows would go uncounted.
+            elif tag & 7 == _GROUP:  # The parser would accept a group, and the fields after it would not be counted.
                 raise InvalidInput("the message holds a group, which proto3 does not have")
             else:
                 size = _FIXED_SIZES[tag & 7]
@@ -83,7 +83,7 @@ def lift_field(data: Buffer, number: int, most_kept: float = math.inf) -> tuple[
 
 
 def leading_fields(data: Buffer, last: int) -> Buffer:
-    """The strings numbered up to `last` with which a message begins, as encoders write it. The rest may be huge."""
+    """Return the string fields numbered up to `last`, which encoders write first. The rest may be huge."""
     view, end = memoryview(data), 0
     with contextlib.suppress(LookupError):
         for _ in range(last):

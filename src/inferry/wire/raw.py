@@ -8,36 +8,26 @@ from typing import Any, get_args
 import numpy as np
 from msgspec.structs import replace
 
+from inferry.core import tensors
 from inferry.core.errors import Error, InvalidInput, show
 from inferry.core.request import SharedMemoryRange, TensorExtensions
-from inferry.core.tensors import (
-    FLOATS,
-    MAX_BYTES_ELEMENTS,
-    BadValue,
-    Buffer,
-    Content,
-    RawTensor,
-    Shape,
-    count_elements,
-    join_strings,
-    numbers,
-)
+from inferry.core.tensors import FLOATS, MAX_BYTES_ELEMENTS, BadValue, Buffer, Content, RawTensor, Shape
 
-#: The notes that tensors carry where `core.request.EXACT` asks for them.
+#: The tensor parameters that Inferry adds if a request has `core.request.EXACT`. They are called notes here.
 MISSING = "inferry_missing"
 _CONTENT = "inferry_content"
 
 
 def encode(name: str, tensor: RawTensor) -> tuple[str, Buffer]:
-    """The datatype to send, and the bytes.
+    """Return the datatype to send, and the bytes.
 
-    The raw form has no null. Missing text is empty, and whole numbers with gaps become FP64 with NaN.
+    The raw form has no null. Missing text is sent empty, and integers with missing values become FP64 with NaN.
     """
     if tensor.datatype == "BYTES":
-        return "BYTES", join_strings(tensor.data)
+        return "BYTES", tensors.join_strings(tensor.data)
     if not tensor.missing:
         return tensor.datatype, tensor.data
-    floats = numbers(tensor).astype("<f8")
+    floats = tensors.numbers(tensor).astype("<f8")
     if np.abs(floats).max() >= 2**53:
         raise InvalidInput(f"output {show(name)} has gaps and large integers, which only JSON can carry together")
     floats[list(tensor.missing)] = np.nan
@@ -45,7 +35,7 @@ def encode(name: str, tensor: RawTensor) -> tuple[str, Buffer]:
 
 
 def encode_noted(name: str, tensor: RawTensor, *, exact: bool) -> tuple[str, Buffer, dict[str, str]]:
-    """`encode`, and the tensor's notes if they are wanted."""
+    """Return what `encode` returns, followed by the tensor's notes if `exact` is set."""
     if not exact or not (tensor.missing or tensor.content):
         return (*encode(name, tensor), {})
     notes = {_CONTENT: tensor.content, MISSING: ",".join(map(str, tensor.missing))}
@@ -53,13 +43,13 @@ def encode_noted(name: str, tensor: RawTensor, *, exact: bool) -> tuple[str, Buf
 
 
 def read_notes(tensor: RawTensor, parameters: Mapping[str, Any]) -> RawTensor:
-    """For a client. A server takes nobody's word for what bytes hold, and so reads only `with_gaps`."""
+    """Apply a response's notes. A server does not trust a note on content, and so uses only `with_missing`."""
     if tensor.datatype == "BYTES" and parameters.get(_CONTENT) in get_args(Content):
         tensor.content = parameters[_CONTENT]
-    return with_gaps(tensor, parameters[MISSING]) if MISSING in parameters else tensor
+    return with_missing(tensor, parameters[MISSING]) if MISSING in parameters else tensor
 
 
-def with_gaps(tensor: RawTensor, note: object) -> RawTensor:
+def with_missing(tensor: RawTensor, note: object) -> RawTensor:
     count = math.prod(tensor.shape)
     if isinstance(note, str) and tensor.datatype not in FLOATS and note.count(",") < min(count, MAX_BYTES_ELEMENTS):
         with contextlib.suppress(ValueError):
@@ -70,13 +60,13 @@ def with_gaps(tensor: RawTensor, note: object) -> RawTensor:
 
 
 def with_byte_options(inputs: dict[str, RawTensor], parameters: dict[str, Any]) -> dict[str, RawTensor]:
-    """A parameter cannot be bytes, so such options move out of `parameters` and go as inputs."""
+    """A parameter cannot be bytes, so move such options out of `parameters` and return them among the inputs."""
     moved = [name for name, value in parameters.items() if isinstance(value, bytes)]
     return inputs | {name: RawTensor("BYTES", (1,), [parameters.pop(name)]) for name in moved} if moved else inputs
 
 
 def check_count(tensor: RawTensor, count: int) -> None:
-    if count != count_elements(tensor.datatype, tensor.shape):
+    if count != tensors.count_elements(tensor.datatype, tensor.shape):
         raise BadValue(f"{count} values for shape {list(tensor.shape)}")
 
 
@@ -84,8 +74,8 @@ def unreadable(cause: object) -> Error:
     return Error(f"the server's answer breaks the protocol: {cause}")
 
 
-def window(role: str, name: str, parameters: Mapping[str, Any]) -> SharedMemoryRange | None:
-    """Where in shared memory a tensor is, or is to go, if its parameters say so."""
+def shared_memory_range(role: str, name: str, parameters: Mapping[str, Any]) -> SharedMemoryRange | None:
+    """Return the tensor's location in shared memory, if its parameters give one."""
     if "shared_memory_region" not in parameters:
         return None
     region, size = parameters["shared_memory_region"], parameters.get("shared_memory_byte_size")
@@ -98,15 +88,15 @@ def window(role: str, name: str, parameters: Mapping[str, Any]) -> SharedMemoryR
     return SharedMemoryRange(region, offset, size)
 
 
-def asides(
+def tensor_extensions(
     inputs: dict[str, tuple[str, Shape, SharedMemoryRange]], outputs: Iterable[tuple[str, Mapping[str, Any]]]
 ) -> TensorExtensions | None:
-    """`inputs` are those in shared memory, and `outputs` each requested one's parameters."""
+    """Collect the extensions from the inputs in shared memory and the parameters of each requested output."""
     found = TensorExtensions(inputs, {}, {})
     for name, parameters in outputs:
-        if (place := window("output", name, parameters)) is not None:
-            found.outputs[name] = place
-        if type(count := parameters.get("classification", 0)) is not int or count < 0 or (count and place):
+        if (location := shared_memory_range("output", name, parameters)) is not None:
+            found.outputs[name] = location
+        if type(count := parameters.get("classification", 0)) is not int or count < 0 or (count and location):
             raise InvalidInput(
                 f"output {show(name)}: classification is a number of classes, and cannot go to shared memory"
             )

@@ -1,4 +1,4 @@
-"""The fields of a management call, from JSON and to and from protobuf. They have the same names in both."""
+"""Converts the fields of a management call from JSON, and to and from protobuf. Both use the same field names."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _OBJECT = msgspec.json.Decoder(dict[str, Any])
 
 
 def from_json(body: Any) -> dict[str, Any]:
-    """A file is its text, or `{"b64": ...}`."""
+    """Decode the fields of a JSON body. A file is given as its text, or as `{"b64": ...}`."""
     fields = json.decode(_OBJECT, body) if len(body) else {}
     for name, value in [("the request", fields), *fields.items()]:
         if isinstance(value, dict | list) and len(value) > MAX_NAMES:

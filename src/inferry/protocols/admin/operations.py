@@ -28,56 +28,72 @@ ROOT = "/admin/v1"
 _A = TypeVar("_A", bound=msgspec.Struct)
 
 
-class _Nothing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+class _NoArguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The arguments of an operation that takes none. This base class rejects unknown fields."""
 
 
-class _Named(_Nothing, frozen=True):
+class _ModelName(_NoArguments, frozen=True):
+    """The arguments that identify a model."""
+
     name: str = ""
 
 
-class Versioned(_Named, frozen=True):
+class VersionName(_ModelName, frozen=True):
+    """The arguments that identify a version of a model."""
+
     version: str = ""
 
 
-class _Worker(_Nothing, frozen=True):
+class _WorkerId(_NoArguments, frozen=True):
+    """The arguments that identify a worker."""
+
     id: int = 0
 
 
-class _Scale(_Nothing, frozen=True):
+class _Scale(_NoArguments, frozen=True):
+    """The arguments of `ScaleWorkers`."""
+
     name: str
     count: Annotated[int, msgspec.Meta(ge=0)]
 
 
 class _Configure(Change, frozen=True):
+    """The arguments of `ConfigureModel`."""
+
     name: str
 
 
-class Arrival(Change, frozen=True):
+class NewVersion(Change, frozen=True):
+    """The arguments for adding a version, by import or by creation."""
+
     name: str = ""
     version: str = ""
     load: bool = False
 
 
-class _Create(Arrival, frozen=True):
+class _Create(NewVersion, frozen=True):
+    """The arguments of `CreateModel`."""
+
     files: dict[str, bytes] = msgspec.field(default_factory=dict)
 
 
 class _Operation(NamedTuple):
+    """One management operation. Over HTTP, its arguments may come from the path, the query or a JSON body."""
+
     rpc: str
-    #: Each a method and a path. Its fields come from the path, the query and a JSON body alike.
+    #: Each route has the form `METHOD PATH`.
     routes: tuple[str, ...]
     arguments: type[msgspec.Struct]
     run: Callable[[Any], Awaitable[Any]]
-    #: What a list of results is called.
-    plural: str = ""
+    #: The response's key for the results, if the operation returns a list.
+    list_key: str = ""
 
 
-def _table(models: ModelManager, workers: WorkerManager) -> list[_Operation]:
+def _operations(models: ModelManager, workers: WorkerManager) -> list[_Operation]:
     model, worker = "/models/{name}", "/workers/{id}"
     return [
-        _Operation("ListModels", ("GET /models",), _Nothing, lambda _: models.list_all(), "models"),
-        _Operation("GetModel", (f"GET {model}",), _Named, lambda it: models.show(it.name)),
+        _Operation("ListModels", ("GET /models",), _NoArguments, lambda _: models.list_all(), "models"),
+        _Operation("GetModel", (f"GET {model}",), _ModelName, lambda it: models.show(it.name)),
         _Operation(
             "CreateModel",
             ("POST /models",),
@@ -87,13 +103,13 @@ def _table(models: ModelManager, workers: WorkerManager) -> list[_Operation]:
         _Operation(
             "DeleteModel",
             (f"DELETE {model}", f"DELETE {model}/versions/{{version}}"),
-            Versioned,
+            VersionName,
             lambda it: models.delete(it.name, it.version),
         ),
-        _Operation("LoadModel", (f"POST {model}/load",), Versioned, lambda it: models.load(it.name, it.version)),
-        _Operation("UnloadModel", (f"POST {model}/unload",), _Named, lambda it: models.unload(it.name)),
-        _Operation("ReloadModel", (f"POST {model}/reload",), _Named, lambda it: models.reload(it.name)),
-        _Operation("RollBackModel", (f"POST {model}/rollback",), _Named, lambda it: models.roll_back(it.name)),
+        _Operation("LoadModel", (f"POST {model}/load",), VersionName, lambda it: models.load(it.name, it.version)),
+        _Operation("UnloadModel", (f"POST {model}/unload",), _ModelName, lambda it: models.unload(it.name)),
+        _Operation("ReloadModel", (f"POST {model}/reload",), _ModelName, lambda it: models.reload(it.name)),
+        _Operation("RollBackModel", (f"POST {model}/rollback",), _ModelName, lambda it: models.roll_back(it.name)),
         _Operation(
             "ConfigureModel",
             (f"POST {model}/configure",),
@@ -103,17 +119,17 @@ def _table(models: ModelManager, workers: WorkerManager) -> list[_Operation]:
         _Operation(
             "ListWorkers",
             ("GET /workers", f"GET {model}/workers"),
-            _Named,
+            _ModelName,
             lambda it: workers.list_all(it.name),
             "workers",
         ),
-        _Operation("GetWorker", (f"GET {worker}",), _Worker, lambda it: workers.show(it.id)),
-        _Operation("StartWorker", (f"POST {model}/workers",), _Named, lambda it: workers.start(it.name)),
+        _Operation("GetWorker", (f"GET {worker}",), _WorkerId, lambda it: workers.show(it.id)),
+        _Operation("StartWorker", (f"POST {model}/workers",), _ModelName, lambda it: workers.start(it.name)),
         _Operation(
             "ScaleWorkers", (f"POST {model}/scale",), _Scale, lambda it: workers.scale(it.name, it.count), "workers"
         ),
-        _Operation("ReloadWorker", (f"POST {worker}/reload",), _Worker, lambda it: workers.reload(it.id)),
-        _Operation("StopWorker", (f"POST {worker}/stop",), _Worker, lambda it: workers.stop(it.id)),
+        _Operation("ReloadWorker", (f"POST {worker}/reload",), _WorkerId, lambda it: workers.reload(it.id)),
+        _Operation("StopWorker", (f"POST {worker}/stop",), _WorkerId, lambda it: workers.stop(it.id)),
     ]
 
 
@@ -131,7 +147,7 @@ def register(routes: Routes, models: ModelManager, workers: WorkerManager, offlo
         fields = codec.from_message(parse(message_class(method.input_type.full_name), data))
         return [codec.to_message(message_class(method.output_type.full_name), await _run(operation, fields))]
 
-    for operation in _table(models, workers):
+    for operation in _operations(models, workers):
         routes.add_grpc(f"{SERVICE}.{operation.rpc}", functools.partial(over_grpc, operation), Level.ADMIN)
         for method, path in map(str.split, operation.routes):
             handler = functools.partial(over_http, operation, re.findall(r"\{(\w+)\}", path))
@@ -139,13 +155,13 @@ def register(routes: Routes, models: ModelManager, workers: WorkerManager, offlo
 
 
 def query_fields(exchange: Exchange) -> dict[str, Any]:
-    """A table's value is JSON."""
+    """Return the query's fields. The value of a site table, such as `settings`, is JSON."""
     pairs = forms.read_query(exchange.target.partition(b"?")[2])
     return {name: json.decode_any(value) if name in TABLES else value.decode(errors="replace") for name, value in pairs}
 
 
 def read_arguments(fields: dict[str, Any], kind: type[_A]) -> _A:
-    """A path and a query hold only text, which is read as the field's type. A version may be a number."""
+    """Validate the fields. Text from a path or query is converted to the field's type. A version may be a number."""
     for name in fields.keys() - kind.__struct_fields__:
         raise InvalidInput(f"unknown field {show(name)}; {suggest(name, kind.__struct_fields__)}")
     if type(fields.get("unset")) is str:
@@ -164,4 +180,4 @@ def change_of(arguments: Change) -> Change:
 
 async def _run(operation: _Operation, fields: dict[str, Any]) -> object:
     result = await operation.run(read_arguments(fields, operation.arguments))
-    return {operation.plural: result} if operation.plural else {} if result is None else result
+    return {operation.list_key: result} if operation.list_key else {} if result is None else result

@@ -58,7 +58,7 @@ def _register(routes: Routes, engine: Engine, jobs: JobManager) -> None:
         body, id = await routes.read_body(exchange), id or uuid.uuid4().hex
         try:
             form, request = await read(exchange, body, name, version)
-        except Error as error:  # Its caller may have missed the 202, and must not take this for "never accepted".
+        except Error as error:  # The client may have missed a 202, and must not conclude that its job was rejected.
             if await jobs.exists(name, id):
                 raise Conflict(f"job {show(id)} exists, so GET it; this request cannot be read now: {error}") from None
             raise
@@ -88,31 +88,28 @@ def _register(routes: Routes, engine: Engine, jobs: JobManager) -> None:
         return await to_grpc(status, call)
 
     async def get_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
-        asked = parse(wire.GetRequest, data)
-        status = await jobs.get(asked.model_name, asked.id, _seconds(asked.wait_seconds))
+        message = parse(wire.GetRequest, data)
+        status = await jobs.get(message.model_name, message.id, _seconds(message.wait_seconds))
         return await to_grpc(status, call)
 
     async def cancel_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
-        asked = parse(wire.CancelRequest, data)
-        status = await jobs.cancel(asked.model_name, asked.id)
+        message = parse(wire.CancelRequest, data)
+        status = await jobs.cancel(message.model_name, message.id)
         return await to_grpc(status, call)
 
     async def purge_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
-        asked = parse(wire.PurgeRequest, data)
-        return wire.encode_job(await jobs.purge(asked.model_name, asked.id), exact=False)
+        message = parse(wire.PurgeRequest, data)
+        return wire.encode_job(await jobs.purge(message.model_name, message.id), exact=False)
 
     for model, handler in (("/v1/models/{name}", put_latest), ("/v1/models/{name}/versions/{version}", put)):
         routes.add("POST", f"{model}/jobs", handler)
         routes.add("PUT", f"{model}/jobs/{{id}}", handler)
     routes.add("GET", "/v1/models/{name}/jobs/{id}", get)
     routes.add("DELETE", "/v1/models/{name}/jobs/{id}", delete)
-    for method, serve in (
-        ("PutJob", put_grpc),
-        ("GetJob", get_grpc),
-        ("CancelJob", cancel_grpc),
-        ("PurgeJob", purge_grpc),
-    ):
-        routes.add_grpc(f"{wire.SERVICE}.{method}", serve)
+    routes.add_grpc(f"{wire.SERVICE}.PutJob", put_grpc)
+    routes.add_grpc(f"{wire.SERVICE}.GetJob", get_grpc)
+    routes.add_grpc(f"{wire.SERVICE}.CancelJob", cancel_grpc)
+    routes.add_grpc(f"{wire.SERVICE}.PurgeJob", purge_grpc)
 
 
 def _seconds(given: str | float) -> float:

@@ -17,8 +17,8 @@ from inferry.protocols import samples
 from inferry.routing.access import Level
 from inferry.routing.routes import Routes, respond_json
 
-_TYPES = {"html": b"text/html", "css": b"text/css", "js": b"text/javascript", "svg": b"image/svg+xml"}
-_GUARDS: Headers = (
+_CONTENT_TYPES = {"html": b"text/html", "css": b"text/css", "js": b"text/javascript", "svg": b"image/svg+xml"}
+_PAGE_HEADERS: Headers = (
     (
         b"content-security-policy",
         b"default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob: data:; "
@@ -28,15 +28,15 @@ _GUARDS: Headers = (
     (b"cache-control", b"no-cache"),
     (b"vary", b"accept"),
 )
-#: The page makes a sample of more values than this itself.
-_MAX_SAMPLE = 4096
-#: Tells the page when its counters have started afresh, or are another replica's.
+#: The page itself generates any sample that has more values than this.
+_MAX_SAMPLE_VALUES = 4096
+#: This id lets the page notice that the counters have restarted, or come from another replica.
 _INSTANCE = secrets.token_hex(8)
 
 
 def register(routes: Routes, engine: Engine) -> None:
     async def root(exchange: Exchange) -> None:
-        """KServe's clients take this route for liveness."""
+        """KServe's clients use this route as a liveness probe."""
         if b"text/html" in exchange.headers.get(b"accept", b""):
             await file(exchange, "index.html")
         else:
@@ -49,7 +49,7 @@ def register(routes: Routes, engine: Engine) -> None:
         if name == "index.html" and (prefix := routes.prefix(exchange)):
             # The page's links are relative, and its own address may lack the final slash.
             content = content.replace(b"<head>", f'<head>\n  <base href="{prefix}/">'.encode(), 1)
-        exchange.respond(200, ((b"content-type", kind + b"; charset=utf-8"), *_GUARDS), [content])
+        exchange.respond(200, ((b"content-type", kind + b"; charset=utf-8"), *_PAGE_HEADERS), [content])
 
     async def state(exchange: Exchange) -> None:
         snapshot = engine.snapshot()
@@ -68,9 +68,9 @@ def register(routes: Routes, engine: Engine) -> None:
 
 @functools.cache
 def _files() -> dict[str, tuple[bytes, bytes]]:
-    """A name is looked up, and never made into a path."""
+    """Return each file's content type and content. A client's name is only looked up here, never used as a path."""
     found = {entry.name: entry for entry in (resources.files("inferry") / "console").iterdir()}
-    kinds = {name: _TYPES.get(name.rpartition(".")[2]) for name in found}
+    kinds = {name: _CONTENT_TYPES.get(name.rpartition(".")[2]) for name in found}
     return {name: (kind, found[name].read_bytes()) for name, kind in kinds.items() if kind}
 
 
@@ -95,10 +95,10 @@ def _version(version: VersionSnapshot) -> dict[str, Any]:
 
 
 def _method(signature: Signature) -> dict[str, Any]:
-    """The sample is by input name: one row's value, or a whole tensor."""
+    """Describe a method. Its sample maps each input's name to one row's value, or to a whole tensor."""
     sample: dict[str, Any] = {}
     for field in signature.all_inputs:
-        if samples.sample_size(alone := Signature(signature.method, (field,), ())) <= _MAX_SAMPLE:
+        if samples.sample_size(alone := Signature(signature.method, (field,), ())) <= _MAX_SAMPLE_VALUES:
             sample |= samples.sample_keys(alone)
     about = {"name": signature.name, "summary": str(signature), "is_guess": samples.is_guess(signature)}
     return about | {"signature": signature, "sample": sample}

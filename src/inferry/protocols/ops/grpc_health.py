@@ -1,4 +1,4 @@
-"""gRPC's standard health service. A service name is empty for the server, or else a model's name."""
+"""gRPC's standard health service. An empty service name means the server, and any other may name a model."""
 
 import asyncio
 from collections.abc import AsyncIterator

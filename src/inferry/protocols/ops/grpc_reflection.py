@@ -17,19 +17,18 @@ _NOT_FOUND = 5
 
 
 def register(routes: Routes) -> None:
-    def answer(request: Any) -> dict[str, Any]:
-        question = request.WhichOneof("message_request")
-        subject = getattr(request, question) if question else ""
+    def lookup(request: Any) -> dict[str, Any]:
+        request_kind = request.WhichOneof("message_request")
+        subject = getattr(request, request_kind) if request_kind else ""
         try:
-            if question == "list_services":
+            if request_kind == "list_services":
                 names = filter(_is_described, {path.split(b"/")[1].decode() for path in routes.grpc})
                 return {"list_services_response": {"service": [{"name": name} for name in sorted(names)]}}
-            if question == "all_extension_numbers_of_type":
-                return {
-                    "all_extension_numbers_response": {"base_type_name": POOL.FindMessageTypeByName(subject).full_name}
-                }
-            if question in ("file_by_filename", "file_containing_symbol"):
-                file = POOL.FindFileByName(subject) if question == "file_by_filename" else _file_of(subject)
+            if request_kind == "all_extension_numbers_of_type":
+                type_name = POOL.FindMessageTypeByName(subject).full_name
+                return {"all_extension_numbers_response": {"base_type_name": type_name}}
+            if request_kind in ("file_by_filename", "file_containing_symbol"):
+                file = POOL.FindFileByName(subject) if request_kind == "file_by_filename" else _file_of(subject)
                 files = [file.serialized_pb, *(dependency.serialized_pb for dependency in file.dependencies)]
                 return {"file_descriptor_response": {"file_descriptor_proto": files}}
         except KeyError:
@@ -39,7 +38,7 @@ def register(routes: Routes) -> None:
     async def reflect(messages: AsyncIterator[Buffer], call: GrpcCall) -> AsyncIterator[list[bytes]]:
         async for data in messages:
             request = parse(_Request, data)
-            yield [_Response(valid_host=request.host, original_request=request, **answer(request)).SerializeToString()]
+            yield [_Response(valid_host=request.host, original_request=request, **lookup(request)).SerializeToString()]
 
     routes.add_grpc(_METHOD, reflect)
     routes.add_grpc(_METHOD, reflect, served_as=_METHOD.replace(".v1.", ".v1alpha."))

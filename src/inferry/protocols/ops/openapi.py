@@ -34,18 +34,17 @@ _ERRORS = {
     504: "Time ran out.",
 }
 _TENSOR = {"name": TEXT, "datatype": {"enum": list(DATATYPES)}, "shape": _SHAPE}
-_MAX_EXAMPLE = 256
+_MAX_EXAMPLE_VALUES = 256
 
 
 def document(models: Mapping[str, Description], prefix: str, *, needs_key: bool) -> dict[str, Any]:
     schemas = Schemas()
     schemas.components["inferry.Error"] = record({"error": TEXT}, ["error"])
+    live = _json("It does.", record({"live": _FLAG}))
     ready = _json("Whether it is ready.", record({"name": TEXT, "ready": _FLAG}, ["ready"]))
     about = record({"name": TEXT, "version": TEXT, "extensions": array(TEXT)}, ["name", "version", "extensions"])
     paths = {
-        "/v2/health/live": _probe(
-            "live", "Whether the process answers", {"200": _json("It does.", record({"live": _FLAG}))}
-        ),
+        "/v2/health/live": _probe("live", "Whether the process answers", {"200": live}),
         "/v2/health/ready": _probe("ready", "Whether the server is ready", {"200": ready, "400": ready}),
         "/v2": _get("server", "metadata", "The server's name and version", about),
         "/v1/models": _get("server", "models", "The models' names", record({"models": array(TEXT)}, ["models"])),
@@ -60,9 +59,8 @@ def document(models: Mapping[str, Description], prefix: str, *, needs_key: bool)
         paths[v2] = _get(name, "metadata", "Its tensors' names, datatypes and shapes", _metadata())
         paths[f"{v2}/ready"] = _probe("ready", "Whether the model is ready", {"200": ready, "400": ready}, name)
     _name_operations(paths)
-    errors = {
-        str(status): _json(text, {"$ref": "#/components/schemas/inferry.Error"}) for status, text in _ERRORS.items()
-    }
+    error = {"$ref": "#/components/schemas/inferry.Error"}
+    errors = {str(status): _json(text, error) for status, text in _ERRORS.items()}
     components: dict[str, Any] = {"schemas": schemas.components, "responses": errors}
     if needs_key:
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
@@ -85,15 +83,15 @@ def _predict(name: str, signature: Signature, schemas: Schemas) -> Schema:
         forms[0]["minProperties"] = 1
     if sole := sole_input(signature):
         forms.insert(0 if sole in fields else 1, schemas.of_row(sole, or_text=signature.tabular))
-    if fields and all(field.nullable for field in fields):  # A table's row may list its cells.
+    if fields and all(field.nullable for field in fields):  # A table's row may be a list of its cells.
         forms.append(array({}, len(rows)) | {"prefixItems": list(rows.values())})
     fixed = next((field.shape[0] for field in fields if field.shape and field.shape[0] != -1), -1)
     bounds = {"minItems": 1, **({"maxItems": signature.max_rows} if signature.max_rows else {})}
     given = {"instances": either(*(bounds | array(form, fixed) for form in forms))}
-    request = record(given | _asked(signature, _output_name(signature)), given)
+    request = record(given | _common_fields(signature, _output_name(signature)), given)
     example = {"instances": samples.sample_instances(signature)} if _has_example(signature) else None
-    answer = record({"predictions": array(_prediction(signature, schemas))}, ["predictions"])
-    return _post(name, "predict", signature, request, _json("A prediction for each instance.", answer), example)
+    response = record({"predictions": array(_prediction(signature, schemas))}, ["predictions"])
+    return _post(name, "predict", signature, request, _json("A prediction for each instance.", response), example)
 
 
 def _prediction(signature: Signature, schemas: Schemas) -> Schema:
@@ -101,13 +99,13 @@ def _prediction(signature: Signature, schemas: Schemas) -> Schema:
         return {}
     outputs = {}
     for field in signature.outputs:
-        # Outputs that have no rows in common come whole, as one prediction.
+        # Outputs that have no rows in common are returned whole, as one prediction.
         has_rows = field.shape != () and (len(signature.outputs) == 1 or signature.max_batch_size or signature.max_rows)
         whole = [] if has_rows else [schemas.nested(field, field.shape, output=True)]
         if whole and field.one_a_row:
             whole = [] if all(each.one_a_row for each in signature.outputs) else [array(whole[0]), *whole]
         outputs[field.name] = either(schemas.of_row(field, output=True), *whole)
-    return either(*[record(outputs)] * (len(outputs) > 1), *outputs.values())  # One that is asked for alone is bare.
+    return either(*[record(outputs)] * (len(outputs) > 1), *outputs.values())  # A single output is not wrapped.
 
 
 def _infer(name: str, signature: Signature, schemas: Schemas) -> Schema:
@@ -129,15 +127,15 @@ def _infer(name: str, signature: Signature, schemas: Schemas) -> Schema:
         inputs = array(either(*map(tensor, signature.inputs))) | counts
     if signature.features:
         inputs = either(inputs, array(tensor(signature.features), 1))
-    wanted = record({"name": _output_name(signature)}, ["name"], more=True)
-    request = record({"inputs": inputs, **_asked(signature, wanted)}, ["inputs"], more=True)
+    requested_output = record({"name": _output_name(signature)}, ["name"], more=True)
+    request = record({"inputs": inputs, **_common_fields(signature, requested_output)}, ["inputs"], more=True)
     about = {"model_name": TEXT, "model_version": TEXT, "outputs": array(any_tensor)}
-    answer = _json("The output tensors.", record(about | {"id": TEXT, "parameters": {"type": "object"}}, about))
-    return _post(name, "infer", signature, request, answer, _sample_tensors(signature))
+    response = _json("The output tensors.", record(about | {"id": TEXT, "parameters": {"type": "object"}}, about))
+    return _post(name, "infer", signature, request, response, _sample_tensors(signature))
 
 
 def _datatypes(field: Field) -> list[str]:
-    """A tensor must have its own. Numbers that stand for rows are converted."""
+    """Return the accepted datatypes. A tensor must match exactly, while a row's numbers are converted."""
     if field.datatype is not None and (field.kind == "tensor" or field.datatype in ("BYTES", "BOOL")):
         return [field.datatype]
     takes_text = field.datatype is None and field.kind != "features"
@@ -145,7 +143,7 @@ def _datatypes(field: Field) -> list[str]:
 
 
 def _shape(field: Field) -> Schema:
-    if field.one_a_row:  # [rows], as a rule.
+    if field.one_a_row:  # The shape is usually [rows].
         return array(_SIZE) | {"prefixItems": [_SIZE, {"const": 1}], "maxItems": 2}
     if field.shape is None:
         return array(_SIZE)
@@ -154,7 +152,7 @@ def _shape(field: Field) -> Schema:
 
 
 def _values(field: Field, element: Schema) -> Schema:
-    """A tensor's elements, flat or nested. One that is alone needs no list."""
+    """Describe a tensor's elements, which may be flat or nested. A single element needs no list."""
     listed = array(either(element, ANY_LIST))
     return listed if any(size > 1 for size in field.shape or ()) else either(listed, element)
 
@@ -182,12 +180,12 @@ def _generate(name: str, signature: Signature, schemas: Schemas) -> Schema:
     names = ", ".join(field.name for field in signature.outputs) or "its outputs"
     about = f"An event for each chunk, whose data is JSON with {names}. A late error is an event with error."
     event = record({"data": TEXT | {"contentMediaType": "application/json"}}, ["data"], more=True)
-    answer = {"description": about, "content": {"text/event-stream": {"schema": event}}}
+    response = {"description": about, "content": {"text/event-stream": {"schema": event}}}
     example = samples.sample_keys(signature) if _has_example(signature) else None
-    return _post(name, "generate_stream", signature, request, answer, example)
+    return _post(name, "generate_stream", signature, request, response, example)
 
 
-def _asked(signature: Signature, output: Schema) -> dict[str, Schema]:
+def _common_fields(signature: Signature, output: Schema) -> dict[str, Schema]:
     return {"parameters": or_null(_parameters(signature)), "outputs": or_null(array(output)), "id": or_null(TEXT)}
 
 
@@ -211,26 +209,26 @@ def _required(fields: tuple[Field, ...]) -> list[str]:
 
 
 def _has_example(signature: Signature) -> bool:
-    return samples.sample_size(signature) <= _MAX_EXAMPLE and not samples.is_guess(signature)
+    return samples.sample_size(signature) <= _MAX_EXAMPLE_VALUES and not samples.is_guess(signature)
 
 
 def _json(description: str, schema: Schema) -> Schema:
     return {"description": description, "content": {"application/json": {"schema": schema}}}
 
 
-def _refusals(*statuses: int) -> Schema:
+def _error_responses(*statuses: int) -> Schema:
     return {str(status): {"$ref": f"#/components/responses/{status}"} for status in statuses}
 
 
-def _post(name: str, verb: str, signature: Signature, request: Schema, answer: Schema, example: object) -> Schema:
+def _post(name: str, verb: str, signature: Signature, request: Schema, response: Schema, example: object) -> Schema:
     content = {"schema": request, **({"example": example} if example else {})}
     operation = {"tags": [name], "operationId": verb, "summary": signature.description or f"Call {signature.name}"}
     body = {"required": True, "content": {"application/json": content}}
-    return {"post": operation | {"requestBody": body, "responses": {"200": answer, **_refusals(*_ERRORS)}}}
+    return {"post": operation | {"requestBody": body, "responses": {"200": response, **_error_responses(*_ERRORS)}}}
 
 
 def _get(tag: str, verb: str, summary: str, schema: Schema) -> Schema:
-    responses = {"200": _json(f"{summary}.", schema), **_refusals(401, 403, 404, 503)}
+    responses = {"200": _json(f"{summary}.", schema), **_error_responses(401, 403, 404, 503)}
     return {"get": {"tags": [tag], "operationId": verb, "summary": summary, "responses": responses}}
 
 
@@ -239,7 +237,7 @@ def _probe(verb: str, summary: str, responses: Schema, tag: str = "server") -> S
 
 
 def _name_operations(paths: dict[str, Schema]) -> None:
-    """Generators of clients make a function of each id, so it is an identifier, and no two are alike."""
+    """Make each operation's id a unique identifier, since client generators turn it into a function's name."""
     taken = set()
     for operation in (operation for path in paths.values() for operation in path.values()):
         name = re.sub(r"\W", "_", f"{operation['operationId']}_{operation['tags'][0]}", flags=re.ASCII)

@@ -1,4 +1,4 @@
-"""A signature's fields and options as JSON Schema, in the forms that the JSON routes give them."""
+"""Describes a signature's fields and options as JSON Schema, in the forms that the JSON routes use."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _BASE64: Schema = {
     "additionalProperties": False,
 }
 _OPTION_TYPES = {"str": "string", "bytes": "string", "int": "integer", "float": "number", "bool": "boolean"}
-#: The least number that rounds to infinity.
+#: By datatype, the smallest number that rounds to infinity.
 _OVERFLOWS = {"FP16": 2.0**16 - 2**4, "BF16": 2.0**128 - 2**119, "FP32": 2.0**128 - 2**103}
 
 
@@ -31,8 +31,8 @@ def array(items: Schema, size: int = -1) -> Schema:
 
 
 def record(properties: Mapping[str, Schema], required: Iterable[str] = (), *, more: Schema | bool = False) -> Schema:
-    needed = {"required": names} if (names := list(required)) else {}
-    return {"type": "object", "properties": dict(properties), **needed, "additionalProperties": more}
+    required_part = {"required": names} if (names := list(required)) else {}
+    return {"type": "object", "properties": dict(properties), **required_part, "additionalProperties": more}
 
 
 def either(*choices: Schema) -> Schema:
@@ -58,7 +58,7 @@ def of_option(option: Option) -> Schema:
 
 
 class Schemas:
-    """Gathers the named types that fields refer to, for one document."""
+    """Builds the schemas of one document, and collects the named types that they refer to."""
 
     def __init__(self) -> None:
         self.components: dict[str, Schema] = {}
@@ -67,7 +67,7 @@ class Schemas:
         return self.nested(field, None if field.shape is None else field.shape[1:], output=output, or_text=or_text)
 
     def nested(self, field: Field, shape: Shape | None, *, output: bool = False, or_text: bool = False) -> Schema:
-        """With `or_text`, a number or a truth value may also be written as a string."""
+        """With `or_text`, a number or a boolean may also be written as a string."""
         schema = self.of_element(field, output=output)
         if or_text and field.datatype not in (None, "BYTES"):
             schema = either(schema, TEXT)
@@ -78,46 +78,46 @@ class Schemas:
         return _described(schema, field.description)
 
     def of_element(self, field: Field, *, output: bool = False) -> Schema:
-        """Null is NaN in a float, both ways. An output may also have lost a value to a gap or a threshold."""
+        """In a float input or output, null means NaN. An output may also be null if it is missing or thresholded."""
         datatype = field.datatype
         if field.kind == "json":
-            schema = self._own(field.schema or {})
+            schema = self._hoist_definitions(field.schema or {})
             return or_null(schema) if output else schema
         if field.kind in MEDIA or field.kind == "bytes" or (datatype == "BYTES" and field.kind == "tensor"):
-            about = "A file as base64, a data URI or a URL." * (field.kind in MEDIA and not output)
-            schema = either(_described(TEXT, about), _BASE64)
+            description = "A file as base64, a data URI or a URL." * (field.kind in MEDIA and not output)
+            schema = either(_described(TEXT, description), _BASE64)
         elif datatype is None:
             schema = {"type": ["number", "string", "boolean"]} if not output else {}
         else:
-            schema = _of_datatype(datatype) | {
-                key: value for key, value in (field.schema or {}).items() if key not in ("type", "anyOf")
-            }
-        if (field.nullable or field.kind == "features") and datatype in FLOATS and not output:  # A table's numbers.
+            constraints = {key: value for key, value in (field.schema or {}).items() if key not in ("type", "anyOf")}
+            schema = _of_datatype(datatype) | constraints
+        is_table_column = field.nullable or field.kind == "features"
+        if is_table_column and datatype in FLOATS and not output:
             schema = either(schema, {"type": "boolean"})
-        gaps = field.nullable or datatype in FLOATS or datatype is None or (output and not field.one_a_row)
-        return or_null(schema) if gaps else schema
+        allows_null = field.nullable or datatype in FLOATS or datatype is None or (output and not field.one_a_row)
+        return or_null(schema) if allows_null else schema
 
-    def _own(self, schema: Schema) -> Schema:
-        """With its definitions moved out. Two models may have different types of one name."""
+    def _hoist_definitions(self, schema: Schema) -> Schema:
+        """Move a schema's definitions to `components`. They get a suffix if another model's type has the same name."""
         definitions = schema.get("$defs", {})
 
-        def moved(part: Any, names: Mapping[str, str]) -> Any:
+        def rewrite_refs(part: Any, names: Mapping[str, str]) -> Any:
             if isinstance(part, list):
-                return [moved(item, names) for item in part]
+                return [rewrite_refs(item, names) for item in part]
             if not isinstance(part, dict):
                 return part
             if isinstance(target := part.get("$ref"), str) and (name := target.rpartition("/")[2]) in names:
                 return part | {"$ref": f"#/components/schemas/{names[name]}"}
-            return {key: moved(value, names) for key, value in part.items()}
+            return {key: rewrite_refs(value, names) for key, value in part.items()}
 
         attempt = 1
         while True:
             suffix = f".{attempt}" * (attempt > 1)
             names = {name: re.sub(r"[^\w.-]", "_", name, flags=re.ASCII) + suffix for name in definitions}
-            added = {names[name]: moved(definition, names) for name, definition in definitions.items()}
+            added = {names[name]: rewrite_refs(definition, names) for name, definition in definitions.items()}
             if all(self.components.get(name, each) == each for name, each in added.items()):
                 self.components |= added
-                return dict(moved({key: value for key, value in schema.items() if key != "$defs"}, names))
+                return dict(rewrite_refs({key: value for key, value in schema.items() if key != "$defs"}, names))
             attempt += 1
 
 

@@ -54,7 +54,7 @@ class V1Plugin(Plugin):
 
 
 async def read_request(exchange: Exchange, body: Buffer, description: Description, offload: Offload) -> Request:
-    """A table is always read in a helper process, since a workbook may unpack to a lot and pyarrow imports slowly."""
+    """A table is always read in a helper process: a workbook may unpack to a large size, and pyarrow imports slowly."""
     envelope = envelope_of(exchange)
     if costs.is_costly_text(body) or (body[:1] != b"{" and bodies.table_in(envelope, body, description.main)):
         return await offload.decode(len(body), bodies.for_predict, body, envelope, description)

@@ -1,4 +1,4 @@
-"""The flat JSON of `/generate` and `/generate_stream`: one key an input, an option or an output."""
+"""The flat JSON of `/generate` and `/generate_stream`, in which each key is an input, an option or an output."""
 
 import json
 from collections import Counter
@@ -21,7 +21,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class _Key:
-    """Equal only to itself, so that a dict keeps every one of a JSON object's repeated keys."""
+    """A key that equals only itself, so that a dict keeps every repeated key of a JSON object."""
 
     def __init__(self, _: type, name: str) -> None:
         self.name = name
@@ -31,7 +31,7 @@ _MEMBERS = msgspec.json.Decoder(dict[_Key, msgspec.Raw], dec_hook=_Key)
 
 
 def _names(body: Buffer, *, nested: bool) -> list[str]:
-    """Every key of a valid body, with repeats. With `nested`, also those of its `parameters` object."""
+    """Return every key of a valid body, with repeats. With `nested`, include the keys of its `parameters` object."""
     try:
         members = _MEMBERS.decode(body)
         inner = [_MEMBERS.decode(value) for key, value in members.items() if nested and key.name == "parameters"]
@@ -43,7 +43,7 @@ def _names(body: Buffer, *, nested: bool) -> list[str]:
 
 
 def decode(body: Buffer) -> dict[str, Any]:
-    """The keys of a `parameters` object count as any others."""
+    """Decode a body. The keys of a `parameters` object are treated as top-level keys."""
     keys = decode_json(_DECODER, body)
     nested = isinstance(keys.get("parameters"), dict)
     require_few_names(max(len(keys), len(keys["parameters"]) if nested else 0))
@@ -60,7 +60,7 @@ def to_request(keys: dict[str, Any], signature: Signature) -> Request:
     options = {option.name for option in signature.options}
     columns: dict[str, Any] = {}
     parameters: dict[str, Any] = {}
-    label = ""
+    request_id = ""
     for key, value in keys.items():
         field = fields.get(key)
         if field is not None and field.kind == "json":
@@ -70,17 +70,17 @@ def to_request(keys: dict[str, Any], signature: Signature) -> Request:
         elif field is None and key == "parameters":
             raise InvalidInput(f"'parameters': expected an object, got {show(value)}")
         elif field is None and key == "id" and isinstance(value, str):
-            label = value
+            request_id = value
         elif field is None and signature.open_options:
             parameters[key] = value
         elif value is not None or field is None or not field.optional:
             columns[key] = [unwrap_bytes(key, each) for each in (value if type(value) is list else [value])]
     inputs = {name: fit(tensor, fields.get(name)) for name, tensor in bind(signature, columns).items()}
-    return Request(inputs, parameters, (), label)
+    return Request(inputs, parameters, (), request_id)
 
 
 def encode(response: Response) -> bytes:
-    """An output of one element is a single value, and any other a flat list."""
+    """Encode a response. An output of one element becomes a single value, and any other becomes a flat list."""
     message: dict[str, Any] = {"model_name": response.model, "model_version": response.version}
     if response.id:
         message["id"] = response.id
@@ -92,12 +92,12 @@ def encode(response: Response) -> bytes:
 
 
 def event(data: bytes) -> bytes:
-    """A server-sent event. JSON as written here has no line break."""
+    """Wrap JSON in a server-sent event. The JSON that this module writes has no line breaks."""
     return EVENT_START + data + EVENT_END
 
 
 def join(chunks: Sequence[Response]) -> dict[str, RawTensor]:
-    """A whole stream as one answer: its text run together, and each output that came once as it is."""
+    """Join a stream's chunks into one response. Text is concatenated, and an output that came once is unchanged."""
     tensors: dict[str, list[RawTensor]] = {}
     for chunk in chunks:
         for name, tensor in chunk.outputs.items():

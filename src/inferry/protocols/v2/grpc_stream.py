@@ -1,10 +1,10 @@
 """gRPC's `ModelStreamInfer`, under Triton's rules.
 
-One call carries any number of requests, for any models. Plain answers keep the order of their requests, and the
-chunks of streams go as they come. A request that fails gets a message, and the call goes on.
+One call carries any number of requests, for any models. Single responses are sent in the order of their requests, and
+the chunks of streams as they arrive. A request that fails gets an error message, and the call continues.
 
-Requests for a `stream` method are the pieces of its input: those of one model and one `sequence_id` make one
-stream, which ends at `sequence_end`, or when the client stops sending.
+Requests for a `stream` method are the chunks of its input. The requests with the same model and `sequence_id` form one
+stream, which ends at `sequence_end` or when the client stops sending.
 """
 
 import asyncio
@@ -25,92 +25,93 @@ from inferry.routing.middleware import RequestHeaders, ResponseFilter
 from inferry.routing.routes import Routes
 from inferry.wire import inference_grpc
 
-#: Past this many unanswered requests, the call is not read until one ends.
+#: While this many requests are unfinished, no more messages are read from the call.
 _MAX_IN_FLIGHT = 1024
 #: A model's name, its version and a `sequence_id`.
 _Key: TypeAlias = tuple[str, str, Hashable]
+_Responses: TypeAlias = ResponseStream | SingleResponse
 
 
 async def serve(engine: Engine, routes: Routes, messages: AsyncIterator[Buffer], call: GrpcCall) -> None:
-    await asyncio.create_task(_Conversation(engine, routes, call).run(messages))
+    await asyncio.create_task(_StreamInferCall(engine, routes, call).run(messages))
 
 
-class _Conversation:
+class _StreamInferCall:
+    """The state of one `ModelStreamInfer` call."""
+
     def __init__(self, engine: Engine, routes: Routes, call: GrpcCall) -> None:
         self._routes = routes
         self._engine = engine
         self._call = call
         self._ends_on_error = call.headers.get(b"triton_grpc_error", b"").lower() == b"true"
-        #: A moment late, so that the call ends with its own status, and not with an error message and then OK.
+        #: The margin makes the call end with its own status, rather than with an error message followed by OK.
         self._deadline = None if call.deadline is None else call.deadline + 0.005
         self._in_flight = 0
-        self._answered = asyncio.Event()
-        self._count = 0
+        self._request_finished = asyncio.Event()
+        self._request_count = 0
         self._tasks = asyncio.TaskGroup()
-        self._open: set[ResponseStream | SingleResponse] = set()
-        self._last_plain: asyncio.Task[None] | None = None
-        #: The streams whose input has not ended. `None` for one that has failed, whose later pieces are dropped.
-        self._fed: dict[_Key, ResponseStream | SingleResponse | None] = {}
-        self._described: dict[_Key, Description] = {}
+        self._open: set[_Responses] = set()
+        self._last_single: asyncio.Task[None] | None = None
+        #: The streams whose input has not ended. A failed stream is `None`, and its later chunks are discarded.
+        self._input_streams: dict[_Key, _Responses | None] = {}
+        self._descriptions: dict[_Key, Description] = {}
 
     @property
-    def _is_feeding(self) -> bool:
-        return any(stream in self._open for stream in self._fed.values())
+    def _expects_input(self) -> bool:
+        return any(stream in self._open for stream in self._input_streams.values())
 
     async def run(self, messages: AsyncIterator[Buffer]) -> None:
         try:
             async with self._tasks:
-                cut_short = await self._read(messages)
+                final_error = await self._read(messages)
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
             for stream in self._open:
                 stream.close()
-        if cut_short is not None:
-            raise cut_short
+        if final_error is not None:
+            raise final_error
 
     async def _read(self, messages: AsyncIterator[Buffer]) -> Error | None:
-        """The error that ends the call once the accepted requests are answered, if there is one."""
+        """Accept every request, and return any error that must end the call once the accepted requests finish."""
         try:
             async for data in messages:
                 if self._in_flight >= _MAX_IN_FLIGHT:
                     await self._wait_for_room()
-                self._count += 1
+                self._request_count += 1
                 await self._accept(data)
-                self._call.hold(self._is_feeding)
+                self._call.hold(self._expects_input)
         except Error as error:
-            # Requests of this call have run, so the client must not take it for one that it may send again.
-            ending = Interrupted(*error.args) if isinstance(error, Unavailable) else error
-            for stream in self._fed.values():
+            # Some requests of this call have run, so the client must not conclude that it may retry the call.
+            final_error = Interrupted(*error.args) if isinstance(error, Unavailable) else error
+            for stream in self._input_streams.values():
                 if isinstance(stream, ResponseStream):
-                    stream.abort(ending)
-            return ending
-        for stream in self._fed.values():
+                    stream.abort(final_error)
+            return final_error
+        for stream in self._input_streams.values():
             if stream is not None:
                 await stream.send(None)
         return None
 
     async def _wait_for_room(self) -> None:
-        """Not where only streams are left, which may all be waiting for pieces that have yet to be read."""
+        """Do not wait if only streams are left, since they may all be waiting for chunks that are still unread."""
         while self._in_flight >= _MAX_IN_FLIGHT:
-            if self._is_feeding and (self._last_plain is None or self._last_plain.done()):
+            if self._expects_input and (self._last_single is None or self._last_single.done()):
                 return
-            self._answered.clear()
-            await self._answered.wait()
+            self._request_finished.clear()
+            await self._request_finished.wait()
 
     async def _accept(self, data: Buffer) -> None:
         try:
-            is_costly = costs.is_costly_grpc(data)
-            name, version, request = await self._engine.offload.decode_if(
-                is_costly, inference_grpc.decode_request, data
-            )
+            is_costly, offload = costs.is_costly_grpc(data), self._engine.offload
+            name, version, request = await offload.decode_if(is_costly, inference_grpc.decode_request, data)
             request.deadline, request.context = self._deadline, self._call.context
             parameters = request.parameters or {}
             key = (name, version, parameters.get("sequence_id") or 0)
-            follows = key in self._fed and not parameters.get("sequence_start")
-            # A stream keeps its version, which may have been swapped out since.
-            description = self._described[key] if follows else self._engine.describe(name, version).description
-            is_whole = not (follows and key[2]) and description.choose(parameters, streamed=True).method != "stream"
+            continues = key in self._input_streams and not parameters.get("sequence_start")
+            # A stream keeps its version, even if that version has been replaced since.
+            description = self._descriptions[key] if continues else self._engine.describe(name, version).description
+            is_whole = not (continues and key[2]) and description.choose(parameters, streamed=True).method != "stream"
         except Error as error:
             name, version, request_id = inference_grpc.identify(data)
             self._engine.record_rejection(name, version, error, self._call.context, request_id)
@@ -120,15 +121,15 @@ class _Conversation:
             if is_whole:
                 await self._begin(name, version, description, request)
                 return
-            if follows:
+            if continues:
                 await self._feed(key, request)
             else:
                 await self._end_input(key)
-                if len(self._fed) >= _MAX_IN_FLIGHT:
-                    raise InvalidInput(f"this call has {len(self._fed)} streams with no sequence_end")
-                self._fed[key], self._described[key] = None, description
+                if len(self._input_streams) >= _MAX_IN_FLIGHT:
+                    raise InvalidInput(f"this call has {len(self._input_streams)} streams with no sequence_end")
+                self._input_streams[key], self._descriptions[key] = None, description
                 try:
-                    self._fed[key] = await self._begin(name, version, description, request)
+                    self._input_streams[key] = await self._begin(name, version, description, request)
                 except Error as error:
                     self._refuse(error, request.id)
             if parameters.get("sequence_end"):
@@ -139,24 +140,22 @@ class _Conversation:
     async def _feed(self, key: _Key, request: Request) -> None:
         if request.tensor_extensions is not None and request.tensor_extensions.inputs:
             raise Unsupported("the later pieces of a stream cannot be in shared memory")
-        if not isinstance(stream := self._fed[key], ResponseStream) or not request.inputs:
+        if not isinstance(stream := self._input_streams[key], ResponseStream) or not request.inputs:
             return
         if stream.is_blocked_in_queue:
-            await asyncio.sleep(0)  # It may have been queued in this very turn of the loop.
-        # To wait would hold up the pieces of the streams that it is queued behind, and so for ever.
-        others = (other for each, other in self._fed.items() if each[0] == key[0] and other is not stream)
+            await asyncio.sleep(0)  # The stream may have been queued in this iteration of the event loop.
+        # Waiting would block the chunks of the streams that this one is queued behind, and so would deadlock.
+        others = (other for each, other in self._input_streams.items() if each[0] == key[0] and other is not stream)
         if stream.is_blocked_in_queue and any(other in self._open for other in others):
             stream.abort(Unavailable(f"model {show(key[0])} has no room for another stream of this call (max_streams)"))
         await stream.send(request)
 
     async def _end_input(self, key: _Key) -> None:
-        self._described.pop(key, None)
-        if (stream := self._fed.pop(key, None)) is not None:
+        self._descriptions.pop(key, None)
+        if (stream := self._input_streams.pop(key, None)) is not None:
             await stream.send(None)
 
-    async def _begin(
-        self, name: str, version: str, description: Description, request: Request
-    ) -> ResponseStream | SingleResponse:
+    async def _begin(self, name: str, version: str, description: Description, request: Request) -> _Responses:
         if self._in_flight >= _MAX_IN_FLIGHT:
             raise Unavailable(f"this call has its limit of {_MAX_IN_FLIGHT} open streams")
         try:
@@ -167,38 +166,38 @@ class _Conversation:
         stream, parameters = await self._engine.stream(name, version, request), request.parameters or {}
         self._open.add(stream)
         if isinstance(stream, SingleResponse):
-            self._last_plain = self._spawn(self._relay(stream, request.id, parameters, filters, self._last_plain))
+            self._last_single = self._spawn(self._forward(stream, request.id, parameters, filters, self._last_single))
         else:
-            self._spawn(self._relay(stream, request.id, parameters, filters, None))
+            self._spawn(self._forward(stream, request.id, parameters, filters, None))
         return stream
 
-    def _spawn(self, answering: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _spawn(self, responding: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._in_flight += 1
-        return self._tasks.create_task(answering)
+        return self._tasks.create_task(responding)
 
-    def _make_room(self) -> None:
+    def _finish_request(self) -> None:
         self._in_flight -= 1
-        self._answered.set()
+        self._request_finished.set()
 
     def _refuse(self, error: Error, request_id: str) -> None:
-        async def in_turn(previous: asyncio.Task[None] | None) -> None:
+        async def report_in_order(previous: asyncio.Task[None] | None) -> None:
             if previous is not None:
                 await asyncio.wait([previous])
             await self._report(error, request_id)
-            self._make_room()
+            self._finish_request()
 
-        self._last_plain = self._spawn(in_turn(self._last_plain))
+        self._last_single = self._spawn(report_in_order(self._last_single))
 
-    async def _relay(
+    async def _forward(
         self,
-        stream: ResponseStream | SingleResponse,
+        stream: _Responses,
         request_id: str,
         parameters: Mapping[str, Any],
         filters: list[ResponseFilter],
         previous: asyncio.Task[None] | None,
     ) -> None:
-        exact, plain = EXACT in parameters, isinstance(stream, SingleResponse)
-        marks_end = not plain and parameters.get("triton_enable_empty_final_response")
+        exact, is_single = EXACT in parameters, isinstance(stream, SingleResponse)
+        marks_end = not is_single and parameters.get("triton_enable_empty_final_response")
         if previous is not None:
             await asyncio.wait([previous])
         try:
@@ -206,7 +205,7 @@ class _Conversation:
                 while (response := await stream.receive()) is not None:
                     for response_filter in filters:
                         response = await response_filter(response)
-                    final = plain or (response.last and not marks_end)
+                    final = is_single or (response.last and not marks_end)
                     if costs.is_costly_as_raw(response):
                         encode = functools.partial(inference_grpc.encode_stream_response, final=final, exact=exact)
                         parts = await self._engine.offload.encode(costs.size_of(response), encode, response)
@@ -214,17 +213,16 @@ class _Conversation:
                         parts = inference_grpc.encode_stream_response(response, final=final, exact=exact)
                     await self._call.send(parts)
             if isinstance(stream, ResponseStream) and marks_end:
-                await self._call.send(
-                    inference_grpc.encode_stream_response(stream.final_response, final=True, exact=False)
-                )
+                parts = inference_grpc.encode_stream_response(stream.final_response, final=True, exact=False)
+                await self._call.send(parts)
         except Error as error:
             await self._report(error, request_id)
         self._open.discard(stream)
-        self._call.hold(self._is_feeding)
-        self._make_room()
+        self._call.hold(self._expects_input)
+        self._finish_request()
 
     async def _report(self, error: Error, request_id: str) -> None:
         if self._ends_on_error:
-            # It ends the call's other requests too, and those may have started.
-            raise Interrupted(*error.args) if isinstance(error, Unavailable) and self._count > 1 else error
+            # The error ends the call's other requests too, and they may have started.
+            raise Interrupted(*error.args) if isinstance(error, Unavailable) and self._request_count > 1 else error
         await self._call.send([inference_grpc.encode_stream_error(str(error), request_id)])

@@ -37,9 +37,8 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
         respond_json(exchange, metadata.of_server(server_name))
 
     async def get_model(exchange: Exchange, name: str, version: str = "") -> None:
-        respond_json(
-            exchange, model_metadata(engine, name, version, whole=metadata.DESCRIBE_HEADER in exchange.headers)
-        )
+        whole = metadata.DESCRIBE_HEADER in exchange.headers
+        respond_json(exchange, model_metadata(engine, name, version, whole=whole))
 
     async def infer(exchange: Exchange, name: str, version: str = "") -> None:
         body = routes.small_body(exchange) or await routes.read_body(exchange)
@@ -63,9 +62,8 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
         for response_filter in filters or ():
             response = await response_filter(response)
         if _is_costly(response, binary):
-            parts = await engine.offload.encode(
-                costs.size_of(response), http_codec.encode_response, response, binary, exact
-            )
+            size = costs.size_of(response)
+            parts = await engine.offload.encode(size, http_codec.encode_response, response, binary, exact)
         else:
             parts = http_codec.encode_response(response, binary, exact)
         response_headers = JSON if len(parts) == 1 else (_BINARY, (JSON_SIZE, b"%d" % len(parts[0])))

@@ -22,6 +22,8 @@ from inferry.wire.json import decode as decode_json
 
 
 class _Input(msgspec.Struct, gc=False):
+    """An input tensor in a request's JSON."""
+
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -30,11 +32,15 @@ class _Input(msgspec.Struct, gc=False):
 
 
 class _RequestedOutput(msgspec.Struct, gc=False):
+    """An output that a request asks for."""
+
     name: str
     parameters: dict[str, Any] | None = None
 
 
 class _Request(msgspec.Struct, gc=False):
+    """The JSON of an inference request."""
+
     inputs: list[_Input]
     id: str | None = None
     parameters: dict[str, Any] | None = None
@@ -42,6 +48,8 @@ class _Request(msgspec.Struct, gc=False):
 
 
 class _Output(msgspec.Struct, omit_defaults=True, gc=False):
+    """An output tensor in a response's JSON."""
+
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -50,6 +58,8 @@ class _Output(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class _Response(msgspec.Struct, omit_defaults=True, gc=False):
+    """The JSON of an inference response."""
+
     model_name: str
     model_version: str
     outputs: list[_Output]
@@ -57,20 +67,20 @@ class _Response(msgspec.Struct, omit_defaults=True, gc=False):
     parameters: dict[str, Any] | None = None
 
 
-#: Which outputs go as binary: all, none, or those named.
+#: Which outputs are sent as binary: all, none, or the named ones.
 Binary = bool | set[str]
 
 _DECODER = msgspec.json.Decoder(_Request)
 _encode = msgspec.json.Encoder().encode
 
 
-class _Frame(NamedTuple):
-    """All of a request with one tensor of numbers, flat or binary, but for those."""
+class _Template(NamedTuple):
+    """A request with one numeric tensor, flat or binary, without the tensor's values."""
 
     name: str
     datatype: str
     shape: Shape
-    #: For numbers in JSON.
+    #: These two functions decode and pack values that are given in JSON.
     read: Callable[[bytes], list[Any]]
     pack: Callable[..., bytes]
     parameters: Mapping[str, Any] | None
@@ -78,11 +88,11 @@ class _Frame(NamedTuple):
     binary: Binary
 
 
-#: By the text before the numbers, and the text after them or else their count of bytes. Callers repeat that, and it
-#: then needs no parsing and no checking.
-_FRAMES: dict[tuple[bytes, bytes | int], _Frame] = {}
-_MAX_REMEMBERED = 2048
-_FLAT = ((b"", b"["), (b" ", b"["))
+#: A cache of templates, by the text before the values and either the text after them or their size in bytes. Clients
+#: repeat that text, which then needs no parsing or validation.
+_FRAMES: dict[tuple[bytes, bytes | int], _Template] = {}
+_MAX_CACHED_BYTES = 2048
+_FLAT_LIST_STARTS = ((b"", b"["), (b" ", b"["))
 _ONE_CELL = ((1, 1), (1,))
 _ALWAYS_IN_RANGE = 1e18
 _CELL_PACKERS = {
@@ -90,57 +100,58 @@ _CELL_PACKERS = {
     for datatype, kinds in {"FP64": (float, int), "FP32": (float, int), "INT64": (int,), "BOOL": (bool,)}.items()
     for kind in kinds
 }
-_FLOATS, _INTEGERS = msgspec.json.Decoder(list[float]).decode, msgspec.json.Decoder(list[int]).decode
+_decode_floats, _decode_integers = msgspec.json.Decoder(list[float]).decode, msgspec.json.Decoder(list[int]).decode
 
 
 def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
     """`json_size` is the `Inference-Header-Content-Length`, if the request has one."""
     if json_size is not None:
-        return _decode_binary(body, json_size) if json_size <= _MAX_REMEMBERED else _decode(body, json_size)
+        return _decode_binary(body, json_size) if json_size <= _MAX_CACHED_BYTES else _decode(body, json_size)
     if type(body) is not bytes or len(body) > json_arrays.LARGE:
         return _decode(body, None)
     before, _, rest = body.partition(b'"data":')
     numbers, _, after = rest.partition(b"]")
-    if (frame := _FRAMES.get((before, after))) is not None:
-        name, datatype, shape, read, pack, parameters, outputs, binary = frame
+    if (template := _FRAMES.get((before, after))) is not None:
+        name, datatype, shape, read, pack, parameters, outputs, binary = template
         try:
             tensor = RawTensor(datatype, shape, pack(*read(numbers + b"]")))
         except (ValueError, OverflowError, struct.error, msgspec.DecodeError):
             return _decode(body, None)
         return Request({name: tensor}, parameters, outputs, "", None, len(body)), binary
     request, binary = _decode(body, None)
-    # With no escape and no other such key, a list that begins right there was the tensor's numbers.
-    if b"\\" not in body and body.count(b'"data"') == 1 and numbers.rpartition(b"[")[:2] in _FLAT:
-        _remember_frame((before, after), request, binary)
+    # If the body has no escape and no other "data" key, the list that follows the key holds the tensor's values.
+    if b"\\" not in body and body.count(b'"data"') == 1 and numbers.rpartition(b"[")[:2] in _FLAT_LIST_STARTS:
+        _cache_template((before, after), request, binary)
     return request, binary
 
 
 def _decode_binary(body: Buffer, json_size: int) -> tuple[Request, Binary]:
     data = memoryview(body)[json_size:]
-    if (frame := _FRAMES.get(key := (bytes(body[:json_size]), len(data)))) is not None:
-        name, datatype, shape, _, _, parameters, outputs, binary = frame
+    if (template := _FRAMES.get(key := (bytes(body[:json_size]), len(data)))) is not None:
+        name, datatype, shape, _, _, parameters, outputs, binary = template
         return Request({name: RawTensor(datatype, shape, data)}, parameters, outputs, "", None, len(body)), binary
     request, binary = _decode(body, json_size)
     if data:
-        _remember_frame(key, request, binary)
+        _cache_template(key, request, binary)
     return request, binary
 
 
-def _remember_frame(key: tuple[bytes, bytes | int], request: Request, binary: Binary) -> None:
-    """Only if other numbers in the same frame would make the same request of them."""
+def _cache_template(key: tuple[bytes, bytes | int], request: Request, binary: Binary) -> None:
+    """Cache a template, but only if the same text with other values would decode to the same request with them."""
     if len(request.inputs) != 1 or request.id or request.tensor_extensions is not None:
         return
     [(name, tensor)] = request.inputs.items()
     if tensor.datatype in ("BYTES", "BOOL", "BF16") or tensor.missing or not len(tensor.data):
         return
-    read, pack = _FLOATS if tensor.datatype in FLOATS else _INTEGERS, packer(tensor.datatype, math.prod(tensor.shape))
-    frame = _Frame(name, tensor.datatype, tensor.shape, read, pack, request.parameters, request.outputs, binary)
-    remember(_FRAMES, key, frame)
+    read = _decode_floats if tensor.datatype in FLOATS else _decode_integers
+    pack = packer(tensor.datatype, math.prod(tensor.shape))
+    template = _Template(name, tensor.datatype, tensor.shape, read, pack, request.parameters, request.outputs, binary)
+    remember(_FRAMES, key, template)
 
 
 def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
     tail: Buffer = b""
-    whole = len(body)
+    body_size = len(body)
     if json_size is not None:
         if json_size > len(body):
             raise InvalidInput(f"Inference-Header-Content-Length is {json_size}, but the body has {len(body)} bytes")
@@ -167,10 +178,10 @@ def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
             size = None
             if entry.parameters:
                 size = entry.parameters.get("binary_data_size")
-                if (place := raw.window("input", entry.name, entry.parameters)) is not None:
+                if (location := raw.shared_memory_range("input", entry.name, entry.parameters)) is not None:
                     if size is not None or entry.data is not msgspec.UNSET:
                         raise BadValue("expected it in shared memory or in the request, got both")
-                    shared[entry.name] = (entry.datatype, entry.shape, place)
+                    shared[entry.name] = (entry.datatype, entry.shape, location)
                     continue
             if (size is None) == (entry.data is msgspec.UNSET):
                 raise BadValue(f"expected data or binary_data_size, got {'neither' if size is None else 'both'}")
@@ -181,18 +192,17 @@ def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
                 raise BadValue(f"binary_data_size is {show(size)}, but {len(tail)} bytes are left after the JSON")
             inputs[entry.name] = from_bytes(entry.datatype, entry.shape, tail[:size])
             if entry.parameters and raw.MISSING in entry.parameters:
-                inputs[entry.name] = raw.with_gaps(inputs[entry.name], entry.parameters[raw.MISSING])
+                inputs[entry.name] = raw.with_missing(inputs[entry.name], entry.parameters[raw.MISSING])
             tail = tail[size:]
         except BadValue as error:
             raise InvalidInput(f"input {show(entry.name)}: {error}") from None
     if tail:
         raise InvalidInput(f"the body has {len(tail)} bytes after its last binary input")
-    request = Request(inputs, message.parameters, (), message.id or "", None, whole)
+    request = Request(inputs, message.parameters, (), message.id or "", None, body_size)
     binary = _flag(message.parameters, "binary_data_output", False) if message.parameters else False
     if shared or message.outputs:
-        request.tensor_extensions = raw.tensor_extensions(
-            shared, [(each.name, each.parameters) for each in message.outputs or () if each.parameters]
-        )
+        requested = [(each.name, each.parameters) for each in message.outputs or () if each.parameters]
+        request.tensor_extensions = raw.tensor_extensions(shared, requested)
     if not message.outputs:
         return request, binary
     request.outputs = tuple(output.name for output in message.outputs)
@@ -200,7 +210,7 @@ def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
 
 
 def decode_bare_request(body: Buffer, signature: Signature) -> Request:
-    """A body that is only the bytes of the model's one input, so that its shape follows from its size."""
+    """Decode a body that is only the bytes of the model's one input. The shape is inferred from the size."""
     field = sole_input(signature)
     if field is None or field.datatype is None or field.shape is None:
         raise InvalidInput("a body of bare tensor bytes needs a model with one input, of a declared datatype and shape")
@@ -220,11 +230,11 @@ def decode_bare_request(body: Buffer, signature: Signature) -> Request:
 
 
 def encode_response(response: Response, binary: Binary, exact: bool = False) -> list[Buffer]:
-    """The JSON, and then one part for each binary output."""
+    """Return the JSON, followed by one part for each binary output."""
     if not (binary or response.id or response.parameters or response.placed) and len(response.outputs) == 1:
         [(name, tensor)] = response.outputs.items()
         if tensor.datatype != "BYTES" and b"null" not in (text := _encode(to_flat(tensor))):
-            return [_opening(response.model, response.version, name, tensor.datatype, tensor.shape) + text + b"}]}"]
+            return [_prefix(response.model, response.version, name, tensor.datatype, tensor.shape) + text + b"}]}"]
     outputs = []
     tails = []
     for name, tensor in response.outputs.items():
@@ -239,7 +249,7 @@ def encode_response(response: Response, binary: Binary, exact: bool = False) -> 
             outputs.append(_Output(name, tensor.datatype, tensor.shape, values))
     message = _Response(response.model, response.version, outputs, response.id, response.parameters)
     text = _encode(message)
-    if text.find(b"null") >= 0:  # msgspec writes NaN and infinity so; the protocol's clients read the literals.
+    if text.find(b"null") >= 0:  # msgspec writes NaN and infinity as null, but clients expect the literals.
         for output in outputs:
             if output.datatype in FLOATS and output.data:
                 output.data = msgspec.Raw(json.dumps(output.data, separators=(",", ":")).encode())
@@ -248,25 +258,22 @@ def encode_response(response: Response, binary: Binary, exact: bool = False) -> 
 
 
 @functools.lru_cache(maxsize=1024)
-def _opening(model: str, version: str, name: str, datatype: str, shape: Shape) -> bytes:
-    """What comes before the numbers, in an answer that has nothing else."""
+def _prefix(model: str, version: str, name: str, datatype: str, shape: Shape) -> bytes:
+    """Return the text before the values, for a response that has one output and nothing else."""
     return _encode(_Response(model, version, [_Output(name, datatype, shape, [])])).removesuffix(b"[]}]}")
 
 
 def _decode_large(body: Buffer) -> _Request | None:
-    """With its large arrays of numbers as tensors already. `None` leaves the body to the usual way."""
-    rest, arrays = json_arrays.lift(body, b"data")
+    """Decode a body, reading its large numeric arrays straight into tensors. `None` means: use the general decoder."""
+    rest, arrays = json_arrays.extract(body, b"data")
     if not arrays:
         return None
     with contextlib.suppress(InvalidInput, BadValue):
         message = decode_json(_DECODER, rest)
         for entry in message.inputs:
             if type(entry.data) is str and (text := arrays.pop(entry.data, None)):
-                flat = (count_elements(entry.datatype, entry.shape),)
-                if (tensor := json_arrays.read(text, entry.datatype)) is None or tensor.shape not in (
-                    entry.shape,
-                    flat,
-                ):
+                shapes = entry.shape, (count_elements(entry.datatype, entry.shape),)
+                if (tensor := json_arrays.read(text, entry.datatype)) is None or tensor.shape not in shapes:
                     return None
                 entry.data = RawTensor(entry.datatype, entry.shape, tensor.data, missing=tensor.missing)
         return None if arrays else message
