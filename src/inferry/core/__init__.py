@@ -1,1 +1,1 @@
-"""The types that every other part shares. Imports nothing of ours."""
+"""The types that every other package shares. This package imports no other part of Inferry."""

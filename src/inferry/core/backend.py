@@ -49,7 +49,7 @@ class ModelBackend(Protocol):
 
     @property
     def cached_info(self) -> ModelInfo | None:
-        """What `describe` would return, if that is known without waiting."""
+        """The result of `describe`, if it is known without waiting."""
 
     async def describe(self) -> ModelInfo: ...
 
@@ -61,7 +61,7 @@ class ModelBackend(Protocol):
 
 @runtime_checkable
 class JobBackend(Protocol):
-    """The further methods of a backend whose server stores jobs."""
+    """The additional methods of a backend whose server stores jobs."""
 
     async def put_job(self, id: str, request: Request) -> JobStatus: ...
 

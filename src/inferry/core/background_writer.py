@@ -1,7 +1,7 @@
 """Output that never blocks its writer, for a pipe, a socket or a terminal that may have no reader.
 
 Invariants:
-- `write` only appends to a bounded buffer. A thread of its own writes the buffer out, in order.
+- `write` only appends to a bounded buffer. A background thread writes the buffer out, in order.
 - When the buffer is full, its oldest entries are dropped, so the last lines before an exit are kept.
 - Each destination has one writer, so standard output and error stay in order when they share a pipe.
 """
@@ -23,7 +23,7 @@ _SLOW_WRITE_S = 0.05
 #: At exit, the process waits this long for a reader that makes no progress, and this long in all.
 _EXIT_STALL_S, _EXIT_TIMEOUT_S = 2.0, 20.0
 
-#: By the device and inode of the destination.
+#: The key is the device and inode of the destination.
 _writers: dict[tuple[int, int], "BackgroundWriter"] = {}
 
 
@@ -32,11 +32,11 @@ def describe_drops(count: int) -> str:
 
 
 class BackgroundWriter:
-    """Any thread may use it."""
+    """Buffers the output for one destination, and writes it on a background thread. Any thread may use it."""
 
     def __init__(self, descriptor: int) -> None:
         self.dropped_lines = 0
-        #: Makes the line that is written in the place of that many dropped ones.
+        #: This function formats the notice that takes the place of a number of dropped lines.
         self.format_drops: Callable[[int], str] = describe_drops
         self._descriptor = descriptor
         self._entries: collections.deque[bytes] = collections.deque()
@@ -110,7 +110,7 @@ class BackgroundWriter:
 
 
 def writer_for(descriptor: int) -> BackgroundWriter | None:
-    """`None` for a regular file, which needs no reader, and for a descriptor that is closed."""
+    """Return the descriptor's writer, or `None` if it is closed or is a regular file, which needs no reader."""
     try:
         status = os.fstat(descriptor)
     except OSError:
@@ -122,7 +122,7 @@ def writer_for(descriptor: int) -> BackgroundWriter | None:
 
 
 def writer_of(stream: Any) -> BackgroundWriter | None:
-    """The writer for a stream's destination. `None` also for a stream that has no descriptor."""
+    """Like `writer_for`, but for a stream. Return `None` also if the stream has no descriptor."""
     try:
         return writer_for(stream.fileno())
     except (AttributeError, OSError, ValueError):
@@ -130,7 +130,7 @@ def writer_of(stream: Any) -> BackgroundWriter | None:
 
 
 def non_blocking(stream: TextIO) -> TextIO:
-    """A text stream to the same destination that never waits for a reader."""
+    """Return a text stream to the same destination that never waits for a reader."""
     if (writer := writer_of(stream)) is None:
         return stream
     return io.TextIOWrapper(_RawStream(stream, writer), stream.encoding, "backslashreplace", write_through=True)
@@ -141,6 +141,8 @@ def dropped_lines() -> int:
 
 
 class _RawStream(io.RawIOBase):
+    """A binary stream that writes through a `BackgroundWriter`, and reports the original stream's descriptor."""
+
     name = "<background writer>"
 
     def __init__(self, original: TextIO, writer: BackgroundWriter) -> None:
@@ -168,4 +170,4 @@ def _flush_all() -> None:
         writer.flush()
 
 
-os.register_at_fork(after_in_child=_writers.clear)  # A forked process has none of their threads.
+os.register_at_fork(after_in_child=_writers.clear)  # A forked process has none of the writers' threads.

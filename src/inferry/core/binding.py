@@ -1,4 +1,4 @@
-"""Matches a caller's plain Python values to a signature, where the protocol has no tensors of its own."""
+"""Converts a client's plain Python values to a signature's tensors, for protocols that have no tensors."""
 
 import contextlib
 import enum
@@ -19,8 +19,8 @@ from inferry.core.values import frame_columns, from_json_values, from_nested
 def bind(signature: Signature, columns: Mapping[str, Any]) -> dict[str, RawTensor]:
     """Convert arrays and lists, by input name, to the declared datatypes.
 
-    A structured input is given as a list with one value a row. Names that the signature lacks are
-    converted too, and left for the engine's check to take or refuse.
+    A structured input is given as a list with one value per row. Names that the signature lacks are
+    converted too, and left for `RequestValidator` to accept or reject.
     """
     fields = {field.name: field for field in signature.all_inputs}
     columns = tabular.with_model_columns(signature, columns) if signature.tabular else columns
@@ -35,7 +35,7 @@ def bind(signature: Signature, columns: Mapping[str, Any]) -> dict[str, RawTenso
 
 
 def sole_input(signature: Signature) -> Field | None:
-    """The input that a value with no name is meant for."""
+    """Return the input that an unnamed value is meant for, or `None` if that is ambiguous."""
     if signature.features or signature.streamed:
         return signature.features or signature.streamed
     candidates = [field for field in signature.inputs if not field.optional] or signature.inputs
@@ -43,7 +43,7 @@ def sole_input(signature: Signature) -> Field | None:
 
 
 def fit(tensor: RawTensor, field: Field | None) -> RawTensor:
-    """Give a flat tensor its declared shape, as Triton does: the last free axis takes what the fixed ones leave."""
+    """Give a flat tensor its declared shape. As in Triton, the last variable axis takes the remaining elements."""
     if field is None or field.one_a_row or not field.shape or len(tensor.shape) > 1:
         return tensor
     shape, count = [abs(size) for size in field.shape], math.prod(tensor.shape)
@@ -54,7 +54,7 @@ def fit(tensor: RawTensor, field: Field | None) -> RawTensor:
 
 
 def fit_rows(rows: Any, field: Field) -> Any:
-    """Give rows that are single or flat the declared shape of a row. One that has axes of its own is left as it is."""
+    """Reshape scalar or flat rows to the declared shape of a row. Rows with several axes are left unchanged."""
     if field.one_a_row or field.shape is None or len(field.shape) < 2 or not len(rows):
         return rows
     if isinstance(rows, list) and len(field.shape) == 2 and hasattr(rows[0], "__iter__") and field.datatype != "BYTES":
@@ -67,7 +67,7 @@ def fit_rows(rows: Any, field: Field) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Take an Enum, an array of no axes or a pandas Series, whose gaps NumPy would lose, down to its values."""
+    """Unwrap an Enum, a 0-d array or a pandas Series (whose missing values NumPy would lose) to plain values."""
     if isinstance(value, list):
         wrapped = any(issubclass(kind, enum.Enum) or hasattr(kind, "ndim") for kind in set(map(type, value)))
         return [_plain_element(element) for element in value] if wrapped else value
@@ -83,7 +83,7 @@ def _plain_element(value: Any) -> Any:
 
 
 def _convert_cells(value: Any, field: Field) -> RawTensor:
-    """A tabular model also takes numbers and dates as text, since its column's type says how to read that."""
+    """Convert a tabular model's column. Numbers and dates may be text, which the column's type says how to parse."""
     if field.holds_dates:
         return _convert(tabular.read_dates(value), field)
     try:
@@ -100,14 +100,14 @@ def _convert(value: Any, field: Field | None) -> RawTensor:
     if field.kind == "json":
         return from_json_values(value)
     if field.kind == "features" and hasattr(value, "dtype") and value.dtype.kind in "biuf":
-        return from_nested(value)  # An estimator may round differently in float32; let it see what came.
+        return from_nested(value)  # Keep the client's dtype, since an estimator may round differently in float32.
     try:
         tensor = from_nested(value, field.datatype)
     except BadValue:
-        if field.nullable:  # A table's column of numbers also takes booleans; the engine's check decides.
+        if field.nullable:  # A table's column of numbers also takes booleans. The engine validates them.
             with contextlib.suppress(BadValue):
                 return from_nested(value, "BOOL")
         raise
-    if field.shape == (-1, 1) and len(tensor.shape) == 1:  # How an exported pipeline declares a column.
+    if field.shape == (-1, 1) and len(tensor.shape) == 1:  # An exported pipeline declares a column as [-1, 1].
         return replace(tensor, shape=(*tensor.shape, 1))
     return tensor

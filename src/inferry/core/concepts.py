@@ -1,4 +1,4 @@
-"""What classifiers and detectors find."""
+"""The result types of classifiers and detectors."""
 
 import dataclasses
 
@@ -14,7 +14,7 @@ class Concept:
     value: float = 1.0
 
     def __post_init__(self) -> None:
-        self.name, self.value = str(self.name), float(self.value)  # Often they come as NumPy's or PyTorch's.
+        self.name, self.value = str(self.name), float(self.value)  # These are often NumPy or PyTorch scalars.
 
 
 @dataclasses.dataclass

@@ -15,13 +15,13 @@ from typing import Protocol
 #: The reserve is a quarter of the limit, within these bounds.
 _MIN_RESERVE, _MAX_RESERVE = 32, 1024
 _MIN_CONNECTIONS = 8
-#: A worker's start takes about ten descriptors for a moment, and the rest is for files.
+#: Starting a worker briefly takes about ten descriptors, and the rest are for files.
 _FREE_AT_WORKER_START = 24
-_CLOSING_S = 0.01
+_CLOSE_DELAY_S = 0.01
 
 
 class ConnectionOwner(Protocol):
-    """A listener."""
+    """A listener, as the budget sees it."""
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop: ...
@@ -30,13 +30,15 @@ class ConnectionOwner(Protocol):
     def connections(self) -> Collection[object]: ...
 
     def close_idle(self, count: int) -> int:
-        """Have up to `count` connections with no request close, and return how many are closing."""
+        """Start closing up to `count` idle connections, and return how many are closing."""
 
 
 class DescriptorBudget:
+    """Works out how many connections the process can afford, and closes idle ones when a worker needs descriptors."""
+
     def __init__(self) -> None:
         self.owners: set[ConnectionOwner] = set()
-        #: For all listeners together, as of the last `measure`.
+        #: This limit is for all listeners together, as of the last `measure`.
         self.max_connections = sys.maxsize
         self.reserve = _MAX_RESERVE
 
@@ -55,14 +57,14 @@ class DescriptorBudget:
         return free
 
     async def make_room_for_worker(self) -> None:
-        """If earlier workers have taken the reserve, close idle connections. Only then does this suspend."""
+        """Close idle connections if earlier workers have used up the reserve. Otherwise return without suspending."""
         loop = asyncio.get_running_loop()
         while self.connections and (free := self.measure()) < _FREE_AT_WORKER_START:
             closed = 0
             for owner in list(self.owners):
                 if owner.loop is loop:
                     closed += owner.close_idle(self.reserve - free - closed)
-            await asyncio.sleep(_CLOSING_S)  # A descriptor is released in a later turn of the event loop.
+            await asyncio.sleep(_CLOSE_DELAY_S)  # A descriptor is released in a later turn of the event loop.
             if not closed and self.measure() <= free:
                 return
 

@@ -15,30 +15,30 @@ _BROKEN_CUDA_CONTEXT = re.compile(
 )
 _OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc")
 _NATIVE_PACKAGES = frozenset({"onnxruntime", "tensorflow", "cupy", "cupy_backends", "numba", "pycuda", "xgboost"})
-_MAX_CHAIN = 16
+_MAX_CHAINED_ERRORS = 16
 
 
 def fatal_cause(error: BaseException) -> str | None:
-    """What has happened to the process, in words that follow "the worker", or `None` for an ordinary error."""
-    if isinstance(error, InvalidInput):  # The model has dealt with whatever led to it.
+    """Return why the process cannot continue, as a phrase that follows "the worker", or `None` if it can."""
+    if isinstance(error, InvalidInput):  # The model has handled the underlying error.
         return None
-    link: BaseException | None = error
-    for _ in range(_MAX_CHAIN):
-        if link is None:
+    current: BaseException | None = error
+    for _ in range(_MAX_CHAINED_ERRORS):
+        if current is None:
             break
-        if isinstance(link, BaseExceptionGroup):
-            return next(filter(None, map(fatal_cause, link.exceptions)), None)
-        if not isinstance(link, Error) and (cause := _own_cause(link)):
+        if isinstance(current, BaseExceptionGroup):
+            return next(filter(None, map(fatal_cause, current.exceptions)), None)
+        if not isinstance(current, Error) and (cause := _direct_cause(current)):
             return cause
-        link = link.__cause__ or link.__context__
+        current = current.__cause__ or current.__context__
     return None
 
 
-def _own_cause(error: BaseException) -> str | None:
+def _direct_cause(error: BaseException) -> str | None:
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
         kind = "MemoryError" if isinstance(error, MemoryError) else "OSError"
         return f"ran out of memory ({kind}{f': {error}'[:200] if str(error) else ''})"
-    # The text of any other kind of error, such as a `ValueError`, may be a client's.
+    # The text of any other kind of error, such as a `ValueError`, may come from a client.
     if not isinstance(error, RuntimeError) and type(error).__module__.partition(".")[0] not in _NATIVE_PACKAGES:
         return None
     for line in str(error).splitlines():

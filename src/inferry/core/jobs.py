@@ -1,4 +1,4 @@
-"""A job: a request that is kept on disk, and whose answer is collected later."""
+"""The types of jobs. A job is a request that is stored on disk, and whose result is collected later."""
 
 from typing import Literal, TypeAlias
 
@@ -9,14 +9,16 @@ from inferry.core.failure import Failure
 from inferry.core.request import Response
 
 JobState: TypeAlias = Literal["queued", "running", "done", "failed", "cancelled"]
-#: The form of the request over HTTP, and so of its result: `instances` or the Open Inference Protocol's `inputs`.
+#: The HTTP format of a job's request and result: `instances`, or the Open Inference Protocol's `inputs`.
 JobForm: TypeAlias = Literal["rows", "tensors"]
-#: The longest that one look at a job may wait for its end.
+#: The longest time that one status request may wait for a job to end.
 MAX_WAIT_S = 300.0
-_MAX_ID = 200
+_MAX_ID_LENGTH = 200
 
 
 class JobStatus(msgspec.Struct):
+    """The state of a job, with its result or failure once it has ended."""
+
     id: str
     state: JobState
     form: JobForm = "tensors"
@@ -29,6 +31,6 @@ class JobStatus(msgspec.Struct):
 
 
 def check_job_id(id: str) -> str:
-    if not (0 < len(id) <= _MAX_ID and id.isprintable()) or id in (".", ".."):
-        raise InvalidInput(f"a job's id is 1 to {_MAX_ID} printable characters, got {show(id)}")
+    if not (0 < len(id) <= _MAX_ID_LENGTH and id.isprintable()) or id in (".", ".."):
+        raise InvalidInput(f"a job's id is 1 to {_MAX_ID_LENGTH} printable characters, got {show(id)}")
     return id

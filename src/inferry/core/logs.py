@@ -1,4 +1,4 @@
-"""The server's logger. A record about a model has the attribute `model`, and one about a request `request_id`."""
+"""The server's logger. A record about a model has the attribute `model`, and one about a request has `request_id`."""
 
 import logging
 
@@ -8,7 +8,7 @@ logger = logging.getLogger("inferry")
 
 
 class Named:
-    """A model's name as an argument of a message. It is shown in quotes, and becomes the record's `model`."""
+    """A model's name as the first argument of a log message. It is shown in quotes, and sets the record's `model`."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -17,10 +17,10 @@ class Named:
         return show(self.name)
 
 
-def _tag(record: logging.LogRecord) -> bool:
+def _set_model_attribute(record: logging.LogRecord) -> bool:
     if isinstance(record.args, tuple) and record.args and isinstance(record.args[0], Named):
         record.model = record.args[0].name
     return True
 
 
-logger.addFilter(_tag)
+logger.addFilter(_set_model_attribute)

@@ -1,4 +1,4 @@
-"""Images, audio and video, as a model gets them and as a caller may give them."""
+"""Images, audio and video, as a model receives them and as a client may send them."""
 
 import dataclasses
 import io
@@ -17,20 +17,21 @@ if TYPE_CHECKING:
 
 MediaKind: TypeAlias = Literal["image", "audio", "video"]
 
-#: About 200 MB once decoded, however small the file.
+#: An image of this size takes about 200 MB once decoded, however small its file is.
 MAX_PIXELS = 64_000_000
-#: Pillow knows many more, among them PostScript, which it hands to another program.
+#: Pillow supports many more formats, including PostScript, for which it runs another program.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _CONTAINERS = rb"OggS|\x1aE\xdf\xa3|....(?:ftyp|moov|mdat|wide|free|styp)|0&\xb2u"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Media:
-    #: The file's bytes, still encoded.
+    """The base of `Image`, `Audio` and `Video`. `data` holds the file's bytes, still encoded."""
+
     data: bytes
 
     kind: ClassVar[MediaKind]
-    _opening: ClassVar[re.Pattern[bytes]]
+    _magic: ClassVar[re.Pattern[bytes]]
     _expected: ClassVar[str]
 
     def __post_init__(self) -> None:
@@ -45,8 +46,8 @@ class Media:
         return f"<inferry.{type(self).__name__} of {len(self.data)} bytes>"
 
     def _check(self) -> None:
-        """Refuse what is no such file, by its first bytes. Decoding it is the model's affair."""
-        if not self._opening.match(self.data):
+        """Reject data whose first bytes do not match this kind of file. Decoding is left to the model."""
+        if not self._magic.match(self.data):
             raise InvalidInput(f"expected {self._expected}, got {show(self.data, 30)}")
 
 
@@ -54,7 +55,7 @@ class Image(Media):
     """An image file. `to_pil` and `to_numpy` decode it, and need the `media` extra."""
 
     kind = "image"
-    _opening = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8|BM|II[*+]\0|MM\0[*+]|....ftyp|P[1-6]\s", re.DOTALL)
+    _magic = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8|BM|II[*+]\0|MM\0[*+]|....ftyp|P[1-6]\s", re.DOTALL)
     _expected = "an image (JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or PPM)"
 
     @classmethod
@@ -77,7 +78,7 @@ class Image(Media):
         return pixels.convert(image, mode)
 
     def to_numpy(self, mode: str | None = "RGB") -> Array:
-        """`to_pil` as an array: height by width by 3 of uint8, for RGB. `None` keeps the file's own values."""
+        """Like `to_pil`, but return an array: (height, width, 3) of uint8 for RGB. `None` keeps the file's values."""
         image = self._open()
         from inferry.core import pixels
 
@@ -88,17 +89,16 @@ class Image(Media):
         super()._check()
         try:
             self._open()
-        except Unsupported:  # With no Pillow, the model must have a decoder of its own.
+        except Unsupported:  # Without Pillow, the model must have its own decoder.
             return
 
     def _open(self) -> "PIL.Image.Image":
-        """Reads only the header."""
+        """Open the image, reading only its header."""
         pillow = _pillow()
         pillow.init()
+        formats = [name for name in _IMAGE_FORMATS if name in pillow.OPEN]
         try:
-            image: PIL.Image.Image = pillow.open(
-                io.BytesIO(self.data), formats=[name for name in _IMAGE_FORMATS if name in pillow.OPEN]
-            )
+            image: PIL.Image.Image = pillow.open(io.BytesIO(self.data), formats=formats)
         except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
             raise InvalidInput(f"expected an image of at most {MAX_PIXELS} pixels, got a far larger one") from None
         except Exception:
@@ -112,7 +112,7 @@ class Audio(Media):
     """An audio file."""
 
     kind = "audio"
-    _opening = re.compile(
+    _magic = re.compile(
         rb"(?:RIF[FX]|RF64)....WAVE|fLaC|ID3|\xff[\xe0-\xff]|FORM....AIF|#!AMR|caff|\.snd|" + _CONTAINERS, re.DOTALL
     )
     _expected = "an audio file (WAV, FLAC, MP3, AAC, Ogg, MP4, WebM, AIFF, AMR, CAF, AU or WMA)"
@@ -122,7 +122,7 @@ class Video(Media):
     """A video file."""
 
     kind = "video"
-    _opening = re.compile(rb"RIFF....AVI |FLV\x01|GIF8|\0\0\x01[\xba\xb3]|G.{187}G|" + _CONTAINERS, re.DOTALL)
+    _magic = re.compile(rb"RIFF....AVI |FLV\x01|GIF8|\0\0\x01[\xba\xb3]|G.{187}G|" + _CONTAINERS, re.DOTALL)
     _expected = "a video file (MP4, QuickTime, WebM, Matroska, AVI, MPEG, Ogg, FLV, WMV or GIF)"
 
 
@@ -130,7 +130,7 @@ MEDIA: dict[str, type[Media]] = {kind.kind: kind for kind in (Image, Audio, Vide
 
 
 def file_of(value: Any) -> Any:
-    """The bytes of a `Media`, a path, an open file or a Pillow image. Anything else stays as it is."""
+    """Return the bytes of a `Media`, a path, an open file or a Pillow image. Return any other value unchanged."""
     if isinstance(value, Media):
         return value.data
     if isinstance(value, os.PathLike):

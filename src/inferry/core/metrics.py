@@ -1,4 +1,4 @@
-"""The metrics that models keep themselves. All the workers of a server share their values."""
+"""The custom metrics that models maintain. All the workers of a server share their values."""
 
 import bisect
 import dataclasses
@@ -8,11 +8,13 @@ import msgspec
 
 MetricKind: TypeAlias = Literal["counter", "gauge", "histogram"]
 Labels: TypeAlias = tuple[tuple[str, str], ...]
-#: A model that puts its callers' text in labels must not be able to fill the server's memory.
+#: A model that puts its clients' text in labels must not be able to fill the server's memory.
 MAX_SERIES = 10_000
 
 
 class Series(msgspec.Struct, frozen=True, array_like=True):
+    """The identity of one time series: a metric and its labels."""
+
     name: str
     kind: MetricKind
     description: str
@@ -21,28 +23,32 @@ class Series(msgspec.Struct, frozen=True, array_like=True):
 
 
 class MetricChange(msgspec.Struct, frozen=True, array_like=True):
+    """One update of a series. Adding 0, the default, only creates the series."""
+
     series: Series
-    #: With `add` and no amount, it only makes the series exist.
     how: Literal["add", "set", "observe"] = "add"
     amount: float = 0
 
 
 @dataclasses.dataclass
 class Reading:
+    """The current value of a series. For a histogram, `value` is the sum of the observations."""
+
     series: Series
-    #: Of a histogram, the sum.
     value: float = 0
-    #: Of a histogram: the observations in each bucket and in none below it, and last those above them all.
+    #: A histogram's count for each bucket, not cumulative. The last entry counts the observations above all buckets.
     counts: list[int] = dataclasses.field(default_factory=list)
 
 
 class Metrics:
+    """The readings of all series, by metric name and labels."""
+
     def __init__(self) -> None:
         self.families: dict[str, dict[Labels, Reading]] = {}
         self._count = 0
 
     def apply(self, change: MetricChange) -> float:
-        """Returns the series' value. Raises `ValueError` for one that cannot be kept."""
+        """Apply a change and return the series' value. Raise `ValueError` if the series cannot be created."""
         reading = self._reading(change.series)
         reading.value = change.amount + (0 if change.how == "set" else reading.value)
         if change.how == "observe":

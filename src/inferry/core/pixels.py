@@ -14,7 +14,7 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANA
 from inferry.core.errors import InvalidInput
 from inferry.core.tensors import Array
 
-#: Pillow's modes with more than 8 bits a sample, and the dtype of each.
+#: Pillow's modes with more than 8 bits per sample, and the dtype of each.
 _WIDE_MODES = {"F": "=f4", "I": "=i4", "I;16": "<u2", "I;16L": "<u2", "I;16B": ">u2", "I;16N": "=u2"}
 _NATIVE_RAW_MODES = {"F;32BF": "F;32NF", "I;32BS": "I;32NS", "I;16BS": "I;16NS"}
 #: These are values of the TIFF tags SampleFormat, PhotometricInterpretation and PlanarConfiguration.

@@ -1,4 +1,4 @@
-"""The one form that every protocol turns a call into, and the one it reads back."""
+"""The internal request and response, which every protocol translates to and from."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,19 +11,19 @@ from inferry.core.tensors import RawTensor, Shape
 
 #: Request parameters that belong to the server or to a protocol, and so cannot name a model's option.
 _CONTROLS = frozenset({"method", "timeout", "priority", "binary_data_output"})
-#: Inferry's client sends this parameter. Tensors then carry notes of what the protocol has no place for.
+#: Inferry's client sends this parameter. Tensors then carry annotations that the protocol has no fields for.
 EXACT = "inferry_exact"
-#: Precedes the name of a forwarded header that would otherwise be read as a control. The model sees the bare name.
+#: This prefix marks a forwarded header that would otherwise be read as a control. The model sees the bare name.
 FORWARDED = "forwarded header:"
-#: The controls that only choose the form of the answer on the wire. Clients send them with every request.
+#: The controls that only choose the wire format of the response. Clients send them with every request.
 WIRE_CONTROLS = frozenset({"binary_data_output", EXACT})
-#: The rank of work that yields to every caller who is waiting, and takes none of their room in a queue.
+#: The rank of background work, which yields to all waiting clients and takes none of their room in a queue.
 BACKGROUND = 2**62
 MAX_NAMES = 2**16
 
 
 def require_few_names(count: int) -> None:
-    """Each input, output or parameter costs the front more than its text does."""
+    """Limit the inputs, outputs or parameters, since each costs the front more than its size suggests."""
     if count > MAX_NAMES:
         raise TooLarge(f"expected at most {MAX_NAMES} inputs, outputs or parameters, got {count}")
 
@@ -41,48 +41,48 @@ class SharedMemoryRange(msgspec.Struct, frozen=True):
 
 
 class TensorExtensions(msgspec.Struct, frozen=True):
-    """What a request asks of its protocol, by tensor. That sees to it before and after the engine."""
+    """Per-tensor Triton extensions (shared memory, top-k classes). The protocol layer applies them."""
 
     #: The inputs that are in shared memory, each with its datatype and shape.
     inputs: dict[str, tuple[str, Shape, SharedMemoryRange]] = {}
     outputs: dict[str, SharedMemoryRange] = {}
-    #: The outputs that are wanted as that many of their highest classes.
+    #: For each output that is requested as a classification, the number of top classes.
     classes: dict[str, int] = {}
 
 
 class Request(msgspec.Struct, gc=False):
-    """A call as it came, not yet checked against a signature."""
+    """An inference request as it arrived, not yet validated against a signature."""
 
     inputs: dict[str, RawTensor]
-    #: The model's options and the server's controls, by name. Requests may share one.
+    #: The model's options and the server's controls, by name. Several requests may share one mapping.
     parameters: Mapping[str, Any] | None = None
-    #: The outputs wanted, in order. None named means the model's default ones.
+    #: The requested outputs, in order. If there are none, the model's default outputs are returned.
     outputs: tuple[str, ...] = ()
-    #: The caller's own name for this request.
+    #: The id that the client has given this request.
     id: str = ""
-    #: When the caller stops waiting, on the clock of `time.monotonic`.
+    #: When the client stops waiting, on the clock of `time.monotonic`.
     deadline: float | None = None
-    #: On the wire. A tensor that was read in place keeps all of that in memory, padding and all.
+    #: The size on the wire. A tensor that was read in place keeps all of those bytes in memory, including padding.
     size: int = 0
-    #: The lower goes first in a queue.
+    #: A request with a lower rank goes first in a queue.
     rank: int = 0
     tensor_extensions: TensorExtensions | None = None
     context: RequestContext | None = None
-    #: For rows that came as a file, an array with each row's line, by which an error names the row.
+    #: If the rows came as a file, an array of their line numbers, which error messages use.
     lines: Any = None
-    #: The version that the client has asked for by its number, if it has.
+    #: The version number that the client has requested, if any.
     version: str = ""
 
 
 class Response(msgspec.Struct, gc=False):
-    """One answer. A call is read as a stream of them, and a plain call is a stream of one."""
+    """One response of a model. A streaming call has any number of responses, and a plain call has one."""
 
     model: str
     version: str
     id: str
     outputs: dict[str, RawTensor]
     parameters: dict[str, Any] | None = None
-    #: Whether the model has said that it is the last of its stream.
+    #: Whether the model has marked this response as the last of its stream.
     last: bool = False
     #: The outputs whose bytes have been put in shared memory, and so are not sent.
     placed: dict[str, SharedMemoryRange] | None = None

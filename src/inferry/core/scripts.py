@@ -1,4 +1,4 @@
-"""Tells a training script from a module, without running either."""
+"""Distinguishes a training script from an importable module, without running the file."""
 
 import ast
 from pathlib import Path
@@ -9,7 +9,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def importable_definitions(file: Path) -> set[str]:
-    """The functions and classes at the file's top level. There are none if importing it would train a model."""
+    """Return the names of the file's top-level functions and classes, or none if importing it would train a model."""
     try:
         body = ast.parse(file.read_bytes()).body
     except (SyntaxError, ValueError, OSError):

@@ -30,16 +30,16 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The keys of `inferry.toml`."""
 
     workers: Annotated[int, Meta(ge=1, le=MAX_WORKERS)] = 1
-    #: Threads a worker. `None` shares the CPU quota among all workers.
+    #: The number of threads per worker. `None` shares the CPU quota among all workers.
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
-    #: A list gives the workers one each, in turn. `None` is the server's default.
+    #: The devices of a list are assigned to the workers in turn. `None` is the server's default.
     device: _Device | Annotated[list[_Device], Meta(min_length=1)] | None = None
-    #: Rows a batch. `None` leaves it to the runtime, and 0 turns batching off.
+    #: The most rows in a batch. `None` lets the runtime choose, and 0 turns batching off.
     max_batch_size: Annotated[int, Meta(ge=0, le=2**31)] | None = None
     max_wait_ms: Annotated[float, Meta(ge=0, le=MAX_WAIT_MS)] = 0
     max_queue: _Count = 1024
     max_queue_mb: _Count = 512
-    #: Open streams a worker, and likewise its overlapping calls of an async `predict`.
+    #: The most open streams per worker, and likewise the most concurrent calls of an async `predict`.
     max_streams: _Count = 256
     timeout_s: _Seconds = 60
     load_timeout_s: _Seconds = 600
@@ -49,17 +49,17 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     accelerate: Literal["auto"] | bool = "auto"
     #: The outputs that a request gets if it names none. `None` leaves that to the runtime.
     outputs: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
-    #: For a tabular model, what its file does not tell about its columns.
+    #: The types or categories of a tabular model's columns, where its file does not record them.
     columns: dict[str, DeclaredColumn] = msgspec.field(default_factory=dict)
     #: A key of `runtimes.registry.RUNTIMES`. `None` chooses by the model's files.
     runtime: str | None = None
-    #: For the model's own code.
+    #: These settings are passed to the model's own code.
     settings: dict[str, Any] = msgspec.field(default_factory=dict)
-    #: By the model's own label, the least value that a concept needs to be reported. `*` is every other label.
+    #: The lowest value at which a concept is reported, by the model's own label. `*` matches every other label.
     thresholds: dict[str, Threshold] = msgspec.field(default_factory=dict)
-    #: By the model's own label, the one that callers see.
+    #: Maps the model's own labels to the labels that clients see.
     rename: dict[str, str] = msgspec.field(default_factory=dict)
-    #: Requests, as inputs and options by name, that each worker answers before it takes a caller's.
+    #: The requests that each worker runs before it serves clients. Each is a table of inputs and options by name.
     warmup: tuple[dict[str, Any], ...] = ()
 
 
@@ -111,5 +111,5 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
 
 def inheritable_environment() -> dict[str, str]:
-    """For a child process, which is given none of the keys."""
+    """Return the environment for a child process, without the server's keys and tokens."""
     return {name: value for name, value in os.environ.items() if name not in _KEY_VARIABLES}

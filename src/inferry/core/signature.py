@@ -1,4 +1,4 @@
-"""What a model takes and gives. A worker describes its model at load; the front checks requests by it."""
+"""A model's inputs, outputs and options. A worker reports them at load, and the front validates requests by them."""
 
 import functools
 from collections.abc import Mapping
@@ -12,11 +12,11 @@ from inferry.core.tensors import Shape
 
 Scalar: TypeAlias = str | bytes | int | float | bool | None
 
-#: `tensor` is handed over whole and must have the declared datatype. `features` is a tabular model's
-#: rows, as any numbers. Each of the others has one element a row, and is converted to its datatype.
+#: A `tensor` is passed whole and must have the declared datatype. `features` is a tabular model's rows, in any
+#: numeric datatype. Each of the other kinds has one element per row, and is converted to its datatype.
 Kind: TypeAlias = Literal["tensor", "features", "scalar", "text", "bytes", "json", "category", MediaKind]
 
-#: The schema of a column of dates, which travel as ISO text.
+#: The schema of a column of dates, which are sent as ISO text.
 DATETIME = {"type": "string", "format": "date-time", "examples": ["2025-01-31T12:00:00"]}
 
 
@@ -25,27 +25,27 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
 
     name: str
     kind: Kind = "tensor"
-    #: `None` allows any.
+    #: `None` allows any datatype.
     datatype: str | None = None
-    #: The whole shape on the wire, with -1 for any size. `None` allows any.
+    #: The whole shape on the wire, with -1 for any size. `None` allows any shape.
     shape: Shape | None = None
-    #: An input that may be left out, or an output that is given only when asked for.
+    #: Whether an input may be omitted, or an output is returned only on request.
     optional: bool = False
     #: Whether an element may be missing, as a table's cell may.
     nullable: bool = False
     description: str = ""
     #: The JSON Schema of one row's value, where more is known than its datatype.
     schema: dict[str, Any] | None = None
-    #: What a `json` field's value is, or is a list of, where protocols have a form of their own for it.
+    #: The type of a `json` field's value or of its list items, if protocols have their own format for that type.
     #: `label` marks the class that a classifier has chosen, in a field of any kind.
     holds: Literal["", "concept", "region", "label"] = ""
     #: Whether requests may share a batch though this input's shapes differ.
     ragged: bool = False
     #: The names of the classes whose scores an output holds.
     labels: tuple[str, ...] = ()
-    #: Whether an input applies to the whole request and need not have rows. A request that gives it runs alone, uncut.
+    #: Whether an input applies to the whole request and need not have rows. A request with it is never joined or split.
     unbatched: bool = False
-    #: The texts that a tabular model knows in this column. The cells of a file are matched to them.
+    #: The categories that a tabular model knows in this column. The cells of a file are matched to them.
     categories: tuple[str, ...] = ()
     #: Whether a tabular model drops this column, so that its values need not be read.
     unused: bool = False
@@ -71,7 +71,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Option(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One value a request. Only requests whose options are equal share a batch."""
+    """A parameter with one value per request. Only requests whose options are equal share a batch."""
 
     name: str
     type: Literal["str", "bytes", "int", "float", "bool"]
@@ -88,35 +88,35 @@ class Option(msgspec.Struct, frozen=True, omit_defaults=True):
 class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
     """The contract of one method."""
 
-    #: Its kind, and as a rule its name: `predict`, `generate` or `stream`.
+    #: The method's kind, which is usually its name too: `predict`, `generate` or `stream`.
     method: str
     inputs: tuple[Field, ...]
     outputs: tuple[Field, ...]
     options: tuple[Option, ...] = ()
-    #: The most rows in one call of the model. 0: rows are not known to be independent, and never joined.
+    #: The most rows in one call of the model. With 0, rows are not known to be independent, and are never batched.
     max_batch_size: int = 0
-    #: A tabular model's rows as one 2-D tensor, which a caller may send under any name in place of `inputs`.
+    #: A tabular model's rows as one 2-D tensor, which a client may send under any name in place of `inputs`.
     features: Field | None = None
-    #: Whether inputs beyond `inputs` are taken, as the columns of a table.
+    #: Whether undeclared inputs are accepted, as the columns of a table.
     open_inputs: bool = False
     #: Whether the outputs are known only once the model has run.
     open_outputs: bool = False
     description: str = ""
-    #: Whether a space in an input's name stands for `_`, which is how LightGBM keeps its columns' names.
+    #: Whether a space in an input's name stands for `_`, which is how LightGBM stores its column names.
     underscored: bool = False
-    #: The input of `stream` that keeps coming. The others come once, at the start.
+    #: The input of `stream` that arrives in chunks. The other inputs are sent once, at the start.
     streamed: Field | None = None
     #: Whether the method is async, so that its calls overlap.
     is_async: bool = False
-    #: The most rows that one request may have. With 0, a larger one than `max_batch_size` is run in parts.
+    #: The most rows that one request may have. With 0, a request larger than `max_batch_size` is run in parts.
     max_rows: int = 0
-    #: Whether any parameter is taken as an option.
+    #: Whether any parameter is accepted as an option.
     open_options: bool = False
     #: Whether the model gets a batch as a list of requests, each with its own id and options.
     separate: bool = False
-    #: Its name, if that is not its kind's.
+    #: The method's name, if it differs from the method's kind.
     alias: str = ""
-    #: Of a method that was written for Clarifai: its `MethodSignature`, which says more than ours can.
+    #: The encoded `MethodSignature` of a method that was written for Clarifai, which holds more than this class can.
     origin: bytes = b""
     #: Whether the model was fitted on a table. Its rows are then read as pandas reads them, and may have extra columns.
     tabular: bool = False
@@ -134,8 +134,8 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
         outputs = [*_abridged(self.outputs), *["..."] * self.open_outputs]
         if self.streamed is not None:
             inputs.insert(0, f"stream of {self.streamed}")
-        many = "" if self.method == "predict" else "stream of "
-        return f"{self.name}({', '.join(inputs)}) -> {many}{', '.join(outputs)}"
+        stream_of = "" if self.method == "predict" else "stream of "
+        return f"{self.name}({', '.join(inputs)}) -> {stream_of}{', '.join(outputs)}"
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -150,11 +150,11 @@ class Description(msgspec.Struct, frozen=True):
 
     @property
     def main(self) -> Signature:
-        """The one to show where there is room for only one."""
+        """The first signature, which is shown where there is room for only one."""
         return next(iter(self.signatures.values()))
 
     def choose(self, parameters: Mapping[str, Any] | None, *, streamed: bool) -> Signature:
-        """The method that a request calls: the one that it names, or else the one that suits the kind of call."""
+        """Return the method that a request names, or else the default method for a streaming or a plain call."""
         name = parameters.get("method") if parameters else None
         if name is None or self.main.open_options:  # With open options, `method` is a parameter like any other.
             found = (self.of_kind("generate") or self.of_kind("stream") or self.main) if streamed else self.main
@@ -162,9 +162,8 @@ class Description(msgspec.Struct, frozen=True):
             found = named
         else:
             is_output = any(field.name == name for field in self.main.outputs)
-            advice = (
-                "that is an output, so ask for it under outputs" if is_output else suggest(str(name), self.signatures)
-            )
+            output_advice = "that is an output, so ask for it under outputs"
+            advice = output_advice if is_output else suggest(str(name), self.signatures)
             raise InvalidInput(f"unknown method {show(name)}; {advice}").tagged(ErrorTag.WRONG_NAME)
         if found.method != "predict" and not streamed:
             raise Unsupported(
@@ -177,12 +176,12 @@ class Description(msgspec.Struct, frozen=True):
         return next((each for each in self.signatures.values() if each.method == kind), None)
 
     def kind_of(self, parameters: Mapping[str, Any] | None) -> str:
-        """That of the method which one of our own handles has named. It names none for `predict`."""
+        """Return the kind of the method that an Inferry model handle has named. A handle names none for `predict`."""
         return self.choose(parameters, streamed=True).method if parameters and "method" in parameters else "predict"
 
 
 def open_column(name: str) -> Field:
-    """The field of a column that the model did not declare."""
+    """Return the field of a column that the model did not declare."""
     return Field(name, "scalar", shape=(-1,), nullable=True)
 
 

@@ -1,4 +1,4 @@
-"""Numbers and dates as people write them. Text that can be read in two ways is never guessed at."""
+"""Parses numbers and dates as people write them. Ambiguous text is rejected, never guessed at."""
 
 import contextlib
 import datetime
@@ -39,9 +39,9 @@ def currency_of(text: str) -> str:
 
 
 def read_number(text: str, mark: str | None = None, *, whole: bool = False) -> float:
-    """A number with a decimal `mark`, and perhaps thousands separators and a currency sign. Raises `BadValue`.
+    """Parse a number that may have a decimal `mark`, thousands separators and a currency sign, or raise `BadValue`.
 
-    With no mark given, it is a point, and `1,250` and `€1.250` are refused as ambiguous.
+    If `mark` is `None`, the mark is a point, and `1,250` and `€1.250` are rejected as ambiguous.
     """
     if mark is None and _is_ambiguous(text):
         raise BadValue(f"{show(text)} may have a decimal mark or a thousands separator; leave the separator out")
@@ -83,7 +83,7 @@ def _parse_number(text: str, mark: str, *, whole: bool) -> float:
 
 
 def date_orders_shown(texts: Iterable[str]) -> set[DateOrder]:
-    """The orders that some of the dates can only have, as `25/03/2024` can only begin with the day."""
+    """Return the orders that the unambiguous dates have. For example, `25/03/2024` can only begin with the day."""
     orders: set[DateOrder] = set()
     for found in filter(None, (_YEAR_LAST.fullmatch(text.strip()) for text in texts)):
         first, second = int(found["first"]), int(found["second"])
@@ -100,7 +100,7 @@ def needs_date_order(text: str) -> bool:
 
 
 def read_date(text: str, order: DateOrder | None) -> str:
-    """A date, with or without a time, as ISO text. Raises `BadValue`."""
+    """Convert a date, with or without a time, to ISO text, or raise `BadValue`."""
     plain = text.strip()
     with contextlib.suppress(ValueError):
         datetime.datetime.fromisoformat(plain)

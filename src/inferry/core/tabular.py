@@ -1,4 +1,4 @@
-"""Fits named values, such as rows of JSON, to the columns of a tabular model, as pandas and the model would."""
+"""Matches named values, such as rows of JSON, to the columns of a tabular model, as pandas and the model would."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from inferry.core.tensors import FLOATS, BadValue
 
 
 def column_names(signature: Signature, keys: Iterable[str]) -> dict[str, str]:
-    """For each key that stands for a column of the model, that column's name.
+    """Map each key that matches a column of the model to that column's name.
 
     A key matches exactly, or else ignoring the space around it, if only one column and one key match in that way.
     """
@@ -22,30 +22,28 @@ def column_names(signature: Signature, keys: Iterable[str]) -> dict[str, str]:
     if len(names) == len(keys):
         return names
 
-    def loosely(name: str) -> str:
+    def normalise(name: str) -> str:
         return name.strip().replace(" ", "_").strip("_") if signature.underscored else name.strip()
 
     alike: dict[str, tuple[list[str], list[str]]] = {}
     for side, unmatched in enumerate(([key for key in keys if key not in columns], columns - names.keys())):
         for name in unmatched:
-            alike.setdefault(loosely(name), ([], []))[side].append(name)
+            alike.setdefault(normalise(name), ([], []))[side].append(name)
     return names | {keys[0]: found[0] for keys, found in alike.values() if len(keys) == len(found) == 1}
 
 
 def refuse_misspelling(signature: Signature, unknown: Collection[str], given: Collection[str]) -> None:
-    """An extra key is ignored. But beside an absent column, it is likely to be that column's name, misspelt."""
+    """Reject an extra key while a column is absent, since it is probably a misspelling. Otherwise it is ignored."""
     if unknown and (absent := [each.name for each in signature.inputs if not each.unused and each.name not in given]):
         keys = [key for key in unknown if suggest(key, absent).startswith("did you mean")] or list(unknown)
-        raise InvalidInput(
-            f"unexpected inference input {show(keys[0])}, while the model's column {show(absent[0])} is absent; "
-            f"{suggest(keys[0], absent)}"
-        )
+        problem = f"unexpected inference input {show(keys[0])}, while the model's column {show(absent[0])} is absent"
+        raise InvalidInput(f"{problem}; {suggest(keys[0], absent)}")
 
 
 def with_model_columns(signature: Signature, columns: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The columns under the model's names, without those that the model does not read."""
+    """Return the columns under the model's names, without those that the model does not read."""
     names = column_names(signature, columns)
-    if signature.features and not names and len(columns) == 1 and _has_rows(next(iter(columns.values()))):
+    if signature.features and not names and len(columns) == 1 and _is_matrix(next(iter(columns.values()))):
         return columns  # Whole rows may come under any name.
     if signature.open_inputs:
         return {names.get(key, key): values for key, values in columns.items()}
@@ -55,12 +53,12 @@ def with_model_columns(signature: Signature, columns: Mapping[str, Any]) -> Mapp
 
 
 def absent_value(field: Field) -> Any:
-    """What a row that leaves the column out means: as a rule a missing value, but 0 to a `DictVectorizer`."""
+    """Return the value of a column that a row omits: usually `None` (missing), but 0 for a `DictVectorizer`."""
     return (field.schema or {}).get("default")
 
 
 def read_texts(values: Any, field: Field) -> Any:
-    """Nested values with each text read as the number or the truth value that the field declares."""
+    """Parse each text in nested values as the number or boolean that the field declares."""
     if isinstance(values, np.ndarray) and values.dtype.kind in "OU":
         values = values.tolist()
     if isinstance(values, list | tuple):
@@ -73,13 +71,11 @@ def read_texts(values: Any, field: Field) -> Any:
 
 
 def read_dates(values: Any) -> Any:
-    """A column with its dates as ISO text. All of them have one order of day and month."""
+    """Convert a column's dates to ISO text. All of them must have the same order of day and month."""
     if isinstance(values, np.ndarray):
         values = (values.astype("datetime64[us]") if values.dtype.kind == "M" else values).tolist()
-    cells = [
-        each.isoformat() if hasattr(each, "isoformat") else each
-        for each in (values if isinstance(values, list) else [values])
-    ]
+    values = values if isinstance(values, list) else [values]
+    cells = [each.isoformat() if hasattr(each, "isoformat") else each for each in values]
     texts = {cell for cell in cells if isinstance(cell, str)}
     orders = spelling.date_orders_shown(texts)
     if len(orders) > 1:
@@ -88,8 +84,7 @@ def read_dates(values: Any) -> Any:
     return [dates[cell] if isinstance(cell, str) else cell for cell in cells]
 
 
-def _has_rows(values: Any) -> bool:
-    """Whether the value is a matrix, and not one column."""
+def _is_matrix(values: Any) -> bool:
     if isinstance(values, list | tuple):
         return any(isinstance(first, list | tuple | np.ndarray) for first in values[:1])
     return getattr(values, "ndim", 0) > 1

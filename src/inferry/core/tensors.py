@@ -1,6 +1,6 @@
-"""Tensors as they travel inside the server.
+"""The server's internal form of tensors.
 
-A `RawTensor` holds its elements in wire form, so the front can check, queue and forward one without
+A `RawTensor` holds its elements in wire form, so the front can validate, queue and forward a tensor without
 building an array, and a batch is joined and split by slicing bytes.
 """
 
@@ -23,7 +23,7 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 Shape: TypeAlias = tuple[int, ...]
 Content: TypeAlias = Literal["", "text", "bytes", "json", "image", "audio", "video"]
 
-#: How each fixed-size datatype is stored. NumPy has no bfloat16, so BF16 is kept as its bits.
+#: The storage of each fixed-size datatype. NumPy has no bfloat16, so BF16 is stored as its bits.
 STORAGE: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype("?"),
     **{f"UINT{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
@@ -39,23 +39,23 @@ _BY_DTYPE = {dtype: datatype for datatype, dtype in STORAGE.items() if datatype 
 STRING_LENGTH = struct.Struct("<I")
 _DATA, _MISSING = attrgetter("data"), attrgetter("missing")
 
-#: From this size NumPy asks for huge pages, which are several times cheaper to get than those of `bytes`.
+#: From this size NumPy uses huge pages, which are several times cheaper to allocate than the pages of `bytes`.
 LARGE = 4 * 1024 * 1024
-_PACK_FROM = 64 * 1024
+_MIN_PACKED_BYTES = 64 * 1024
 MAX_RANK = 32
 MAX_ELEMENTS = 2**31 - 1
 #: Each BYTES element is a Python object, which costs far more than its four bytes on the wire.
 MAX_BYTES_ELEMENTS = 2**21
-#: An empty tensor costs its sender nothing, whatever number of rows it claims.
+#: This limit is needed because an empty tensor costs its sender nothing, however many rows it claims.
 MAX_EMPTY_ROWS = 2**16
 
 
 class BadValue(ValueError):
-    """Values that do not fit a datatype or a shape. Whoever catches it knows whose fault that is."""
+    """Values do not fit a datatype or a shape. The code that catches this error decides whose fault it is."""
 
 
 class RawTensor(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """One tensor. Treated as immutable: a rerun must see what the first attempt saw."""
+    """A tensor in wire form. It is treated as immutable, because a retry must see what the first attempt saw."""
 
     datatype: str
     shape: Shape
@@ -95,21 +95,21 @@ class PackedStrings(Sequence[bytes]):
 
 
 def packed(tensor: RawTensor) -> RawTensor:
-    """The tensor, with its strings packed if they are many or long."""
-    if tensor.datatype != "BYTES" or type(tensor.data) is PackedStrings or byte_size(tensor) < _PACK_FROM:
+    """Return the tensor, with its strings packed if they are many or long."""
+    if tensor.datatype != "BYTES" or type(tensor.data) is PackedStrings or byte_size(tensor) < _MIN_PACKED_BYTES:
         return tensor
     strings = PackedStrings(msgspec.msgpack.encode(tensor.data), len(tensor.data))
     return RawTensor("BYTES", tensor.shape, strings, tensor.content, tensor.missing)
 
 
 def for_msgpack(data: Any) -> Any:
-    """A tensor's data in a form that msgspec can encode."""
+    """Return a tensor's data in a form that msgspec can encode."""
     return msgspec.Raw(data.encoded) if type(data) is PackedStrings else data
 
 
 @functools.lru_cache(maxsize=256)
 def count_elements(datatype: str, shape: Shape) -> int:
-    """Check a caller's datatype and shape, before anything is allocated for them."""
+    """Validate a client's datatype and shape before anything is allocated, and return the number of elements."""
     if datatype not in ITEM_SIZES and datatype != "BYTES":
         raise BadValue(f"unknown datatype {show(datatype)}; {suggest(datatype, DATATYPES)}")
     if len(shape) > MAX_RANK:
@@ -126,7 +126,7 @@ def count_elements(datatype: str, shape: Shape) -> int:
 
 
 def from_bytes(datatype: str, shape: Shape, data: Buffer) -> RawTensor:
-    """Of the Open Inference Protocol's raw form, in which each string follows its length. Numbers stay in place."""
+    """Read the Open Inference Protocol's raw form, where each string follows its length. Numbers are not copied."""
     count = count_elements(datatype, shape)
     if datatype == "BYTES":
         return RawTensor(datatype, shape, _split_strings(data, count))
@@ -156,7 +156,6 @@ def _split_strings(data: Buffer, count: int) -> list[bytes]:
 
 
 def datatype_of(dtype: np.dtype[Any]) -> str:
-    """The datatype that carries a NumPy dtype."""
     if datatype := _BY_DTYPE.get(dtype):
         return datatype
     if dtype.kind in "OSUT":
@@ -169,7 +168,7 @@ def datatype_of(dtype: np.dtype[Any]) -> str:
 
 
 def byte_size(tensor: RawTensor) -> int:
-    """About how much memory the elements take."""
+    """Estimate how much memory the elements take."""
     if tensor.datatype == "BYTES":
         data = tensor.data
         return (len(data.encoded) if type(data) is PackedStrings else sum(map(len, data))) + 40 * len(data)
@@ -177,19 +176,19 @@ def byte_size(tensor: RawTensor) -> int:
 
 
 def copy_of(pieces: Sequence[Buffer]) -> bytearray | memoryview:
-    """The pieces end to end, in new, writable memory."""
+    """Concatenate the pieces into new, writable memory."""
     if sum(map(len, pieces)) < LARGE:
         return bytearray().join(pieces)
     return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces]).data
 
 
 def bytes_of(array: Array) -> Buffer:
-    """A copy, in row-major order."""
+    """Copy an array's bytes, in row-major order."""
     return array.tobytes() if array.nbytes < LARGE else np.array(array, order="C").reshape(-1).view(np.uint8).data
 
 
 def copied(tensor: RawTensor) -> RawTensor:
-    """In new, writable memory."""
+    """Copy a tensor into new, writable memory."""
     data = list(tensor.data) if tensor.datatype == "BYTES" else copy_of([tensor.data])
     return RawTensor(tensor.datatype, tensor.shape, data, tensor.content, tensor.missing)
 
@@ -229,7 +228,7 @@ def split(tensor: RawTensor, counts: Sequence[int]) -> list[RawTensor]:
 
 
 def take_rows(tensor: RawTensor, rows: Array) -> RawTensor:
-    """A copy of the rows at these indices."""
+    """Copy the rows at these indices."""
     shape = (len(rows), *tensor.shape[1:])
     flat = np.arange(math.prod(tensor.shape)).reshape(tensor.shape)[rows].ravel()
     if tensor.datatype == "BYTES":
@@ -241,18 +240,18 @@ def take_rows(tensor: RawTensor, rows: Array) -> RawTensor:
 
 
 def elements(values: Sequence[Any], shape: Shape) -> Array:
-    """An object array of exactly these elements, whatever they are."""
+    """Return an object array of exactly these elements, even if they are sequences themselves."""
     return np.fromiter(values, object, len(values)).reshape(shape)
 
 
 def numbers(tensor: RawTensor) -> Array:
-    """The flat values of a tensor that is not BYTES. BF16 is widened to float32, which is exact."""
+    """Return the flat values of a tensor that is not BYTES. BF16 is widened to float32, which is exact."""
     stored = np.frombuffer(tensor.data, STORAGE[tensor.datatype])
     return (stored.astype("<u4") << 16).view("<f4") if tensor.datatype == "BF16" else stored
 
 
 def to_array(tensor: RawTensor) -> Array:
-    """The tensor as NumPy sees it, sharing its memory. BYTES become an object array of `bytes`."""
+    """Return an array that shares the tensor's memory. BYTES become an object array of `bytes`."""
     if tensor.datatype == "BYTES":
         return elements(tensor.data, tensor.shape)
     dtype = _bfloat16() if tensor.datatype == "BF16" else STORAGE[tensor.datatype]

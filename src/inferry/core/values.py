@@ -1,4 +1,4 @@
-"""Python values and arrays to tensors and back.
+"""Converts Python values and arrays to tensors and back.
 
 Every protocol, the model handle and a model's results convert here, under one rule: a value is never
 wrapped, truncated or guessed. Floats may be rounded to a narrower float, but may not overflow it.
@@ -37,7 +37,7 @@ _PACK_CODES = {
     **{"UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q"},
     **{"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q"},
 }
-#: A memoryview lists these faster than NumPy does, but only in the machine's own byte order.
+#: A memoryview converts these datatypes to a list faster than NumPy, but only in the machine's own byte order.
 _VIEW_CODES: dict[str, Any] = {
     datatype: code for datatype, code in _PACK_CODES.items() if code != "e" and sys.byteorder == "little"
 }
@@ -54,22 +54,22 @@ def from_flat(values: Sequence[Any], datatype: str, shape: Shape) -> RawTensor:
     if datatype == "BYTES":
         return _from_strings(values, shape)
     if datatype == "BF16":
-        floats = [_number(value, datatype, index) for index, value in enumerate(values)]
+        floats = [_validate_number(value, datatype, index) for index, value in enumerate(values)]
         return cast(from_flat(floats, "FP32", shape), datatype)
     pack = packer(datatype, len(values))
     try:
         if _PACKABLE[datatype].issuperset(map(type, values)):
             return RawTensor(datatype, shape, pack(*values))
         if {*map(type, values)} - _PACKABLE[datatype] == {type(None)}:
-            return _with_gaps(values, datatype, shape)
+            return _with_missing(values, datatype, shape)
     except (struct.error, OverflowError):
-        pass  # The slow way names the element.
-    checked = [_number(value, datatype, index) for index, value in enumerate(values)]
+        pass  # The slow path below names the element in its error.
+    checked = [_validate_number(value, datatype, index) for index, value in enumerate(values)]
     missing = [] if datatype in FLOATS else [i for i, value in enumerate(values) if value is None]
     return RawTensor(datatype, shape, pack(*checked), missing=missing or ())
 
 
-def _with_gaps(values: Sequence[Any], datatype: str, shape: Shape) -> RawTensor:
+def _with_missing(values: Sequence[Any], datatype: str, shape: Shape) -> RawTensor:
     missing = [index for index, value in enumerate(values) if value is None]
     filled = list(values)
     for index in missing:
@@ -79,10 +79,10 @@ def _with_gaps(values: Sequence[Any], datatype: str, shape: Shape) -> RawTensor:
 
 
 def from_nested(value: Any, datatype: str | None = None) -> RawTensor:
-    """Make a tensor of an array, of nested lists or of one value. With no datatype, the values decide."""
+    """Make a tensor of an array, of nested lists or of one value. Without a datatype, one is inferred."""
     if isinstance(value, (np.ndarray, np.generic)):
         return from_array(np.asarray(value), datatype)
-    if hasattr(value, "__array__"):  # A pandas Series, a PyTorch tensor.
+    if hasattr(value, "__array__"):  # This covers a pandas Series and a PyTorch tensor.
         return from_array(np.asarray(value.detach().cpu() if hasattr(value, "detach") else value), datatype)
     values, shape = flatten(value)
     datatype = datatype or _infer_datatype(values)
@@ -94,16 +94,16 @@ def from_array(array: Array, datatype: str | None = None) -> RawTensor:
     """Copy an array into a tensor, converting it to `datatype` if one is given."""
     if datatype and datatype != "BF16" and array.dtype is STORAGE.get(datatype):
         return RawTensor(datatype, array.shape, bytes_of(array))
-    own = datatype_of(array.dtype)
-    if own == "BYTES":
+    source_type = datatype_of(array.dtype)
+    if source_type == "BYTES":
         values = array.ravel().tolist()
-        return from_flat(values, datatype or (_infer_datatype(values) if values else own), array.shape)
-    stored = array if own == "BF16" else array.astype(STORAGE[own], copy=False)
-    return cast(RawTensor(own, array.shape, bytes_of(stored)), datatype or own)
+        return from_flat(values, datatype or (_infer_datatype(values) if values else source_type), array.shape)
+    stored = array if source_type == "BF16" else array.astype(STORAGE[source_type], copy=False)
+    return cast(RawTensor(source_type, array.shape, bytes_of(stored)), datatype or source_type)
 
 
 def from_json_values(values: Sequence[Any]) -> RawTensor:
-    """Make a tensor with the JSON text of one value a row."""
+    """Make a tensor with the JSON text of one value per row."""
     try:
         texts = [_JSON.encode(value) for value in values]
     except (TypeError, ValueError, RecursionError) as error:
@@ -112,13 +112,13 @@ def from_json_values(values: Sequence[Any]) -> RawTensor:
 
 
 def from_base64(text: bytes) -> bytes:
-    """Tools write it in lines, in its URL-safe form, or unpadded. Raises `binascii.Error`."""
+    """Decode base64, which may have line breaks, be URL-safe or lack padding. Raise `binascii.Error` if invalid."""
     letters = text.translate(_URL_SAFE, b" \t\r\n")
     return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
 
 
 def cast(tensor: RawTensor, datatype: str) -> RawTensor:
-    """Convert a tensor to another datatype. NaN becomes a missing element where it cannot stay."""
+    """Convert a tensor to another datatype. NaN becomes a missing element if that datatype has no NaN."""
     if tensor.datatype == datatype:
         return tensor
     kinds = (tensor.datatype, datatype)
@@ -139,7 +139,7 @@ def cast(tensor: RawTensor, datatype: str) -> RawTensor:
 
 
 def to_flat(tensor: RawTensor) -> list[Any]:
-    """The elements as Python values: numbers, `bytes`, and `None` for a missing one."""
+    """Return the elements as Python values: numbers, `bytes`, and `None` for a missing element."""
     datatype = tensor.datatype
     values: list[Any]
     if datatype in _VIEW_CODES and len(tensor.data):
@@ -153,7 +153,7 @@ def to_flat(tensor: RawTensor) -> list[Any]:
 
 
 def to_texts(tensor: RawTensor) -> list[Any]:
-    """The elements of a BYTES tensor as `str`, and `None` for a missing one."""
+    """Return the elements of a BYTES tensor as `str`, with `None` for a missing element."""
     values = to_flat(tensor)
     for index, value in enumerate(values):
         try:
@@ -169,7 +169,7 @@ def is_frame(value: object) -> bool:
 
 
 def frame_columns(frame: Any) -> dict[str, Any]:
-    """A DataFrame's columns as arrays, or as lists with `None` where no tensor has such a dtype. Dates are ISO text."""
+    """Return a DataFrame's columns as arrays, or as lists with `None` if no datatype fits. Dates become ISO text."""
     columns = {}
     for label, series in frame.items():
         if str(label) in columns:
@@ -184,7 +184,7 @@ def frame_columns(frame: Any) -> dict[str, Any]:
 
 
 def flatten(value: Any) -> tuple[list[Any], Shape]:
-    """The leaves and the shape of evenly nested lists."""
+    """Return the leaves and the shape of evenly nested lists."""
     level = [value]
     shape: list[int] = []
     while level and _is_nested(level[0]):
@@ -239,7 +239,7 @@ def _from_strings(values: Sequence[Any], shape: Shape) -> RawTensor:
         elif isinstance(value, bytes | bytearray):
             data.append(bytes(value))
             all_text = False
-        elif value is None or (isinstance(value, float) and math.isnan(value)):  # As pandas marks a gap.
+        elif value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is pandas's missing value.
             data.append(b"")
             missing.append(index)
         else:
@@ -247,7 +247,7 @@ def _from_strings(values: Sequence[Any], shape: Shape) -> RawTensor:
     return RawTensor("BYTES", shape, data, "text" if all_text else "", missing or ())
 
 
-def _number(value: Any, datatype: str, index: int) -> Any:
+def _validate_number(value: Any, datatype: str, index: int) -> Any:
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
         value = value.item()
     if value is None:
@@ -279,10 +279,10 @@ def _bf16_bits(floats: Array) -> Array:
     return np.where(np.isnan(floats), 0x7FC0, rounded).astype("<u2")
 
 
-def _builtin(value: Any) -> Any:
+def _to_builtin(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"{type(value).__name__} is not a JSON type")
 
 
-_JSON = msgspec.json.Encoder(enc_hook=_builtin)
+_JSON = msgspec.json.Encoder(enc_hook=_to_builtin)

@@ -1,8 +1,8 @@
 """The messages between the front and a worker: length-prefixed MessagePack on a Unix socket.
 
-Either side may write at any time. One `Run` carries many batches, so the hop is paid once for all of
-them. A tensor in shared memory travels as its place there. Any other large tensor goes ahead of its message
-as an attachment, a frame of bare bytes, which the front neither copies nor decodes.
+Either side may write at any time. One `Run` carries many batches, so they share the cost of one message. A tensor
+in shared memory is sent as its offset and size. Any other large tensor is sent ahead of its message as an
+attachment: a frame of raw bytes, which the front neither copies nor decodes.
 """
 
 import signal
@@ -31,47 +31,59 @@ from inferry.ipc.messages import (
     WorkResult,
 )
 
-#: Tells a worker that no longer reads its channel to log its stacks and end.
+#: This signal tells a worker that no longer reads its channel to log its stacks and exit.
 HUNG_SIGNAL = signal.SIGUSR2
 
 _M = TypeVar("_M")
 _LENGTH = struct.Struct("<Q")
-_PLACE = struct.Struct("<QQ")
-#: Set in the length of an attachment.
-_BARE = 1 << 63
+_OFFSET_AND_SIZE = struct.Struct("<QQ")
+#: This bit is set in the length prefix of an attachment.
+_ATTACHMENT_BIT = 1 << 63
 _SHARED, _ATTACHED, _STRINGS = range(3)
-#: The tensors of a message of this size go as attachments, apart from the small ones.
+#: In a message of at least the first size, the tensors of at least the second size are sent as attachments.
 _LARGE_MESSAGE, _SMALL_TENSOR = 1 << 20, 32 * 1024
 _ENCODER = msgspec.msgpack.Encoder()
 
 
 class Load(Message):
+    """The first message to a worker, which names the model version to load."""
+
     spec: ModelSpec
-    #: Whether what the model prints and logs is to be sent to the front.
+    #: Whether the worker sends what the model prints and logs to the front.
     captures: bool = False
 
 
 class Run(Message):
+    """Batches for the worker to run."""
+
     batches: list[Batch]
 
 
 class Cancel(Message):
+    """Cancels a work item."""
+
     id: int
 
 
 class Stop(Message):
-    pass
+    """Tells the worker to exit once it has finished its work."""
 
 
 class Loaded(Message):
+    """The worker has loaded its model."""
+
     description: Description
 
 
 class LoadFailed(Message):
+    """The worker could not load its model, and exits."""
+
     failure: Failure
 
 
 class WorkResults(Message):
+    """The results of work items that have ended."""
+
     results: list[WorkResult]
 
 
@@ -80,51 +92,50 @@ ToFront: TypeAlias = Loaded | LoadFailed | WorkResults | Event
 
 
 class Attachment:
-    """Stands in a message for a tensor's bytes, which are to be sent without a copy."""
+    """A placeholder in a message for a tensor's bytes, which are sent without a copy."""
 
     def __init__(self, data: Buffer) -> None:
         self.data = data
 
 
 def frames(message: ToWorker | ToFront) -> list[Buffer]:
-    """What is to be written for it, with nothing else in between."""
+    """Encode a message as buffers, which must be written in order with nothing in between."""
     if type(message) is WorkResults:
         for result in message.results:
             for tensor in result.outputs.values() if result.outputs else ():
                 if len(tensor.data) >= _LARGE_MESSAGE:
-                    return _with_attachments(_slimmed(message))
+                    return _with_attachments(_detach_large_tensors(message))
     try:
-        frame = _framed(_ENCODER, message)
-    except TypeError:  # It holds attachments or packed strings.
+        frame = _encode_frame(_ENCODER, message)
+    except TypeError:  # The message holds attachments or packed strings.
         return _with_attachments(message)
     if len(frame) >= _LARGE_MESSAGE and isinstance(message, WorkResults | Chunk | NestedCall):
-        return _with_attachments(_slimmed(message))
+        return _with_attachments(_detach_large_tensors(message))
     return [frame]
 
 
-def _framed(encoder: msgspec.msgpack.Encoder, message: Message) -> bytearray:
+def _encode_frame(encoder: msgspec.msgpack.Encoder, message: Message) -> bytearray:
     frame = bytearray()
     encoder.encode_into(message, frame, _LENGTH.size)
     _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
     return frame
 
 
-def _slimmed(message: WorkResults | Chunk | NestedCall) -> Message:
-    def slim(tensor: RawTensor) -> RawTensor:
+def _detach_large_tensors(message: WorkResults | Chunk | NestedCall) -> Message:
+    def detach(tensor: RawTensor) -> RawTensor:
         if tensor.datatype == "BYTES":
             return packed(tensor)
         return tensor if len(tensor.data) < _SMALL_TENSOR else replace(tensor, data=Attachment(tensor.data))
 
-    def slim_all(tensors: Any) -> Any:
-        return tensors and {name: slim(tensor) for name, tensor in tensors.items()}
+    def detach_all(tensors: Any) -> Any:
+        return tensors and {name: detach(tensor) for name, tensor in tensors.items()}
 
     if isinstance(message, WorkResults):
-        return WorkResults([replace(result, outputs=slim_all(result.outputs)) for result in message.results])
+        return WorkResults([replace(result, outputs=detach_all(result.outputs)) for result in message.results])
     if isinstance(message, Chunk):
-        return replace(message, outputs=slim_all(message.outputs))
-    return replace(
-        message, request=message.request and replace(message.request, inputs=slim_all(message.request.inputs))
-    )
+        return replace(message, outputs=detach_all(message.outputs))
+    request = message.request and replace(message.request, inputs=detach_all(message.request.inputs))
+    return replace(message, request=request)
 
 
 def _with_attachments(message: Message) -> list[Buffer]:
@@ -132,56 +143,56 @@ def _with_attachments(message: Message) -> list[Buffer]:
 
     def attach(value: object) -> msgspec.msgpack.Ext:
         if isinstance(value, PackedStrings):
-            data, place = value.encoded, msgspec.msgpack.Ext(_STRINGS, _LENGTH.pack(len(value)))
+            data, placeholder = value.encoded, msgspec.msgpack.Ext(_STRINGS, _LENGTH.pack(len(value)))
         elif isinstance(value, Attachment):
-            data, place = value.data, msgspec.msgpack.Ext(_ATTACHED, b"")
+            data, placeholder = value.data, msgspec.msgpack.Ext(_ATTACHED, b"")
         else:
             raise TypeError(f"a value of type {type(value).__name__} cannot be sent to the server")
-        parts.extend((_LENGTH.pack(_BARE | len(data)), data))
-        return place
+        parts.extend((_LENGTH.pack(_ATTACHMENT_BIT | len(data)), data))
+        return placeholder
 
-    frame = _framed(msgspec.msgpack.Encoder(enc_hook=attach), message)
+    frame = _encode_frame(msgspec.msgpack.Encoder(enc_hook=attach), message)
     return [*parts, frame]
 
 
 def reference(offset: int, size: int) -> msgspec.msgpack.Ext:
-    """What stands in a message for bytes in shared memory."""
-    return msgspec.msgpack.Ext(_SHARED, _PLACE.pack(offset, size))
+    """Return the placeholder in a message for bytes in shared memory."""
+    return msgspec.msgpack.Ext(_SHARED, _OFFSET_AND_SIZE.pack(offset, size))
 
 
 class Reader(Generic[_M]):
-    """Turns the bytes of one direction into messages of `kind`, however they are cut."""
+    """Decodes the bytes of one direction into messages of type `kind`, however the bytes are split into reads."""
 
     def __init__(self, kind: Any, shared: memoryview = memoryview(b"")) -> None:  # noqa: B008
         attachments: deque[memoryview] = deque()
 
-        def resolve(code: int, place: memoryview) -> memoryview | PackedStrings:
+        def resolve(code: int, placeholder: memoryview) -> memoryview | PackedStrings:
             if code == _STRINGS:
-                return PackedStrings(attachments.popleft(), *_LENGTH.unpack(place))
+                return PackedStrings(attachments.popleft(), *_LENGTH.unpack(placeholder))
             if code == _ATTACHED:
                 return attachments.popleft().toreadonly()
-            offset, size = _PLACE.unpack(place)
+            offset, size = _OFFSET_AND_SIZE.unpack(placeholder)
             return shared[offset : offset + size]
 
         self._decode = msgspec.msgpack.Decoder(kind, ext_hook=resolve).decode
         self._attachments = attachments
-        #: What is still to be filled of the last attachment.
-        self._window: memoryview | None = None
+        #: The part of the last attachment that has not arrived yet.
+        self._unfilled: memoryview | None = None
         self._buffer = bytearray()
 
     def feed(self, data: Buffer) -> Iterable[_M]:
         size = len(data) - _LENGTH.size
-        if size > 0 and not self._buffer and self._window is None and _LENGTH.unpack_from(data)[0] == size:
+        if size > 0 and not self._buffer and self._unfilled is None and _LENGTH.unpack_from(data)[0] == size:
             return (self._decode(memoryview(data)[_LENGTH.size :]),)  # Most reads are one whole message.
         return self._reassemble(data)
 
     def _reassemble(self, data: Buffer) -> Iterator[_M]:
         buffer = self._buffer
-        buffer += data if self._window is None else memoryview(data)[self._fill(self._window, data) :]
+        buffer += data if self._unfilled is None else memoryview(data)[self._fill(self._unfilled, data) :]
         while len(buffer) >= _LENGTH.size:
-            if (size := _LENGTH.unpack_from(buffer)[0]) & _BARE:
+            if (size := _LENGTH.unpack_from(buffer)[0]) & _ATTACHMENT_BIT:
                 del buffer[: _LENGTH.size]
-                self._attachments.append(np.empty(size ^ _BARE, np.uint8).data)
+                self._attachments.append(np.empty(size ^ _ATTACHMENT_BIT, np.uint8).data)
                 del buffer[: self._fill(self._attachments[-1], buffer)]
                 continue
             if len(buffer) < (end := _LENGTH.size + size):
@@ -191,9 +202,9 @@ class Reader(Generic[_M]):
             del buffer[:end]
             yield message
 
-    def _fill(self, window: memoryview, data: Buffer) -> int:
-        """Returns how much of `data` it took."""
-        size = min(len(window), len(data))
-        window[:size] = memoryview(data)[:size]
-        self._window = window[size:] or None
+    def _fill(self, unfilled: memoryview, data: Buffer) -> int:
+        """Copy `data` into an attachment, and return the number of bytes that were used."""
+        size = min(len(unfilled), len(data))
+        unfilled[:size] = memoryview(data)[:size]
+        self._unfilled = unfilled[size:] or None
         return size
