@@ -1,7 +1,7 @@
-"""Gives a model a large input with no copy, though it may change the input or keep it as if it were one.
+"""Gives a model a large input without copying it. The model may still change or keep the input, as if it were a copy.
 
-The model gets a copy-on-write mapping of the request's block of shared memory, so its changes stay its own. The front
-reuses that block once the request is answered. So if the model still holds the mapping by then, its pages are copied.
+The model gets a copy-on-write mapping of the request's block of shared memory, so its changes stay private. The front
+reuses that block once it has the result. If the model still holds the mapping by then, its pages are copied first.
 """
 
 import mmap
@@ -14,37 +14,38 @@ from msgspec.structs import replace
 
 from inferry.core.tensors import ITEM_SIZES, LARGE, Buffer, RawTensor
 
-#: Linux 5.14 and later. It copies each page that is still shared, and is safe while other threads write.
+#: This `madvise` flag (Linux 5.14 and later) copies each page that is still shared. Other threads may write meanwhile.
 _POPULATE_WRITE = 23
 
 
 class CopyOnWriteInputs:
+    """The worker's view of the shared memory, and the copy-on-write mappings that it has given to the model."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         #: All of the shared memory, read-only.
         self.shared = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
-        self._open: list[weakref.ref[mmap.mmap]] = []
-        self._is_possible = sys.platform == "linux" and _can_populate()
-        os.register_at_fork(before=self.settle)
+        self._mappings: list[weakref.ref[mmap.mmap]] = []
+        self._is_supported = sys.platform == "linux" and _can_populate()
+        os.register_at_fork(before=self.copy_retained)
 
-    def lend(self, tensor: RawTensor) -> RawTensor | None:
-        """`None` if it had better be copied."""
-        if len(tensor.data) < LARGE or tensor.datatype == "BYTES" or not self._is_possible:
+    def map_input(self, tensor: RawTensor) -> RawTensor | None:
+        """Return the tensor as a copy-on-write mapping, or `None` if it should be copied instead."""
+        if len(tensor.data) < LARGE or tensor.datatype == "BYTES" or not self._is_supported:
             return None
         offset = _address(tensor.data) - _address(self.shared)
         if not 0 <= offset < len(self.shared) or offset % ITEM_SIZES[tensor.datatype]:
             return None
         skipped = offset % mmap.PAGESIZE
-        mapping = mmap.mmap(
-            self._descriptor, skipped + len(tensor.data), access=mmap.ACCESS_COPY, offset=offset - skipped
-        )
-        self._open.append(weakref.ref(mapping))
+        length = skipped + len(tensor.data)
+        mapping = mmap.mmap(self._descriptor, length, access=mmap.ACCESS_COPY, offset=offset - skipped)
+        self._mappings.append(weakref.ref(mapping))
         return replace(tensor, data=memoryview(mapping)[skipped:])
 
-    def settle(self) -> None:
-        """Before the requests are answered."""
-        while self._open:
-            if (mapping := self._open.pop()()) is not None:
+    def copy_retained(self) -> None:
+        """Copy the pages of each mapping that the model still holds. Call this before sending the results."""
+        while self._mappings:
+            if (mapping := self._mappings.pop()()) is not None:
                 mapping.madvise(_POPULATE_WRITE)
 
 

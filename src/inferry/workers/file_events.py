@@ -1,7 +1,4 @@
-"""Tells whether a file has been written to or opened.
-
-Unlike the modification time, these events ignore writes through a memory mapping.
-"""
+"""Tells whether a file was written to or opened. Unlike its mtime, these events ignore writes through a mapping."""
 
 import contextlib
 import ctypes
@@ -13,14 +10,14 @@ _EVENT = struct.Struct("iIII")
 
 
 class FileEvents:
-    """Uses Linux's inotify. Where the system allows no more of its watches, no event is seen."""
+    """Watches one file with Linux's inotify. If the system's limit on watches is reached, no event is seen."""
 
     def __init__(self, path: str) -> None:
         libc = ctypes.CDLL(None)
         self._descriptor: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         libc.inotify_add_watch(self._descriptor, os.fsencode(path), _MODIFY | _CLOSE_READ_ONLY | _OPEN)
         self.was_written = False
-        #: Whether it has been opened, other than by a reader that has closed it again.
+        #: Whether the file has been opened, other than by a reader that has closed it again.
         self.was_opened = False
 
     def update(self) -> None:

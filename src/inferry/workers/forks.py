@@ -10,7 +10,7 @@ from typing import NoReturn
 in_child = False
 
 
-def keep_children_off(channel: socket.socket) -> None:
+def close_channel_after_fork(channel: socket.socket) -> None:
     def after_fork() -> None:
         global in_child  # noqa: PLW0603
         if not in_child:

@@ -1,6 +1,6 @@
 """Notices when a file that the model has mapped into memory is overwritten in place.
 
-A mapping shows the file as it is now, so the model would answer from a mixture of old and new weights. A file that is
+A mapping shows the file as it is now, so the model would run on a mixture of old and new weights. A file that is
 replaced by a rename or deleted does not change its mapping. Mappings are found in /proc, and so only on Linux.
 """
 
@@ -15,7 +15,7 @@ from inferry.core.settings import ModelSpec
 from inferry.workers.file_events import FileEvents
 
 _MAPPING = re.compile(rb"^\S+ (\S{4}) \S+ \S+ \d+ +(/.*)$", re.MULTILINE)
-#: These are watched wherever they lie. Any other file is watched only in the model's folder.
+#: Files with these suffixes are watched in any folder. Any other file is watched only in the model's folder.
 _WEIGHTS = re.compile(
     r".*\.(npy|npz|safetensors|bin|pt|pth|pt2|ckpt|gguf|ggml|joblib|pkl|onnx|data|onnx_data|arrow|feather|faiss|index"
     r"|ann|dat|raw|mmap|memmap)",
@@ -28,15 +28,19 @@ _MAX_WATCHED = 256
 
 @dataclasses.dataclass
 class _Watched:
+    """A mapped file, with its size, mtime and ctime from when the mapping was found."""
+
     descriptor: int
     stamp: tuple[int, int, int]
-    #: Set if the model itself can change the file through its mapping.
+    #: This is set only if the model itself can change the file through its mapping.
     events: FileEvents | None = None
-    #: Whether it has done so, which makes the file its own state.
+    #: Whether the model has changed the file through its mapping, which makes the file the model's own state.
     is_state: bool = False
 
 
 class MappedFiles:
+    """Finds the files that this process has mapped, and checks them before and after each call of the model."""
+
     def __init__(self, spec: ModelSpec) -> None:
         self._folder = Path(spec.folder or spec.directory).resolve()
         self._is_only_worker = spec.settings.workers == 1
@@ -46,7 +50,7 @@ class MappedFiles:
         self._search()
 
     def changed_before_call(self) -> str | None:
-        """The name of a file that has been overwritten, if one has."""
+        """Return the name of a file that has been overwritten, if there is one."""
         return self._first_overwritten(has_run=False) if self._watched else None
 
     def changed_after_call(self) -> str | None:
@@ -69,7 +73,7 @@ class MappedFiles:
         if file.events is None:
             return True
         file.events.update()
-        # A write through a mapping may be this worker's or a sibling's, unless there is none and the model was idle.
+        # A write through a mapping may come from the model, unless this is its only worker and the model was idle.
         is_foreign = self._is_only_worker and not file.is_state and (file.events.was_opened or not has_run)
         file.is_state = not is_foreign
         return is_foreign or file.events.was_written
@@ -79,12 +83,12 @@ class MappedFiles:
             for permissions, name in _MAPPING.findall(Path("/proc/self/maps").read_bytes()):
                 if name not in self._seen and len(self._watched) < _MAX_WATCHED:
                     self._seen.add(name)
-                    self._consider(os.fsdecode(name), is_writable=permissions == b"rw-s")
+                    self._watch_if_model_file(os.fsdecode(name), is_writable=permissions == b"rw-s")
 
-    def _consider(self, name: str, *, is_writable: bool) -> None:
+    def _watch_if_model_file(self, name: str, *, is_writable: bool) -> None:
         path, is_weights = Path(name), _WEIGHTS.fullmatch(name) is not None
-        is_own = path.is_relative_to(self._folder) and "site-packages" not in path.relative_to(self._folder).parts
-        if is_weights or (is_own and not is_writable):
+        in_folder = path.is_relative_to(self._folder) and "site-packages" not in path.relative_to(self._folder).parts
+        if is_weights or (in_folder and not is_writable):
             with contextlib.suppress(OSError):
                 descriptor = os.open(path, os.O_RDONLY)
                 events = FileEvents(name) if is_writable else None

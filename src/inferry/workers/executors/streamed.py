@@ -1,11 +1,11 @@
-"""Runs one call of `generate` or `stream` in a worker. `SyncStream` has a thread; `overlap` holds the async kind."""
+"""Runs one call of `generate` or `stream` in a worker. The async variant is `asynchronous.AsyncStream`."""
 
 import abc
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from typing import cast
+from typing import TypeAlias, cast
 
 from inferry.core.errors import ErrorTag, InvalidInput, show, suggest
 from inferry.core.tensors import RawTensor, copied
@@ -15,7 +15,10 @@ from inferry.workers import nested_calls
 from inferry.workers.executors.execution_lock import ExecutionLock
 from inferry.workers.failures import describe
 
-#: A credit also tells the front that a stream is getting through its input, and has not hung.
+Send: TypeAlias = Callable[[Chunk | Credit], None]
+End: TypeAlias = Callable[[WorkResult], None]
+
+#: A credit also tells the front that a stream is consuming its input, and has not hung.
 _CREDIT_EVERY_S = 0.02
 
 
@@ -29,24 +32,22 @@ class ConcurrentWork(abc.ABC):
     def cancel(self, work_id: int) -> None: ...
 
     def receive(self, message: StreamInput | Credit) -> None:  # noqa: B027
-        """Only streams are sent any."""
+        """Accept more input or more credit. Only streams receive these messages."""
 
 
 class StreamExecutor(ConcurrentWork):
-    """What both kinds share: the window each way, and the making of chunks."""
+    """The base of sync and async streams, which builds the chunks and does the flow control in both directions."""
 
-    def __init__(
-        self, runtime: Runtime, batch: Batch, send: Callable[[Chunk | Credit], None], end: Callable[[WorkResult], None]
-    ) -> None:
+    def __init__(self, runtime: Runtime, batch: Batch, send: Send, end: End) -> None:
         self._runtime = runtime
         self._batch = batch
         [self._work] = batch.work
         self._send = send
         self._end = end
-        #: Each of these has one writer, so they need no lock.
+        #: Only one thread writes to each of these fields, so they need no lock.
         self._granted, self._spent = STREAM_WINDOW, 0
         self._inputs: deque[StreamInput] = deque()
-        self._read = 0
+        self._consumed = 0
         self._credited_at = time.monotonic()
         self._cancelled = False
 
@@ -72,46 +73,38 @@ class StreamExecutor(ConcurrentWork):
 
     def _open(self, source: Source) -> Chunks:
         nested_calls.CURRENT_WORK.set([self._work])
-        return self._runtime.stream(self._batch.method, _own(self._work.inputs), self._batch.options, source)
+        return self._runtime.stream(self._batch.method, _copy_inputs(self._work.inputs), self._batch.options, source)
 
     def _emit(self, outputs: Tensors) -> None:
         wanted = self._work.outputs
         signature = self._runtime.description.signatures[self._batch.method]
         if signature.open_outputs and wanted and not outputs.keys() & set(wanted):
-            raise InvalidInput(f"unexpected inference output {show(wanted[0])}; {suggest(wanted[0], outputs)}").tagged(
-                ErrorTag.UNKNOWN_OPTION
-            )
-        # A chunk need not have every output: a last one may hold only the totals.
+            message = f"unexpected inference output {show(wanted[0])}; {suggest(wanted[0], outputs)}"
+            raise InvalidInput(message).tagged(ErrorTag.UNKNOWN_OPTION)
+        # A chunk need not have every output. For example, the last chunk may hold only the totals.
         chosen = {name: outputs[name] for name in wanted or outputs if name in outputs}
         self._spent += window_cost(chosen)
         self._send(Chunk(self._work.id, chosen))
 
     def _take_input(self) -> dict[str, RawTensor] | None:
         message = self._inputs[0]
-        if message.inputs is None:  # It stays, for whoever reads past the end.
+        if message.inputs is None:  # The end marker stays in the queue, for any later read.
             if message.failure is not None:
                 raise message.failure.exception()
             return None
         self._inputs.popleft()
-        self._read += window_cost(message.inputs)
+        self._consumed += window_cost(message.inputs)
         now = time.monotonic()
-        if self._read >= STREAM_WINDOW // 2 or now - self._credited_at > _CREDIT_EVERY_S:
-            self._send(Credit(self._work.id, self._read))
-            self._read, self._credited_at = 0, now
-        return _own(message.inputs)
+        if self._consumed >= STREAM_WINDOW // 2 or now - self._credited_at > _CREDIT_EVERY_S:
+            self._send(Credit(self._work.id, self._consumed))
+            self._consumed, self._credited_at = 0, now
+        return _copy_inputs(message.inputs)
 
 
 class SyncStream(StreamExecutor):
-    """A thread of its own lets the generator block for input, and keeps what is thread-local, as `no_grad` is."""
+    """A sync stream. Its own thread lets the generator block for input, and keeps thread-local state like `no_grad`."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        batch: Batch,
-        send: Callable[[Chunk | Credit], None],
-        end: Callable[[WorkResult], None],
-        execution_lock: ExecutionLock,
-    ) -> None:
+    def __init__(self, runtime: Runtime, batch: Batch, send: Send, end: End, execution_lock: ExecutionLock) -> None:
         super().__init__(runtime, batch, send, end)
         self._execution_lock = execution_lock
         self._changed = threading.Condition()
@@ -123,7 +116,7 @@ class SyncStream(StreamExecutor):
             self._end(WorkResult(self._work.id, failure=describe(error)))
 
     def _run(self) -> None:
-        answer = WorkResult(self._work.id)
+        result = WorkResult(self._work.id)
         self._execution_lock.acquire(self._work.id)
         try:
             chunks = cast(Generator[Tensors, None, None], self._open(self._source()))
@@ -134,12 +127,12 @@ class SyncStream(StreamExecutor):
             finally:
                 chunks.close()
         except BaseException as error:
-            answer.failure = describe(error)
+            result.failure = describe(error)
         finally:
-            self._cancelled = True  # For any thread of the model's that still waits for input.
+            self._cancelled = True  # This stops any thread of the model that still waits for input.
             self._wake()
             try:
-                self._end(answer)
+                self._end(result)
             finally:
                 self._execution_lock.release()
 
@@ -149,10 +142,10 @@ class SyncStream(StreamExecutor):
                 return
             yield inputs
             self._execution_lock.yield_if_due()
-        raise GeneratorExit  # The caller has left, and that must not look like the end of its input.
+        raise GeneratorExit  # The client has disconnected, which must not look like the end of its input.
 
     def _wait_for(self, condition: Callable[[], bool]) -> bool:
-        """False if the stream has been cancelled."""
+        """Wait for the condition without holding the execution lock. Return False if the stream has been cancelled."""
         if not (condition() or self._cancelled):
             with self._execution_lock.released(), self._changed:
                 self._changed.wait_for(lambda: condition() or self._cancelled)
@@ -163,6 +156,6 @@ class SyncStream(StreamExecutor):
             self._changed.notify_all()
 
 
-def _own(inputs: Tensors) -> dict[str, RawTensor]:
-    """Copies that the model may change or keep."""
+def _copy_inputs(inputs: Tensors) -> dict[str, RawTensor]:
+    """Copy the inputs, so that the model may change or keep them."""
     return {name: copied(tensor) for name, tensor in inputs.items()}
