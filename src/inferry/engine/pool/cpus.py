@@ -1,4 +1,4 @@
-"""How many threads a worker may use. Libraries count the host's cores, and so ignore a container's quota."""
+"""Decides how many threads a worker may use. Libraries count the host's cores, and so ignore a container's quota."""
 
 import os
 from pathlib import Path, PurePosixPath
@@ -23,7 +23,7 @@ _THREAD_VARIABLES = (
 
 
 def thread_variables(threads: int) -> dict[str, str]:
-    """The environment that sizes the common libraries' thread pools. They read it once, at import."""
+    """Return the variables that size the common libraries' thread pools. The libraries read them once, at import."""
     return dict.fromkeys(_THREAD_VARIABLES, str(threads))
 
 
@@ -34,7 +34,7 @@ def usable_cpus() -> int:
 
 
 def cgroup_quota(root: Path) -> float | None:
-    """The tightest CPU limit on this process's cgroup and its ancestors, under either cgroup version."""
+    """Return the tightest CPU limit on this process's cgroup and its ancestors, under either cgroup version."""
     quotas = []
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)

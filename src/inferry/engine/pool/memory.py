@@ -1,4 +1,4 @@
-"""How much memory a worker holds."""
+"""Measures how much memory a worker uses."""
 
 import contextlib
 import mmap
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def resident_bytes(pid: int) -> int:
-    """0 for a process that has ended."""
+    """Return the resident set size of a process, or 0 if it has exited."""
     with contextlib.suppress(OSError, ValueError, IndexError):
         if sys.platform == "linux":
             return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE

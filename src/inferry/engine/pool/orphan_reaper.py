@@ -1,4 +1,4 @@
-"""The front's end of the guardian, which sees to it that no process that a model starts outlives its worker."""
+"""The front's end of the orphan reaper, which makes sure that no process that a model starts outlives its worker."""
 
 import contextlib
 import os
@@ -15,12 +15,12 @@ _MARK_VARIABLE = "INFERRY_WORKER_MARK"
 
 
 def new_mark() -> dict[str, str]:
-    """For the environment of one child process."""
+    """Return a unique environment variable for one child process, by which its descendants can be found."""
     return {_MARK_VARIABLE: secrets.token_hex(8)}
 
 
 class OrphanReaper:
-    """Its process starts with the first worker, and again with the next one if it has died."""
+    """Controls the reaper process, which starts with the first worker, and again with a later one if it has died."""
 
     def __init__(self, leftovers: str = "") -> None:
         """If the server is killed, the folders whose paths begin with `leftovers` are removed."""
@@ -30,26 +30,26 @@ class OrphanReaper:
 
     def watch(self, pid: int, mark: dict[str, str]) -> None:
         self._marks[pid] = f"{_MARK_VARIABLE}={mark[_MARK_VARIABLE]}"
-        untold = [pid]
+        unreported = [pid]
         if self._process is None or self._process.poll() is not None:
             self.close()
-            self._process, untold = _start(self._leftovers), list(self._marks)
-        for each in untold:
-            self._tell(f"+ {each} {self._marks[each]}")
+            self._process, unreported = _start(self._leftovers), list(self._marks)
+        for each in unreported:
+            self._send(f"+ {each} {self._marks[each]}")
 
     def clean_up_after(self, pid: int) -> None:
-        """For a worker that has ended."""
+        """Kill the descendants of a worker that has exited."""
         self._marks.pop(pid, None)
-        self._tell(f"- {pid}")
+        self._send(f"- {pid}")
 
     def close(self) -> None:
-        """Blocks until the guardian has killed what is left, and has ended."""
+        """Block until the reaper process has killed the remaining descendants and exited."""
         process, self._process = self._process, None
         if process is not None:
             with contextlib.suppress(OSError):
                 process.communicate(b"end\n")
 
-    def _tell(self, line: str) -> None:
+    def _send(self, line: str) -> None:
         if self._process is not None and self._process.stdin is not None:
             with contextlib.suppress(OSError):
                 self._process.stdin.write(f"{line}\n".encode())

@@ -1,4 +1,4 @@
-"""The guardian: a small process that kills what a model has started, once the model's worker or the server has ended.
+"""The orphan reaper: a small process that kills what a model has started, once its worker or the server has exited.
 
 The server cannot do that after SIGKILL. This file is run as a script, with the standard library alone. Its standard
 input has a line `+ PID MARK` for each worker that starts, `- PID` for each that ends, and a last line `end`.
@@ -29,7 +29,7 @@ def main(server: int, leftovers: str) -> None:
             break
         *lines, unread = (unread + data).split(b"\n")
         if b"end" in lines:
-            leftovers = ""  # The server removes them itself.
+            leftovers = ""  # The server removes these folders itself.
             break
         ended = {}
         for verb, pid, *mark in map(bytes.split, lines):
@@ -62,7 +62,7 @@ def _kill_descendants(marks: dict[int, bytes]) -> None:
 
 
 def _descendants(marks: dict[int, bytes]) -> set[int]:
-    """The processes in a worker's session or with its mark in their environment, and the children of those."""
+    """Return the processes that are in a worker's session or have its mark, and all their descendants."""
     found, parents = set(), {}
     for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):  # noqa: PTH208
         with contextlib.suppress(OSError, ValueError):

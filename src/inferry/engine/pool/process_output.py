@@ -12,10 +12,10 @@ from inferry.ipc.messages import MAX_LOG_LINE, Log
 
 
 class ProcessOutput:
-    """Give `stdout` and `stderr` to the child, and then call `close_child_ends`.
+    """The pipes for a child's output. Give `stdout` and `stderr` to the child, and then call `close_child_ends`.
 
-    The child's lines become `Log` events. In a program that shows no log of ours they would be lost that way, so there
-    they are passed on unchanged to the program's own standard output and error.
+    The child's lines become `Log` events. If the program does not show Inferry's log, those events would be lost, so
+    the lines are passed on unchanged to the program's own standard output and error.
     """
 
     def __init__(self, report: Callable[[Log], None]) -> None:
@@ -23,7 +23,7 @@ class ProcessOutput:
         self._report = report
         self._pipes: list[_Pipe] = []
         self._unfinished_line = b""
-        #: `None` has the child inherit the program's own, which is then a regular file.
+        #: With `None`, the child inherits the program's own stream, which is then a regular file.
         self.stdout: int | None
         self.stderr: int | None
         if self.is_logged:
@@ -57,6 +57,8 @@ class ProcessOutput:
 
 
 class _Pipe:
+    """A pipe that the event loop reads, passing the bytes to `receive`."""
+
     def __init__(self, receive: Callable[[bytes], None]) -> None:
         self._receive = receive
         self._reader, self.child_end = os.pipe()

@@ -20,17 +20,17 @@ from inferry.engine.pool.orphan_reaper import OrphanReaper, new_mark
 from inferry.engine.pool.process_output import ProcessOutput
 from inferry.engine.pool.worker import OnEvent, OnResults, WorkerDied
 from inferry.ipc import channel
-from inferry.ipc.messages import Batch, Credit, FatalExit, NestedCallReply, StreamInput
+from inferry.ipc.messages import Batch, FatalExit
 from inferry.ipc.shared_memory import SHARE_FROM, Arena
 
 #: How long a hung worker has to log its stacks.
 _DUMP_TIMEOUT_S = 0.5
 #: Copying a larger request into shared memory would hold up the event loop.
-_MAX_COPIED = 16 << 20
+_MAX_COPIED_BYTES = 16 << 20
 
 
 class ProcessWorker(asyncio.Protocol):
-    """A `core.worker.Worker` that is a child process, started by exec so that it inherits no state."""
+    """A `Worker` that is a child process. It is started by exec, so that it inherits no state."""
 
     def __init__(self, spec: ModelSpec, arena: Arena, reaper: OrphanReaper) -> None:
         self._reaper = reaper
@@ -41,14 +41,14 @@ class ProcessWorker(asyncio.Protocol):
         self._process: subprocess.Popen[bytes] | None = None
         self._transport: asyncio.Transport | None = None
         self._output: ProcessOutput | None = None
-        self._greeting: asyncio.Future[channel.Loaded | channel.LoadFailed | None] = self._loop.create_future()
+        self._load_reply: asyncio.Future[channel.Loaded | channel.LoadFailed | None] = self._loop.create_future()
         self._exited = asyncio.Event()
-        self._silent = asyncio.Event()
-        #: Why it has ended, where its exit status would not tell.
-        self._ending: str | None = None
-        self._is_dumping = False
+        self._channel_closed = asyncio.Event()
+        #: Why the worker has ended, if its exit status would not tell.
+        self._exit_reason: str | None = None
+        self._is_dumping_stacks = False
         #: The shared memory that the child may be reading, by work id.
-        self._lent: dict[int, list[memoryview]] = {}
+        self._shared_blocks: dict[int, list[memoryview]] = {}
 
     @property
     def pid(self) -> int | None:
@@ -56,54 +56,56 @@ class ProcessWorker(asyncio.Protocol):
 
     async def start(self, on_results: OnResults, on_event: OnEvent) -> Description:
         self._on_results, self._on_event = on_results, on_event
-        ours, theirs = socket.socketpair()
+        parent_end, child_end = socket.socketpair()
         try:
-            with theirs:
-                self._spawn(theirs.fileno())
-            self._socket = ours
-            self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=ours)
+            with child_end:
+                self._spawn(child_end.fileno())
+            self._socket = parent_end
+            self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=parent_end)
         except BaseException as error:
-            ours.close()
-            self._silent.set()
+            parent_end.close()
+            self._channel_closed.set()
             if self._process is None:
                 self._exited.set()
             if isinstance(error, OSError):
                 raise WorkerDied(f"could not be started: {error}") from None
             raise
-        self._send(channel.Load(self._spec, captures=self._output is not None and self._output.is_logged))
-        greeting = await self._greeting
-        if greeting is None:
+        self.send(channel.Load(self._spec, captures=self._output is not None and self._output.is_logged))
+        reply = await self._load_reply
+        if reply is None:
             raise WorkerDied(f"{await self.ended()} while loading")
-        if isinstance(greeting, channel.LoadFailed):
-            refusal = LoadError(greeting.failure.message)
-            if greeting.failure.traceback:
-                refusal.add_note(greeting.failure.traceback)
-            raise refusal
-        return greeting.description
+        if isinstance(reply, channel.LoadFailed):
+            load_error = LoadError(reply.failure.message)
+            if reply.failure.traceback:
+                load_error.add_note(reply.failure.traceback)
+            raise load_error
+        return reply.description
 
     def run(self, batches: list[Batch]) -> None:
         for batch in batches:
             for index, work in enumerate(batch.work):
                 for tensor in work.inputs.values():
                     if len(tensor.data) >= SHARE_FROM:
-                        copies = sum(len(each.data) for each in work.inputs.values()) <= _MAX_COPIED
-                        inputs = {name: self._share(work.id, each, copies) for name, each in work.inputs.items()}
+                        may_copy = sum(len(each.data) for each in work.inputs.values()) <= _MAX_COPIED_BYTES
+                        inputs = {name: self._share(work.id, each, may_copy) for name, each in work.inputs.items()}
                         batch.work[index] = replace(work, inputs=inputs)
                         break
-        self._send(channel.Run(batches))
+        self.send(channel.Run(batches))
 
-    def send(self, message: StreamInput | Credit | NestedCallReply) -> None:
-        self._send(message)
+    def send(self, message: channel.ToWorker) -> None:
+        if self._transport is not None and not self._transport.is_closing():
+            for part in channel.frames(message):
+                self._transport.write(part)
 
     def cancel(self, work_id: int) -> None:
-        self._send(channel.Cancel(work_id))
+        self.send(channel.Cancel(work_id))
 
     async def ended(self) -> str:
         await self._exited.wait()
-        await self._silent.wait()
-        self._lent.clear()
-        if self._ending is not None:
-            return self._ending
+        await self._channel_closed.wait()
+        self._shared_blocks.clear()
+        if self._exit_reason is not None:
+            return self._exit_reason
         status = self._process.returncode if self._process else 1
         if status >= 0:
             return f"exited with status {status}"
@@ -111,13 +113,13 @@ class ProcessWorker(asyncio.Protocol):
         return f"was killed by {names.get(-status, f'signal {-status}')}"
 
     def stop(self) -> None:
-        self._send(channel.Stop())
+        self.send(channel.Stop())
 
     def kill(self, *, is_hung: bool = False) -> None:
-        if self._process is None or self._exited.is_set() or (self._is_dumping and not is_hung):
+        if self._process is None or self._exited.is_set() or (self._is_dumping_stacks and not is_hung):
             return
         if is_hung:
-            self._ending, self._is_dumping = "was killed after it hung", True
+            self._exit_reason, self._is_dumping_stacks = "was killed after it hung", True
             self._process.send_signal(channel.HUNG_SIGNAL)
             self._loop.call_later(_DUMP_TIMEOUT_S, self._kill_group)
         else:
@@ -126,27 +128,27 @@ class ProcessWorker(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         for message in self._reader.feed(data):
             if isinstance(message, channel.WorkResults):
-                if self._lent:
+                if self._shared_blocks:
                     for result in message.results:
-                        self._lent.pop(result.id, None)
+                        self._shared_blocks.pop(result.id, None)
                 self._on_results(message.results)
             elif not isinstance(message, channel.Loaded | channel.LoadFailed):
                 if isinstance(message, FatalExit):
-                    self._ending = message.reason
+                    self._exit_reason = message.reason
                 self._on_event(message)
-            elif not self._greeting.done():
-                self._greeting.set_result(message)
+            elif not self._load_reply.done():
+                self._load_reply.set_result(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._silent.set()
-        if not self._greeting.done():
-            self._greeting.set_result(None)
-        # A worker with no channel is of no use. Give it a moment to end by itself and so tell why.
+        self._channel_closed.set()
+        if not self._load_reply.done():
+            self._load_reply.set_result(None)
+        # A worker without a channel is useless. It gets a moment to exit by itself, so that its status tells why.
         self._loop.call_later(2, self.kill)
 
     def _spawn(self, channel_fd: int) -> None:
         descriptors = (channel_fd, self._arena.descriptor)
-        arguments = [*descriptors, os.getpid(), self._spec.name]  # The name is for those who read `ps`.
+        arguments = [*descriptors, os.getpid(), self._spec.name]  # The name is only there to show in `ps`.
         mark = new_mark()
         output = self._output = ProcessOutput(self._on_event)
         try:
@@ -174,7 +176,7 @@ class ProcessWorker(asyncio.Protocol):
     def _kill_group(self) -> None:
         if self._process is not None and not self._exited.is_set():
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # With whatever the model started.
+                os.killpg(self._process.pid, signal.SIGKILL)  # This also kills the processes that the model started.
 
     def _on_exit(self) -> None:
         assert self._process is not None
@@ -184,23 +186,18 @@ class ProcessWorker(asyncio.Protocol):
             self._output.close()
         self._exited.set()
         # A process that the model forked may hold the channel open. What was written is still read.
-        if not self._silent.is_set():
+        if not self._channel_closed.is_set():
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RD)
 
-    def _send(self, message: channel.ToWorker) -> None:
-        if self._transport is not None and not self._transport.is_closing():
-            for part in channel.frames(message):
-                self._transport.write(part)
-
-    def _share(self, work_id: int, tensor: RawTensor, copies: bool) -> RawTensor:
-        """Put a reference to shared memory in place of a large tensor's bytes, or else attach them."""
+    def _share(self, work_id: int, tensor: RawTensor, may_copy: bool) -> RawTensor:
+        """Replace a large tensor's bytes with a reference to shared memory, or else with an attachment."""
         if tensor.datatype == "BYTES" or len(tensor.data) < SHARE_FROM:
             return tensor
         data = memoryview(tensor.data)
         if (offset := self._arena.offset_of(data)) is None:
-            if not copies or (offset := self._arena.offset_of(data := self._arena.allocate(len(data)))) is None:
+            if not may_copy or (offset := self._arena.offset_of(data := self._arena.allocate(len(data)))) is None:
                 return replace(tensor, data=channel.Attachment(tensor.data))
             data[:] = tensor.data
-        self._lent.setdefault(work_id, []).append(data)
+        self._shared_blocks.setdefault(work_id, []).append(data)
         return replace(tensor, data=channel.reference(offset, len(data)))

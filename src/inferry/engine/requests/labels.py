@@ -1,4 +1,4 @@
-"""Applies `[thresholds]` and `[rename]` to a model's answers. It is done in the front, so a change needs no reload."""
+"""Applies `[thresholds]` and `[rename]` to a model's responses. This runs in the front, so a change needs no reload."""
 
 import asyncio
 import contextlib
@@ -19,26 +19,29 @@ from inferry.engine.requests.pending import PendingRequest
 from inferry.engine.requests.validation import RequestInfo
 
 _DROPPED: Any = object()
-_NAMES_CONCEPT = re.compile(r"(^|[._])Concept$")
+_CONCEPT_TYPE_NAME = re.compile(r"(^|[._])Concept$")
 #: Larger outputs are edited on a thread.
 _MAX_INLINE_BYTES = 256 * 1024
 
 
 class LabelEditor:
+    """Drops the concepts that are below their thresholds and renames labels, for one model version."""
+
     def __init__(self, description: Description, settings: Settings) -> None:
         self._thresholds, self._rename = settings.thresholds, settings.rename
-        self._least = settings.thresholds.get("*", -float("inf"))
+        self._default_threshold = settings.thresholds.get("*", -float("inf"))
         signatures = description.signatures
-        #: By method: the outputs that are labels, and those that are known to hold no concepts.
+        #: For each method, these hold the outputs that are labels, and the outputs that are known to hold no concepts.
         self._labels = {method: _label_outputs(each) if self._rename else set() for method, each in signatures.items()}
-        self._plain = {
+        self._without_concepts = {
             method: {field.name for field in each.outputs if not _may_hold_concepts(field)}
             for method, each in signatures.items()
         }
-        #: As callers see it. A class's number becomes text once any has a name.
-        self.description = replace(description, signatures={key: self._shown(each) for key, each in signatures.items()})
+        edited = {key: self._edit_signature(each) for key, each in signatures.items()}
+        #: The description that clients see. Numeric labels become text if any label is renamed.
+        self.description = replace(description, signatures=edited)
         concepts = any(each.open_outputs or any(map(_may_hold_concepts, each.outputs)) for each in signatures.values())
-        #: Why a table has no effect on this model, if one has none.
+        #: Why `[thresholds]` or `[rename]` has no effect on this model, if that is the case.
         self.no_effect_reason: str | None = None
         if self._thresholds and not concepts:
             self.no_effect_reason = "[thresholds] apply to Concept and Region results, and this model gives none"
@@ -48,14 +51,14 @@ class LabelEditor:
             )
 
     def edit(self, info: RequestInfo, outputs: dict[str, RawTensor]) -> dict[str, RawTensor]:
-        labels, plain = self._labels[info.name], self._plain[info.name]
+        labels, without_concepts = self._labels[info.name], self._without_concepts[info.name]
         for name, tensor in outputs.items():
             if name in labels:
                 outputs[name] = self._renamed(tensor)
-            elif name not in plain and tensor.content == "json":
+            elif name not in without_concepts and tensor.content == "json":
                 outputs[name] = replace(tensor, data=[self._edit_json(text) for text in tensor.data])
-            elif name not in plain and tensor.content == "text" and info.method == "predict":
-                outputs[name] = self._renamed(tensor)  # Of a model with no hint for its result.
+            elif name not in without_concepts and tensor.content == "text" and info.method == "predict":
+                outputs[name] = self._renamed(tensor)  # The model has no type hint for its result.
         return outputs
 
     def edit_and_end(self, pending: PendingRequest, response: Response) -> None:
@@ -73,16 +76,15 @@ class LabelEditor:
         else:
             asyncio.get_running_loop().run_in_executor(None, edit_and_pack).add_done_callback(finish)
 
-    def _shown(self, signature: Signature) -> Signature:
+    def _edit_signature(self, signature: Signature) -> Signature:
         labels = self._labels[signature.name]
         outputs = [replace(field, datatype="BYTES") if field.name in labels else field for field in signature.outputs]
         outputs = [replace(it, labels=tuple(self._rename.get(each, each) for each in it.labels)) for it in outputs]
         return replace(signature, outputs=tuple(outputs))
 
     def _renamed(self, tensor: RawTensor) -> RawTensor:
-        texts = [
-            b"" if value is None else value if isinstance(value, bytes) else _text(value) for value in to_flat(tensor)
-        ]
+        values = to_flat(tensor)
+        texts = [b"" if each is None else each if isinstance(each, bytes) else _label_text(each) for each in values]
         data = [
             self._rename[key].encode() if (key := text.decode(errors="replace")) in self._rename else text
             for text in texts
@@ -97,14 +99,14 @@ class LabelEditor:
         return text
 
     def _edit_value(self, value: Any) -> Any:
-        """A concept that falls short leaves its list, or else becomes null. So does a region that has lost them all."""
+        """Drop low concepts, and regions that lose all their concepts. Outside a list, a dropped value becomes null."""
         if type(value) is list:
             return [item for item in map(self._edit_value, value) if item is not _DROPPED]
         if type(value) is not dict:
             return value
         keys = value.keys() - {VENDOR_KEY}
         if keys == {"name", "value"} and type(name := value["name"]) is str:
-            if type(value["value"]) is float and value["value"] < self._thresholds.get(name, self._least):
+            if type(value["value"]) is float and value["value"] < self._thresholds.get(name, self._default_threshold):
                 return _DROPPED
             return value | {"name": self._rename.get(name, name)}
         edited = {key: self._edit_value(item) for key, item in value.items()}
@@ -116,11 +118,11 @@ class LabelEditor:
 def _may_hold_concepts(field: Field) -> bool:
     if field.kind != "json":
         return field.kind == "tensor" and field.datatype is None and field.shape is None
-    return not field.schema or any(map(_NAMES_CONCEPT.search, field.schema.get("$defs", ()))) or bool(field.holds)
+    return not field.schema or any(map(_CONCEPT_TYPE_NAME.search, field.schema.get("$defs", ()))) or bool(field.holds)
 
 
 def _label_outputs(signature: Signature) -> set[str]:
-    """Those that the runtime has marked; or else, where `predict` gives no concepts, its outputs of text."""
+    """Return the outputs marked as labels, or else the text outputs of a `predict` that returns no concepts."""
     if marked := {field.name for field in signature.outputs if field.holds == "label"}:
         return marked
     if signature.method != "predict" or any(field.holds for field in signature.outputs):
@@ -128,6 +130,6 @@ def _label_outputs(signature: Signature) -> set[str]:
     return {field.name for field in signature.outputs if field.kind == "text"}
 
 
-def _text(label: float) -> bytes:
-    """As a user writes it: `true`, and `1` for a class that was trained as 1.0."""
+def _label_text(label: float) -> bytes:
+    """Format a label as a user writes it: `true`, or `1` for a class that was trained as 1.0."""
     return str(int(label) if type(label) is float and label.is_integer() else label).lower().encode()

@@ -1,4 +1,4 @@
-"""Turns the media of a request into files' bytes before it is queued, so that no worker waits for a download."""
+"""Decodes and downloads a request's media before it is queued, so that no worker waits for a download."""
 
 import asyncio
 import binascii
@@ -17,7 +17,7 @@ from inferry.core.tensors import RawTensor
 from inferry.core.values import from_base64
 from inferry.engine.requests.validation import RequestInfo, RequestValidator
 
-#: Given the number of a request's URLs, lends the function that downloads each of them.
+#: Takes the number of a request's URLs, and returns a context manager that provides the download function.
 Fetcher: TypeAlias = Callable[[int], AbstractContextManager[Callable[[str], Awaitable[bytes]]]]
 
 _URL = re.compile(rb"\s*[a-zA-Z][a-zA-Z0-9+.-]{0,15}://")
@@ -26,7 +26,7 @@ _BASE64 = re.compile(rb"[\w+/=\s-]+")
 
 
 def decode(inputs: dict[str, RawTensor], names: Sequence[str]) -> tuple[dict[str, RawTensor], list[tuple[str, int]]]:
-    """The inputs with their base64 and data URIs decoded, and the name and row of each URL that is left."""
+    """Return the inputs with base64 and data URIs decoded, and the input name and row of each remaining URL."""
     decoded, urls = dict(inputs), []
     for name in filter(inputs.__contains__, names):
         tensor = inputs[name]
@@ -47,7 +47,7 @@ def decode(inputs: dict[str, RawTensor], names: Sequence[str]) -> tuple[dict[str
 def validate_and_decode(
     signature: Signature, request: Request
 ) -> tuple[dict[str, RawTensor], RequestInfo, list[tuple[str, int]]]:
-    """The check and `decode` in one function, for a helper process."""
+    """Validate and decode a request in one function, which a helper process can run."""
     validator = RequestValidator(signature)
     inputs, info = validator.validate(request)
     decoded, urls = decode(inputs, validator.media)
@@ -55,9 +55,9 @@ def validate_and_decode(
 
 
 async def download(inputs: dict[str, RawTensor], urls: list[tuple[str, int]], fetcher: Fetcher) -> None:
-    """Put each file in its URL's place, in what `decode` gave. The first failure stops the rest."""
+    """Replace each URL in the result of `decode` with its file. The first failure cancels the other downloads."""
 
-    async def one(name: str, row: int) -> None:
+    async def download_one(name: str, row: int) -> None:
         files = inputs[name].data
         try:
             files[row] = await fetch(files[row].strip().decode(errors="replace"))
@@ -67,7 +67,7 @@ async def download(inputs: dict[str, RawTensor], urls: list[tuple[str, int]], fe
     for name in {name for name, _ in urls}:
         inputs[name] = replace(inputs[name], data=list(inputs[name].data))
     with fetcher(len(urls)) as fetch:
-        await all_or_none(one(name, row) for name, row in urls)
+        await all_or_none(download_one(name, row) for name, row in urls)
 
 
 async def all_or_none(downloads: Iterable[Coroutine[Any, Any, None]]) -> None:
@@ -85,6 +85,6 @@ def _decode(value: bytes) -> bytes:
         value = unquote_to_bytes(value) if b"%" in value else value
         if not uri[1].lower().endswith(b";base64"):
             return value
-    elif not _BASE64.fullmatch(value, 0, 1024) or re.match(rb"P[1-6]\s", value):  # Only PPM can pass for text.
+    elif not _BASE64.fullmatch(value, 0, 1024) or re.match(rb"P[1-6]\s", value):  # Only PPM can look like base64.
         return value
     return from_base64(value.rstrip(b"= \t\r\n"))

@@ -1,7 +1,4 @@
-"""A helper process of `workers.offload`: calls each function that it is sent, and sends back the result.
-
-Started as `python -m inferry.engine.requests.offload_process SOCKET_FD`.
-"""
+"""A helper process of `Offload`, which calls each function that it receives on the socket in its first argument."""
 
 import contextlib
 import copyreg
@@ -16,8 +13,8 @@ from typing import Any
 from inferry.core.errors import Error, TooLarge
 from inferry.core.tensors import RawTensor, packed
 
-#: What sending or receiving raises when the other process has gone, or the stream has been closed.
-CUT_OFF = (OSError, EOFError, ValueError, pickle.UnpicklingError)
+#: Sending or receiving raises one of these errors when the other process has exited, or the stream has been closed.
+DISCONNECT_ERRORS = (OSError, EOFError, ValueError, pickle.UnpicklingError)
 
 
 def _reduce_view(view: memoryview) -> tuple[Any, ...]:
@@ -51,11 +48,11 @@ def _outcome(function: Any, arguments: tuple[Any, ...]) -> tuple[Any, Exception 
 
 
 def main() -> None:
-    # A service manager signals every process of a service, and the front may still be answering requests.
+    # A service manager signals every process of a service, and the front may still be serving requests.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     gc.set_threshold(1_000_000)  # A parse makes millions of objects, none of them garbage.
-    with socket.socket(fileno=int(sys.argv[1])) as connection, contextlib.suppress(*CUT_OFF):
+    with socket.socket(fileno=int(sys.argv[1])) as connection, contextlib.suppress(*DISCONNECT_ERRORS):
         stream = connection.makefile("rwb")
         while True:
             send(stream, _outcome(*receive(stream)))

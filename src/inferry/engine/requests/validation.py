@@ -1,4 +1,4 @@
-"""Checks a request against a signature before it is queued, so that one caller's mistake stays theirs."""
+"""Validates a request against a signature before it is queued, so that one client's mistake cannot fail a batch."""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
@@ -20,19 +20,19 @@ from inferry.core.values import cast, to_flat, to_texts
 _IGNORED = frozenset({"content_type", "headers"})
 _RESERVED = frozenset({"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers"})
 _RESERVED |= {"binary_data_output", "triton_enable_empty_final_response"}
-#: No request of up to this size is costly to check.
+#: No request of up to this size is costly to validate.
 SMALL_REQUEST_BYTES = 128 * 1024
 _MAX_INLINE_ELEMENTS = 100_000
 _MAX_INLINE_INPUTS = 4096
 _MAX_INLINE_MEDIA_BYTES = 4 << 20
-#: The contents that the server has itself made of text.
+#: Tensors with these contents were encoded from text by the server itself, so they are valid UTF-8.
 _UTF8 = ("text", "json")
-_REMEMBERED = 256
-_MAX_OUTLINED = 512
-_MAX_REMEMBERED_SIZE = 16 * 1024
+_CACHE_ENTRIES = 256
+_MAX_CACHED_INPUTS = 512
+_MAX_CACHED_TABLE_BYTES = 16 * 1024
 #: A request with more rows of categories than this shares no batch.
 _MAX_CATEGORY_ROWS = 4096
-_OUTLINE, _MISSING = attrgetter("datatype", "shape", "content"), attrgetter("missing")
+_METADATA, _MISSING = attrgetter("datatype", "shape", "content"), attrgetter("missing")
 
 
 class RequestInfo(msgspec.Struct, frozen=True, gc=False):
@@ -47,7 +47,7 @@ class RequestInfo(msgspec.Struct, frozen=True, gc=False):
     size: int
     #: The most rows in a batch, or 0 if this request runs alone.
     max_rows: int
-    #: Equal for requests that may share a batch.
+    #: This key is equal for requests that may share a batch.
     batch_key: Hashable
     is_async: bool = False
     chose_outputs: bool = False
@@ -55,6 +55,8 @@ class RequestInfo(msgspec.Struct, frozen=True, gc=False):
 
 
 class RequestValidator:
+    """Validates and converts the requests for one signature."""
+
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self._inputs = {field.name: field for field in signature.inputs}
@@ -67,33 +69,34 @@ class RequestValidator:
         self._takes_columns = signature.tabular and not signature.open_inputs
         has_categories = not signature.tabular and any(field.kind == "category" for field in signature.inputs)
         self._reads_values = bool(self._options) or has_categories
-        self._passed: dict[Hashable, RequestInfo] = {}
+        self._cache: dict[Hashable, RequestInfo] = {}
 
     def validate(self, request: Request) -> tuple[dict[str, RawTensor], RequestInfo]:
-        """The inputs in their declared form. Raises `InvalidInput`, naming the input, what was expected and what came.
+        """Return the inputs in their declared form, or raise an `InvalidInput` that says what was expected instead.
 
-        Tensors that pass unconverted are judged by their names, datatypes and shapes alone. Most requests repeat
-        those, so that verdict is remembered.
+        Tensors that need no conversion are validated by their names, datatypes and shapes alone. Most requests repeat
+        those, so the result is cached.
         """
         inputs, parameters = request.inputs, request.parameters
         tensors = inputs.values()
-        are_columns = self._takes_columns and len(inputs) > 1  # A lone tensor may be a matrix of whole rows.
-        if self._reads_values or len(inputs) > _MAX_OUTLINED:
+        are_columns = self._takes_columns and len(inputs) > 1  # A single tensor may be a matrix of whole rows.
+        if self._reads_values or len(inputs) > _MAX_CACHED_INPUTS:
             return self._validate(request)
-        if any(map(_MISSING, tensors)) and not (are_columns and _lack_only_text(tensors)):
+        if any(map(_MISSING, tensors)) and not (are_columns and _only_text_is_missing(tensors)):
             return self._validate(request)
         # The scheduler counts a request's text by its size on the wire, so a request without that size is measured.
-        outline = (request.outputs, not request.size, *(parameters or ()), *inputs, *map(_OUTLINE, tensors))
-        if (info := self._passed.get(outline)) is not None:
+        cache_key = (request.outputs, not request.size, *(parameters or ()), *inputs, *map(_METADATA, tensors))
+        if (info := self._cache.get(cache_key)) is not None:
             return inputs, info
         checked, info = self._validate(request)
-        judged_values = self.signature.open_options and (info.options or "method" in (parameters or ()))
-        if not judged_values and (_are_plain_columns(request, checked) if are_columns else _are_same(inputs, checked)):
-            remember(self._passed, outline, info, _REMEMBERED)
+        if self.signature.open_options and (info.options or "method" in (parameters or ())):
+            return checked, info  # The result depends on the parameters' values, which are not in the key.
+        if _are_plain_columns(request, checked) if are_columns else _are_unchanged_numbers(inputs, checked):
+            remember(self._cache, cache_key, info, _CACHE_ENTRIES)
         return checked, info
 
     def is_costly(self, request: Request) -> bool:
-        """Whether checking a request that came over the network would convert or read very many elements."""
+        """Whether validating a request that came over the network would convert or read very many elements."""
         if request.size <= SMALL_REQUEST_BYTES:
             return False
         if self.media and request.size > _MAX_INLINE_MEDIA_BYTES:
@@ -151,7 +154,7 @@ class RequestValidator:
         if options:
             size += sum(len(value) for value in options.values() if isinstance(value, str | bytes))
         outputs = self._check_outputs(request.outputs) if request.outputs else self._default_outputs
-        # A model may treat no rows as a case of its own, so an empty request never hides in a batch.
+        # A model may treat zero rows as a special case, so an empty request never joins a batch.
         max_rows = signature.max_batch_size if rows and not runs_alone else 0
         traits = signature.is_async, bool(request.outputs), signature.separate
         return inputs, RequestInfo(
@@ -159,17 +162,17 @@ class RequestValidator:
         )
 
     def _dtype_key(self, tensor: RawTensor, field: Field) -> Hashable:
-        """The part of a column's dtype that follows from its values. Requests that differ in it share no batch."""
+        """Return the part of a column's dtype that depends on its values. Requests that differ in it share no batch."""
         is_text = tensor.datatype == "BYTES"
         if self.signature.tabular:  # The model fixes the dtype of its text columns.
             return bool(tensor.missing) and not is_text
-        if field.kind == "category":  # The categories are the values that are at hand.
+        if field.kind == "category":  # The categories are the values that are present.
             return frozenset(to_flat(tensor)) if math.prod(tensor.shape) <= _MAX_CATEGORY_ROWS else object()
-        # With a gap, whole numbers get a nullable dtype. With nothing but gaps, pandas cannot tell text.
+        # With a missing value, integers get a nullable dtype. If all values are missing, pandas cannot recognise text.
         return bool(tensor.missing) and (not is_text or len(tensor.missing) == len(tensor.data))
 
     def _match(self, given: Mapping[str, RawTensor]) -> dict[str, Field]:
-        """The field of each given input, in the signature's order."""
+        """Return the field of each given input, in the signature's order."""
         signature = self.signature
         unknown = [name for name in given if name not in self._inputs]
         if signature.features and len(given) == 1 and unknown:
@@ -199,10 +202,10 @@ class RequestValidator:
                 if name in request.inputs:
                     if name in parameters:
                         raise BadValue("expected it once, got it as an input and as a parameter")
-                    value = _one_value(request.inputs[name], option)
+                    value = _single_value(request.inputs[name], option)
                 else:
                     value = parameters.get(name, option.default)
-                # Spelling out the default must not keep a request from the batch of those that leave it out.
+                # A request that gives the default explicitly must be able to share a batch with requests that omit it.
                 if value != option.default or type(value) is not type(option.default):
                     options[name] = _option_value(value, option)
             except BadValue as error:
@@ -214,25 +217,23 @@ class RequestValidator:
             for name in names:
                 if name not in self._outputs:
                     advice = suggest(name, [field.name for field in self.signature.outputs])
-                    raise InvalidInput(f"unexpected inference output {show(name)}; {advice}").tagged(
-                        ErrorTag.UNKNOWN_OPTION
-                    )
+                    message = f"unexpected inference output {show(name)}; {advice}"
+                    raise InvalidInput(message).tagged(ErrorTag.UNKNOWN_OPTION)
         return names
 
 
-def _lack_only_text(tensors: Iterable[RawTensor]) -> bool:
+def _only_text_is_missing(tensors: Iterable[RawTensor]) -> bool:
     return all(tensor.datatype == "BYTES" for tensor in tensors if tensor.missing)
 
 
-def _are_same(given: dict[str, RawTensor], checked: dict[str, RawTensor]) -> bool:
-    """Whether the tensors are numbers that the check has left as they came."""
+def _are_unchanged_numbers(given: dict[str, RawTensor], checked: dict[str, RawTensor]) -> bool:
     is_unchanged = list(checked) == list(given) and all(checked[name] is given[name] for name in given)
     return is_unchanged and all(tensor.datatype != "BYTES" for tensor in given.values())
 
 
 def _are_plain_columns(request: Request, checked: dict[str, RawTensor]) -> bool:
-    """Whether the check has neither converted nor read the cells of a small table."""
-    return 0 < request.size <= _MAX_REMEMBERED_SIZE and all(
+    """Whether validation has neither converted nor read the cells of a small table."""
+    return 0 < request.size <= _MAX_CACHED_TABLE_BYTES and all(
         name in checked
         and checked[name].datatype == tensor.datatype
         and (tensor.datatype != "BYTES" or tensor.content == "text")
@@ -241,19 +242,17 @@ def _are_plain_columns(request: Request, checked: dict[str, RawTensor]) -> bool:
 
 
 def _open_options(parameters: Mapping[str, Any], method: str) -> dict[str, Any]:
-    """All but those that Triton reserves."""
+    """Return all the parameters as options, except for the reserved ones."""
     options = {}
     for name, value in parameters.items():
         if name in _RESERVED or name.startswith("inferry_") or (name, value) == ("method", method):
             continue
         if name.startswith("triton_"):
-            raise InvalidInput(
-                f"parameter keys starting with 'triton_' are reserved for Triton usage, got {show(name)}"
-            ).tagged(ErrorTag.OPTIONS)
+            message = f"parameter keys starting with 'triton_' are reserved for Triton usage, got {show(name)}"
+            raise InvalidInput(message).tagged(ErrorTag.OPTIONS)
         if type(value) not in (str, bool, float) and not (type(value) is int and -(2**63) <= value < 2**64):
-            raise InvalidInput(
-                f"parameter {show(name)}: expected text, a bool or a 64-bit number, got {show(value)}"
-            ).tagged(ErrorTag.OPTIONS)
+            message = f"parameter {show(name)}: expected text, a bool or a 64-bit number, got {show(value)}"
+            raise InvalidInput(message).tagged(ErrorTag.OPTIONS)
         options[name] = value
     return options
 
@@ -269,16 +268,15 @@ def _conform(name: str, tensor: RawTensor, field: Field, *, has_nulls: bool) -> 
     else:
         tensor = _conform_rows(tensor, field, has_nulls=has_nulls)
     if field.shape is not None and not shape_fits(tensor.shape, field.shape):
-        raise InvalidInput(
-            f"unexpected shape for input {show(name)}: expected {list(field.shape)}, got {list(tensor.shape)}"
-        )
+        shapes = f"expected {list(field.shape)}, got {list(tensor.shape)}"
+        raise InvalidInput(f"unexpected shape for input {show(name)}: {shapes}")
     if tensor.missing and not field.nullable:
         raise BadValue(f"expected a value, got null at element {tensor.missing[0]}")
     return tensor
 
 
 def _conform_rows(tensor: RawTensor, field: Field, *, has_nulls: bool) -> RawTensor:
-    """One element a row. Triton's clients send those as [rows, 1], and a single one may have no shape."""
+    """Convert an input with one element per row. Triton's clients send it as [rows, 1], or one value with no shape."""
     if not tensor.shape or tensor.shape[1:] == (1,):
         tensor = replace(tensor, shape=tensor.shape[:1] or (1,))
     if tensor.datatype == "BOOL" and field.nullable and field.datatype in FLOATS:
@@ -293,7 +291,7 @@ def _conform_rows(tensor: RawTensor, field: Field, *, has_nulls: bool) -> RawTen
     return tensor
 
 
-def _one_value(tensor: RawTensor, option: Option) -> Any:
+def _single_value(tensor: RawTensor, option: Option) -> Any:
     values = to_texts(tensor) if tensor.datatype == "BYTES" and option.type != "bytes" else to_flat(tensor)
     if len(set(values)) != 1:
         raise BadValue(f"expected one value for the whole request, got {len(set(values))} different ones")
