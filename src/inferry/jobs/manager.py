@@ -1,9 +1,9 @@
-"""Takes jobs, and feeds them to their models as requests that yield to all others.
+"""Accepts jobs, and submits them to their models as background requests, which yield to all other requests.
 
 Invariants:
-- A job is on disk before it is acknowledged, and its outcome is before anyone is told of it.
-- The store is touched only on one thread, so its calls happen in the order in which they are made.
-- A job that is not `_active` and has not ended is `queued` on disk.
+- A job is on disk before it is acknowledged, and its outcome is on disk before any client sees it.
+- The store is used on only one thread, so its calls run in the order in which they are made.
+- A job that is not in `_active` and has not ended is `queued` on disk.
 """
 
 import asyncio
@@ -28,21 +28,22 @@ from inferry.engine.requests.processor import PendingResponse
 from inferry.engine.snapshot import VersionSnapshot
 
 if TYPE_CHECKING:
-    from inferry.jobs.store import JobStore, Queued
-
+    from inferry.jobs.store import JobStore, QueuedJob
 
 _T = TypeVar("_T")
 
 TTL_S = 7 * 24 * 3600.0
 MAX_BYTES = 4 << 30
-#: Of one model's jobs, the most that are in memory at one time.
+#: These limits bound the jobs of one model that are in memory at one time.
 _MAX_ACTIVE, _MAX_ACTIVE_BYTES = 256, 64 << 20
 _RETRY_S = 0.5
 _MAX_SWEEP_S = 60.0
 
 
 @dataclasses.dataclass
-class _Active:
+class _ActiveJob:
+    """A job that has been read from the store, and whose outcome has not been saved yet."""
+
     model: str
     id: str
     size: int
@@ -51,9 +52,8 @@ class _Active:
 
     @property
     def is_waiting(self) -> bool:
-        return self.pending is None or (
-            isinstance(self.pending, PendingRequest) and self.pending.owner.is_queued(self.pending)
-        )
+        pending = self.pending
+        return pending is None or (isinstance(pending, PendingRequest) and pending.owner.is_queued(pending))
 
     def withdraw(self) -> None:
         self.withdrawn = True
@@ -62,6 +62,8 @@ class _Active:
 
 
 class JobManager:
+    """Stores, runs, reports and cancels the jobs of all models."""
+
     def __init__(
         self, engine: Engine, state_dir: Path | None, ttl_s: float = TTL_S, max_bytes: int = MAX_BYTES
     ) -> None:
@@ -71,25 +73,25 @@ class JobManager:
         self._max_bytes = max_bytes
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "inferry-jobs")
         self._store: JobStore | None = None
-        #: The models that may have queued jobs. `None` until the store has been asked.
-        self._waiting: set[str] | None = None
-        self._active: dict[int, _Active] = {}
+        #: The models that may have queued jobs. This is `None` until the store has been queried.
+        self._models_with_jobs: set[str] | None = None
+        self._active: dict[int, _ActiveJob] = {}
         self._outcomes: dict[int, Response | Failure | None] = {}
         self._watchers: dict[tuple[str, str], set[asyncio.Future[None]]] = {}
         self._changes: set[asyncio.Task[JobStatus]] = set()
-        self._resting: dict[str, float] = {}
+        self._retry_at: dict[str, float] = {}
         self._wake = asyncio.Event()
         self._runner: asyncio.Task[None] | None = None
         self._stopping = False
         engine.extensions.switch_listeners.append(self._wake.set)
 
     def resume(self) -> None:
-        """Go on with the jobs that an earlier run has left."""
+        """Resume the jobs that an earlier run of the server has left."""
         if self._path is not None and os.path.exists(self._path):  # noqa: PTH110
             self._start()
 
     async def put(self, name: str, version: str, id: str, form: JobForm, request: Request) -> JobStatus:
-        """The request is checked now, so that a mistake is not found out only when the result is due."""
+        """Store a job. The request is validated now, so that the client does not learn of a mistake only later."""
         check_job_id(id)
         if request.tensor_extensions is not None:
             raise Unsupported("a job can use neither shared memory nor classification")
@@ -97,18 +99,18 @@ class JobManager:
             await self._engine.acquire(name, version)
             await self._engine.validate(name, version, request)
         except Error:
-            if not await self.exists(name, id):  # Or else it may be a repeat of one that an earlier model has taken.
+            if not await self.exists(name, id):  # An existing job may have been accepted by an earlier model.
                 raise
         request.parameters = {key: value for key, value in (request.parameters or {}).items() if not is_control(key)}
 
         async def store() -> JobStatus:
-            await self._ask(lambda store: store.put(name, id, version, form, request, time.time() - self._ttl_s))
-            if self._waiting is not None:
-                self._waiting.add(name)
+            await self._with_store(lambda store: store.put(name, id, version, form, request, time.time() - self._ttl_s))
+            if self._models_with_jobs is not None:
+                self._models_with_jobs.add(name)
             self._start()
             return await self.get(name, id)
 
-        return await self._change(store())
+        return await self._run_shielded(store())
 
     async def exists(self, name: str, id: str) -> bool:
         with contextlib.suppress(Error):
@@ -116,7 +118,7 @@ class JobManager:
         return False
 
     async def get(self, name: str, id: str, wait_s: float = 0) -> JobStatus:
-        """Waits for its end for up to `wait_s`, but not past the start of a shutdown."""
+        """Return a job's status. Wait up to `wait_s` for the job to end, but not past the start of a shutdown."""
         loop, deadline = asyncio.get_running_loop(), time.monotonic() + min(wait_s, MAX_WAIT_S)
         while True:
             watchers = self._watchers.setdefault((name, id), set())
@@ -132,30 +134,30 @@ class JobManager:
                     del self._watchers[name, id]
 
     async def cancel(self, name: str, id: str) -> JobStatus:
-        """A job that has ended stays as it is."""
+        """Cancel a job, unless it has already ended."""
 
         async def cancel() -> JobStatus:
             number, _ = await self._find(name, id)
-            await self._ask(lambda store: store.cancel(number))
+            await self._with_store(lambda store: store.cancel(number))
             if number in self._active:
                 self._active[number].withdraw()
             self._notify(name, id)
             return await self.get(name, id)
 
-        return await self._change(cancel())
+        return await self._run_shielded(cancel())
 
     async def purge(self, name: str, id: str) -> JobStatus:
-        """Remove a job, which is cancelled if it has not ended. Returns its last state, without its result."""
+        """Remove a job, cancelling it if it has not ended. Return its last state, without its result."""
 
         async def purge() -> JobStatus:
             number, status = await self._find(name, id)
-            await self._ask(lambda store: store.purge(number))
+            await self._with_store(lambda store: store.purge(number))
             if number in self._active:
                 self._active[number].withdraw()
             self._notify(name, id)
             return JobStatus(id, status.state if status.ended else "cancelled", status.form, failure=status.failure)
 
-        return await self._change(purge())
+        return await self._run_shielded(purge())
 
     def stop(self) -> None:
         """Start no more jobs. Those that have not started wait on disk for the next run."""
@@ -179,8 +181,8 @@ class JobManager:
         if self._store is not None:
             self._store.close()
 
-    def _change(self, change: Coroutine[Any, Any, JobStatus]) -> asyncio.Future[JobStatus]:
-        """It goes on if its caller leaves, and a shutdown waits for it."""
+    def _run_shielded(self, change: Coroutine[Any, Any, JobStatus]) -> asyncio.Future[JobStatus]:
+        """Run a change in a task that continues if the client disconnects. A shutdown waits for the task."""
         self._changes.add(task := self._engine.spawn(change))
         task.add_done_callback(self._changes.discard)
         return asyncio.shield(task)
@@ -188,8 +190,8 @@ class JobManager:
     async def _find(self, name: str, id: str) -> tuple[int, JobStatus]:
         found = None
         if self._store is not None or self._path is None or os.path.exists(self._path):  # noqa: PTH110
-            found = await self._ask(lambda store: store.get(name, id, time.time() - self._ttl_s))
-            if self._runner is None:  # Another server has made the store since this one started, and has left it.
+            found = await self._with_store(lambda store: store.get(name, id, time.time() - self._ttl_s))
+            if self._runner is None:  # Another server has created and released the store since this one started.
                 self._start()
         if found is None:
             kept = f"one that has ended is kept for {self._ttl_s:g} s"
@@ -198,13 +200,13 @@ class JobManager:
         number, status = found
         if not status.ended and number in self._active:
             active = self._active[number]
-            # One that was withdrawn or refused has left the queue without running, and is on its way back to the disk.
-            goes_back = active.withdrawn or (number in self._outcomes and self._outcomes[number] is None)
-            status.state = "queued" if goes_back or active.is_waiting else "running"
+            # A withdrawn or rejected job has left the engine's queue without running, and will be queued on disk again.
+            is_requeued = active.withdrawn or (number in self._outcomes and self._outcomes[number] is None)
+            status.state = "queued" if is_requeued or active.is_waiting else "running"
         return found
 
-    def _ask(self, question: Callable[["JobStore"], _T]) -> asyncio.Future[_T]:
-        def ask() -> _T:
+    def _with_store(self, operation: Callable[["JobStore"], _T]) -> asyncio.Future[_T]:
+        def run() -> _T:
             if self._path is None:
                 remedy = "give it a state_dir" if self._max_bytes else "its --max-jobs-mb is 0"
                 raise Unsupported(f"this server keeps no jobs; {remedy}")
@@ -213,9 +215,9 @@ class JobManager:
 
                 self._store = JobStore(self._path, self._max_bytes)
                 logger.info("jobs are kept in %s", self._path)
-            return question(self._store)
+            return operation(self._store)
 
-        return asyncio.get_running_loop().run_in_executor(self._thread, ask)
+        return asyncio.get_running_loop().run_in_executor(self._thread, run)
 
     def _start(self) -> None:
         if self._runner is None:
@@ -223,36 +225,36 @@ class JobManager:
         self._wake.set()
 
     async def _run(self) -> None:
-        sweep_every, swept_at, complaint = min(self._ttl_s / 2, _MAX_SWEEP_S), time.monotonic(), ""
+        sweep_every, swept_at, last_error = min(self._ttl_s / 2, _MAX_SWEEP_S), time.monotonic(), ""
         while self._active or not self._stopping:
             self._wake.clear()
-            self._recall()
+            self._withdraw_from_unready_models()
             try:
-                await self._save()
+                await self._save_outcomes()
                 if time.monotonic() - swept_at >= sweep_every:
                     swept_at, loaded = time.monotonic(), set(self._engine.names)
-                    await self._ask(functools.partial(_expire, time.time() - self._ttl_s, loaded))
-                if self._waiting is None:
-                    self._waiting = set()
-                    self._waiting |= await self._ask(lambda store: store.waiting_models())
-                for name in list(self._waiting):
-                    await self._feed(name)
-                complaint = ""
-            except Error as error:  # A full disk, say. Outcomes wait in memory until it has room.
-                self._waiting = None
-                if complaint != (complaint := str(error)):
-                    logger.error("%s", complaint)
+                    await self._with_store(functools.partial(_expire, time.time() - self._ttl_s, loaded))
+                if self._models_with_jobs is None:
+                    self._models_with_jobs = set()
+                    self._models_with_jobs |= await self._with_store(lambda store: store.waiting_models())
+                for name in list(self._models_with_jobs):
+                    await self._submit_jobs(name)
+                last_error = ""
+            except Error as error:  # The disk may be full, for example. Outcomes wait in memory until it has room.
+                self._models_with_jobs = None
+                if last_error != (last_error := str(error)):
+                    logger.error("%s", last_error)
                 if self._stopping:
                     return
                 await asyncio.sleep(_RETRY_S)
                 continue
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RETRY_S if self._waiting else sweep_every):
+                async with asyncio.timeout(_RETRY_S if self._models_with_jobs else sweep_every):
                     if self._active or not self._stopping:
                         await self._wake.wait()
 
-    def _recall(self) -> None:
-        """Jobs that have not started must not hold up an unload. They can wait on disk."""
+    def _withdraw_from_unready_models(self) -> None:
+        """Withdraw the waiting jobs of models that are not ready, so that they do not delay an unload."""
         unready = {name for name in {each.model for each in self._active.values()} if self._ready_version(name) is None}
         for active in self._active.values():
             if active.model in unready and active.is_waiting:
@@ -263,38 +265,38 @@ class JobManager:
             return version if (version := self._engine.snapshot_version(name, "")).description else None
         return None
 
-    async def _save(self) -> None:
-        """All that have ended since the last time go in one transaction."""
+    async def _save_outcomes(self) -> None:
+        """Save all the outcomes since the last call, in one transaction."""
         if outcomes := dict(self._outcomes):
-            await self._ask(lambda store: store.finish(outcomes))
+            await self._with_store(lambda store: store.finish(outcomes))
         for number, outcome in outcomes.items():
             del self._outcomes[number]
             active = self._active.pop(number)
             self._notify(active.model, active.id)
-            if outcome is None and self._waiting is not None:
-                self._waiting.add(active.model)
+            if outcome is None and self._models_with_jobs is not None:
+                self._models_with_jobs.add(active.model)
 
-    async def _feed(self, name: str) -> None:
+    async def _submit_jobs(self, name: str) -> None:
         if self._stopping or (version := self._ready_version(name)) is None:
             return
-        mine = {number: active for number, active in self._active.items() if active.model == name}
-        room, repeatable = _max_active_jobs(version) - len(mine), version.spec.settings.repeatable
-        free = _MAX_ACTIVE_BYTES - sum(active.size for active in mine.values())
-        if room <= 0 or free <= 0 or time.monotonic() < self._resting.get(name, 0):
+        current = {number: active for number, active in self._active.items() if active.model == name}
+        room, repeatable = _max_active_jobs(version) - len(current), version.spec.settings.repeatable
+        free = _MAX_ACTIVE_BYTES - sum(active.size for active in current.values())
+        if room <= 0 or free <= 0 or time.monotonic() < self._retry_at.get(name, 0):
             return
-        assert self._waiting is not None
-        self._waiting.discard(name)  # Before asking, so that a job which comes meanwhile is not forgotten.
+        assert self._models_with_jobs is not None
+        self._models_with_jobs.discard(name)  # Do this first, so that a job that arrives during the query is not lost.
         jobs = None
         try:
-            jobs = await self._ask(lambda store: store.next(name, set(mine), room, free, mark=not repeatable))
+            jobs = await self._with_store(lambda store: store.next(name, set(current), room, free, mark=not repeatable))
         finally:
             if jobs != []:
-                self._waiting.add(name)
+                self._models_with_jobs.add(name)
         for job in jobs:
-            self._active[job.number] = _Active(name, job.id, job.request.size)
-            self._engine.spawn(self._work(job, self._active[job.number]))
+            self._active[job.number] = _ActiveJob(name, job.id, job.request.size)
+            self._engine.spawn(self._run_job(job, self._active[job.number]))
 
-    async def _work(self, job: "Queued", active: _Active) -> None:
+    async def _run_job(self, job: "QueuedJob", active: _ActiveJob) -> None:
         outcome: Response | Failure | None = None
         job.request.rank = BACKGROUND
         try:
@@ -305,8 +307,8 @@ class JobManager:
             if not active.withdrawn:
                 raise
         except Error as error:
-            if type(error) is Unavailable:  # It has not run.
-                self._resting[active.model] = time.monotonic() + _RETRY_S
+            if type(error) is Unavailable:  # The job has not run, and will be retried.
+                self._retry_at[active.model] = time.monotonic() + _RETRY_S
             else:
                 outcome = Failure.of(error)
         self._outcomes[job.number] = outcome
@@ -319,7 +321,7 @@ class JobManager:
 
 
 def _max_active_jobs(version: VersionSnapshot) -> int:
-    """Enough to keep every worker's batches full. Where a crash would fail them, no more than can be running."""
+    """Allow enough jobs to keep all batches full, but if a crash would fail them, only as many as can run at once."""
     assert version.description is not None
     signature = version.description.main
     at_once = max(len(version.active_workers), 1) * max(signature.max_batch_size, 16 if signature.is_async else 1)

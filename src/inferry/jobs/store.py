@@ -1,4 +1,4 @@
-"""Jobs on disk, in SQLite. docs/formats.md has the schema. One thread at a time may use it, and it blocks."""
+"""Stores jobs on disk, in SQLite. docs/formats.md has the schema."""
 
 import contextlib
 import hashlib
@@ -39,17 +39,19 @@ CREATE INDEX jobs_ended ON jobs (ended) WHERE ended IS NOT NULL;
 PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
-#: Each job that has not ended holds this much of the size limit, so that a short outcome always fits.
+_PRAGMAS = ("auto_vacuum = INCREMENTAL", "journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON")
+#: Each job that has not ended reserves this much of the size limit, so that a short outcome always fits.
 _RESERVED_BYTES = 256
 _SHORT_MESSAGE_BYTES = 200
-_MAX_LOG_BYTES = 8 << 20
+_MAX_WAL_BYTES = 8 << 20
 _CRASHED = Failure(
     "Unavailable", "the server stopped while this job may have been running, and its model is not repeatable"
 )
+_EXPIRED = Failure("DeadlineExceeded", "the job expired while its model was not loaded")
 
 
 class _Tensor(msgspec.Struct, omit_defaults=True):
-    """Apart from `RawTensor`, which is free to change."""
+    """The stored form of a tensor. It is separate from `RawTensor`, so that `RawTensor` is free to change."""
 
     datatype: str
     shape: tuple[int, ...]
@@ -59,7 +61,7 @@ class _Tensor(msgspec.Struct, omit_defaults=True):
 
 
 class _Body(msgspec.Struct, omit_defaults=True):
-    """A job's request until it has ended, and then its result."""
+    """The stored form of a job's request, or of its result once the job has ended."""
 
     tensors: dict[str, _Tensor]
     id: str = ""
@@ -68,7 +70,9 @@ class _Body(msgspec.Struct, omit_defaults=True):
     version: str = ""
 
 
-class Queued(msgspec.Struct):
+class QueuedJob(msgspec.Struct):
+    """A job that is ready to run. `number` is its row in the store, and `id` is the client's name for it."""
+
     number: int
     id: str
     version: str
@@ -76,14 +80,16 @@ class Queued(msgspec.Struct):
 
 
 class JobStore:
+    """The database of jobs. Its methods block, and only one thread at a time may use it."""
+
     def __init__(self, path: Path, max_bytes: int) -> None:
-        """Raises `Unavailable` if it cannot be opened, as while another server holds it."""
+        """Raise `Unavailable` if the database cannot be opened, for example while another server holds it."""
         self._path = path
         self._max_bytes = max_bytes
-        self._max_log_bytes = min(_MAX_LOG_BYTES, max_bytes // 16)
-        #: The number of jobs that have not ended. `None` until it is counted, and after a transaction has failed.
+        self._max_wal_bytes = min(_MAX_WAL_BYTES, max_bytes // 16)
+        #: The number of jobs that have not ended, or `None` before the first count and after a failed transaction.
         self._unended: int | None = None
-        with self._failing(), contextlib.ExitStack() as undo:
+        with self._translating_errors(), contextlib.ExitStack() as undo:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 path.touch(0o600, exist_ok=False)
@@ -91,33 +97,26 @@ class JobStore:
             undo.callback(self._db.close)
             self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
             if (found := self._db.execute("PRAGMA user_version").fetchone()[0]) > SCHEMA_VERSION:
-                raise Unsupported(
-                    f"{path} has schema {found}, and this Inferry reads up to {SCHEMA_VERSION}; upgrade it"
-                )
-            for pragma in (
-                "auto_vacuum = INCREMENTAL",
-                "journal_mode = WAL",
-                "synchronous = FULL",
-                "foreign_keys = ON",
-            ):
+                message = f"{path} has schema {found}, and this Inferry reads up to {SCHEMA_VERSION}; upgrade it"
+                raise Unsupported(message)
+            for pragma in _PRAGMAS:
                 self._db.execute(f"PRAGMA {pragma}")
-            self._db.execute(f"PRAGMA journal_size_limit = {self._max_log_bytes}")
+            self._db.execute(f"PRAGMA journal_size_limit = {self._max_wal_bytes}")
             if not found:
                 self._db.executescript(_SCHEMA)
-            self.finish(
-                {number: _CRASHED for (number,) in self._db.execute("SELECT number FROM jobs WHERE state = 'running'")}
-            )
+            running = self._db.execute("SELECT number FROM jobs WHERE state = 'running'")
+            self.finish({number: _CRASHED for (number,) in running})
             undo.pop_all()
 
     def close(self) -> None:
         self._db.close()
 
     def put(self, model: str, id: str, version: str, form: JobForm, request: Request, ended_after: float = 0) -> None:
-        """It is on the disk when this returns, once however often it is put. An expired job gives up its id."""
+        """Write a job to disk. Putting the same job again has no effect. The id of an expired job may be reused."""
         parameters = dict(sorted((request.parameters or {}).items()))
-        body = _Body(_stored(request.inputs), request.id, parameters, request.outputs)
+        body = _Body(_to_stored(request.inputs), request.id, parameters, request.outputs)
         data, digest = msgspec.msgpack.encode(body), _digest(body, version)
-        with self._failing(), self._db:
+        with self._translating_errors(), self._db:
             self._db.execute("DELETE FROM jobs WHERE model = ? AND id = ? AND ended <= ?", (model, id, ended_after))
             known = self._db.execute("SELECT digest FROM jobs WHERE model = ? AND id = ?", (model, id)).fetchone()
             if known is not None:
@@ -132,10 +131,10 @@ class JobStore:
             )
             self._db.execute("INSERT INTO bodies VALUES (?, ?)", (added.lastrowid, data))
             self._change_unended(1)
-        self._trim_log()
+        self._trim_wal()
 
     def get(self, model: str, id: str, ended_after: float) -> tuple[int, JobStatus] | None:
-        with self._failing():
+        with self._translating_errors():
             row = self._db.execute(
                 "SELECT number, state, form, error, message FROM jobs"
                 " WHERE model = ? AND id = ? AND (ended IS NULL OR ended > ?)",
@@ -147,83 +146,77 @@ class JobStore:
             status = JobStatus(id, state, form, failure=None if error is None else Failure(error, message))
             if state == "done":
                 body = self._body(number)
-                status.result = Response(model, body.version, body.id, _raw(body.tensors))
+                status.result = Response(model, body.version, body.id, _from_stored(body.tensors))
         return number, status
 
     def waiting_models(self) -> set[str]:
-        with self._failing():
+        with self._translating_errors():
             return {model for (model,) in self._db.execute("SELECT DISTINCT model FROM jobs WHERE state = 'queued'")}
 
-    def next(self, model: str, besides: set[int], count: int, max_bytes: int, *, mark: bool) -> list[Queued]:
-        """The oldest queued jobs. With `mark`, a crash from now on fails them, and does not run them again."""
-        jobs: list[Queued] = []
-        with self._failing(), self._db:
+    def next(self, model: str, besides: set[int], count: int, max_bytes: int, *, mark: bool) -> list[QueuedJob]:
+        """Return the oldest queued jobs. With `mark`, a crash from now on fails them instead of running them again."""
+        jobs: list[QueuedJob] = []
+        with self._translating_errors(), self._db:
             for number, id, version in self._db.execute(
                 "SELECT number, id, version FROM jobs WHERE model = ? AND state = 'queued' ORDER BY number LIMIT ?",
                 (model, count + len(besides)),
             ).fetchall():
                 if number not in besides and len(jobs) < count and max_bytes > 0:
                     body = self._body(number)
-                    request = Request(_raw(body.tensors), body.parameters, body.outputs, body.id)
+                    request = Request(_from_stored(body.tensors), body.parameters, body.outputs, body.id)
                     request.size = sum(map(byte_size, request.inputs.values()))
-                    jobs.append(Queued(number, id, version, request))
+                    jobs.append(QueuedJob(number, id, version, request))
                     max_bytes -= request.size
             if mark:
-                self._db.executemany(
-                    "UPDATE jobs SET state = 'running' WHERE number = ?", [(job.number,) for job in jobs]
-                )
+                numbers = [(job.number,) for job in jobs]
+                self._db.executemany("UPDATE jobs SET state = 'running' WHERE number = ?", numbers)
         return jobs
 
     def finish(self, outcomes: Mapping[int, Response | Failure | None]) -> None:
-        """`None` puts a job back in the queue. One that has ended already stays as it is."""
-        with self._failing(), self._db:
+        """Save outcomes. `None` puts a job back in the queue. A job that has already ended is left unchanged."""
+        with self._translating_errors(), self._db:
             for number, outcome in outcomes.items():
                 if outcome is None:
-                    self._db.execute(
-                        "UPDATE jobs SET state = 'queued' WHERE number = ? AND state = 'running'", (number,)
-                    )
+                    requeue = "UPDATE jobs SET state = 'queued' WHERE number = ? AND state = 'running'"
+                    self._db.execute(requeue, (number,))
                 else:
-                    self._keep_outcome(number, outcome)
-        self._trim_log()
+                    self._save_outcome(number, outcome)
+        self._trim_wal()
 
     def cancel(self, number: int) -> None:
-        with self._failing(), self._db:
+        with self._translating_errors(), self._db:
             self._end(number, "cancelled")
 
     def purge(self, number: int) -> None:
-        """Remove a job in any state, and give its room back to the file system."""
-        with self._failing():
+        """Remove a job in any state, and return its space to the file system."""
+        with self._translating_errors():
             with self._db:
                 self._end(number, "cancelled")
                 self._db.execute("DELETE FROM jobs WHERE number = ?", (number,))
             self._db.executescript("PRAGMA incremental_vacuum")
-        self._trim_log()
+        self._trim_wal()
 
     def expire(self, before: float, loaded: set[str]) -> None:
-        """Drop what ended before that time, and fail what has waited since then for a model that is not loaded."""
-        with self._failing():
+        """Delete the jobs that ended before that time, and fail older queued jobs whose model is not loaded."""
+        with self._translating_errors():
             with self._db:
                 dropped = self._db.execute("DELETE FROM jobs WHERE ended <= ?", (before,)).rowcount
                 for model in self.waiting_models() - loaded:
                     stale = "SELECT number FROM jobs WHERE model = ? AND state = 'queued' AND created <= ?"
                     for (number,) in self._db.execute(stale, (model, before)).fetchall():
-                        self._end(
-                            number,
-                            "failed",
-                            Failure("DeadlineExceeded", "the job expired while its model was not loaded"),
-                        )
+                        self._end(number, "failed", _EXPIRED)
             if dropped:
                 self._db.executescript("PRAGMA incremental_vacuum")
-        self._trim_log()
+        self._trim_wal()
 
-    def _keep_outcome(self, number: int, outcome: Response | Failure) -> None:
-        """The outcome takes the place of the request. Whatever it needs beyond that must fit within the size limit."""
+    def _save_outcome(self, number: int, outcome: Response | Failure) -> None:
+        """Replace a job's request with its outcome. Any further space that this needs must fit in the size limit."""
         request = self._db.execute("SELECT length(data) FROM bodies WHERE number = ?", (number,)).fetchone()
         if request is None or not self._end(number, "done"):
             return
-        room = min(max(self._room(), request[0] + _RESERVED_BYTES), self._largest())
+        room = min(max(self._free_bytes(), request[0] + _RESERVED_BYTES), self._max_body_bytes())
         if isinstance(outcome, Response):
-            if len(data := _result(outcome)) <= room:
+            if len(data := _encode_result(outcome)) <= room:
                 self._db.execute("INSERT INTO bodies VALUES (?, ?)", (number, data))
                 return
             outcome = Failure(
@@ -233,10 +226,8 @@ class JobStore:
             )
         text = outcome.message.encode(errors="backslashreplace")
         message = (text if len(text) <= room else text[:_SHORT_MESSAGE_BYTES] + b"...").decode(errors="ignore")
-        self._db.execute(
-            "UPDATE jobs SET state = 'failed', error = ?, message = ? WHERE number = ?",
-            (outcome.error, message, number),
-        )
+        update = "UPDATE jobs SET state = 'failed', error = ?, message = ? WHERE number = ?"
+        self._db.execute(update, (outcome.error, message, number))
 
     def _end(self, number: int, state: str, failure: Failure | None = None) -> bool:
         cause = (None, None) if failure is None else (failure.error, failure.message)
@@ -254,71 +245,64 @@ class JobStore:
         (data,) = self._db.execute("SELECT data FROM bodies WHERE number = ?", (number,)).fetchone()
         return msgspec.msgpack.decode(data, type=_Body)
 
-    def _largest(self) -> int:
+    def _max_body_bytes(self) -> int:
         return min(self._max_bytes, self._db.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) - 1024)
 
     def _require_room(self, size: int) -> None:
-        if size > self._largest():
-            raise TooLarge(f"a job may have at most {self._largest()} bytes (--max-jobs-mb), got {size}")
-        if size + _RESERVED_BYTES > self._room():
-            raise Unavailable(
-                f"the jobs and their results fill their {self._max_bytes >> 20} MB (--max-jobs-mb); "
-                "purge ended jobs to make room"
-            )
+        if size > self._max_body_bytes():
+            raise TooLarge(f"a job may have at most {self._max_body_bytes()} bytes (--max-jobs-mb), got {size}")
+        if size + _RESERVED_BYTES > self._free_bytes():
+            problem = f"the jobs and their results fill their {self._max_bytes >> 20} MB (--max-jobs-mb)"
+            raise Unavailable(f"{problem}; purge ended jobs to make room")
 
-    def _room(self) -> int:
-        """The bytes of data that can be added within the size limit."""
-        pages, free, page = (
-            self._db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
-        )
+    def _free_bytes(self) -> int:
+        """Return how many bytes of data can be added within the size limit."""
+        pragmas = ("page_count", "freelist_count", "page_size")
+        pages, free, page = (self._db.execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas)
         if self._unended is None:
             self._unended = int(self._db.execute("SELECT count(*) FROM jobs WHERE ended IS NULL").fetchone()[0])
         left = self._max_bytes - (pages - free) * page - self._unended * _RESERVED_BYTES
         # SQLite takes about nine bytes of each page for itself, and a new row may split a page in each index.
         return int(left * (page - 16) // page - 4 * page)
 
-    def _trim_log(self) -> None:
-        """The write-ahead log holds a second copy of what was written last, however large that was."""
+    def _trim_wal(self) -> None:
+        """Truncate a large write-ahead log, which holds a second copy of the last write, however large that was."""
         with contextlib.suppress(OSError, sqlite3.Error):  # The change itself is committed already.
-            if Path(f"{self._path}-wal").stat().st_size > self._max_log_bytes:
+            if Path(f"{self._path}-wal").stat().st_size > self._max_wal_bytes:
                 self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     @contextlib.contextmanager
-    def _failing(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
             self._unended = None
-            held = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
-            cause = (
-                "another server is using it; give each its own --state-dir"
-                if held
-                else getattr(error, "strerror", error)
-            )
+            cause = getattr(error, "strerror", error)
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+                cause = "another server is using it; give each its own --state-dir"
             raise Unavailable(f"cannot keep jobs in {self._path}: {cause}") from None
 
 
-def _stored(tensors: Mapping[str, RawTensor]) -> dict[str, _Tensor]:
+def _to_stored(tensors: Mapping[str, RawTensor]) -> dict[str, _Tensor]:
     return {
         name: _Tensor(each.datatype, each.shape, for_msgpack(each.data), each.content, each.missing)
         for name, each in tensors.items()
     }
 
 
-def _raw(tensors: Mapping[str, _Tensor]) -> dict[str, RawTensor]:
+def _from_stored(tensors: Mapping[str, _Tensor]) -> dict[str, RawTensor]:
     return {
         name: RawTensor(each.datatype, each.shape, each.data, each.content, each.missing)
         for name, each in tensors.items()
     }
 
 
-def _result(response: Response) -> bytes:
-    return msgspec.msgpack.encode(_Body(_stored(response.outputs), response.id, version=response.version))
+def _encode_result(response: Response) -> bytes:
+    return msgspec.msgpack.encode(_Body(_to_stored(response.outputs), response.id, version=response.version))
 
 
 def _digest(body: _Body, version: str) -> bytes:
-    """Of what is asked, and not of how it was written: neither the order of keys nor the protocol counts."""
-    tensors = [
-        [name, each.datatype, each.shape, each.data, each.missing] for name, each in sorted(body.tensors.items())
-    ]
+    """Hash the content of a request. Neither the order of its keys nor its protocol affects the hash."""
+    by_name = sorted(body.tensors.items())
+    tensors = [[name, each.datatype, each.shape, each.data, each.missing] for name, each in by_name]
     return hashlib.sha256(msgspec.msgpack.encode([version, body.id, body.parameters, body.outputs, tensors])).digest()

@@ -1,4 +1,4 @@
-"""What can be done to models while they serve. A change that has begun goes on if its caller leaves."""
+"""Creates, loads, configures and deletes models while the server runs. A change continues if its client disconnects."""
 
 import asyncio
 import contextlib
@@ -26,12 +26,14 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _M = TypeVar("_M", bound="Manager")
 
-#: How long a change waits for requests to drain before it answers.
+#: How long a change waits for requests to drain before it responds.
 DRAIN_WAIT_S = 30.0
 _NO_CHANGE = Change()
 
 
 class Manager:
+    """The base of the services that change the engine's models. Their methods may be `shielded`."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._repository = engine.repository
@@ -40,6 +42,8 @@ class Manager:
 def shielded(
     change: Callable[Concatenate[_M, _P], Coroutine[Any, Any, _T]],
 ) -> Callable[Concatenate[_M, _P], Awaitable[_T]]:
+    """Run a method in a task of the engine, which continues if the caller is cancelled."""
+
     @functools.wraps(change)
     def begin(manager: _M, /, *arguments: _P.args, **keywords: _P.kwargs) -> Awaitable[_T]:
         return asyncio.shield(manager._engine.spawn(change(manager, *arguments, **keywords)))
@@ -48,6 +52,8 @@ def shielded(
 
 
 class ModelManager(Manager):
+    """The operations on models that the admin API offers."""
+
     def __init__(self, engine: Engine, max_bundle_bytes: int = store.MAX_BYTES) -> None:
         super().__init__(engine)
         self._max_bytes = max_bundle_bytes
@@ -56,10 +62,8 @@ class ModelManager(Manager):
         def versions() -> dict[str, list[str]]:
             return {name: versions_at(locations[0]) for name, locations in self._repository.scan().items()}
 
-        on_disk, models = (
-            await asyncio.to_thread(versions),
-            {model.name: model for model in self._engine.snapshot().models},
-        )
+        on_disk = await asyncio.to_thread(versions)
+        models = {model.name: model for model in self._engine.snapshot().models}
         names = {*on_disk, *(name for name, model in self._engine.models.items() if model.all_versions)}
         return [reports.of_model(name, models.get(name), on_disk.get(name, [])) for name in sorted(names)]
 
@@ -79,18 +83,18 @@ class ModelManager(Manager):
     ) -> ModelReport:
         if not version:
             version = "1"
-            with contextlib.suppress(NotFound, IndexError):  # One that serves may have left the disk.
+            with contextlib.suppress(NotFound, IndexError):  # A serving version may no longer be on disk.
                 version = str(int((await self.show(name)).versions[-1]) + 1)
         described, contents = await asyncio.to_thread(store.from_files, name, version, files)
         return await self._add(described, contents, change, load=load, may_exist=False)
 
     @shielded
     async def add(self, described: Manifest, contents: Contents, change: Change, load: bool) -> ModelReport:
-        """`create`, for a bundle. To import the same one again is no error."""
+        """Like `create`, but from a bundle. Importing the same bundle again is not an error."""
         return await self._add(described, contents, change, load=load, may_exist=True)
 
     async def export(self, name: str, version: str) -> tuple[Manifest, dict[str, Path]]:
-        """That version, or the one that serves, as it is on disk."""
+        """Return the manifest and the files on disk of that version, or by default of the serving version."""
         if not version and (model := self._engine.models.get(name)) is not None and model.latest is not None:
             version = model.latest.spec.version
         return await asyncio.to_thread(manifest.of_version, self._repository, name, version)
@@ -99,7 +103,7 @@ class ModelManager(Manager):
     async def delete(self, name: str, version: str) -> None:
         model, _ = await self._find(name)
         async with model.lock:
-            location = await asyncio.to_thread(self._repository.locate, name)  # The change before may have deleted it.
+            location = await asyncio.to_thread(self._repository.locate, name)  # An earlier change may have deleted it.
             if version:
                 await self._delete_version(model, location, version)
                 return
@@ -111,7 +115,7 @@ class ModelManager(Manager):
 
     @shielded
     async def load(self, name: str, version: str) -> ModelReport:
-        """Serve that version, or the highest, unless it serves already. The choice outlives a restart."""
+        """Serve that version, or by default the highest, unless it serves already. The choice survives a restart."""
         model, location = await self._find(name)
         async with model.lock:
             await self._serve(model, location, version)
@@ -140,7 +144,7 @@ class ModelManager(Manager):
 
     @shielded
     async def roll_back(self, name: str) -> ModelReport:
-        """To the last lower version that has served, or else to the next lower on disk."""
+        """Serve the lower version that served most recently, or else the next lower version on disk."""
         model, location = await self._find(name)
         async with model.lock:
             if model.latest is None:
@@ -154,7 +158,7 @@ class ModelManager(Manager):
 
     @shielded
     async def configure(self, name: str, change: Change) -> ModelReport:
-        """Thresholds and names apply at once. Other `[settings]` need new workers, and so a swap."""
+        """Change a model's settings. Thresholds and renames apply at once, but `[settings]` need new workers."""
         model, location = await self._find(name)
         async with model.lock:
             await self._configure(model, location, change)
@@ -172,9 +176,8 @@ class ModelManager(Manager):
         self, described: Manifest, contents: Contents, change: Change, *, load: bool, may_exist: bool
     ) -> ModelReport:
         name, version = described.name, described.version
-        new = await asyncio.to_thread(
-            store.add, self._repository, described, contents, change.applied_to(SiteSettings()), self._max_bytes
-        )
+        site = change.applied_to(SiteSettings())
+        new = await asyncio.to_thread(store.add, self._repository, described, contents, site, self._max_bytes)
         if not (new or may_exist):
             raise Conflict(f"version {version} of model {show(name)} exists")
         if not load and change == _NO_CHANGE:
@@ -184,11 +187,12 @@ class ModelManager(Manager):
         async with model.lock:
             before = model.last_attempt, model.failure
             try:
-                await (
-                    self._serve(model, location, version, change) if load else self._configure(model, location, change)
-                )
+                if load:
+                    await self._serve(model, location, version, change)
+                else:
+                    await self._configure(model, location, change)
             except Error:
-                if new:  # It is one step, so it leaves nothing behind.
+                if new:  # Adding and loading are one step, so a failure leaves nothing behind.
                     await asyncio.to_thread(store.take_back, new)
                     model.last_attempt, model.failure = before
                 raise
@@ -253,7 +257,7 @@ class ModelManager(Manager):
         await asyncio.to_thread(self._lower_pin, model.name, location)
 
     def _lower_pin(self, name: str, location: Path) -> None:
-        """A deleted version's number may be used again, and what then comes under it is new."""
+        """Lower the pin after a deletion, so that a later version that reuses the deleted number counts as new."""
         with contextlib.suppress(LoadError):
             site, highest = self._repository.site(name, location), int(versions_at(location)[0])
             if site.pin is not None and site.pin.over > highest:

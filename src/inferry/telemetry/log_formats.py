@@ -1,4 +1,4 @@
-"""A record of the log as text or as JSON. In either, no text of a caller's or a model's can pass for another record."""
+"""Formats log records as text or JSON. In neither format can text from a client or a model pass for another record."""
 
 import json
 import logging
@@ -6,20 +6,24 @@ import time
 from datetime import UTC, datetime
 
 _FIELDS = ("model", "version", "request_id", "request_ids", "trace_id", "outcome", "rows", "queue_ms", "model_ms")
-_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
+_CONTROL_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
 
 
 class _Text(logging.Formatter):
-    def __init__(self, dates: str, *, utc: bool = False) -> None:
-        super().__init__("%(asctime)s %(levelname)s %(message)s", dates)
+    """Formats a record as text, with further lines indented and control characters escaped."""
+
+    def __init__(self, date_format: str, *, utc: bool = False) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s", date_format)
         if utc:
             self.converter = time.gmtime
 
     def format(self, record: logging.LogRecord) -> str:
-        return "\n    ".join(super().format(record).splitlines()).translate(_CONTROLS)
+        return "\n    ".join(super().format(record).splitlines()).translate(_CONTROL_ESCAPES)
 
 
 class _Json(logging.Formatter):
+    """Formats a record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         entry = {"time": moment, "level": record.levelname, "message": record.getMessage()}
@@ -29,5 +33,5 @@ class _Json(logging.Formatter):
         return json.dumps(entry)
 
 
-#: The first two are Triton's names.
+#: The first two formats have Triton's names.
 FORMATS = {"default": _Text("%Y-%m-%d %H:%M:%S"), "ISO8601": _Text("%Y-%m-%dT%H:%M:%SZ", utc=True), "json": _Json()}

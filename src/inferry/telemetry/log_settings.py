@@ -1,4 +1,4 @@
-"""What is logged and how, under Triton's names. Like the logger, it belongs to the whole process."""
+"""The log settings, under Triton's names. Like the logger, they apply to the whole process."""
 
 import logging
 import sys
@@ -12,6 +12,7 @@ from inferry.core.logs import logger
 from inferry.telemetry.log_formats import FORMATS
 
 _SWITCHES = {logging.INFO: "log_info", logging.WARNING: "log_warning", logging.ERROR: "log_error"}
+_EXPECTED = {"log_format": "default, ISO8601 or json", "log_verbose_level": "a whole number"}
 
 settings: dict[str, Any] = {
     "log_file": "",
@@ -23,7 +24,7 @@ _handlers: list[logging.Handler] = []
 
 
 def write_to(file: str | None = None, *, serving: bool = False) -> None:
-    """For the commands: to that file, or to standard error. Inside another program, its own handlers apply.
+    """Send a command's log to a file, or to standard error. A program that embeds the server has its own handlers.
 
     With `serving`, nothing that the process logs or prints from now on waits for a reader.
     """
@@ -38,14 +39,14 @@ def write_to(file: str | None = None, *, serving: bool = False) -> None:
         writer.format_drops = _format_drops
     _handlers.append(logging.StreamHandler(stream))
     logger.addHandler(_handlers[-1])
-    logging.lastResort = _handlers[-1]  # For asyncio's complaints, and those of other libraries.
+    logging.lastResort = _handlers[-1]  # This handles the warnings of asyncio and other libraries.
     settings["log_file"] = file or ""
     _apply()
 
 
 def unblock_last_resort() -> None:
-    """For an embedded server. With no handlers, `logging` would write our warnings with a blocking call."""
-    logger.addFilter(_is_wanted)  # First, since the next filter writes the record.
+    """Keep an embedded server's warnings from blocking, which they would if `logging` had no handlers."""
+    logger.addFilter(_is_enabled)  # This filter goes first, since the next filter writes the record.
     logger.addFilter(_write_if_unhandled)
 
 
@@ -55,23 +56,19 @@ def change(changes: Mapping[str, Any]) -> None:
             raise Unsupported("log file location can not be updated through network protocol")
         if key not in settings:
             raise InvalidInput(f"unknown log setting {show(key)}; {suggest(key, settings)}")
-        fits = type(value) is type(settings[key])
         if (
-            not fits
+            type(value) is not type(settings[key])
             or (key == "log_format" and value not in FORMATS)
             or (key == "log_verbose_level" and not 0 <= value < 2**32)
         ):
-            expected = {"log_format": "default, ISO8601 or json", "log_verbose_level": "a whole number"}.get(
-                key, "true or false"
-            )
-            raise InvalidInput(f"{key}: expected {expected}, got {show(value)}")
+            raise InvalidInput(f"{key}: expected {_EXPECTED.get(key, 'true or false')}, got {show(value)}")
     if changes:
         settings.update(changes)
         _apply()
 
 
 def _apply() -> None:
-    logger.addFilter(_is_wanted)
+    logger.addFilter(_is_enabled)
     logger.setLevel(logging.DEBUG if settings["log_verbose_level"] else logging.INFO)
     for handler in _handlers:
         handler.setFormatter(FORMATS[settings["log_format"]])
@@ -92,5 +89,5 @@ def _write_if_unhandled(record: logging.LogRecord) -> bool:
     return False
 
 
-def _is_wanted(record: logging.LogRecord) -> bool:
+def _is_enabled(record: logging.LogRecord) -> bool:
     return record.levelno not in _SWITCHES or bool(settings[_SWITCHES[record.levelno]])

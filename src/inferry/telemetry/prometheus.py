@@ -1,4 +1,4 @@
-"""Prometheus's text format. Its own library would add `_total` to the counters that dashboards know without it."""
+"""Prometheus's text format. The official library would add `_total` to counters that dashboards know without it."""
 
 import itertools
 import math
@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from inferry.core.metrics import Labels, Reading
 
-_IN_HELP = str.maketrans({"\\": "\\\\", "\n": "\\n"})
-_IN_LABEL = _IN_HELP | {ord('"'): '\\"'}
+_HELP_ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n"})
+_LABEL_ESCAPES = _HELP_ESCAPES | {ord('"'): '\\"'}
 
 
 def encode(families: Iterable[Iterable[Reading]]) -> bytes:
@@ -16,10 +16,8 @@ def encode(families: Iterable[Iterable[Reading]]) -> bytes:
         for index, reading in enumerate(family):
             series = reading.series
             if not index:
-                lines += [
-                    f"# HELP {series.name} {series.description.translate(_IN_HELP)}",
-                    f"# TYPE {series.name} {series.kind}",
-                ]
+                lines.append(f"# HELP {series.name} {series.description.translate(_HELP_ESCAPES)}")
+                lines.append(f"# TYPE {series.name} {series.kind}")
             lines += _samples(reading)
     return "".join(f"{line}\n" for line in lines).encode()
 
@@ -36,7 +34,7 @@ def _samples(reading: Reading) -> Iterator[str]:
 
 
 def _sample(name: str, labels: Labels, value: float) -> str:
-    pairs = ",".join(f'{key}="{text.translate(_IN_LABEL)}"' for key, text in labels)
+    pairs = ",".join(f'{key}="{text.translate(_LABEL_ESCAPES)}"' for key, text in labels)
     return f"{name}{f'{{{pairs}}}' if pairs else ''} {_number(value)}"
 
 

@@ -1,7 +1,7 @@
-"""OpenTelemetry traces. Importing this needs the `otel` extra; the standard `OTEL_*` variables set it up.
+"""OpenTelemetry traces. This module needs the `otel` extra, and the standard `OTEL_*` variables configure it.
 
-An exchange is a server span, under the caller's `traceparent`. Each call of a model that it leads to adds a span for
-the queue and one for the model, made from the call's times once it has ended.
+Each HTTP request or gRPC call is a server span, under the client's `traceparent`. Each model call that it leads to
+adds one span for the queue and one for the model, which are made from the call's times once it has ended.
 """
 
 import logging
@@ -29,21 +29,22 @@ from inferry.net.exchange import Exchange
 from inferry.net.status import is_servers_fault
 
 _OTLP = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}
-#: An exporter tries a dead collector for longer than a container is given to stop.
+#: An exporter retries a dead collector for longer than a container is given to stop, so the final flush is limited.
 _FLUSH_S = 3.0
 
 
 class OpenTelemetryTracing:
-    """Its provider is its own, so that a program which embeds the server keeps the global one.
+    """Records spans with a private provider, so that a program that embeds the server keeps the global provider.
 
-    Platforms set the variables for every container, so one that cannot be followed does not stop the server.
+    Platforms set the `OTEL_*` variables for every container, so an unusable value does not stop the server.
     """
 
     def __init__(self) -> None:
-        for handler in logger.handlers:  # For what the exporters have to say.
+        for handler in logger.handlers:  # The exporters' messages go to the server's log.
             logging.getLogger("opentelemetry").addHandler(handler)
-        ours = Resource.create({SERVICE_NAME: "inferry", SERVICE_VERSION: __version__})
-        self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
+        defaults = Resource.create({SERVICE_NAME: "inferry", SERVICE_VERSION: __version__})
+        resource = defaults.merge(OTELResourceDetector().detect())
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         for name in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").split(","):
             try:
                 self._provider.add_span_processor(BatchSpanProcessor(_exporter(name.strip())))
@@ -53,7 +54,7 @@ class OpenTelemetryTracing:
         self._tracer = self._provider.get_tracer("inferry", __version__)
 
     def begin(self, exchange: Exchange, route: str | None) -> trace.Span:
-        """`route` is an HTTP route's template, or `None` for a gRPC call."""
+        """Start a server span. `route` is an HTTP route's template, or `None` for a gRPC call."""
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in exchange.headers.items()}
         method, path = exchange.method.decode("latin-1"), exchange.target.partition(b"?")[0].decode("latin-1")
         if route is None:
@@ -67,11 +68,11 @@ class OpenTelemetryTracing:
         try:
             await handling
         except BaseException as error:
-            _mark(span, type(error))
+            _record_error(span, type(error))
             raise
         else:
             if exchange.failure is not None:
-                _mark(span, exchange.failure)
+                _record_error(span, exchange.failure)
         finally:
             span.end()
 
@@ -81,9 +82,8 @@ class OpenTelemetryTracing:
             parent = None if pending.context is None else pending.context.span
             if pending.is_warmup or not (parent is None or parent.get_span_context().trace_flags.sampled):
                 continue
-            arrived, started, end = (
-                int((each + offset) * 1e9) for each in (pending.arrived_at, pending.started_at or now, now)
-            )
+            times = (pending.arrived_at, pending.started_at or now, now)
+            arrived, started, end = (int((each + offset) * 1e9) for each in times)
             attributes: dict[str, str | int] = {
                 "inferry.model": spec.name,
                 "inferry.version": spec.version,
@@ -92,7 +92,7 @@ class OpenTelemetryTracing:
                 "inferry.rows": pending.info.rows,
                 "inferry.outcome": outcome_at(pending, now),
             }
-            if parent is None:  # A job, or a call from the embedding program.
+            if parent is None:  # The request is a job, or a call from the embedding program.
                 parent = self._tracer.start_span(f"call {spec.name}", Context(), start_time=arrived)
                 parent.end(end)
             context = trace.set_span_in_context(parent, Context())
@@ -101,19 +101,19 @@ class OpenTelemetryTracing:
                 span.end(started)
                 span = self._tracer.start_span(f"model {spec.name}", context, attributes=attributes, start_time=started)
             if isinstance(pending.outcome, BaseException):
-                _mark(span, type(pending.outcome))
+                _record_error(span, type(pending.outcome))
             span.end(end)
 
     def close(self) -> None:
-        """Sends what is left, and blocks meanwhile."""
+        """Export the remaining spans, blocking for at most `_FLUSH_S`."""
         (flushing := threading.Thread(target=self._provider.shutdown, name="inferry-traces", daemon=True)).start()
         flushing.join(_FLUSH_S)
         if flushing.is_alive():
             logger.warning("the last traces are dropped: their collector has not taken them in %g s", _FLUSH_S)
 
 
-def _mark(span: trace.Span, kind: type[BaseException]) -> None:
-    """Only the kind: an error's message may quote the caller's data. A caller's own mistake is no failure of ours."""
+def _record_error(span: trace.Span, kind: type[BaseException]) -> None:
+    """Record only the error's class, since its message may quote client data. A client's mistake is not a failure."""
     span.set_attribute("error.type", kind.__name__)
     if issubclass(kind, Exception) and is_servers_fault(kind):
         span.set_status(trace.StatusCode.ERROR, kind.__name__)
@@ -121,7 +121,7 @@ def _mark(span: trace.Span, kind: type[BaseException]) -> None:
 
 def _propagator() -> Callable[[Mapping[str, str], Context], Context]:
     try:
-        from opentelemetry.propagate import extract  # It reads the variable as it is imported.
+        from opentelemetry.propagate import extract  # The module reads `OTEL_PROPAGATORS` when it is imported.
     except ValueError as error:
         logger.warning("only traceparent is followed, and not OTEL_PROPAGATORS: %s", error)
         return TraceContextTextMapPropagator().extract
