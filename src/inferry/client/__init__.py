@@ -1,1 +1,1 @@
-"""The model handle that Python callers use."""
+"""The Python client, and the model handles that it shares with the embedded server and with nested calls."""

@@ -1,4 +1,4 @@
-"""The Python values that a handle's caller gives and gets, to and from tensors."""
+"""Converts the Python values that a model handle takes and returns to and from tensors."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Rows(list[Any]):
-    """The rows of a structured input, where its schema could not tell them from one value that is a list."""
+    """Marks a list as the rows of a structured input, where the schema could also read the list as one value."""
 
 
 def name_inputs(signature: Signature, inputs: Any) -> dict[str, Any]:
@@ -39,8 +39,8 @@ def name_inputs(signature: Signature, inputs: Any) -> dict[str, Any]:
 
 
 def to_tensors(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, RawTensor]:
-    if (ready := _as_they_are(signature, inputs)) is not None:
-        return ready
+    if (tensors := _without_conversion(signature, inputs)) is not None:
+        return tensors
     fields = {field.name: field for field in signature.all_inputs}
     columns: dict[str, Any] = {}
     for name, value in inputs.items():
@@ -50,10 +50,10 @@ def to_tensors(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Raw
         if field is None and is_frame(value):
             columns |= name_inputs(signature, value)
         elif field is not None and field.kind == "json":
-            many = isinstance(value, Rows) or _holds_rows(plain(value), field.schema or {})
-            columns[name] = plain(value) if many else [value]
+            is_rows = isinstance(value, Rows) or _holds_rows(plain(value), field.schema or {})
+            columns[name] = plain(value) if is_rows else [value]
         elif field is not None and (field.kind in MEDIA or (field.kind == "tensor" and field.datatype == "BYTES")):
-            columns[name] = _files(name, plain(value), field.kind in MEDIA)
+            columns[name] = _read_files(name, plain(value), field.kind in MEDIA)
         else:
             columns[name] = plain(value)
     return bind(signature, columns)
@@ -64,7 +64,7 @@ def to_arrays(outputs: Mapping[str, RawTensor]) -> dict[str, Array]:
 
 
 def to_option(name: str, value: Any) -> Any:
-    """An option's value as a built-in type."""
+    """Return an option's value as a built-in type."""
     value = value.item() if isinstance(value, np.generic) else plain(value)
     if not isinstance(value, str | bytes | int | float | None) or (isinstance(value, int) and abs(value) >= 2**64):
         raise InvalidInput(f"option {show(name)}: expected one value of at most 64 bits, got {show(value)}")
@@ -73,8 +73,8 @@ def to_option(name: str, value: Any) -> Any:
     return value
 
 
-def _as_they_are(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, RawTensor] | None:
-    """The commonest call: an array of the declared datatype and rank for each input, with nothing to convert."""
+def _without_conversion(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, RawTensor] | None:
+    """Handle the common call, which has an array of the declared datatype and rank for each input. Else return None."""
     tensors = {}
     for field in signature.inputs:
         array, datatype = inputs.get(field.name), field.datatype
@@ -86,21 +86,21 @@ def _as_they_are(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, R
     return tensors if len(tensors) == len(inputs) else None
 
 
-def _files(name: str, value: Any, media: bool) -> Any:
+def _read_files(name: str, value: Any, media: bool) -> Any:
     if isinstance(value, np.ndarray) and value.dtype == object:
-        return elements(_files(name, value.ravel().tolist(), media), value.shape)
+        return elements(_read_files(name, value.ravel().tolist(), media), value.shape)
     if media and isinstance(value, np.ndarray) and value.dtype.kind not in "SU":
         raise InvalidInput(f"input {show(name)}: expected a file, got an array; for pixels, use PIL.Image.fromarray")
     if media and isinstance(value, str) and len(value) < 1000 and os.path.isfile(value):  # noqa: PTH113
         raise InvalidInput(f"input {show(name)}: text is a URL or base64; to send the file, give Path({value!r})")
     try:
-        return [_files(name, each, media) for each in value] if isinstance(value, list | tuple) else file_of(value)
+        return [_read_files(name, each, media) for each in value] if isinstance(value, list | tuple) else file_of(value)
     except OSError as error:
         raise InvalidInput(f"input {show(name)}: cannot read {value}: {error.strerror}") from None
 
 
 def _holds_rows(value: Any, schema: dict[str, Any]) -> bool:
-    """Whether a value is a list of rows: nested one deeper than the schema of one row allows."""
+    """Return whether a value is a list of rows, that is, nested one level deeper than a row's schema allows."""
     definitions = schema.get("$defs", {})
     while isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         if not schema.keys() & {"type", "$ref", "enum", "anyOf"}:

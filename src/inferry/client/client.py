@@ -1,4 +1,4 @@
-"""The client of Inferry, and of any other server of the Open Inference Protocol."""
+"""The client for Inferry and for any other server of the Open Inference Protocol."""
 
 import os
 import threading
@@ -19,6 +19,8 @@ _PROBE_INTERVAL_S = 0.05
 
 
 class _Client:
+    """The state and logic that `Client` and `AsyncClient` share."""
+
     _blocking: ClassVar[bool]
 
     def __init__(
@@ -32,13 +34,13 @@ class _Client:
         tls_cert: _File | None = None,
         tls_key: _File | None = None,
     ) -> None:
-        """`url` starts with `http://`, `https://`, `grpc://` or `grpcs://`. Nothing connects until it must.
+        """`url` starts with `http://`, `https://`, `grpc://` or `grpcs://`. Connections are opened on first use.
 
-        `timeout` is the most seconds that a call may take, a stream to its end. A call that is known not to have
-        started is sent up to `retries` more times. `tls_ca` takes the place of the system's authorities.
+        `timeout` limits each call, or each whole stream, in seconds. A call that is known not to have started is
+        retried up to `retries` times. `tls_ca` replaces the system's certificate authorities.
         """
         self._target = Target.parse(url, tls_ca, tls_cert, tls_key)
-        self._key = None if api_key is None else BearerAuth(api_key)
+        self._auth = None if api_key is None else BearerAuth(api_key)
         self._timeout = timeout
         self._retries = Retries(retries, blocking=self._blocking)
         self._plugin: Plugin | None = None
@@ -57,7 +59,7 @@ class _Client:
         return f"<inferry.{type(self).__name__} of {self._target}>"
 
     def register_plugin(self, plugin: Plugin) -> None:
-        """Have `plugin(request)` edit `request.headers` before each request. There is room for one."""
+        """Have `plugin(request)` edit `request.headers` before each request. A client has at most one plugin."""
         require_plain_function(plugin, "a plugin is")
         with self._lock:
             if self._plugin is not None:
@@ -74,9 +76,9 @@ class _Client:
             self._plugin = None
 
     def _headers(self) -> dict[str, str]:
-        return {} if self._key is self._plugin is None else headers_from(self._key, self._plugin)
+        return {} if self._auth is self._plugin is None else headers_from(self._auth, self._plugin)
 
-    def _link(self, name: str, version: str | int, timeout: float | None) -> tuple[RemoteBackend, float | None]:
+    def _backend(self, name: str, version: str | int, timeout: float | None) -> tuple[RemoteBackend, float | None]:
         timeout = self._timeout if timeout is None else timeout
         return RemoteBackend(self._transport, self._retries, name, str(version), timeout), timeout
 
@@ -91,7 +93,7 @@ class _Client:
         deadline = time.monotonic() + timeout
         while reason := await self._why_not_ready(model, version, max(min(timeout, _PROBE_TIMEOUT_S), 0.1)):
             if time.monotonic() >= deadline:
-                try:  # Readiness gives no reason, and metadata does.
+                try:  # A readiness check gives no reason, but a request for the metadata does.
                     if model:
                         await self._transport.describe(model, str(version), time.monotonic() + 1)
                 except Error as error:
@@ -102,28 +104,28 @@ class _Client:
 
 
 class Client(_Client):
-    """Calls a server's models. Threads may share it, and its handles."""
+    """Calls a server's models. Threads may share a client and its handles."""
 
     _blocking = True
 
     def model(
         self, name: str, *, version: str | int = "", timeout: float | None = None, priority: int = 0
     ) -> ModelHandle:
-        """Read a model's description, and return a handle to it. `timeout` takes the place of the client's."""
-        link, timeout = self._link(name, version, timeout)
-        run_sync(link.describe())
-        return ModelHandle(name, link, timeout, priority)
+        """Read a model's description, and return a handle to the model. `timeout` overrides the client's timeout."""
+        backend, timeout = self._backend(name, version, timeout)
+        run_sync(backend.describe())
+        return ModelHandle(name, backend, timeout, priority)
 
     def is_ready(self, model: str = "", *, version: str | int = "") -> bool:
-        """Whether a model is ready, or with none named, the server. One that cannot be reached is not."""
+        """Return whether a model is ready or, with no model named, the server. An unreachable server is not ready."""
         return run_sync(self._why_not_ready(model, version, _PROBE_TIMEOUT_S)) is None
 
     def wait_until_ready(self, model: str = "", *, version: str | int = "", timeout: float = 60) -> None:
-        """Raises `DeadlineExceeded` if `is_ready` is still false after `timeout` seconds."""
+        """Wait until `is_ready` is true. Raise `DeadlineExceeded` if that takes over `timeout` seconds."""
         run_sync(self._wait_until_ready(model, version, timeout))
 
     def close(self) -> None:
-        """Close the connections, and so end the calls that are under way."""
+        """Close the connections, which ends the calls in progress."""
         run_sync(self._transport.close())
 
     def __enter__(self) -> Self:
@@ -134,16 +136,16 @@ class Client(_Client):
 
 
 class AsyncClient(_Client):
-    """`Client` for one asyncio loop."""
+    """The asyncio version of `Client`. Use it on one event loop only."""
 
     _blocking = False
 
     def model(
         self, name: str, *, version: str | int = "", timeout: float | None = None, priority: int = 0
     ) -> AsyncModelHandle:
-        """A handle to a model. Its description is read at its first call, or when the handle is awaited."""
-        link, timeout = self._link(name, version, timeout)
-        return AsyncModelHandle(name, link, timeout, priority)
+        """Return a handle to a model. The description is read at the first call, or when the handle is awaited."""
+        backend, timeout = self._backend(name, version, timeout)
+        return AsyncModelHandle(name, backend, timeout, priority)
 
     async def is_ready(self, model: str = "", *, version: str | int = "") -> bool:
         return await self._why_not_ready(model, version, _PROBE_TIMEOUT_S) is None

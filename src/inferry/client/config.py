@@ -1,4 +1,4 @@
-"""A model's description, as its callers see it."""
+"""The summary of a model's description that a handle's `config` returns."""
 
 import dataclasses
 from typing import Any
@@ -9,10 +9,12 @@ from inferry.core.signature import Field, Signature
 
 @dataclasses.dataclass(frozen=True)
 class TensorConfig:
+    """One input or output of a method."""
+
     name: str
-    #: `tensor`, `features`, `scalar`, `text`, `bytes`, `json`, `category`, `image`, `audio` or `video`.
+    #: One of `tensor`, `features`, `scalar`, `text`, `bytes`, `json`, `category`, `image`, `audio` and `video`.
     kind: str
-    #: The protocol's name for it, such as "FP32". `None` is any, as it is for the shape.
+    #: The protocol's name for the datatype, such as "FP32". Here and in `shape`, `None` means that any is allowed.
     datatype: str | None
     shape: tuple[int, ...] | None
     optional: bool
@@ -20,34 +22,31 @@ class TensorConfig:
 
 @dataclasses.dataclass(frozen=True)
 class MethodConfig:
+    """The inputs, outputs and options of one method."""
+
     inputs: tuple[TensorConfig, ...]
     outputs: tuple[TensorConfig, ...]
-    #: Each option's default.
+    #: The default value of each option.
     options: dict[str, Any]
     max_batch_size: int
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig(MethodConfig):
-    """The inputs, outputs and options are those of the method that `infer` calls: the first of `methods`."""
+    """A model's methods. The inherited fields describe the first of `methods`, which is the one that `infer` calls."""
 
     name: str
     version: str
-    #: Whether the model answers only in streams, and so has no `predict`.
+    #: Whether the model only streams its responses, and so has no `predict`.
     decoupled: bool
     methods: dict[str, MethodConfig]
 
 
-def model_config(name: str, served: ModelInfo) -> ModelConfig:
-    methods = {method: _method(signature) for method, signature in served.description.signatures.items()}
+def model_config(name: str, info: ModelInfo) -> ModelConfig:
+    methods = {method: _method(signature) for method, signature in info.description.signatures.items()}
     main = vars(next(iter(methods.values())))
-    return ModelConfig(
-        **main,
-        name=name,
-        version=served.version,
-        decoupled=served.description.main.method != "predict",
-        methods=methods,
-    )
+    decoupled = info.description.main.method != "predict"
+    return ModelConfig(**main, name=name, version=info.version, decoupled=decoupled, methods=methods)
 
 
 def _method(signature: Signature) -> MethodConfig:

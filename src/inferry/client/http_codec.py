@@ -1,4 +1,4 @@
-"""A client's side of the Open Inference Protocol over HTTP: writes requests, and reads responses."""
+"""Encodes requests and decodes responses for the client's side of the Open Inference Protocol over HTTP."""
 
 import json
 from typing import Any
@@ -16,6 +16,8 @@ from inferry.wire.json import decode_trusted
 
 
 class _Output(msgspec.Struct, gc=False):
+    """One output tensor in the JSON of a response."""
+
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -24,6 +26,8 @@ class _Output(msgspec.Struct, gc=False):
 
 
 class _Response(msgspec.Struct, gc=False):
+    """The JSON of an inference response."""
+
     outputs: list[_Output] = []
     model_name: str = ""
     model_version: str | None = None
@@ -35,16 +39,16 @@ _encode = msgspec.json.Encoder().encode
 
 
 def encode_request(request: Request, *, binary: bool, exact: bool) -> list[Buffer]:
-    """The JSON, and then each binary tensor. `exact` adds Inferry's own notes, and asks for them back."""
+    """Return the JSON and then each binary tensor. `exact` sends Inferry's own tensor notes, and asks for them back."""
     parameters = dict(request.parameters or ())
     inputs: list[dict[str, Any]] = []
-    tails = []
+    binary_parts = []
     for name, tensor in raw.with_byte_options(request.inputs, parameters).items():
         entry: dict[str, Any] = {"name": name, "datatype": tensor.datatype, "shape": tensor.shape}
         if binary:
             entry["datatype"], data, notes = raw.encode_noted(name, tensor, exact=exact)
             entry["parameters"] = {"binary_data_size": len(data), **notes}
-            tails.append(data)
+            binary_parts.append(data)
         else:
             entry["data"] = msgspec.Raw(json.dumps(_values(name, tensor)))
         inputs.append(entry)
@@ -52,8 +56,8 @@ def encode_request(request: Request, *, binary: bool, exact: bool) -> list[Buffe
         parameters[EXACT] = True
     message: dict[str, Any] = {"inputs": inputs}
     if request.outputs:
-        wish = {"parameters": {"binary_data": True}} if binary else {}
-        message["outputs"] = [{"name": name, **wish} for name in request.outputs]
+        encoding = {"parameters": {"binary_data": True}} if binary else {}
+        message["outputs"] = [{"name": name, **encoding} for name in request.outputs]
     elif binary:
         parameters["binary_data_output"] = True
     if request.id:
@@ -61,7 +65,7 @@ def encode_request(request: Request, *, binary: bool, exact: bool) -> list[Buffe
     if parameters:  # The standard library writes NaN and infinity as servers read them.
         floats = float in map(type, parameters.values())
         message["parameters"] = msgspec.Raw(json.dumps(parameters)) if floats else parameters
-    return [_encode(message), *tails]
+    return [_encode(message), *binary_parts]
 
 
 def decode_response(body: bytes, json_size: bytes | None) -> Response:
@@ -87,20 +91,20 @@ def decode_response(body: bytes, json_size: bytes | None) -> Response:
 
 
 def encode_generate(request: Request) -> bytes:
-    """For another server's `/generate_stream`, which takes no binary data."""
-    keys = {name: _values(name, tensor) for name, tensor in request.inputs.items()}
-    return json.dumps({**keys, **(request.parameters or {})}).encode()
+    """Encode a request for another server's `/generate_stream`, which takes no binary data."""
+    body = {name: _values(name, tensor) for name, tensor in request.inputs.items()}
+    return json.dumps({**body, **(request.parameters or {})}).encode()
 
 
 def decode_event(data: bytes, request: Request, signature: Signature) -> Response:
-    """An event has neither datatypes nor shapes, so those come from the model's metadata."""
+    """Decode a server-sent event. Events have no datatypes or shapes, so those come from the model's metadata."""
     try:
-        keys = json.loads(data)
-        if "error" in keys:
-            raise ModelError(str(keys["error"]))
-        wanted = [field for field in signature.outputs if field.name in (request.outputs or keys)]
-        outputs = {field.name: _event_tensor(keys[field.name], field) for field in wanted if field.name in keys}
-        return Response(keys.get("model_name", ""), keys.get("model_version", ""), request.id, outputs)
+        body = json.loads(data)
+        if "error" in body:
+            raise ModelError(str(body["error"]))
+        wanted = [field for field in signature.outputs if field.name in (request.outputs or body)]
+        outputs = {field.name: _event_tensor(body[field.name], field) for field in wanted if field.name in body}
+        return Response(body.get("model_name", ""), body.get("model_version", ""), request.id, outputs)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise raw.unreadable(error) from None
 

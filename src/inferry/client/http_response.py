@@ -1,14 +1,14 @@
-"""Reads an HTTP/1.1 response with llhttp, for the client and for downloads."""
+"""Parses an HTTP/1.1 response with llhttp."""
 
 import httptools
 
 from inferry.core.errors import Interrupted
 
-_MAX_HEAD = 256 * 1024
+_MAX_HEADER_BYTES = 256 * 1024
 
 
 class ResponseParser:
-    """Reads one response. `status` is 0 until its head is whole, and `chunks` collects its body."""
+    """Parses one response. `status` is 0 until the headers are complete, and `chunks` collects the body."""
 
     def __init__(self) -> None:
         self.status = 0
@@ -16,19 +16,19 @@ class ResponseParser:
         self.chunks: list[bytes] = []
         self.complete = False
         self.keep_alive = False
-        self._unproductive = 0
+        self._bytes_since_body = 0
         self._parser = httptools.HttpResponseParser(self)
 
     def feed(self, data: bytes) -> None:
-        """No bytes: the connection has closed."""
+        """Parse more bytes. Empty `data` means that the connection has closed."""
         if not data:
-            sized = b"content-length" in self.headers or b"transfer-encoding" in self.headers
-            if not self.status or sized:
-                silent = "; a server that wants TLS does so" * (not self.status and not self._unproductive)
-                raise Interrupted(f"the connection closed before the answer was whole{silent}")
+            has_framing = b"content-length" in self.headers or b"transfer-encoding" in self.headers
+            if not self.status or has_framing:
+                hint = "; a server that wants TLS does so" * (not self.status and not self._bytes_since_body)
+                raise Interrupted(f"the connection closed before the answer was whole{hint}")
             self.complete, self.keep_alive = True, False
             return
-        self._unproductive += len(data)
+        self._bytes_since_body += len(data)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -36,9 +36,9 @@ class ResponseParser:
                 raise Interrupted(f"the answer is not HTTP/1.1: {error}") from None
             self.keep_alive = False
         if self.complete:
-            del self._parser  # It refers back to this object.
-        elif self._unproductive > _MAX_HEAD:
-            raise Interrupted(f"the answer's headers are over {_MAX_HEAD} bytes")
+            del self._parser  # The parser refers back to this object, which makes a cycle.
+        elif self._bytes_since_body > _MAX_HEADER_BYTES:
+            raise Interrupted(f"the answer's headers are over {_MAX_HEADER_BYTES} bytes")
 
     def on_message_begin(self) -> None:
         if self.complete:
@@ -54,7 +54,7 @@ class ResponseParser:
             self.headers.clear()
 
     def on_body(self, data: bytes) -> None:
-        self._unproductive = 0
+        self._bytes_since_body = 0
         self.chunks.append(data)
 
     def on_message_complete(self) -> None:

@@ -1,4 +1,4 @@
-"""The calls over HTTP/1.1 whose answers are read as they come."""
+"""The HTTP/1.1 calls whose responses are read incrementally."""
 
 import contextlib
 import struct
@@ -24,8 +24,8 @@ _PREFIX = struct.Struct(">BI")
 _TRAILERS = 0x80
 
 
-class HttpFlow:
-    """One exchange, whose response is read as it comes."""
+class HttpStream:
+    """A `CallStream` over one HTTP exchange. Subclasses decode the response body."""
 
     def __init__(self, transport: "HttpTransport", connection: Connection, request: Request) -> None:
         self._transport = transport
@@ -34,19 +34,19 @@ class HttpFlow:
         self._response = ResponseParser()
         self._buffer = bytearray()
         self._sent_all = self.ended = False
-        #: Holds one token, so that only one of two threads that close it releases the connection.
+        #: This list holds one token, so that if two threads close the stream, only one releases the connection.
         self._open = [True]
 
     async def write(self, parts: Sequence[Buffer], *, last: bool) -> None:
-        """A failure leaves the flow open: closed, it would read as a stream that had ended well."""
+        """Send bytes. A failure leaves the stream open, since a closed stream would read as a successful one."""
         try:
             await self._connection.send(parts, self._request.deadline)
             self._sent_all = last
         except OSError:
-            self.ended = True  # Whoever reads finds the cause.
+            self.ended = True  # The reader gets the cause.
 
     async def send(self, request: Request | None) -> None:
-        """It takes no more input."""
+        """Do nothing, since this kind of call takes no more input."""
 
     async def receive(self) -> Response | None:
         try:
@@ -65,7 +65,7 @@ class HttpFlow:
                 return None
             self.close()
             if isinstance(error, OSError):
-                raise self._transport.lost(error) from None
+                raise self._transport.connection_error(error) from None
             raise
         return None
 
@@ -76,7 +76,7 @@ class HttpFlow:
             self._transport.release(self._connection, reusable=reusable)
 
     def _next(self) -> Response | None:
-        """The next response, if it has come whole."""
+        """Return the next response, if all of it has arrived."""
         raise NotImplementedError
 
     def _finish(self) -> None:
@@ -90,16 +90,20 @@ class HttpFlow:
         return self._buffer
 
 
-class PlainFlow(HttpFlow):
+class UnaryStream(HttpStream):
+    """A call of `predict`, as a stream of one response."""
+
     def _next(self) -> Response | None:
         if not self._response.complete:
             return None
-        response = answer(self._response)
+        response = decode_infer_response(self._response)
         self.close()
         return response
 
 
-class GrpcWebFlow(HttpFlow):
+class GrpcWebStream(HttpStream):
+    """A streaming call to Inferry over gRPC-Web."""
+
     def __init__(
         self, transport: "HttpTransport", connection: Connection, request: Request, model: tuple[str, str]
     ) -> None:
@@ -109,9 +113,8 @@ class GrpcWebFlow(HttpFlow):
 
     async def send(self, request: Request | None) -> None:
         message = client_grpc.encode_request(*self._model, piece(self._request, request), exact=True)
-        await self.write(
-            [*framed(message, chunked=True), b"0\r\n\r\n" if request is None else b""], last=request is None
-        )
+        last = request is None
+        await self.write([*framed(message, chunked=True), b"0\r\n\r\n" if last else b""], last=last)
 
     def _next(self) -> Response | None:
         for message in _frames(self._unread()):
@@ -119,7 +122,7 @@ class GrpcWebFlow(HttpFlow):
                 self._trailers = message
             elif (response := client_grpc.decode_stream_response(message)) is not None:
                 return response
-            elif not self._sent_all:  # The model has ended before its input has.
+            elif not self._sent_all:  # The model has finished before the end of its input.
                 self.close()
                 break
         return None
@@ -129,10 +132,12 @@ class GrpcWebFlow(HttpFlow):
         _require_ok(self._response.headers | self._trailers)
 
 
-class EventFlow(HttpFlow):
-    def __init__(self, transport: "HttpTransport", connection: Connection, request: Request, served: ModelInfo) -> None:
+class EventStream(HttpStream):
+    """A streaming call to another server, which responds with server-sent events."""
+
+    def __init__(self, transport: "HttpTransport", connection: Connection, request: Request, info: ModelInfo) -> None:
         super().__init__(transport, connection, request)
-        self._signature = served.description.main
+        self._signature = info.description.main
 
     def _next(self) -> Response | None:
         buffer = self._unread()
@@ -145,11 +150,10 @@ class EventFlow(HttpFlow):
 
     def _finish(self) -> None:
         if self._response.status != 200 and b"".join(self._response.chunks).startswith(b"data:"):
-            self._next()  # Triton gives a model's error as a 400 with an event, if that is its first.
+            self._next()  # If a model's first result is an error, Triton sends a 400 that holds an event.
         super()._finish()
-        if self._buffer.strip() or not self._response.headers.get(b"content-type", b"").startswith(
-            b"text/event-stream"
-        ):
+        content_type = self._response.headers.get(b"content-type", b"")
+        if self._buffer.strip() or not content_type.startswith(b"text/event-stream"):
             raise raw.unreadable("it is not a series of whole events")
 
 
@@ -159,7 +163,7 @@ def framed(message: bytes, *, chunked: bool) -> list[Buffer]:
 
 
 def unframed(response: ResponseParser) -> bytes:
-    """The one message of a gRPC-Web answer."""
+    """Return the only message of a gRPC-Web response."""
     if response.status != 200:
         raise refusal(response)
     frames = list(_frames(bytearray().join(response.chunks)))
@@ -170,7 +174,7 @@ def unframed(response: ResponseParser) -> bytes:
 
 
 def _frames(buffer: bytearray) -> Iterator[bytes | dict[bytes, bytes]]:
-    """Takes the whole ones out of the buffer: messages, and at the end the trailers."""
+    """Remove the complete frames from the buffer, and yield each message and finally the trailers."""
     while len(buffer) >= _PREFIX.size:
         flags, size = _PREFIX.unpack_from(buffer)
         if len(buffer) < _PREFIX.size + size:
@@ -193,5 +197,5 @@ def refusal(response: ResponseParser) -> Error:
     return http_refusal(response.status, b"".join(response.chunks), may_retry=b"retry-after" in response.headers)
 
 
-def answer(response: ResponseParser) -> Response:
+def decode_infer_response(response: ResponseParser) -> Response:
     return http_codec.decode_response(b"".join(response.chunks), response.headers.get(JSON_SIZE.encode()))

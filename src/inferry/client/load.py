@@ -1,4 +1,4 @@
-"""A closed loop of callers, for `inferry bench`: each sends its next request when it has the answer to its last."""
+"""The closed-loop load generator of `inferry bench`. Each client sends its next request when its last one ends."""
 
 import asyncio
 import contextlib
@@ -19,32 +19,32 @@ from inferry.core.backend import ModelBackend
 from inferry.core.errors import Error, Unavailable
 from inferry.core.request import Request
 
-#: How long a step may outlast its seconds.
-_PATIENCE_S = 120.0
+#: How long a measurement may overrun its duration.
+_MAX_OVERRUN_S = 120.0
 
 
 @dataclasses.dataclass
 class Tally:
-    """Of the calls that were answered while the clock ran."""
+    """The measurements of the calls that ended during the timed period."""
 
     seconds: float = 0.0
-    #: The share of that time in which this process ran, or waited for a core.
+    #: The fraction of `seconds` in which this process ran or waited for a core.
     busy: float = 0.0
     latencies: list[float] = dataclasses.field(default_factory=list)
-    #: Of streams: the time to each one's first chunk, and the chunks in all.
+    #: For streaming calls, each call's time to its first chunk, and the total number of chunks.
     firsts: list[float] = dataclasses.field(default_factory=list)
     chunks: int = 0
     errors: int = 0
     first_error: str = ""
 
 
-#: One caller, who makes a call each time it is called. It is closed with the stack.
+#: A simulated client, which makes one request each time it is called. The `ExitStack` closes its connection.
 Call = Callable[[Tally], Awaitable[None]]
-MakeCaller = Callable[[contextlib.ExitStack], Call]
+ClientFactory = Callable[[contextlib.ExitStack], Call]
 
 
-async def measure(make_caller: MakeCaller, callers: int, seconds: float) -> Tally:
-    """The clock starts once each has had one answer, and runs for `seconds` and until the last call ends."""
+async def measure(make_client: ClientFactory, callers: int, seconds: float) -> Tally:
+    """Start the clock once every client has had one response, and stop it after `seconds`, when the last call ends."""
 
     async def attempt(call: Call, tally: Tally) -> None:
         began = time.perf_counter()
@@ -61,24 +61,23 @@ async def measure(make_caller: MakeCaller, callers: int, seconds: float) -> Tall
             await attempt(call, tally)
 
     with contextlib.ExitStack() as stack:
-        tally, calls = Tally(), [make_caller(stack) for _ in range(callers)]
+        tally, calls = Tally(), [make_client(stack) for _ in range(callers)]
         try:
-            async with asyncio.timeout(seconds + _PATIENCE_S):
+            async with asyncio.timeout(seconds + _MAX_OVERRUN_S):
                 await asyncio.gather(*(attempt(call, Tally()) for call in calls))
-                started, processor = time.perf_counter(), _busy_seconds()
+                started, busy_before = time.perf_counter(), _busy_seconds()
                 await asyncio.gather(*map(keep_calling, calls))
         except TimeoutError:
-            raise Error(
-                f"with {callers} callers, some calls had not ended {_PATIENCE_S:g} s after their time"
-            ) from None
+            message = f"with {callers} callers, some calls had not ended {_MAX_OVERRUN_S:g} s after their time"
+            raise Error(message) from None
     tally.seconds = time.perf_counter() - started
-    tally.busy = (_busy_seconds() - processor) / tally.seconds
+    tally.busy = (_busy_seconds() - busy_before) / tally.seconds
     return tally
 
 
 def _busy_seconds() -> float:
     waited = 0.0
-    with contextlib.suppress(OSError, IndexError):  # Only Linux tells.
+    with contextlib.suppress(OSError, IndexError):  # Only Linux reports the time spent waiting for a core.
         waited = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     return time.process_time() + waited
 
@@ -89,48 +88,47 @@ async def callers_of(
     version: str,
     samples: Sequence[Mapping[str, Any]],
     parameters: Mapping[str, Any],
-) -> MakeCaller:
-    """They send the samples in turn."""
-    served, transport = await described(handle), client._transport
-    signatures, requests = zip(*(handle._general(served, each, parameters, (), "") for each in samples), strict=True)
+) -> ClientFactory:
+    """Return a factory of simulated clients, which send the samples in rotation."""
+    info, transport = await described(handle), client._transport
+    signatures, requests = zip(*(handle._build_infer(info, row, parameters, (), "") for row in samples), strict=True)
     if (streamed := signatures[0].method != "predict") or not isinstance(transport, HttpTransport):
-        return _through_link(handle._link, requests, streamed=streamed)
-    return _over_http(client._target, [transport.encode(handle.name, version, served, each) for each in requests])
+        return _through_backend(handle._backend, requests, streamed=streamed)
+    return _over_http(client._target, [transport.encode(handle.name, version, info, each) for each in requests])
 
 
-def _through_link(link: ModelBackend, requests: Sequence[Request], *, streamed: bool) -> MakeCaller:
-    turns = itertools.cycle(requests)
+def _through_backend(backend: ModelBackend, requests: Sequence[Request], *, streamed: bool) -> ClientFactory:
+    rotation = itertools.cycle(requests)
 
-    async def plain(tally: Tally) -> None:
-        await link.call(next(turns))
+    async def unary(tally: Tally) -> None:
+        await backend.call(next(rotation))
 
     async def stream(tally: Tally) -> None:
         began, chunks = time.perf_counter(), 0
-        with contextlib.closing(await link.open(next(turns))) as flow:
-            await flow.send(None)
-            while await flow.receive() is not None:
+        with contextlib.closing(await backend.open(next(rotation))) as responses:
+            await responses.send(None)
+            while await responses.receive() is not None:
                 if not chunks:
                     tally.firsts.append(time.perf_counter() - began)
                 chunks += 1
         tally.chunks += chunks
 
-    return lambda _: stream if streamed else plain
+    return lambda _: stream if streamed else unary
 
 
-def _over_http(target: Target, messages: Sequence[bytes]) -> MakeCaller:
-    """Requests that are encoded already, and answers that are not decoded: a quarter of the client's cost."""
-    turns, tls = itertools.cycle(messages), target.tls_context() if target.secure else None
+def _over_http(target: Target, messages: Sequence[bytes]) -> ClientFactory:
+    """Send pre-encoded requests and leave the responses undecoded, which costs a quarter of the full client's time."""
+    rotation, tls = itertools.cycle(messages), target.tls_context() if target.secure else None
 
     def make(stack: contextlib.ExitStack) -> Call:
-        connection = _Connection(turns)
+        connection = _Connection(rotation)
         stack.callback(connection.close)
 
         async def call(tally: Tally) -> None:
             if connection.transport is None:
-                await asyncio.get_running_loop().create_connection(
-                    lambda: connection, target.host, target.port, ssl=tls
-                )
-            await connection.ask()
+                loop = asyncio.get_running_loop()
+                await loop.create_connection(lambda: connection, target.host, target.port, ssl=tls)
+            await connection.send_next()
 
         return call
 
@@ -138,19 +136,21 @@ def _over_http(target: Target, messages: Sequence[bytes]) -> MakeCaller:
 
 
 class _Connection(asyncio.Protocol):
-    transport: asyncio.Transport | None = None
-    _answer: asyncio.Future[None] | None = None
+    """One simulated client's HTTP connection, which has one request in progress at a time."""
 
-    def __init__(self, turns: Iterator[bytes]) -> None:
-        self._turns = turns
+    transport: asyncio.Transport | None = None
+    _response: asyncio.Future[None] | None = None
+
+    def __init__(self, rotation: Iterator[bytes]) -> None:
+        self._rotation = rotation
         self._loop = asyncio.get_running_loop()
 
-    def ask(self) -> asyncio.Future[None]:
+    def send_next(self) -> asyncio.Future[None]:
         if self.transport is None:
             raise Unavailable("the server closed the connection")
-        self._answer, self._body = self._loop.create_future(), b""
-        self.transport.write(next(self._turns))
-        return self._answer
+        self._response, self._body = self._loop.create_future(), b""
+        self.transport.write(next(self._rotation))
+        return self._response
 
     def close(self) -> None:
         if self.transport is not None:
@@ -170,7 +170,7 @@ class _Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         if not self._parser.should_keep_alive():
-            self.close()  # `connection_lost` comes on the next turn of the loop, before the caller wakes.
+            self.close()  # `connection_lost` runs in the loop's next iteration, before the client resumes.
         status = self._parser.get_status_code()
         self._end(None if status == 200 else http_refusal(status, self._body, may_retry=False))
 
@@ -179,9 +179,9 @@ class _Connection(asyncio.Protocol):
         self._end(Unavailable("the server closed the connection"))
 
     def _end(self, error: Error | None) -> None:
-        if self._answer is None or self._answer.done():
+        if self._response is None or self._response.done():
             return
         if error is None:
-            self._answer.set_result(None)
+            self._response.set_result(None)
         else:
-            self._answer.set_exception(error)
+            self._response.set_exception(error)

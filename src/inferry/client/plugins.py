@@ -9,21 +9,23 @@ from typing import TypeAlias
 
 from inferry.core.errors import InvalidInput, show
 
-_NAME = re.compile(r"[a-z0-9_.-]+")
-_OURS = frozenset({"content-length", "transfer-encoding", "connection", "te"})
+_HEADER_NAME = re.compile(r"[a-z0-9_.-]+")
+_RESERVED_HEADERS = frozenset({"content-length", "transfer-encoding", "connection", "te"})
 
 
 @dataclasses.dataclass
 class OutgoingRequest:
+    """The part of a request that a plugin may edit."""
+
     headers: dict[str, str]
 
 
-#: Called before each request, and each retry of one. tritonclient's plugins have the same form.
+#: A plugin is called before each request and each retry. tritonclient's plugins have the same form.
 Plugin: TypeAlias = Callable[[OutgoingRequest], object]
 
 
 class BearerAuth:
-    """Sends `Authorization: Bearer TOKEN`. A function is asked for its token before each request."""
+    """Sends `Authorization: Bearer TOKEN`. If `token` is a function, it is called before each request."""
 
     def __init__(self, token: str | Callable[[], str]) -> None:
         if not isinstance(token, str):
@@ -36,7 +38,7 @@ class BearerAuth:
 
 
 class BasicAuth:
-    """Sends `Authorization: Basic ...`. Inferry takes its key as the password, under any name."""
+    """Sends `Authorization: Basic ...`. Inferry accepts its API key as the password, with any user name."""
 
     def __init__(self, username: str, password: str) -> None:
         if ":" in username:
@@ -48,7 +50,7 @@ class BasicAuth:
 
 
 def require_plain_function(value: object, subject: str) -> None:
-    """Calling a class or an async function would do nothing, and the request would go without its header."""
+    """Reject a class or an async function. Calling one would do nothing, so the request would lack its header."""
     is_async = inspect.iscoroutinefunction(value) or inspect.iscoroutinefunction(type(value).__call__)
     if not callable(value) or isinstance(value, type) or is_async:
         raise TypeError(f"{subject} a plain function or an object that can be called, and not {show(value)}")
@@ -60,8 +62,9 @@ def headers_from(*plugins: Plugin | None) -> dict[str, str]:
         plugin(request)
     headers = {name.lower(): value for name, value in request.headers.items()}
     for name, value in headers.items():
-        if not _NAME.fullmatch(name) or name in _OURS:
+        if not _HEADER_NAME.fullmatch(name) or name in _RESERVED_HEADERS:
             raise InvalidInput(f"a plugin cannot set a header named {show(name)}")
-        if not (isinstance(value, str) and value.isascii() and value.isprintable()):  # Unquoted: it may be a key.
+        # The error does not quote the value, which may be a key.
+        if not (isinstance(value, str) and value.isascii() and value.isprintable()):
             raise InvalidInput(f"the header {show(name)} must be printable ASCII text")
     return headers

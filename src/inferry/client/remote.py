@@ -1,4 +1,4 @@
-"""The `core.link.Link` to a model on a server. It sends again only what is known not to have started."""
+"""The backend for a model on a server. An inference request is retried only if it is known not to have started."""
 
 import asyncio
 import contextlib
@@ -19,11 +19,13 @@ from inferry.wire import jobs
 
 _T = TypeVar("_T")
 
-_FIRST_PAUSE_S = 0.2
-_MAX_PAUSE_S = 5.0
+_FIRST_BACKOFF_S = 0.2
+_MAX_BACKOFF_S = 5.0
 
 
 class Retries:
+    """Retries calls that were rejected as `Unavailable`, with exponential backoff."""
+
     def __init__(self, count: int, *, blocking: bool) -> None:
         self._count = count
         self._blocking = blocking
@@ -37,15 +39,15 @@ class Retries:
                 return await attempt()
             except Unavailable as error:
                 tries += 1
-                await self.pause_or_raise(Unavailable(*error.args) if idempotent else error, tries, deadline)
+                await self._back_off_or_raise(Unavailable(*error.args) if idempotent else error, tries, deadline)
 
-    async def pause_or_raise(self, error: Unavailable, tries: int, deadline: float | None) -> None:
-        # Uneven, so that callers who were refused together do not come back together.
-        pause = min(_FIRST_PAUSE_S * 2 ** min(tries - 1, 8), _MAX_PAUSE_S) * random.uniform(0.75, 1.25)
-        late = deadline is not None and time.monotonic() + pause >= deadline
+    async def _back_off_or_raise(self, error: Unavailable, tries: int, deadline: float | None) -> None:
+        # The jitter keeps clients that were rejected together from retrying together.
+        backoff = min(_FIRST_BACKOFF_S * 2 ** min(tries - 1, 8), _MAX_BACKOFF_S) * random.uniform(0.75, 1.25)
+        late = deadline is not None and time.monotonic() + backoff >= deadline
         if type(error) is not Unavailable or tries > self._count or late:
             raise error
-        await self.sleep(pause)
+        await self.sleep(backoff)
 
     async def sleep(self, seconds: float) -> None:
         if self._blocking:
@@ -55,101 +57,101 @@ class Retries:
 
 
 class RemoteBackend:
+    """A `ModelBackend` and `JobBackend` that reaches a model through a `Transport`."""
+
     def __init__(self, transport: Transport, retries: Retries, name: str, version: str, timeout: float | None) -> None:
         self._transport = transport
         self._retries = retries
         self._model = (name, version)
         self._timeout = timeout
-        self.served: ModelInfo | None = None
+        self.cached_info: ModelInfo | None = None
 
     async def describe(self) -> ModelInfo:
         deadline = None if self._timeout is None else time.monotonic() + min(max(self._timeout, 10), 86_400)
-        served = await self._retries.run(lambda: self._transport.describe(*self._model, deadline), deadline)
-        self.served = served
-        return served
+        info = await self._retries.run(lambda: self._transport.describe(*self._model, deadline), deadline)
+        self.cached_info = info
+        return info
 
     async def call(self, request: Request) -> Response:
-        served = self.served or await self.describe()
-        response = await self._retries.run(
-            lambda: self._transport.call(*self._model, served, request), request.deadline
-        )
-        if response.version != served.version and served.native and self.served is served:
-            self.served = replace(served, version=response.version)  # So that only one caller asks.
+        info = self.cached_info or await self.describe()
+        response = await self._retries.run(lambda: self._transport.call(*self._model, info, request), request.deadline)
+        if response.version != info.version and info.native and self.cached_info is info:
+            # Only one call then refreshes the description.
+            self.cached_info = replace(info, version=response.version)
             with contextlib.suppress(Error):
                 await self.describe()
         return response
 
     async def open(self, request: Request) -> CallStream:
-        served = self.served or await self.describe()
+        info = self.cached_info or await self.describe()
 
         def start() -> Awaitable[CallStream]:
-            return self._transport.open(*self._model, served, request)
+            return self._transport.open(*self._model, info, request)
 
-        flow = await self._retries.run(start, request.deadline)
-        # What a caller's iterator has given cannot be given again.
-        fed = method_of(served, request) == "stream"
-        return flow if fed else _RetriedFlow(flow, start, self._retries, request.deadline)
+        stream = await self._retries.run(start, request.deadline)
+        # The pieces that were taken from an input iterator cannot be sent again.
+        streams_input = method_of(info, request) == "stream"
+        return stream if streams_input else _RetriedStream(stream, start, self._retries, request.deadline)
 
     async def put_job(self, id: str, request: Request) -> JobStatus:
-        return await self._ask_jobs("PutJob", jobs.encode_put(*self._model, id, request), 0)
+        return await self._call_jobs("PutJob", jobs.encode_put(*self._model, id, request), 0)
 
     async def get_job(self, id: str, wait_s: float) -> JobStatus:
         message = jobs.GetRequest(model_name=self._model[0], id=id, wait_seconds=wait_s)
-        return await self._ask_jobs("GetJob", message.SerializeToString(), wait_s)
+        return await self._call_jobs("GetJob", message.SerializeToString(), wait_s)
 
     async def cancel_job(self, id: str) -> JobStatus:
-        return await self._ask_jobs(
-            "CancelJob", jobs.CancelRequest(model_name=self._model[0], id=id).SerializeToString(), 0
-        )
+        message = jobs.CancelRequest(model_name=self._model[0], id=id)
+        return await self._call_jobs("CancelJob", message.SerializeToString(), 0)
 
     async def purge_job(self, id: str) -> JobStatus:
         message = jobs.PurgeRequest(model_name=self._model[0], id=id)
-        return await self._ask_jobs("PurgeJob", message.SerializeToString(), 0, purges=True)
+        return await self._call_jobs("PurgeJob", message.SerializeToString(), 0, purges=True)
 
-    async def _ask_jobs(self, method: str, message: bytes, wait_s: float, *, purges: bool = False) -> JobStatus:
+    async def _call_jobs(self, method: str, message: bytes, wait_s: float, *, purges: bool = False) -> JobStatus:
         """A call is retried after a lost connection, except for a purge, which would not find its job again."""
         deadline = None if self._timeout is None else time.monotonic() + min(self._timeout + wait_s, 86_400)
         call = functools.partial(self._transport.unary, f"/{jobs.SERVICE}/{method}", message, DESCRIBE, deadline)
         return jobs.decode_job(await self._retries.run(call, deadline, idempotent=not purges), purged=purges)
 
 
-class _RetriedFlow:
-    """A refusal comes in place of the first response."""
+class _RetriedStream:
+    """A `CallStream` that retries the call if a rejection arrives in place of the first response."""
 
     ended = True
 
     def __init__(
-        self, flow: CallStream, start: Callable[[], Awaitable[CallStream]], retries: Retries, deadline: float | None
+        self, stream: CallStream, start: Callable[[], Awaitable[CallStream]], retries: Retries, deadline: float | None
     ) -> None:
-        self._flow: CallStream | None = flow
+        self._stream: CallStream | None = stream
         self._start = start
         self._retries = retries
         self._deadline = deadline
-        self._answered = self._closed = False
+        self._has_responded = self._closed = False
 
     async def send(self, request: Request | None) -> None:
-        """It takes no more input."""
+        """Do nothing, since this kind of call takes no more input."""
 
     async def receive(self) -> Response | None:
-        if self._answered and self._flow is not None:
-            return await self._flow.receive()
-        return await self._retries.run(self._first, self._deadline)
+        if self._has_responded and self._stream is not None:
+            return await self._stream.receive()
+        return await self._retries.run(self._receive_first, self._deadline)
 
     def close(self) -> None:
         self._closed = True
-        if (flow := self._flow) is not None:
-            flow.close()
+        if (stream := self._stream) is not None:
+            stream.close()
 
-    async def _first(self) -> Response | None:
-        if self._closed:  # During the pause.
+    async def _receive_first(self) -> Response | None:
+        if self._closed:  # The stream was closed during the backoff.
             return None
-        flow = self._flow = self._flow or await self._start()
+        stream = self._stream = self._stream or await self._start()
         if self._closed:
-            flow.close()
+            stream.close()
         try:
-            response = await flow.receive()
+            response = await stream.receive()
         except Unavailable:
-            self._flow = None
+            self._stream = None
             raise
-        self._answered = True
+        self._has_responded = True
         return response

@@ -1,7 +1,7 @@
-"""Runs many independent rows through a model handle, in order, so that a bad row costs no other its answer.
+"""Runs many independent rows through a model handle, in order, so that a bad row does not fail any other row.
 
-Rows go in requests as large as the model allows and its speed suits, a few of them under way at a time. A request that
-fails is halved until the rows at fault stand alone.
+Requests are as large as the model's limits and speed allow, and a few are in flight at a time. A request that fails is
+split in half until the faulty rows are isolated.
 """
 
 import contextlib
@@ -22,33 +22,35 @@ from inferry.core.errors import Error, ErrorTag, InvalidInput, ModelError, Unava
 from inferry.core.signature import Field, shape_fits
 from inferry.core.tensors import Array, elements
 
-#: By output, an array with one entry a row; or the error of a single row.
+#: An array for each output, with one entry per row, or else the error of a single row.
 Result: TypeAlias = dict[str, Array] | Error
 
-#: Far below any `timeout_s`, and far above the cost of a request.
-_SECONDS_A_REQUEST = 0.5
+#: The target duration of a request, which is far below any `timeout_s` and far above a request's overhead.
+_TARGET_REQUEST_S = 0.5
 _MAX_ROWS = 16_384
-#: After the client's own, which are over in two seconds: long enough for a queue to empty or a server to restart.
-_PAUSES_S = (0.05, 0.2, 1, 2, 4, 8, 15)
-_NO_ROWS_FAULT = (Unavailable, errors.NotFound, errors.Unauthenticated, errors.Forbidden, errors.LoadError)
+#: These follow the client's own retries, which take two seconds. They allow a queue to empty or a server to restart.
+_BACKOFFS_S = (0.05, 0.2, 1, 2, 4, 8, 15)
+_FATAL_ERRORS = (Unavailable, errors.NotFound, errors.Unauthenticated, errors.Forbidden, errors.LoadError)
 
 
 class Part(Protocol):
+    """A sliceable run of rows."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, rows: slice, /) -> Self: ...
 
     def inputs(self) -> Mapping[str, Any]:
-        """By name, an array or a list with one entry a row."""
+        """Return, for each input, an array or a list with one entry per row."""
 
 
 _P = TypeVar("_P", bound=Part)
-#: The responses to come, and whether the request's tensors have no axis of rows.
+#: The pending responses and whether the request's tensors lack a row axis, or else the error of building the request.
 _Sent: TypeAlias = tuple[Responses[InferResponse], bool] | Error
 
 
 class Scorer:
-    """Threads may share it. `batch_size` is the user's word that so many rows may go together."""
+    """Scores rows with one model, from any thread. `batch_size` asserts that so many rows may share a request."""
 
     def __init__(
         self,
@@ -57,11 +59,11 @@ class Scorer:
         parameters: Mapping[str, Any] | None = None,
         batch_size: int | None = None,
     ) -> None:
-        served = served_by(handle)
-        self.signature = signature = served.description.main
+        info = served_by(handle)
+        self.signature = signature = info.description.main
         self._handle, self._outputs, self._parameters = handle, outputs, parameters
         self._fields = {field.name: field for field in (*signature.all_inputs, signature.features) if field}
-        self._repeatable = served.repeatable
+        self._repeatable = info.repeatable
         self._option_names = {option.name for option in signature.options}
         known = [field.name for field in signature.outputs]
         for name in () if signature.open_outputs else outputs:
@@ -69,29 +71,29 @@ class Scorer:
                 listed = ", ".join(map(show, known))
                 raise InvalidInput(f"model {show(handle.name)} has no output {show(name)}; its outputs are {listed}")
         by_row = any(field.one_a_row and not field.nullable for field in signature.inputs)
-        most = signature.max_rows or (0 if served.native else signature.max_batch_size) or _MAX_ROWS
+        max_rows = signature.max_rows or (0 if info.native else signature.max_batch_size) or _MAX_ROWS
         self._has_rows = bool(signature.max_batch_size or signature.max_rows or by_row or batch_size)
-        #: Whether rows go one by one only because nothing says that they are independent.
-        self.is_cautious = signature.method == "predict" and not (batch_size or (self._has_rows and served.repeatable))
-        alone = self.is_cautious or signature.method != "predict"
-        self._limit = 1 if alone else min(batch_size or most, most)
+        #: Whether rows are sent one at a time only because nothing says that they are independent.
+        self.is_cautious = signature.method == "predict" and not (batch_size or (self._has_rows and info.repeatable))
+        one_at_a_time = self.is_cautious or signature.method != "predict"
+        self._limit = 1 if one_at_a_time else min(batch_size or max_rows, max_rows)
         self._size = min(self._limit, 16)
 
     def run(self, chunks: Iterable[_P]) -> Iterator[tuple[_P, Result]]:
-        """Every row is in exactly one part of what it gives. It raises an error that is no row's fault."""
-        under_way: deque[tuple[_P, _Sent]] = deque()
+        """Yield parts, which cover every row once, with their results. Raise an error that no single row caused."""
+        in_flight: deque[tuple[_P, _Sent]] = deque()
         since = time.monotonic()
         try:
             for part in itertools.chain(self._parts(chunks), [None]):
                 if part is not None:
-                    under_way.append((part, self._send(part)))
-                while len(under_way) > (0 if part is None else max(1, min(16, 128 // self._size))):
-                    oldest, sent = under_way.popleft()
-                    yield from self._settle(oldest, sent)
+                    in_flight.append((part, self._send(part)))
+                while len(in_flight) > (0 if part is None else max(1, min(16, 128 // self._size))):
+                    oldest, sent = in_flight.popleft()
+                    yield from self._resolve(oldest, sent)
                     seconds, since = time.monotonic() - since, time.monotonic()
-                    self._pace(len(oldest), seconds)
+                    self._adjust_size(len(oldest), seconds)
         finally:
-            for _, sent in under_way:
+            for _, sent in in_flight:
                 if not isinstance(sent, Error):
                     sent[0].close()
 
@@ -103,9 +105,9 @@ class Scorer:
                 yield chunk[start:stop]
                 start = stop
 
-    def _pace(self, rows: int, seconds: float) -> None:
-        fitting = int(rows * _SECONDS_A_REQUEST / max(seconds, 1e-6))
-        if fitting > self._size or seconds > 2 * _SECONDS_A_REQUEST:
+    def _adjust_size(self, rows: int, seconds: float) -> None:
+        fitting = int(rows * _TARGET_REQUEST_S / max(seconds, 1e-6))
+        if fitting > self._size or seconds > 2 * _TARGET_REQUEST_S:
             self._size = max(1, min(fitting, max(8 * rows, self._size), self._limit))
 
     def _send(self, part: Part) -> _Sent:
@@ -127,16 +129,15 @@ class Scorer:
     def _fails_every_row(self, error: Error, part: Part) -> bool:
         """An option that is given as a column may be wrong in one row only."""
         is_about_options = ErrorTag.OPTIONS in error.tags and self._option_names.isdisjoint(part.inputs())
-        return is_about_options or isinstance(error, _NO_ROWS_FAULT)
+        return is_about_options or isinstance(error, _FATAL_ERRORS)
 
-    def _settle(self, part: _P, sent: _Sent) -> Iterator[tuple[_P, Result]]:
-        for pause in (*_PAUSES_S, None):
+    def _resolve(self, part: _P, sent: _Sent) -> Iterator[tuple[_P, Result]]:
+        for backoff in (*_BACKOFFS_S, None):
             result = self._receive(sent, len(part))
-            if pause is None or not (
-                type(result) is Unavailable or (isinstance(result, Unavailable) and self._repeatable)
-            ):
+            may_retry = type(result) is Unavailable or (isinstance(result, Unavailable) and self._repeatable)
+            if backoff is None or not may_retry:
                 break
-            time.sleep(pause)
+            time.sleep(backoff)
             sent = self._send(part)
         if isinstance(result, Error) and self._fails_every_row(result, part):
             raise result
@@ -144,7 +145,7 @@ class Scorer:
             yield part, result
         elif self._repeatable or isinstance(sent, Error):
             for half in (part[: len(part) // 2], part[len(part) // 2 :]):
-                yield from self._settle(half, self._send(half))
+                yield from self._resolve(half, self._send(half))
         else:
             yield from ((part[row : row + 1], result) for row in range(len(part)))
 
@@ -157,7 +158,7 @@ class Scorer:
         except Error as error:
             return error.with_traceback(None)
         if self.signature.method != "predict":
-            return _gathered(chunks, self._outputs or [each.name for each in self.signature.outputs])
+            return _merge_chunks(chunks, self._outputs or [each.name for each in self.signature.outputs])
         outputs = chunks[0] if chunks else {}
         if rows == 1:
             return {name: each[None] if sent[1] or each.shape[:1] != (1,) else each for name, each in outputs.items()}
@@ -167,7 +168,7 @@ class Scorer:
 
 
 def _as_whole_tensor(values: Any, field: Field) -> Array | None:
-    """The one row as the tensor itself, if the declared shape leaves no place for an axis of rows."""
+    """Return the single row as the whole tensor, if the declared shape has no room for a row axis."""
     if field.kind != "tensor" or field.shape is None:
         return None
     row = values[0] if isinstance(values[0], np.ndarray) else np.array(values[0], getattr(values, "dtype", object))
@@ -179,8 +180,8 @@ def _as_whole_tensor(values: Any, field: Field) -> Array | None:
     return row
 
 
-def _gathered(chunks: list[dict[str, Array]], names: Sequence[str]) -> dict[str, Array]:
-    """A stream as one row: its text run together, and any other output as a list with an entry for each chunk."""
+def _merge_chunks(chunks: list[dict[str, Array]], names: Sequence[str]) -> dict[str, Array]:
+    """Merge a stream into one row. Text is joined, and any other output becomes a list with an entry per chunk."""
     pieces: dict[str, list[Any]] = {}
     for chunk in chunks:
         for name, array in chunk.items():

@@ -1,4 +1,4 @@
-"""What the client asks of HTTP and of gRPC, and what the two share."""
+"""The interface that the HTTP and gRPC transports implement, and the code that they share."""
 
 import dataclasses
 import json
@@ -14,14 +14,15 @@ from inferry.core.errors import Error, Interrupted, InvalidInput, Unavailable, s
 from inferry.core.request import Request, Response
 
 SERVICE = "/inference.GRPCInferenceService/"
-#: Asks Inferry to add its own description to a model's metadata.
+#: This header asks Inferry to add its own description to a model's metadata.
 DESCRIBE = {"inferry-describe": "1"}
-#: Has an error end a stream with its own status, where otherwise only its text would come.
-_ABOUT_OPTIONS = ("unexpected inference output", "unknown parameter", "parameter ", "option ")
+#: This header makes an error end a stream with the error's status. Without it, only the error's text is sent.
 STREAM_ERRORS = {"triton_grpc_error": "true"}
 
+_OPTION_ERROR_PREFIXES = ("unexpected inference output", "unknown parameter", "parameter ", "option ")
+
 _PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
-_KINDS: list[tuple[type[Error], tuple[int, ...], tuple[int, ...]]] = [
+_ERROR_CODES: list[tuple[type[Error], tuple[int, ...], tuple[int, ...]]] = [
     (errors.InvalidInput, (400, 415, 422), (3, 11)),
     (errors.Unauthenticated, (401,), (16,)),
     (errors.Forbidden, (403,), (7,)),
@@ -38,12 +39,12 @@ _KINDS: list[tuple[type[Error], tuple[int, ...], tuple[int, ...]]] = [
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Where a server is, and how to reach it."""
+    """A server's address and TLS files."""
 
     scheme: str
     host: str
     port: int
-    #: What a proxy puts before the server's own paths.
+    #: The path prefix under which a proxy exposes the server.
     prefix: str
     tls_ca: str | None
     tls_cert: str | None
@@ -51,7 +52,7 @@ class Target:
 
     @classmethod
     def parse(cls, url: str, *files: Any) -> "Target":
-        if re.match(r"(\w+://)?[^/]*@", url):  # Unquoted: it holds a password.
+        if re.match(r"(\w+://)?[^/]*@", url):  # The URL is not quoted because it holds a password.
             raise InvalidInput("a URL cannot hold a user name or a password; use api_key or inferry.BasicAuth")
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -60,9 +61,8 @@ class Target:
         except ValueError:
             host = ""
         if not host or parts.scheme not in _PORTS or port == 0 or re.search(r"[\s?#]", url):
-            raise InvalidInput(
-                f"expected a URL such as http://localhost:8000 or grpc://localhost:8001, got {show(url)}"
-            )
+            examples = "http://localhost:8000 or grpc://localhost:8001"
+            raise InvalidInput(f"expected a URL such as {examples}, got {show(url)}")
         if prefix and parts.scheme.startswith("grpc"):
             raise InvalidInput(f"a gRPC URL has no path, got {show(url)}")
         if any(files) and not parts.scheme.endswith("s"):
@@ -94,24 +94,24 @@ class Target:
         return context
 
 
-#: Gives the headers of one request: the client's own, as its plugin has edited them.
+#: A function that returns the client's headers for one request, as edited by the client's plugin.
 HeaderSource = Callable[[], dict[str, str]]
 
 
 class Transport(Protocol):
-    """It raises `Unavailable` itself only where the request is known not to have started, and else `Interrupted`."""
+    """Sends requests. A failure is `Unavailable` if the request is known not to have started, or else `Interrupted`."""
 
     async def is_ready(self, name: str, version: str, deadline: float | None) -> bool:
-        """The server's readiness, if `name` is empty."""
+        """Return whether the model is ready or, if `name` is empty, whether the server is."""
 
     async def describe(self, name: str, version: str, deadline: float | None) -> ModelInfo: ...
 
-    async def call(self, name: str, version: str, served: ModelInfo, request: Request) -> Response: ...
+    async def call(self, name: str, version: str, info: ModelInfo, request: Request) -> Response: ...
 
-    async def open(self, name: str, version: str, served: ModelInfo, request: Request) -> CallStream: ...
+    async def open(self, name: str, version: str, info: ModelInfo, request: Request) -> CallStream: ...
 
     async def unary(self, path: str, data: bytes, headers: dict[str, str], deadline: float | None) -> bytes:
-        """A gRPC method of one message each way."""
+        """Call a unary gRPC method."""
 
     async def close(self) -> None: ...
 
@@ -125,30 +125,30 @@ def http_refusal(status: int, body: bytes, *, may_retry: bool) -> Error:
 
 
 def http_error(status: int, message: str, *, may_retry: bool) -> Error:
-    return _error(next((kind for kind, statuses, _ in _KINDS if status in statuses), Error), message, may_retry)
+    return _error(next((kind for kind, statuses, _ in _ERROR_CODES if status in statuses), Error), message, may_retry)
 
 
 def grpc_error(code: int, message: str, *, may_retry: bool) -> Error:
-    return _error(next((kind for kind, _, codes in _KINDS if code in codes), Error), message, may_retry)
+    return _error(next((kind for kind, _, codes in _ERROR_CODES if code in codes), Error), message, may_retry)
 
 
 def _error(kind: type[Error], message: str, may_retry: bool) -> Error:
     """The protocol has no error code finer than a status, so here, and nowhere else, a message's text is classified."""
-    if message.startswith("Request for unknown model"):  # Older Tritons report this as a 400.
+    if message.startswith("Request for unknown model"):  # Older versions of Triton report this as a 400.
         return errors.NotFound(message)
     if kind is Unavailable and not (may_retry or message.startswith("Exceeds maximum queue size")):
         return Interrupted(message)
-    is_about_options = kind is errors.InvalidInput and message.startswith(_ABOUT_OPTIONS)
+    is_about_options = kind is errors.InvalidInput and message.startswith(_OPTION_ERROR_PREFIXES)
     return kind(message).tagged(errors.ErrorTag.OPTIONS if is_about_options else errors.ErrorTag.NONE)
 
 
 def piece(opening: Request, request: Request | None) -> Request:
-    """A later request of a call to `stream`, or the one that ends its input."""
+    """Build a later request of a call to `stream` or, given `None`, the request that ends the input."""
     if request is None:
         return Request({}, {"method": "stream", "sequence_end": True}, deadline=opening.deadline)
     return Request(request.inputs, {"method": "stream"}, deadline=opening.deadline)
 
 
-def method_of(served: ModelInfo, request: Request) -> str:
-    """Other servers have one method a model, and to them `method` is a parameter like any other."""
-    return served.description.kind_of(request.parameters) if served.native else served.description.main.method
+def method_of(info: ModelInfo, request: Request) -> str:
+    """Return the kind of method that a request calls. To other servers, `method` is an ordinary parameter."""
+    return info.description.kind_of(request.parameters) if info.native else info.description.main.method
