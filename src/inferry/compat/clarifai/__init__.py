@@ -1,1 +1,1 @@
-"""Clarifai's API, and the hub that runners dial. Only `routes` may be imported without the `clarifai` extra."""
+"""Clarifai's API, and the hub that runners connect to. Only `routes` may be imported without the `clarifai` extra."""

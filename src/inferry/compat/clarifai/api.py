@@ -1,6 +1,6 @@
-"""Clarifai's inference calls, from message to message. A server and a runner both answer with it.
+"""Clarifai's inference calls, from request message to response message. Both the server and a runner use this module.
 
-Each input is a request of its own, so it shares batches with any others, and fails alone.
+Each input becomes a separate request, so it shares batches with any other requests and fails independently.
 """
 
 import asyncio
@@ -32,35 +32,37 @@ from inferry.wire.protobuf import parse
 
 _T = TypeVar("_T")
 Send = Callable[[Any], Awaitable[object]]
-#: A call's deadline, and its caller.
+#: A call's deadline and request context.
 Origin = tuple[float | None, RequestContext | None]
 _Fetch = Callable[[str], Awaitable[bytes]]
-_Links = list[tuple[Any, str]]
+_Urls = list[tuple[Any, str]]
 _MAX_INPUTS = 4096
 _HTTP_STATUSES = {codes.SUCCESS: 200, codes.MIXED_STATUS: 207, codes.MODEL_BUSY_PLEASE_RETRY: 503}
 
 
 @dataclasses.dataclass
-class _Form:
-    """How an input was written, and so how its answer is to be."""
+class _Encoding:
+    """How an input was encoded, which determines how its response is encoded."""
 
-    #: `None` for a packed one.
+    #: This is `None` for a packed input.
     calls: Calls | None
     typed: bool = True
+    #: Whether a row axis was added to the input's arrays, and so must be removed from the result.
     lifted: bool = False
 
 
 class ClarifaiApi:
+    """Serves Clarifai's calls from an engine. A runner passes `only`, the model to use whatever a request names."""
+
     def __init__(self, engine: Engine, only: str = "") -> None:
-        """A runner has `only` one model, whatever a request names."""
         self._engine = engine
         self._only = only
-        self._converting = asyncio.Lock()
+        self._conversion_lock = asyncio.Lock()
         #: The codecs of each description, by its `id`. The description is stored too, so that its `id` stays in use.
         self._calls: dict[int, tuple[Description, dict[str, Calls]]] = {}
 
     async def predict(self, request: Any, origin: Origin, size: int = 0) -> Any:
-        """The values of a large message are converted on a thread. Its `size` is that on the wire."""
+        """Run a unary call. `size` is the request's size on the wire, and a large request is converted on a thread."""
         is_large = size > costs.SMALL_BYTES
         response = service.MultiOutputResponse()
         inputs = _inputs_of(request)
@@ -68,31 +70,31 @@ class ClarifaiApi:
             self._describe(self._require_ready(request), response.outputs.add())
         else:
             self._require_ready(request)
-            links = await self._on_thread(_links_of, inputs) if is_large else _links_of(inputs)
-            with self._engine.fetcher(sum(map(len, links))) as fetch:  # Its limits are for the whole call.
-                answering = [
-                    self._answer(request, each, response.outputs.add(), origin, own, fetch, is_large=is_large)
-                    for each, own in zip(inputs, links, strict=True)
+            urls = await self._on_thread(_urls_of, inputs) if is_large else _urls_of(inputs)
+            with self._engine.fetcher(sum(map(len, urls))) as fetch:  # The limits apply to the whole call.
+                predictions = [
+                    self._predict_one(request, each, response.outputs.add(), origin, own_urls, fetch, is_large=is_large)
+                    for each, own_urls in zip(inputs, urls, strict=True)
                 ]
-                await (answering[0] if len(answering) == 1 else asyncio.gather(*answering))
+                await (predictions[0] if len(predictions) == 1 else asyncio.gather(*predictions))
         statuses.combine(response.status, response.outputs)
         return response
 
     async def generate(self, request: Any, send: Send, origin: Origin) -> None:
         if len(_inputs_of(request)) != 1:
             raise InvalidInput(f"a call that streams its answer takes one input, got {len(request.inputs)}")
-        flow, form = await self._open(request, origin, "generate")
-        with contextlib.closing(flow):
-            await flow.send(None)
-            await self._relay(flow, form, request, send)
+        stream, encoding = await self._open(request, origin, "generate")
+        with contextlib.closing(stream):
+            await stream.send(None)
+            await self._send_chunks(stream, encoding, request, send)
 
     async def stream(self, requests: AsyncIterator[Any], send: Send, origin: Origin) -> None:
-        """It answers as it reads. A model with no `stream` method is called once for each request."""
+        """Send responses while reading requests. A model with no `stream` method is called once for each request."""
         try:
             if (first := await anext(requests, None)) is None:
                 raise InvalidInput("the stream has no request")
             await self._stream(first, requests, send, origin)
-        except Unavailable as error:  # To try again, the SDK would go on from wherever its iterator has got to.
+        except Unavailable as error:  # The SDK would retry from its iterator's current position.
             raise (Interrupted(*error.args) if type(error) is Unavailable else error) from None
 
     def look_up(self, name: str, request: Any) -> Any:
@@ -100,7 +102,7 @@ class ClarifaiApi:
             self._require_ready(request)
             return self._engine.snapshot_version(*self._model_of(request))
 
-        return lookups.answer(name, request, self._engine, find_ready)
+        return lookups.respond(name, request, self._engine, find_ready)
 
     @staticmethod
     def parse(name: str, data: Buffer) -> Any:
@@ -108,37 +110,34 @@ class ClarifaiApi:
 
     @staticmethod
     def refusal(error: Error) -> Any:
-        """Every response has its status as field 1, so this one will do for any."""
+        """Build an error response. Every response type has its status as field 1, so this one is valid for any call."""
         response = service.MultiOutputResponse()
         statuses.fail(response.status, error)
         return response
 
     @staticmethod
     def from_json(name: str, body: Buffer, query: bytes) -> Any:
-        fields = (
-            decode_any(body)
-            if len(body)
-            else {key: value.decode(errors="replace") for key, value in forms.read_query(query)}
-        )
+        if has_body := len(body) > 0:
+            fields = decode_any(body)
+        else:
+            fields = {key: value.decode(errors="replace") for key, value in forms.read_query(query)}
         try:
-            return json_format.ParseDict(
-                fields, getattr(service, f"{name}Request")(), ignore_unknown_fields=not len(body)
-            )
+            request = getattr(service, f"{name}Request")()
+            return json_format.ParseDict(fields, request, ignore_unknown_fields=not has_body)
         except (json_format.ParseError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
             raise InvalidInput(f"malformed request: {str(error).partition(chr(10))[0][:300]}") from None
 
     @staticmethod
     def to_json(response: Any) -> bytes:
         try:
-            return msgspec.json.encode(
-                json_format.MessageToDict(response, preserving_proto_field_name=True, use_integers_for_enums=True)
-            )
+            fields = json_format.MessageToDict(response, preserving_proto_field_name=True, use_integers_for_enums=True)
+            return msgspec.json.encode(fields)
         except (json_format.SerializeToJsonError, ValueError) as error:
             raise Error(f"the answer cannot be written as JSON: {error}") from None
 
     @staticmethod
     def json_to_binary(name: str, body: Buffer) -> bytes:
-        """For a helper process, as is the next."""
+        """Convert a JSON request to protobuf. A helper process runs this and `binary_to_json`."""
         return bytes(ClarifaiApi.from_json(name, body, b"").SerializeToString())
 
     @staticmethod
@@ -147,10 +146,9 @@ class ClarifaiApi:
 
     @staticmethod
     def http_status(response: Any) -> int:
-        failed_model = (
-            response.status.code == codes.FAILURE and response.outputs[0].status.code == codes.MODEL_PREDICTION_FAILED
-        )
-        return _HTTP_STATUSES.get(response.status.code, 500 if failed_model else 400)
+        code = response.status.code
+        model_failed = code == codes.FAILURE and response.outputs[0].status.code == codes.MODEL_PREDICTION_FAILED
+        return _HTTP_STATUSES.get(code, 500 if model_failed else 400)
 
     def _model_of(self, request: Any) -> tuple[str, str]:
         if self._only:
@@ -183,37 +181,37 @@ class ClarifaiApi:
         if self._only:
             output.data.string_value, output.data.bytes_value = packed.PACKED, msgspec.msgpack.encode(description)
 
-    async def _answer(
-        self, request: Any, given: Any, output: Any, origin: Origin, links: _Links, fetch: _Fetch, *, is_large: bool
+    async def _predict_one(
+        self, request: Any, given: Any, output: Any, origin: Origin, urls: _Urls, fetch: _Fetch, *, is_large: bool
     ) -> None:
         output.id, output.input.id = given.id or secrets.token_hex(16), given.id
         try:
-            if links:
-                await _fill(links, fetch)
+            if urls:
+                await _download_all(urls, fetch)
             arguments = self._require_ready(request), request, given, "predict"
             with self._recording_rejections(request, origin, given):
-                call, form = await self._on_thread(self._read, *arguments) if is_large else self._read(*arguments)
+                call, encoding = await self._on_thread(self._read, *arguments) if is_large else self._read(*arguments)
             call.deadline, call.context = origin
             response = await self._engine.infer(*self._model_of(request), call)
             if costs.is_costly_as_json(response):
-                await self._on_thread(self._write, response, form, request, output)
+                await self._on_thread(self._write, response, encoding, request, output)
             else:
-                self._write(response, form, request, output)
+                self._write(response, encoding, request, output)
         except Error as error:
             output.ClearField("data")
             statuses.fail(output.status, error)
 
-    async def _open(self, request: Any, origin: Origin, kind: str) -> tuple[ResponseStream | SingleResponse, _Form]:
+    async def _open(self, request: Any, origin: Origin, kind: str) -> tuple[ResponseStream | SingleResponse, _Encoding]:
         await self._download(request.inputs[0].data)
         description = self._require_ready(request)
         with self._recording_rejections(request, origin, request.inputs[0]):
-            call, form = self._read(description, request, request.inputs[0], kind)
+            call, encoding = self._read(description, request, request.inputs[0], kind)
         call.deadline, call.context = origin
-        return await self._engine.stream(*self._model_of(request), call), form
+        return await self._engine.stream(*self._model_of(request), call), encoding
 
     async def _on_thread(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """One at a time, since each busy thread lengthens the event loop's waits for the interpreter's lock."""
-        async with self._converting:
+        """Run one conversion at a time, since each busy thread lengthens the event loop's waits for the GIL."""
+        async with self._conversion_lock:
             return await asyncio.to_thread(function, *arguments)
 
     async def _stream(self, first: Any, requests: AsyncIterator[Any], send: Send, origin: Origin) -> None:
@@ -224,46 +222,48 @@ class ClarifaiApi:
             async for request in requests:
                 await self.generate(request, send, origin)
             return
-        flow, form = await self._open(first, origin, "stream")
-        assert isinstance(flow, ResponseStream)
+        stream, encoding = await self._open(first, origin, "stream")
+        assert isinstance(stream, ResponseStream)
 
         async def feed() -> None:
             try:
                 for given in first.inputs[1:]:
-                    await flow.send(await self._read_piece(given, form))
+                    await stream.send(await self._read_piece(given, encoding))
                 async for request in requests:
                     for given in request.inputs:
-                        await flow.send(await self._read_piece(given, form))
-                await flow.send(None)
+                        await stream.send(await self._read_piece(given, encoding))
+                await stream.send(None)
             except Error as error:
-                await flow.fail_input(error)
+                await stream.fail_input(error)
 
         feeding = asyncio.create_task(feed())
         try:
-            await self._relay(flow, form, first, send)
+            await self._send_chunks(stream, encoding, first, send)
         finally:
-            flow.close()
+            stream.close()
             feeding.cancel()
 
-    async def _relay(self, flow: ResponseStream | SingleResponse, form: _Form, request: Any, send: Send) -> None:
+    async def _send_chunks(
+        self, stream: ResponseStream | SingleResponse, encoding: _Encoding, request: Any, send: Send
+    ) -> None:
         count = 0
-        while (chunk := await flow.receive()) is not None:
+        while (chunk := await stream.receive()) is not None:
             response = service.MultiOutputResponse()
-            self._write(chunk, form, request, response.outputs.add())
+            self._write(chunk, encoding, request, response.outputs.add())
             statuses.succeed(response.status)
             await send(response)
             count += 1
-        if not count:  # The SDK takes silence for a failure, or calls again without end.
+        if not count:  # The SDK treats an empty stream as a failure, or retries forever.
             response = service.MultiOutputResponse()
             statuses.succeed(response.status)
-            if form.calls is not None:
-                self._write(Response("", "", "", {}), form, request, response.outputs.add())
+            if encoding.calls is not None:
+                self._write(Response("", "", "", {}), encoding, request, response.outputs.add())
             await send(response)
 
-    def _read(self, description: Description, request: Any, given: Any, kind: str) -> tuple[Request, _Form]:
+    def _read(self, description: Description, request: Any, given: Any, kind: str) -> tuple[Request, _Encoding]:
         if (name := method_named(given.data)) == packed.PACKED and self._only:
             inputs, parameters, outputs = packed.unpack(given.data.bytes_value)
-            return Request(inputs, parameters, outputs, given.id), _Form(None)
+            return Request(inputs, parameters, outputs, given.id), _Encoding(None)
         if (known := self._calls.get(id(description))) is None:
             known = description, {key: Calls(each) for key, each in description.signatures.items()}
             remember(self._calls, id(description), known)
@@ -274,38 +274,38 @@ class ClarifaiApi:
         options = parameters | options
         if calls.signature is not description.main or kind != "predict" or (name and "method" in parameters):
             options["method"] = calls.signature.name
-        return Request(inputs, options, (), given.id), _Form(calls, bool(name), lifted)
+        return Request(inputs, options, (), given.id), _Encoding(calls, bool(name), lifted)
 
-    async def _read_piece(self, given: Any, form: _Form) -> Request:
-        if form.calls is None:
+    async def _read_piece(self, given: Any, encoding: _Encoding) -> Request:
+        if encoding.calls is None:
             return Request(packed.unpack(given.data.bytes_value)[0])
         await self._download(given.data)
-        inputs, streamed = form.calls.read_arguments(given.data, piece=True)[0], form.calls.signature.streamed
+        inputs, streamed = encoding.calls.read_arguments(given.data, piece=True)[0], encoding.calls.signature.streamed
         return Request({name: tensor for name, tensor in inputs.items() if streamed and name == streamed.name})
 
-    def _write(self, response: Response, form: _Form, request: Any, output: Any) -> None:
+    def _write(self, response: Response, encoding: _Encoding, request: Any, output: Any) -> None:
         statuses.succeed(output.status)
-        if form.calls is None:
+        if encoding.calls is None:
             output.data.bytes_value = packed.pack(response.outputs, response.parameters)
             return
-        form.calls.write_result(response.outputs, output.data, typed=form.typed, lifted=form.lifted)
-        if not form.typed:
+        encoding.calls.write_result(response.outputs, output.data, typed=encoding.typed, lifted=encoding.lifted)
+        if not encoding.typed:
             output.model.id, output.model.model_version.id = response.model, response.version
             output.created_at.GetCurrentTime()
             _select_concepts(output.data, request.model.model_version.output_info.output_config)
 
     async def _download(self, data: Any) -> None:
-        if links := list(values.links_in(data)):
-            with self._engine.fetcher(len(links)) as fetch:
-                await _fill(links, fetch)
+        if urls := list(values.links_in(data)):
+            with self._engine.fetcher(len(urls)) as fetch:
+                await _download_all(urls, fetch)
 
 
-def _links_of(inputs: Any) -> list[_Links]:
+def _urls_of(inputs: Any) -> list[_Urls]:
     return [list(values.links_in(each.data)) for each in inputs]
 
 
-async def _fill(links: _Links, fetch: _Fetch) -> None:
-    async def one(holder: Any, field: str) -> None:
+async def _download_all(urls: _Urls, fetch: _Fetch) -> None:
+    async def download(holder: Any, field: str) -> None:
         content = await fetch(holder.url)
         try:
             setattr(holder, field, content.decode("utf-8-sig") if field == "raw" else content)
@@ -314,7 +314,7 @@ async def _fill(links: _Links, fetch: _Fetch) -> None:
         holder.ClearField("url")
 
     try:
-        await all_or_none(one(*link) for link in links)
+        await all_or_none(download(*url) for url in urls)
     except Unavailable:
         raise
     except Error as error:
@@ -334,20 +334,20 @@ def _parameters(request: Any) -> dict[str, Any]:
 
 
 def _choose(description: Description, name: object, kind: str) -> Signature:
-    """An untyped call reaches the method of its own kind, or else the nearest."""
+    """Choose the method to call. An untyped call gets the method of its own kind, or else the nearest kind."""
     usual = None if name or kind == "predict" else description.of_kind(kind)
     return usual or description.choose({"method": name} if name else None, streamed=kind != "predict")
 
 
-def _select_concepts(data: Any, wishes: Any) -> None:
-    if wishes.min_value or wishes.max_concepts or wishes.select_concepts:
-        names = {each.name or each.id for each in wishes.select_concepts}
+def _select_concepts(data: Any, config: Any) -> None:
+    if config.min_value or config.max_concepts or config.select_concepts:
+        names = {each.name or each.id for each in config.select_concepts}
         kept = [
             each
             for each in data.concepts
-            if (not wishes.min_value or each.value >= wishes.min_value) and (not names or {each.name, each.id} & names)
+            if (not config.min_value or each.value >= config.min_value) and (not names or {each.name, each.id} & names)
         ]
         kept.sort(key=lambda each: -each.value)
-        chosen = [type(each).FromString(each.SerializeToString()) for each in kept[: wishes.max_concepts or None]]
+        chosen = [type(each).FromString(each.SerializeToString()) for each in kept[: config.max_concepts or None]]
         del data.concepts[:]
         data.concepts.extend(chosen)

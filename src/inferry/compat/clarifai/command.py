@@ -1,4 +1,4 @@
-"""`inferry runner`."""
+"""The `inferry runner` command."""
 
 import os
 from collections.abc import Callable
@@ -72,35 +72,28 @@ async def _run(paths: tuple[str, ...], flags: dict[str, Any]) -> None:
             f"the probes' port on {show(flags['host'])} would be open to anyone who can reach it. "
             "Pass --allow-anonymous, or --host 127.0.0.1, or --health-port -1"
         )
-    identity = Identity(
-        flags["runner_id"], flags["user_id"], flags["compute_cluster_id"], flags["nodepool_id"], key, token
-    )
-    hub = Target.parse(
-        flags["hub"] if "://" in flags["hub"] else f"grpc://{flags['hub']}",
-        flags["tls_ca"],
-        flags["tls_cert"],
-        flags["tls_key"],
-    )
-    signals, service = (
-        Signals(),
-        Service(paths, ServerOptions(flags["device"], flags["allow_url_host"], debug=flags["debug"])),
-    )
+    ids = flags["runner_id"], flags["user_id"], flags["compute_cluster_id"], flags["nodepool_id"]
+    identity = Identity(*ids, key, token)
+    hub_url = flags["hub"] if "://" in flags["hub"] else f"grpc://{flags['hub']}"
+    hub = Target.parse(hub_url, flags["tls_ca"], flags["tls_cert"], flags["tls_key"])
+    signals = Signals()
+    service = Service(paths, ServerOptions(flags["device"], flags["allow_url_host"], debug=flags["debug"]))
     engine, started = service.engine, False
     if flags["model"] is None and len(engine.names) != 1:
         raise InvalidInput(f"there are {len(engine.names)} models; choose with --model: {', '.join(engine.names)}")
     name = flags["model"] or engine.names[0]
-    puller = Runner(engine, name, hub, identity, flags["polls"])
-    probes = _probes(flags["host"], liveness=lambda: True, readiness=lambda: puller.is_ready, startup=lambda: started)
+    runner = Runner(engine, name, hub, identity, flags["polls"])
+    probes = _probes(flags["host"], liveness=lambda: True, readiness=lambda: runner.is_ready, startup=lambda: started)
 
     async def start() -> None:
         if flags["check_runner_exists"]:
-            await puller.check_exists()
+            await runner.check_exists()
         await service.start()
         engine.describe(name, "")
 
     async def stop() -> None:
         try:
-            await puller.stop()
+            await runner.stop()
         finally:
             probes.abort()
             await service.stop()
@@ -108,12 +101,11 @@ async def _run(paths: tuple[str, ...], flags: dict[str, Any]) -> None:
     try:
         port = None if flags["health_port"] < 0 else await probes.listen(flags["host"], flags["health_port"])
         if started := await signals.unless_signalled(start()):
-            puller.start()
-            where = [
-                f"  Hub     {hub}",
-                *[f"  Probes  http://{flags['host']}:{port}/healthz/readiness"] * (port is not None),
-            ]
-            click.echo("\n".join([*describe(engine.snapshot_model(name)), "", *where, ""]))
+            runner.start()
+            addresses = [f"  Hub     {hub}"]
+            if port is not None:
+                addresses.append(f"  Probes  http://{flags['host']}:{port}/healthz/readiness")
+            click.echo("\n".join([*describe(engine.snapshot_model(name)), "", *addresses, ""]))
             await signals.wait()
     finally:
         stopped = await signals.unless_signalled(stop())
@@ -125,12 +117,12 @@ def _probes(host: str, **conditions: Callable[[], bool]) -> Listener:
     limits = Limits(max_request_bytes=1024, max_connections=64)
     routes = Routes(limits, Access(host, environment={}))
 
-    def probe(holds: Callable[[], bool]) -> Callable[[Exchange], Any]:
-        async def answer(exchange: Exchange) -> None:
-            exchange.respond(200 if holds() else 503, ())
+    def probe(condition: Callable[[], bool]) -> Callable[[Exchange], Any]:
+        async def respond(exchange: Exchange) -> None:
+            exchange.respond(200 if condition() else 503, ())
 
-        return answer
+        return respond
 
-    for name, holds in conditions.items():
-        routes.add("GET", f"/healthz/{name}", probe(holds), Level.PROBE)
+    for name, condition in conditions.items():
+        routes.add("GET", f"/healthz/{name}", probe(condition), Level.PROBE)
     return Listener(ListenerContext(routes, limits, BodyMemory(lambda size: memoryview(bytearray(size)), 1 << 20)))

@@ -1,11 +1,11 @@
-"""The end that runners dial: `ProcessRunnerItems`.
+"""The hub, which serves `ProcessRunnerItems` to the runners that connect to this server.
 
-A runner keeps some calls open, its polls. Each is given one item, or else is told after a while to call again. It
-answers on the same call and ends by closing its side. One more call, under `control-` and its id, is told which items
-have been cancelled. On that one, Inferry's own runner sends a message every second.
+A runner keeps several calls open, which are its *polls*. Each poll gets one item, or is told after a while to retry.
+The runner responds on the same call and then closes its side. A *control* call, whose runner id has the prefix
+`control-`, is told which items have been cancelled. Inferry's own runner sends a heartbeat on that call every second.
 
-Inferry's own runner leaves by a call that begins with RUNNER_STREAM_END, and polls on until that has been ended. Merely
-to drop its polls would break an item that was on its way, and strand those that wait for one.
+Inferry's own runner leaves with a call that begins with RUNNER_STREAM_END, and keeps polling until the hub ends that
+call. Just dropping the polls would break an item in transit, and strand the items that wait for a poll.
 """
 
 import asyncio
@@ -30,31 +30,31 @@ from inferry.engine.pool.worker import Worker
 from inferry.net.grpc import GrpcCall
 from inferry.wire.protobuf import parse
 
-_CONTROL = "control-"
-#: How soon a runner whose model did not fit is looked at again. The runners that it differed from may have left.
-_SECOND_LOOK_S = 5.0
+_CONTROL_PREFIX = "control-"
+#: The delay before a runner whose model did not match is offered again. The runners it differed from may have left.
+_REOFFER_DELAY_S = 5.0
 
 
 class Hub:
+    """Tracks the connected runners, and offers them to remote model versions as workers."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        #: By the runner's id and its replica's.
+        #: The connected replicas, by runner id and replica id.
         self._replicas: dict[tuple[str, str], Replica] = {}
         self._controls: dict[asyncio.Queue[str | None], str] = {}
-        self._offered: weakref.WeakKeyDictionary[ModelVersion, dict[Replica, RemoteWorker]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._offered = weakref.WeakKeyDictionary[ModelVersion, dict[Replica, RemoteWorker]]()
         self._closed = False
 
     def workers_for(self, version: ModelVersion) -> list[Worker]:
-        """One for each of its runners that it has not been offered, or that it refused a while ago."""
+        """Return a worker for each of a version's runners that it has not been offered, or rejected a while ago."""
         if RUNNER_KEY_VARIABLE not in os.environ:
             raise LoadError(f"a remote model needs {RUNNER_KEY_VARIABLE}, the key with which its runners dial in")
         id = _runner_id(version.spec)
         offered = self._offered[version] = {
             key: each
             for key, each in self._offered.get(version, {}).items()
-            if not (key.is_lost or each.refused_for(_SECOND_LOOK_S if version.supervisors else 0))
+            if not (key.is_lost or each.rejected_for(_REOFFER_DELAY_S if version.supervisors else 0))
         }
         fresh = {
             each: RemoteWorker(each, version.spec)
@@ -72,19 +72,18 @@ class Hub:
         return response
 
     async def serve(self, messages: AsyncIterator[Buffer], call: GrpcCall) -> None:
-        await asyncio.create_task(
-            self._serve((parse(service.PostRunnerItemOutputsRequest, data) async for data in messages), call)
-        )
+        requests = (parse(service.PostRunnerItemOutputsRequest, data) async for data in messages)
+        await asyncio.create_task(self._serve(requests, call))
 
     async def close(self) -> None:
-        """Have the runners finish what was accepted, and then send them away."""
+        """Let the runners finish the accepted requests, and then disconnect the runners."""
         # An accepted request to another model may yet call a remote one.
         await self._engine.finish_accepted()
         remote = [version for version in self._engine.all_versions() if version.is_remote]
         await asyncio.gather(*(version.drain() for version in remote))
         self._closed = True
         for replica in list(self._replicas.values()):
-            replica.lose("was sent away")
+            replica.mark_lost("was sent away")
         for control in self._controls:
             control.put_nowait(None)
 
@@ -97,29 +96,29 @@ class Hub:
         id: str = hello.runner_id
         if self._closed:
             raise Unavailable("the server is stopping")
-        if id.startswith(_CONTROL) and not self._versions(id):
-            hearing = asyncio.create_task(self._hear((id.removeprefix(_CONTROL), hello.runner_replica_id), messages))
+        if id.startswith(_CONTROL_PREFIX) and not self._versions(id):
+            id = id.removeprefix(_CONTROL_PREFIX)
+            heartbeats = asyncio.create_task(self._receive_heartbeats((id, hello.runner_replica_id), messages))
             try:
-                await self._control(id.removeprefix(_CONTROL), call)
+                await self._send_cancellations(id, call)
             finally:
-                hearing.cancel()
+                heartbeats.cancel()
             return
         if not (versions := self._versions(id)):
             await send_status(call, codes.RUNNER_DOES_NOT_EXIST, _unknown(id))
             return
         if (replica := self._replicas.get(key := (id, hello.runner_replica_id))) is None:
-            replica = self._replicas[key] = Replica(
-                functools.partial(self._cancel, id), functools.partial(self._lost, key)
-            )
+            replica = Replica(functools.partial(self._cancel, id), functools.partial(self._on_lost, key))
+            self._replicas[key] = replica
             logger.info("runner %s (replica %s) has dialled in", show(id), show(key[1]))
         for version in versions:
-            if version in self._offered and not version.is_stopping:  # One that has yet to start will ask.
+            if version in self._offered and not version.is_stopping:  # A version that has not started asks later.
                 for worker in self.workers_for(version):
                     version.attach(worker)
         await replica.poll(messages, call)
 
     async def _dismiss(self, key: tuple[str, str]) -> None:
-        """Ends when the runner has finished its share of what was accepted. The last one's share is all of it."""
+        """Wait until a runner has finished its share of the accepted requests. The last runner finishes them all."""
         if (replica := self._replicas.get(key)) is None:
             return
         replica.is_dismissed = True
@@ -132,24 +131,19 @@ class Hub:
         if leaving:
             await asyncio.wait(leaving)
 
-    async def _hear(self, key: tuple[str, str], messages: AsyncIterator[Any]) -> None:
+    async def _receive_heartbeats(self, key: tuple[str, str], messages: AsyncIterator[Any]) -> None:
         with contextlib.suppress(Error):
             async for message in messages:
                 if message.status.description == packed.PACKED and (replica := self._replicas.get(key)) is not None:
-                    replica.beat()
+                    replica.record_heartbeat()
 
-    async def _control(self, id: str, call: GrpcCall) -> None:
+    async def _send_cancellations(self, id: str, call: GrpcCall) -> None:
         self._controls[cancelled := asyncio.Queue[str | None]()] = id
         try:
             while (item := await cancelled.get()) is not None:
                 notice = {"id": item, "processing_info": {"status": {"code": codes.RUNNER_ITEM_CANCELLED}}}
-                await call.send(
-                    [
-                        service.MultiRunnerItemResponse(
-                            status={"code": codes.SUCCESS}, runner_items=[notice]
-                        ).SerializeToString()
-                    ]
-                )
+                message = service.MultiRunnerItemResponse(status={"code": codes.SUCCESS}, runner_items=[notice])
+                await call.send([message.SerializeToString()])
         finally:
             del self._controls[cancelled]
 
@@ -158,18 +152,13 @@ class Hub:
             if id == runner:
                 control.put_nowait(item)
 
-    def _lost(self, key: tuple[str, str], ending: str) -> None:
+    def _on_lost(self, key: tuple[str, str], reason: str) -> None:
         replica = self._replicas.pop(key)
-        logger.log(
-            logging.INFO if self._closed or replica.is_dismissed else logging.WARNING,
-            "runner %s (replica %s) %s",
-            show(key[0]),
-            show(key[1]),
-            ending,
-        )
+        level = logging.INFO if self._closed or replica.is_dismissed else logging.WARNING
+        logger.log(level, "runner %s (replica %s) %s", show(key[0]), show(key[1]), reason)
 
     def _versions(self, id: str) -> list[ModelVersion]:
-        """Also those that drain, since each item that they still hold needs a poll."""
+        """Return a runner id's versions, including draining ones, since each item that they still hold needs a poll."""
         return [each for each in self._engine.all_versions() if each.is_remote and _runner_id(each.spec) == id]
 
 

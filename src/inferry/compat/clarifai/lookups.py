@@ -1,4 +1,4 @@
-"""What Clarifai's SDK asks before it calls a model. There are no users, apps or deployments here, so any will do."""
+"""The lookups that Clarifai's SDK makes before it calls a model. Any user, app or deployment id is accepted."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +9,11 @@ from inferry.core.media import MEDIA
 from inferry.engine.engine import Engine
 from inferry.engine.snapshot import VersionSnapshot
 
-_INPUTS = ("text", *MEDIA)
+_INPUT_KINDS = ("text", *MEDIA)
 _PER_PAGE = 128
 
 
-def answer(name: str, request: Any, engine: Engine, find_ready: Callable[[], VersionSnapshot]) -> Any:
+def respond(name: str, request: Any, engine: Engine, find_ready: Callable[[], VersionSnapshot]) -> Any:
     owner = {"user_id": request.user_app_id.user_id, "app_id": request.user_app_id.app_id}
     match name:
         case "GetModel":
@@ -23,7 +23,7 @@ def answer(name: str, request: Any, engine: Engine, find_ready: Callable[[], Ver
         case "GetModelVersion":
             model = find_ready()
             assert model.description is not None
-            methods = map(signatures.to_theirs, model.description.signatures.values())
+            methods = map(signatures.to_clarifai, model.description.signatures.values())
             version = {"id": model.spec.version, "status": {"code": codes.MODEL_TRAINED}, "method_signatures": methods}
             response = service.SingleModelVersionResponse(model_version=version | owner)
         case "ListModels":
@@ -31,19 +31,16 @@ def answer(name: str, request: Any, engine: Engine, find_ready: Callable[[], Ver
             page = [each for each in serving if each is not None][(max(request.page, 1) - 1) * size :][:size]
             response = service.MultiModelResponse(models=[_model(each, each.spec.version, owner) for each in page])
         case "GetModelType":
-            if (takes := request.model_type_id.removesuffix("-to-any")) not in _INPUTS:
+            if (input_kind := request.model_type_id.removesuffix("-to-any")) not in _INPUT_KINDS:
                 raise NotFound(f"there is no model type {show(request.model_type_id)}")
-            response = service.SingleModelTypeResponse(
-                model_type={"id": request.model_type_id, "input_fields": [takes]}
-            )
+            model_type = {"id": request.model_type_id, "input_fields": [input_kind]}
+            response = service.SingleModelTypeResponse(model_type=model_type)
         case "GetUser":
-            response = service.SingleUserResponse(
-                user={"id": "inferry" if owner["user_id"] in ("", "me") else owner["user_id"]}
-            )
+            user_id = "inferry" if owner["user_id"] in ("", "me") else owner["user_id"]
+            response = service.SingleUserResponse(user={"id": user_id})
         case "GetDeployment":
-            response = service.SingleDeploymentResponse(
-                deployment={"id": request.deployment_id, "user_id": owner["user_id"]}
-            )
+            deployment = {"id": request.deployment_id, "user_id": owner["user_id"]}
+            response = service.SingleDeploymentResponse(deployment=deployment)
         case _:
             response = service.SingleNodepoolResponse(nodepool={"id": request.nodepool_id})
     statuses.succeed(response.status)
@@ -51,12 +48,10 @@ def answer(name: str, request: Any, engine: Engine, find_ready: Callable[[], Ver
 
 
 def _model(model: VersionSnapshot, version: str, owner: dict[str, str]) -> dict[str, Any]:
-    """It names a version only when asked to, so that a caller is not tied to one that a swap will end."""
+    """Describe a model. A version is named only on request, so that a client is not tied to one that a swap unloads."""
     signature = model.description.main if model.description else None
-    takes = next((field.kind for field in (signature.all_inputs if signature else ()) if field.kind in _INPUTS), "text")
-    about = {"id": model.spec.name, "name": model.spec.name, "model_type_id": f"{takes}-to-any", **owner}
-    return (
-        about
-        | {"description": signature.description if signature else ""}
-        | ({"model_version": {"id": version}} if version else {})
-    )
+    inputs = signature.all_inputs if signature else ()
+    input_kind = next((field.kind for field in inputs if field.kind in _INPUT_KINDS), "text")
+    fields = {"id": model.spec.name, "name": model.spec.name, "model_type_id": f"{input_kind}-to-any", **owner}
+    fields["description"] = signature.description if signature else ""
+    return fields | ({"model_version": {"id": version}} if version else {})

@@ -1,4 +1,4 @@
-"""A runner as one of a version's workers. A batch becomes an item, and the item's outputs become its answers."""
+"""Makes a runner act as a worker of a model version. A batch becomes an item, whose outputs become the results."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from inferry.compat.clarifai.codec import codes, packed, service, signatures, statuses
 from inferry.compat.clarifai.codec.calls import METHOD_KEY, Calls
-from inferry.compat.clarifai.replica import Line, Lost, Replica
+from inferry.compat.clarifai.replica import ItemCall, Replica, ReplicaLost
 from inferry.core.errors import DeadlineExceeded, Error, Interrupted, LoadError, ModelError, TooLarge
 from inferry.core.failure import Failure
 from inferry.core.settings import ModelSpec
@@ -34,14 +34,16 @@ from inferry.ipc.messages import (
     window_cost,
 )
 
-#: The batches that a version keeps open in one worker, less one.
+#: The most items that can be ahead of one item, which is one less than the batches a version keeps open in a worker.
 _MAX_AHEAD = 3
 
 
 class _Item:
+    """A batch that is running on the runner, with the flow control state of its stream."""
+
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.wanted = {work.id for work in batch.work}
+        self.live_ids = {work.id for work in batch.work}
         self.pieces: asyncio.Queue[StreamInput] = asyncio.Queue()
         self.window = STREAM_WINDOW
         self.credited = asyncio.Event()
@@ -49,7 +51,7 @@ class _Item:
 
 
 class RemoteWorker:
-    """All its work overlaps, as that of an async model does. It keeps `timeout_s` itself, an item at a time."""
+    """A `Worker` whose work items overlap, as an async model's do. It enforces `timeout_s` itself, for each item."""
 
     pid = None
 
@@ -57,7 +59,7 @@ class RemoteWorker:
         self._replica = replica
         self._timeout_s = min(spec.settings.timeout_s, 1e9)
         self._items: dict[int, _Item] = {}
-        #: By method, for a runner that is not Inferry's.
+        #: The codec of each method, if the runner is not Inferry's.
         self._calls: dict[str, Calls] = {}
         self._is_inferry = False
         self._repeatable = spec.settings.repeatable
@@ -65,8 +67,8 @@ class RemoteWorker:
         self._stopped_at = 0.0
         self._has_served = False
 
-    def refused_for(self, seconds: float) -> bool:
-        """Whether its version turned it away that long ago."""
+    def rejected_for(self, seconds: float) -> bool:
+        """Return whether the version rejected this worker more than `seconds` ago."""
         return self._stopped.is_set() and not self._has_served and time.monotonic() - self._stopped_at > seconds
 
     async def start(self, on_results: OnResults, on_event: OnEvent) -> Description:
@@ -76,33 +78,31 @@ class RemoteWorker:
         data.parts.add()
         data.metadata[METHOD_KEY] = signatures.GET_SIGNATURES
         try:
-            [listing] = _results(await self._exchange(request, again=True), 1)
+            [listing] = _results(await self._exchange(request, retry=True), 1)
             if listing.string_value == packed.PACKED:
                 found, self._is_inferry = packed.decode(listing.bytes_value, Description), True
             else:
                 found = signatures.from_json(listing.text.raw, "remote")
                 self._calls = {name: Calls(signature) for name, signature in found.signatures.items()}
-        except Lost:
+        except ReplicaLost:
             raise WorkerDied("was lost before it had described its model") from None
         except Error as error:
             raise LoadError(f"its runner did not describe a model: {error}") from None
-        self._signatures = {
-            name: replace(each, is_async=True, separate=False) for name, each in found.signatures.items()
-        }
+        methods = found.signatures
+        self._signatures = {name: replace(each, is_async=True, separate=False) for name, each in methods.items()}
         if not self._signatures:
             raise LoadError("its runner's model has no method")
-        self._beat()
+        self._send_heartbeat()
         return Description("remote", self._signatures)
 
     def run(self, batches: list[Batch]) -> None:
         self._has_served = True
         for batch in batches:
             item, signature = _Item(batch), self._signatures[batch.method]
-            item.task = asyncio.create_task(
-                self._predict(batch) if signature.method == "predict" else self._stream(item, signature)
-            )
+            running = self._predict(batch) if signature.method == "predict" else self._stream(item, signature)
+            item.task = asyncio.create_task(running)
             item.task.add_done_callback(functools.partial(self._finished, item))
-            self._items |= dict.fromkeys(item.wanted, item)
+            self._items |= dict.fromkeys(item.live_ids, item)
 
     def send(self, message: StreamInput | Credit | NestedCallReply) -> None:
         if (item := self._items.get(message.id)) is None:
@@ -115,8 +115,8 @@ class RemoteWorker:
 
     def cancel(self, work_id: int) -> None:
         if (item := self._items.get(work_id)) is not None:
-            item.wanted.discard(work_id)
-            if not item.wanted:
+            item.live_ids.discard(work_id)
+            if not item.live_ids:
                 item.task.cancel()
 
     async def ended(self) -> str:
@@ -138,13 +138,13 @@ class RemoteWorker:
         for item in self._items.values():
             item.task.cancel()
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         if not self._stopped.is_set():
             self._on_event(Heartbeat())
-            asyncio.get_running_loop().call_later(min(self._timeout_s / 4, 5), self._beat)
+            asyncio.get_running_loop().call_later(min(self._timeout_s / 4, 5), self._send_heartbeat)
 
     def _finished(self, item: _Item, task: asyncio.Task[list[WorkResult]]) -> None:
-        """The work of a runner that is lost gets no answer, and so the scheduler gives it to another."""
+        """Report an item's results. A lost runner reports none, so the scheduler gives its work to another worker."""
         for work in item.batch.work:
             del self._items[work.id]
         error = None if task.cancelled() else task.exception()
@@ -161,8 +161,8 @@ class RemoteWorker:
         if (calls := self._calls.get(batch.method)) is not None:
             [work] = batch.work
             calls.write_arguments(work.inputs, batch.options, work.rows, request)
-            results = _results(await self._exchange(request, again=self._repeatable), work.rows) if work.rows else []
-            return [WorkResult(work.id, _chosen(calls.read_results(results), work))]
+            results = _results(await self._exchange(request, retry=self._repeatable), work.rows) if work.rows else []
+            return [WorkResult(work.id, _requested_outputs(calls.read_results(results), work))]
         for work in batch.work:
             _add_packed(request, work.inputs, batch, work)
         try:
@@ -170,41 +170,41 @@ class RemoteWorker:
         except TooLarge:
             if len(batch.work) == 1 or not self._repeatable:
                 raise
-            return [await self._alone(replace(batch, work=[work])) for work in batch.work]
+            return [await self._predict_alone(replace(batch, work=[work])) for work in batch.work]
         if len(response.outputs) != len(batch.work):
-            raise _Failed(_from_runner(response.status))
-        answers = []
+            raise _RunnerError(_from_runner(response.status))
+        work_results = []
         for work, output in zip(batch.work, response.outputs, strict=True):
             if output.status.code == codes.SUCCESS:
                 outputs, parameters, _ = _unpack(output.data)
-                answers.append(WorkResult(work.id, outputs, None, parameters))
+                work_results.append(WorkResult(work.id, outputs, None, parameters))
             else:
-                answers.append(WorkResult(work.id, failure=_from_runner(output.status)))
-        return answers
+                work_results.append(WorkResult(work.id, failure=_from_runner(output.status)))
+        return work_results
 
-    async def _alone(self, batch: Batch) -> WorkResult:
+    async def _predict_alone(self, batch: Batch) -> WorkResult:
         try:
             return (await self._predict(batch))[0]
         except Error as error:
             return WorkResult(batch.work[0].id, failure=_failure(error))
 
-    def _line(self, kind: str) -> contextlib.AbstractAsyncContextManager[Line]:
-        return self._replica.line(signatures.METHOD_TYPES[kind], is_inferry=self._is_inferry)
+    def _acquire_call(self, kind: str) -> contextlib.AbstractAsyncContextManager[ItemCall]:
+        return self._replica.acquire_call(signatures.METHOD_TYPES[kind], is_inferry=self._is_inferry)
 
-    async def _exchange(self, request: Any, *, again: bool = False) -> Any:
-        """With `again`, an item whose call is dropped with no answer is sent once more."""
+    async def _exchange(self, request: Any, *, retry: bool = False) -> Any:
+        """Send a unary item. With `retry`, the item is sent once more if its call is dropped with no response."""
         responses = []
-        async with self._line("predict") as line, self._in_time():
-            await line.send(request)
+        async with self._acquire_call("predict") as call, self._timeout():
+            await call.send(request)
             try:
-                async for response in line.responses():
+                async for response in call.responses():
                     responses.append(response)
             except Interrupted:
-                if not (responses or again):
+                if not (responses or retry):
                     raise
-        if again and not responses:
+        if retry and not responses:
             return await self._exchange(request)
-        while self._is_inferry and len(responses) > 1:  # It sends a large answer an output at a time.
+        while self._is_inferry and len(responses) > 1:  # A large response is sent one output at a time.
             responses[0].outputs.extend(responses.pop(1).outputs)
         if len(responses) != 1:
             raise ModelError(f"the runner ended its call with {len(responses)} answers")
@@ -215,10 +215,10 @@ class RemoteWorker:
         requests = self._requests(item, signature)
         if (first := await anext(requests, None)) is None:
             return [WorkResult(work.id)]
-        async with self._line(signature.method) as line:
-            await line.send(first)
-            reading = self._read(line, item, timed=signature.streamed is None)
-            await (reading if signature.streamed is None else _while_feeding(reading, line, requests))
+        async with self._acquire_call(signature.method) as call:
+            await call.send(first)
+            reading = self._read(call, item, timed=signature.streamed is None)
+            await (reading if signature.streamed is None else _while_feeding(reading, call, requests))
         return [WorkResult(work.id)]
 
     async def _requests(self, item: _Item, signature: Signature) -> AsyncIterator[Any]:
@@ -238,17 +238,18 @@ class RemoteWorker:
         if signature.streamed is not None and piece.failure is not None:
             raise piece.failure.exception()
 
-    async def _read(self, line: Line, item: _Item, *, timed: bool) -> None:
-        """A stream that waits for its input may be silent for any time."""
-        [work], calls, responses = item.batch.work, self._calls.get(item.batch.method), line.responses()
+    async def _read(self, call: ItemCall, item: _Item, *, timed: bool) -> None:
+        """Forward a stream's chunks. A stream that waits for input is not `timed`, as it may be silent for any time."""
+        [work], calls, responses = item.batch.work, self._calls.get(item.batch.method), call.responses()
         while True:
-            async with self._in_time() if timed else contextlib.nullcontext():
+            async with self._timeout() if timed else contextlib.nullcontext():
                 if (response := await anext(responses, None)) is None:
                     return
             if results := _results(response, len(response.outputs)):
-                outputs, parameters, _ = (
-                    _unpack(results[0]) if calls is None else (_chosen(calls.read_results(results), work), None, ())
-                )
+                if calls is None:
+                    outputs, parameters, _ = _unpack(results[0])
+                else:
+                    outputs, parameters = _requested_outputs(calls.read_results(results), work), None
                 while item.window <= 0:
                     item.credited.clear()
                     await item.credited.wait()
@@ -256,7 +257,7 @@ class RemoteWorker:
                 self._on_event(Chunk(work.id, outputs, parameters))
 
     @contextlib.asynccontextmanager
-    async def _in_time(self) -> AsyncIterator[None]:
+    async def _timeout(self) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(None) as limit:
                 watching = asyncio.create_task(self._watch(limit))
@@ -268,19 +269,19 @@ class RemoteWorker:
             raise DeadlineExceeded(f"the model ran past {self._timeout_s:g} s (timeout_s, on the hub)") from None
 
     async def _watch(self, limit: asyncio.Timeout) -> None:
-        """An item may wait in the runner behind others, so its time starts anew when one of those ends."""
+        """Expire `limit`. An item may wait in the runner behind others, so its timer restarts when one of them ends."""
         since = time.monotonic()
         for _ in range(_MAX_AHEAD + 1):
             await asyncio.sleep(since + self._timeout_s - time.monotonic())
             if self._replica.finished_at <= since:
                 break
             since = self._replica.finished_at
-        await self._replica.verify()
+        await self._replica.check_alive()
         limit.reschedule(0)
 
 
-class _Failed(Error):
-    """Keeps a runner's traceback, for the log."""
+class _RunnerError(Error):
+    """An error that keeps a runner's traceback for the log."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
@@ -290,40 +291,37 @@ class _Failed(Error):
 def _from_runner(status: Any) -> Failure:
     """A runner adds its own request id to a model error. Clients get the hub's id, and the log keeps both."""
     failure = statuses.to_failure(status)
-    message = (
-        re.sub(r" \(request '[^()]*'\)$", "", failure.message) if failure.error == "ModelError" else failure.message
-    )
-    return replace(
-        failure, message=message, traceback=failure.traceback or failure.message * (message != failure.message)
-    )
+    original = failure.message
+    message = re.sub(r" \(request '[^()]*'\)$", "", original) if failure.error == "ModelError" else original
+    return replace(failure, message=message, traceback=failure.traceback or original * (message != original))
 
 
 def _failure(error: BaseException) -> Failure:
     if isinstance(error, TooLarge):
         return Failure("ModelError", f"the runner's answer is too large for the hub: {error}")
     if isinstance(error, Error):
-        return error.failure if isinstance(error, _Failed) else Failure.of(error)
+        return error.failure if isinstance(error, _RunnerError) else Failure.of(error)
     return Failure("ModelError", "internal error", "".join(traceback.format_exception(error)))
 
 
-async def _while_feeding(reading: Coroutine[Any, Any, None], line: Line, requests: AsyncIterator[Any]) -> None:
-    """A fault in the input ends that, and is raised after the answers to what came before it."""
+async def _while_feeding(reading: Coroutine[Any, Any, None], call: ItemCall, requests: AsyncIterator[Any]) -> None:
+    """Send the input while `reading` runs. An input error ends the input, and is raised after the earlier responses."""
 
     async def feed() -> Error | None:
-        fault = None
+        input_error = None
         try:
             async for request in requests:
-                await line.send(request)
+                await call.send(request)
         except Error as error:
-            fault = error
-        await line.send(None)
-        return fault
+            input_error = error
+        await call.send(None)
+        return input_error
 
     feeding = asyncio.create_task(feed())
     try:
         await reading
-        if feeding.done() and (fault := feeding.result()) is not None:
-            raise fault
+        if feeding.done() and (input_error := feeding.result()) is not None:
+            raise input_error
     finally:
         feeding.cancel()
 
@@ -331,7 +329,7 @@ async def _while_feeding(reading: Coroutine[Any, Any, None], line: Line, request
 def _results(response: Any, count: int) -> list[Any]:
     for status in (*(output.status for output in response.outputs), response.status):
         if status.code != codes.SUCCESS:
-            raise _Failed(_from_runner(status))
+            raise _RunnerError(_from_runner(status))
     if len(response.outputs) != count:
         raise ModelError(f"the runner gave {len(response.outputs)} outputs for {count} inputs")
     return [output.data for output in response.outputs]
@@ -351,5 +349,5 @@ def _unpack(data: Any) -> tuple[dict[str, RawTensor], dict[str, Any] | None, tup
         raise ModelError(f"the runner's answer cannot be read: {error}") from None
 
 
-def _chosen(outputs: dict[str, RawTensor], work: WorkItem) -> dict[str, RawTensor]:
+def _requested_outputs(outputs: dict[str, RawTensor], work: WorkItem) -> dict[str, RawTensor]:
     return {name: outputs[name] for name in work.outputs}

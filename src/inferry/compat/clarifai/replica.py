@@ -1,4 +1,4 @@
-"""One runner process as the hub knows it: its polls, and the items that wait for one."""
+"""The hub's record of one runner process: its polls, and the items that wait for a poll."""
 
 import asyncio
 import contextlib
@@ -16,29 +16,29 @@ from inferry.net.grpc import GrpcCall
 POLL_S = 20.0
 #: How long a runner may take between the end of its last call and its next.
 _GRACE_S = 5.0
-#: How often Inferry's runner says that it is there, and for how long it may fail to.
-BEAT_S, _SILENCE_S = 1.0, 15.0
+#: The interval between the heartbeats of Inferry's runner, and the silence after which the runner counts as lost.
+HEARTBEAT_S, _SILENCE_S = 1.0, 15.0
 
 
-class Lost(Exception):
-    """The runner has gone, and has taken the item with it."""
+class ReplicaLost(Exception):
+    """The runner has disconnected, and the item is lost with it."""
 
 
-class Line:
-    """The call that one item has been given."""
+class ItemCall:
+    """The poll that has been assigned to one item."""
 
     def __init__(self, messages: AsyncIterator[Any], call: GrpcCall, method_type: int) -> None:
         self.id = uuid.uuid4().hex
         self._messages, self._call, self._method_type = messages, call, method_type
 
     async def send(self, request: Any) -> None:
-        """`None` ends a stream's input."""
+        """Send a request to the runner, or `None` to end a stream's input."""
         if request is None:
             await send_status(self._call, codes.RUNNER_STREAM_END)
             return
         message = service.MultiRunnerItemResponse(status={"code": codes.SUCCESS})
         item = message.runner_items.add(id=self.id, processing_info={"runner_method_type": self._method_type})
-        item.description = packed.PACKED  # By which Inferry's runner knows its own hub.
+        item.description = packed.PACKED  # This tells Inferry's runner that the hub is also Inferry.
         item.post_model_outputs_request.CopyFrom(request)
         await self._call.send([message.SerializeToString()])
 
@@ -53,102 +53,103 @@ class Line:
 
 
 class Replica:
-    """It is lost when an item's call breaks, or when it has no call left. Then all its work ends at once."""
+    """One runner process. It is lost when an item's call breaks or when no call is left, and all its work then ends."""
 
     def __init__(self, on_cancel: Callable[[str], None], on_lost: Callable[[str], None]) -> None:
         self._on_cancel, self._on_lost = on_cancel, on_lost
-        #: Whether it has asked to leave, and polls only for the work that it has been given.
+        #: Whether the runner has asked to leave, and polls only for the work that it has already been given.
         self.is_dismissed = False
-        self._ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        #: Held by the item that is next for a poll.
-        self._turn = asyncio.Lock()
+        self._lost_reason: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        #: The item that is next in line for a poll holds this lock.
+        self._next_in_line = asyncio.Lock()
         #: The polls that wait for an item, each with the future that ends it.
-        self._free: deque[tuple[AsyncIterator[Any], GrpcCall, asyncio.Future[None]]] = deque()
+        self._idle_polls: deque[tuple[AsyncIterator[Any], GrpcCall, asyncio.Future[None]]] = deque()
         self._changed = asyncio.Event()
-        self._calls = 0
-        #: When an item of its last ended.
+        self._poll_count = 0
+        #: When this runner last finished an item.
         self.finished_at = 0.0
-        #: When a poll ended, if no other has come since.
-        self._owes_since: float | None = None
-        self._beat: asyncio.Future[None] | None = None
-        self._silence: asyncio.TimerHandle | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        #: When a poll ended, if no new poll has arrived since.
+        self._poll_ended_at: float | None = None
+        self._next_heartbeat: asyncio.Future[None] | None = None
+        self._silence_timer: asyncio.TimerHandle | None = None
+        self._grace_timer: asyncio.TimerHandle | None = None
 
     @property
     def is_lost(self) -> bool:
-        return self._ending.done()
+        return self._lost_reason.done()
 
-    def beat(self) -> None:
+    def record_heartbeat(self) -> None:
         loop = asyncio.get_running_loop()
-        if self._beat is not None and self._silence is not None:
-            self._beat.set_result(None)
-            self._silence.cancel()
-        self._beat, self._silence = loop.create_future(), loop.call_later(_SILENCE_S, self.lose, "has gone silent")
+        if self._next_heartbeat is not None and self._silence_timer is not None:
+            self._next_heartbeat.set_result(None)
+            self._silence_timer.cancel()
+        self._next_heartbeat = loop.create_future()
+        self._silence_timer = loop.call_later(_SILENCE_S, self.mark_lost, "has gone silent")
 
-    async def verify(self) -> None:
-        """Ends once it is known to be there, or is lost. A network may vanish with nothing to tell of it."""
-        if self._beat is not None:
-            await asyncio.wait((self._beat, self._ending), return_when=asyncio.FIRST_COMPLETED)
-        elif self._owes_since is not None and time.monotonic() - self._owes_since > _GRACE_S:
-            self.lose("has gone silent")
+    async def check_alive(self) -> None:
+        """Wait until the runner is known to be alive or lost. A network can fail without any notification."""
+        if self._next_heartbeat is not None:
+            await asyncio.wait((self._next_heartbeat, self._lost_reason), return_when=asyncio.FIRST_COMPLETED)
+        elif self._poll_ended_at is not None and time.monotonic() - self._poll_ended_at > _GRACE_S:
+            self.mark_lost("has gone silent")
 
     def ended(self) -> Awaitable[str]:
-        return asyncio.shield(self._ending)
+        return asyncio.shield(self._lost_reason)
 
-    def lose(self, ending: str) -> None:
+    def mark_lost(self, reason: str) -> None:
         if not self.is_lost:
-            self._ending.set_result(ending)
-            self._on_lost(ending)
+            self._lost_reason.set_result(reason)
+            self._on_lost(reason)
             self._changed.set()
 
     async def poll(self, messages: AsyncIterator[Any], call: GrpcCall) -> None:
-        """Lends the call to an item, and ends when that has. It is cancelled if the call breaks."""
-        self._calls, self._owes_since = self._calls + 1, None
-        if self._timer is not None:
-            self._timer.cancel()
+        """Offer the call to an item, and return when that item has ended. This is cancelled if the call breaks."""
+        self._poll_count, self._poll_ended_at = self._poll_count + 1, None
+        if self._grace_timer is not None:
+            self._grace_timer.cancel()
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._free.append(offer := (messages, call, done))
+        self._idle_polls.append(offer := (messages, call, done))
         self._changed.set()
-        either, grace = (done, self._ending), _GRACE_S
+        done_or_lost, grace = (done, self._lost_reason), _GRACE_S
         try:
-            await asyncio.wait(either, timeout=POLL_S, return_when=asyncio.FIRST_COMPLETED)
-            if offer in self._free:
-                self._free.remove(offer)
+            await asyncio.wait(done_or_lost, timeout=POLL_S, return_when=asyncio.FIRST_COMPLETED)
+            if offer in self._idle_polls:
+                self._idle_polls.remove(offer)
                 await send_status(call, codes.RUNNER_NEEDS_RETRY)
             else:
-                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(done_or_lost, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
-            if offer in self._free:
-                self._free.remove(offer)
-                grace = 0  # A runner that means to stay may drop a call that has had its item, but no other.
+            if offer in self._idle_polls:
+                self._idle_polls.remove(offer)
+                grace = 0  # A runner that is staying drops only calls that have had an item.
             elif not done.done():
-                self.lose("was lost")
+                self.mark_lost("was lost")
             raise
         finally:
-            self._calls, self._owes_since = self._calls - 1, self._owes_since or time.monotonic()
-            if not self._calls:
-                self._timer = asyncio.get_running_loop().call_later(grace, self.lose, "has left")
+            self._poll_count, self._poll_ended_at = self._poll_count - 1, self._poll_ended_at or time.monotonic()
+            if not self._poll_count:
+                self._grace_timer = asyncio.get_running_loop().call_later(grace, self.mark_lost, "has left")
 
     @contextlib.asynccontextmanager
-    async def line(self, method_type: int, *, is_inferry: bool) -> AsyncIterator[Line]:
-        """Waits for a poll. An item that is left before its end is cancelled in the runner.
+    async def acquire_call(self, method_type: int, *, is_inferry: bool) -> AsyncIterator[ItemCall]:
+        """Wait for a poll. If the block exits with an exception, the item is cancelled in the runner.
 
-        Clarifai's runner cancels its call right behind its last answer, which that now and then overtakes.
+        Clarifai's runner cancels its call right after its last response, and the cancellation sometimes arrives first.
         """
-        async with self._turn:
-            while not (self._free or self.is_lost):
+        async with self._next_in_line:
+            while not (self._idle_polls or self.is_lost):
                 self._changed.clear()
                 await self._changed.wait()
             if self.is_lost:
-                raise Lost
-            messages, call, done = self._free.popleft()
+                raise ReplicaLost
+            messages, call, done = self._idle_polls.popleft()
         if not is_inferry:
             call.outlast_cancel()
-        line = Line(messages, call, method_type)
+        item_call = ItemCall(messages, call, method_type)
         try:
-            yield line
+            yield item_call
         except BaseException:
-            self._on_cancel(line.id)
+            self._on_cancel(item_call.id)
             raise
         finally:
             self.finished_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Clarifai's gRPC methods and REST routes. Its classes take a tenth of a second to import, so that waits for a call."""
+"""Clarifai's gRPC methods and REST routes. Clarifai's classes take 0.1 s to import, so the first call imports them."""
 
 import functools
 from collections.abc import AsyncIterator, Callable
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from inferry.compat.clarifai.hub import Hub
 
 SERVICE = "/clarifai.api.V2/"
-_LOOK_UPS = ("GetModel", "GetModelType", "GetModelVersion", "ListModels", "GetUser", "GetDeployment", "GetNodepool")
+_LOOKUPS = ("GetModel", "GetModelType", "GetModelVersion", "ListModels", "GetUser", "GetDeployment", "GetNodepool")
 
 
 class ClarifaiPlugin(Plugin):
@@ -62,7 +62,7 @@ class ClarifaiPlugin(Plugin):
 
 def _register_grpc(routes: Routes, plugin: ClarifaiPlugin) -> None:
     def add(name: str, handler: Callable[..., Any], level: Level = Level.API, **shape: bool) -> None:
-        """The SDK mistakes a gRPC error for a reason to call again and again, so each error is a message."""
+        """Add a method whose errors are sent as messages, since the SDK keeps retrying after a gRPC error."""
         method = Method(handler, **shape, as_message=lambda error: plugin.api.refusal(error).SerializeToString())
         routes.grpc[f"{SERVICE}{name}".encode()] = (method, level)
 
@@ -72,9 +72,8 @@ def _register_grpc(routes: Routes, plugin: ClarifaiPlugin) -> None:
         return [response.SerializeToString()]
 
     async def generate(data: Buffer, call: GrpcCall) -> None:
-        await plugin.api.generate(
-            plugin.api.parse("PostModelOutputs", data), _sender(call), (call.deadline, call.context)
-        )
+        request = plugin.api.parse("PostModelOutputs", data)
+        await plugin.api.generate(request, _sender(call), (call.deadline, call.context))
 
     async def stream(messages: AsyncIterator[Buffer], call: GrpcCall) -> None:
         call.hold(True)
@@ -93,14 +92,14 @@ def _register_grpc(routes: Routes, plugin: ClarifaiPlugin) -> None:
     add("PostModelOutputs", predict)
     add("GenerateModelOutputs", generate, server_streams=True)
     add("StreamModelOutputs", stream, client_streams=True, server_streams=True)
-    for name in _LOOK_UPS:
+    for name in _LOOKUPS:
         add(name, functools.partial(look_up, name))
     add("GetRunner", get_runner, Level.RUNNER)
     add("ProcessRunnerItems", poll, Level.RUNNER, client_streams=True, server_streams=True)
 
 
 def _register_rest(routes: Routes, plugin: ClarifaiPlugin) -> None:
-    """`GET /v2/models/NAME` is the Open Inference Protocol's, so a look-up needs the long path."""
+    """Add REST routes. `GET /v2/models/NAME` belongs to the Open Inference Protocol, so lookups use the long path."""
 
     def refuse(exchange: Exchange, error: Error) -> None:
         status = 503 if isinstance(error, Unavailable) else http_status(error)
@@ -109,14 +108,11 @@ def _register_rest(routes: Routes, plugin: ClarifaiPlugin) -> None:
         except Error:
             exchange.refuse(error)
 
-    async def answer(name: str, skipped: int, exchange: Exchange, *fields: str) -> None:
+    async def handle(name: str, skipped: int, exchange: Exchange, *fields: str) -> None:
         try:
             api = plugin.api
-            body, query, offload = (
-                await routes.read_body(exchange),
-                exchange.target.partition(b"?")[2],
-                plugin.server.engine.offload,
-            )
+            body = await routes.read_body(exchange)
+            query, offload = exchange.target.partition(b"?")[2], plugin.server.engine.offload
             if costs.is_costly_text(body):
                 request = api.parse(name, await offload.decode(len(body), api.json_to_binary, name, body))
             else:
@@ -141,11 +137,10 @@ def _register_rest(routes: Routes, plugin: ClarifaiPlugin) -> None:
         ("GET", f"{long}/{{name}}/versions/{{version}}", "GetModelVersion"),
     ]
     for root in (long, "/v2/models"):
-        table += [
-            ("POST", f"{root}/{{name}}{version}/outputs", "PostModelOutputs") for version in ("", "/versions/{version}")
-        ]
+        for version in ("", "/versions/{version}"):
+            table.append(("POST", f"{root}/{{name}}{version}/outputs", "PostModelOutputs"))
     for method, path, name in table:
-        routes.add(method, path, functools.partial(answer, name, 2 * path.startswith(long)), refuse=refuse)
+        routes.add(method, path, functools.partial(handle, name, 2 * path.startswith(long)), refuse=refuse)
 
 
 def _sender(call: GrpcCall) -> Callable[[Any], Any]:

@@ -1,4 +1,4 @@
-"""A runner: serves one model to a hub that it dials, for a machine that nobody can dial."""
+"""The runner, which serves one model through a hub. It connects outwards, for machines that accept no connections."""
 
 import asyncio
 import contextlib
@@ -12,18 +12,19 @@ from typing import Any
 from inferry.client.transport import Target
 from inferry.compat.clarifai.api import ClarifaiApi
 from inferry.compat.clarifai.codec import codes, packed, resources, service
-from inferry.compat.clarifai.replica import BEAT_S
+from inferry.compat.clarifai.replica import HEARTBEAT_S
 from inferry.compat.clarifai.routes import SERVICE
 from inferry.core.errors import Error, InvalidInput, NotFound, Unavailable, show
 from inferry.core.logs import logger
 from inferry.engine.engine import Engine
 
-_FIRST_PAUSE_S, _MAX_PAUSE_S = 0.1, 10.0
-#: A hub ends each idle poll long before this, so one that has lasted so long is to a hub that has gone.
+_ExceptionTypes = tuple[type[BaseException], ...]
+_FIRST_BACKOFF_S, _MAX_BACKOFF_S = 0.1, 10.0
+#: A hub ends each idle poll long before this timeout, so a poll that reaches it has lost its hub.
 _SILENCE_S = 90.0
-#: Streams that are open at one time, beyond one a poll.
+#: The most streams that may be open at one time, in addition to one per poll.
 _MAX_STREAMS = 256
-_MAX_WHOLE = 1 << 19
+_MAX_UNSPLIT_BYTES = 1 << 19
 _KEEPALIVE = [
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -33,126 +34,122 @@ _KEEPALIVE = [
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
+    """The ids and the credential that a runner presents to its hub."""
+
     runner_id: str
     user_id: str = ""
     compute_cluster_id: str = ""
     nodepool_id: str = ""
-    #: One of the two.
+    #: Either `key` or `token` is needed.
     key: str = dataclasses.field(default="", repr=False)
     token: str = dataclasses.field(default="", repr=False)
 
 
 class _Refused(Exception):
-    """The hub has answered with a status that gives no work."""
+    """The hub has responded with a status that gives no work."""
 
 
 class Runner:
+    """Polls a hub for items, and runs them on the local engine."""
+
     def __init__(self, engine: Engine, model: str, hub: Target, identity: Identity, polls: int) -> None:
-        import grpc  # The extra has brought it, if this module could be imported.
+        import grpc  # The `clarifai` extra, which this module needs, installs grpcio.
 
         from inferry.client.grpc import open_channel
 
         self._api = ClarifaiApi(engine, only=model)
         self._engine, self._model, self._hub, self._identity, self._polls = engine, model, hub, identity, polls
-        self._failures: tuple[type[BaseException], ...] = (
-            grpc.RpcError,
-            asyncio.InvalidStateError,
-            TimeoutError,
-            _Refused,
-        )
+        self._failures: _ExceptionTypes = (grpc.RpcError, asyncio.InvalidStateError, TimeoutError, _Refused)
         self._channel = open_channel(hub, blocking=False, options=_KEEPALIVE)
         self._open = self._channel.stream_stream(
             f"{SERVICE}ProcessRunnerItems",
             service.PostRunnerItemOutputsRequest.SerializeToString,
             service.MultiRunnerItemResponse.FromString,
         )
-        self._replica = uuid.uuid4().hex
+        self._replica_id = uuid.uuid4().hex
         self._metadata = [
             ("authorization", f"Key {identity.key}") if identity.key else ("x-clarifai-session-token", identity.token)
         ]
-        #: The tasks that wait for the hub, and those that work on an item, each with its id.
-        self._waiting: set[asyncio.Task[None]] = set()
+        #: The tasks that poll the hub, and the tasks that work on an item, each with the item's id.
+        self._polling: set[asyncio.Task[None]] = set()
         self._working: dict[asyncio.Task[None], str] = {}
         self._listening: asyncio.Task[None] | None = None
-        #: The causes that have been logged since all was last well.
-        self._complaints: set[str] = set()
+        #: The causes of failure that have been logged since the last successful poll.
+        self._logged_causes: set[str] = set()
         self._hub_is_inferry = False
         self._is_leaving = False
 
     @property
     def is_ready(self) -> bool:
-        connected = self._channel.get_state().name == "READY" and not self._complaints
-        return connected and bool(self._waiting) and not self._is_leaving and self._engine.is_ready(self._model)
+        connected = self._channel.get_state().name == "READY" and not self._logged_causes
+        return connected and bool(self._polling) and not self._is_leaving and self._engine.is_ready(self._model)
 
     async def check_exists(self) -> None:
-        ask = self._channel.unary_unary(
+        get_runner = self._channel.unary_unary(
             f"{SERVICE}GetRunner", service.GetRunnerRequest.SerializeToString, service.SingleRunnerResponse.FromString
         )
+        request = service.GetRunnerRequest(**self._ids(self._identity.runner_id))
         try:
-            status = (
-                await ask(
-                    service.GetRunnerRequest(**self._ids(self._identity.runner_id)), timeout=30, metadata=self._metadata
-                )
-            ).status
+            status = (await get_runner(request, timeout=30, metadata=self._metadata)).status
         except self._failures as error:
             raise Unavailable(f"cannot ask {self._hub} about the runner: {_cause(error)}") from None
         if status.code != codes.SUCCESS:
-            raise NotFound(f"{self._hub} does not take the runner {show(self._identity.runner_id)}: {_said(status)}")
+            raise NotFound(f"{self._hub} does not take the runner {show(self._identity.runner_id)}: {_explain(status)}")
 
     def start(self) -> None:
-        self._waiting = {asyncio.create_task(self._keep(self._poll)) for _ in range(self._polls)}
-        self._listening = asyncio.create_task(self._keep(self._listen_for_cancellations))
+        self._polling = {asyncio.create_task(self._repeat(self._poll)) for _ in range(self._polls)}
+        self._listening = asyncio.create_task(self._repeat(self._listen_for_cancellations))
 
     async def stop(self) -> None:
-        """Take no more work, and finish what has been taken."""
+        """Stop taking work, and finish the work that has been accepted."""
         self._is_leaving = True
         if self._working:
             logger.info("stopping once the accepted work is done; signal again to stop now")
         try:
             if self._hub_is_inferry:
-                await self._take_leave()
-            for task in self._waiting:
+                await self._leave()
+            for task in self._polling:
                 task.cancel()
-            if unfinished := [*self._waiting, *self._working]:
+            if unfinished := [*self._polling, *self._working]:
                 await asyncio.wait(unfinished)
         finally:
-            for task in (*self._waiting, *self._working, *filter(None, [self._listening])):
+            for task in (*self._polling, *self._working, *filter(None, [self._listening])):
                 task.cancel()
             await self._channel.close()
 
-    async def _take_leave(self) -> None:
-        """The hub ends this call when it has no more work for this runner. Until then the polls go on."""
-        with contextlib.ExitStack() as ending, contextlib.suppress(*self._failures):
-            await _next(await self._call(self._identity.runner_id, ending, codes.RUNNER_STREAM_END))
+    async def _leave(self) -> None:
+        """Ask to leave. The hub ends this call when it has no more work for the runner, and polls go on until then."""
+        with contextlib.ExitStack() as cleanup, contextlib.suppress(*self._failures):
+            await _next(await self._call(self._identity.runner_id, cleanup, codes.RUNNER_STREAM_END))
 
-    async def _keep(self, attempt: Any) -> None:
-        """Again and again: at once after a call that went well, and else after growing pauses."""
-        pause = _FIRST_PAUSE_S
+    async def _repeat(self, attempt: Any) -> None:
+        """Repeat `attempt` forever: immediately after a success, and with exponential backoff after a failure."""
+        backoff = _FIRST_BACKOFF_S
         while True:
             try:
                 await attempt()
-                pause = _FIRST_PAUSE_S
+                backoff = _FIRST_BACKOFF_S
                 continue
             except self._failures as error:
                 if attempt == self._poll:
-                    self._complain(_cause(error))
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
-            pause = min(2 * pause, _MAX_PAUSE_S)
+                    self._log_health(_cause(error))
+            await asyncio.sleep(backoff * random.uniform(0.5, 1))
+            backoff = min(2 * backoff, _MAX_BACKOFF_S)
 
     async def _poll(self) -> None:
-        while not self._engine.is_ready(self._model):  # The hub then gives its work to others.
-            await asyncio.sleep(_FIRST_PAUSE_S)
-        with contextlib.ExitStack() as ending:
-            call = await self._call(self._identity.runner_id, ending)
-            accepted = asyncio.get_running_loop().call_later(1, self._complain, "")
+        while not self._engine.is_ready(self._model):  # Meanwhile the hub gives its work to other runners.
+            await asyncio.sleep(_FIRST_BACKOFF_S)
+        with contextlib.ExitStack() as cleanup:
+            call = await self._call(self._identity.runner_id, cleanup)
+            accepted = asyncio.get_running_loop().call_later(1, self._log_health, "")
             try:
                 async with asyncio.timeout(_SILENCE_S):
                     message = await _next(call)
             finally:
                 accepted.cancel()
             if message is None or message.status.code not in (codes.SUCCESS, codes.RUNNER_NEEDS_RETRY):
-                raise _Refused("it ended the call" if message is None else _said(message.status))
-            self._complain("")
+                raise _Refused("it ended the call" if message is None else _explain(message.status))
+            self._log_health("")
             if not message.runner_items:
                 return
             item = message.runner_items[0]
@@ -160,17 +157,16 @@ class Runner:
             self._working[task := asyncio.create_task(self._work(call, item))] = item.id
             task.add_done_callback(functools.partial(self._finished, call))
             call.add_done_callback(lambda _: task.cancel())
-            ending.pop_all()
-        plain = item.processing_info.runner_method_type == resources.UNARY_UNARY
-        if (
-            plain or len(self._working) > _MAX_STREAMS + self._polls
-        ):  # A stream may go on for hours, and frees its poll.
+            cleanup.pop_all()
+        # A stream may run for hours, so it does not occupy a poll.
+        is_unary = item.processing_info.runner_method_type == resources.UNARY_UNARY
+        if is_unary or len(self._working) > _MAX_STREAMS + self._polls:
             await asyncio.wait([task])
 
     async def _listen_for_cancellations(self) -> None:
-        with contextlib.ExitStack() as ending:
-            call = await self._call(f"control-{self._identity.runner_id}", ending)
-            ending.callback(asyncio.create_task(self._beat(call)).cancel)
+        with contextlib.ExitStack() as cleanup:
+            call = await self._call(f"control-{self._identity.runner_id}", cleanup)
+            cleanup.callback(asyncio.create_task(self._send_heartbeats(call)).cancel)
             while (message := await _next(call)) is not None:
                 for item in message.runner_items:
                     for task, id in self._working.items():
@@ -178,20 +174,20 @@ class Runner:
                             task.cancel()
         raise _Refused
 
-    async def _beat(self, call: Any) -> None:
-        """So that the hub can tell a runner that is busy from one that is cut off."""
-        beat = service.PostRunnerItemOutputsRequest(status={"code": codes.SUCCESS, "description": packed.PACKED})
+    async def _send_heartbeats(self, call: Any) -> None:
+        """Send heartbeats, so that the hub can tell a busy runner from a disconnected one."""
+        heartbeat = service.PostRunnerItemOutputsRequest(status={"code": codes.SUCCESS, "description": packed.PACKED})
         with contextlib.suppress(*self._failures):
             while True:
                 if self._hub_is_inferry:
-                    await call.write(beat)
-                await asyncio.sleep(BEAT_S if self._hub_is_inferry else _FIRST_PAUSE_S)
+                    await call.write(heartbeat)
+                await asyncio.sleep(HEARTBEAT_S if self._hub_is_inferry else _FIRST_BACKOFF_S)
 
-    async def _call(self, runner_id: str, ending: contextlib.ExitStack, code: int = codes.RUNNER_STREAM_START) -> Any:
+    async def _call(self, runner_id: str, cleanup: contextlib.ExitStack, code: int = codes.RUNNER_STREAM_START) -> Any:
         call = self._open(metadata=self._metadata)
-        ending.callback(call.cancel)
+        cleanup.callback(call.cancel)
         hello = self._message(runner_id, code)
-        with contextlib.suppress(*self._failures):  # Reading gives the hub's own reason.
+        with contextlib.suppress(*self._failures):  # The next read reports the hub's own reason.
             await call.write(hello)
         return call
 
@@ -203,10 +199,10 @@ class Runner:
             await call.write(message)
 
         request, kind = item.post_model_outputs_request, item.processing_info.runner_method_type
-        with contextlib.suppress(*self._failures):  # The hub has gone, and gives the item to another.
+        with contextlib.suppress(*self._failures):  # The call has broken, and the hub gives the item to another runner.
             try:
                 if kind == resources.UNARY_UNARY:
-                    for part in self._parts(await self._api.predict(request, (None, None))):
+                    for part in self._split(await self._api.predict(request, (None, None))):
                         await send(part)
                 elif kind == resources.UNARY_STREAMING:
                     await self._api.generate(request, send, (None, None))
@@ -220,9 +216,9 @@ class Runner:
             async with asyncio.timeout(_SILENCE_S):
                 await call.code()
 
-    def _parts(self, response: Any) -> list[Any]:
-        """The hub limits the size of a message, and no caller is to fail for what the others in its batch get."""
-        if not self._hub_is_inferry or len(response.outputs) < 2 or response.ByteSize() < _MAX_WHOLE:
+    def _split(self, response: Any) -> list[Any]:
+        """Split a large response, so that no client hits the hub's message limit because of others in its batch."""
+        if not self._hub_is_inferry or len(response.outputs) < 2 or response.ByteSize() < _MAX_UNSPLIT_BYTES:
             return [response]
         return [service.MultiOutputResponse(status=response.status, outputs=[each]) for each in response.outputs]
 
@@ -233,27 +229,26 @@ class Runner:
             logger.error("internal error", exc_info=task.exception())
 
     def _message(self, runner_id: str, code: int) -> Any:
-        return service.PostRunnerItemOutputsRequest(
-            **self._ids(runner_id), runner_replica_id=self._replica, status={"code": code}
-        )
+        ids = self._ids(runner_id)
+        return service.PostRunnerItemOutputsRequest(**ids, runner_replica_id=self._replica_id, status={"code": code})
 
     def _ids(self, runner_id: str) -> dict[str, Any]:
         identity = self._identity
-        places = {"compute_cluster_id": identity.compute_cluster_id, "nodepool_id": identity.nodepool_id}
-        return {"user_app_id": {"user_id": identity.user_id}, "runner_id": runner_id, **places}
+        location = {"compute_cluster_id": identity.compute_cluster_id, "nodepool_id": identity.nodepool_id}
+        return {"user_app_id": {"user_id": identity.user_id}, "runner_id": runner_id, **location}
 
-    def _complain(self, cause: str) -> None:
-        """No cause: all is well."""
-        if cause and cause not in self._complaints and len(self._complaints) < 16:
+    def _log_health(self, cause: str) -> None:
+        """Log each distinct cause of failure once. An empty `cause` means that the hub is working again."""
+        if cause and cause not in self._logged_causes and len(self._logged_causes) < 16:
             logger.warning("no work from %s: %s; trying again", self._hub, cause)
-            self._complaints.add(cause)
-        elif self._complaints and not cause:
+            self._logged_causes.add(cause)
+        elif self._logged_causes and not cause:
             logger.info("attached to %s again", self._hub)
-            self._complaints.clear()
+            self._logged_causes.clear()
 
 
 async def _next(call: Any) -> Any:
-    """`None` after the last message."""
+    """Return the call's next message, or `None` after the last."""
     message = await call.read()
     return message if isinstance(message, service.MultiRunnerItemResponse) else None
 
@@ -268,10 +263,10 @@ async def _requests(call: Any, first: Any) -> AsyncIterator[Any]:
 
 def _cause(error: BaseException) -> str:
     details: str = error.details() if hasattr(error, "details") else str(error)
-    if details == "Internal error from Core":  # grpcio's word for a write that came after the hub's refusal.
+    if details == "Internal error from Core":  # grpcio says this of a write that follows the hub's rejection.
         return "it ended the call at once"
     return details.rpartition("last error: ")[2] or "it has been silent for too long"
 
 
-def _said(status: Any) -> str:
+def _explain(status: Any) -> str:
     return show(status.details or status.description or f"status {status.code}", 300)

@@ -1,4 +1,4 @@
-"""Models written on Clarifai's `ModelClass`. They are called through the SDK that they import, as its runner would."""
+"""The runtime for models written on Clarifai's `ModelClass`."""
 
 import contextlib
 import itertools
@@ -17,8 +17,10 @@ def load_class(sdk: Any, model_class: Any) -> Runtime:
 
 
 class ClarifaiRuntime(Runtime):
-    def __init__(self, kind: Any) -> None:
-        self._model = kind()
+    """Calls a `ModelClass` through the SDK that the model imports, as Clarifai's own runner would."""
+
+    def __init__(self, model_class: Any) -> None:
+        self._model = model_class()
         request = service.PostModelOutputsRequest()
         request.inputs.add().data.metadata[METHOD_KEY] = signatures.GET_SIGNATURES
         [listing] = _results(self._model.predict_wrapper(request))
@@ -43,7 +45,7 @@ class ClarifaiRuntime(Runtime):
             responses = self._model.generate_wrapper(next(calls.requests(inputs, options, [{}])))
         else:
             requests = calls.requests(inputs, options, cast(Iterator[Tensors], source))
-            if (first := next(requests, None)) is None:  # The SDK cannot begin a stream that has nothing in it.
+            if (first := next(requests, None)) is None:  # The SDK cannot start an empty stream.
                 return
             responses = self._model.stream_wrapper(itertools.chain([first], requests))
         with contextlib.closing(responses):

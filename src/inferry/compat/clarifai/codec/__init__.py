@@ -1,4 +1,4 @@
-"""Clarifai's messages, on the makers' own classes. Importing it needs the `clarifai` extra."""
+"""Codecs for Clarifai's messages, built on Clarifai's own classes. Importing this needs the `clarifai` extra."""
 
 from typing import Any
 

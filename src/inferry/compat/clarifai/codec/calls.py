@@ -1,4 +1,4 @@
-"""One method's arguments and results, between `Data` messages and tensors, in both directions."""
+"""Converts one method's arguments and results between `Data` messages and tensors, in both directions."""
 
 import base64
 import contextlib
@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from inferry.compat.clarifai.codec import service, values
-from inferry.compat.clarifai.codec.signatures import is_by_row, results_of, to_theirs
+from inferry.compat.clarifai.codec.signatures import is_by_row, results_of, to_clarifai
 from inferry.compat.clarifai.codec.values import Type
 from inferry.core.binding import bind, fit
 from inferry.core.errors import Error, InvalidInput, ModelError, show, suggest
@@ -24,39 +24,38 @@ Tensors = dict[str, RawTensor]
 
 
 def method_named(data: Any) -> str:
-    """Empty in an untyped call."""
+    """Return the name of the method that an input calls, which is empty in an untyped call."""
     fields = data.metadata.fields
     return fields[METHOD_KEY].string_value if METHOD_KEY in fields else ""
 
 
 class Calls:
+    """The codec for the calls of one method."""
+
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
-        self.theirs = to_theirs(signature)
+        method = to_clarifai(signature)
         self._by_row = is_by_row(signature)
         self._fields = {field.name: field for field in signature.all_inputs}
         self._options = {option.name: option for option in signature.options}
-        ours = (
-            [each.name for each in self.theirs.input_fields]
-            if signature.origin
-            else [*self._fields, *self._options, ""]
-        )
-        #: By their name for it: an argument's type, and our name, which is empty for undeclared columns.
-        self._arguments = {kind.name: (kind, name) for kind, name in zip(self.theirs.input_fields, ours, strict=False)}
-        self._result = self.theirs.output_fields[0]
+        arguments = method.input_fields
+        names = [each.name for each in arguments] if signature.origin else [*self._fields, *self._options, ""]
+        #: By Clarifai's name, each argument's type and its name in Inferry, which is empty for undeclared columns.
+        self._arguments = {kind.name: (kind, name) for kind, name in zip(arguments, names, strict=False)}
+        self._result = method.output_fields[0]
         self._is_named = self._result.type == Type.NAMED_FIELDS
         kinds = self._result.type_args if self._is_named else [self._result]
         self._results = list(zip(results_of(signature), kinds, strict=False))
 
-    # For a caller of ours who speaks Clarifai's protocol.
+    # Serving a client that speaks Clarifai's protocol.
 
     def read_arguments(self, data: Any, *, piece: bool = False) -> tuple[Tensors, dict[str, Any], bool]:
-        """The inputs and options of one input, and whether its arrays were given an axis for rows that they lacked."""
+        """Return the tensors and options of one input, and whether its arrays were lifted (given a row axis)."""
         columns: dict[str, Any] = {}
         options, lifted = {}, False
         for key, part in self._parts(data, piece):
             kind, name = self._arguments[key]
-            with _blaming(InvalidInput, f"argument {show(key)}"):
+            with _errors_as(InvalidInput, f"argument {show(key)}"):
                 value = values.read(part, kind)
                 if not name and not isinstance(value, dict):
                     raise BadValue("expected an object with a value for each column")
@@ -66,7 +65,8 @@ class Calls:
                 columns |= {column: [cell] for column, cell in value.items()}
             elif isinstance(value, np.ndarray):
                 lacks_rows = value.ndim + 1 == len(self._fields[name].shape or ()) and value.ndim > 0
-                columns[name], lifted = value[None] if lacks_rows else value, lifted or lacks_rows
+                columns[name] = value[None] if lacks_rows else value
+                lifted = lifted or lacks_rows
             elif value is not None:
                 columns[name] = value if isinstance(value, list) and not self._fields[name].one_a_row else [value]
         for field in () if piece else self.signature.inputs:
@@ -77,7 +77,7 @@ class Calls:
 
     def write_result(self, outputs: Mapping[str, RawTensor], data: Any, *, typed: bool, lifted: bool = False) -> None:
         one_row = self._by_row or lifted
-        with _blaming(ModelError, "the result"):
+        with _errors_as(ModelError, "the result"):
             if not self._results:
                 self._write_undeclared(outputs, data, typed=typed, one_row=one_row)
                 return
@@ -94,62 +94,59 @@ class Calls:
             for field, kind in self._results:
                 if field.name in found:
                     _write_inline(data, kind, found[field.name])
-                    if self._is_named:  # Two of one type would otherwise hide each other.
+                    if self._is_named:  # Two results of one type would otherwise overwrite each other.
                         values.write(data.parts.add(id=field.name).data, kind, found[field.name])
 
-    # For a model that speaks it.
+    # Calling a model that speaks Clarifai's protocol.
 
     def write_arguments(
         self, inputs: Mapping[str, RawTensor], options: Mapping[str, Any], rows: int, request: Any
     ) -> None:
-        """Adds an input to the request for each row."""
+        """Add an input to the request for each row."""
         by_row = {name: split(tensor, [1] * rows) for name, tensor in inputs.items() if self._fields[name].one_a_row}
         for row in range(rows):
             data = request.inputs.add().data
             data.metadata[METHOD_KEY] = self.signature.name
             for key, (kind, name) in self._arguments.items():
-                with _blaming(InvalidInput, f"input {show(name)}"):
+                with _errors_as(InvalidInput, f"input {show(name)}"):
                     if name in inputs:
-                        value = _value(
-                            by_row[name][row] if name in by_row else inputs[name], self._fields[name], kind, False
-                        )
-                    else:  # The SDK would hand a model its `Param` object in the place of that default.
-                        value = options.get(
-                            name, self._options[name].default if kind.is_param and name in self._options else None
-                        )
+                        tensor = by_row[name][row] if name in by_row else inputs[name]
+                        value = _value(tensor, self._fields[name], kind, False)
+                    else:  # For an omitted `Param`, the SDK would pass the `Param` object instead of its default.
+                        default = self._options[name].default if kind.is_param and name in self._options else None
+                        value = options.get(name, default)
                     if value is not None:
                         values.write(data.parts.add(id=key).data, kind, value)
-            if not data.parts:  # Or the SDK would take it for an untyped call.
+            if not data.parts:  # The SDK treats an input with no parts as an untyped call.
                 data.parts.add()
 
     def requests(
         self, inputs: Mapping[str, RawTensor], options: Mapping[str, Any], pieces: Iterable[Mapping[str, RawTensor]]
     ) -> Iterator[Any]:
-        """Of a stream: one for each item of each piece, and the first with the other arguments too."""
+        """Yield a stream's requests, one for each item of each piece. The first also carries the other arguments."""
         for piece in pieces:
-            for item in self.items_of(piece):
+            for item in self._split_piece(piece):
                 request = service.PostModelOutputsRequest()
                 self.write_arguments({**inputs, **item}, options, 1, request)
                 inputs, options = {}, {}
                 yield request
 
-    def items_of(self, piece: Mapping[str, RawTensor]) -> list[Mapping[str, RawTensor]]:
+    def _split_piece(self, piece: Mapping[str, RawTensor]) -> list[Mapping[str, RawTensor]]:
         for name, tensor in piece.items():
             if self._fields[name].one_a_row:
                 return [{name: row} for row in split(tensor, [1] * tensor.shape[0])]
         return [piece]
 
     def read_results(self, results: Sequence[Any]) -> Tensors:
-        """Of the outputs of one request, one a row."""
+        """Convert the outputs of one request, of which there is one per row, to tensors."""
         columns: dict[str, list[Any]] = {field.name: [] for field, _ in self._results}
-        with _blaming(ModelError, "the model's result"):
+        with _errors_as(ModelError, "the model's result"):
             for data in results:
                 whole = next((part.data for part in data.parts if part.id == "return"), data)
                 parts = {part.id: part.data for part in whole.parts}
                 for field, kind in self._results:
-                    columns[field.name].append(
-                        values.read(parts.get(field.name, type(data)()) if self._is_named else whole, kind)
-                    )
+                    source = parts.get(field.name, type(data)()) if self._is_named else whole
+                    columns[field.name].append(values.read(source, kind))
             fields = tuple(field for field, _ in self._results)
             for field in fields:
                 if not field.one_a_row:
@@ -164,14 +161,12 @@ class Calls:
         return tensors
 
     def _parts(self, data: Any, piece: bool) -> Iterator[tuple[str, Any]]:
-        """Each argument that is given. In an untyped call, each field goes to the first argument that can take it."""
+        """Yield each given argument. In an untyped call, each field goes to the first argument that can take it."""
         seen = set()
         for part in data.parts:
             if part.id in seen or (part.id not in self._arguments and part.id):
-                raise InvalidInput(
-                    f"unexpected argument {show(part.id)}; "
-                    f"{'it came twice' if part.id in seen else suggest(part.id, self._arguments)}"
-                )
+                advice = "it came twice" if part.id in seen else suggest(part.id, self._arguments)
+                raise InvalidInput(f"unexpected argument {show(part.id)}; {advice}")
             if part.id:
                 seen.add(part.id)
                 yield part.id, part.data
@@ -179,13 +174,12 @@ class Calls:
             return
         free = {field.name for field, _ in data.ListFields()} - {"metadata", "parts"}
         for key, (kind, _) in self._arguments.items():
-            if (kind.iterator or not piece) and not free.isdisjoint(values.homes(kind)):
-                free -= {*values.homes(kind)}
+            if (kind.iterator or not piece) and not free.isdisjoint(values.data_fields(kind)):
+                free -= {*values.data_fields(kind)}
                 yield key, data
         if free:
-            raise InvalidInput(
-                f"the input has {', '.join(sorted(free))}, which the model does not take: {self.signature}"
-            )
+            unused = ", ".join(sorted(free))
+            raise InvalidInput(f"the input has {unused}, which the model does not take: {self.signature}")
 
     def _write_undeclared(self, outputs: Mapping[str, RawTensor], data: Any, *, typed: bool, one_row: bool) -> None:
         found = {}
@@ -199,7 +193,7 @@ class Calls:
 
 
 def _result_value(tensor: RawTensor, field: Field, kind: Any, one_row: bool) -> Any:
-    """An array of no declared type may turn out to hold text. The SDK cannot send such a one, but reads it."""
+    """Convert a result. An array of no declared type may hold text, which the SDK can read but cannot send."""
     if tensor.datatype != "BYTES" or kind.type != Type.NDARRAY:
         return _value(tensor, field, kind, one_row)
     array = np.array(to_texts(tensor), str).reshape(tensor.shape)
@@ -230,7 +224,7 @@ def _items(tensor: RawTensor, kind: str) -> list[Any]:
 
 
 def _for_struct(item: Any) -> Any:
-    """A `Struct` has no bytes, and one with a NaN can be read neither by the SDK nor as JSON."""
+    """Make a value fit a `Struct`, which has no bytes. Neither the SDK nor the JSON encoder can read a NaN in one."""
     if isinstance(item, bytes):
         try:
             return item.decode()
@@ -240,13 +234,13 @@ def _for_struct(item: Any) -> Any:
 
 
 def _write_inline(data: Any, kind: Any, value: Any) -> None:
-    """Where callers of untyped models look for it."""
+    """Write a result to the fields in which the clients of untyped models look for it."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "U":
         kind, value = Type(type=Type.JSON_DATA), value.tolist()
     if isinstance(value, str):
         data.text.raw = data.string_value = value
         return
-    if value is not None and "parts" in values.homes(kind):
+    if value is not None and "parts" in values.data_fields(kind):
         kind = Type(type=Type.JSON_DATA)
     values.write(data, kind, value)
     if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim == 1:
@@ -254,7 +248,7 @@ def _write_inline(data: Any, kind: Any, value: Any) -> None:
 
 
 @contextlib.contextmanager
-def _blaming(kind: type[Error], subject: str) -> Iterator[None]:
+def _errors_as(kind: type[Error], subject: str) -> Iterator[None]:
     try:
         yield
     except (BadValue, InvalidInput) as error:

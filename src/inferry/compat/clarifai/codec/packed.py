@@ -1,7 +1,7 @@
-"""Between Inferry's own hub and runner, requests keep their tensors: MessagePack, in a `Data`'s bytes.
+"""The format in which Inferry's own hub and runner exchange tensors: MessagePack in the bytes of a `Data` message.
 
-A runner offers that by sending its description beside the signatures. Other hubs pass over it, and other runners are
-never sent any.
+A runner offers the format by sending its description beside the signatures. Other hubs ignore the offer, and other
+runners are never sent packed requests.
 """
 
 from typing import Any, TypeVar
@@ -12,11 +12,13 @@ from inferry.core.errors import InvalidInput
 from inferry.core.tensors import BadValue, Content, RawTensor, count_elements, for_msgpack, from_bytes
 
 _T = TypeVar("_T")
-#: As the method's name. Its number is that of the form, which a hub and a runner must share.
+#: The method name of a packed request. The number is the format's version, which a hub and a runner must share.
 PACKED = "_INFERRY_1"
 
 
 class _Tensor(msgspec.Struct, array_like=True):
+    """A packed `RawTensor`."""
+
     datatype: str
     shape: tuple[int, ...]
     data: bytes | list[bytes]
@@ -25,6 +27,8 @@ class _Tensor(msgspec.Struct, array_like=True):
 
 
 class _Packet(msgspec.Struct):
+    """A packed request or response."""
+
     tensors: dict[str, _Tensor]
     parameters: dict[str, Any] | None
     outputs: tuple[str, ...]
@@ -43,7 +47,7 @@ def pack(
 def unpack(data: bytes) -> tuple[dict[str, RawTensor], dict[str, Any] | None, tuple[str, ...]]:
     packet = decode(data, _Packet)
     try:
-        return {name: _checked(each) for name, each in packet.tensors.items()}, packet.parameters, packet.outputs
+        return {name: _validate(each) for name, each in packet.tensors.items()}, packet.parameters, packet.outputs
     except BadValue as error:
         raise InvalidInput(f"a packed tensor is malformed: {error}") from None
 
@@ -55,11 +59,11 @@ def decode(data: bytes, kind: type[_T]) -> _T:
         raise InvalidInput(f"a packed message is malformed: {str(error)[:200]}") from None
 
 
-def _checked(tensor: _Tensor) -> RawTensor:
-    count, strings = count_elements(tensor.datatype, tensor.shape), tensor.datatype == "BYTES"
+def _validate(tensor: _Tensor) -> RawTensor:
+    count, is_bytes = count_elements(tensor.datatype, tensor.shape), tensor.datatype == "BYTES"
     if (
-        isinstance(tensor.data, list) != strings
-        or (strings and len(tensor.data) != count)
+        isinstance(tensor.data, list) != is_bytes
+        or (is_bytes and len(tensor.data) != count)
         or not all(0 <= index < count for index in tensor.missing)
     ):
         raise BadValue("its elements do not fit its shape")

@@ -1,4 +1,4 @@
-"""Our signatures as Clarifai's `MethodSignature`, and theirs as ours."""
+"""Converts between Inferry's `Signature` and Clarifai's `MethodSignature`."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from inferry.core.request import is_control
 from inferry.core.signature import Description, Field, Option, Signature
 from inferry.core.tensors import FLOATS
 
-#: The method that asks for the others' signatures.
+#: The method that returns the signatures of the other methods.
 GET_SIGNATURES = "_GET_SIGNATURES"
 #: The one argument of a model whose columns are not declared.
 COLUMNS = "columns"
@@ -28,7 +28,7 @@ METHOD_TYPES = {
 }
 _OPTIONS = {"str": Type.STR, "bytes": Type.BYTES, "int": Type.INT, "float": Type.FLOAT, "bool": Type.BOOL}
 _SCHEMA_TYPES = {"string": Type.STR, "integer": Type.INT, "number": Type.FLOAT, "boolean": Type.BOOL}
-_HELD = {"concept": Type.CONCEPT, "region": Type.REGION}
+_STRUCTURES = {"concept": Type.CONCEPT, "region": Type.REGION}
 _FIELDS: dict[int, tuple[Any, str]] = {
     **dict.fromkeys((Type.STR, Type.TEXT), ("text", "BYTES")),
     **{code: (kind, "BYTES") for code, kind in (MEDIA | {Type.BYTES: "bytes"}).items()},
@@ -37,7 +37,7 @@ _FIELDS: dict[int, tuple[Any, str]] = {
 
 
 def is_by_row(signature: Signature) -> bool:
-    """Whether one of Clarifai's inputs is one row, so that an array in its result has an axis to lose."""
+    """Return whether one Clarifai input is one row, in which case an array in the result drops its row axis."""
     return signature.open_inputs or any(field.one_a_row for field in signature.all_inputs)
 
 
@@ -45,8 +45,8 @@ def results_of(signature: Signature) -> list[Field]:
     return [field for field in signature.outputs if not field.optional]
 
 
-def to_theirs(signature: Signature) -> Any:
-    """Its arguments are in our order: the stream, the inputs, the options."""
+def to_clarifai(signature: Signature) -> Any:
+    """Build the `MethodSignature`. Its arguments are in Inferry's order: the stream, the inputs and the options."""
     if signature.origin:
         return resources.MethodSignature.FromString(signature.origin)
     method = resources.MethodSignature(
@@ -59,36 +59,31 @@ def to_theirs(signature: Signature) -> Any:
     for option in signature.options:
         default = option.default.decode(errors="replace") if isinstance(option.default, bytes) else option.default
         text = default if isinstance(default, str) else json.dumps(default)
-        arguments.append(
-            Type(name=option.name, type=_OPTIONS[option.type], default=text, description=option.description)
-        )
+        code = _OPTIONS[option.type]
+        arguments.append(Type(name=option.name, type=code, default=text, description=option.description))
     arguments += [Type(name=COLUMNS, type=Type.JSON_DATA, required=True)] * signature.open_inputs
     method.input_fields.extend(_with_identifiers(arguments))
     many = not is_by_row(signature) and bool(signature.max_batch_size or signature.features)
     results = [
         _list_of(_type_of(field)) if many and field.one_a_row else _type_of(field) for field in results_of(signature)
     ]
-    result = (
-        results[0]
-        if len(results) == 1
-        else Type(type=Type.NAMED_FIELDS if results else Type.JSON_DATA, type_args=results)
-    )
+    container = Type.NAMED_FIELDS if results else Type.JSON_DATA
+    result = results[0] if len(results) == 1 else Type(type=container, type_args=results)
     result.name, result.iterator = "return", signature.method != "predict"
     method.output_fields.append(result)
     return method
 
 
 def to_json(description: Description) -> str:
-    return json.dumps(
-        {name: json_format.MessageToDict(to_theirs(each)) for name, each in description.signatures.items()}
-    )
+    methods = {name: json_format.MessageToDict(to_clarifai(each)) for name, each in description.signatures.items()}
+    return json.dumps(methods)
 
 
 def from_json(text: str, runtime: str) -> Description:
-    """Each kind's method of that name comes first, and so is the one that a call with no name reaches."""
+    """Parse signatures. A method that is named after its kind comes first, so a call with no method name reaches it."""
     try:
         methods = [json_format.ParseDict(each, resources.MethodSignature(), True) for each in json.loads(text).values()]
-        signatures = [_to_ours(method) for method in methods]
+        signatures = [_from_clarifai(method) for method in methods]
     except (ValueError, TypeError, AttributeError, LookupError, RecursionError, json_format.ParseError) as error:
         raise LoadError(f"its methods' signatures cannot be read: {str(error)[:200]}") from None
     if not signatures:
@@ -97,7 +92,7 @@ def from_json(text: str, runtime: str) -> Description:
     return Description(runtime, {signature.name: signature for signature in signatures})
 
 
-def _to_ours(method: Any) -> Signature:
+def _from_clarifai(method: Any) -> Signature:
     kind = {code: name for name, code in METHOD_TYPES.items()}[method.method_type]
     inputs, options, streamed = [], [], None
     for argument in method.input_fields:
@@ -110,11 +105,8 @@ def _to_ours(method: Any) -> Signature:
     if (streamed is None) == (kind == "stream"):
         raise ValueError(f"{method.name} must have one iterator if it reads a stream, and else none")
     [result] = method.output_fields
-    outputs = (
-        list(map(_field_of, result.type_args))
-        if result.type == Type.NAMED_FIELDS
-        else [replace(_field_of(result), name="output")]
-    )
+    is_named = result.type == Type.NAMED_FIELDS
+    outputs = list(map(_field_of, result.type_args)) if is_named else [replace(_field_of(result), name="output")]
     signature = Signature(
         kind, tuple(inputs), tuple(outputs), tuple(options), description=method.description, streamed=streamed
     )
@@ -138,12 +130,12 @@ def _field_of(kind: Any) -> Field:
     if kind.type in _FIELDS:
         return Field(kind.name, *_FIELDS[kind.type], (-1,), description=kind.description)
     item = kind.type_args[0] if kind.type == Type.LIST else kind
-    holds: Any = next((name for name, code in _HELD.items() if code == item.type), "")
+    holds: Any = next((name for name, code in _STRUCTURES.items() if code == item.type), "")
     return Field(kind.name, "json", "BYTES", (-1,), description=kind.description, schema=_schema_of(kind), holds=holds)
 
 
 def _schema_of(kind: Any) -> dict[str, Any]:
-    """Enough to tell a list of rows from a row that is a list, to make up a sample, and to find concepts."""
+    """Build enough of a schema to tell a list of rows from a list-valued row, generate a sample and find concepts."""
     inner = {each.name: _schema_of(each) for each in kind.type_args}
     schema: dict[str, Any]
     if kind.type == Type.LIST:
@@ -152,7 +144,7 @@ def _schema_of(kind: Any) -> dict[str, Any]:
         schema = {"type": "array", "prefixItems": list(map(_schema_of, kind.type_args))}
     elif kind.type == Type.NAMED_FIELDS:
         schema = {"type": "object", "properties": inner, "required": list(inner)}
-    elif kind.type in _HELD.values():
+    elif kind.type in _STRUCTURES.values():
         return {"type": "object", "$defs": {"Concept": {"type": "object"}}}
     else:
         names = {code: name for name, code in _SCHEMA_TYPES.items()} | {Type.TEXT: "string"}
@@ -165,12 +157,8 @@ def _type_of(field: Field, **traits: bool) -> Any:
     if field.kind == "json":
         kind = _type_of_json(field.schema or {}, field.holds)
     elif field.one_a_row:
-        codes = {
-            **{name: code for code, name in MEDIA.items()},
-            "bytes": Type.BYTES,
-            "text": Type.STR,
-            "category": Type.STR,
-        }
+        codes = {name: code for code, name in MEDIA.items()}
+        codes |= {"bytes": Type.BYTES, "text": Type.STR, "category": Type.STR}
         by_datatype = {"BYTES": Type.STR, "BOOL": Type.BOOL, None: Type.FLOAT, **dict.fromkeys(FLOATS, Type.FLOAT)}
         kind = Type(type=codes.get(field.kind) or by_datatype.get(field.datatype, Type.INT))
     elif field.datatype == "BYTES":  # Clarifai's arrays hold only numbers.
@@ -188,7 +176,7 @@ def _type_of_json(schema: dict[str, Any], holds: str) -> Any:
     if schema.get("type") == "array" and "items" in schema:
         item = _type_of_json(schema["items"] or {}, holds)
         return item if item.type == Type.JSON_DATA else _list_of(item)
-    return Type(type=_HELD.get(holds) or _SCHEMA_TYPES.get(str(schema.get("type")), Type.JSON_DATA))
+    return Type(type=_STRUCTURES.get(holds) or _SCHEMA_TYPES.get(str(schema.get("type")), Type.JSON_DATA))
 
 
 def _list_of(item: Any) -> Any:
@@ -196,7 +184,7 @@ def _list_of(item: Any) -> Any:
 
 
 def _with_identifiers(arguments: Iterable[Any]) -> Iterable[Any]:
-    """The SDK makes a Python function of a signature, and a column may be called `petal width (cm)`."""
+    """Make the names valid Python, since the SDK builds a function and a column may be called `petal width (cm)`."""
     taken = {"with_proto"}
     for argument in arguments:
         name = re.sub(r"\W+", "_", argument.name).rstrip("_") if not argument.name.isidentifier() else argument.name

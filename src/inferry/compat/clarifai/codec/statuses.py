@@ -1,4 +1,4 @@
-"""Clarifai's statuses, which are in the message, and our errors."""
+"""Converts between Inferry's errors and Clarifai's statuses, which travel inside the response message."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from inferry.core.failure import Failure
 
 
 class DownloadFailed(errors.InvalidInput):
-    pass
+    """The file at an input's URL could not be downloaded."""
 
 
 class NotDeployed(errors.Unavailable):
@@ -25,7 +25,7 @@ _CODES: dict[type, int] = {
     errors.NotFound: codes.MODEL_DOES_NOT_EXIST,
     errors.Unsupported: codes.NOT_IMPLEMENTED,
     errors.DeadlineExceeded: codes.RPC_REQUEST_TIMEOUT,
-    errors.Unavailable: codes.MODEL_BUSY_PLEASE_RETRY,  # The one on which the SDK tries again.
+    errors.Unavailable: codes.MODEL_BUSY_PLEASE_RETRY,  # The SDK retries on this code.
     errors.Interrupted: codes.RPC_SERVER_UNAVAILABLE,
     DownloadFailed: codes.INPUT_DOWNLOAD_FAILED,
     NotDeployed: codes.MODEL_DEPLOYMENT_FAILED,
@@ -50,7 +50,7 @@ def fail(status: Any, error: Error) -> None:
 
 
 def combine(status: Any, outputs: Sequence[Any]) -> None:
-    """If no input was run and all may be sent again, the whole says so."""
+    """Set a response's status from its outputs. The status invites a retry only if every input may be sent again."""
     failed = [output.status for output in outputs if output.status.code != codes.SUCCESS]
     if not failed:
         succeed(status)
@@ -63,7 +63,7 @@ def combine(status: Any, outputs: Sequence[Any]) -> None:
 
 
 def to_failure(status: Any) -> Failure:
-    """Of a runner's status. Inferry's own names the error's class."""
+    """Convert a runner's status to a failure. Inferry's own runner puts the error's class in the description."""
     kind = status.description if status.description in ERRORS_BY_NAME else _CLASSES.get(status.code, "ModelError")
     message = status.details or status.description or f"the runner answered with status {status.code}"
     return Failure(kind, message[:2000], "\n".join(status.stack_trace)[-20_000:])

@@ -1,8 +1,8 @@
-"""One value in a `Data` message, as its `ModelTypeField` says. What does not fit raises `BadValue`.
+"""Reads and writes one value in a `Data` message according to its `ModelTypeField`. A mismatch raises `BadValue`.
 
-An argument or a result is text, bytes, a number, a file's bytes or an array; or else it is JSON. Inside JSON, bytes
-and files are `{"b64": ...}`, an array is `{"dtype": ..., "data": [...]}`, and a concept or a region keeps under
-`clarifai` whatever it has that ours do not.
+An argument or a result is text, bytes, a number, a file's bytes, an array or JSON. Inside JSON, bytes and files are
+`{"b64": ...}`, and an array is `{"dtype": ..., "data": [...]}`. A concept or a region keeps the fields that Inferry's
+own types lack under the key `clarifai`.
 """
 
 import base64
@@ -22,8 +22,8 @@ Type = resources.ModelTypeField
 MEDIA = {Type.IMAGE: "image", Type.AUDIO: "audio", Type.VIDEO: "video"}
 _SCALARS = {Type.BYTES: "bytes_value", Type.INT: "int_value", Type.FLOAT: "float_value", Type.BOOL: "bool_value"}
 _REPEATED = {Type.CONCEPT: "concepts", Type.REGION: "regions", Type.FRAME: "frames"}
-#: The fields in which each type may come. All others are in `parts`.
-_HOMES: dict[int, tuple[str, ...]] = {
+#: The fields of `Data` that may hold each type. All other types are in `parts`.
+_DATA_FIELDS: dict[int, tuple[str, ...]] = {
     **{kind: (field,) for kind, field in (MEDIA | _SCALARS | _REPEATED).items()},
     **dict.fromkeys((Type.STR, Type.TEXT), ("string_value", "text")),
     Type.BYTES: ("bytes_value", "text", *MEDIA.values()),
@@ -33,18 +33,18 @@ _HOMES: dict[int, tuple[str, ...]] = {
 }
 _DATATYPES = {dtype.name: datatype for datatype, dtype in STORAGE.items() if datatype != "BF16"}
 _SIDES = ("left_col", "top_row", "right_col", "bottom_row")
-_MORE = "clarifai"
+_EXTRA_KEY = "clarifai"
 
 
-def homes(kind: Any) -> tuple[str, ...]:
+def data_fields(kind: Any) -> tuple[str, ...]:
     item = kind.type_args[0].type if kind.type == Type.LIST and kind.type_args else None
-    return (_REPEATED[item],) if item in _REPEATED else _HOMES.get(kind.type, ("parts",))
+    return (_REPEATED[item],) if item in _REPEATED else _DATA_FIELDS.get(kind.type, ("parts",))
 
 
 def read(data: Any, kind: Any) -> Any:
-    """`None` for a message that is absent. Zero and empty text cannot be told from that, and are read as they are."""
+    """Return the value, or `None` for an absent message. An absent number or text reads as zero or as empty text."""
     given, code = [field.name for field, _ in data.ListFields()], kind.type
-    field = next((name for name in given if name in homes(kind)), None)
+    field = next((name for name in given if name in data_fields(kind)), None)
     if field is None and {*given} - {"metadata"}:
         raise BadValue(f"expected {Type.DataType.Name(code)}, got {', '.join(given)}")
     if code in (Type.STR, Type.TEXT):
@@ -54,7 +54,7 @@ def read(data: Any, kind: Any) -> Any:
     if code in _SCALARS:
         return data.text.raw.encode() if field == "text" else getattr(data, field or _SCALARS[code])
     if code == Type.LIST:
-        [item] = _arguments(kind, 1)
+        [item] = _type_args(kind, 1)
         if item.type in _REPEATED:
             return [_read_item(each, item.type) for each in getattr(data, _REPEATED[item.type])]
         return [_read_nested(part.data, item) for part in data.parts]
@@ -68,10 +68,8 @@ def read(data: Any, kind: Any) -> Any:
         value = from_struct(data.struct_value)
         return value["_list"] if value.keys() == {"_list"} else value
     if code == Type.TUPLE:
-        return [
-            _read_nested(part.data, each)
-            for part, each in zip(data.parts, _arguments(kind, len(data.parts)), strict=True)
-        ]
+        item_types = _type_args(kind, len(data.parts))
+        return [_read_nested(part.data, each) for part, each in zip(data.parts, item_types, strict=True)]
     parts = {part.id: part.data for part in data.parts}
     return {each.name: _read_nested(parts[each.name], each) for each in kind.type_args if each.name in parts}
 
@@ -95,12 +93,12 @@ def write(data: Any, kind: Any, value: Any) -> None:
 
 
 def from_struct(struct: Any) -> dict[str, Any]:
-    """A `Struct` has only floats. Those that are whole become integers, which pass for either."""
+    """Convert a `Struct`, which has only floats. Whole numbers become integers, which are valid as either type."""
     return {key: _from_value(value) for key, value in sorted(struct.fields.items())}
 
 
 def links_in(data: Any) -> Iterator[tuple[Any, str]]:
-    """Each file and text, at any depth, that has only its URL; with the field that its content belongs in."""
+    """Yield each file or text, at any depth, that has only a URL, with the name of the field for its content."""
     for field, value in data.ListFields():
         if field.name in ("parts", "regions", "frames"):
             for each in value:
@@ -116,12 +114,9 @@ def _write(data: Any, kind: Any, value: Any) -> None:
     if code in (Type.STR, Type.TEXT):
         setattr(*((data, "string_value") if code == Type.STR else (data.text, "raw")), value)
     elif code in MEDIA or code == Type.BYTES:
-        content = (
-            value
-            if isinstance(value, bytes)
-            else from_base64(str.encode(value if isinstance(value, str) else value["b64"]))
-        )
-        setattr(*((getattr(data, MEDIA[code]), "base64") if code in MEDIA else (data, "bytes_value")), content)
+        if not isinstance(value, bytes):
+            value = from_base64(str.encode(value if isinstance(value, str) else value["b64"]))
+        setattr(*((getattr(data, MEDIA[code]), "base64") if code in MEDIA else (data, "bytes_value")), value)
     elif code in _SCALARS:
         setattr(data, _SCALARS[code], value)
     elif code == Type.NDARRAY:
@@ -129,9 +124,8 @@ def _write(data: Any, kind: Any, value: Any) -> None:
         data.ndarray.buffer, data.ndarray.dtype, data.ndarray.shape[:] = array.tobytes(), str(array.dtype), array.shape
     elif code == Type.JSON_DATA:
         data.struct_value.SetInParent()
-        data.struct_value.update(
-            value if isinstance(value, dict) else {"_list" if isinstance(value, list) else "value": value}
-        )
+        key = "_list" if isinstance(value, list) else "value"
+        data.struct_value.update(value if isinstance(value, dict) else {key: value})
     elif code in _REPEATED:
         _write_item(getattr(data, _REPEATED[code]).add(), code, value)
     elif code == Type.NAMED_FIELDS:
@@ -143,23 +137,23 @@ def _write(data: Any, kind: Any, value: Any) -> None:
     elif not isinstance(value, list):
         raise TypeError
     elif code == Type.TUPLE:
-        for index, (each, item) in enumerate(zip(_arguments(kind, len(value)), value, strict=True)):
+        for index, (each, item) in enumerate(zip(_type_args(kind, len(value)), value, strict=True)):
             write(data.parts.add(id=str(index)).data, each, item)
     else:
-        [each] = _arguments(kind, 1)
+        [each] = _type_args(kind, 1)
         for item in value:
             write(data if each.type in _REPEATED else data.parts.add().data, each, item)
 
 
 def _numbers_of(value: Any) -> Array:
-    """NumPy is not left to judge JSON: it would make each string as wide as the longest, or as a dtype asks."""
+    """Convert JSON to a numeric array. NumPy would pad each string to the longest one, or to the width of the dtype."""
     tensor = from_nested(value["data"], _DATATYPES[value["dtype"]]) if isinstance(value, dict) else from_nested(value)
     if tensor.datatype == "BYTES" or tensor.missing:
         raise TypeError
     return to_array(tensor)
 
 
-def _arguments(kind: Any, count: int) -> Any:
+def _type_args(kind: Any, count: int) -> Any:
     if len(kind.type_args) != count:
         raise BadValue(f"expected {len(kind.type_args)} items, got {count}")
     return kind.type_args
@@ -196,27 +190,27 @@ def _from_value(value: Any) -> Any:
 def _read_item(message: Any, code: int) -> dict[str, Any]:
     rest = type(message)()
     rest.CopyFrom(message)
-    ours: dict[str, Any] = {}
+    item: dict[str, Any] = {}
     if code == Type.CONCEPT:
-        ours = {"name": message.name or message.id, "value": _shortest(message.value)}
-        for field in ("name", "value", *["id"] * (message.id == ours["name"])):
+        item = {"name": message.name or message.id, "value": _shortest(message.value)}
+        for field in ("name", "value", *["id"] * (message.id == item["name"])):
             rest.ClearField(field)
     elif code == Type.REGION:
         box = message.region_info.bounding_box
         concepts = [_read_item(each, Type.CONCEPT) for each in message.data.concepts]
-        ours = {"box": [_shortest(getattr(box, side)) for side in _SIDES], "concepts": concepts}
+        item = {"box": [_shortest(getattr(box, side)) for side in _SIDES], "concepts": concepts}
         rest.region_info.ClearField("bounding_box")
         rest.data.ClearField("concepts")
     try:
         fields = json_format.MessageToDict(rest, preserving_proto_field_name=True)
     except (json_format.SerializeToJsonError, ValueError) as error:
         raise BadValue(f"expected only what JSON can hold: {error}") from None
-    more = {key: value for key, value in fields.items() if value != {}}
-    return ours | {_MORE: more} if more else ours
+    extra = {key: value for key, value in fields.items() if value != {}}
+    return item | {_EXTRA_KEY: extra} if extra else item
 
 
 def _write_item(message: Any, code: int, value: dict[str, Any]) -> None:
-    json_format.ParseDict(value.get(_MORE, {}), message)
+    json_format.ParseDict(value.get(_EXTRA_KEY, {}), message)
     if code != Type.CONCEPT and next(links_in(message.data), None):
         raise BadValue("expected a file's bytes inside a structure, got a URL")
     if code == Type.CONCEPT:
@@ -230,5 +224,5 @@ def _write_item(message: Any, code: int, value: dict[str, Any]) -> None:
 
 
 def _shortest(single: float) -> float:
-    """0.9, and not the 0.8999999761581421 that a threshold of 0.9 would drop."""
+    """Return the shortest decimal of a float32: 0.9, and not the 0.8999999761581421 that a threshold of 0.9 drops."""
     return float(str(np.float32(single)))
