@@ -70,8 +70,8 @@ __all__ = [
     "batched",
     "model",
 ]
-#: Every worker imports this package, and few of them need these.
-_ON_FIRST_USE = {
+#: These names are imported on first use, because every worker imports this package and few workers need them.
+_LAZY_IMPORTS = {
     **dict.fromkeys(("Server", "AsyncServer"), "server"),
     **dict.fromkeys(("Client", "AsyncClient"), "client.client"),
     **dict.fromkeys(("ModelHandle", "AsyncModelHandle"), "client.handle"),
@@ -82,6 +82,6 @@ _ON_FIRST_USE = {
 
 
 def __getattr__(name: str) -> object:
-    if name in _ON_FIRST_USE:
-        return getattr(importlib.import_module(f"inferry.{_ON_FIRST_USE[name]}"), name)
+    if name in _LAZY_IMPORTS:
+        return getattr(importlib.import_module(f"inferry.{_LAZY_IMPORTS[name]}"), name)
     raise AttributeError(f"module 'inferry' has no attribute {name!r}")

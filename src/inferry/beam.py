@@ -1,7 +1,7 @@
-"""Inferry's models in Apache Beam pipelines: handlers for `RunInference`, and a transform that adds to it.
+"""Inferry's models in Apache Beam pipelines: handlers for `RunInference`, and a transform that extends it.
 
-A handler is pickled, so it holds only settings. What it loads may live in another process, behind a proxy that passes
-only method calls, so all the work with a model is in `_Model.score`.
+A handler is pickled, so it holds only settings. The object that a handler loads may live in another process, behind a
+proxy that forwards only method calls, so all the work with a model is in `_Model.score`.
 """
 
 import contextlib
@@ -32,15 +32,15 @@ except ModuleNotFoundError as error:
 
 __all__ = ["FailedElement", "InferryModelHandler", "InferryRemoteModelHandler", "RunInferry"]
 
-#: Gives what is to be closed, and the handle.
+#: A function that returns the server or client to close later, and the model's handle.
 _Open: TypeAlias = Callable[[], tuple[Any, ModelHandle]]
 _ARGUMENTS = ("input_tensor_name", "output_tensor_name", "parameters")
-#: In `inference_args`, which is what gets through Beam's own wrappers to the handler.
+#: These keys travel in `inference_args`, which is what Beam's own wrappers pass on to the handler.
 _DEAD_LETTER, _STEP = "_inferry_dead_letter", "_inferry_step"
 
 
 class FailedElement(NamedTuple):
-    """An element that the model refused or failed on, by itself."""
+    """An element that the model rejected or failed on, independently of the other elements."""
 
     example: Any
     #: The name of the error's class, such as `InvalidInput`.
@@ -49,6 +49,8 @@ class FailedElement(NamedTuple):
 
 
 class _Handler(ModelHandler):
+    """The base of the embedded and the remote model handler."""
+
     _path = ""
 
     def __init__(
@@ -60,33 +62,31 @@ class _Handler(ModelHandler):
         options: dict[str, Any],
     ) -> None:
         known = [*ModelHandler.__init__.__kwdefaults__, "env_vars"]
-        for name in options.keys() - {*known}:  # Beam would pass over it.
+        for name in options.keys() - {*known}:  # Beam would ignore an unknown argument.
             raise TypeError(f"unexpected argument {name!r}; {suggest(name, known)}")
         super().__init__(**options)
         self._name = model_name
-        self._arguments: dict[str, Any] = {
-            "input_tensor_name": input_tensor_name,
-            "output_tensor_name": output_tensor_name,
-        }
+        tensor_names = {"input_tensor_name": input_tensor_name, "output_tensor_name": output_tensor_name}
+        self._arguments: dict[str, Any] = tensor_names
         self._parse = parse_output_fn
-        #: The same in every copy.
+        #: This id is the same in every pickled copy of the handler.
         self._identity = uuid.uuid4().hex
 
     def load_model(self) -> "_Model":
         model = _Model(self._opener())
         try:
-            model.score([], **self._arguments)  # So that a wrong name fails now.
+            model.score([], **self._arguments)  # This makes a wrong tensor name fail at load time.
         except BaseException:
             model.close()
             raise
-        _OPEN.use(self._identity, self._path, model, None)
+        _REGISTRY.use(self._identity, self._path, model, None)
         return model
 
     def run_inference(
         self, batch: Sequence[Any], model: "_Model", inference_args: Mapping[str, Any] | None = None
     ) -> list[Any]:
         arguments = {**self._arguments, **(inference_args or {})}
-        _OPEN.use(self._identity, self._path, model, arguments.pop(_STEP, ""))
+        _REGISTRY.use(self._identity, self._path, model, arguments.pop(_STEP, ""))
         keeps_going = arguments.pop(_DEAD_LETTER, False)
         model_id, parts = model.score(list(batch), **arguments, keeps_going=keeps_going)
         model_id, wanted = self._path or model_id, arguments["output_tensor_name"]
@@ -111,7 +111,7 @@ class _Handler(ModelHandler):
         self._path = model_path or self._path
 
     def get_num_bytes(self, batch: Sequence[Any]) -> int:
-        """An estimate from a few elements. Beam's own pickles the whole batch."""
+        """Estimate a batch's size from a few elements. Beam's own method pickles the whole batch."""
         sample = batch[:: len(batch) // 8 + 1]
         return sum(map(_size, sample)) * len(batch) // max(len(sample), 1)
 
@@ -189,7 +189,7 @@ class RunInferry(beam.PTransform):
         self._handler, self._arguments, self._options = model_handler, dict(inference_args or {}), options
 
     def with_dead_letter(self) -> Self:
-        """Give `(results, failed)`. A `FailedElement` is only ever one that failed by itself, under its key if any."""
+        """Produce `(results, failed)`. Each `FailedElement` failed independently, and keeps its key if it has one."""
         if list(self._handler.get_postprocess_fns()):
             raise ValueError("a dead letter cannot pass a postprocess function; apply that to the results afterwards")
         self._arguments[_DEAD_LETTER] = True
@@ -206,13 +206,13 @@ class RunInferry(beam.PTransform):
 
 
 class _Release(beam.DoFn):
-    """Beam fuses it with the step before, so it is set up and torn down where the models are."""
+    """Closes a step's models. Beam fuses it with the step before, so it is set up and torn down beside the models."""
 
     def __init__(self, step: str) -> None:
         self._step, self._holds = step, False
 
     def setup(self) -> None:
-        _OPEN.hold(self._step)
+        _REGISTRY.hold(self._step)
         self._holds = True
 
     def process(self, result: Any) -> Iterator[Any]:
@@ -222,17 +222,17 @@ class _Release(beam.DoFn):
     def teardown(self) -> None:
         if self._holds:
             self._holds = False
-            _OPEN.release(self._step)
+            _REGISTRY.release(self._step)
 
 
 class _Registry:
-    """The models that this process has used. Beam closes none, neither at its end nor at an update."""
+    """The models that this process has used. Beam never closes a model, neither at its end nor at a model update."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        #: Each with the `RunInferry` step that it last ran for: empty for Beam's own, and `None` until it has run.
+        #: Each model has the `RunInferry` step that last ran it: empty for Beam's own step, or `None` before any run.
         self._models: dict[tuple[str, str, int], tuple[_Model, str | None]] = {}
-        #: By step, since Beam tears down none whose stage failed in its setup.
+        #: Holders are counted per step, since Beam does not tear down a step whose stage failed during setup.
         self._holders: Counter[str] = Counter()
 
     def use(self, handler: str, path: str, model: "_Model", step: str | None) -> None:
@@ -254,17 +254,17 @@ class _Registry:
         _close(unused)
 
 
-_OPEN = _Registry()
+_REGISTRY = _Registry()
 
 
 def _close(models: Iterable["_Model"]) -> None:
     for model in models:
-        with contextlib.suppress(OSError, EOFError):  # The process behind a proxy has gone, and its workers with it.
+        with contextlib.suppress(OSError, EOFError):  # The process behind a proxy has exited, as have its workers.
             model.close()
 
 
 class _Model:
-    """Beam may hand it out again after it was closed, so the next call opens it again. Threads share it."""
+    """A loaded model, which threads share. Beam may reuse it after it was closed, so the next call reopens it."""
 
     def __init__(self, opener: _Open) -> None:
         self._opener = opener
@@ -282,17 +282,17 @@ class _Model:
         *,
         keeps_going: bool = False,
     ) -> tuple[str, list[tuple[int, Result]]]:
-        """The model's name and version, and each run of elements with its result."""
+        """Return the model's name and version, and the length and result of each run of elements."""
         outputs = [output_tensor_name] if isinstance(output_tensor_name, str) else list(output_tensor_name or ())
         with self._changed:
             self._opened = self._opened or self._opener()
             handle = self._opened[1]
             if (key := repr((outputs, parameters, keeps_going))) not in self._scorers:
                 scorer = Scorer(handle, outputs, parameters)
-                most = scorer.signature.max_rows or scorer.signature.max_batch_size
-                # A failed request to a model that is not repeatable cannot be halved. Only a dead letter needs that.
-                if scorer.is_cautious and most and not keeps_going:
-                    scorer = Scorer(handle, outputs, parameters, most)
+                batch_size = scorer.signature.max_rows or scorer.signature.max_batch_size
+                # A failed request to an unrepeatable model cannot be split, but only a dead letter needs splitting.
+                if scorer.is_cautious and batch_size and not keeps_going:
+                    scorer = Scorer(handle, outputs, parameters, batch_size)
                 self._scorers[key] = scorer
             scorer = self._scorers[key]
             self._calls += 1
@@ -318,7 +318,7 @@ class _Model:
 
 
 class _Elements:
-    """A `client.scoring.Part`."""
+    """A batch of Beam elements, as a `client.scoring.Part`."""
 
     def __init__(self, elements: list[Any], signature: Signature, name: str | None) -> None:
         self._elements, self._signature, self._name = elements, signature, name
@@ -333,12 +333,12 @@ class _Elements:
         elements, sole = self._elements, sole_input(self._signature)
         if (name := self._name or (sole and sole.name)) and {*map(type, elements)} == {np.ndarray}:
             return {name: _stacked(elements)}
-        rows = list(map(_plain, elements))
+        rows = list(map(_to_builtin, elements))
         if self._name and not isinstance(rows[0], dict):
             return {self._name: rows}
         is_named = isinstance(rows[0], dict) and not (sole and sole.kind == "json")
         if is_named and any(not isinstance(row, dict) or row.keys() != rows[0].keys() for row in rows):
-            raise InvalidInput("the elements differ in their keys")  # Or one would lend another its inputs.
+            raise InvalidInput("the elements differ in their keys")  # An element could otherwise get another's inputs.
         try:
             columns = columns_of(rows, self._signature)
         except InvalidInput as error:
@@ -347,18 +347,18 @@ class _Elements:
 
 
 def _stacked(arrays: list[Any]) -> Any:
-    """Elements of unlike shapes or datatypes are refused together, and so end up in requests of their own."""
+    """Stack arrays. Mixed shapes or datatypes are rejected, so the scorer splits them into separate requests."""
     if len({(each.shape, each.dtype.kind) for each in arrays}) > 1:
         raise InvalidInput("the elements differ in shape")
     return np.array(arrays)
 
 
-def _plain(element: Any) -> Any:
-    if hasattr(element, "_asdict"):  # A NamedTuple, or a `beam.Row`.
+def _to_builtin(element: Any) -> Any:
+    if hasattr(element, "_asdict"):  # The element is a NamedTuple or a `beam.Row`.
         return dict(element._asdict())
     if isinstance(element, Mapping):
         return dict(element)
-    if hasattr(element, "to_dict") and hasattr(element, "index"):  # A row of a DataFrame.
+    if hasattr(element, "to_dict") and hasattr(element, "index"):  # The element is a row of a DataFrame.
         return element.to_dict() if all(isinstance(key, str) for key in element.index) else element.tolist()
     return list(element) if isinstance(element, tuple) else element
 
@@ -366,13 +366,12 @@ def _plain(element: Any) -> Any:
 def _check_input(model: str, signature: Signature, name: str | None) -> None:
     known = [field.name for field in signature.all_inputs]
     if not (name is None or name in known or signature.features or signature.open_inputs):
-        raise InvalidInput(
-            f"model {show(model)} has no input {show(name)}; its inputs are {', '.join(map(show, known))}"
-        )
+        listed = ", ".join(map(show, known))
+        raise InvalidInput(f"model {show(model)} has no input {show(name)}; its inputs are {listed}")
 
 
 def _rows(outputs: dict[str, Any], count: int) -> list[Any]:
-    """Single values as Python's own, which Beam encodes far faster than NumPy's."""
+    """Split outputs into rows. Scalars become Python's own types, which Beam encodes far faster than NumPy's."""
     columns = {name: array.tolist() if array.ndim == 1 else list(array) for name, array in outputs.items()}
     if len(columns) == 1:
         [(name, values)] = columns.items()

@@ -1,4 +1,4 @@
-"""The embedded server's links to its models: for its own loop, and for ordinary code on other threads."""
+"""The embedded server's model backends: one for its own event loop, and one for synchronous code on other threads."""
 
 import concurrent.futures
 import weakref
@@ -14,12 +14,12 @@ from inferry.engine.requests.streams import ResponseStream, SingleResponse
 from inferry.service import Service
 
 _T = TypeVar("_T")
-#: Runs a coroutine on the server's loop.
+#: A function that runs a coroutine on the server's loop.
 Submit = Callable[[Coroutine[Any, Any, Any]], concurrent.futures.Future[Any]]
 
 
 class OpenStreams:
-    """The program that closes the server is also their reader, so closing cannot wait for them to be read."""
+    """The streams to abort at close. The program that closes the server also reads them, so closing cannot wait."""
 
     def __init__(self) -> None:
         self._streams: weakref.WeakSet[ResponseStream] = weakref.WeakSet()
@@ -28,7 +28,7 @@ class OpenStreams:
     def add(self, stream: ResponseStream | SingleResponse) -> None:
         if isinstance(stream, ResponseStream):
             self._streams.add(stream)
-            if self._closed:  # It was still opening then.
+            if self._closed:  # The stream was still opening when the server closed.
                 self.abort()
 
     def abort(self) -> None:
@@ -64,7 +64,7 @@ class EmbeddedBackend(EngineBackend):
 
 
 class ThreadBackend:
-    """Each step runs on the server's loop, while the calling thread waits."""
+    """Runs each method of an `EmbeddedBackend` on the server's loop, while the calling thread waits."""
 
     def __init__(
         self, backend: EmbeddedBackend, submit: Submit, call_soon: Callable[[Callable[[], None]], None]
@@ -98,12 +98,14 @@ class ThreadBackend:
     async def purge_job(self, id: str) -> JobStatus:
         return self.wait_for(self._backend.purge_job(id))
 
-    def wait_for(self, step: Coroutine[Any, Any, _T]) -> _T:
-        pending: concurrent.futures.Future[_T] = self.submit(step)
+    def wait_for(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
+        pending: concurrent.futures.Future[_T] = self.submit(coroutine)
         return _result(pending)
 
 
 class _ThreadStream:
+    """A `CallStream` whose operations run on the server's loop, while the calling thread waits."""
+
     def __init__(self, stream: ResponseStream | SingleResponse, backend: ThreadBackend) -> None:
         self._stream = stream
         self._backend = backend
@@ -116,13 +118,12 @@ class _ThreadStream:
         self._backend.wait_for(self._stream.send(request))
 
     async def receive(self) -> Response | None:
-        if (
-            isinstance(self._stream, ResponseStream) and self.ended
-        ):  # A `SingleResponse` has a timer, which is the loop's.
+        # A `SingleResponse` is always read on the loop, because it has a timer there.
+        if isinstance(self._stream, ResponseStream) and self.ended:
             return self._stream.receive_nowait()
         try:
             pending: concurrent.futures.Future[Response | None] = self._backend.submit(self._stream.receive())
-        except Unavailable:  # The server has closed, and what it left can be read with no loop.
+        except Unavailable:  # The server has closed, and the remaining responses can be read without the loop.
             return self._stream.receive_nowait()
         return _result(pending)
 
@@ -134,4 +135,4 @@ def _result(pending: concurrent.futures.Future[_T]) -> _T:
     try:
         return pending.result()
     finally:
-        pending.cancel()  # After Ctrl-C.
+        pending.cancel()  # After Ctrl-C, the coroutine is still running.

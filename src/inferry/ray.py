@@ -1,6 +1,6 @@
 """Inferry as a Ray Serve application: `serve run inferry.ray:application repository=models`.
 
-Each replica embeds a whole server. Ray's proxies hold the sockets, and hand it HTTP as ASGI and gRPC as bare messages.
+Each replica embeds a whole server. Ray's proxies hold the sockets, and pass on HTTP as ASGI and gRPC as bare messages.
 """
 
 import asyncio
@@ -31,16 +31,18 @@ except ModuleNotFoundError as error:
 __all__ = ["add_grpc_service", "application"]
 
 _INFERENCE = "inference.GRPCInferenceService"
-#: The other two are there only to say why they are refused.
+#: The job and admin services are registered only so that their calls get an error that explains the rejection.
 _SERVICES = [POOL.FindServiceByName(name) for name in (_INFERENCE, jobs.SERVICE, "inferry.admin.v1.Admin")]
 _PREFIX = struct.Struct(">BI")
-#: With Ray's own 5, no batch would form.
+#: With Ray's default of 5, no batch would form.
 _MAX_ONGOING = 256
-#: Ray's own 20 s would cut off a request within the default `timeout_s`. This covers two attempts and `close()`.
+#: Ray's default of 20 s would cut off a request within the default `timeout_s`. This covers two attempts and `close()`.
 _GRACEFUL_SHUTDOWN_S = 2 * Settings().timeout_s + 30
 
 
 class _Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The validated arguments of `application`."""
+
     repository: Annotated[str, msgspec.Meta(min_length=1)] | Annotated[list[str], msgspec.Meta(min_length=1)]
     num_replicas: Annotated[int, msgspec.Meta(ge=1)] | None = None
     min_replicas: Annotated[int, msgspec.Meta(ge=0)] | None = None
@@ -55,10 +57,10 @@ class _Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def application(args: Mapping[str, Any]) -> Any:
-    """The application for `serve.run`. The command line gives `args` as KEY=VALUE, and a config file under `args`.
+    """Build the application for `serve.run`. `args` come from KEY=VALUE arguments, or from `args` in a config file.
 
-    `repository` is a path that every node has, or a list of them. Replicas are `num_replicas`, or scale between
-    `min_replicas` and `max_replicas` to hold `target_ongoing_requests` each. One takes `num_cpus` and `num_gpus`.
+    `repository` is a path that every node has, or a list of them. Replicas number `num_replicas`, or scale between
+    `min_replicas` and `max_replicas` to hold `target_ongoing_requests` each. Each takes `num_cpus` and `num_gpus`.
     `device`, `allow_hosts`, `allow_url_hosts` and `allow_anonymous` are as for `inferry.Server` and its `listen`.
     The deployment is named `Inferry`.
     """
@@ -91,7 +93,7 @@ def application(args: Mapping[str, Any]) -> Any:
 
 
 def add_grpc_service(servicer: object, server: Any) -> None:
-    """The Open Inference service, for `grpc_servicer_functions`. Its messages stay bytes on their way through Ray."""
+    """Add the Open Inference service, for `grpc_servicer_functions`. Its messages pass through Ray as bytes."""
     for service in _SERVICES:
         handlers = {name: grpc.unary_unary_rpc_method_handler(None) for name in _unary_methods(service)}
         if service.full_name == _INFERENCE:
@@ -104,11 +106,11 @@ def _unary_methods(service: Any) -> list[str]:
 
 
 def _require_key_beyond_loopback() -> None:
-    """Ray's proxies hold the ports, so its controller is asked where they listen."""
+    """Require an API key unless Ray's proxies listen only on loopback. Ray's controller knows where they listen."""
     if API_KEY_VARIABLE in os.environ:
         return
     details = serve.context._get_global_client().get_serve_details()
-    has_grpc = bool((details.get("grpc_options") or {}).get("grpc_servicer_functions"))  # It is on every address.
+    has_grpc = bool((details.get("grpc_options") or {}).get("grpc_servicer_functions"))  # gRPC is on every address.
     if has_grpc or not is_loopback((details.get("http_options") or {}).get("host") or "localhost"):
         raise InvalidInput(
             "Ray's proxies listen beyond loopback, so the models would be open to anyone who can reach them. "
@@ -117,7 +119,7 @@ def _require_key_beyond_loopback() -> None:
 
 
 class _Serialized(NamedTuple):
-    """All that Ray asks of a response."""
+    """An encoded response, with the only method that Ray calls on one."""
 
     data: bytes
 
@@ -126,21 +128,23 @@ class _Serialized(NamedTuple):
 
 
 class _Replica:
+    """A Ray Serve replica, which embeds one server."""
+
     async def __init__(self, given: _Arguments) -> None:  # type: ignore[misc]
         if not given.allow_anonymous:
             await asyncio.to_thread(_require_key_beyond_loopback)
         paths = [given.repository] if isinstance(given.repository, str) else given.repository
         device = given.device or ("cuda" if given.num_gpus else None)
-        server = AsyncServer(*paths, device=device, allow_url_hosts=_listed(given.allow_url_hosts))
+        server = AsyncServer(*paths, device=device, allow_url_hosts=_host_list(given.allow_url_hosts))
         self._server = await with_options(server, is_replica=True, cpus=max(1, math.floor(given.num_cpus))).start()
-        self._app = server.asgi(allow_hosts=_listed(given.allow_hosts))
+        self._app = server.asgi(allow_hosts=_host_list(given.allow_hosts))
 
     def __serve_build_asgi_app__(self) -> App:
-        """Ray ends its lifespan with the replica, and that closes the server."""
+        """Return the ASGI app. Ray ends the app's lifespan with the replica, which closes the server."""
         return self._app
 
     async def check_health(self) -> None:
-        """The server replaces its own workers. Only when no model can serve is Ray to replace the replica."""
+        """Fail only if no model can serve, so that Ray replaces the replica. The server replaces its own workers."""
         snapshot = engine_of(self._server).snapshot()
         if not snapshot.is_ready and len(snapshot.unready_reasons) == len(snapshot.served_models):
             raise Unavailable(f"no model is ready: {snapshot.unready_reasons}")
@@ -159,7 +163,7 @@ def _unary(path: str) -> Callable[..., Any]:
 
         try:
             [response] = [response async for response in _call(self._app, path, once(), grpc_context)]
-        except Error:  # The context has its status. Ray would log an exception as the replica's fault.
+        except Error:  # The status is set on the context. Ray would log an exception as the replica's fault.
             return _Serialized(b"")
         return _Serialized(response.data)
 
@@ -172,14 +176,14 @@ for _service in _SERVICES:
 
 
 async def _call(app: App, path: str, requests: AsyncIterable[bytes], context: Any) -> Any:
-    """A gRPC call as gRPC-Web, which the app speaks, so that it takes the way of every other."""
+    """Pass a gRPC call to the ASGI app as gRPC-Web, so that it takes the same path as every other call."""
     incoming, ended = aiter(requests), False
     outgoing: asyncio.Queue[bytes | None] = asyncio.Queue()
 
     async def receive() -> Message:
         nonlocal ended
         if ended:
-            await asyncio.Future()  # The caller's leaving is a cancellation.
+            await asyncio.Future()  # A client's disconnection arrives as a cancellation.
         if ended := (data := await anext(incoming, None)) is None:
             is_cut_off = getattr(requests, "is_cancelled", bool)()
             return {"type": "http.disconnect" if is_cut_off else "http.request"}
@@ -191,10 +195,9 @@ async def _call(app: App, path: str, requests: AsyncIterable[bytes], context: An
 
     metadata = [(key, value) for key, value in context.invocation_metadata() if isinstance(value, str)]
     headers = [(key.encode(), value.encode()) for key, value in metadata if not key.startswith(("grpc-", "content-"))]
-    scope = {"type": "http", "method": "POST", "path": path}
-    serving = asyncio.ensure_future(
-        app({**scope, "headers": [*headers, (b"content-type", b"application/grpc-web")]}, receive, send)
-    )
+    headers.append((b"content-type", b"application/grpc-web"))
+    scope = {"type": "http", "method": "POST", "path": path, "headers": headers}
+    serving = asyncio.ensure_future(app(scope, receive, send))
     serving.add_done_callback(lambda _: outgoing.put_nowait(None))
     trailers = b"grpc-status:14\r\ngrpc-message:the replica did not finish its answer"
     try:
@@ -218,5 +221,5 @@ async def _call(app: App, path: str, requests: AsyncIterable[bytes], context: An
         raise Error(message)
 
 
-def _listed(hosts: str | list[str]) -> list[str]:
+def _host_list(hosts: str | list[str]) -> list[str]:
     return [host for host in hosts.split(",") if host] if isinstance(hosts, str) else hosts

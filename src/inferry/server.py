@@ -1,4 +1,4 @@
-"""The server as an object inside another program."""
+"""The embedded server, which runs as an object inside another program."""
 
 import asyncio
 import atexit
@@ -20,6 +20,7 @@ from inferry.embedded import EmbeddedBackend, OpenStreams, ThreadBackend
 from inferry.engine.engine import Engine
 from inferry.net import asgi
 from inferry.net.asgi import App, Receive, Scope, Send
+from inferry.net.session import ListenerContext
 from inferry.net.tls import File
 from inferry.options import NetworkOptions, ServerOptions
 from inferry.repository.repository import LoadPlan, ModelRepository
@@ -31,10 +32,10 @@ _T = TypeVar("_T")
 
 
 class AsyncServer:
-    """Serves the models at `paths` from the running event loop. It opens no port until `listen`.
+    """Serves the models at `paths` from the running event loop. No port is opened until `listen`.
 
-    Each path is a model's file, a model's folder, or a repository of those. The models run in worker
-    processes, as they do under `inferry serve`, whose flags the keywords are. It takes jobs only with a `state_dir`.
+    Each path is a model's file, a model's folder, or a repository of those. The models run in worker processes, as they
+    do under `inferry serve`, and the keywords match that command's flags. Jobs need a `state_dir`.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class AsyncServer:
         self._closed = False
 
     async def start(self) -> Self:
-        """Load the models. Raises `LoadError` if none loads; one that fails beside others is logged."""
+        """Load the models. Raise `LoadError` if none loads. If only some fail, their failures are logged."""
         async with self._starting:
             if self._service is None and not self._closed:
                 log_settings.unblock_last_resort()
@@ -81,36 +82,29 @@ class AsyncServer:
         root_path: str = "",
     ) -> Addresses:
         """Also serve over the network, and return the two URLs. The arguments are `inferry serve`'s flags."""
+        tls_files = tls_cert, tls_key, tls_client_ca
         network = NetworkOptions(
-            host,
-            http_port,
-            grpc_port,
-            allow_hosts,
-            tls_cert,
-            tls_key,
-            tls_client_ca,
-            allow_anonymous=allow_anonymous,
-            root_path=root_path,
+            host, http_port, grpc_port, allow_hosts, *tls_files, allow_anonymous=allow_anonymous, root_path=root_path
         )
         await self.start()
         return await self._running().listen(network)
 
     def asgi(self, *, allow_hosts: Sequence[str] = ()) -> App:
-        """Every HTTP route as an ASGI app, for this event loop. It starts the server at the first request.
+        """Return an ASGI app with every HTTP route, for this event loop. The first request starts the server.
 
-        Run as the main app, it starts and closes the server with its lifespan. A mounted app is told of none.
+        As the main app, it starts and closes the server with its lifespan. A mounted app gets no lifespan events.
         """
-        return asgi.with_lifespan(self._sites(allow_hosts), self.start, self.close)
+        return asgi.with_lifespan(self._asgi_app(allow_hosts), self.start, self.close)
 
     def model(
         self, name: str, *, version: str | int = "", timeout: float | None = None, priority: int = 0
     ) -> AsyncModelHandle:
-        """A handle to a model. `timeout` is the most seconds that each of its calls may take."""
+        """Return a handle to a model. `timeout` limits each of its calls, in seconds."""
         return AsyncModelHandle(name, self._backend(name, version), timeout, priority)
 
     async def close(self) -> None:
-        """Answer the plain calls already accepted, end the handles' streams, and close the models."""
-        await asyncio.sleep(0)  # For the calls that were made just now, and whose tasks have yet to begin.
+        """Finish the unary calls already accepted, end the handles' streams, and close the models."""
+        await asyncio.sleep(0)  # This lets the tasks of calls that were made just now begin.
         service, self._service, self._closed = self._service, None, True
         self._streams.abort()
         if service is not None:
@@ -122,14 +116,17 @@ class AsyncServer:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _sites(self, allow_hosts: Sequence[str]) -> App:
-        Access("", allow_hosts)  # So that an unusable key fails now, and not each request.
-        site_on = functools.lru_cache(maxsize=16)(lambda address: self._running().hosted_context(address, allow_hosts))
+    def _asgi_app(self, allow_hosts: Sequence[str]) -> App:
+        Access("", allow_hosts)  # This makes an unusable key fail now instead of at each request.
+
+        @functools.lru_cache(maxsize=16)
+        def context_for(address: str) -> ListenerContext:
+            return self._running().hosted_context(address, allow_hosts)
 
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
             (await self.start())._running()
             address, port = scope.get("server") or ("", None)
-            await asgi.serve(site_on("" if port is None else address), scope, receive, send, lambda: self._closed)
+            await asgi.serve(context_for("" if port is None else address), scope, receive, send, lambda: self._closed)
 
         return serve
 
@@ -144,7 +141,7 @@ class AsyncServer:
 
 
 class Server:
-    """`AsyncServer` for ordinary code. It runs on a thread of its own, and any thread may use it."""
+    """The synchronous version of `AsyncServer`. It runs on its own thread, and any thread may use it."""
 
     def __init__(
         self,
@@ -162,7 +159,7 @@ class Server:
         self._closed = False
 
     def start(self) -> Self:
-        """Load the models. Raises `LoadError` if none loads. `with`, `model` and `listen` call this."""
+        """Load the models. Raise `LoadError` if none loads. `with`, `model` and `listen` call this method."""
         with self._lock:
             if self._loop is None and not self._closed:
                 self._loop = uvloop.new_event_loop()
@@ -190,30 +187,23 @@ class Server:
         root_path: str = "",
     ) -> Addresses:
         """Also serve over the network, and return the two URLs. The arguments are `inferry serve`'s flags."""
+        tls_files = tls_cert, tls_key, tls_client_ca
         network = NetworkOptions(
-            host,
-            http_port,
-            grpc_port,
-            allow_hosts,
-            tls_cert,
-            tls_key,
-            tls_client_ca,
-            allow_anonymous=allow_anonymous,
-            root_path=root_path,
+            host, http_port, grpc_port, allow_hosts, *tls_files, allow_anonymous=allow_anonymous, root_path=root_path
         )
         return self.start()._submit(self._server._running().listen(network)).result()
 
     def asgi(self, *, allow_hosts: Sequence[str] = ()) -> App:
-        """Every HTTP route as an ASGI app, for any event loop. `AsyncServer`'s saves each request a change of threads.
+        """Return an ASGI app with every HTTP route, for any event loop. `AsyncServer.asgi` avoids a thread switch.
 
-        Run as the main app, it closes the server with its lifespan. A mounted app is told of none.
+        As the main app, it closes the server with its lifespan. A mounted app gets no lifespan events.
         """
-        there = self._server._sites(allow_hosts)
+        app = self._server._asgi_app(allow_hosts)
         self.start()
 
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
             async def run() -> None:
-                await there(scope, *proxies)
+                await app(scope, *proxies)
 
             proxies = asgi.for_loop(asyncio.get_running_loop(), receive, send)
             await asyncio.wrap_future(self._submit(run()))
@@ -223,22 +213,22 @@ class Server:
     def model(
         self, name: str, *, version: str | int = "", timeout: float | None = None, priority: int = 0
     ) -> ModelHandle:
-        """A handle to a model. `timeout` is the most seconds that each of its calls may take."""
+        """Return a handle to a model. `timeout` limits each of its calls, in seconds."""
         backend = ThreadBackend(self.start()._server._backend(name, version), self._submit, self._call_soon)
         return ModelHandle(name, backend, timeout, priority)
 
     def close(self) -> None:
-        """Answer the plain calls already accepted, end the handles' streams, and close the models."""
+        """Finish the unary calls already accepted, end the handles' streams, and close the models."""
         with self._lock:
             loop, self._closed = None if self._closed else self._loop, True
         if loop is None:
             return
         atexit.unregister(self.close)
         try:
-            self._submit(self._server.close()).result()  # Meanwhile, other threads still read their answers.
+            self._submit(self._server.close()).result()  # Meanwhile, other threads still read their responses.
             with self._lock:
                 self._loop = None
-            asyncio.run_coroutine_threadsafe(_other_tasks(), loop).result()
+            asyncio.run_coroutine_threadsafe(_wait_for_other_tasks(), loop).result()
         finally:
             self._loop = None
             loop.call_soon_threadsafe(loop.stop)
@@ -259,24 +249,24 @@ class Server:
             return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
-        """It takes no lock, since the collector may call it from within any code."""
+        """Schedule a callback on the loop. This takes no lock, since garbage collection may call it from any code."""
         if (loop := self._loop) is not None:
             with contextlib.suppress(RuntimeError):
                 loop.call_soon_threadsafe(callback)
 
 
 def engine_of(server: Server | AsyncServer) -> Engine:
-    """For our own code, to see what loaded and what did not."""
+    """Return a running server's engine. This function is internal to Inferry."""
     return (server._server if isinstance(server, Server) else server)._running().engine
 
 
 def kill_workers(server: Server) -> None:
-    """For our own code, so that closing waits for no call."""
+    """Kill the workers, so that closing waits for no call. This function is internal to Inferry."""
     server._submit(engine_of(server).kill_workers()).result()
 
 
 def with_options(server: AsyncServer, **changes: Any) -> AsyncServer:
-    """For our own code, to set what users cannot. The server must not have started."""
+    """Set options that users cannot set, on a server that has not started. This function is internal to Inferry."""
     server._options = dataclasses.replace(server._options, **changes)
     return server
 
@@ -293,14 +283,13 @@ def open_model(
 
     with_options(server._server, select_model=choose)
     engine = engine_of(server.start())
-    if reason := engine.snapshot().unready_reasons.get(
-        found := next(iter(chosen))
-    ):  # One that it calls may have loaded.
+    found = next(iter(chosen))
+    if reason := engine.snapshot().unready_reasons.get(found):  # `start` succeeds if only a called model has loaded.
         server.close()
         raise LoadError(f"model {found!r} could not be loaded: {reason}")
     return server, server.model(found)
 
 
-async def _other_tasks() -> None:
-    """Their results reach the waiting threads only while the loop still runs."""
+async def _wait_for_other_tasks() -> None:
+    """Wait for the loop's other tasks, whose results reach the waiting threads only while the loop still runs."""
     await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
