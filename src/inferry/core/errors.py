@@ -1,4 +1,4 @@
-"""The errors a caller can get. The class says whose fault it was; `net.status` maps it to the wire."""
+"""The errors that a client can get. The class says whose fault it was; `net.status` maps it to the wire."""
 
 import difflib
 import enum
@@ -48,7 +48,7 @@ class BadRow(InvalidInput):
         return f"row {self.row} (counting from 0): {self.cause}" if self.rows > 1 else self.cause
 
     def moved_to(self, row: int, rows: int) -> "BadRow":
-        """The same error for a larger table, of which the refused one was a part."""
+        """Return the same error for a larger table, of which the rejected table was a part."""
         return BadRow(self.cause, row, rows)
 
 
@@ -61,7 +61,7 @@ class Unauthenticated(Error):
 
 
 class Forbidden(Error):
-    """The caller may not do this."""
+    """The client may not do this."""
 
 
 class NotFound(Error):
@@ -117,12 +117,12 @@ def look_up(table: Mapping[type, _T], kind: type, default: _T) -> _T:
 
 
 def name_of(error: Error) -> str:
-    """The name of the public class that an error belongs to."""
+    """Return the name of the public class that an error belongs to."""
     return next((kind.__name__ for kind in type(error).__mro__ if kind in ERRORS_BY_NAME.values()), "ModelError")
 
 
 def show(value: object, limit: int = 80) -> str:
-    """Quote a caller's value for a message: on one line, and of bounded length."""
+    """Quote a client's value for a message: on one line, and of bounded length."""
     if isinstance(value, dict | list):
         return "an object" if isinstance(value, dict) else "a list"
     if isinstance(value, int) and value.bit_length() > 256:
