@@ -42,7 +42,7 @@ class EmbeddedBackend(EngineBackend):
 
     def __init__(self, get_service: Callable[[], Service], streams: OpenStreams, name: str, version: str) -> None:
         super().__init__(lambda: get_service().engine, name, version)
-        self._jobs = lambda: get_service().jobs
+        self._get_service = get_service
         self._streams = streams
 
     async def open(self, request: Request) -> ResponseStream | SingleResponse:
@@ -51,16 +51,16 @@ class EmbeddedBackend(EngineBackend):
         return stream
 
     async def put_job(self, id: str, request: Request) -> JobStatus:
-        return await self._jobs().put(self._name, self._version, id, "tensors", request)
+        return await self._get_service().jobs.put(self._name, self._version, id, "tensors", request)
 
     async def get_job(self, id: str, wait_s: float) -> JobStatus:
-        return await self._jobs().get(self._name, id, wait_s)
+        return await self._get_service().jobs.get(self._name, id, wait_s)
 
     async def cancel_job(self, id: str) -> JobStatus:
-        return await self._jobs().cancel(self._name, id)
+        return await self._get_service().jobs.cancel(self._name, id)
 
     async def purge_job(self, id: str) -> JobStatus:
-        return await self._jobs().purge(self._name, id)
+        return await self._get_service().jobs.purge(self._name, id)
 
 
 class ThreadBackend:

@@ -197,8 +197,9 @@ class Service:
             for listener in self._listeners:
                 listener.abort()
             await self.engine.close()
-            for part in (*self._plugins, self.jobs):
-                part.close()
+            self.jobs.close()
+            for plugin in self._plugins:
+                plugin.close()
             if self._tracing is not None:
                 await asyncio.to_thread(self._tracing.close)
 

@@ -146,7 +146,7 @@ def test_a_head_that_one_server_has_let_in_opens_no_other(kind):
 @pytest.mark.parametrize("kind", [Http1, Http2])
 def test_a_repeated_head_keeps_its_request_id(kind):
     async def named(exchange):
-        exchange.respond(200, (), [exchange.caller.request_id.encode()])
+        exchange.respond(200, (), [exchange.context.request_id.encode()])
 
     with listening() as site, kind(site.port) as client:
         site.routes.add("GET", "/id", named)

@@ -24,7 +24,7 @@ class WholeTableScorer(Scorer):
         nonempty = filter(len, chunks)
         first = list(itertools.islice(nonempty, 2))
         for chunk in itertools.chain(first, nonempty):
-            for part, result in self._settle(chunk, self._send(chunk)):
+            for part, result in self._resolve(chunk, self._send(chunk)):
                 is_whole_file = len(first) == 1 and len(part) == len(chunk)
                 if not is_whole_file and not isinstance(result, Error):
                     self._require_independent(part, result)

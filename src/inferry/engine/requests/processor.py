@@ -170,7 +170,8 @@ class RequestProcessor:
         finally:
             self._end_preparing(preparing)
         validator = self._stream_input_validators.get(signature.name)
-        stream = ResponseStream(pending, validator and functools.partial(self._prepare_stream_input, validator))
+        prepare_input = None if validator is None else functools.partial(self._prepare_stream_input, validator)
+        stream = ResponseStream(pending, prepare_input)
         try:
             if first_input is not None:
                 await stream.send(first_input)

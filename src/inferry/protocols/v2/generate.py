@@ -52,7 +52,8 @@ def register(routes: Routes, engine: Engine) -> None:
         return codec.encode(response)
 
     async def generate(exchange: Exchange, name: str, version: str = "") -> None:
-        chunks, size = [], 0
+        chunks: list[Response] = []
+        size = 0
         stream, description = await start(exchange, name, version, streamed=False)
         with contextlib.closing(stream):
             while size <= routes.limits.max_request_bytes or len(chunks) == 1:

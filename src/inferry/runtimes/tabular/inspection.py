@@ -205,7 +205,7 @@ class _StepVisitor:
         return outputs[0] if len(outputs) == 1 else _Trace((), trace.is_certain)
 
     def _visit_user_code(self, step: Any, trace: _Trace) -> _Trace:
-        self.use(trace)
+        self.mark_used(trace)
         self.read_by_user_code.update(column.name for column in trace.columns if column)
         changed = _Trace(trace.columns, is_certain=False, is_aligned=False)
         for held in _held_estimators(step):
