@@ -3,7 +3,7 @@
 import contextlib
 import struct
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 from urllib.parse import unquote
 
 from inferry.client import http_codec
@@ -16,19 +16,24 @@ from inferry.core.request import Request, Response
 from inferry.core.tensors import Buffer
 from inferry.wire import client_grpc, raw
 
-if TYPE_CHECKING:
-    from inferry.client.http import HttpTransport
-
 JSON_SIZE = "inference-header-content-length"
 _PREFIX = struct.Struct(">BI")
 _TRAILERS = 0x80
 
 
+class ConnectionPool(Protocol):
+    """What a stream needs from the `HttpTransport` that opened its connection."""
+
+    def release(self, connection: Connection, *, reusable: bool) -> None: ...
+
+    def connection_error(self, error: OSError) -> Error: ...
+
+
 class HttpStream:
     """A `CallStream` over one HTTP exchange. Subclasses decode the response body."""
 
-    def __init__(self, transport: "HttpTransport", connection: Connection, request: Request) -> None:
-        self._transport = transport
+    def __init__(self, pool: ConnectionPool, connection: Connection, request: Request) -> None:
+        self._pool = pool
         self._connection = connection
         self._request = request
         self._response = ResponseParser()
@@ -65,7 +70,7 @@ class HttpStream:
                 return None
             self.close()
             if isinstance(error, OSError):
-                raise self._transport.connection_error(error) from None
+                raise self._pool.connection_error(error) from None
             raise
         return None
 
@@ -73,7 +78,7 @@ class HttpStream:
         with contextlib.suppress(IndexError):
             self._open.pop()
             reusable = self._sent_all and self._response.complete and self._response.keep_alive
-            self._transport.release(self._connection, reusable=reusable)
+            self._pool.release(self._connection, reusable=reusable)
 
     def _next(self) -> Response | None:
         """Return the next response, if all of it has arrived."""
@@ -104,10 +109,8 @@ class UnaryStream(HttpStream):
 class GrpcWebStream(HttpStream):
     """A streaming call to Inferry over gRPC-Web."""
 
-    def __init__(
-        self, transport: "HttpTransport", connection: Connection, request: Request, model: tuple[str, str]
-    ) -> None:
-        super().__init__(transport, connection, request)
+    def __init__(self, pool: ConnectionPool, connection: Connection, request: Request, model: tuple[str, str]) -> None:
+        super().__init__(pool, connection, request)
         self._model = model
         self._trailers: dict[bytes, bytes] = {}
 
@@ -135,8 +138,8 @@ class GrpcWebStream(HttpStream):
 class EventStream(HttpStream):
     """A streaming call to another server, which responds with server-sent events."""
 
-    def __init__(self, transport: "HttpTransport", connection: Connection, request: Request, info: ModelInfo) -> None:
-        super().__init__(transport, connection, request)
+    def __init__(self, pool: ConnectionPool, connection: Connection, request: Request, info: ModelInfo) -> None:
+        super().__init__(pool, connection, request)
         self._signature = info.description.main
 
     def _next(self) -> Response | None:
