@@ -114,7 +114,7 @@ def test_a_file_given_by_itself_has_its_settings(tmp_path, file, beside):
         ("workers = 0", "workers: Expected `int` >= 1"),
         ("threads = '2'", "threads: Expected `int`, got `str`"),
         ("timeout_s = nan", "timeout_s: Expected `float` > 0"),
-        ("runtime = 'tensorrt'", "runtime: Invalid enum value 'tensorrt'"),
+        ("runtime = 'tensorrt'", "runtime: there is no runtime 'tensorrt'; expected 'python', 'onnx'"),
         ("workers = 1\nthreads: 2", "line 2"),
         ("workers = 1\n# é".encode("cp1252"), "line 2: this is not UTF-8"),
     ],

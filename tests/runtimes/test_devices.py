@@ -32,8 +32,8 @@ GRAPH = onnx.parser.parse_model(
 ).SerializeToString()
 
 
-def spec(device, place=0, file=""):
-    return ModelSpec("m", "1", "onnx", str(file), None, Settings(device=device), place)
+def spec(device, index=0, file=""):
+    return ModelSpec("m", "1", "onnx", str(file), None, Settings(device=device), worker_index=index)
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_an_unknown_device_in_the_settings_is_refused_by_its_key(tmp_path, value
     ],
 )
 def test_a_plain_cuda_spreads_the_workers_and_a_numbered_one_does_not(two_gpus, setting, given):
-    assert [devices.device_of(spec(setting, place)) for place in range(3)] == given
+    assert [devices.device_of(spec(setting, index)) for index in range(3)] == given
 
 
 def test_a_gpu_beyond_the_last_is_refused(two_gpus):
