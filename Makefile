@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOS := src/inferry/wire/protos
 
-.PHONY: demo test test-integrations faults fuzz lint format bench protos constraints clean bytecode
+.PHONY: demo test test-fast test-integrations faults fuzz lint format bench protos constraints clean bytecode
 
 demo: .venv/.base  ## Train a pipeline, serve it, and score an untidy CSV file
 	$(BIN)/python examples/homes/train.py
@@ -12,6 +12,9 @@ demo: .venv/.base  ## Train a pipeline, serve it, and score an untidy CSV file
 
 test: .venv/.dev bytecode  ## Run the tests
 	$(BIN)/python -m pytest --ignore tests/integrations --numprocesses 3 --dist loadfile
+
+test-fast: .venv/.dev  ## Run the test files that start no process
+	$(BIN)/python -m pytest $$(grep -rl '^pytestmark = pytest.mark.in_process' tests) --numprocesses 2 --dist worksteal
 
 test-integrations: .venv/.integrations bytecode  ## Run the tests that download models or Triton, or need Beam, Ray or other programs
 	$(BIN)/python -m pytest tests/integrations --numprocesses 2 --dist loadfile

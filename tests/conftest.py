@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 os.environ["no_proxy"] = "127.0.0.1,localhost"
+# The test processes already fill the cores, so a library's idle threads would only spin.
+for _name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    os.environ.setdefault(_name, "1")
 for _name in [name for name in os.environ if name.startswith("INFERRY_")]:
     del os.environ[_name]
 
@@ -33,3 +37,16 @@ def _collected():
     """So that the warning for what one file has left unclosed cannot fail a test of the next."""
     yield
     gc.collect()
+    gc.freeze()  # Imported libraries are most of the heap, and need not be scanned after every file.
+
+
+_started_processes = []
+sys.addaudithook(lambda event, arguments: event == "subprocess.Popen" and _started_processes.append(arguments[0]))
+
+
+@pytest.fixture(autouse=True)
+def _starts_no_process_if_so_marked(request):
+    _started_processes.clear()
+    yield
+    if request.node.get_closest_marker("in_process"):
+        assert _started_processes == []

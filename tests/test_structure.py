@@ -5,7 +5,10 @@ import graphlib
 import re
 
 import grimp
+import pytest
 from support.server import REPOSITORY
+
+pytestmark = pytest.mark.in_process
 
 SOURCE = REPOSITORY / "src/inferry"
 MODULES = {path.relative_to(SOURCE).as_posix(): path.read_text() for path in sorted(SOURCE.rglob("*.py"))}

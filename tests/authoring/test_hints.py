@@ -20,6 +20,8 @@ from inferry.core.request import Response
 from inferry.engine.requests.validation import RequestValidator
 from inferry.wire import instances
 
+pytestmark = pytest.mark.in_process
+
 
 class Color(enum.Enum):
     RED = "red"

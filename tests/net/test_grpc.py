@@ -9,6 +9,8 @@ import grpc
 import pytest
 from support.net import BLOCK, GRPC, PATIENCE_S, Http2, channel, failure, framed, listening
 
+pytestmark = pytest.mark.in_process
+
 
 @pytest.fixture
 def site():

@@ -11,6 +11,8 @@ import uvloop
 from support.net import BLOCK, PATIENCE_S, Http1, head, listening
 from support.server import wait_for
 
+pytestmark = pytest.mark.in_process
+
 CHUNKED = head("POST", "/echo", "Transfer-Encoding: chunked")
 WHOLE = {
     "sized": head("POST", "/echo", "Content-Length: 11") + b"hello world",

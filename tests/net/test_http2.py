@@ -6,6 +6,8 @@ import pytest
 from h2.errors import ErrorCodes
 from support.net import BLOCK, GRPC, PATIENCE_S, Http1, Http2, framed, listening
 
+pytestmark = pytest.mark.in_process
+
 ANY_STREAM = 2**31 - 1
 
 

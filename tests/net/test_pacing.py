@@ -7,6 +7,8 @@ import pytest
 
 from inferry.net import pacing
 
+pytestmark = pytest.mark.in_process
+
 
 def order_of_work(monkeypatch, seconds_each, leavers=()):
     """Six handlers whose bodies end in one turn, and a dot for each turn of the loop that something else gets."""

@@ -31,6 +31,8 @@ from inferry.wire import inference_grpc, instances, metadata, raw
 from inferry.wire import json as wire_json
 from inferry.wire.protobuf import field_header, lift_field, message_class
 
+pytestmark = pytest.mark.in_process
+
 NUMERIC = [datatype for datatype in STORAGE if datatype != "BF16"]
 shapes = npst.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4)
 numeric = npst.arrays(st.sampled_from([STORAGE[datatype] for datatype in NUMERIC]), shapes)

@@ -16,6 +16,8 @@ from inferry.engine.requests.validation import RequestValidator
 from inferry.protocols.v2 import http_codec
 from inferry.wire import inference_grpc, instances, json_arrays
 
+pytestmark = pytest.mark.in_process
+
 PLAIN = st.one_of(st.integers(0, 100), st.integers(-(2**65), 2**65), st.floats(width=32), st.floats())
 LEAVES = st.one_of(PLAIN, PLAIN, PLAIN, st.sampled_from([None, True, "7", [], {}, 255, 256, 1.0, 65504, 65520, -0.0]))
 

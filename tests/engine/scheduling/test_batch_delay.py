@@ -1,9 +1,13 @@
 """When an idle worker waits for the clients that it has just answered. The clock is made up."""
 
+import pytest
+
 from inferry.engine.requests.pending import PendingRequest
 from inferry.engine.requests.validation import RequestInfo
 from inferry.engine.scheduling.batch_delay import AdaptiveBatchDelay
 from inferry.engine.scheduling.batch_queue import BatchQueue
+
+pytestmark = pytest.mark.in_process
 
 
 def arrive(queue, count, max_rows=64):

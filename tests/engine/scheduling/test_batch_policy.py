@@ -17,6 +17,8 @@ from inferry.core.values import from_array
 from inferry.ipc.messages import Batch, WorkItem
 from inferry.workers.executors.batched import BatchExecutor
 
+pytestmark = pytest.mark.in_process
+
 ARRIVAL = st.fixed_dictionaries(
     {
         "rows": st.sampled_from([1, 1, 1, 2, 3, 9]),
