@@ -11,7 +11,6 @@ import socket
 from unittest import mock
 
 from fuzz.registry import target
-from inferry import fetch
 from inferry.client import http_codec
 from inferry.client.http_response import ResponseParser
 from inferry.core.backend import ModelInfo
@@ -22,6 +21,7 @@ from inferry.core.signature import Description, Field, Option, Signature
 from inferry.core.tensors import RawTensor, to_array
 from inferry.engine.requests import media
 from inferry.engine.requests.validation import RequestValidator
+from inferry.net import fetch
 from inferry.protocols import forms
 from inferry.protocols.v2 import generate_codec
 from inferry.wire import client_grpc, metadata, protobuf
@@ -89,14 +89,14 @@ class _Connected(Exception):
 
 
 async def _resolve(host, port):
-    """Every name is private, and an address is itself. Neither this nor `_connect` touches the network."""
+    """Every name is private, and an address is itself. Neither this nor `_get` touches the network."""
     assert re.fullmatch(r"[\w.:-]+", host, re.ASCII)
     with contextlib.suppress(ValueError):
         return [(socket.AF_INET, (str(ipaddress.ip_address(host)), port))]
     return [(socket.AF_INET, ("10.0.0.1", port))]
 
 
-async def _connect(addresses, host, *arguments, **more):
+def _get(addresses, host, parts):
     [(_, (address, port))] = addresses
     named = (host, port) == ("one.test", 81) or host.endswith(".many.test")
     assert named or ipaddress.ip_address(address).is_global
@@ -115,7 +115,7 @@ def url_rules(data):
         with fetch.UrlFetcher(["*", "one.test:81", "*.many.test"], 1, resolver=_resolve)(1) as get:
             await get(text)
 
-    with mock.patch.object(fetch, "connect", _connect), contextlib.suppress(_Connected):
+    with mock.patch.object(fetch, "_get", _get), contextlib.suppress(_Connected):
         _loop.run_until_complete(download())
 
 

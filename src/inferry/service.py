@@ -12,11 +12,11 @@ from inferry.core.errors import InvalidInput, Unsupported, show
 from inferry.core.logs import logger
 from inferry.core.settings import DEVICE_PATTERN
 from inferry.engine.engine import Engine, EngineOptions
-from inferry.fetch import UrlFetcher
 from inferry.jobs.manager import JobManager
 from inferry.management.models import ModelManager
 from inferry.management.watcher import Watcher
 from inferry.net import tls
+from inferry.net.fetch import UrlFetcher
 from inferry.net.limits import BodyMemory, Limits
 from inferry.net.listener import Listener
 from inferry.net.session import ListenerContext

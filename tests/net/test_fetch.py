@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import gzip
 import http.client
 import json
 import socket
@@ -16,7 +17,7 @@ from support.origin import origin
 from support.server import run_inferry, serve, wait_for, write_files
 
 import inferry
-from inferry import fetch
+from inferry.net import fetch
 
 WAV = b"RIFF\0\0\0\0WAVE"
 PUBLIC = "93.184.216.34"
@@ -59,7 +60,7 @@ def attempts(monkeypatch):
     """`attempts(rules, url, *addresses)`: where a connection would be made if the host had them. None is made."""
     tried = []
 
-    async def record(addresses, *arguments, **more):
+    def record(addresses, host, parts):
         tried.extend(address[:2] for _, address in addresses)
         raise OSError(errno.ECANCELED, "only recorded")
 
@@ -72,7 +73,7 @@ def attempts(monkeypatch):
             download(fetch.UrlFetcher(rules, 1000, resolver=resolver), url)
         return list(tried) or caught.type
 
-    monkeypatch.setattr(fetch, "connect", record)
+    monkeypatch.setattr(fetch, "_get", record)
     return attempt
 
 
@@ -178,6 +179,32 @@ def test_a_name_is_resolved_once_and_the_checked_address_is_the_one_connected_to
     assert (target, headers["host"]) == ("/file?a=%C3%A9%20b", f"files.test:{site.port}")
 
 
+def test_an_ip_address_in_the_url_does_not_bypass_the_checked_address(site, fetcher):
+    with origin({"/file": b"unchecked"}) as other:
+        assert download(fetcher("127.0.0.1"), f"{other.url}/file") == [WAV]
+    assert (other.seen, site.seen[0][1]["host"]) == ([], other.host)
+
+
+def test_a_proxy_in_the_environment_is_not_used(site, fetcher, monkeypatch):
+    with origin() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        assert download(fetcher(), f"{site.url}/file") == [WAV]
+    assert [target for target, _ in site.seen + proxy.seen] == ["/file"]
+
+
+def test_a_cookie_is_not_sent_back(site, fetcher):
+    site.pages["/a"] = lambda handler: handler.reply(b"", 302, {"location": "/file", "set-cookie": "a=b"})
+    assert download(fetcher(), f"{site.url}/a") == [WAV]
+    assert "cookie" not in site.seen[-1][1]
+
+
+def test_a_compressed_response_is_not_expanded(site, fetcher):
+    packed = gzip.compress(bytes(100_000))
+    site.pages["/a"] = lambda handler: handler.reply(packed, headers={"content-encoding": "gzip"})
+    assert download(fetcher(), f"{site.url}/a") == [packed]
+
+
 @pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
 def test_redirects_are_followed(site, fetcher, status):
     site.pages |= {"/a": redirect(f"http://other.test:{site.port}/b", status), "/b": redirect("file", status)}
@@ -210,6 +237,7 @@ def test_each_redirect_is_checked(site, fetcher, rules, location, error, cause):
         (lambda handler: handler.reply(WAV, headers={"content-length": 99}), "closed before the answer was whole"),
         (lambda handler: handler.wfile.write(b"SSH-2.0\r\n"), "not HTTP/1.1"),
         (lambda handler: handler.reply(b"", headers={"x": "y" * 600_000}), "headers are over"),
+        (lambda handler: handler.reply(b"", headers={f"x{n}": "y" for n in range(200)}), "headers are over"),
     ],
 )
 def test_a_failed_download_gives_its_cause_but_not_its_query(site, fetcher, page, cause):

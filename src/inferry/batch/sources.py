@@ -24,9 +24,10 @@ from inferry.core.errors import InvalidInput, show
 from inferry.core.media import MEDIA
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
+from inferry.core.text import to_text
 from inferry.tables import layout, workbook
 from inferry.tables.columns import Converter, Values
-from inferry.tables.csv import CsvFile, Dialect, open_text, read_lines
+from inferry.tables.csv import CsvFile, Dialect, read_lines
 from inferry.tables.header import Start
 from inferry.tables.layout import Choices, Header, Names, expected_of, fold, lay_out
 from inferry.tables.records import Block
@@ -36,27 +37,29 @@ from inferry.wire.json import decode_any
 Chunks = Iterator[tuple[Rows, list[Reject]]]
 
 _CHUNK_BYTES = 4 << 20
-_NO_PATH = re.compile(r"^\s*(\w+://|data:)|\0")
-_JSON_LINE = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*(\{|\[[-\d\s\0\"[{])")
-#: A list of objects, or a value that goes on after its first line.
+_NOT_A_PATH = re.compile(r"^\s*(\w+://|data:)|\0")
+_JSON_LINE = re.compile(r"[\s\0]*(\{|\[[-\d\s\0\"[{])", re.ASCII)
+#: Matches a list of objects, or a JSON value that continues after its first line.
 _JSON_DOCUMENT = re.compile(r"\s*([\[{]\s*\n|\[\s*\{.*(,\n|[^\]\s]\s*\n|\n\s*\Z))")
-#: The same keys come on every line.
+#: The results are cached, because every line has the same keys.
 _fold = functools.lru_cache(4096)(fold)
-_NOT_USERS_FILES = ("thumbs.db", "desktop.ini", "__macosx")
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 
 
 class Source(abc.ABC):
-    #: What a reject's place counts.
+    """The input of a batch run, which is read in chunks of rows."""
+
+    #: The unit of a rejected row's position.
     unit = "line"
-    #: The work in all and so far, in bytes or rows or files.
+    #: The total work and the work done so far, in bytes, rows or files.
     size: int
     done = 0
 
     def __init__(self, path: Path, signature: Signature, choices: Choices) -> None:
         self._path, self._signature, self._choices = path, signature, choices
-        #: The names of the columns that are carried over. With none chosen, that is each row's number.
+        #: The columns that are copied to the output. If none is chosen, the row number is.
         self.kept = list(choices.kept) or ["row"]
-        #: What was decided of the file that its user could not know, and may want to check.
+        #: Decisions metadata the file that the user may want to check, by subject.
         self.notes: dict[str, str] = {}
         self._count = 0
 
@@ -71,18 +74,18 @@ class Source(abc.ABC):
                 self.notes[f"input {field.name}"] = text
         return sources
 
-    def _numbers(self, places: Array, rejects: Sequence[Reject]) -> dict[str, Array]:
-        """Bad rows count, and blank ones do not."""
+    def _row_numbers(self, places: Array, rejects: Sequence[Reject]) -> dict[str, Array]:
+        """Number the rows. Rejected rows are counted, and blank lines are not."""
         before = np.searchsorted(sorted(reject.place for reject in rejects), places)
         numbers = self._count + 1 + np.arange(len(places)) + before
         self._count += len(places) + len(rejects)
         return {"row": numbers}
 
     def _with_files(self, values: dict[str, Values]) -> dict[str, Values]:
-        """A cell of media that is no URL and names a file stands for that file. Paths start from the table's folder."""
+        """Replace each media cell that names a file with its path, which is relative to the table's folder."""
 
         def file_of(cell: Any) -> Any:
-            is_path = isinstance(cell, str) and cell and len(cell) < 1000 and not _NO_PATH.search(cell)
+            is_path = isinstance(cell, str) and cell and len(cell) < 1000 and not _NOT_A_PATH.search(cell)
             is_file = is_path and ("." in cell or os.path.isfile(self._path.parent / cell))  # noqa: PTH113
             return self._path.parent / cell if is_file else cell
 
@@ -96,7 +99,7 @@ def open_source(path: Path, signature: Signature, choices: Choices, dialect: Dia
         yield _Folder(path, signature, choices)
         return
     with path.open("rb") as file:
-        if _start(file)[:4] != workbook.ZIP_SIGNATURE:
+        if _peek(file)[:4] != workbook.ZIP_SIGNATURE:
             yield _file_source(path, file, signature, choices, dialect)
             return
         if not file.seekable():
@@ -107,8 +110,8 @@ def open_source(path: Path, signature: Signature, choices: Choices, dialect: Dia
 
 
 def _file_source(path: Path, file: IO[bytes], signature: Signature, choices: Choices, dialect: Dialect) -> Source:
-    """A file's name decides its format only where its first bytes cannot."""
-    start, text = _start(file)[:4], file
+    """Choose the reader for a file. The file's name decides only if its first bytes cannot."""
+    start, text = _peek(file)[:4], file
     if start == b"PAR1":
         if not file.seekable():
             raise InvalidInput("Parquet is read from its end, so it must be a file, and not a pipe")
@@ -120,17 +123,20 @@ def _file_source(path: Path, file: IO[bytes], signature: Signature, choices: Cho
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix == ".parquet":
         raise InvalidInput("it is not a Parquet file: it does not begin as one")
-    is_json = suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".csv" and _JSON_LINE.match(_start(text)))
+    looks_like_json = suffix != ".csv" and _JSON_LINE.match(to_text(_peek(text), "replace"))
+    is_json = suffix in (".jsonl", ".ndjson", ".json") or looks_like_json
     return (_JsonLines if is_json else _Csv)(path, file, text, signature, choices, dialect)
 
 
-def _start(file: IO[bytes]) -> bytes:
+def _peek(file: IO[bytes]) -> bytes:
     return bytes(cast(Any, file).peek(100)[:100])
 
 
 class _Table(Source):
+    """A source that has columns."""
+
     def _lay_out(self, names: Names, dialect: Dialect, start: Start | None) -> None:
-        """`start` is `None` for a file whose columns are typed."""
+        """Match the columns to the model's inputs. `start` is `None` for a file whose columns are typed."""
         self._names = names
         sources = self._match(names, "named" if start is None else start.header)
         self._converter = Converter(self._signature, sources, names, dialect, start)
@@ -138,20 +144,22 @@ class _Table(Source):
 
     def _chunk(self, block: Block) -> tuple[Rows, list[Reject]]:
         table, places, misfits, _ = block
-        values, faults = self._converter.convert(block)
+        values, errors_by_row = self._converter.convert(block)
         table = table.rename_columns(self._names.names)
         rejects = [Reject(*misfit) for misfit in misfits]
-        rejects += [Reject(int(places[row]), cause, text_of(table, row)) for row, cause in faults.items()]
-        if faults:
-            good = np.delete(np.arange(len(table)), list(faults))
+        rejects += [Reject(int(places[row]), cause, text_of(table, row)) for row, cause in errors_by_row.items()]
+        if errors_by_row:
+            good = np.delete(np.arange(len(table)), list(errors_by_row))
             table, places = table.take(good), places[good]
         kept = {
             name: self._converter.trimmed(table.column(index).combine_chunks()) for name, index in self._kept.items()
         }
-        return Rows(places, self._with_files(values), kept or self._numbers(places, rejects), table), rejects
+        return Rows(places, self._with_files(values), kept or self._row_numbers(places, rejects), table), rejects
 
 
 class _Csv(_Table):
+    """A CSV file, or a workbook's sheet that was converted to CSV."""
+
     def __init__(
         self, path: Path, file: IO[bytes], text: IO[bytes], signature: Signature, choices: Choices, dialect: Dialect
     ) -> None:
@@ -172,6 +180,8 @@ class _Csv(_Table):
 
 
 class _Parquet(_Table):
+    """A Parquet file."""
+
     unit = "row"
 
     def __init__(self, path: Path, file: IO[bytes], signature: Signature, choices: Choices, dialect: Dialect) -> None:
@@ -182,8 +192,8 @@ class _Parquet(_Table):
         self._lay_out(Names(self._columns), dialect, None)
 
     def chunks(self) -> Chunks:
-        about = self._file.metadata
-        size = sum(about.row_group(index).total_byte_size for index in range(about.num_row_groups))
+        metadata = self._file.metadata
+        size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
         rows = max(1, min(16_384, _CHUNK_BYTES * self.size // max(size, 1)))
         for batch in self._file.iter_batches(rows, columns=self._columns, use_threads=False):
             yield self._chunk(Block(pa.Table.from_batches([batch]), np.arange(len(batch)) + self.done + 1, []))
@@ -191,21 +201,21 @@ class _Parquet(_Table):
 
 
 class _JsonLines(Source):
-    """The keys of the first objects stand for a header. A line that is no object is the model's only input."""
+    """A JSON Lines file. The first objects' keys are the header. Any other value is the model's only input."""
 
     def __init__(
         self, path: Path, file: IO[bytes], text: IO[bytes], signature: Signature, choices: Choices, dialect: Dialect
     ) -> None:
         super().__init__(path, signature, choices)
         self._file, self.size = file, os.fstat(file.fileno()).st_size
-        self._text, self._dialect = open_text(text, dialect), dialect
+        self._blocks = read_lines(text, dialect)
         self._sole = sole_input(signature)
         self._sources: list[layout.Source] | None = None
         self._folded: set[str] = set()
 
     def chunks(self) -> Chunks:
         number = 1
-        while block := read_lines(self._text, number, self._dialect):
+        for block in self._blocks:
             lines = block.split("\n")[:-1]
             if number == 1 and _JSON_DOCUMENT.match(block):
                 raise InvalidInput("it is one JSON value, and JSON Lines has a row on each line; try jq -c '.[]'")
@@ -234,17 +244,17 @@ class _JsonLines(Source):
         places = np.array(list(rows), np.int64)
         kept: dict[str, Any] = {name: [_get(decoded[each], name) for each in rows] for name in self._choices.kept}
         originals = [lines[number] for number in rows]
-        return Rows(places, self._with_files(values), kept or self._numbers(places, rejects), originals), rejects
+        return Rows(places, self._with_files(values), kept or self._row_numbers(places, rejects), originals), rejects
 
     def _lay_out(self, objects: list[dict[str, Any]]) -> None:
-        optional = [field.name for field in self._signature.inputs if field.optional]  # A later row may have it.
+        optional = [field.name for field in self._signature.inputs if field.optional]  # Later rows may have these.
         self._keys: list[str] = []
         for keys in dict.fromkeys(map(tuple, (*objects, optional))):
             self._keys += [key for key in keys if _fold(key) not in self._folded]
             self._folded.update(map(_fold, keys))
         names, sole = Names(self._keys), self._sole
         if sole and sole.kind == "json" and not self._choices.sources and names.find(sole.name) is None:
-            self._sources = []  # The whole object is its value.
+            self._sources = []  # The whole object is the input's value.
         else:
             self._sources = self._match(names)
             self._wanted = {_fold(self._keys[index]) for source in self._sources for index in source.columns}
@@ -295,7 +305,7 @@ def _get(row: Any, key: str, absent: Any = None) -> Any:
 
 
 class _Folder(Source):
-    """Its files and those of the folders under it, in the order of their names."""
+    """The files in a folder and its subfolders, sorted by name."""
 
     unit = "number"
 
@@ -327,7 +337,7 @@ class _Folder(Source):
 
 def _files_under(root: Path) -> Iterator[str]:
     def wanted(names: list[str]) -> list[str]:
-        return [name for name in names if not name.startswith(".") and name.lower() not in _NOT_USERS_FILES]
+        return [name for name in names if not name.startswith(".") and name.lower() not in _SYSTEM_FILES]
 
     def refuse(error: OSError) -> None:
         raise error

@@ -1,14 +1,13 @@
-"""What the management commands share: the way to a server, the flags for site settings, and tables."""
+"""Code that the management commands share: the HTTP client, the flags for site settings, and table output."""
 
+import asyncio
 import contextlib
 import functools
-import http.client
 import json
 import os
-import ssl
 import sys
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -21,17 +20,17 @@ from inferry.client.plugins import BearerAuth, headers_from
 from inferry.client.transport import Target, http_refusal
 from inferry.core.errors import Error, Interrupted, InvalidInput, Unauthenticated, Unavailable, show
 from inferry.core.settings import ADMIN_KEY_VARIABLE
+from inferry.net.fetch import CONNECT_TIMEOUT_S, failure_reason
 from inferry.protocols.admin.operations import ROOT, read_arguments
 from inferry.repository.site import Change, SiteSettings, read_site
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 KEY_HELP = f"The key is read from {ADMIN_KEY_VARIABLE}."
-_CONNECT_TIMEOUT_S = 10
 
 
 class Admin:
-    """A server's management routes. Both of its ports speak HTTP, so a gRPC URL will do too."""
+    """A client for a server's management routes. Both ports of a server speak HTTP, so a gRPC URL works too."""
 
     def __init__(self, url: str, tls_ca: str | None, tls_cert: str | None, tls_key: str | None) -> None:
         self._target = Target.parse(url, tls_ca, tls_cert, tls_key)
@@ -40,50 +39,59 @@ class Admin:
         return self.send(method, path, None if fields is None else [msgspec.json.encode(fields)])
 
     def send(self, method: str, path: str, body: Iterable[bytes] | None, size: int | None = None) -> Any:
-        with self.open(method, path, body, size) as response:
+        with self.open(method, path, body, size) as (_, chunks):
             try:
-                return json.load(response)
+                return json.loads(b"".join(chunks))
             except ValueError:
                 raise Error(f"{self._target} does not answer as Inferry does") from None
 
     @contextlib.contextmanager
     def open(
         self, method: str, path: str, body: Iterable[bytes] | None = None, size: int | None = None
-    ) -> Iterator[http.client.HTTPResponse]:
-        key = os.environ.get(ADMIN_KEY_VARIABLE)
-        headers = headers_from(BearerAuth(key) if key else None) | (
-            {} if size is None else {"content-length": str(size)}
-        )
-        with contextlib.closing(self._connect()) as connection:
-            try:
-                with contextlib.suppress(ConnectionError, ssl.SSLError):  # A refusal may have come early.
-                    connection.request(method, self._target.prefix + ROOT + path, body, headers)
-                with http.client.HTTPResponse(connection.sock, method=method) as response:
-                    response.begin()
-                    if response.status != 200:
-                        raise _refusal(response, has_key=bool(key))
-                    yield response
-            except (ConnectionError, ssl.SSLError, TimeoutError, http.client.HTTPException) as error:
-                raise Interrupted(f"the connection to {self._target} was lost: {error}") from None
+    ) -> Iterator[tuple[Mapping[str, str], Iterator[bytes]]]:
+        """Send a request, and yield the response's headers and an iterator over its body. Both bodies are streamed."""
+        with contextlib.closing(asyncio.Runner()) as runner:
+            # `runner.run` would hold back Ctrl-C while a read of standard input blocks.
+            run, response = runner.get_loop().run_until_complete, self._exchange(method, path, body, size)
+            yield run(anext(response)), iter(lambda: run(anext(response, b"")), b"")
 
-    def _connect(self) -> http.client.HTTPConnection:
-        target = self._target
-        kind: Any = http.client.HTTPConnection
-        if target.secure:
-            kind = functools.partial(http.client.HTTPSConnection, context=target.tls_context())
-        connection: http.client.HTTPConnection = kind(target.host, target.port, timeout=_CONNECT_TIMEOUT_S)
+    async def _exchange(
+        self, method: str, path: str, body: Iterable[bytes] | None, size: int | None
+    ) -> AsyncIterator[Any]:
+        """Yield the response's headers, and then the chunks of its body."""
+        import aiohttp
+        import yarl
+
+        target, key = self._target, os.environ.get(ADMIN_KEY_VARIABLE)
+        url = yarl.URL(f"http{'s' * target.secure}://{target.authority}{target.prefix}{ROOT}{path}", encoded=True)
+        headers = headers_from(BearerAuth(key) if key else None) | {"accept-encoding": "identity"}
+        if size is not None:
+            headers["content-length"] = str(size)
+        tls, data = target.tls_context() if target.secure else True, None if body is None else _upload(body)
+        timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S)  # Loading a model may take any time.
         try:
-            connection.connect()
-        except OSError as error:
-            raise Unavailable(f"cannot connect to {target}: {error.strerror or error}") from None
-        connection.sock.settimeout(None)  # A load takes as long as its model does.
-        return connection
+            async with (
+                aiohttp.ClientSession(headers=headers, timeout=timeout, auto_decompress=False) as session,
+                session.request(method, url, data=data, ssl=tls, allow_redirects=False) as response,
+            ):
+                if response.status == 401 and not key:
+                    raise Unauthenticated(f"set {ADMIN_KEY_VARIABLE} to the server's admin key")
+                if response.status != 200:
+                    raise http_refusal(response.status, await response.read(), may_retry=False)
+                yield response.headers
+                async for chunk in response.content.iter_any():
+                    yield chunk
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise Unavailable(f"cannot connect to {target}: {failure_reason(error)}") from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+            raise Interrupted(f"the connection to {target} was lost: {failure_reason(error)}") from None
 
 
-def _refusal(response: http.client.HTTPResponse, *, has_key: bool) -> Error:
-    if response.status == 401 and not has_key:
-        return Unauthenticated(f"set {ADMIN_KEY_VARIABLE} to the server's admin key")
-    return http_refusal(response.status, response.read(), may_retry=False)
+async def _upload(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
+    for chunk in chunks:
+        # Let the event loop read an early refusal. Writing to a closed connection would discard the response.
+        await asyncio.sleep(1e-6)
+        yield chunk
 
 
 def model_path(name: str, action: str = "") -> str:
@@ -95,14 +103,14 @@ def model_path(name: str, action: str = "") -> str:
 def operation(
     group: click.Group, name: str, display: Callable[[Any], str]
 ) -> Callable[[Callable[..., Any]], click.Command]:
-    """Makes a command of a function that is given an `Admin`, and returns the server's answer."""
+    """Make a command from a function that takes an `Admin` and returns the server's response."""
 
     def decorate(function: Callable[..., Any]) -> click.Command:
         @functools.wraps(function)
         def run(url: str, as_json: bool, tls_ca: str, tls_cert: str, tls_key: str, **arguments: Any) -> None:
             with reporting_errors():
-                answer = function(Admin(url, tls_ca, tls_cert, tls_key), **arguments)
-            if text := json.dumps(answer, indent=2) if as_json else display(answer):
+                result = function(Admin(url, tls_ca, tls_cert, tls_key), **arguments)
+            if text := json.dumps(result, indent=2) if as_json else display(result):
                 click.echo(harmless(text, sys.stdout))
 
         command = click.option("--json", "as_json", is_flag=True, help="Print the server's answer as JSON.")(run)
@@ -113,7 +121,7 @@ def operation(
 
 
 def site_flags(command: _F) -> _F:
-    """They reach the command as `**site`, for `read_change`."""
+    """Add the flags for site settings. The command receives them as `**site`, and passes them to `read_change`."""
     for name, metavar, help in (
         ("rename", "LABEL=NAME", "What callers are to see in place of a label."),
         ("threshold", "LABEL=NUMBER", "The least value at which a concept is reported. The label * is all others."),
@@ -151,17 +159,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _pairs(
-    name: str, flags: dict[str, Any], cut: Callable[[str, str], tuple[str, str, str]]
+    name: str, flags: dict[str, Any], split: Callable[[str, str], tuple[str, str, str]]
 ) -> Iterator[tuple[str, str]]:
     for entry in flags[name]:
-        key, equals, value = cut(entry, "=")
+        key, equals, value = split(entry, "=")
         if not (key and equals):
             raise InvalidInput(f"--{name}: expected two things with = between them, got {show(entry)}")
         yield key, value
 
 
 def _toml_value(text: str) -> Any:
-    """Inside an array, so that neither a `#` nor a line break can end the value early."""
+    """Read TOML, or else plain text. The value is put in an array, so a `#` or a line break cannot end it early."""
     with contextlib.suppress(ValueError, RecursionError):
         [[value]] = tomllib.loads(f"value = [{text}]").values()
         return text if text.rstrip().endswith(",") else msgspec.to_builtins(value)

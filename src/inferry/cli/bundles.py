@@ -1,7 +1,6 @@
-"""`inferry export` and `inferry import`. Each works on a repository on this disk, or on a server."""
+"""`inferry export` and `inferry import`. Both commands work on a local repository or on a server."""
 
 import contextlib
-import http.client
 import os
 import re
 import sys
@@ -15,7 +14,7 @@ import msgspec
 
 from inferry.cli.admin import KEY_HELP, Admin, model_path, read_change, site_flags
 from inferry.cli.common import flag, harmless, reporting_errors, tls_flags
-from inferry.core.errors import Interrupted, InvalidInput, LoadError
+from inferry.core.errors import InvalidInput, LoadError
 from inferry.repository import bundle, discovery, disk, manifest, store
 from inferry.repository.repository import ModelRepository
 from inferry.repository.site import TABLES, Change, SiteSettings
@@ -35,29 +34,29 @@ def export(source: str, name: str | None, version: str, output: str | None, **tl
     SOURCE is a model's file or folder; or, with the model's NAME, a repository or a server's URL.
     """
     with reporting_errors(), contextlib.ExitStack() as stack:
-        pieces: Iterable[bytes]
+        chunks: Iterable[bytes]
         if _is_url(source):
             path = model_path(name or "", "bundle?" + urlencode({"version": version}))
-            response = stack.enter_context(Admin(source, **tls).open("GET", path))
-            version, size = response.getheader("inferry-version", ""), response.getheader("inferry-size", "")
+            headers, received = stack.enter_context(Admin(source, **tls).open("GET", path))
+            version, size = headers.get("inferry-version", ""), headers.get("inferry-size", "")
             if not (discovery.VERSION.fullmatch(version) and size.isdecimal()):
                 raise InvalidInput(f"{source} does not answer as Inferry does")
-            pieces = _received(response, source, stack.enter_context(_progress("Exporting", int(size))))
+            chunks = _with_progress(received, stack.enter_context(_progress("Exporting", int(size))))
         else:
             models = ModelRepository([source])
             described, paths = manifest.of_version(models, name := name or _only_model(models, source), version)
             version = described.version
-            pieces = bundle.write(described, paths, stack.enter_context(_progress("Exporting", described.size)))
+            chunks = bundle.write(described, paths, stack.enter_context(_progress("Exporting", described.size)))
         if output == "-":
-            sys.stdout.buffer.writelines(pieces)
+            sys.stdout.buffer.writelines(chunks)
             return
         target = Path(output or ".").expanduser()
         if target.is_dir():
             target /= f"{Path(name or '').name}-{version}{bundle.SUFFIX}"
-        is_device = target.exists() and not target.is_file()  # Or a pipe. No file may take its place.
+        is_device = target.exists() and not target.is_file()  # A device or a pipe must not be replaced by a file.
         with disk.writing(target), target.open("wb") if is_device else disk.replacing(target) as file:
-            for piece in pieces:
-                file.write(piece)
+            for chunk in chunks:
+                file.write(chunk)
     click.echo(harmless(str(target), sys.stdout))
 
 
@@ -72,7 +71,7 @@ def export(source: str, name: str | None, version: str, output: str | None, **tl
 @tls_flags
 def import_(file: IO[bytes], destination: str, name: str, version: str, load: bool, **flags: Any) -> None:
     """Verify a BUNDLE (- is standard input), and add it to DESTINATION: a repository, or a server's URL."""
-    size = _left_in(file)
+    size = _remaining_bytes(file)
     with reporting_errors(), _progress("Importing", size or 0) as advance:
         change = read_change(flags)
 
@@ -92,16 +91,16 @@ def import_(file: IO[bytes], destination: str, name: str, version: str, load: bo
         else:
             described, contents = bundle.read(read)
             described = described.renamed(name, version)
-            made = "" if Path(destination).expanduser().exists() else ", which is a new folder"
-            new = _import_here(
+            folder_note = "" if Path(destination).expanduser().exists() else ", which is a new folder"
+            new = _import_locally(
                 Path(destination).expanduser(), described, contents, change, flags["max_bundle_mb"] << 20
             )
             state = "is" if new else "was already"
-            outcome = f"version {described.version} of {described.name} {state} in {destination}{made}"
+            outcome = f"version {described.version} of {described.name} {state} in {destination}{folder_note}"
     click.echo(harmless(outcome, sys.stdout))
 
 
-def _import_here(
+def _import_locally(
     repository: Path, described: manifest.Manifest, contents: bundle.Contents, change: Change, limit: int
 ) -> bool:
     with contextlib.ExitStack() as undo:
@@ -110,12 +109,12 @@ def _import_here(
                 folder.mkdir(exist_ok=True)
                 undo.callback(_remove_if_empty, folder)
         models = ModelRepository([repository])
-        if change != Change() and described.name in models.scan():  # Its site file must be one that can be changed.
+        if change != Change() and described.name in models.scan():  # Fail early if the site file is unusable.
             models.site(described.name, models.locate(described.name))
         new = store.add(models, described, contents, change.applied_to(SiteSettings()), limit)
     if change != Change():
-        place = models.locate(described.name)
-        models.save_site(described.name, place, change.applied_to(models.site(described.name, place)))
+        location = models.locate(described.name)
+        models.save_site(described.name, location, change.applied_to(models.site(described.name, location)))
     return bool(new)
 
 
@@ -124,15 +123,15 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _left_in(file: IO[bytes]) -> int | None:
+def _remaining_bytes(file: IO[bytes]) -> int | None:
     if not file.seekable():
         return None
     start, end = file.tell(), file.seek(0, os.SEEK_END)
     return end - file.seek(start)
 
 
-def _is_url(place: str) -> bool:
-    return bool(re.match(r"(http|grpc)s?://|[\w.-]+:\d+$", place))
+def _is_url(location: str) -> bool:
+    return bool(re.match(r"(http|grpc)s?://|[\w.-]+:\d+$", location))
 
 
 def _only_model(models: ModelRepository, source: str) -> str:
@@ -145,7 +144,7 @@ def _only_model(models: ModelRepository, source: str) -> str:
 
 @contextlib.contextmanager
 def _progress(label: str, size: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and nothing in a log."""
+    """Show a progress bar if standard error is a terminal."""
     hidden = not (size and sys.stderr.isatty())
     with click.progressbar(
         length=size, label=label, file=sys.stderr, hidden=hidden, update_min_steps=size // 500
@@ -154,13 +153,7 @@ def _progress(label: str, size: int) -> Iterator[Callable[[int], None]]:
         bar.update(size)
 
 
-def _received(response: http.client.HTTPResponse, source: str, advance: Callable[[int], None]) -> Iterator[bytes]:
-    """Its faults must not pass for those of the disk that it is written to."""
-    try:
-        while piece := response.read(bundle.PIECE):
-            advance(len(piece))
-            yield piece
-    except OSError as error:
-        raise Interrupted(f"the connection to {source} was lost: {error}") from None
-    if response.length:  # A proxy may have announced one, and `read` is silent about a body that falls short of it.
-        raise Interrupted(f"the connection to {source} was lost before the bundle's last {response.length} bytes")
+def _with_progress(chunks: Iterable[bytes], advance: Callable[[int], None]) -> Iterator[bytes]:
+    for chunk in chunks:
+        advance(len(chunk))
+        yield chunk

@@ -1,4 +1,4 @@
-"""`inferry models`."""
+"""The `inferry models` commands."""
 
 import base64
 import json
@@ -24,7 +24,7 @@ def models() -> None:
     """Manage the models of a running server."""
 
 
-def model_table(answer: Any) -> str:
+def model_table(response: Any) -> str:
     rows = [
         [
             each["name"],
@@ -35,7 +35,7 @@ def model_table(answer: Any) -> str:
             sum(worker["state"] == "ready" for worker in each["workers"]),
             each["error"],
         ]
-        for each in answer.get("models", [answer])
+        for each in response.get("models", [response])
     ]
     return table(["NAME", "STATE", "VERSION", "ON DISK", "RUNTIME", "WORKERS", "ERROR"], rows)
 
@@ -89,7 +89,7 @@ def create(admin: Admin, name: str, paths: tuple[Path, ...], version: str, load:
 @click.option("--version", help="Only this one, which must not be loaded.")
 def delete(admin: Admin, name: str, version: str | None) -> Any:
     """Unload a model, and delete its files and its site settings."""
-    if version == "":  # From a shell variable that is not set, and no wish to delete them all.
+    if version == "":  # An unset shell variable must not delete every version.
         raise InvalidInput("--version: expected a number, got none")
     return admin.call("DELETE", model_path(name, f"versions/{quote(version, '')}" if version else ""))
 

@@ -1,4 +1,4 @@
-"""`inferry workers`."""
+"""The `inferry workers` commands."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def workers() -> None:
     """Manage the worker processes of a running server."""
 
 
-def worker_table(answer: Any) -> str:
+def worker_table(response: Any) -> str:
     keys = ("id", "model", "version", "state")
     rows = [
         [
@@ -25,7 +25,7 @@ def worker_table(answer: Any) -> str:
             each["requests"],
             each["error"],
         ]
-        for each in answer.get("workers", [answer])
+        for each in response.get("workers", [response])
     ]
     return table([*map(str.upper, keys), "PID", "MEMORY", "RESTARTS", "REQUESTS", "ERROR"], rows)
 

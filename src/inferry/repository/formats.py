@@ -1,12 +1,12 @@
-"""Tells which runtime a file is for, without running any of it."""
+"""Identifies the runtime of a model file without running any of its code."""
 
 import ast
-import codecs
 import functools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from inferry.core.text import to_text
 from inferry.runtimes.registry import MODEL_CLASS_ADAPTERS, RUNTIMES
 
 RUNTIME_BY_SUFFIX = {suffix: name for name, entry in RUNTIMES.items() for suffix in entry.suffixes}
@@ -14,7 +14,7 @@ RUNTIME_BY_SUFFIX = {suffix: name for name, entry in RUNTIMES.items() for suffix
 SHARED_SUFFIXES = (".json", ".txt", ".model")
 _MAGIC = {name: re.compile(entry.magic) for name, entry in RUNTIMES.items() if entry.magic}
 _ADAPTED_BASE_CLASSES = tuple(adapter.base_class for adapter in MODEL_CLASS_ADAPTERS)
-#: Files of models that no runtime reads under that name.
+#: These names suggest a model file, but no runtime reads them.
 _UNSERVED = re.compile(
     r".*\.(h5|hdf5|keras|pb|tflite|safetensors|ckpt|gguf|ggml|pmml|mlmodel|rds|sav|bin|engine|plan|ort|mar|model|jl|pck"
     r"|(joblib|pkl|pickle|skops|onnx|ubj|bst|cbm|pt)\.(gz|bz2|xz|z|lzma|lz4|zip|tar\.gz))|model\.\w+|MLmodel",
@@ -28,35 +28,33 @@ def runtime_of(file: Path) -> str | None:
     if suffix not in SHARED_SUFFIXES and not (suffix == ".bst" and file.is_file()):
         return RUNTIME_BY_SUFFIX.get(suffix)
     with file.open("rb") as stream:
-        opening = stream.read(256).removeprefix(codecs.BOM_UTF8)
-    if opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        opening = opening.decode("utf-16", "ignore").encode()
-    found = (runtime for runtime, pattern in _MAGIC.items() if pattern.match(opening))
+        first_bytes = to_text(stream.read(256), "replace").encode()
+    found = (runtime for runtime, pattern in _MAGIC.items() if pattern.match(first_bytes))
     return next(found, RUNTIME_BY_SUFFIX.get(suffix))
 
 
 def looks_like_model(file: Path) -> bool:
-    """For a file that no runtime reads: whether its name suggests that its owner meant it to be served."""
+    """Return whether the name of a file that no runtime reads suggests that the file was meant to be served."""
     return _UNSERVED.fullmatch(file.name) is not None and file.suffix.lower() not in (".toml", ".md")
 
 
 def defines_model(file: Path) -> bool:
-    """Whether a Python file looks like a model. Importing a helper or a training script would run it."""
+    """Return whether a Python file looks like a model. It is not imported, since it may be a training script."""
     return _defines_model(file.read_bytes())
 
 
-@functools.lru_cache(maxsize=256)  # A watched repository is read again and again.
+@functools.lru_cache(maxsize=256)  # A watched repository is scanned repeatedly.
 def _defines_model(source: bytes) -> bool:
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
-        return True  # Loading it reports the line.
+        return True  # Loading the file reports the line of the error.
     for node in _module_level(tree.body):
         match node:
             case ast.FunctionDef(name="predict") | ast.AsyncFunctionDef(name="predict"):
                 return True
             case ast.FunctionDef(name="generate" | "stream") | ast.AsyncFunctionDef(name="generate" | "stream") if (
-                _streams(node)
+                _is_streaming(node)
             ):
                 return True
             case ast.Name(id="predict") | ast.alias(name="predict", asname=None) | ast.alias(asname="predict"):
@@ -70,8 +68,8 @@ def _defines_model(source: bytes) -> bool:
     return False
 
 
-def _streams(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
-    """Scripts that make data have a `generate` too, but seldom one that yields and has its hints."""
+def _is_streaming(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    """Return whether a function streams. The `generate` of a data script seldom yields and has type hints."""
     yields = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(function))
     returns = "" if function.returns is None else ast.unparse(function.returns)
     hinted = any(argument.annotation for argument in function.args.args)

@@ -1,6 +1,5 @@
-"""Reads settings files: `inferry.toml`, and a site's own."""
+"""Reads settings files: a model's `inferry.toml`, and its site settings."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ import msgspec
 
 from inferry.core.errors import LoadError, show, suggest
 from inferry.core.settings import DEVICE_PATTERN, Settings
+from inferry.core.text import to_text
 from inferry.runtimes.registry import RUNTIMES
 
 SETTINGS_FILE = "inferry.toml"
@@ -18,7 +18,7 @@ _S = TypeVar("_S", bound=msgspec.Struct)
 
 
 def read_settings(*paths: Path, over: Settings | None = None) -> Settings:
-    """Each file's keys take the place of those before it, and its tables add to theirs."""
+    """Merge settings files. A later file's keys override earlier ones, and its tables are merged key by key."""
     merged: dict[str, Any] = {}
     for path in paths:
         table = read_table(path)
@@ -33,15 +33,13 @@ def read_settings(*paths: Path, over: Settings | None = None) -> Settings:
 
 
 def read_table(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Return the content of a TOML file, or an empty table if the file does not exist."""
     try:
-        raw = path.read_bytes()
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+        return tomllib.loads(to_text(path.read_bytes()))
     except FileNotFoundError:
         return {}
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
         raise LoadError(f"{path.name}, line {line}: this is not UTF-8; save the file as UTF-8") from None
     except (OSError, ValueError, RecursionError) as error:
         raise LoadError(f"{path.name}: {error}") from None
@@ -56,14 +54,14 @@ def from_table(table: Mapping[str, Any], kind: type[_S], source: str) -> _S:
                 "(The model's own values go under [settings].)"
             )
     try:
-        # They reach the worker as MessagePack, which has no dates and no integers beyond 64 bits.
+        # Settings reach the worker as MessagePack, which has no dates and no integers beyond 64 bits.
         return msgspec.convert(msgspec.msgpack.decode(msgspec.msgpack.encode(msgspec.to_builtins(table))), kind)
     except (msgspec.ValidationError, OverflowError, RecursionError) as error:
-        raise LoadError(f"{source}: {_with_its_label(explain(error), table, kind)}") from None
+        raise LoadError(f"{source}: {_name_bad_key(explain(error), table, kind)}") from None
 
 
-def _with_its_label(problem: str, table: Mapping[str, Any], kind: type[msgspec.Struct]) -> str:
-    """msgspec does not say which of a table's keys has the bad value."""
+def _name_bad_key(problem: str, table: Mapping[str, Any], kind: type[msgspec.Struct]) -> str:
+    """Add the key of the bad value to a message. msgspec names the table but not the key."""
     name, found, rest = problem.partition("[...]")
     for label, value in table[name].items() if found and isinstance(table.get(name), dict) else ():
         try:
@@ -74,7 +72,7 @@ def _with_its_label(problem: str, table: Mapping[str, Any], kind: type[msgspec.S
 
 
 def explain(error: Exception) -> str:
-    """msgspec's objection to a value, in a user's terms."""
+    """Reword a msgspec validation error for users."""
     problem = re.sub(r"(.*) - at `\$\.(.+)`", r"\2: \1", str(error)[:500]).replace(" | null", "")
     problem = problem.replace(f"`str` matching regex {DEVICE_PATTERN!r}", "cpu, mps, cuda or cuda:N")
     return re.sub(r"`float` [<>]= -?1e\+308", "a finite number", problem)

@@ -1,4 +1,7 @@
-"""Finds, in the first lines of a CSV file, what parts its cells, where its table begins and whether it has a header."""
+"""Detects a CSV file's delimiter, its header and the start of its table, from the first lines.
+
+`csv.Sniffer` is not used: it knows neither title rows nor the model's column names, and it splits decimal commas.
+"""
 
 import csv
 import re
@@ -9,24 +12,26 @@ from typing import NamedTuple
 from inferry.core.errors import InvalidInput, show
 from inferry.tables.layout import Expected, Header, fold
 
-#: Decimal commas also give each row as many parts, so of two that fit as well, the comma comes last.
+#: The comma loses a tie, because decimal commas also split every row into the same number of cells.
 _DELIMITERS = ";\t|,"
-#: For a table of one column, whose cells may hold any of the others.
+#: This is the delimiter of a one-column table, whose cells may contain any real delimiter.
 _NO_DELIMITER = "\x1f"
-#: A number, a date, a list of numbers or a truth value: what no column is named.
+#: Matches a number, a date, a list of numbers or a boolean, none of which is a column name.
 _VALUE = re.compile(
     r"[\[\s]*[-+\u2212]?[$€£]?[.,]?\d[-+\d.,e'\s\[\]/:%€]*|nan|true|false|(?-i:NA|#?N/A|NULL|-?inf)", re.IGNORECASE
 )
-#: A single name below more rows than this, each as full as its own, is a word in the data.
-_MAX_NOTES = 5
+#: A row with one expected name is data if more than this many rows above it are at least as full.
+_MAX_TITLE_ROWS = 5
 
 
 class Start(NamedTuple):
+    """The layout that the first lines of a CSV file show."""
+
     delimiter: str
     header: Header
-    #: One for each cell of a row. Without a header they count from 1. A margin's are empty.
+    #: One name for each cell of a row. Without a header, the names count from 1. Margin columns have empty names.
     names: list[str]
-    #: The number of lines above the table, and above its first row.
+    #: The number of lines above the table, and the number above its first data row.
     title: int
     skipped: int
     #: Whether each delimiter has a space after it.
@@ -36,7 +41,8 @@ class Start(NamedTuple):
 
 
 class _Row(NamedTuple):
-    #: Its first line and the one after its last, from 0.
+    """A row of the sample. It spans the lines from `start` up to `end`, counted from 0."""
+
     start: int
     end: int
     cells: list[str]
@@ -50,23 +56,23 @@ class _Row(NamedTuple):
 
 def find_start(sample: Sequence[str], delimiter: str | None, expected: Expected) -> Start:
     tried = delimiter or _NO_DELIMITER + _DELIMITERS
-    readings = {each: rows for each in tried if (rows := list(_rows(sample, each)))}
-    if not readings:
+    rows_by_delimiter = {each: rows for each in tried if (rows := list(_rows(sample, each)))}
+    if not rows_by_delimiter:
         raise InvalidInput("there is no header and no row")
     header: Header
-    if named := _by_names(readings, expected.names):
+    if named := _find_by_names(rows_by_delimiter, expected.names):
         header, (delimiter, index) = "named", named
     else:
-        delimiter = max(readings, key=lambda each: _agreement(readings[each]))
-        header, index = _by_shape(readings[delimiter], expected)
-    first, *below = rows = readings[delimiter][index:]
+        delimiter = max(rows_by_delimiter, key=lambda each: _consistency(rows_by_delimiter[each]))
+        header, index = _find_by_shape(rows_by_delimiter[delimiter], expected)
+    first, *below = rows = rows_by_delimiter[delimiter][index:]
     unquoted = re.sub('"[^"]*"', "", "".join(sample[first.start : first.end]))
     spaced = 0 < unquoted.count(delimiter) == unquoted.count(delimiter + " ")
     if header == "none":
-        return Start(delimiter, header, _numbered(rows, expected), first.start, first.start, spaced)
+        return Start(delimiter, header, _numbered_names(rows, expected), first.start, first.start, spaced)
     written = next(csv.reader((line + "\n" for line in sample[first.start : first.end]), delimiter=delimiter))
     written = written if len(written) == len(first.cells) else []
-    return Start(delimiter, header, _padded(first, below), first.start, first.end, spaced, written)
+    return Start(delimiter, header, _padded_names(first, below), first.start, first.end, spaced, written)
 
 
 def _rows(sample: Sequence[str], delimiter: str) -> Iterator[_Row]:
@@ -76,14 +82,14 @@ def _rows(sample: Sequence[str], delimiter: str) -> Iterator[_Row]:
             if filled := [cell.strip() for cell in cells if cell.strip()]:
                 yield _Row(start, reader.line_num, cells, filled)
             start = reader.line_num
-    except csv.Error:  # A cell beyond that module's limit.
+    except csv.Error:  # A cell is over the `csv` module's size limit.
         return
 
 
-def _by_names(readings: dict[str, list[_Row]], expected: Collection[str]) -> tuple[str, int] | None:
-    """The delimiter and the row that name the most of what is expected. Of equals, the one that heads a table."""
+def _find_by_names(rows_by_delimiter: dict[str, list[_Row]], expected: Collection[str]) -> tuple[str, int] | None:
+    """Return the delimiter and the row with the most expected names. In a tie, prefer a row that heads a table."""
     ranks = {}
-    for delimiter, rows in readings.items():
+    for delimiter, rows in rows_by_delimiter.items():
         for index, row in enumerate(rows):
             found = {*map(fold, row.filled)}.intersection(expected)
             # A column may be chosen by its number, which any row may hold.
@@ -97,24 +103,24 @@ def _by_names(readings: dict[str, list[_Row]], expected: Collection[str]) -> tup
 
 def _is_among_data(row: _Row, above: list[_Row]) -> bool:
     if above and above[-1].end == row.start and len(above[-1].filled) == len(above[-1].cells) == len(row.cells):
-        return True  # It follows straight on a row of its own shape.
+        return True  # The row directly follows a full row of the same width.
     as_full = sum(len(other.filled) >= len(row.filled) for other in above)
-    return as_full > (0 if row.has_values else _MAX_NOTES)
+    return as_full > (0 if row.has_values else _MAX_TITLE_ROWS)
 
 
 def _usual_width(rows: list[_Row]) -> int:
     return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
 
 
-def _agreement(rows: list[_Row]) -> int:
-    """How many rows a delimiter parts alike. Text may hold one, but seldom as often in most of its rows."""
+def _consistency(rows: list[_Row]) -> int:
+    """Count the rows of the usual width. Text may contain a delimiter, but seldom equally often in most rows."""
     width = _usual_width(rows)
     alike = [len(row.cells) == width for row in rows]
     return sum(alike) if width > 1 and sum(alike) >= 0.6 * (len(rows) - alike.index(True)) else 0
 
 
-def _by_shape(rows: list[_Row], expected: Expected) -> tuple[Header, int]:
-    """The first row that is over half full is the header, if it holds no values. A title is less full, or shorter."""
+def _find_by_shape(rows: list[_Row], expected: Expected) -> tuple[Header, int]:
+    """Take the first row that is over half full as the header, unless it has values. A title is emptier or shorter."""
     width = _usual_width(rows)
     fullest = max(len(row.filled) for row in rows if len(row.cells) == width)
     index = next(
@@ -125,13 +131,13 @@ def _by_shape(rows: list[_Row], expected: Expected) -> tuple[Header, int]:
     row = rows[index]
     if len(row.cells) in expected.widths and not expected.categories.isdisjoint(row.filled):
         return "none", index
-    if not row.has_values or _counts_columns(row, rows[index + 1 :]):
+    if not row.has_values or _is_numbered_header(row, rows[index + 1 :]):
         return "guessed", index
     return "none", next(index for index, row in enumerate(rows) if row.has_values)
 
 
-def _counts_columns(row: _Row, below: list[_Row]) -> bool:
-    """As the header does that pandas writes for columns with no names."""
+def _is_numbered_header(row: _Row, below: list[_Row]) -> bool:
+    """Return whether a row is 0, 1, 2 and so on, which is the header that pandas writes for unnamed columns."""
     if row.filled != list(map(str, range(len(row.filled)))):
         return False
     if row.cells[0] and all(cell.lstrip("-").isdigit() for other in below for cell in other.filled):
@@ -142,8 +148,8 @@ def _counts_columns(row: _Row, below: list[_Row]) -> bool:
     return True
 
 
-def _numbered(rows: list[_Row], expected: Expected) -> list[str]:
-    """Empty columns at either side are a margin, unless the model has just as many columns as the rows have cells."""
+def _numbered_names(rows: list[_Row], expected: Expected) -> list[str]:
+    """Name the columns from 1. Empty columns at either side are a margin, unless the model needs the full width."""
     width = _usual_width(rows)
     if width in expected.widths:
         return [str(index + 1) for index in range(width)]
@@ -152,8 +158,8 @@ def _numbered(rows: list[_Row], expected: Expected) -> list[str]:
     return [str(index + 1) if first <= index <= last else "" for index in range(width)]
 
 
-def _padded(header: _Row, below: list[_Row]) -> list[str]:
-    """Where every row ends in a delimiter, and the header does not. In some rows only, that may be a cell too many."""
+def _padded_names(header: _Row, below: list[_Row]) -> list[str]:
+    """Return the header's names, padded if every row has extra empty cells. In only some rows, they may be errors."""
     names = [cell.strip() for cell in header.cells]
     extra = min((len(row.cells) for row in below), default=0) - len(names)
     is_margin = not any(cell.strip() for row in below for cell in row.cells[len(names) :])

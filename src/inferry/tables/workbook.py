@@ -26,20 +26,20 @@ def write_as_csv(
     """Write the chosen sheet, or else the first visible one, with commas between the cells."""
     text = io.TextIOWrapper(target, "utf-8", newline="")
     writer, cells = csv.writer(text, lineterminator="\n"), 0
-    with _sheet(workbook, dialect, max_bytes) as sheet:
+    with _open_sheet(workbook, dialect, max_bytes) as sheet:
         width = 0
         for row in sheet.iter_rows(values_only=True):
             filled = max((index + 1 for index, cell in enumerate(row) if cell is not None), default=0)
             width = max(width, filled)
             if (cells := cells + max(len(row), width, 1)) > max_cells or target.tell() > max_bytes:
                 raise TooLarge("the sheet is too large for one request; send it in parts, as inferry batch does")
-            writer.writerow([*(_text(cell, dialect) for cell in row[:filled]), *[""] * (width - filled)])
+            writer.writerow([*(_cell_text(cell, dialect) for cell in row[:filled]), *[""] * (width - filled)])
     text.detach()
     target.seek(0)
 
 
 @contextlib.contextmanager
-def _sheet(file: IO[bytes], dialect: Dialect, max_bytes: float) -> Iterator[Any]:
+def _open_sheet(file: IO[bytes], dialect: Dialect, max_bytes: float) -> Iterator[Any]:
     try:
         import openpyxl
     except ModuleNotFoundError:
@@ -48,18 +48,18 @@ def _sheet(file: IO[bytes], dialect: Dialect, max_bytes: float) -> Iterator[Any]
         with zipfile.ZipFile(file) as archive:
             if sum(member.file_size for member in archive.infolist()) > max_bytes:
                 raise TooLarge("the workbook is too large for one request; send it in parts, as inferry batch does")
-        warnings.filterwarnings("ignore", module="openpyxl")  # It warns about each style and extension that it skips.
+        warnings.filterwarnings("ignore", module="openpyxl")  # openpyxl warns of each style or extension it skips.
         with contextlib.closing(openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)) as book:
-            yield _choose(book.worksheets, dialect)
+            yield _choose_sheet(book.worksheets, dialect)
     except (InvalidInput, TooLarge, OSError):
         raise
-    except Exception as error:  # Its parsers raise whatever a damaged file leads them to.
+    except Exception as error:  # A damaged file can make openpyxl raise any exception.
         raise InvalidInput(
             f"it is no readable .xlsx workbook ({type(error).__name__}); save it as .xlsx or CSV"
         ) from None
 
 
-def _choose(sheets: list[Any], dialect: Dialect) -> Any:
+def _choose_sheet(sheets: list[Any], dialect: Dialect) -> Any:
     by_name = {sheet.title: sheet for sheet in sheets}
     visible = [sheet.title for sheet in sheets if sheet.sheet_state == "visible"] or list(by_name)
     name = visible[0] if dialect.sheet is None else dialect.sheet
@@ -71,7 +71,7 @@ def _choose(sheets: list[Any], dialect: Dialect) -> Any:
     return by_name[name]
 
 
-def _text(cell: Any, dialect: Dialect) -> str:
+def _cell_text(cell: Any, dialect: Dialect) -> str:
     if isinstance(cell, float):
         return (
             str(int(cell))

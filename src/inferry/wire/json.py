@@ -1,4 +1,4 @@
-"""Reads JSON, with the `NaN` and `Infinity` that Python clients write, and readies outputs to be written as it."""
+"""Reads JSON, including the `NaN` and `Infinity` that Python clients write, and converts outputs to JSON values."""
 
 import base64
 import contextlib
@@ -28,7 +28,7 @@ _DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256
 def decode(decoder: msgspec.json.Decoder[_T], data: Buffer) -> _T:
     try:
         if len(data) > 2 * MAX_DEPTH and json.detect_encoding(bytes(data[:4])) == "utf-8":
-            _check_bulk(data)
+            _check_limits(data)
         try:
             return decoder.decode(data)
         except msgspec.ValidationError:
@@ -50,7 +50,7 @@ def decode_any(data: Buffer) -> Any:
 
 
 def decode_trusted(decoder: msgspec.json.Decoder[_T], data: Buffer) -> _T:
-    """For a server's answer, which may be as large as it likes. Raises `ValueError`."""
+    """Decode a server's response, with no limit on its size. Raises `ValueError`."""
     try:
         try:
             return decoder.decode(data)
@@ -62,24 +62,24 @@ def decode_trusted(decoder: msgspec.json.Decoder[_T], data: Buffer) -> _T:
 
 
 def text_if_valid(value: Any) -> Any:
-    """Other servers do not say which bytes are text."""
+    """Decode bytes that are valid UTF-8, because other servers do not say which bytes are text."""
     with contextlib.suppress(UnicodeDecodeError):
         return value.decode() if isinstance(value, bytes) else value
     return value
 
 
 def jsonable(value: Any) -> Any:
-    """An array, bytes or media among a handle's outputs, as JSON holds it."""
+    """Convert an array, bytes or media among a handle's outputs to a JSON value."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.itemsize < 8:
-        return value.astype(str).astype(float).tolist()  # 0.1, and not 0.10000000149011612.
+        return value.astype(str).astype(float).tolist()  # This gives 0.1, not 0.10000000149011612.
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     data = value.data if isinstance(value, Media) else text_if_valid(value)
     return data if isinstance(data, str) else {"b64": base64.b64encode(data).decode()}
 
 
-def _check_bulk(data: Buffer) -> None:
-    """Measure a text's nesting and count its values, before a parser builds anything of them."""
+def _check_limits(data: Buffer) -> None:
+    """Enforce the limits on nesting and on the number of values, before a parser builds any object."""
     if len(data) < _SLICE and (text := bytes(data)).count(b"[") + text.count(b"{") <= MAX_DEPTH:
         return
     view = memoryview(data)
@@ -106,13 +106,13 @@ def _check_bulk(data: Buffer) -> None:
 
 
 def _decode_leniently(data: bytes) -> object:
-    """Also takes a byte-order mark and UTF-16, in which Windows tools save a request's file."""
+    """Decode with the standard library, which also accepts `NaN`, and the byte-order marks and UTF-16 of Windows."""
     text = data.decode(encoding := json.detect_encoding(data))
     if encoding != "utf-8":
-        _check_bulk(text.encode())
+        _check_limits(text.encode())
     value = json.loads(text, parse_float=_finite)
     if "\\" in text:
-        json.dumps(value, ensure_ascii=False).encode()  # Refuses half a surrogate pair, as msgspec does.
+        json.dumps(value, ensure_ascii=False).encode()  # This rejects half a surrogate pair, as msgspec does.
     return value
 
 

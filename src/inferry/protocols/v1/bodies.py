@@ -1,4 +1,4 @@
-"""Makes requests of the bodies that the JSON routes take: JSON, a form, a file as it is, CSV or a workbook.
+"""Turns the body of a JSON route into a request. The body may be JSON, a form, a raw file, CSV or a workbook.
 
 These functions do no I/O, so that a helper process can run them.
 """
@@ -11,23 +11,22 @@ from inferry.core.media import MEDIA
 from inferry.core.request import Request
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import Buffer
+from inferry.core.text import first_character
 from inferry.protocols import forms
 from inferry.protocols.v2 import generate_codec
 from inferry.wire import instances, json_arrays
 
 _CSV_TYPES = re.compile(rb"\s*(text/csv|application/csv|text/tab-separated-values)\s*(;|$)", re.IGNORECASE)
 _WORKBOOK = re.compile(rb"PK\x03\x04|\xd0\xcf\x11\xe0")
-_NOT_JSON = rb"(?!(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[])"
-#: A workbook, or lines of text of which the first is not JSON.
-_LIKE_TABLE = re.compile(_WORKBOOK.pattern + rb"|" + _NOT_JSON + rb"[^\r\n]*[\r\n]+[^\r\n]")
-_LIKE_ONE_ROW = re.compile(_NOT_JSON + rb"[^,;\t|]*[,;\t|]")
+_TWO_LINES = re.compile(rb"[^\r\n]*[\r\n]+[^\r\n]")
+_DELIMITER = re.compile(rb"[,;\t|]")
 
 
 class Envelope(NamedTuple):
-    """What a body's meaning depends on, beside the model."""
+    """The parts of an HTTP request that decide how its body is read."""
 
     content_type: bytes
-    #: The path and the query.
+    #: The path with its query.
     target: bytes
 
 
@@ -46,7 +45,7 @@ def for_predict(body: Buffer, envelope: Envelope, description: Description) -> R
 
 
 def for_generate(body: Buffer, envelope: Envelope, description: Description, signature: Signature) -> Request:
-    """`signature` is that of the method to call if the body names none."""
+    """Read the body of a generate route. `signature` is the method to call if the body names none."""
     request = _read_upload(envelope, body, signature)
     if request is None:
         keys = generate_codec.decode(body)
@@ -58,22 +57,29 @@ def for_generate(body: Buffer, envelope: Envelope, description: Description, sig
 
 
 def _read_upload(envelope: Envelope, body: Buffer, signature: Signature) -> Request | None:
-    """`None` if the body is to be read as JSON."""
+    """Read a form or a raw file. Return `None` if the body is to be read as JSON."""
     if not body or forms.is_json(body):
         return None
     return forms.upload(body, envelope.content_type, envelope.target.partition(b"?")[2], signature)
 
 
 def table_in(envelope: Envelope, body: Buffer, signature: Signature) -> tuple[Buffer, bytes] | None:
-    """The CSV file or workbook that the body is, or that is the only part of its form, with its content type."""
+    """Return the CSV file or workbook, with its content type, if it is the body or the only part of a form."""
     content_type = envelope.content_type
     if not body or forms.is_json(body) or forms.is_file_for_input(content_type, signature):
         return None
     if forms.is_multipart(content_type):
         return _table_in_form(body, content_type, signature)
-    # curl labels a file as a form unless told otherwise, so the body itself counts too.
-    is_one_row = signature.tabular and _LIKE_ONE_ROW.match(body)
-    return (body, content_type) if _CSV_TYPES.match(content_type) or _LIKE_TABLE.match(body) or is_one_row else None
+    # curl labels a file as a form unless told otherwise, so the content of the body is examined too.
+    is_table = _CSV_TYPES.match(content_type) or _WORKBOOK.match(body) or _looks_like_csv(body, signature)
+    return (body, content_type) if is_table else None
+
+
+def _looks_like_csv(body: Buffer, signature: Signature) -> bool:
+    """Return whether the body is not JSON and has several lines or, for a tabular model, a delimiter."""
+    if first_character(body) in ("{", "["):
+        return False
+    return bool(_TWO_LINES.match(body) or (signature.tabular and _DELIMITER.search(body)))
 
 
 def _table_in_form(body: Buffer, content_type: bytes, signature: Signature) -> tuple[Buffer, bytes] | None:
@@ -105,7 +111,7 @@ def _read_table(body: Buffer, content_type: bytes, signature: Signature) -> Requ
 
 
 def _with_query_options(envelope: Envelope, request: Request, signature: Signature) -> Request:
-    """Options may be in the query beside JSON too. Its other keys are for proxies, and are left alone."""
+    """Add the options that the query gives. The query's other keys are for proxies, and are ignored."""
     if signature.options and (query := envelope.target.partition(b"?")[2]):
         names = {option.name for option in signature.options}
         options = forms.read_values([pair for pair in forms.read_query(query) if pair[0] in names], signature)[1]
