@@ -51,8 +51,10 @@ class Admin:
     ) -> Iterator[tuple[Mapping[str, str], Iterator[bytes]]]:
         """Send a request, and yield the response's headers and an iterator over its body. Both bodies are streamed."""
         with contextlib.closing(asyncio.Runner()) as runner:
+            loop = runner.get_loop()
+            loop.set_exception_handler(lambda *_: None)  # The loop would log a traceback for Ctrl-C in an upload.
             # `runner.run` would hold back Ctrl-C while a read of standard input blocks.
-            run, response = runner.get_loop().run_until_complete, self._exchange(method, path, body, size)
+            run, response = loop.run_until_complete, self._exchange(method, path, body, size)
             yield run(anext(response)), iter(lambda: run(anext(response, b"")), b"")
 
     async def _exchange(
