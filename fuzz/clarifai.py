@@ -8,7 +8,7 @@ from google.protobuf import json_format
 from fuzz.registry import target
 from inferry.compat.clarifai.api import ClarifaiApi
 from inferry.compat.clarifai.codec import packed, resources, service, signatures, values
-from inferry.compat.clarifai.codec.calls import Calls
+from inferry.compat.clarifai.codec.calls import MethodCodec
 from inferry.core.request import Request
 from inferry.core.signature import Field, Option, Signature
 from inferry.core.tensors import RawTensor, to_array
@@ -54,7 +54,7 @@ _SIGNATURES = [
     Signature("predict", _OUR_INPUTS, (), (Option("k", "float", 1.0),)),
     Signature("predict", (), (), open_inputs=True),
 ]
-_METHODS = [(Calls(signature), RequestValidator(signature)) for signature in _SIGNATURES]
+_METHODS = [(MethodCodec(signature), RequestValidator(signature)) for signature in _SIGNATURES]
 _SEEDS = [
     (
         0,
@@ -76,7 +76,7 @@ _SEEDS = [
 def _call(choice, data):
     """As the server reads and checks it, and then as a worker writes it for a `ModelClass`."""
     calls, checker = _METHODS[sum(choice) % len(_METHODS)]
-    list(values.links_in(data))
+    list(values.urls_in(data))
     inputs, options, _ = calls.read_arguments(data)
     inputs, form = checker.validate(Request(inputs, options))
     if calls.signature.origin:

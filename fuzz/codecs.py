@@ -118,7 +118,7 @@ def _grpc(datatype, shape, raws=(), **fields):
     _grpc("BYTES", [1], contents={"bytes_contents": [b"hi"]}),
 )
 def grpc_request(data):
-    rest, lifted = protobuf.lift_field(data, 7)
+    rest, lifted = protobuf.extract_field(data, 7)
     whole, joined = protobuf.parse(_Request, data), _Request.FromString(rest)
     joined.raw_input_contents.extend(map(bytes, lifted))
     assert joined.SerializeToString(deterministic=True) == whole.SerializeToString(deterministic=True)

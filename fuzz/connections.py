@@ -93,7 +93,7 @@ async def _play(kind, script):
                 session.writable()
         elif action == WAIT:
             now += _LIMITS.client_timeout_s + 1
-            session.check_pace(now)
+            session.check_stalls(now)
         elif action == DRAIN and not drained:
             drained = True
             session.drain()

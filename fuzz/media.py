@@ -22,9 +22,8 @@ from inferry.core.tensors import RawTensor, to_array
 from inferry.engine.requests import media
 from inferry.engine.requests.validation import RequestValidator
 from inferry.net import fetch
-from inferry.protocols import forms
 from inferry.protocols.v2 import generate_codec
-from inferry.wire import client_grpc, metadata, protobuf
+from inferry.wire import client_grpc, forms, metadata, protobuf
 
 _loop = asyncio.new_event_loop()
 atexit.register(_loop.close)
@@ -214,9 +213,9 @@ def other_metadata(data):
     except (ValueError, RecursionError):
         return
     if isinstance(message, dict):
-        str((metadata.read_own(message) or metadata.read_foreign(message, message, "")).description.main)
+        str((metadata.read_native(message) or metadata.read_foreign(message, message, "")).description.main)
 
 
 @target(base64.b64decode(metadata.of_model("m", _SERVED, ["1"], whole=True)["properties"]["inferry"]))
 def own_metadata(data):
-    str(metadata.read_own({"properties": {"inferry": base64.b64encode(data)}}).description.main)
+    str(metadata.read_native({"properties": {"inferry": base64.b64encode(data)}}).description.main)

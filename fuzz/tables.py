@@ -113,9 +113,9 @@ def csv_rows(data):
             io.BufferedReader(io.BytesIO(text)), reader.Dialect("{} {}".format, None, ","), Expected("xy")
         )
         found = {}
-        for table, lines, misfits, _ in file.blocks():
+        for table, lines, malformed_rows, _ in file.blocks():
             found |= zip(lines.tolist(), ([*row.values()] for row in table.to_pylist()), strict=True)
-            found |= {misfit.line: None for misfit in misfits}
+            found |= {misfit.line: None for misfit in malformed_rows}
     if file.start.names == ["x", "y"] and file.start.skipped == 1 and not file.start.spaced:
         rows, line, expected = csv.reader(io.StringIO(data.decode(), None)), 2, {}
         for cells in rows:

@@ -10,7 +10,7 @@ import msgspec
 
 from fuzz.registry import target
 from inferry.compat.triton import config_message, configuration, layout
-from inferry.compat.triton.ensemble_graph import Graph
+from inferry.compat.triton.ensemble_graph import EnsembleGraph
 from inferry.compat.triton.middleware import TritonMiddleware
 from inferry.compat.triton.shared_memory import Region, Regions
 from inferry.core.errors import LoadError
@@ -60,7 +60,9 @@ def _load(override):
     config_message.to_message(description.config).SerializeToString()
     if steps := spec.dependencies:
         methods = ["generate" if name == "a" else "predict" for name, _ in steps]
-        Graph(spec.config, description.main, [Signature(each, (Field("i"),), (Field("o"),)) for each in methods])
+        EnsembleGraph(
+            spec.config, description.main, [Signature(each, (Field("i"),), (Field("o"),)) for each in methods]
+        )
 
 
 @target(*_CONFIGS, refusals=(LoadError,))

@@ -291,7 +291,7 @@ class _Model:
                 scorer = Scorer(handle, outputs, parameters)
                 batch_size = scorer.signature.max_rows or scorer.signature.max_batch_size
                 # A failed request to an unrepeatable model cannot be split, but only a dead letter needs splitting.
-                if scorer.is_cautious and batch_size and not keeps_going:
+                if scorer.sends_rows_singly and batch_size and not keeps_going:
                     scorer = Scorer(handle, outputs, parameters, batch_size)
                 self._scorers[key] = scorer
             scorer = self._scorers[key]

@@ -29,7 +29,7 @@ from inferry.net.limits import BodyMemory
 from inferry.protocols.v2 import http_codec
 from inferry.wire import inference_grpc, instances, metadata, raw
 from inferry.wire import json as wire_json
-from inferry.wire.protobuf import field_header, lift_field, message_class
+from inferry.wire.protobuf import extract_field, field_header, message_class
 
 pytestmark = pytest.mark.in_process
 
@@ -168,7 +168,7 @@ fields = st.one_of(
 def test_lifting_a_field_agrees_with_the_real_parser(data, tail):
     for each in (data, data + tail, data[:-1]):
         try:
-            rest, values = lift_field(each, 7)
+            rest, values = extract_field(each, 7)
         except InvalidInput:
             assert each != data  # Only the tail can begin a group.
             continue
@@ -186,12 +186,12 @@ def test_lifting_a_field_agrees_with_the_real_parser(data, tail):
 
 def test_a_group_cannot_hide_fields_from_their_count():
     with pytest.raises(InvalidInput, match="holds a group"):
-        lift_field(b"\x7b\x3a\x00\x7c" + b"\x2a\x00" * 10, 7)
+        extract_field(b"\x7b\x3a\x00\x7c" + b"\x2a\x00" * 10, 7)
 
 
 def test_a_lifted_field_is_not_copied():
     data = infer_message("m", raws=[b"a" * 300, b""])
-    rest, values = lift_field(data, 7)
+    rest, values = extract_field(data, 7)
     assert (rest, values, values[0].obj is data) == (infer_message("m"), [b"a" * 300, b""], True)
 
 
@@ -250,7 +250,7 @@ def test_damaged_input_raises_only_our_own_errors(name, data):
 def test_metadata_that_no_model_could_have_is_refused():
     packed = base64.b64encode(msgspec.msgpack.encode(ModelInfo("1", Description("python", {})))).decode()
     with pytest.raises(Error, match="no method"):
-        metadata.read_own({"properties": {"inferry": packed}})
+        metadata.read_native({"properties": {"inferry": packed}})
     with pytest.raises(Error, match="breaks the protocol"):
         metadata.read_foreign({"inputs": [{"name": "x", "shape": [float("inf")]}]}, {}, "")
 

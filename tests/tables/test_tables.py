@@ -234,8 +234,8 @@ def test_rows_and_their_lines_are_the_same_wherever_a_block_ends(rows, size):
         patch.setattr(reader, "_BLOCK", size)
         file = io.BufferedReader(io.BytesIO(text.getvalue().encode()))
         blocks = list(reader.CsvFile(file, reader.Dialect("{} {}".format), Expected({"x", "y"})).blocks())
-    for table, lines, misfits, _ in blocks:
+    for table, lines, malformed_rows, _ in blocks:
         found |= zip(lines.tolist(), ([*row.values()] for row in table.to_pylist()), strict=True)
-        found |= {misfit.line: None for misfit in misfits}
+        found |= {misfit.line: None for misfit in malformed_rows}
     assert found == {2: ["first", "row"], **expected}
     assert [block.is_last for block in blocks] == [False] * (len(blocks) - 1) + [True]

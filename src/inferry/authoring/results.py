@@ -11,7 +11,7 @@ from inferry.authoring.markers import Columns
 from inferry.authoring.snapshots import snapshot
 from inferry.core.binding import plain
 from inferry.core.errors import ModelError, show
-from inferry.core.media import MEDIA, Media, file_of
+from inferry.core.media import MEDIA, Media, to_file_bytes
 from inferry.core.signature import Field, shape_fits
 from inferry.core.tensors import BadValue, RawTensor, concatenate
 from inferry.core.values import frame_columns, from_array, from_json_values, from_nested, is_frame
@@ -81,7 +81,7 @@ class Results:
             is_whole_tensor = hasattr(value, "__array__") and np.ndim(value) > 0
             if field is not None and field.kind == "json":
                 is_whole_tensor = False
-            elif field is not None and not field.one_a_row:
+            elif field is not None and not field.one_per_row:
                 is_whole_tensor = is_whole_tensor or field.shape is not None
             outputs[name] = _tensor(name, value if is_whole_tensor or is_frame(result) else [value], field)
         return outputs
@@ -181,7 +181,7 @@ def _tensor(name: str, value: Any, field: Field | None) -> RawTensor:
         else:
             if field is None and isinstance(value, list) and value and isinstance(value[0], Media):
                 field = Field(name, value[0].kind, "BYTES", (-1,))
-            value = list(map(file_of, value)) if field is not None and field.kind in MEDIA else plain(value)
+            value = list(map(to_file_bytes, value)) if field is not None and field.kind in MEDIA else plain(value)
             tensor = from_nested(value, field.datatype) if field and field.datatype else _infer_tensor(value)
         if field is not None:
             _check(tensor, field)
@@ -204,7 +204,7 @@ def _check(tensor: RawTensor, field: Field) -> None:
         if tensor.shape != (0,):
             raise BadValue(f"expected shape {list(field.shape)}, got {list(tensor.shape)}")
         tensor.shape = (0, *(max(size, 0) for size in field.shape[1:]))  # An empty list has no row shape.
-    if tensor.missing and field.one_a_row and not field.nullable:
+    if tensor.missing and field.one_per_row and not field.nullable:
         raise BadValue(f"expected a value, got None at row {tensor.missing[0]}")
     if field.kind in ("bytes", "image", "audio", "video"):
         tensor.content = field.kind

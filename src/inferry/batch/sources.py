@@ -29,7 +29,7 @@ from inferry.tables import layout, workbook
 from inferry.tables.columns import Converter, Values
 from inferry.tables.csv import CsvFile, Dialect, read_lines
 from inferry.tables.header import Start
-from inferry.tables.layout import Choices, Header, Names, expected_of, fold, lay_out
+from inferry.tables.layout import Choices, Header, Names, expected_of, fold, map_columns
 from inferry.tables.records import Block
 from inferry.wire.instances import record_keys, unwrap_bytes
 from inferry.wire.json import decode_any
@@ -67,7 +67,7 @@ class Source(abc.ABC):
     def chunks(self) -> Chunks: ...
 
     def _match(self, names: Names, header: Header = "named") -> list[layout.Source]:
-        sources = lay_out(self._signature, names, self._choices, header)
+        sources = map_columns(self._signature, names, self._choices, header)
         for field, columns in sources:
             if field.name not in self._choices.sources and columns != (names.find(field.name),):
                 text = f"Input {show(field.name)} is taken from: {names.listed(columns)}; see --column."
@@ -143,10 +143,10 @@ class _Table(Source):
         self._kept = {name: self._names.require(name) for name in self._choices.kept}
 
     def _chunk(self, block: Block) -> tuple[Rows, list[Reject]]:
-        table, places, misfits, _ = block
+        table, places, malformed_rows, _ = block
         values, errors_by_row = self._converter.convert(block)
         table = table.rename_columns(self._names.names)
-        rejects = [Reject(*misfit) for misfit in misfits]
+        rejects = [Reject(*misfit) for misfit in malformed_rows]
         rejects += [Reject(int(places[row]), cause, text_of(table, row)) for row, cause in errors_by_row.items()]
         if errors_by_row:
             good = np.delete(np.arange(len(table)), list(errors_by_row))
@@ -293,7 +293,7 @@ class _JsonLines(Source):
         if not keys >= self._wanted:
             known = self._wanted.union(map(_fold, (*self._choices.kept, *self._choices.ignored)))
             given = {field.name for field, columns in self._sources or () if _fold(self._keys[columns[0]]) in keys}
-            tabular.refuse_misspelling(self._signature, [key for key in row if _fold(key) not in known], given)
+            tabular.reject_misspelt_column(self._signature, [key for key in row if _fold(key) not in known], given)
 
 
 def _get(row: Any, key: str, absent: Any = None) -> Any:

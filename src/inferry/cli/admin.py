@@ -15,9 +15,9 @@ from urllib.parse import quote
 import click
 import msgspec
 
-from inferry.cli.common import flag, harmless, reporting_errors, tls_flags
+from inferry.cli.common import escape_controls, flag, reporting_errors, tls_flags
 from inferry.client.plugins import BearerAuth, headers_from
-from inferry.client.transport import Target, http_refusal
+from inferry.client.transport import Target, error_from_body
 from inferry.core.errors import Error, Interrupted, InvalidInput, Unauthenticated, Unavailable, show
 from inferry.core.settings import ADMIN_KEY_VARIABLE
 from inferry.net.fetch import CONNECT_TIMEOUT_S, failure_reason
@@ -79,7 +79,7 @@ class Admin:
                 if response.status == 401 and not key:
                     raise Unauthenticated(f"set {ADMIN_KEY_VARIABLE} to the server's admin key")
                 if response.status != 200:
-                    raise http_refusal(response.status, await response.read(), may_retry=False)
+                    raise error_from_body(response.status, await response.read(), may_retry=False)
                 yield response.headers
                 async for chunk in response.content.iter_any():
                     yield chunk
@@ -113,7 +113,7 @@ def operation(
             with reporting_errors():
                 result = function(Admin(url, tls_ca, tls_cert, tls_key), **arguments)
             if text := json.dumps(result, indent=2) if as_json else display(result):
-                click.echo(harmless(text, sys.stdout))
+                click.echo(escape_controls(text, sys.stdout))
 
         command = click.option("--json", "as_json", is_flag=True, help="Print the server's answer as JSON.")(run)
         command = flag("url", "http://127.0.0.1:8000", str, "The server.")(tls_flags(command))

@@ -12,7 +12,7 @@ from inferry.engine.engine import Engine
 from inferry.engine.models.version_state import VersionState
 from inferry.engine.snapshot import ModelSnapshot
 from inferry.options import NetworkOptions
-from inferry.protocols.samples import is_guess, sample_instances, sample_keys, sample_size
+from inferry.protocols.samples import is_guess, sample_generate_body, sample_instances, sample_size
 from inferry.routing.access import is_loopback
 from inferry.service import Addresses
 
@@ -57,7 +57,7 @@ def _curl(network: NetworkOptions, address: str, name: str, signature: Signature
         body = {"instances": sample_instances(signature)}
     else:
         command = f"curl -N {shlex.quote(f'{address}/v2/models/{quote(name)}/generate_stream')}"
-        body = sample_keys(signature)
+        body = sample_generate_body(signature)
     if network.tls_cert is not None:
         # A certificate seldom lists this address. Skipping verification is safe on loopback, where no one intercepts.
         on_loopback = is_loopback(urlsplit(address).hostname or "")

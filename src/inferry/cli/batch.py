@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from inferry.cli.common import harmless, model_flags, read_arguments, reporting_errors, tls_flags
+from inferry.cli.common import escape_controls, model_flags, read_arguments, reporting_errors, tls_flags
 from inferry.core.errors import InvalidInput, Unsupported, show, suggest
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.spelling import DATE_ORDERS
@@ -69,7 +69,7 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
         except ModuleNotFoundError:
             raise Unsupported("inferry batch needs pyarrow; run: pip install 'inferry[batch]'") from None
         from inferry.batch.whole_table import WholeTableScorer
-        from inferry.client.handle import served_by
+        from inferry.client.handle import model_info
         from inferry.client.scoring import Scorer
         from inferry.tables.csv import Dialect
 
@@ -90,11 +90,15 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
         with _open_handle(model, flags) as handle:
             options = _options(handle, flags["options"])
             scorer = Scorer(handle, select, options, flags["batch_size"])
-            if is_whole_table := scorer.is_cautious and scorer.signature.tabular and served_by(handle).repeatable:
+            if (
+                is_whole_table := scorer.sends_rows_singly
+                and scorer.signature.tabular
+                and model_info(handle).repeatable
+            ):
                 scorer = WholeTableScorer(handle, select, options)
             started = time.monotonic()
             with run.reading(path, scorer.signature, choices, dialect) as source, _ProgressBar() as bar:
-                if scorer.is_cautious and not is_whole_table:
+                if scorer.sends_rows_singly and not is_whole_table:
                     _report(_ONE_BY_ONE)
                 progress = run.score(source, path, scorer, select, output, rejects, bar.show)
     summary = f"Scored {progress.scored:,} rows in {time.monotonic() - started:.1f} s: {output}"
@@ -151,9 +155,9 @@ def _open_handle(model: str, flags: dict[str, Any]) -> Iterator["ModelHandle"]:
 
 
 def _options(handle: "ModelHandle", arguments: tuple[str, ...]) -> dict[str, Any]:
-    from inferry.client.handle import served_by
+    from inferry.client.handle import model_info
 
-    signature = served_by(handle).description.main
+    signature = model_info(handle).description.main
     others, options = read_arguments(arguments, signature)
     for name in () if signature.open_options else others:
         known = [option.name for option in signature.options]
@@ -169,7 +173,7 @@ def _parse_column(argument: str) -> tuple[str, str]:
 
 
 def _report(text: str) -> None:
-    click.echo(harmless(text, sys.stderr), err=True)
+    click.echo(escape_controls(text, sys.stderr), err=True)
 
 
 class _ProgressBar(contextlib.ExitStack):

@@ -9,16 +9,24 @@ import click
 import numpy as np
 import uvloop
 
-from inferry.cli.common import VALUES_HELP, as_rows, harmless, made_up, read_arguments, reporting_errors, tls_flags
+from inferry.cli.common import (
+    VALUES_HELP,
+    as_rows,
+    escape_controls,
+    made_up,
+    read_arguments,
+    reporting_errors,
+    tls_flags,
+)
 from inferry.cli.infer import method_to_call
-from inferry.core.binding import fit_rows
+from inferry.core.binding import reshape_rows
 from inferry.core.errors import Error, InvalidInput, Unsupported, show
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.signature import Signature
 from inferry.tables.layout import Choices
 
 if TYPE_CHECKING:
-    from inferry.client.load import Tally
+    from inferry.client.load import Measurements
 
 _MAX_SAMPLES = 1000
 #: The load generator is one thread. If it is busy for more than this fraction of the time, it is the bottleneck.
@@ -57,13 +65,13 @@ def bench(url: str, model: str, **flags: Any) -> None:
 async def _run(url: str, model: str, flags: dict[str, Any]) -> None:
     from inferry.client import load
     from inferry.client.client import AsyncClient
-    from inferry.client.handle import described
+    from inferry.client.handle import async_model_info
 
     tls = {name: flags[name] for name in ("tls_ca", "tls_cert", "tls_key")}
     key = os.environ.get(API_KEY_VARIABLE) or None
     async with AsyncClient(url, api_key=key, timeout=None, retries=0, **tls) as client:
         handle = client.model(model, version=flags["model_version"])
-        served = await described(handle)
+        served = await async_model_info(handle)
         signature = method_to_call(served.description, flags["method"])
         given, parameters = read_arguments(flags["values"], signature)
         parameters |= {"method": signature.name} if served.native and signature.name != "predict" else {}
@@ -78,8 +86,8 @@ async def _run(url: str, model: str, flags: dict[str, Any]) -> None:
             advice = "\nThat input was made up. Give a real one, as NAME=VALUE or with --input."
             raise Error(f"the first call failed: {error}{'' if given or flags['file'] else advice}") from None
         streamed = signature.method != "predict"
-        make_caller = await load.callers_of(client, handle, flags["model_version"], samples, parameters)
-        click.echo(harmless(f"{model}: {signature}\n", sys.stdout))
+        make_caller = await load.client_factory(client, handle, flags["model_version"], samples, parameters)
+        click.echo(escape_controls(f"{model}: {signature}\n", sys.stdout))
         _print(["callers", "requests/s", "p50 ms", "p95 ms", "p99 ms", *["chunks/s", "first ms"] * streamed, "errors"])
         tallies = []
         for callers in flags["callers"]:
@@ -96,7 +104,7 @@ async def _run(url: str, model: str, flags: dict[str, Any]) -> None:
         raise Error(f"{sum(tally.errors for tally in failed):,} requests failed, first with: {failed[0].first_error}")
 
 
-def _is_saturated(tally: "Tally") -> bool:
+def _is_saturated(tally: "Measurements") -> bool:
     """Return whether the generator was the bottleneck. Calls that fail at once keep it busy too, but do not count."""
     return tally.busy > _SATURATED and tally.errors < len(tally.latencies)
 
@@ -115,7 +123,9 @@ def _read_samples(path: Path, signature: Signature) -> list[dict[str, Any]]:
                 raise InvalidInput(f"{path}, {source.unit} {reject.place}: {reject.cause}")
             for index in range(min(len(rows), _MAX_SAMPLES - len(samples))):
                 row = rows[index : index + 1].inputs()
-                fitted = {name: fit_rows(each, fields[name]) if name in fields else each for name, each in row.items()}
+                fitted = {
+                    name: reshape_rows(each, fields[name]) if name in fields else each for name, each in row.items()
+                }
                 samples.append(as_rows(fitted, signature))
             if len(samples) == _MAX_SAMPLES:
                 break
@@ -124,7 +134,7 @@ def _read_samples(path: Path, signature: Signature) -> list[dict[str, Any]]:
     return samples
 
 
-def _cells(tally: "Tally", *, streamed: bool) -> list[str]:
+def _cells(tally: "Measurements", *, streamed: bool) -> list[str]:
     def milliseconds(times: list[float], percent: int) -> str:
         value = 1000 * float(np.percentile(times, percent)) if times else None
         return "-" if value is None else f"{value:,.2f}" if value < 100 else f"{value:,.0f}"
@@ -133,7 +143,7 @@ def _cells(tally: "Tally", *, streamed: bool) -> list[str]:
         return f"{count / tally.seconds:,.{int(count < 100 * tally.seconds)}f}"
 
     percentiles = [milliseconds(tally.latencies, percent) for percent in (50, 95, 99)]
-    chunks = [rate(tally.chunks), milliseconds(tally.firsts, 50)] * streamed
+    chunks = [rate(tally.chunks), milliseconds(tally.first_chunk_latencies, 50)] * streamed
     return [rate(len(tally.latencies)), *percentiles, *chunks, f"{tally.errors:,}"]
 
 

@@ -13,7 +13,7 @@ import click
 import msgspec
 
 from inferry.cli.admin import KEY_HELP, Admin, model_path, read_change, site_flags
-from inferry.cli.common import flag, harmless, reporting_errors, tls_flags
+from inferry.cli.common import escape_controls, flag, reporting_errors, tls_flags
 from inferry.core.errors import InvalidInput, LoadError
 from inferry.repository import bundle, discovery, disk, manifest, store
 from inferry.repository.repository import ModelRepository
@@ -57,7 +57,7 @@ def export(source: str, name: str | None, version: str, output: str | None, **tl
         with disk.writing(target), target.open("wb") if is_device else disk.replacing(target) as file:
             for chunk in chunks:
                 file.write(chunk)
-    click.echo(harmless(str(target), sys.stdout))
+    click.echo(escape_controls(str(target), sys.stdout))
 
 
 @click.command("import", epilog=KEY_HELP)
@@ -83,7 +83,7 @@ def import_(file: IO[bytes], destination: str, name: str, version: str, load: bo
             tables = {table: msgspec.json.encode(getattr(change, table)) for table in TABLES if getattr(change, table)}
             query = urlencode({"name": name, "version": version, "load": str(load).lower(), **tables})
             admin = Admin(destination, flags["tls_ca"], flags["tls_cert"], flags["tls_key"])
-            model = admin.send("POST", f"/bundles?{query}", iter(lambda: read(bundle.PIECE), b""), size)
+            model = admin.send("POST", f"/bundles?{query}", iter(lambda: read(bundle.CHUNK_BYTES), b""), size)
             serving = f"serves version {model['version']}" if model["version"] else "is not loaded"
             outcome = f"{model['name']} has version {', '.join(model['versions'])} on {destination}, and {serving}"
         elif load:
@@ -97,7 +97,7 @@ def import_(file: IO[bytes], destination: str, name: str, version: str, load: bo
             )
             state = "is" if new else "was already"
             outcome = f"version {described.version} of {described.name} {state} in {destination}{folder_note}"
-    click.echo(harmless(outcome, sys.stdout))
+    click.echo(escape_controls(outcome, sys.stdout))
 
 
 def _import_locally(

@@ -12,7 +12,7 @@ import numpy as np
 from inferry.cli.banner import describe
 from inferry.cli.common import (
     VALUES_HELP,
-    harmless,
+    escape_controls,
     made_up,
     model_flags,
     print_responses,
@@ -57,7 +57,7 @@ def check(
                 continue
             description = engine.describe(name, "").description
             if description.execution:
-                click.echo(harmless(f"  {description.execution}", sys.stdout))
+                click.echo(escape_controls(f"  {description.execution}", sys.stdout))
             signatures = [method_to_call(description, method)] if values or method else description.signatures.values()
             for signature in signatures:
                 if not _try_method(server.model(name), signature, values):
@@ -82,7 +82,7 @@ def _try_method(model: ModelHandle, signature: Signature, values: tuple[str, ...
         is_bad_guess = is_guess(signature) and ErrorTag.MODEL_DATA in error.tags
         is_inconclusive = not values and (isinstance(error, InvalidInput) or is_bad_guess)
         advice = "\nThat input was only a guess. Give a real one as NAME=VALUE." * is_inconclusive
-        click.echo(harmless(f"{'Not verified' if is_inconclusive else 'FAILED'}: {error}{advice}", sys.stdout))
+        click.echo(escape_controls(f"{'Not verified' if is_inconclusive else 'FAILED'}: {error}{advice}", sys.stdout))
         return is_inconclusive
     finally:
         click.echo()

@@ -19,11 +19,11 @@ from inferry.core.logs import logger
 from inferry.core.media import MEDIA
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
-from inferry.protocols.forms import read_values
 from inferry.protocols.samples import sample_instances
 from inferry.telemetry import log_settings
 from inferry.telemetry.log_formats import FORMATS
 from inferry.wire import instances
+from inferry.wire.forms import read_values
 from inferry.wire.json import jsonable, text_if_valid
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -76,7 +76,7 @@ def reporting_errors() -> Iterator[None]:
         if log_settings.settings["log_format"] == "json":
             logger.critical("%s", error)
             sys.exit(1)
-        raise click.ClickException(harmless(str(error), sys.stderr)) from None
+        raise click.ClickException(escape_controls(str(error), sys.stderr)) from None
 
 
 def read_arguments(arguments: Iterable[str], signature: Signature) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -123,18 +123,18 @@ def print_responses(responses: Iterable[Mapping[str, Array]], *, streamed: bool,
         for outputs in responses:
             values = [value for array in outputs.values() for value in array.flat[:2]]
             if not as_json and len(outputs) == len(values) == 1 and isinstance(text := text_if_valid(values[0]), str):
-                click.echo(harmless(text, sys.stdout), nl=not streamed, color=True)
+                click.echo(escape_controls(text, sys.stdout), nl=not streamed, color=True)
                 is_mid_line = streamed and not text.endswith("\n") if text else is_mid_line
                 continue
             line = json.dumps(dict(outputs), default=jsonable, ensure_ascii=False)
-            click.echo("\n" * is_mid_line + harmless(line, sys.stdout), color=True)
+            click.echo("\n" * is_mid_line + escape_controls(line, sys.stdout), color=True)
             is_mid_line = False
     finally:
         if is_mid_line:
             click.echo()
 
 
-def harmless(text: str, stream: Any) -> str:
+def escape_controls(text: str, stream: Any) -> str:
     """Escape control characters if `stream` is a terminal, so that a model's text cannot control the terminal."""
     if not stream.isatty():
         return text

@@ -32,11 +32,11 @@ def infer(
 ) -> None:
     """Call MODEL on the server at URL, and print its answer as it comes."""
     from inferry.client.client import Client  # A local import spares `inferry serve` from loading the client.
-    from inferry.client.handle import served_by
+    from inferry.client.handle import model_info
 
     with reporting_errors(), Client(url, api_key=os.environ.get(API_KEY_VARIABLE) or None, **connection) as client:
         handle = client.model(model, version=model_version)
-        served = served_by(handle)
+        served = model_info(handle)
         signature = method_to_call(served.description, method)
         inputs, parameters = read_arguments(values, signature)
         if served.native:

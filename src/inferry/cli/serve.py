@@ -83,9 +83,9 @@ def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], **flags
 
     with reporting_errors():
         triton.start_log()
-        options = triton.on_server(_server_options(flags, paths[0], limits))
+        options = triton.apply_to_server(_server_options(flags, paths[0], limits))
         network = NetworkOptions(allow_hosts=allow_host, limits=limits, **flags)
-        network = triton.on_network(network, host_is_given=host_is_given)
+        network = triton.apply_to_network(network, host_is_given=host_is_given)
         uvloop.run(run())
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from inferry.core.binding import bind, plain, sole_input
 from inferry.core.errors import InvalidInput, Unsupported, show
-from inferry.core.media import MEDIA, file_of
+from inferry.core.media import MEDIA, to_file_bytes
 from inferry.core.signature import Signature
 from inferry.core.tensors import STORAGE, Array, BadValue, RawTensor, elements, to_array
 from inferry.core.values import frame_columns, is_frame, to_flat, to_texts
@@ -30,7 +30,7 @@ def name_inputs(signature: Signature, inputs: Any) -> dict[str, Any]:
         except BadValue as error:
             raise InvalidInput(f"the table: {error}") from None
         sole = sole_input(signature)
-        unnamed = sole is not None and sole in signature.inputs and not sole.one_a_row
+        unnamed = sole is not None and sole in signature.inputs and not sole.one_per_row
         if sole is None or not unnamed or signature.open_inputs or sole.name in columns:
             return columns
     if (sole := sole_input(signature)) is None:
@@ -94,7 +94,11 @@ def _read_files(name: str, value: Any, media: bool) -> Any:
     if media and isinstance(value, str) and len(value) < 1000 and os.path.isfile(value):  # noqa: PTH113
         raise InvalidInput(f"input {show(name)}: text is a URL or base64; to send the file, give Path({value!r})")
     try:
-        return [_read_files(name, each, media) for each in value] if isinstance(value, list | tuple) else file_of(value)
+        return (
+            [_read_files(name, each, media) for each in value]
+            if isinstance(value, list | tuple)
+            else to_file_bytes(value)
+        )
     except OSError as error:
         raise InvalidInput(f"input {show(name)}: cannot read {value}: {error.strerror}") from None
 

@@ -72,7 +72,7 @@ class GrpcTransport:
     async def describe(self, name: str, version: str, deadline: float | None) -> ModelInfo:
         fields = {"name": name, "version": version}
         document = await self._query("ModelMetadata", fields, DESCRIBE, deadline)
-        if info := metadata.read_own(document):
+        if info := metadata.read_native(document):
             return info
         config = {}
         with contextlib.suppress(NotFound, Unsupported, Forbidden):  # Only Triton has this method.
@@ -125,7 +125,7 @@ class GrpcTransport:
         try:
             response = parse(message_class(f"inference.{method}Response"), data)
         except InvalidInput as error:
-            raise raw.unreadable(error) from None
+            raise raw.malformed_response(error) from None
         return MessageToDict(response, preserving_proto_field_name=True)
 
     async def unary(self, path: str, data: bytes, headers: dict[str, str], deadline: float | None) -> bytes:

@@ -13,7 +13,7 @@ from inferry.client.config import ModelConfig, model_config
 from inferry.client.jobs import AsyncJob, Job
 from inferry.client.responses import AsyncResponses, Opened, Pieces, Responses
 from inferry.core.backend import JobBackend, ModelBackend, ModelInfo, run_sync
-from inferry.core.binding import fit
+from inferry.core.binding import reshape_flat
 from inferry.core.errors import InvalidInput, Unavailable, Unsupported, show
 from inferry.core.jobs import check_job_id
 from inferry.core.request import Request, Response
@@ -131,7 +131,7 @@ class _Handle:
         tensors = to_tensors(signature, inputs)
         if not info.native:
             fields = {field.name: field for field in signature.inputs}
-            tensors = {name: fit(tensor, fields.get(name)) for name, tensor in tensors.items()}
+            tensors = {name: reshape_flat(tensor, fields.get(name)) for name, tensor in tensors.items()}
         values = self._controls | {name: to_option(name, value) for name, value in parameters.items()}
         if signature.name != "predict" and info.native:
             values["method"] = signature.name
@@ -216,12 +216,12 @@ class AsyncModelHandle(_Handle):
         return AsyncJob(self._job_backend(), id)
 
 
-def served_by(handle: ModelHandle) -> ModelInfo:
+def model_info(handle: ModelHandle) -> ModelInfo:
     """Return the model's full description, of which `config` is a summary."""
     return run_sync(handle._info())
 
 
-async def described(handle: AsyncModelHandle) -> ModelInfo:
+async def async_model_info(handle: AsyncModelHandle) -> ModelInfo:
     return await handle._info()
 
 

@@ -17,7 +17,7 @@ from urllib.parse import quote
 from inferry.client import http_codec, http_streams
 from inferry.client.connection import Connection, connect, resolve
 from inferry.client.http_response import ResponseParser
-from inferry.client.http_streams import JSON_SIZE, decode_infer_response, framed, refusal, unframed
+from inferry.client.http_streams import JSON_SIZE, decode_infer_response, error_from_response, framed, unframed
 from inferry.client.transport import DESCRIBE, SERVICE, STREAM_ERRORS, HeaderSource, Target, method_of
 from inferry.core.backend import CallStream, ModelInfo
 from inferry.core.errors import Error, Forbidden, Interrupted, InvalidInput, NotFound, Unavailable, Unsupported
@@ -49,13 +49,13 @@ class HttpTransport:
         path = f"{_model_path(name, version)}/ready" if name else "/v2/health/ready"
         response = await self.exchange("GET", path, {}, (), deadline)
         if response.status in (401, 403):
-            raise refusal(response)
+            raise error_from_response(response)
         return response.status == 200
 
     async def describe(self, name: str, version: str, deadline: float | None) -> ModelInfo:
         path = _model_path(name, version)
         document = await self._get_json(path, DESCRIBE, deadline)
-        if info := metadata.read_own(document):
+        if info := metadata.read_native(document):
             return info
         config, server = {}, {}
         with contextlib.suppress(NotFound, Unsupported, InvalidInput, Forbidden):  # Only Triton has this route.
@@ -69,7 +69,7 @@ class HttpTransport:
         headers, parts = self._encode_infer(info, request)
         response = await self.exchange("POST", f"{_model_path(name, version)}/infer", headers, parts, request.deadline)
         if response.status != 200:
-            raise refusal(response)
+            raise error_from_response(response)
         return decode_infer_response(response)
 
     def encode(self, name: str, version: str, info: ModelInfo, request: Request) -> bytes:
@@ -140,11 +140,11 @@ class HttpTransport:
     async def _get_json(self, path: str, headers: Mapping[str, str], deadline: float | None) -> dict[str, Any]:
         response = await self.exchange("GET", path, headers, (), deadline)
         if response.status != 200:
-            raise refusal(response)
+            raise error_from_response(response)
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(value := json.loads(b"".join(response.chunks)), dict):
                 return value
-        raise raw.unreadable(f"{path} gave no JSON object")
+        raise raw.malformed_response(f"{path} gave no JSON object")
 
     async def exchange(
         self, method: str, path: str, headers: Mapping[str, str], parts: Sequence[Buffer], deadline: float | None

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from inferry.core.binding import fit
+from inferry.core.binding import reshape_flat
 from inferry.core.errors import InvalidInput, ModelError, show
 from inferry.core.request import EXACT, Request, Response
 from inferry.core.signature import Field, Signature
@@ -46,7 +46,7 @@ def encode_request(request: Request, *, binary: bool, exact: bool) -> list[Buffe
     for name, tensor in raw.with_byte_options(request.inputs, parameters).items():
         entry: dict[str, Any] = {"name": name, "datatype": tensor.datatype, "shape": tensor.shape}
         if binary:
-            entry["datatype"], data, notes = raw.encode_noted(name, tensor, exact=exact)
+            entry["datatype"], data, notes = raw.encode_with_notes(name, tensor, exact=exact)
             entry["parameters"] = {"binary_data_size": len(data), **notes}
             binary_parts.append(data)
         else:
@@ -86,7 +86,7 @@ def decode_response(body: bytes, json_size: bytes | None) -> Response:
                 position += size
             outputs[entry.name] = raw.read_notes(tensor, notes)
     except (ValueError, TypeError, KeyError, InvalidInput) as error:
-        raise raw.unreadable(error) from None
+        raise raw.malformed_response(error) from None
     return Response(message.model_name, message.model_version or "", message.id or "", outputs)
 
 
@@ -106,13 +106,13 @@ def decode_event(data: bytes, request: Request, signature: Signature) -> Respons
         outputs = {field.name: _event_tensor(body[field.name], field) for field in wanted if field.name in body}
         return Response(body.get("model_name", ""), body.get("model_version", ""), request.id, outputs)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise raw.unreadable(error) from None
+        raise raw.malformed_response(error) from None
 
 
 def _event_tensor(value: Any, field: Field) -> RawTensor:
     tensor = from_nested(value if isinstance(value, list) else [value], field.datatype)
     tensor.content = ""
-    return fit(tensor, field)
+    return reshape_flat(tensor, field)
 
 
 def _values(name: str, tensor: RawTensor) -> list[Any]:

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from inferry.client import http_codec
 from inferry.client.connection import Connection
 from inferry.client.http_response import ResponseParser
-from inferry.client.transport import grpc_error, http_refusal, piece
+from inferry.client.transport import error_from_body, grpc_error, piece
 from inferry.core.backend import ModelInfo
 from inferry.core.errors import Error, Interrupted
 from inferry.core.request import Request, Response
@@ -86,7 +86,7 @@ class HttpStream:
 
     def _finish(self) -> None:
         if self._response.status != 200:
-            raise refusal(self._response)
+            raise error_from_response(self._response)
 
     def _unread(self) -> bytearray:
         for chunk in self._response.chunks:
@@ -157,7 +157,7 @@ class EventStream(HttpStream):
         super()._finish()
         content_type = self._response.headers.get(b"content-type", b"")
         if self._buffer.strip() or not content_type.startswith(b"text/event-stream"):
-            raise raw.unreadable("it is not a series of whole events")
+            raise raw.malformed_response("it is not a series of whole events")
 
 
 def framed(message: bytes, *, chunked: bool) -> list[Buffer]:
@@ -168,11 +168,11 @@ def framed(message: bytes, *, chunked: bool) -> list[Buffer]:
 def unframed(response: ResponseParser) -> bytes:
     """Return the only message of a gRPC-Web response."""
     if response.status != 200:
-        raise refusal(response)
+        raise error_from_response(response)
     frames = list(_frames(bytearray().join(response.chunks)))
     _require_ok(response.headers | next((frame for frame in frames if isinstance(frame, dict)), {}))
     if len(messages := [frame for frame in frames if isinstance(frame, bytes)]) != 1:
-        raise raw.unreadable(f"expected one message, got {len(messages)}")
+        raise raw.malformed_response(f"expected one message, got {len(messages)}")
     return messages[0]
 
 
@@ -196,8 +196,8 @@ def _require_ok(trailers: dict[bytes, bytes]) -> None:
         raise grpc_error(int(status), message, may_retry=b"retry-after" in trailers)
 
 
-def refusal(response: ResponseParser) -> Error:
-    return http_refusal(response.status, b"".join(response.chunks), may_retry=b"retry-after" in response.headers)
+def error_from_response(response: ResponseParser) -> Error:
+    return error_from_body(response.status, b"".join(response.chunks), may_retry=b"retry-after" in response.headers)
 
 
 def decode_infer_response(response: ResponseParser) -> Response:

@@ -12,9 +12,9 @@ from typing import Any
 import httptools
 
 from inferry.client.client import AsyncClient
-from inferry.client.handle import AsyncModelHandle, described
+from inferry.client.handle import AsyncModelHandle, async_model_info
 from inferry.client.http import HttpTransport
-from inferry.client.transport import Target, http_refusal
+from inferry.client.transport import Target, error_from_body
 from inferry.core.backend import ModelBackend
 from inferry.core.errors import Error, Unavailable
 from inferry.core.request import Request
@@ -24,7 +24,7 @@ _MAX_OVERRUN_S = 120.0
 
 
 @dataclasses.dataclass
-class Tally:
+class Measurements:
     """The measurements of the calls that ended during the timed period."""
 
     seconds: float = 0.0
@@ -32,21 +32,21 @@ class Tally:
     busy: float = 0.0
     latencies: list[float] = dataclasses.field(default_factory=list)
     #: For streaming calls, each call's time to its first chunk, and the total number of chunks.
-    firsts: list[float] = dataclasses.field(default_factory=list)
+    first_chunk_latencies: list[float] = dataclasses.field(default_factory=list)
     chunks: int = 0
     errors: int = 0
     first_error: str = ""
 
 
 #: A simulated client, which makes one request each time it is called. The `ExitStack` closes its connection.
-Call = Callable[[Tally], Awaitable[None]]
+Call = Callable[[Measurements], Awaitable[None]]
 ClientFactory = Callable[[contextlib.ExitStack], Call]
 
 
-async def measure(make_client: ClientFactory, callers: int, seconds: float) -> Tally:
+async def measure(make_client: ClientFactory, callers: int, seconds: float) -> Measurements:
     """Start the clock once every client has had one response, and stop it after `seconds`, when the last call ends."""
 
-    async def attempt(call: Call, tally: Tally) -> None:
+    async def attempt(call: Call, tally: Measurements) -> None:
         began = time.perf_counter()
         try:
             await call(tally)
@@ -61,10 +61,10 @@ async def measure(make_client: ClientFactory, callers: int, seconds: float) -> T
             await attempt(call, tally)
 
     with contextlib.ExitStack() as stack:
-        tally, calls = Tally(), [make_client(stack) for _ in range(callers)]
+        tally, calls = Measurements(), [make_client(stack) for _ in range(callers)]
         try:
             async with asyncio.timeout(seconds + _MAX_OVERRUN_S):
-                await asyncio.gather(*(attempt(call, Tally()) for call in calls))
+                await asyncio.gather(*(attempt(call, Measurements()) for call in calls))
                 started, busy_before = time.perf_counter(), _busy_seconds()
                 await asyncio.gather(*map(keep_calling, calls))
         except TimeoutError:
@@ -82,7 +82,7 @@ def _busy_seconds() -> float:
     return time.process_time() + waited
 
 
-async def callers_of(
+async def client_factory(
     client: AsyncClient,
     handle: AsyncModelHandle,
     version: str,
@@ -90,7 +90,7 @@ async def callers_of(
     parameters: Mapping[str, Any],
 ) -> ClientFactory:
     """Return a factory of simulated clients, which send the samples in rotation."""
-    info, transport = await described(handle), client._transport
+    info, transport = await async_model_info(handle), client._transport
     signatures, requests = zip(*(handle._build_infer(info, row, parameters, (), "") for row in samples), strict=True)
     if (streamed := signatures[0].method != "predict") or not isinstance(transport, HttpTransport):
         return _through_backend(handle._backend, requests, streamed=streamed)
@@ -100,16 +100,16 @@ async def callers_of(
 def _through_backend(backend: ModelBackend, requests: Sequence[Request], *, streamed: bool) -> ClientFactory:
     rotation = itertools.cycle(requests)
 
-    async def unary(tally: Tally) -> None:
+    async def unary(tally: Measurements) -> None:
         await backend.call(next(rotation))
 
-    async def stream(tally: Tally) -> None:
+    async def stream(tally: Measurements) -> None:
         began, chunks = time.perf_counter(), 0
         with contextlib.closing(await backend.open(next(rotation))) as responses:
             await responses.send(None)
             while await responses.receive() is not None:
                 if not chunks:
-                    tally.firsts.append(time.perf_counter() - began)
+                    tally.first_chunk_latencies.append(time.perf_counter() - began)
                 chunks += 1
         tally.chunks += chunks
 
@@ -124,7 +124,7 @@ def _over_http(target: Target, messages: Sequence[bytes]) -> ClientFactory:
         connection = _Connection(rotation)
         stack.callback(connection.close)
 
-        async def call(tally: Tally) -> None:
+        async def call(tally: Measurements) -> None:
             if connection.transport is None:
                 loop = asyncio.get_running_loop()
                 await loop.create_connection(lambda: connection, target.host, target.port, ssl=tls)
@@ -172,7 +172,7 @@ class _Connection(asyncio.Protocol):
         if not self._parser.should_keep_alive():
             self.close()  # `connection_lost` runs in the loop's next iteration, before the client resumes.
         status = self._parser.get_status_code()
-        self._end(None if status == 200 else http_refusal(status, self._body, may_retry=False))
+        self._end(None if status == 200 else error_from_body(status, self._body, may_retry=False))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.transport = None

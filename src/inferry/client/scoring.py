@@ -14,10 +14,10 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar
 import numpy as np
 
 from inferry.client.arguments import Rows
-from inferry.client.handle import InferResponse, ModelHandle, served_by
+from inferry.client.handle import InferResponse, ModelHandle, model_info
 from inferry.client.responses import Responses
 from inferry.core import errors
-from inferry.core.binding import fit_rows
+from inferry.core.binding import reshape_rows
 from inferry.core.errors import Error, ErrorTag, InvalidInput, ModelError, Unavailable, show
 from inferry.core.signature import Field, shape_fits
 from inferry.core.tensors import Array, elements
@@ -59,7 +59,7 @@ class Scorer:
         parameters: Mapping[str, Any] | None = None,
         batch_size: int | None = None,
     ) -> None:
-        info = served_by(handle)
+        info = model_info(handle)
         self.signature = signature = info.description.main
         self._handle, self._outputs, self._parameters = handle, outputs, parameters
         self._fields = {field.name: field for field in (*signature.all_inputs, signature.features) if field}
@@ -70,12 +70,14 @@ class Scorer:
             if name not in known:
                 listed = ", ".join(map(show, known))
                 raise InvalidInput(f"model {show(handle.name)} has no output {show(name)}; its outputs are {listed}")
-        by_row = any(field.one_a_row and not field.nullable for field in signature.inputs)
+        by_row = any(field.one_per_row and not field.nullable for field in signature.inputs)
         max_rows = signature.max_rows or (0 if info.native else signature.max_batch_size) or _MAX_ROWS
         self._has_rows = bool(signature.max_batch_size or signature.max_rows or by_row or batch_size)
         #: Whether rows are sent one at a time only because nothing says that they are independent.
-        self.is_cautious = signature.method == "predict" and not (batch_size or (self._has_rows and info.repeatable))
-        one_at_a_time = self.is_cautious or signature.method != "predict"
+        self.sends_rows_singly = signature.method == "predict" and not (
+            batch_size or (self._has_rows and info.repeatable)
+        )
+        one_at_a_time = self.sends_rows_singly or signature.method != "predict"
         self._limit = 1 if one_at_a_time else min(batch_size or max_rows, max_rows)
         self._size = min(self._limit, 16)
 
@@ -121,7 +123,7 @@ class Scorer:
                 elif not self._has_rows and (tensor := _as_whole_tensor(values, field)) is not None:
                     inputs[name], whole = tensor, True
                 else:
-                    inputs[name] = fit_rows(values, field)
+                    inputs[name] = reshape_rows(values, field)
             return self._handle.infer(inputs, parameters=self._parameters, outputs=self._outputs), whole
         except Error as error:
             return error

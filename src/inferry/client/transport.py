@@ -116,7 +116,7 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
-def http_refusal(status: int, body: bytes, *, may_retry: bool) -> Error:
+def error_from_body(status: int, body: bytes, *, may_retry: bool) -> Error:
     try:
         message = str(json.loads(body)["error"])
     except (ValueError, TypeError, KeyError, RecursionError):

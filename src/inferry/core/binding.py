@@ -42,9 +42,9 @@ def sole_input(signature: Signature) -> Field | None:
     return candidates[0] if len(candidates) == 1 else None
 
 
-def fit(tensor: RawTensor, field: Field | None) -> RawTensor:
+def reshape_flat(tensor: RawTensor, field: Field | None) -> RawTensor:
     """Give a flat tensor its declared shape. As in Triton, the last variable axis takes the remaining elements."""
-    if field is None or field.one_a_row or not field.shape or len(tensor.shape) > 1:
+    if field is None or field.one_per_row or not field.shape or len(tensor.shape) > 1:
         return tensor
     shape, count = [abs(size) for size in field.shape], math.prod(tensor.shape)
     fixed: int = math.prod(shape)
@@ -53,9 +53,9 @@ def fit(tensor: RawTensor, field: Field | None) -> RawTensor:
     return replace(tensor, shape=tuple(shape)) if math.prod(shape) == count else tensor
 
 
-def fit_rows(rows: Any, field: Field) -> Any:
+def reshape_rows(rows: Any, field: Field) -> Any:
     """Reshape scalar or flat rows to the declared shape of a row. Rows with several axes are left unchanged."""
-    if field.one_a_row or field.shape is None or len(field.shape) < 2 or not len(rows):
+    if field.one_per_row or field.shape is None or len(field.shape) < 2 or not len(rows):
         return rows
     if isinstance(rows, list) and len(field.shape) == 2 and hasattr(rows[0], "__iter__") and field.datatype != "BYTES":
         return rows

@@ -129,7 +129,7 @@ class Video(Media):
 MEDIA: dict[str, type[Media]] = {kind.kind: kind for kind in (Image, Audio, Video)}
 
 
-def file_of(value: Any) -> Any:
+def to_file_bytes(value: Any) -> Any:
     """Return the bytes of a `Media`, a path, an open file or a Pillow image. Return any other value unchanged."""
     if isinstance(value, Media):
         return value.data

@@ -22,7 +22,7 @@ BACKGROUND = 2**62
 MAX_NAMES = 2**16
 
 
-def require_few_names(count: int) -> None:
+def check_name_count(count: int) -> None:
     """Limit the inputs, outputs or parameters, since each costs the front more than its size suggests."""
     if count > MAX_NAMES:
         raise TooLarge(f"expected at most {MAX_NAMES} inputs, outputs or parameters, got {count}")

@@ -51,7 +51,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     unused: bool = False
 
     @property
-    def one_a_row(self) -> bool:
+    def one_per_row(self) -> bool:
         return self.kind not in ("tensor", "features")
 
     @property

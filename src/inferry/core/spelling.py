@@ -82,7 +82,7 @@ def _parse_number(text: str, mark: str, *, whole: bool) -> float:
     return int(number) if whole else number
 
 
-def date_orders_shown(texts: Iterable[str]) -> set[DateOrder]:
+def infer_date_orders(texts: Iterable[str]) -> set[DateOrder]:
     """Return the orders that the unambiguous dates have. For example, `25/03/2024` can only begin with the day."""
     orders: set[DateOrder] = set()
     for found in filter(None, (_YEAR_LAST.fullmatch(text.strip()) for text in texts)):
@@ -110,7 +110,7 @@ def read_date(text: str, order: DateOrder | None) -> str:
     if _SHORT_YEAR.fullmatch(plain):
         raise BadValue(f"{show(text)} does not show its century, or which part is the year; write all four digits")
     try:
-        return _parse_date(plain, order or next(iter(date_orders_shown([plain])), "dmy")).isoformat()
+        return _parse_date(plain, order or next(iter(infer_date_orders([plain])), "dmy")).isoformat()
     except ValueError:
         like = {"dmy": "31/01/2025, like the others", "mdy": "01/31/2025, like the others", None: "2025-01-31"}
         shown = order if _YEAR_LAST.fullmatch(plain) else None

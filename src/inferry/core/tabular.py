@@ -32,7 +32,7 @@ def column_names(signature: Signature, keys: Iterable[str]) -> dict[str, str]:
     return names | {keys[0]: found[0] for keys, found in alike.values() if len(keys) == len(found) == 1}
 
 
-def refuse_misspelling(signature: Signature, unknown: Collection[str], given: Collection[str]) -> None:
+def reject_misspelt_column(signature: Signature, unknown: Collection[str], given: Collection[str]) -> None:
     """Reject an extra key while a column is absent, since it is probably a misspelling. Otherwise it is ignored."""
     if unknown and (absent := [each.name for each in signature.inputs if not each.unused and each.name not in given]):
         keys = [key for key in unknown if suggest(key, absent).startswith("did you mean")] or list(unknown)
@@ -47,7 +47,7 @@ def with_model_columns(signature: Signature, columns: Mapping[str, Any]) -> Mapp
         return columns  # Whole rows may come under any name.
     if signature.open_inputs:
         return {names.get(key, key): values for key, values in columns.items()}
-    refuse_misspelling(signature, [key for key in columns if key not in names], set(names.values()))
+    reject_misspelt_column(signature, [key for key in columns if key not in names], set(names.values()))
     unused = {field.name for field in signature.inputs if field.unused}
     return {name: columns[key] for key, name in names.items() if name not in unused}
 
@@ -77,7 +77,7 @@ def read_dates(values: Any) -> Any:
     values = values if isinstance(values, list) else [values]
     cells = [each.isoformat() if hasattr(each, "isoformat") else each for each in values]
     texts = {cell for cell in cells if isinstance(cell, str)}
-    orders = spelling.date_orders_shown(texts)
+    orders = spelling.infer_date_orders(texts)
     if len(orders) > 1:
         raise BadValue("some dates begin with the day and others with the month; write them as ISO dates, year first")
     dates = {text: spelling.read_date(text, next(iter(orders), None)) for text in sorted(texts)}

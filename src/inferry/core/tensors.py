@@ -175,7 +175,7 @@ def byte_size(tensor: RawTensor) -> int:
     return len(tensor.data)
 
 
-def copy_of(pieces: Sequence[Buffer]) -> bytearray | memoryview:
+def join_buffers(pieces: Sequence[Buffer]) -> bytearray | memoryview:
     """Concatenate the pieces into new, writable memory."""
     if sum(map(len, pieces)) < LARGE:
         return bytearray().join(pieces)
@@ -189,7 +189,7 @@ def bytes_of(array: Array) -> Buffer:
 
 def copied(tensor: RawTensor) -> RawTensor:
     """Copy a tensor into new, writable memory."""
-    data = list(tensor.data) if tensor.datatype == "BYTES" else copy_of([tensor.data])
+    data = list(tensor.data) if tensor.datatype == "BYTES" else join_buffers([tensor.data])
     return RawTensor(tensor.datatype, tensor.shape, data, tensor.content, tensor.missing)
 
 
@@ -200,7 +200,7 @@ def concatenate(parts: Sequence[RawTensor]) -> RawTensor:
     if len(parts) > 1:
         shape = (sum([part.shape[0] for part in parts]), *shape[1:])
     pieces = list(map(_DATA, parts))
-    data = list(chain.from_iterable(pieces)) if first.datatype == "BYTES" else copy_of(pieces)
+    data = list(chain.from_iterable(pieces)) if first.datatype == "BYTES" else join_buffers(pieces)
     missing: list[int] = []
     if any(map(_MISSING, parts)):
         offset = 0

@@ -10,7 +10,7 @@ import webencodings
 
 from inferry.core.tensors import Buffer
 
-_SNIFF_BYTES = 4096
+_SNIFF_BYTES = 16 * 1024
 
 
 def make_decoder(encoding: str = "utf-8", errors: str = "strict") -> Any:
@@ -31,10 +31,5 @@ def decode(raw: bytes) -> str:
 
 
 def first_character(raw: Buffer) -> str:
-    """Return the first character that is not white space or NUL, or "" if there is none. The rest is not decoded."""
-    decoder = make_decoder(errors="replace")
-    for start in range(0, len(raw), _SNIFF_BYTES):
-        end = start + _SNIFF_BYTES
-        if text := decoder.decode(bytes(raw[start:end]), final=end >= len(raw)).lstrip(" \t\n\r\f\v\0"):
-            return str(text[0])
-    return ""
+    """Return the first character that is not white space or NUL, or "" if there is none near the start."""
+    return to_text(bytes(raw[:_SNIFF_BYTES]), "replace").lstrip(" \t\n\r\f\v\0")[:1]

@@ -193,7 +193,7 @@ class ModelManager(Manager):
                     await self._configure(model, location, change)
             except Error:
                 if new:  # Adding and loading are one step, so a failure leaves nothing behind.
-                    await asyncio.to_thread(store.take_back, new)
+                    await asyncio.to_thread(store.undo_add, new)
                     model.last_attempt, model.failure = before
                 raise
             finally:

@@ -162,7 +162,7 @@ class _Exchange(Exchange):
         if self._is_closed() and not self.body.blocks_drain:
             self.body.fail(Unavailable("the server is closed"))
         else:
-            self.body.check_pace(time.monotonic(), self._timeout)
+            self.body.check_stalls(time.monotonic(), self._timeout)
             self._timer = asyncio.get_running_loop().call_later(min(self._timeout / 4, 1), self._check_pace)
 
 

@@ -140,7 +140,7 @@ class Body(msgspec.Struct, eq=False):
         self._update_memory_use()
         self._wake()
 
-    def check_pace(self, now: float, timeout: float, *, stopping: bool = False) -> None:
+    def check_stalls(self, now: float, timeout: float, *, stopping: bool = False) -> None:
         # The reader may be waiting for a message that the client has not begun and need never send.
         idle = self.has_waiting_reader and self._patient and not self._filled
         if idle and stopping and not self.blocks_drain:

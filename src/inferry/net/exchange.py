@@ -34,7 +34,7 @@ class Exchange(abc.ABC):
     fiber: Fiber | None = None
 
     #: Whether a cancellation by the client only ends the body. The handler can then still read what has arrived.
-    outlasts_cancel = False
+    continues_after_cancel = False
     #: Whether such a cancellation ended the body, so that the body may be incomplete.
     was_cut_off = False
 
@@ -116,7 +116,7 @@ class Exchange(abc.ABC):
             self.refuse(for_client(error or RuntimeError("the handler did not finish its response")))
         elif error is not None:
             for_client(error)
-        if self.outlasts_cancel:
+        if self.continues_after_cancel:
             self._close()
 
     def _close(self) -> None:

@@ -46,7 +46,7 @@ class Method:
     client_streams: bool = False
     server_streams: bool = False
     #: Encodes an error, in a protocol that reports errors as messages. If this raises, a gRPC status is sent instead.
-    as_message: Callable[[Error], Part] | None = None
+    encode_error: Callable[[Error], Part] | None = None
 
 
 class GrpcCall(msgspec.Struct, eq=False):
@@ -75,9 +75,9 @@ class GrpcCall(msgspec.Struct, eq=False):
         """Set whether accepted work needs the client's next messages. If not, a drain does not wait for them."""
         self._exchange.body.blocks_drain = held
 
-    def outlast_cancel(self) -> None:
+    def continue_after_cancel(self) -> None:
         """From now on, treat a cancellation by the client as the end of its messages, and let the handler run on."""
-        self._exchange.outlasts_cancel = True
+        self._exchange.continues_after_cancel = True
 
     async def send(self, parts: Sequence[Part]) -> None:
         """Send one message of a stream, and wait while the client is behind. Several tasks may call this at once."""
@@ -204,9 +204,9 @@ def refuse(exchange: Exchange, error: Error, method: Method | None = None) -> No
     if not is_grpc(exchange):
         exchange.refuse(error)
         return
-    if method is not None and method.as_message is not None and not is_web(exchange):
+    if method is not None and method.encode_error is not None and not is_web(exchange):
         with contextlib.suppress(Error):
-            message = b"".join(_frame([method.as_message(error)]))
+            message = b"".join(_frame([method.encode_error(error)]))
             if not exchange.started:
                 exchange.start(200, _HEADERS)
             exchange.finish(_OK, message)

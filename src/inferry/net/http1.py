@@ -93,13 +93,13 @@ class Http1Session(Session):
         self.caught_up.set()
         self.loop.call_soon(self.feed, b"")
 
-    def check_pace(self, now: float) -> None:
+    def check_stalls(self, now: float) -> None:
         timeout = self.context.limits.client_timeout_s
         if self._closing_since is not None:
             if now - self._closing_since > min(timeout, _LINGER_S):
                 self.close()
         elif self._body is not None:
-            self._body.check_pace(now, timeout, stopping=self.draining)
+            self._body.check_stalls(now, timeout, stopping=self.draining)
         elif self._unparsed and self._exchange is None and not self.congested:
             self._headers_since = self._headers_since or now
             if now - self._headers_since > timeout:

@@ -98,12 +98,12 @@ class Http2Session(Session):
     def writable(self) -> None:
         self.flush_soon()
 
-    def check_pace(self, now: float) -> None:
+    def check_stalls(self, now: float) -> None:
         timeout = self.context.limits.client_timeout_s
         if now > self._goaway_at:
             self._send_goaway()
         for stream in list(self._streams.values()):
-            stream.body.check_pace(now, timeout, stopping=self._sent_goaway)
+            stream.body.check_stalls(now, timeout, stopping=self._sent_goaway)
             queued = self.frames.queued_body_size(stream.id)
             # A client stalls either by not reading, or by keeping a stream open after its response.
             if not queued and not stream.finished:
@@ -209,7 +209,7 @@ class Http2Session(Session):
                 self.backlogs.pop(event.stream_id, None)
                 if (closed := streams.pop(event.stream_id, None)) is not None:
                     closed.acknowledge()
-                    if closed.outlasts_cancel and event.error_code == ngh2.ErrorCode.CANCEL:
+                    if closed.continues_after_cancel and event.error_code == ngh2.ErrorCode.CANCEL:
                         closed.cut_off(arrived.get(event.stream_id, ()))
                     elif not closed.finished:
                         closed.abandon()

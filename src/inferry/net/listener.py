@@ -211,7 +211,7 @@ class _Connection(asyncio.BufferedProtocol):
             if not unsent:  # TLS would wait for the client's close_notify, which an idle client never sends.
                 self.socket.close()
             return
-        session.check_pace(now)
+        session.check_stalls(now)
         if session.active or session.busy:
             session.active, self.active_at = False, now
         elif now - self.active_at > idle_timeout:

@@ -67,7 +67,7 @@ class Session(abc.ABC):
         """Resume writing, since the client has caught up."""
 
     @abc.abstractmethod
-    def check_pace(self, now: float) -> None:
+    def check_stalls(self, now: float) -> None:
         """Time out any transfer that the client has stalled."""
 
     @abc.abstractmethod

@@ -7,7 +7,7 @@ import numpy as np
 
 from inferry.core.request import Response
 from inferry.core.tensors import Buffer, PackedStrings, byte_size
-from inferry.wire.protobuf import lift_field
+from inferry.wire.protobuf import extract_field
 
 #: No body of up to this size is costly.
 SMALL_BYTES = 128 * 1024
@@ -38,7 +38,7 @@ def is_costly_grpc(data: Buffer) -> bool:
     """Judge an encoded `ModelInferRequest`."""
     if len(data) <= SMALL_BYTES:
         return False
-    fields, _ = lift_field(data, _RAW_INPUTS_FIELD, most_kept=SMALL_BYTES)
+    fields, _ = extract_field(data, _RAW_INPUTS_FIELD, most_kept=SMALL_BYTES)
     return len(fields) > SMALL_BYTES or (len(data) > _MAX_RAW_STRING_BYTES and b"BYTES" in bytes(fields))
 
 

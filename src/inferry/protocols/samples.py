@@ -32,10 +32,10 @@ def sample_instances(signature: Signature) -> list[Any]:
     return [dict(zip(columns, row, strict=False)) for row in zip(*columns.values(), strict=False)] or [{}]
 
 
-def sample_keys(signature: Signature) -> dict[str, Any]:
+def sample_generate_body(signature: Signature) -> dict[str, Any]:
     """Return the body of a sample request to `/generate_stream`."""
     required = [field for field in signature.all_inputs if not field.optional]
-    return {field.name: _rows(field, 1)[0] if field.one_a_row else _rows(field, 1) for field in required}
+    return {field.name: _rows(field, 1)[0] if field.one_per_row else _rows(field, 1) for field in required}
 
 
 def is_guess(signature: Signature) -> bool:

@@ -17,11 +17,11 @@ from inferry.core.errors import Conflict, InvalidInput, LoadError, show
 from inferry.repository.manifest import Entry, Manifest, decode
 
 SUFFIX = ".inferry.tar.gz"
-PIECE = 1 << 20
+CHUNK_BYTES = 1 << 20
 _MANIFEST = "manifest.json"
 _MAX_MANIFEST_BYTES = 32 << 20
 #: The limit on the bytes between two members. `tarfile` would hold a header of any size in memory.
-_MAX_GAP_BYTES = 4 * PIECE
+_MAX_GAP_BYTES = 4 * CHUNK_BYTES
 #: The header has no file name, no time and no operating system.
 _GZIP_HEADER = b"\x1f\x8b\x08" + bytes(6) + b"\xff"
 _DECODE_ERRORS = gzip.BadGzipFile, zlib.error, tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError
@@ -74,7 +74,7 @@ def _contents(archive: tarfile.TarFile, manifest: Manifest, stream: "_BoundedRea
                 raise InvalidInput(f"the bundle was altered: {shown} has {member.size} bytes, not {entry.size}")
             altered = InvalidInput(f"the bundle was altered: the SHA-256 of {shown} is not its manifest's")
             yield member.name, _verified(_member_chunks(archive, member, stream), entry, altered)
-        while stream.read(PIECE):  # gzip's own checksum comes last.
+        while stream.read(CHUNK_BYTES):  # gzip's own checksum comes last.
             pass
     if unread:
         raise InvalidInput(f"the bundle is not whole: it lacks {show(min(unread), 200)}")
@@ -123,14 +123,14 @@ def _with_header(name: str, entry: Entry, chunks: Iterable[bytes]) -> Iterator[b
 
 
 def _chunks_of(file: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: file.read(PIECE), b"")
+    return iter(lambda: file.read(CHUNK_BYTES), b"")
 
 
 def _rechunked(parts: Iterable[bytes]) -> Iterator[bytes]:
     buffer = bytearray()
     for part in parts:
         buffer += part
-        if len(buffer) >= PIECE:
+        if len(buffer) >= CHUNK_BYTES:
             yield bytes(buffer)
             buffer.clear()
     if buffer:

@@ -31,7 +31,7 @@ def models_in(repository: Path, on_skip: Callable[[str], None], *, only_folders:
                 is_wanted = _is_model_file(entry)
         except OSError:
             is_wanted = True  # Reading the model will report the error under the model's name.
-        if is_wanted and not is_text(entry.name):
+        if is_wanted and not is_utf8(entry.name):
             on_skip(f"{entry.name!a} is not served: its name is not UTF-8")
         elif is_wanted and only_folders and not os.path.isdir(entry):  # noqa: PTH112
             on_skip(f"{entry.name} is not served: in a --model-repository, each model is a folder")
@@ -160,7 +160,7 @@ def _spec(name: str, version: str, file: Path, folder: Path | None, settings: Se
     return ModelSpec(name, version, runtime, str(file), str(folder) if folder else None, settings, is_folder)
 
 
-def is_text(name: str) -> bool:
+def is_utf8(name: str) -> bool:
     return not re.search("[\ud800-\udfff]", name)
 
 

@@ -79,7 +79,7 @@ class ModelRepository:
                 continue
             # Links are not resolved, so that a model has the name that the user sees.
             path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
-            if not discovery.is_text(str(path)):
+            if not discovery.is_utf8(str(path)):
                 raise LoadError(f"the path {str(path)!a} is not UTF-8; rename it")
             try:
                 path.stat()

@@ -92,7 +92,7 @@ def _removing(model: Path) -> Iterator[None]:
         disk.sweep(model if model.exists() else model.parent)
 
 
-def take_back(added: Added) -> None:
+def undo_add(added: Added) -> None:
     """Undo an addition. If a version has been added since, keep the model's folder and the shared files for it."""
     if not added.folder.exists():  # The version has already been deleted.
         return

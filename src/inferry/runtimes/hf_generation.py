@@ -41,12 +41,7 @@ class TextGeneration(Model):
         return [self._decode(row[arguments["input_ids"].shape[1] :]) for row in self._model.generate(**arguments)]
 
     def generate(
-        self,
-        prompt: str,
-        max_tokens: _Count = 64,
-        temperature: _Temperature = 0,
-        top_p: _TopP = 1,
-        raw: bool = False,
+        self, prompt: str, max_tokens: _Count = 64, temperature: _Temperature = 0, top_p: _TopP = 1, raw: bool = False
     ) -> Iterator[str]:
         """What follows the prompt, a token at a time."""
         arguments = self._arguments([prompt], max_tokens, temperature, top_p, raw)

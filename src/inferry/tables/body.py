@@ -7,18 +7,18 @@ from typing import IO, cast
 import numpy as np
 import pyarrow as pa
 
-from inferry.core.binding import bind, fit_rows
+from inferry.core.binding import bind, reshape_rows
 from inferry.core.errors import InvalidInput, TooLarge, show
 from inferry.core.request import Request
 from inferry.core.signature import Signature
 from inferry.core.spelling import DATE_ORDERS
 from inferry.core.tensors import Buffer
-from inferry.protocols.forms import header_parameter
 from inferry.tables import workbook
 from inferry.tables.columns import Converter
 from inferry.tables.csv import CsvFile, Dialect
-from inferry.tables.layout import Names, expected_of, lay_out
+from inferry.tables.layout import Names, expected_of, map_columns
 from inferry.tables.records import Block
+from inferry.wire.forms import header_parameter
 from inferry.wire.json import MAX_VALUES
 
 #: The limit on a workbook's uncompressed size.
@@ -35,14 +35,16 @@ def read(body: Buffer, content_type: bytes, signature: Signature) -> Request:
         dialect = dataclasses.replace(dialect, encoding=None, delimiter=",")
     file = CsvFile(cast(IO[bytes], io.BufferedReader(text)), dialect, expected_of(signature, None))
     names = Names(file.names, file.start.written_names)
-    sources = lay_out(signature, names, None, file.start.header)
+    sources = map_columns(signature, names, None, file.start.header)
     block = _read_all(file)
     inputs, errors = Converter(signature, sources, names, dialect, file.start).convert(block)
-    if bad := [misfit[:2] for misfit in block.misfits] + [(block.lines[row], cause) for row, cause in errors.items()]:
+    if bad := [misfit[:2] for misfit in block.malformed_rows] + [
+        (block.lines[row], cause) for row, cause in errors.items()
+    ]:
         raise InvalidInput("line {}: {}".format(*min(bad)))
     if not len(block.table):
         raise InvalidInput("the CSV has a header and no rows; curl -d removes line breaks, so use --data-binary")
-    columns = {field.name: fit_rows(inputs[field.name], field) for field, _ in sources if field.name in inputs}
+    columns = {field.name: reshape_rows(inputs[field.name], field) for field, _ in sources if field.name in inputs}
     return Request(bind(signature, columns), lines=block.lines)
 
 
@@ -64,7 +66,7 @@ def _read_all(file: CsvFile) -> Block:
         if (cells := cells + len(block.table) * len(file.names)) > MAX_VALUES:
             raise TooLarge(f"the CSV has over {MAX_VALUES} cells; send it in parts, as inferry batch does")
         blocks.append(block)
-        if block.misfits:  # No later row can be the first bad one.
+        if block.malformed_rows:  # No later row can be the first bad one.
             break
     table, lines = pa.concat_tables([each.table for each in blocks]), np.concatenate([each.lines for each in blocks])
     return blocks[-1]._replace(table=table, lines=lines)

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 from inferry.core.errors import InvalidInput, show
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import FLOATS, Array, elements
-from inferry.protocols.forms import literal
 from inferry.tables import categories, cells
 from inferry.tables.categories import Categories
 from inferry.tables.cells import Numbers, RowErrors, all_match
@@ -20,6 +19,7 @@ from inferry.tables.header import Start
 from inferry.tables.layout import Names, Source
 from inferry.tables.records import Block
 from inferry.tables.totals import Totals
+from inferry.wire.forms import literal
 
 #: The values of one input, with one entry for each row.
 Values = Array | list[Any]
@@ -93,7 +93,7 @@ class Converter:
         if pa.types.is_string(column.type):
             written, column = column, self.trimmed(column)
             datatype = field.datatype or self._infer(column, field, index, lines)
-            holds_lists = not field.one_a_row and datatype != "BYTES" and _has_lists(column)
+            holds_lists = not field.one_per_row and datatype != "BYTES" and _has_lists(column)
             if field.kind == "json" or holds_lists:
                 return _literals(column, field.name)
             if field.holds_dates:
@@ -132,11 +132,11 @@ class Converter:
         code_row = pc.index(pc.match_substring_regex(column, categories.CODE), True).as_py()
         if self._reads_as_pandas:
             datatype = self._infer_as_pandas(column, field, index, lines)
-        elif earlier is None and code_row >= 0 and field.one_a_row:
+        elif earlier is None and code_row >= 0 and field.one_per_row:
             datatype = self._inferred[index] = "BYTES"
         else:
             datatype = self._infer_leniently(column, field, index)
-        if code_row >= 0 and datatype != "BYTES" and field.one_a_row:
+        if code_row >= 0 and datatype != "BYTES" and field.one_per_row:
             evidence = f"line {lines[code_row]} has {show(column[code_row].as_py())}, a code or a number"
             raise self._unknown_type(index, evidence)
         return datatype
@@ -160,7 +160,7 @@ class Converter:
             numbers = len(values) - values.null_count
             if not (numbers or errors):
                 return "FP64"
-            if len(errors) <= min(numbers - 1, max(1, numbers // 10)) or (not field.one_a_row and _has_lists(column)):
+            if len(errors) <= min(numbers - 1, max(1, numbers // 10)) or (not field.one_per_row and _has_lists(column)):
                 self._inferred[index] = "FP64"
             else:
                 self._inferred[index] = "BOOL" if all_match(column, "(?i)^(true|false|)$") else "BYTES"

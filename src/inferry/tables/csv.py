@@ -18,7 +18,7 @@ from inferry.core.tensors import Array
 from inferry.core.text import make_decoder
 from inferry.tables.header import find_start
 from inferry.tables.layout import Expected
-from inferry.tables.records import Block, Misfit, is_blank, without_trailing_empty_rows
+from inferry.tables.records import Block, MalformedRow, is_blank, without_trailing_empty_rows
 
 _BLOCK = 2 << 20
 #: A longer row is reported as a quote that was never closed.
@@ -140,19 +140,19 @@ class CsvFile:
             table = table[:-1]
         count = int(starts[-1])
         rest = "" if (last or "").startswith(_SENTINEL) else text.split("\n", count)[count]
-        misfits = [(first + int(starts[index]), row) for index, row in ragged.items()]
-        return self._to_block(table, first + starts[fits][: len(table)], misfits), count, rest
+        malformed_rows = [(first + int(starts[index]), row) for index, row in ragged.items()]
+        return self._to_block(table, first + starts[fits][: len(table)], malformed_rows), count, rest
 
     def _to_block(self, table: Any, lines: Array, ragged: list[tuple[int, str]]) -> Block:
         """Build a block. Accept empty rows of any width, and rows that lack only the unnamed cells at the end."""
-        named, width, misfits, accepted = len(self.names), len(self.start.names), [], {}
+        named, width, malformed_rows, accepted = len(self.names), len(self.start.names), [], {}
         table = table.select(range(named))
         for line, text in ragged:
             cells = _cells(text, self.start.delimiter)
             if named <= len(cells) < width and not "".join(cells[named:]).strip():
                 accepted[line] = cells[:named]
             elif "".join(cells).strip():
-                misfits.append(Misfit(line, f"expected {width} cells, got {len(cells)}", text))
+                malformed_rows.append(MalformedRow(line, f"expected {width} cells, got {len(cells)}", text))
             elif len(cells) > 1 and named > 1:
                 accepted[line] = [""] * named
         if accepted:
@@ -161,10 +161,14 @@ class CsvFile:
             table = pa.concat_tables([table, pa.table(columns, table.schema.names)]).take(order := lines.argsort())
             lines = lines[order]
         if named > 1:
-            return Block(table, lines, misfits)
+            return Block(table, lines, malformed_rows)
         # With one column, a line of only spaces or delimiters is a blank line. An empty cell is written "".
         blank = is_blank(table) & ((width > 1) | (pc.binary_length(table.column(0)).to_numpy() > 0))
-        return Block(table.filter(~blank), lines[~blank], misfits) if blank.any() else Block(table, lines, misfits)
+        return (
+            Block(table.filter(~blank), lines[~blank], malformed_rows)
+            if blank.any()
+            else Block(table, lines, malformed_rows)
+        )
 
 
 def _read(data: bytes, delimiter: str, width: int) -> tuple[Any, dict[int, str]]:

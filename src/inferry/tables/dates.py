@@ -25,7 +25,7 @@ class Dates:
         if self._order is not None:
             return
         distinct = [(column, pc.unique(column).drop_null().to_pylist()) for column in columns]
-        orders = spelling.date_orders_shown(text for _, texts in distinct for text in texts)
+        orders = spelling.infer_date_orders(text for _, texts in distinct for text in texts)
         if len(orders) == 1:
             [self._order] = orders
             return

@@ -90,7 +90,7 @@ def expected_of(signature: Signature, choices: Choices | None) -> Expected:
     return Expected(names, widths, frozenset(text.strip() for field in signature.inputs for text in field.categories))
 
 
-def lay_out(signature: Signature, names: Names, choices: Choices | None, header: Header = "named") -> list[Source]:
+def map_columns(signature: Signature, names: Names, choices: Choices | None, header: Header = "named") -> list[Source]:
     """Find each input's columns. `choices` is `None` if the user cannot choose any, so errors suggest no flags."""
     chosen, advise = choices or Choices(), choices is not None
     ignored, kept = ({names.require(name) for name in each} for each in (chosen.ignored, chosen.kept))
@@ -125,7 +125,7 @@ def _by_name(signature: Signature, names: Names, chosen: Mapping[str, str], igno
     sources = []
     for field in signature.inputs:
         if (column := chosen.get(field.name)) is not None:
-            parts = [column] if field.one_a_row or names.find(column) is not None else column.split(",")
+            parts = [column] if field.one_per_row or names.find(column) is not None else column.split(",")
             sources.append(Source(field, tuple(map(names.require, parts))))
         elif (index := names.find(field.name)) is not None and index not in ignored:
             spellings = [each for each in (names.written[index], names.names[index]) if each in known]
@@ -142,7 +142,7 @@ def _by_position(signature: Signature, names: Names, columns: list[int], header:
             return [Source(field, (index,)) for field, index in zip(fields, columns, strict=True)]
     field = sole_input(signature)
     is_named = field is not None and all(field.name != each.name for each in signature.inputs)
-    if field is None or is_named or not columns or (field.one_a_row and len(columns) > 1):
+    if field is None or is_named or not columns or (field.one_per_row and len(columns) > 1):
         return []
     if field.datatype == "BYTES" and header == "guessed":
         first = names.names[columns[0]]

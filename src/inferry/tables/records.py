@@ -17,7 +17,7 @@ from inferry.core.tensors import Array
 _MAX_EMPTY_CELLS = 2**20
 
 
-class Misfit(NamedTuple):
+class MalformedRow(NamedTuple):
     """A row that cannot be read."""
 
     line: int
@@ -31,7 +31,7 @@ class Block(NamedTuple):
     #: An Arrow table of the cells' text, as it is written in the file.
     table: Any
     lines: Array
-    misfits: list[Misfit]
+    malformed_rows: list[MalformedRow]
     #: Whether the file has no record after this block.
     is_last: bool = False
 
@@ -44,11 +44,11 @@ def without_trailing_empty_rows(blocks: Iterable[Block]) -> Iterator[Block]:
         end = _end_of_records(block)
         if held is None:
             held = Block(block.table[:0], block.lines[:0], [])
-        if end or block.misfits:
-            if len(held.table) or held.misfits:
+        if end or block.malformed_rows:
+            if len(held.table) or held.malformed_rows:
                 yield held
             yield from _empty_rows(np.concatenate([block.lines[:0], *empty_lines]), block.table.schema.names)
-            held, empty_lines = Block(block.table[:end], block.lines[:end], block.misfits), []
+            held, empty_lines = Block(block.table[:end], block.lines[:end], block.malformed_rows), []
         empty_lines.append(block.lines[end:])
     assert held is not None
     yield held._replace(is_last=True)
@@ -68,7 +68,7 @@ def _end_of_records(block: Block) -> int:
     # With one column, a blank line is no row at all, so an empty cell was written as "" on purpose.
     if table.num_columns == 1 or not is_blank(table[-1:]).any():
         return len(table)
-    is_followed = block.lines < max((misfit.line for misfit in block.misfits), default=0)
+    is_followed = block.lines < max((misfit.line for misfit in block.malformed_rows), default=0)
     return int(np.flatnonzero(~is_blank(table) | is_followed).max(initial=-1)) + 1
 
 

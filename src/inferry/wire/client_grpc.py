@@ -9,7 +9,7 @@ from inferry.core.request import EXACT, Request, Response
 from inferry.core.tensors import BadValue, Buffer, Shape, from_bytes
 from inferry.wire import raw
 from inferry.wire.inference_grpc import from_contents, parameter_values, to_parameters
-from inferry.wire.protobuf import field_header, lift_field, message_class, parse
+from inferry.wire.protobuf import extract_field, field_header, message_class, parse
 
 _Request = message_class("inference.ModelInferRequest")
 _Response = message_class("inference.ModelInferResponse")
@@ -32,7 +32,7 @@ def encode_request(model: str, version: str, request: Request, *, exact: bool) -
         encoded_id = request.id.encode()
         parts += (field_header(_ID, len(encoded_id)), encoded_id)
     for name, tensor in inputs.items():
-        datatype, data, notes = raw.encode_noted(name, tensor, exact=exact)
+        datatype, data, notes = raw.encode_with_notes(name, tensor, exact=exact)
         encode = _encode_input.__wrapped__ if raw.MISSING in notes else _encode_input
         parts += (encode(name, datatype, tensor.shape, len(data), tuple(notes.items())), data)
     return b"".join(parts)
@@ -41,14 +41,14 @@ def encode_request(model: str, version: str, request: Request, *, exact: bool) -
 def decode_response(data: Buffer) -> Response:
     try:
         # Reading a message's fields from Python is slow, and servers repeat everything but the tensors.
-        rest, raws = lift_field(data, _RAW_OUTPUTS)
+        rest, raws = extract_field(data, _RAW_OUTPUTS)
         if raws and len(rest) <= _MAX_CACHED_BYTES:
             metadata = _parse_metadata_cached(bytes(rest))
             if len(raws) == len(metadata.outputs):
                 return _assemble(metadata, raws)
         return _response(parse(_Response, data))
     except (BadValue, InvalidInput, TooLarge) as error:
-        raise raw.unreadable(error) from None
+        raise raw.malformed_response(error) from None
 
 
 def decode_stream_response(data: Buffer) -> Response | None:
@@ -60,7 +60,7 @@ def decode_stream_response(data: Buffer) -> Response | None:
             final = not inner.outputs and parameter_values(inner.parameters).get("triton_final_response")
             return None if final else _response(inner)
     except (BadValue, InvalidInput) as error:
-        raise raw.unreadable(error) from None
+        raise raw.malformed_response(error) from None
     # The error has no status code. Triton uses this prefix when it rejects a request.
     raise (InvalidInput if message.error_message.startswith("[request id: ") else ModelError)(message.error_message)
 

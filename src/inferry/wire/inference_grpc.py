@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from inferry.core.errors import Error, InvalidInput, show
 from inferry.core.memo import remember
-from inferry.core.request import Request, Response, TensorExtensions, require_few_names
+from inferry.core.request import Request, Response, TensorExtensions, check_name_count
 from inferry.core.tensors import BadValue, Buffer, RawTensor, Shape, count_elements, from_bytes
 from inferry.core.values import from_flat
 from inferry.wire import raw
 from inferry.wire.json import MAX_VALUES
-from inferry.wire.protobuf import field_header, leading_fields, lift_field, message_class, parse
+from inferry.wire.protobuf import extract_field, field_header, leading_fields, message_class, parse
 
 _Request = message_class("inference.ModelInferRequest")
 _Response = message_class("inference.ModelInferResponse")
@@ -62,7 +62,7 @@ def decode_request(data: Buffer) -> tuple[str, str, Request]:
         values = bytes(data[len(prefix) :]) if total_size < _MIN_SCAN_BYTES else memoryview(data)[len(prefix) :]
         tensor = RawTensor(datatype, shape, values)
         return model, version, Request({name: tensor}, parameters, outputs, "", None, total_size)
-    fields, raws = lift_field(data, _RAW_INPUTS) if total_size >= _MIN_SCAN_BYTES else (data, [])
+    fields, raws = extract_field(data, _RAW_INPUTS) if total_size >= _MIN_SCAN_BYTES else (data, [])
     message = parse(_Request, fields)
     request_id, raws = message.id, raws or message.raw_input_contents[:]
     if raws:
@@ -109,7 +109,7 @@ def _cache_prefix(data: Buffer, rest: bytes, size: int, metadata: _Metadata) -> 
 
 
 def _read_metadata(message: Any) -> _Metadata:
-    require_few_names(max(len(message.inputs), len(message.outputs), len(message.parameters)))
+    check_name_count(max(len(message.inputs), len(message.outputs), len(message.parameters)))
     inputs, shared = [], {}
     for each in message.inputs:
         notes = parameter_values(each.parameters)
@@ -164,7 +164,7 @@ def encode_response(response: Response, exact: bool = False) -> list[Buffer]:
         if tensor.datatype != "BYTES" and not tensor.missing:
             parts += (_encode_output(name, tensor.datatype, tensor.shape, len(tensor.data)), tensor.data)
             continue
-        datatype, data, notes = raw.encode_noted(name, tensor, exact=exact)
+        datatype, data, notes = raw.encode_with_notes(name, tensor, exact=exact)
         encode = _encode_output.__wrapped__ if raw.MISSING in notes else _encode_output
         parts += (encode(name, datatype, tensor.shape, len(data), *notes.items()), data)
     return parts

@@ -10,7 +10,7 @@ import msgspec
 from inferry.core import tabular
 from inferry.core.binding import bind, sole_input
 from inferry.core.errors import ErrorTag, InvalidInput, TooLarge, show
-from inferry.core.request import Request, Response, require_few_names
+from inferry.core.request import Request, Response, check_name_count
 from inferry.core.signature import Description, Field, Signature, shape_fits
 from inferry.core.tensors import Buffer, RawTensor, elements
 from inferry.core.values import from_base64, to_flat
@@ -44,7 +44,7 @@ def decode_large(body: Buffer, description: Description) -> Request | None:
     except InvalidInput:
         return None
     sole = sole_input(description.choose(message.parameters, streamed=False))
-    if message.instances != [name] or sole is None or sole.one_a_row:
+    if message.instances != [name] or sole is None or sole.one_per_row:
         return None
     tensor = json_arrays.read(text, sole.datatype)
     if tensor is None or len(tensor.shape) < 2 or not (sole.shape is None or shape_fits(tensor.shape, sole.shape)):
@@ -63,7 +63,7 @@ def decode(body: Buffer) -> Instances:
 
 
 def to_request(message: Instances, signature: Signature) -> Request:
-    require_few_names(max(len(message.parameters or ()), len(message.outputs or ())))
+    check_name_count(max(len(message.parameters or ()), len(message.outputs or ())))
     columns = columns_of(message.instances, signature)
     structured = {field.name for field in signature.all_inputs if field.kind == "json"}
     for name, values in columns.items():
@@ -120,7 +120,7 @@ def columns_of(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
             if type(row) is not dict:
                 raise InvalidInput(f"instance {index}: expected an object, like instance 0, got {show(row)}")
         keys = {name: None for row in rows for name in row}
-        require_few_names(len(keys))
+        check_name_count(len(keys))
         if len(rows) * len(keys) > MAX_VALUES:  # A key that one row has takes a cell in every row.
             raise TooLarge(f"{len(rows)} instances with {len(keys)} different keys make over {MAX_VALUES} values")
         if signature.tabular:
@@ -154,7 +154,7 @@ def _table_columns(rows: list[dict[str, Any]], keys: Collection[str], signature:
         names = tabular.column_names(signature, row)
         unknown = {key: value for key, value in row.items() if key not in names}
         try:
-            tabular.refuse_misspelling(signature, unknown, set(names.values()))
+            tabular.reject_misspelt_column(signature, unknown, set(names.values()))
         except InvalidInput as error:
             raise InvalidInput(f"instance {index}: {error}") from None
         named_rows.append({name: row[key] for key, name in names.items()} | (unknown if signature.open_inputs else {}))

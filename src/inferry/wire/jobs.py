@@ -12,7 +12,7 @@ from inferry.core.request import Request, Response
 from inferry.core.tensors import Buffer
 from inferry.wire import client_grpc, inference_grpc, instances, raw
 from inferry.wire.json import decode as decode_json
-from inferry.wire.protobuf import field_header, lift_field, message_class, parse
+from inferry.wire.protobuf import extract_field, field_header, message_class, parse
 
 SERVICE = "inferry.jobs.v1.Jobs"
 GetRequest = message_class("inferry.jobs.v1.GetJobRequest")
@@ -58,7 +58,7 @@ def encode_put(model: str, version: str, id: str, request: Request) -> bytes:
 
 def decode_put(data: Buffer) -> tuple[str, str, str, Request]:
     """Return the job's id, the model's name and version, and the request."""
-    rest, requests = lift_field(data, _REQUEST)
+    rest, requests = extract_field(data, _REQUEST)
     id = parse(_PutRequest, rest).id
     if len(requests) != 1:
         raise InvalidInput(f"expected one request, got {len(requests)}")
@@ -76,12 +76,12 @@ def encode_job(status: JobStatus, *, exact: bool) -> list[Buffer]:
 
 def decode_job(data: Buffer, *, purged: bool = False) -> JobStatus:
     try:
-        rest, results = lift_field(data, _RESULT)
+        rest, results = extract_field(data, _RESULT)
         job = parse(_Job, rest)
     except Error as error:
-        raise raw.unreadable(error) from None
+        raise raw.malformed_response(error) from None
     if job.state not in get_args(JobState) or len(results) != (job.state == "done" and not purged):
-        raise raw.unreadable("a job's state and its result do not agree")
+        raise raw.malformed_response("a job's state and its result do not agree")
     result = client_grpc.decode_response(results[0]) if results else None
     failure = Failure(job.error_type, job.error) if job.state == "failed" else None
     return JobStatus(job.id, job.state, "tensors", result, failure)

@@ -10,7 +10,7 @@ from inferry.core.about import __version__
 from inferry.core.backend import ModelInfo
 from inferry.core.signature import Description, Field, Signature
 from inferry.core.tensors import DATATYPES
-from inferry.wire.raw import unreadable
+from inferry.wire.raw import malformed_response
 
 _EXTENSIONS = [
     *("classification", "sequence", "model_repository", "model_repository(unload_dependents)", "schedule_policy"),
@@ -38,16 +38,16 @@ def of_model(name: str, served: ModelInfo, versions: Iterable[str], *, whole: bo
     }
 
 
-def read_own(metadata: dict[str, Any]) -> ModelInfo | None:
+def read_native(metadata: dict[str, Any]) -> ModelInfo | None:
     """Return the whole description, if Inferry wrote the metadata. MessagePack lets a default be NaN or bytes."""
     try:
         if (packed := (metadata.get("properties") or {}).get(_PROPERTY)) is None:
             return None
         served = msgspec.msgpack.decode(base64.b64decode(packed), type=ModelInfo)
     except (ValueError, TypeError, AttributeError, RecursionError, msgspec.DecodeError) as error:
-        raise unreadable(error) from None
+        raise malformed_response(error) from None
     if not any(map(served.description.of_kind, ("predict", "generate", "stream"))):
-        raise unreadable("it describes a model with no method")
+        raise malformed_response("it describes a model with no method")
     return served
 
 
@@ -64,7 +64,7 @@ def read_foreign(metadata: dict[str, Any], config: dict[str, Any], version: str)
         signature = Signature(method, inputs, outputs, (), size, open_inputs=not inputs, open_outputs=not outputs)
         newest = max(map(str, metadata.get("versions") or [""]), key=lambda each: (len(each), each))
     except (KeyError, ValueError, OverflowError, TypeError, AttributeError) as error:
-        raise unreadable(error) from None
+        raise malformed_response(error) from None
     return ModelInfo(version or newest, Description(metadata.get("platform") or "", {method: signature}), native=False)
 
 

@@ -46,7 +46,7 @@ def field_header(number: int, size: int) -> bytes:
     return bytes([*header, size])
 
 
-def lift_field(data: Buffer, number: int, most_kept: float = math.inf) -> tuple[Buffer, list[memoryview]]:
+def extract_field(data: Buffer, number: int, most_kept: float = math.inf) -> tuple[Buffer, list[memoryview]]:
     """Extract a repeated bytes field from a message without copying it. Parsing would copy it twice.
 
     Return the rest of the message and the field's values. If the message cannot be scanned, or the rest is over

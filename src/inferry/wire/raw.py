@@ -34,7 +34,7 @@ def encode(name: str, tensor: RawTensor) -> tuple[str, Buffer]:
     return "FP64", floats.tobytes()
 
 
-def encode_noted(name: str, tensor: RawTensor, *, exact: bool) -> tuple[str, Buffer, dict[str, str]]:
+def encode_with_notes(name: str, tensor: RawTensor, *, exact: bool) -> tuple[str, Buffer, dict[str, str]]:
     """Return what `encode` returns, followed by the tensor's notes if `exact` is set."""
     if not exact or not (tensor.missing or tensor.content):
         return (*encode(name, tensor), {})
@@ -70,7 +70,7 @@ def check_count(tensor: RawTensor, count: int) -> None:
         raise BadValue(f"{count} values for shape {list(tensor.shape)}")
 
 
-def unreadable(cause: object) -> Error:
+def malformed_response(cause: object) -> Error:
     return Error(f"the server's answer breaks the protocol: {cause}")
 
 

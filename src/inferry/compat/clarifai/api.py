@@ -15,18 +15,20 @@ from google.protobuf import json_format
 
 from inferry.compat.clarifai import lookups
 from inferry.compat.clarifai.codec import codes, packed, service, signatures, statuses, values
-from inferry.compat.clarifai.codec.calls import Calls, method_named
+from inferry.compat.clarifai.codec.calls import MethodCodec, method_named
 from inferry.core.errors import Error, Interrupted, InvalidInput, NotFound, TooLarge, Unavailable
 from inferry.core.memo import remember
 from inferry.core.request import Request, Response
 from inferry.core.request_context import RequestContext
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import Buffer
+from inferry.core.text import to_text
 from inferry.engine.engine import Engine
 from inferry.engine.requests.media import all_or_none
 from inferry.engine.requests.streams import ResponseStream, SingleResponse
 from inferry.engine.snapshot import ModelState, VersionSnapshot
-from inferry.protocols import costs, forms
+from inferry.protocols import costs
+from inferry.wire import forms
 from inferry.wire.json import decode_any
 from inferry.wire.protobuf import parse
 
@@ -45,7 +47,7 @@ class _Encoding:
     """How an input was encoded, which determines how its response is encoded."""
 
     #: This is `None` for a packed input.
-    calls: Calls | None
+    calls: MethodCodec | None
     typed: bool = True
     #: Whether a row axis was added to the input's arrays, and so must be removed from the result.
     lifted: bool = False
@@ -59,7 +61,7 @@ class ClarifaiApi:
         self._only = only
         self._conversion_lock = asyncio.Lock()
         #: The codecs of each description, by its `id`. The description is stored too, so that its `id` stays in use.
-        self._calls: dict[int, tuple[Description, dict[str, Calls]]] = {}
+        self._calls: dict[int, tuple[Description, dict[str, MethodCodec]]] = {}
 
     async def predict(self, request: Any, origin: Origin, size: int = 0) -> Any:
         """Run a unary call. `size` is the request's size on the wire, and a large request is converted on a thread."""
@@ -265,7 +267,7 @@ class ClarifaiApi:
             inputs, parameters, outputs = packed.unpack(given.data.bytes_value)
             return Request(inputs, parameters, outputs, given.id), _Encoding(None)
         if (known := self._calls.get(id(description))) is None:
-            known = description, {key: Calls(each) for key, each in description.signatures.items()}
+            known = description, {key: MethodCodec(each) for key, each in description.signatures.items()}
             remember(self._calls, id(description), known)
         methods = known[1]
         parameters = _parameters(request)
@@ -295,20 +297,20 @@ class ClarifaiApi:
             _select_concepts(output.data, request.model.model_version.output_info.output_config)
 
     async def _download(self, data: Any) -> None:
-        if urls := list(values.links_in(data)):
+        if urls := list(values.urls_in(data)):
             with self._engine.fetcher(len(urls)) as fetch:
                 await _download_all(urls, fetch)
 
 
 def _urls_of(inputs: Any) -> list[_Urls]:
-    return [list(values.links_in(each.data)) for each in inputs]
+    return [list(values.urls_in(each.data)) for each in inputs]
 
 
 async def _download_all(urls: _Urls, fetch: _Fetch) -> None:
     async def download(holder: Any, field: str) -> None:
         content = await fetch(holder.url)
         try:
-            setattr(holder, field, content.decode("utf-8-sig") if field == "raw" else content)
+            setattr(holder, field, to_text(content) if field == "raw" else content)
         except UnicodeDecodeError:
             raise InvalidInput("the file at a text's URL is not UTF-8") from None
         holder.ClearField("url")

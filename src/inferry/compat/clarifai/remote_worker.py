@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from inferry.compat.clarifai.codec import codes, packed, service, signatures, statuses
-from inferry.compat.clarifai.codec.calls import METHOD_KEY, Calls
+from inferry.compat.clarifai.codec.calls import METHOD_KEY, MethodCodec
 from inferry.compat.clarifai.replica import ItemCall, Replica, ReplicaLost
 from inferry.core.errors import DeadlineExceeded, Error, Interrupted, LoadError, ModelError, TooLarge
 from inferry.core.failure import Failure
@@ -60,7 +60,7 @@ class RemoteWorker:
         self._timeout_s = min(spec.settings.timeout_s, 1e9)
         self._items: dict[int, _Item] = {}
         #: The codec of each method, if the runner is not Inferry's.
-        self._calls: dict[str, Calls] = {}
+        self._calls: dict[str, MethodCodec] = {}
         self._is_inferry = False
         self._repeatable = spec.settings.repeatable
         self._stopped = asyncio.Event()
@@ -83,7 +83,7 @@ class RemoteWorker:
                 found, self._is_inferry = packed.decode(listing.bytes_value, Description), True
             else:
                 found = signatures.from_json(listing.text.raw, "remote")
-                self._calls = {name: Calls(signature) for name, signature in found.signatures.items()}
+                self._calls = {name: MethodCodec(signature) for name, signature in found.signatures.items()}
         except ReplicaLost:
             raise WorkerDied("was lost before it had described its model") from None
         except Error as error:

@@ -144,7 +144,7 @@ class Replica:
                 raise ReplicaLost
             messages, call, done = self._idle_polls.popleft()
         if not is_inferry:
-            call.outlast_cancel()
+            call.continue_after_cancel()
         item_call = ItemCall(messages, call, method_type)
         try:
             yield item_call

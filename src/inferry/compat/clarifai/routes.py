@@ -63,7 +63,7 @@ class ClarifaiPlugin(Plugin):
 def _register_grpc(routes: Routes, plugin: ClarifaiPlugin) -> None:
     def add(name: str, handler: Callable[..., Any], level: Level = Level.API, **shape: bool) -> None:
         """Add a method whose errors are sent as messages, since the SDK keeps retrying after a gRPC error."""
-        method = Method(handler, **shape, as_message=lambda error: plugin.api.refusal(error).SerializeToString())
+        method = Method(handler, **shape, encode_error=lambda error: plugin.api.refusal(error).SerializeToString())
         routes.grpc[f"{SERVICE}{name}".encode()] = (method, level)
 
     async def predict(data: Buffer, call: GrpcCall) -> list[bytes]:

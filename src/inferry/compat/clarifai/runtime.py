@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from inferry.compat.clarifai.codec import codes, service, signatures, statuses
-from inferry.compat.clarifai.codec.calls import METHOD_KEY, Calls
+from inferry.compat.clarifai.codec.calls import METHOD_KEY, MethodCodec
 from inferry.core.tensors import RawTensor
 from inferry.runtimes.base import Outputs, Runtime, Source, Tensors
 
@@ -25,7 +25,7 @@ class ClarifaiRuntime(Runtime):
         request.inputs.add().data.metadata[METHOD_KEY] = signatures.GET_SIGNATURES
         [listing] = _results(self._model.predict_wrapper(request))
         self.description = signatures.from_json(listing.text.raw, "clarifai")
-        self._calls = {name: Calls(signature) for name, signature in self.description.signatures.items()}
+        self._calls = {name: MethodCodec(signature) for name, signature in self.description.signatures.items()}
         self._model.load_model()
 
     def run(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from inferry.client.http import HttpTransport
-from inferry.client.http_streams import refusal
+from inferry.client.http_streams import error_from_response
 from inferry.client.plugins import BearerAuth, headers_from
 from inferry.client.transport import Target, http_error
 from inferry.compat.graphpipe import codec
@@ -21,7 +21,7 @@ from inferry.core import errors
 from inferry.core.backend import run_sync
 from inferry.core.tensors import STORAGE, Array, BadValue, Buffer, RawTensor, datatype_of, to_array
 from inferry.core.values import from_nested
-from inferry.wire.raw import unreadable
+from inferry.wire.raw import malformed_response
 
 _File = str | os.PathLike[str]
 _TIMEOUT_S = 600.0
@@ -88,7 +88,7 @@ def execute_multi(
     try:
         tensors, failures = deserialize_infer_response(body)
     except errors.InvalidInput as error:
-        raise unreadable(error) from None
+        raise malformed_response(error) from None
     if failures:
         raise http_error(failures[0].code, "; ".join(failure.message for failure in failures), may_retry=False)
     return tensors
@@ -99,7 +99,7 @@ def metadata(uri: str, *, api_key: str | None = None, timeout: float | None = _T
     try:
         return deserialize_metadata_response(body)
     except errors.InvalidInput as error:
-        raise unreadable(error) from None
+        raise malformed_response(error) from None
 
 
 def get_input_names(uri: str, **connection: Any) -> list[str]:
@@ -214,7 +214,7 @@ def _post(uri: str, parts: list[Buffer], api_key: str | None, timeout: float | N
     finally:
         run_sync(transport.close())
     if response.status != 200:
-        raise refusal(response)
+        raise error_from_response(response)
     return b"".join(response.chunks)
 
 

@@ -15,10 +15,10 @@ from inferry.core.values import cast
 from inferry.engine.engine import Engine
 from inferry.net.exchange import Exchange, Headers
 from inferry.net.status import http_status
-from inferry.protocols import costs, forms
+from inferry.protocols import costs
 from inferry.protocols.plugin import Plugin
 from inferry.routing.routes import Routes, respond_json
-from inferry.wire import metadata
+from inferry.wire import forms, metadata
 from inferry.wire.json import decode_any
 
 _MAX_INLINE_CONVERTED_BYTES = 512 * 1024

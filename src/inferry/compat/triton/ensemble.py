@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from msgspec.structs import replace
 
 from inferry.compat.triton import configuration
-from inferry.compat.triton.ensemble_graph import Graph, Scope, Step
+from inferry.compat.triton.ensemble_graph import EnsembleGraph, Scope, Step
 from inferry.core.errors import Error, LoadError, ModelError, NotFound, Unavailable, show
 from inferry.core.failure import Failure
 from inferry.core.request import Request, is_control
@@ -64,7 +64,7 @@ class EnsembleWorker:
                     f"its max_batch_size is {main.max_rows}, and that of model {show(step['model_name'])} only "
                     f"{signature.max_rows}"
                 )
-        self._graph, self._reshapes = Graph(config, main, signatures), configuration.Reshapes(config)
+        self._graph, self._reshapes = EnsembleGraph(config, main, signatures), configuration.Reshapes(config)
         sources = self._graph.fields
         outputs = tuple(replace(field, labels=field.labels or sources[field.name].labels) for field in main.outputs)
         self._signature = replace(main, outputs=outputs, is_async=True)
@@ -229,7 +229,7 @@ def _fit_batch_axis(tensor: RawTensor, field: Field | None) -> RawTensor:
 
     Native Inferry models return one element per row as [rows], which Triton models take as [rows, 1].
     """
-    if field is None or field.shape is None or field.one_a_row:
+    if field is None or field.shape is None or field.one_per_row:
         return tensor
     if len(tensor.shape) == 1 and field.shape == (-1, 1):
         return replace(tensor, shape=(*tensor.shape, 1))

@@ -31,7 +31,7 @@ class Step:
         return (*self.scope, self.number) if self.decoupled else self.scope
 
 
-class Graph:
+class EnsembleGraph:
     """The steps of an ensemble in dependency order, and the scope of each tensor."""
 
     def __init__(self, config: Config, ensemble: Signature, signatures: Sequence[Signature]) -> None:

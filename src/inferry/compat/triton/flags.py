@@ -112,7 +112,7 @@ class TritonFlags:
         for name in filter(values.__contains__, _NO_EFFECT):
             logger.warning("--%s has no effect here", name)
 
-    def on_network(self, network: NetworkOptions, *, host_is_given: bool) -> NetworkOptions:
+    def apply_to_network(self, network: NetworkOptions, *, host_is_given: bool) -> NetworkOptions:
         values = self._values
         hosts = {role: values[f"{role}-address"] for role in _ROLES if f"{role}-address" in values}
         if self.paths and not host_is_given and not hosts.keys() >= {"http", "grpc"}:
@@ -133,7 +133,7 @@ class TritonFlags:
             limits=dataclasses.replace(network.limits, max_request_bytes=max_bytes),
         )
 
-    def on_server(self, options: ServerOptions) -> ServerOptions:
+    def apply_to_server(self, options: ServerOptions) -> ServerOptions:
         values = self._values
         is_strict = values["disable-auto-complete-config"] or values.get("strict-model-config", False)
         patterns = {protocol: self._header_filter(f"{protocol}-header-forward-pattern") for protocol in BOTH_PROTOCOLS}

@@ -30,6 +30,8 @@ _T = TypeVar("_T")
 
 
 class _Spawn(Protocol):
+    """The type of `Engine.spawn`."""
+
     def __call__(self, work: Coroutine[Any, Any, _T], /) -> asyncio.Task[_T]: ...
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from inferry.core.binding import bind, fit
+from inferry.core.binding import bind, reshape_flat
 from inferry.core.errors import Error, InvalidInput, LoadError, show
 from inferry.core.media import MEDIA
 from inferry.core.request import Request
@@ -56,7 +56,7 @@ def _to_request(entry: Mapping[str, Any], signature: Signature, directory: Path)
         if kind is not None or name not in {*options, "method"}:
             rows = value if isinstance(value, list) and kind != "json" else [value]
             columns[name] = [_read(directory / str(row)) for row in rows] if kind in MEDIA else rows
-    inputs = {name: fit(tensor, fields.get(name)) for name, tensor in bind(signature, columns).items()}
+    inputs = {name: reshape_flat(tensor, fields.get(name)) for name, tensor in bind(signature, columns).items()}
     return Request(inputs, {name: entry[name] for name in options & entry.keys()})
 
 

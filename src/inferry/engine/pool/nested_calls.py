@@ -9,15 +9,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from inferry.core.backend import CallStream, ModelBackend
-from inferry.core.errors import (
-    DeadlineExceeded,
-    Error,
-    ErrorTag,
-    Forbidden,
-    ModelError,
-    Unavailable,
-    show,
-)
+from inferry.core.errors import DeadlineExceeded, Error, ErrorTag, Forbidden, ModelError, Unavailable, show
 from inferry.core.failure import Failure
 from inferry.core.metrics import Metrics
 from inferry.engine.pool.worker_state import WorkerState

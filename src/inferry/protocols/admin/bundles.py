@@ -41,7 +41,7 @@ def register(routes: Routes, models: ModelManager) -> None:
 
     async def import_http(exchange: Exchange) -> None:
         args = read_arguments(query_fields(exchange), NewVersion)
-        respond_json(exchange, await _import(models, args, b"", lambda: exchange.body.read(bundle.PIECE)))
+        respond_json(exchange, await _import(models, args, b"", lambda: exchange.body.read(bundle.CHUNK_BYTES)))
 
     async def import_grpc(messages: AsyncIterator[Buffer], call: GrpcCall) -> list[bytes]:
         async def read_more() -> bytes:

@@ -14,13 +14,13 @@ from inferry.management.models import ModelManager
 from inferry.management.scaling import WorkerManager
 from inferry.net.exchange import Exchange
 from inferry.net.grpc import GrpcCall
-from inferry.protocols import costs, forms
+from inferry.protocols import costs
 from inferry.protocols.admin import codec
 from inferry.repository.settings_file import explain
 from inferry.repository.site import TABLES, Change
 from inferry.routing.access import Level
 from inferry.routing.routes import Routes, respond_json
-from inferry.wire import json
+from inferry.wire import forms, json
 from inferry.wire.protobuf import POOL, message_class, parse
 
 SERVICE = "inferry.admin.v1.Admin"

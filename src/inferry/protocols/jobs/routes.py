@@ -13,13 +13,13 @@ from inferry.engine.engine import Engine
 from inferry.jobs.manager import JobManager
 from inferry.net.exchange import JSON, Exchange
 from inferry.net.grpc import GrpcCall
-from inferry.protocols import costs, forms
+from inferry.protocols import costs
 from inferry.protocols.plugin import Plugin
 from inferry.protocols.v1 import routes as v1
 from inferry.protocols.v2 import http as v2
 from inferry.routing.routes import Routes
+from inferry.wire import forms, metadata
 from inferry.wire import jobs as wire
-from inferry.wire import metadata
 from inferry.wire.protobuf import parse
 
 

@@ -99,6 +99,6 @@ def _method(signature: Signature) -> dict[str, Any]:
     sample: dict[str, Any] = {}
     for field in signature.all_inputs:
         if samples.sample_size(alone := Signature(signature.method, (field,), ())) <= _MAX_SAMPLE_VALUES:
-            sample |= samples.sample_keys(alone)
+            sample |= samples.sample_generate_body(alone)
     about = {"name": signature.name, "summary": str(signature), "is_guess": samples.is_guess(signature)}
     return about | {"signature": signature, "sample": sample}

@@ -102,8 +102,8 @@ def _prediction(signature: Signature, schemas: Schemas) -> Schema:
         # Outputs that have no rows in common are returned whole, as one prediction.
         has_rows = field.shape != () and (len(signature.outputs) == 1 or signature.max_batch_size or signature.max_rows)
         whole = [] if has_rows else [schemas.nested(field, field.shape, output=True)]
-        if whole and field.one_a_row:
-            whole = [] if all(each.one_a_row for each in signature.outputs) else [array(whole[0]), *whole]
+        if whole and field.one_per_row:
+            whole = [] if all(each.one_per_row for each in signature.outputs) else [array(whole[0]), *whole]
         outputs[field.name] = either(schemas.of_row(field, output=True), *whole)
     return either(*[record(outputs)] * (len(outputs) > 1), *outputs.values())  # A single output is not wrapped.
 
@@ -143,7 +143,7 @@ def _datatypes(field: Field) -> list[str]:
 
 
 def _shape(field: Field) -> Schema:
-    if field.one_a_row:  # The shape is usually [rows].
+    if field.one_per_row:  # The shape is usually [rows].
         return array(_SIZE) | {"prefixItems": [_SIZE, {"const": 1}], "maxItems": 2}
     if field.shape is None:
         return array(_SIZE)
@@ -169,7 +169,7 @@ def _sample_tensors(signature: Signature) -> dict[str, Any] | None:
 
 def _generate(name: str, signature: Signature, schemas: Schemas) -> Schema:
     def value(field: Field) -> Schema:
-        if not field.one_a_row:
+        if not field.one_per_row:
             return _values(field, schemas.of_element(field))
         row = schemas.of_row(field)
         return row if field.kind == "json" else either(row, array(row, -1 if field is signature.streamed else 1))
@@ -181,7 +181,7 @@ def _generate(name: str, signature: Signature, schemas: Schemas) -> Schema:
     about = f"An event for each chunk, whose data is JSON with {names}. A late error is an event with error."
     event = record({"data": TEXT | {"contentMediaType": "application/json"}}, ["data"], more=True)
     response = {"description": about, "content": {"text/event-stream": {"schema": event}}}
-    example = samples.sample_keys(signature) if _has_example(signature) else None
+    example = samples.sample_generate_body(signature) if _has_example(signature) else None
     return _post(name, "generate_stream", signature, request, response, example)
 
 

@@ -71,7 +71,7 @@ class Schemas:
         schema = self.of_element(field, output=output)
         if or_text and field.datatype not in (None, "BYTES"):
             schema = either(schema, TEXT)
-        if shape is None and not field.one_a_row:
+        if shape is None and not field.one_per_row:
             schema = either(schema, ANY_LIST)
         for size in reversed(shape or ()):
             schema = array(schema, size)
@@ -94,7 +94,7 @@ class Schemas:
         is_table_column = field.nullable or field.kind == "features"
         if is_table_column and datatype in FLOATS and not output:
             schema = either(schema, {"type": "boolean"})
-        allows_null = field.nullable or datatype in FLOATS or datatype is None or (output and not field.one_a_row)
+        allows_null = field.nullable or datatype in FLOATS or datatype is None or (output and not field.one_per_row)
         return or_null(schema) if allows_null else schema
 
     def _hoist_definitions(self, schema: Schema) -> Schema:

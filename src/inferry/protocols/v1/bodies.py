@@ -12,9 +12,8 @@ from inferry.core.request import Request
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import Buffer
 from inferry.core.text import first_character
-from inferry.protocols import forms
 from inferry.protocols.v2 import generate_codec
-from inferry.wire import instances, json_arrays
+from inferry.wire import forms, instances, json_arrays
 
 _CSV_TYPES = re.compile(rb"\s*(text/csv|application/csv|text/tab-separated-values)\s*(;|$)", re.IGNORECASE)
 _WORKBOOK = re.compile(rb"PK\x03\x04|\xd0\xcf\x11\xe0")

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from inferry.core.binding import bind, fit
+from inferry.core.binding import bind, reshape_flat
 from inferry.core.errors import InvalidInput, Unsupported, show
-from inferry.core.request import Request, Response, is_control, require_few_names
+from inferry.core.request import Request, Response, check_name_count, is_control
 from inferry.core.signature import Signature
 from inferry.core.tensors import Buffer, RawTensor
 from inferry.wire.instances import json_values, unwrap_bytes
@@ -46,7 +46,7 @@ def decode(body: Buffer) -> dict[str, Any]:
     """Decode a body. The keys of a `parameters` object are treated as top-level keys."""
     keys = decode_json(_DECODER, body)
     nested = isinstance(keys.get("parameters"), dict)
-    require_few_names(max(len(keys), len(keys["parameters"]) if nested else 0))
+    check_name_count(max(len(keys), len(keys["parameters"]) if nested else 0))
     for name, count in Counter(_names(body, nested=nested)).items():
         if count > 1:
             raise InvalidInput(f"{show(name)}: expected it once, got it {'twice' if count == 2 else f'{count} times'}")
@@ -75,7 +75,7 @@ def to_request(keys: dict[str, Any], signature: Signature) -> Request:
             parameters[key] = value
         elif value is not None or field is None or not field.optional:
             columns[key] = [unwrap_bytes(key, each) for each in (value if type(value) is list else [value])]
-    inputs = {name: fit(tensor, fields.get(name)) for name, tensor in bind(signature, columns).items()}
+    inputs = {name: reshape_flat(tensor, fields.get(name)) for name, tensor in bind(signature, columns).items()}
     return Request(inputs, parameters, (), request_id)
 
 

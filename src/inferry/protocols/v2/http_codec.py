@@ -13,7 +13,7 @@ import msgspec
 from inferry.core.binding import sole_input
 from inferry.core.errors import InvalidInput, show
 from inferry.core.memo import remember
-from inferry.core.request import Request, Response, require_few_names
+from inferry.core.request import Request, Response, check_name_count
 from inferry.core.signature import Signature
 from inferry.core.tensors import FLOATS, ITEM_SIZES, BadValue, Buffer, RawTensor, Shape, count_elements, from_bytes
 from inferry.core.values import flatten, from_flat, packer, to_flat, to_texts
@@ -158,7 +158,7 @@ def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
         body, tail = memoryview(body)[:json_size], memoryview(body)[json_size:]
     message = (len(body) > json_arrays.LARGE and _decode_large(body)) or decode_json(_DECODER, body)
     if len(body) > json_arrays.LARGE:
-        require_few_names(max(len(message.inputs), len(message.outputs or ()), len(message.parameters or ())))
+        check_name_count(max(len(message.inputs), len(message.outputs or ()), len(message.parameters or ())))
     inputs: dict[str, RawTensor] = {}
     shared: dict[str, Any] = {}
     for entry in message.inputs:
@@ -241,7 +241,7 @@ def encode_response(response: Response, binary: Binary, exact: bool = False) -> 
         if response.placed and name in response.placed:
             outputs.append(_Output(name, tensor.datatype, tensor.shape))
         elif binary is True or (binary and name in binary):
-            datatype, data, notes = raw.encode_noted(name, tensor, exact=exact)
+            datatype, data, notes = raw.encode_with_notes(name, tensor, exact=exact)
             outputs.append(_Output(name, datatype, tensor.shape, None, {"binary_data_size": len(data), **notes}))
             tails.append(data)
         else:

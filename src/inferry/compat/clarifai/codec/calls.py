@@ -12,7 +12,7 @@ import numpy as np
 from inferry.compat.clarifai.codec import service, values
 from inferry.compat.clarifai.codec.signatures import is_by_row, results_of, to_clarifai
 from inferry.compat.clarifai.codec.values import Type
-from inferry.core.binding import bind, fit
+from inferry.core.binding import bind, reshape_flat
 from inferry.core.errors import Error, InvalidInput, ModelError, show, suggest
 from inferry.core.media import MEDIA
 from inferry.core.signature import Field, Signature
@@ -29,7 +29,7 @@ def method_named(data: Any) -> str:
     return fields[METHOD_KEY].string_value if METHOD_KEY in fields else ""
 
 
-class Calls:
+class MethodCodec:
     """The codec for the calls of one method."""
 
     def __init__(self, signature: Signature) -> None:
@@ -68,12 +68,12 @@ class Calls:
                 columns[name] = value[None] if lacks_rows else value
                 lifted = lifted or lacks_rows
             elif value is not None:
-                columns[name] = value if isinstance(value, list) and not self._fields[name].one_a_row else [value]
+                columns[name] = value if isinstance(value, list) and not self._fields[name].one_per_row else [value]
         for field in () if piece else self.signature.inputs:
             if field.nullable and not field.optional:
                 columns.setdefault(field.name, [None])
         tensors = bind(self.signature, columns)
-        return {name: fit(tensor, self._fields.get(name)) for name, tensor in tensors.items()}, options, lifted
+        return {name: reshape_flat(tensor, self._fields.get(name)) for name, tensor in tensors.items()}, options, lifted
 
     def write_result(self, outputs: Mapping[str, RawTensor], data: Any, *, typed: bool, lifted: bool = False) -> None:
         one_row = self._by_row or lifted
@@ -103,7 +103,7 @@ class Calls:
         self, inputs: Mapping[str, RawTensor], options: Mapping[str, Any], rows: int, request: Any
     ) -> None:
         """Add an input to the request for each row."""
-        by_row = {name: split(tensor, [1] * rows) for name, tensor in inputs.items() if self._fields[name].one_a_row}
+        by_row = {name: split(tensor, [1] * rows) for name, tensor in inputs.items() if self._fields[name].one_per_row}
         for row in range(rows):
             data = request.inputs.add().data
             data.metadata[METHOD_KEY] = self.signature.name
@@ -133,7 +133,7 @@ class Calls:
 
     def _split_piece(self, piece: Mapping[str, RawTensor]) -> list[Mapping[str, RawTensor]]:
         for name, tensor in piece.items():
-            if self._fields[name].one_a_row:
+            if self._fields[name].one_per_row:
                 return [{name: row} for row in split(tensor, [1] * tensor.shape[0])]
         return [piece]
 
@@ -149,7 +149,7 @@ class Calls:
                     columns[field.name].append(values.read(source, kind))
             fields = tuple(field for field, _ in self._results)
             for field in fields:
-                if not field.one_a_row:
+                if not field.one_per_row:
                     arrays = [np.empty(0) if array is None else array for array in columns[field.name]]
                     if len({array.shape for array in arrays}) > 1:
                         raise BadValue("the rows of one request must be alike")
@@ -201,7 +201,7 @@ def _result_value(tensor: RawTensor, field: Field, kind: Any, one_row: bool) -> 
 
 
 def _value(tensor: RawTensor, field: Field, kind: Any, one_row: bool) -> Any:
-    if tensor.datatype != "BYTES" and not field.one_a_row:
+    if tensor.datatype != "BYTES" and not field.one_per_row:
         array = numbers(tensor).reshape(tensor.shape)
         return array[0, ...] if one_row and tensor.shape[:1] == (1,) else array
     items = _items(tensor, field.kind)

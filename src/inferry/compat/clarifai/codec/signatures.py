@@ -38,7 +38,7 @@ _FIELDS: dict[int, tuple[Any, str]] = {
 
 def is_by_row(signature: Signature) -> bool:
     """Return whether one Clarifai input is one row, in which case an array in the result drops its row axis."""
-    return signature.open_inputs or any(field.one_a_row for field in signature.all_inputs)
+    return signature.open_inputs or any(field.one_per_row for field in signature.all_inputs)
 
 
 def results_of(signature: Signature) -> list[Field]:
@@ -65,7 +65,7 @@ def to_clarifai(signature: Signature) -> Any:
     method.input_fields.extend(_with_identifiers(arguments))
     many = not is_by_row(signature) and bool(signature.max_batch_size or signature.features)
     results = [
-        _list_of(_type_of(field)) if many and field.one_a_row else _type_of(field) for field in results_of(signature)
+        _list_of(_type_of(field)) if many and field.one_per_row else _type_of(field) for field in results_of(signature)
     ]
     container = Type.NAMED_FIELDS if results else Type.JSON_DATA
     result = results[0] if len(results) == 1 else Type(type=container, type_args=results)
@@ -156,7 +156,7 @@ def _schema_of(kind: Any) -> dict[str, Any]:
 def _type_of(field: Field, **traits: bool) -> Any:
     if field.kind == "json":
         kind = _type_of_json(field.schema or {}, field.holds)
-    elif field.one_a_row:
+    elif field.one_per_row:
         codes = {name: code for code, name in MEDIA.items()}
         codes |= {"bytes": Type.BYTES, "text": Type.STR, "category": Type.STR}
         by_datatype = {"BYTES": Type.STR, "BOOL": Type.BOOL, None: Type.FLOAT, **dict.fromkeys(FLOATS, Type.FLOAT)}

@@ -97,12 +97,12 @@ def from_struct(struct: Any) -> dict[str, Any]:
     return {key: _from_value(value) for key, value in sorted(struct.fields.items())}
 
 
-def links_in(data: Any) -> Iterator[tuple[Any, str]]:
+def urls_in(data: Any) -> Iterator[tuple[Any, str]]:
     """Yield each file or text, at any depth, that has only a URL, with the name of the field for its content."""
     for field, value in data.ListFields():
         if field.name in ("parts", "regions", "frames"):
             for each in value:
-                yield from links_in(each.data)
+                yield from urls_in(each.data)
         elif field.name in ("text", *MEDIA.values()) and value.url:
             content = "raw" if field.name == "text" else "base64"
             if not getattr(value, content):
@@ -211,7 +211,7 @@ def _read_item(message: Any, code: int) -> dict[str, Any]:
 
 def _write_item(message: Any, code: int, value: dict[str, Any]) -> None:
     json_format.ParseDict(value.get(_EXTRA_KEY, {}), message)
-    if code != Type.CONCEPT and next(links_in(message.data), None):
+    if code != Type.CONCEPT and next(urls_in(message.data), None):
         raise BadValue("expected a file's bytes inside a structure, got a URL")
     if code == Type.CONCEPT:
         message.name, message.value = value["name"], value.get("value", 1.0)

@@ -20,9 +20,9 @@ from inferry.core.tensors import (
     BadValue,
     RawTensor,
     bytes_of,
-    copy_of,
     datatype_of,
     elements,
+    join_buffers,
     join_strings,
 )
 
@@ -138,7 +138,7 @@ def from_raw(name: str, raw: RawTensor) -> Tensor:
     if raw.datatype == "BYTES":
         tensor._array = elements(data, raw.shape)
     else:
-        buffer = bytearray(data) if len(data) < LARGE else copy_of([data])
+        buffer = bytearray(data) if len(data) < LARGE else join_buffers([data])
         tensor._array = np.ndarray(raw.shape, STORAGE[raw.datatype], buffer)
     return tensor
 

@@ -20,7 +20,7 @@ from inferry.wire.json import decode_any
 MAX_PARTS = 1024
 #: These two limits are on the headers of one part.
 _MAX_HEADER_BYTES = 4096
-_MAX_HEADERS = 32
+_MAX_HEADERS = 8
 
 # The parser logs a warning for each malformed form, which would let a client flood standard error.
 logging.getLogger("python_multipart").addHandler(logging.NullHandler())
