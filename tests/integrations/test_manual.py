@@ -6,6 +6,7 @@
 import http.server
 import json
 import re
+import shutil
 import threading
 
 import click
@@ -14,7 +15,7 @@ import pytest
 from support import manual_files
 from support.manual import PAGES, RUNNABLE, Reader, anchors, blocks, prose
 from support.manual_files import files
-from support.server import REPOSITORY, wait_for
+from support.server import REPOSITORY, serve, wait_for, write_files
 
 from inferry.cli.main import main
 from inferry.repository.discovery import read_model
@@ -274,9 +275,24 @@ def test_writing_models(page):
     assert bright.json == {"predictions": [[{"name": "bright", "value": 1}]]}
 
 
+def test_a_protocol_and_a_runtime_are_added_with_one_file_and_one_line_each(tmp_path):
+    """The `py` blocks of the architecture page go into a copy of the source."""
+    source = shutil.copytree(REPOSITORY / "src/inferry", tmp_path / "src/inferry")
+    protocol, runtime = (block.text for block in blocks("architecture") if block.language == "py")
+    write_files(source, {"protocols/words/routes.py": protocol, "runtimes/scale.py": runtime})
+    for line, registry, file in re.findall(r"add\s`(.*)` to `(\w+)` in `(.*?)`", PAGES["architecture"].read_text()):
+        (source / file).write_text(re.sub(rf"(?m)^{registry} = .", rf"\g<0>{line},", (source / file).read_text()))
+    models = write_files(tmp_path / "models", files("shout.py") | {"double.scale": "2"})
+    with serve(
+        *(path for path in models.rglob("*") if path.is_file()), env={"PYTHONPATH": str(source.parent)}
+    ) as server:
+        assert server.predict("double", [1, 2.5]).json == {"predictions": [2, 5]}
+        assert server.post("/words/shout", b"a\nb").json == {"output": ["A", "B"]}
+
+
 @pytest.mark.parametrize("name", PAGES)
 def test_every_block_is_run_or_has_a_reason_not_to_be(name):
-    assert {block.language for block in blocks(name)} <= {*RUNNABLE, "json", "promql", ""}
+    assert {block.language for block in blocks(name)} <= {*RUNNABLE, "json", "promql", "mermaid", "py", ""}
     assert PAGES[name].read_text().count("```") == 2 * len(blocks(name))
     steps = [step for block in blocks(name) for step in block.steps]
     assert name_of_test(name) in globals() or all(step.startswith(excused(name)) for step in steps)

@@ -10,8 +10,6 @@ from inferry.core.errors import ErrorTag, InvalidInput, Unsupported, show, sugge
 from inferry.core.media import MEDIA, MediaKind
 from inferry.core.tensors import Shape
 
-Scalar: TypeAlias = str | bytes | int | float | bool | None
-
 #: A `tensor` is passed whole and must have the declared datatype. `features` is a tabular model's rows, in any
 #: numeric datatype. Each of the other kinds has one element per row, and is converted to its datatype.
 Kind: TypeAlias = Literal["tensor", "features", "scalar", "text", "bytes", "json", "category", MediaKind]
