@@ -13,7 +13,7 @@ demo: .venv/.base  ## Train a pipeline, serve it, and score an untidy CSV file
 test: .venv/.dev bytecode  ## Run the tests
 	$(BIN)/python -m pytest --ignore tests/integrations --numprocesses 3 --dist loadfile
 
-test-fast: .venv/.dev  ## Run the test files that start no process
+test-fast: .venv/.dev  ## Run the test files that start no process and train no model
 	$(BIN)/python -m pytest $$(grep -rl '^pytestmark = pytest.mark.in_process' tests) --numprocesses 2 --dist worksteal
 
 test-integrations: .venv/.integrations bytecode  ## Run the tests that download models or Triton, or need Beam, Ray or other programs

@@ -18,8 +18,6 @@ from support.tables import Loaded, save
 
 import inferry
 
-pytestmark = pytest.mark.in_process
-
 RANDOM = np.random.default_rng(0)
 COUNT = 120
 TABLE = pd.DataFrame(
