@@ -15,6 +15,7 @@ from support.server import wait_for, write_files
 from support.tables import ROUTES, ask
 
 import inferry
+from inferry.server import with_options
 
 MODELS = {
     "repeat.py": """
@@ -155,3 +156,12 @@ def test_callers_that_start_an_async_server_together_all_wait_for_the_load(folde
             await server.close()
 
     assert asyncio.run(main()) == [{"output": ["a"]}] * 2
+
+
+def test_options_that_no_plugin_reads_stop_the_start(tmp_path):
+    async def start():
+        folder = write_files(tmp_path, {"m.py": "def predict(word: str) -> str:\n    return word"})
+        await with_options(inferry.AsyncServer(folder), plugin_options=[range(1)]).start()
+
+    with pytest.raises(inferry.Unsupported, match="no plug-in of this server reads range"):
+        asyncio.run(start())

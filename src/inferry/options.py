@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from inferry.engine.models.version import DRAIN_TIMEOUT_S
 from inferry.jobs.manager import MAX_BYTES, TTL_S
@@ -14,7 +14,6 @@ from inferry.repository.layouts import Layout
 from inferry.repository.repository import LoadPlan, ModelRepository
 from inferry.routing.middleware import BOTH_PROTOCOLS, ProtocolName
 
-_T = TypeVar("_T")
 #: A certificate, its key, and the authority that must have signed clients' certificates.
 TlsFiles: TypeAlias = tuple[File | None, File | None, File | None]
 
@@ -80,13 +79,10 @@ class ServerOptions:
     cpus: int | None = None
     #: Whether the server is one of several behind one address, so that no state may last between requests.
     is_replica: bool = False
+    #: A plug-in takes its own entry with `ServerContext.take_options`.
     plugin_options: Sequence[object] = ()
 
     @property
     def is_managed(self) -> bool:
         """Whether models can be added and fixed while the server runs, so that it may start without any."""
         return self.has_admin_key or self.watch or self.load_models is not None or self.exit_on_error is False
-
-    def of_plugin(self, kind: type[_T]) -> _T:
-        """Return the entry of `plugin_options` that has this class, or else that class's defaults."""
-        return next((each for each in self.plugin_options if isinstance(each, kind)), None) or kind()

@@ -87,7 +87,13 @@ class Service:
         self.jobs = JobManager(engine, options.state_dir, options.job_ttl_s, options.max_jobs_bytes)
         self._options = options
         self._context = ServerContext(engine, ModelManager(engine, options.max_bundle_bytes), self.jobs, options)
-        self._plugins: list[Plugin] = [pkgutil.resolve_name(name)(self._context) for name in PLUGINS]
+        try:
+            self._plugins: list[Plugin] = [pkgutil.resolve_name(name)(self._context) for name in PLUGINS]
+            for unread in self._context.unread_options:  # Ignoring them could drop an access restriction.
+                raise Unsupported(f"no plug-in of this server reads {type(unread).__name__}")
+        except BaseException:
+            engine.arena.close()
+            raise
         self._tracing = _start_tracing()
         if self._tracing is not None:
             engine.extensions.observers.append(self._tracing.on_ended)
@@ -132,14 +138,14 @@ class Service:
         default_tls = (network.tls_cert, network.tls_key, network.tls_client_ca)
         tls_files = {"http": default_tls, "grpc": network.grpc_tls or default_tls, "metrics": default_tls}
         roles = [*network.protocols, *["metrics"] * (network.metrics_port is not None)]
-        are_alike = hosts["http"] == hosts["grpc"] and not network.grpc_tls
-        is_one_port = are_alike and "http" in roles and network.grpc_port == network.http_port != 0
-        is_one_listener = is_one_port or (
-            are_alike and not network.separates_protocols and {"http", "grpc"} <= {*roles}
-        )
+        same_host_and_tls = hosts["http"] == hosts["grpc"] and not network.grpc_tls
+        is_one_port = same_host_and_tls and "http" in roles and network.grpc_port == network.http_port != 0
+        same_rules = same_host_and_tls and not network.separates_protocols and {"http", "grpc"} <= {*roles}
+        is_one_listener = is_one_port or same_rules
         listeners: dict[str, Listener] = {}
-        for role in () if network.allow_anonymous else roles:  # Every port is checked before the first is opened.
-            require_authentication(hosts[role], role, mutual_tls=tls_files[role][2] is not None)
+        if not network.allow_anonymous:
+            for role in roles:  # Every port is checked before the first is opened.
+                require_authentication(hosts[role], role, mutual_tls=tls_files[role][2] is not None)
 
         def create_listener(role: str) -> Listener:
             access = Access(hosts[role], network.allow_hosts, explicit=self._options.load_models is not None)

@@ -69,11 +69,17 @@ class Admin:
         headers = headers_from(BearerAuth(key) if key else None) | {"accept-encoding": "identity"}
         if size is not None:
             headers["content-length"] = str(size)
-        tls, data = target.tls_context() if target.secure else True, None if body is None else _upload(body)
+        read_errors: list[Exception] = []
+        tls, data = (
+            target.tls_context() if target.secure else True,
+            None if body is None else _upload(body, read_errors),
+        )
         timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S)  # Loading a model may take any time.
         try:
             async with (
-                aiohttp.ClientSession(headers=headers, timeout=timeout, auto_decompress=False) as session,
+                aiohttp.ClientSession(
+                    headers=headers, timeout=timeout, auto_decompress=False, middlewares=[_send_once]
+                ) as session,
                 session.request(method, url, data=data, ssl=tls, allow_redirects=False) as response,
             ):
                 if response.status == 401 and not key:
@@ -86,14 +92,33 @@ class Admin:
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise Unavailable(f"cannot connect to {target}: {failure_reason(error)}") from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+            if read_errors:
+                raise read_errors[0] from None
             raise Interrupted(f"the connection to {target} was lost: {failure_reason(error)}") from None
 
 
-async def _upload(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
-    for chunk in chunks:
-        # Let the event loop read an early refusal. Writing to a closed connection would discard the response.
-        await asyncio.sleep(1e-6)
-        yield chunk
+async def _send_once(request: Any, send: Any) -> Any:
+    """aiohttp repeats a DELETE whose connection has dropped, unless the error has another class."""
+    import aiohttp
+
+    try:
+        return await send(request)
+    except aiohttp.ClientConnectorError:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise aiohttp.ClientPayloadError from error
+
+
+async def _upload(chunks: Iterable[bytes], read_errors: list[Exception]) -> AsyncIterator[bytes]:
+    """An error from `chunks` is also added to `read_errors`, since aiohttp reports it as a lost connection."""
+    try:
+        for chunk in chunks:
+            # Let the event loop read an early refusal. Writing to a closed connection would discard the response.
+            await asyncio.sleep(1e-6)
+            yield chunk
+    except Exception as error:
+        read_errors.append(error)
+        raise
 
 
 def model_path(name: str, action: str = "") -> str:

@@ -145,7 +145,7 @@ def of_model(model: Model) -> ModelSnapshot:
         loading=[of_version(version) for version in model.loading],
         on_standby=[of_version(version, is_standby=True) for version in model.on_standby],
         retiring=[of_version(version) for version in model.retiring],
-        history=model.history,
+        history=list(model.history),
         attempted=[source.spec.version for source in attempt] if isinstance(attempt, tuple) else [],
         pin=model.plan[0].site.pin if model.versions else None,
     )

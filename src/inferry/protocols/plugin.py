@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import TypeVar
 
 from inferry.engine.engine import Engine
 from inferry.jobs.manager import JobManager
@@ -10,6 +11,7 @@ from inferry.options import ServerOptions
 from inferry.routing.routes import Routes
 from inferry.telemetry.metrics import VersionMetric
 
+_T = TypeVar("_T")
 ACROSS_REPLICAS = "which cannot work across replicas, since each request may reach another; use inferry serve"
 
 
@@ -23,6 +25,17 @@ class ServerContext:
     options: ServerOptions
     #: A plug-in may append metrics, which `/metrics` then reports for each version.
     version_metrics: list[VersionMetric] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.unread_options = list(self.options.plugin_options)
+
+    def take_options(self, kind: type[_T]) -> _T:
+        """Return the entry of `ServerOptions.plugin_options` that has this class, or else that class's defaults."""
+        for options in self.unread_options:
+            if isinstance(options, kind):
+                self.unread_options.remove(options)
+                return options
+        return kind()
 
 
 class Plugin:

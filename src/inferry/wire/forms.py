@@ -133,7 +133,7 @@ def read_multipart(body: bytes, content_type: bytes) -> list[Part]:
         parser = MultipartParser(boundary, callbacks, max_header_count=_MAX_HEADERS)
         parser.write(body)
     except ValueError as error:
-        problem = f"has no Content-Disposition with a name, or is malformed: {error}"
+        problem = f"is malformed ({error}), or has no Content-Disposition with a name"
         raise InvalidInput(f"part {len(parts)} of the form {problem}") from None
     if parser.state != MultipartState.END:
         raise InvalidInput("the multipart form is cut short: it has no closing boundary")

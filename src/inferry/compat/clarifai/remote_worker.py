@@ -291,9 +291,11 @@ class _RunnerError(Error):
 def _from_runner(status: Any) -> Failure:
     """A runner adds its own request id to a model error. Clients get the hub's id, and the log keeps both."""
     failure = statuses.to_failure(status)
-    original = failure.message
-    message = re.sub(r" \(request '[^()]*'\)$", "", original) if failure.error == "ModelError" else original
-    return replace(failure, message=message, traceback=failure.traceback or original * (message != original))
+    if failure.error != "ModelError" or not (id_suffix := re.search(r" \(request '[^()]*'\)$", failure.message)):
+        return failure
+    return replace(
+        failure, message=failure.message[: id_suffix.start()], traceback=failure.traceback or failure.message
+    )
 
 
 def _failure(error: BaseException) -> Failure:

@@ -151,7 +151,7 @@ class TritonFlags:
             exit_on_error=values.get("exit-on-error"),
             strict_readiness=values.get("strict-readiness"),
             drain_timeout_s=self._drain_timeout_s(options.drain_timeout_s),
-            plugin_options=[*options.plugin_options, triton_options],
+            plugin_options=[] if triton_options == TritonOptions() else [triton_options],
         )
 
     def _restrictions(self) -> ApiRestrictions | None:
@@ -203,5 +203,6 @@ class TritonFlags:
             "trace_rate": values.get("rate"),
             "trace_count": values.get("count"),
             "log_frequency": values.get("log-frequency"),
+            "trace_level": levels if levels and "file" in values else None,
         }
-        return values.get("file", ""), settings | {"trace_level": levels if levels and "file" in values else None}
+        return values.get("file", ""), {key: value for key, value in settings.items() if value is not None}

@@ -33,7 +33,7 @@ class TritonOptions:
     allows_shared_memory: bool = False
     cache_bytes: int = 0
     trace_file: str = ""
-    trace_settings: Mapping[str, Any] | None = None
+    trace_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class TritonPlugin(Plugin):
@@ -52,7 +52,7 @@ class TritonPlugin(Plugin):
     def __init__(self, server: ServerContext) -> None:
         super().__init__(server)
         engine = server.engine
-        options = self._options = server.options.of_plugin(TritonOptions)
+        options = self._options = server.take_options(TritonOptions)
         self._tracer = Tracer(options.trace_file, options.trace_settings)
         self._cache = ResponseCache(options.cache_bytes) if options.cache_bytes else None
         self._regions = Regions(allowed=options.allows_shared_memory)

@@ -256,7 +256,8 @@ class Model:
     @contextlib.contextmanager
     def scaled_up_from_zero(self) -> Iterator[None]:
         """Wraps an explicit load, which gives workers to a model that was scaled to zero, unless the load fails."""
-        before, self.scaled_to = self.scaled_to, self.scaled_to or None
+        if (before := self.scaled_to) == 0:
+            self.scaled_to = None
         try:
             yield
         except BaseException:

@@ -121,7 +121,7 @@ class ModelVersion:
 
     @property
     def restarting_at(self) -> float:
-        """The last time that the version's requests had to wait for a worker to load."""
+        """The last time that the version's requests had to wait for a worker to load, which may be now."""
         is_loading = any(supervisor.status is WorkerStatus.LOADING for supervisor in self.supervisors)
         is_restarting = is_loading and not self.scheduler.has_open_worker
         return time.monotonic() if is_restarting else self.scheduler.first_worker_opened_at
@@ -328,8 +328,12 @@ class ModelVersion:
         is_replaced = any(each.id == supervisor.id and each is not supervisor for each in self.supervisors)
         if supervisor.status is WorkerStatus.STOPPED and (is_replaced or self.is_remote):
             self.supervisors = [each for each in self.supervisors if each is not supervisor]
-        if all(each.status is WorkerStatus.STOPPED or each.failure is not None for each in self.supervisors):
+        if self._has_no_workers:
             self._on_no_workers(supervisor)
+
+    @property
+    def _has_no_workers(self) -> bool:
+        return all(each.status is WorkerStatus.STOPPED or each.failure is not None for each in self.supervisors)
 
     def _on_no_workers(self, last: WorkerSupervisor) -> None:
         if self._successor is not None:
@@ -353,8 +357,8 @@ class ModelVersion:
 
     def _on_admitted(self) -> None:
         """A request that was downloading its media may reach the queue after the last worker has gone."""
-        if self._successor is not None:
-            self.on_worker_change(self.supervisors[0])
+        if self._successor is not None and self._has_no_workers:
+            self._move_queued_requests(self._successor)
 
     def _on_event(self, state: WorkerState, event: Event) -> None:
         services = self._services.nested_calls

@@ -19,13 +19,14 @@ class VersionState(enum.Enum):
     STOPPING = "the server is stopping"
 
 
-_LEGAL_MOVES = {
-    VersionState.LOADING: {"READY", "FAILED", "NO_WORKERS", "NO_RUNNER", "STOPPING"},
-    VersionState.READY: {"FAILED", "NO_WORKERS", "NO_RUNNER", "STOPPING"},
-    VersionState.FAILED: {"READY", "NO_WORKERS", "NO_RUNNER", "STOPPING"},
-    VersionState.NO_WORKERS: {"READY", "FAILED", "STOPPING"},
-    VersionState.NO_RUNNER: {"READY", "FAILED", "STOPPING"},
-    VersionState.STOPPING: set(),
+_S = VersionState
+_LEGAL_MOVES: dict[VersionState, set[VersionState]] = {
+    _S.LOADING: {_S.READY, _S.FAILED, _S.NO_WORKERS, _S.NO_RUNNER, _S.STOPPING},
+    _S.READY: {_S.FAILED, _S.NO_WORKERS, _S.NO_RUNNER, _S.STOPPING},
+    _S.FAILED: {_S.READY, _S.NO_WORKERS, _S.NO_RUNNER, _S.STOPPING},
+    _S.NO_WORKERS: {_S.READY, _S.FAILED, _S.STOPPING},
+    _S.NO_RUNNER: {_S.READY, _S.FAILED, _S.STOPPING},
+    _S.STOPPING: set(),
 }
 
 
@@ -40,7 +41,7 @@ class VersionStatus:
         self.is_ready = False
 
     def move_to(self, state: VersionState, reason: str = "") -> None:
-        if state is not self.state and state.name not in _LEGAL_MOVES[self.state]:
+        if state is not self.state and state not in _LEGAL_MOVES[self.state]:
             raise RuntimeError(f"a version cannot move from {self.state.name} to {state.name}")
         self.state, self.reason, self.is_ready = state, reason or state.value, state is VersionState.READY
 
