@@ -18,7 +18,7 @@ WORKLOADS = {
     measure.__name__: measure
     for measure in (
         *(serving.tiny, serving.image, serving.forest, serving.pipeline, serving.embed, serving.tokens),
-        *(scaling.connections, scaling.models, scaling.workers, scaling.metrics),
+        *(scaling.models, scaling.workers, scaling.metrics),
         *(in_process.in_process, offline.batch, offline.beam, originals.graphpipe, originals.clarifai),
     )
 }
@@ -28,8 +28,8 @@ def measure(names, arguments, out):
     """Returns the names of those that failed. The rest still run."""
     if sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2:
         sys.exit("The benchmark needs Linux and two cores.")
-    if not all(map(shutil.which, ("wrk", "h2load", "taskset"))):
-        sys.exit("The benchmark needs wrk and h2load. On Debian: apt-get install wrk nghttp2-client")
+    if not all(map(shutil.which, ("wrk", "taskset"))):
+        sys.exit("The benchmark needs wrk. On Debian: apt-get install wrk")
     peers.install()
     server_core, load_core = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, [load_core])

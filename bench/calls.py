@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import struct
+from collections import Counter
 from typing import NamedTuple
 
 import grpc
@@ -12,9 +13,12 @@ from tritonclient.grpc import service_pb2
 from tritonclient.utils import triton_to_np_dtype
 
 from bench import traffic
+from bench.traffic import Request
 
 _JSON = {"Content-Type": "application/json"}
 _HEAD_LENGTH = "Inference-Header-Content-Length"
+#: The bytes before each gRPC message, which hold its size.
+GRPC_PREFIX_SIZE = 5
 
 
 class Reply(NamedTuple):
@@ -27,33 +31,53 @@ def connect(port):
     return http.client.HTTPConnection("127.0.0.1", port, timeout=60)
 
 
-def post(connection, path, body, headers):
-    connection.request("POST", path, body, headers)
+def post(connection, path, request):
+    connection.request("POST", path, request.body + request.tensor, request.headers)
     response = connection.getresponse()
     return Reply(response.status, response.headers, response.read())
 
 
-def post_once(call, port, *index):
-    """Send the sample with this index, or else the call's usual request."""
+def post_once(call, port, index):
     with contextlib.closing(connect(port)) as connection:
-        return post(connection, call.path, *call.http_request(*index))
+        return post(connection, call.path, call.http_request(index))
 
 
-def framed(request):
-    return struct.pack(">BI", 0, request.ByteSize()) + request.SerializeToString()
+def grpc_once(call, port, index):
+    """Return the messages of the answer."""
+    request = call.grpc_request(index)
+    with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+        method = channel.unary_stream(call.grpc_path)
+        return list(method(request.body + request.tensor, timeout=60, metadata=tuple(request.headers.items())))
 
 
 class Call:
-    """One request that gets one answer."""
+    """A series of different requests, each known by its index.
 
+    A subclass has `_http`, `_grpc` or both, to make a request. Its `check(protocol, port, index)` fails unless that
+    request gets the right answer, and returns the size of the answer.
+    """
+
+    #: The number of chunks in each answer.
     answers = 1
-    samples = (None,)
     protocols = ("http",)
-    real_traffic = False
+    #: Whether a turn sends a fixed share of the samples, and not as many as its time allows.
+    by_count = False
+    api_key = None
+
+    def http_request(self, index):
+        request = self._http(index)
+        return request._replace(headers=request.headers | traffic.proxy_headers(index) | self._authorization())
+
+    def grpc_request(self, index):
+        """The body is one message, without its prefix."""
+        return Request(traffic.trace_headers(index) | self._authorization(), *self._grpc(index))
 
     def is_up(self, ports):
         with contextlib.suppress(OSError, http.client.HTTPException):
-            return post_once(self, ports["http"]).status == 200
+            return post_once(self, ports["http"], 0).status == 200
+
+    def _authorization(self):
+        return {"authorization": f"Bearer {self.api_key}"} if self.api_key else {}
 
 
 class Bare(Call):
@@ -62,36 +86,44 @@ class Bare(Call):
     path = "/inference"
 
     def __init__(self, workload):
-        self.workload, self.samples = workload, workload.samples
-        self.real_traffic = workload.real_traffic
-
-    def http_request(self, index=0):
-        """The body and its headers."""
-        body, headers = self._encode(index)
-        return body, (headers | traffic.proxy_headers(index) if self.real_traffic else headers)
-
-    def _encode(self, index):
-        row = self.samples[index]
-        if self.workload.binary:
-            return row.encode() if isinstance(row, str) else row.tobytes(), {}
-        return json.dumps(row.tolist()).encode(), _JSON
+        self.workload, self.by_count = workload, workload.by_count
 
     def read(self, reply):
         return np.frombuffer(reply.body, np.float32) if self.workload.binary else json.loads(reply.body)
 
-    def verify(self, answer, index=0):
-        np.testing.assert_allclose(np.ravel(answer), np.ravel(self.workload.expected[index]), atol=1e-5)
+    def verify(self, answer, index):
+        expected = self.workload.expected[index % len(self.workload.expected)]
+        np.testing.assert_allclose(np.ravel(answer), np.ravel(expected), atol=1e-5)
 
-    def check(self, protocol, port):
-        """Fail unless the very request of the load gets the right answer, and return the size of that."""
-        return self.check_sample(port, 0)
-
-    def check_sample(self, port, index):
-        """Fail unless this sample gets the right answer over HTTP, and return the size of the answer."""
+    def check(self, protocol, port, index=0):
         reply = post_once(self, port, index)
         assert reply.status == 200, reply
         self.verify(self.read(reply), index)
         return len(reply.body)
+
+    def _row(self, index):
+        return self.workload.samples[index % len(self.workload.samples)]
+
+    def _http(self, index):
+        row = self._row(index)
+        if isinstance(row, str):
+            return Request({}, row.encode())
+        return Request({}, b"", row.data.cast("B")) if self.workload.binary else _json_request(row.tolist())
+
+
+class Instances(Bare):
+    """Inferry's `/v1` route. A table's row is an object of its cells by column."""
+
+    @property
+    def path(self):
+        return f"/v1/models/{self.workload.name}:predict"
+
+    def read(self, reply):
+        return json.loads(reply.body)["predictions"]
+
+    def _http(self, index):
+        row, columns = self._row(index).tolist(), self.workload.columns
+        return _json_request({"instances": [dict(zip(columns, row, strict=True)) if columns else row]})
 
 
 class Tensors(Bare):
@@ -100,52 +132,49 @@ class Tensors(Bare):
     protocols = ("http", "grpc")
     grpc_path = "/inference.GRPCInferenceService/ModelInfer"
 
-    def __init__(self, workload, missing=None):
+    def __init__(self, workload, missing=None, api_key=None):
         """`missing` is the value that is sent for a missing number. By default, that is JSON's null."""
         super().__init__(workload)
-        self._missing = missing
+        self._missing, self.api_key = missing, api_key
 
     @property
     def path(self):
         return f"/v2/models/{self.workload.name}/infer"
-
-    def _encode(self, index):
-        row = self.samples[index]
-        request = {"parameters": {"binary_data_output": True}} if self.workload.binary else {}
-        if self.real_traffic:
-            request["id"] = traffic.request_id(index)
-        if self.workload.columns:
-            return json.dumps({"inputs": self._column_tensors(row), **request}).encode(), _JSON
-        if isinstance(row, str):
-            tensor = {"name": "text", "datatype": "BYTES", "shape": [1, 1], "data": [row]}
-        elif not self.workload.binary:
-            tensor = self._tensor() | {"data": row.tolist()}
-        else:
-            tensor = self._tensor() | {"parameters": {"binary_data_size": row.nbytes}}
-            head = json.dumps({"inputs": [tensor], **request}).encode()
-            return head + row.tobytes(), {_HEAD_LENGTH: str(len(head))}
-        return json.dumps({"inputs": [tensor], **request}).encode(), _JSON
-
-    def grpc_request(self):
-        """One framed message."""
-        return self._message(self._tensor(), self.samples[0].tobytes())
 
     def read(self, reply):
         if _HEAD_LENGTH in reply.headers:
             return np.frombuffer(reply.body[int(reply.headers[_HEAD_LENGTH]) :], np.float32)
         return json.loads(reply.body)["outputs"][0]["data"]
 
-    def check(self, protocol, port):
+    def check(self, protocol, port, index=0):
         if protocol == "http":
-            return super().check(protocol, port)
-        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-            raw = channel.unary_unary(self.grpc_path)(self.grpc_request()[5:], timeout=60)
+            return super().check(protocol, port, index)
+        [raw] = grpc_once(self, port, index)
         answer = service_pb2.ModelInferResponse.FromString(raw)
-        self.verify(np.frombuffer(answer.raw_output_contents[0], triton_to_np_dtype(answer.outputs[0].datatype)))
-        return 5 + len(raw)
+        self.verify(np.frombuffer(answer.raw_output_contents[0], triton_to_np_dtype(answer.outputs[0].datatype)), index)
+        return GRPC_PREFIX_SIZE + len(raw)
+
+    def _http(self, index):
+        row, rest = self._row(index), {"id": traffic.request_id(index)}
+        if self.workload.binary:
+            rest["parameters"] = {"binary_data_output": True}
+        if self.workload.columns:
+            return _json_request({"inputs": self._column_tensors(row), **rest})
+        if isinstance(row, str):
+            tensor = {"name": "text", "datatype": "BYTES", "shape": [1, 1], "data": [row]}
+        elif not self.workload.binary:
+            tensor = self._tensor() | {"data": row.tolist()}
+        else:
+            tensor = self._tensor() | {"parameters": {"binary_data_size": row.nbytes}}
+            head = json.dumps({"inputs": [tensor], **rest}).encode()
+            return Request({_HEAD_LENGTH: str(len(head))}, head, row.data.cast("B"))
+        return _json_request({"inputs": [tensor], **rest})
+
+    def _grpc(self, index):
+        return self._message(index, self._tensor())
 
     def _tensor(self):
-        return {"name": "x", "datatype": "FP32", "shape": [1, *self.samples[0].shape]}
+        return {"name": "x", "datatype": "FP32", "shape": [1, *self._row(0).shape]}
 
     def _column_tensors(self, row):
         return [
@@ -153,19 +182,25 @@ class Tensors(Bare):
             for (name, datatype), cell in zip(self.workload.columns.items(), row, strict=True)
         ]
 
-    def _message(self, tensor, raw):
-        name = self.workload.name
-        return framed(service_pb2.ModelInferRequest(model_name=name, inputs=[tensor], raw_input_contents=[raw]))
+    def _message(self, index, tensor, before_values=b""):
+        """The last field, `raw_input_contents`, is written here, so that a large tensor need not be copied into it."""
+        values = self._row(index).data.cast("B")
+        head = service_pb2.ModelInferRequest(
+            model_name=self.workload.name, id=traffic.request_id(index), inputs=[tensor]
+        )
+        tag = head.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2
+        body = head.SerializeToString() + _varint(tag) + _varint(len(before_values) + len(values)) + before_values
+        return (body, values) if self.workload.binary else (body + values,)
 
 
 class Packed(Tensors):
     """For MLServer, which unpacks a tensor number by number: a bare body over HTTP, and one BYTES value over gRPC."""
 
-    path, _encode, read = Bare.path, Bare._encode, Bare.read
+    path, _http, read = Bare.path, Bare._http, Bare.read
 
-    def grpc_request(self):
-        raw = self.samples[0].tobytes()
-        return self._message({"name": "x", "datatype": "BYTES", "shape": [1]}, struct.pack("<I", len(raw)) + raw)
+    def _grpc(self, index):
+        tensor = {"name": "x", "datatype": "BYTES", "shape": [1]}
+        return self._message(index, tensor, struct.pack("<I", self._row(index).nbytes))
 
 
 class Tokens(Call):
@@ -176,25 +211,40 @@ class Tokens(Call):
     path = "/v2/models/tokens/generate_stream"
     grpc_path = "/inference.GRPCInferenceService/ModelStreamInfer"
 
-    def http_request(self):
-        return json.dumps({"prompt": "token", "count": self.answers}).encode(), _JSON
+    def check(self, protocol, port, index=0):
+        if protocol == "http":
+            body = post_once(self, port, index).body
+            texts, size = [json.loads(event)["output"] for event in body.split(b"data: ")[1:]], len(body)
+        else:
+            raws = grpc_once(self, port, index)
+            chunks = map(service_pb2.ModelStreamInferResponse.FromString, raws)
+            texts = [chunk.infer_response.raw_output_contents[0][4:].decode() for chunk in chunks]
+            size = sum(GRPC_PREFIX_SIZE + len(raw) for raw in raws)
+        assert texts == [self._prompt(index)] * self.answers, Counter(texts)
+        return size
 
-    def grpc_request(self):
+    def _prompt(self, index):
+        return f"{index:05}"
+
+    def _http(self, index):
+        return _json_request({"id": traffic.request_id(index), "prompt": self._prompt(index), "count": self.answers})
+
+    def _grpc(self, index):
         inputs = [
             {"name": "prompt", "datatype": "BYTES", "shape": [1]},
             {"name": "count", "datatype": "INT64", "shape": [1]},
         ]
-        raws = [struct.pack("<I", 5) + b"token", struct.pack("<q", self.answers)]
-        return framed(service_pb2.ModelInferRequest(model_name="tokens", inputs=inputs, raw_input_contents=raws))
+        prompt = self._prompt(index).encode()
+        raws = [struct.pack("<I", len(prompt)) + prompt, struct.pack("<q", self.answers)]
+        request = service_pb2.ModelInferRequest(
+            model_name="tokens", id=traffic.request_id(index), inputs=inputs, raw_input_contents=raws
+        )
+        return (request.SerializeToString(),)
 
-    def check(self, protocol, port):
-        """Fail unless every chunk comes, and return the size of them all."""
-        if protocol == "http":
-            body = post_once(self, port).body
-            assert [json.loads(event)["output"] for event in body.split(b"data: ")[1:]] == ["token"] * self.answers
-            return len(body)
-        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-            raws = list(channel.stream_stream(self.grpc_path)(iter([self.grpc_request()[5:]]), timeout=60))
-        chunks = map(service_pb2.ModelStreamInferResponse.FromString, raws)
-        assert [chunk.infer_response.raw_output_contents[0][4:] for chunk in chunks] == [b"token"] * self.answers
-        return sum(5 + len(raw) for raw in raws)
+
+def _json_request(value):
+    return Request(_JSON, json.dumps(value).encode())
+
+
+def _varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)

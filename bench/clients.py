@@ -15,7 +15,7 @@ _TURNS, _CALLS = 10, 200
 
 def microseconds_a_call(workload, protocol, port):
     """The processor time of all the caller's threads, by client. The two take short turns."""
-    row, address = workload.samples, f"127.0.0.1:{port}"
+    row, address = workload.samples[:1], f"127.0.0.1:{port}"
     module = tritonclient.grpc if protocol == "grpc" else tritonclient.http
     with (
         inferry.Client(f"{protocol}://{address}") as client,

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import http.client
+import itertools
 import sys
 import time
 from statistics import median
@@ -12,8 +13,8 @@ import numpy as np
 from clarifai_grpc.grpc.api import service_pb2
 from graphpipe import convert, remote
 
-from bench import load, servers
-from bench.calls import Call, framed
+from bench import load, servers, traffic
+from bench.calls import GRPC_PREFIX_SIZE, Call, grpc_once
 from bench.targets import OURS, UNCHANGED_CLASS
 
 ORIGINALS = servers.MODELS / "originals"
@@ -26,20 +27,22 @@ class Features(Call):
     path = "/graphpipe/features"
 
     def __init__(self):
-        self.images = np.random.default_rng(0).random((128, 224, 224, 3), np.float32)
+        self._random, self._indexes = np.random.default_rng(0), itertools.count()
+        images = self._random.random((128, 224, 224, 3), np.float32)
+        self._whole_body = bytearray(self._body(images))
+        # These are views of the body, so that one change reaches all three.
+        start = self._whole_body.index(images[0, 0].tobytes())
+        self.images = np.frombuffer(self._whole_body, np.float32, images.size, start).reshape(images.shape)
         self.expected = self.images.reshape(128, -1)[:, : 7 * 7 * 512].reshape(128, 7, 7, 512)
         self._answer = bytearray(b"?") * (self.expected.nbytes + 4096)
 
-    def http_request(self):
-        """A small one, to see whether the server is up."""
-        return self._body(self.images[:1]), {}
-
     def on_the_wire(self, port):
         """Seconds from the first byte of the body to the last of the answer. The memory for both is there before."""
-        body = self._whole_body
+        self._vary()
+        headers = traffic.proxy_headers(next(self._indexes))
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
             started = time.perf_counter()
-            connection.request("POST", self.path, body)
+            connection.request("POST", self.path, self._whole_body, headers)
             size = connection.getresponse().readinto(self._answer)
             seconds = time.perf_counter() - started
         np.testing.assert_array_equal(convert.deserialize_infer_response(self._answer[:size])[0][0], self.expected)
@@ -48,43 +51,53 @@ class Features(Call):
 
     def with_the_client(self, port):
         """Seconds from an array to an array."""
+        self._vary()
         started = time.perf_counter()
         answer = remote.execute(f"http://127.0.0.1:{port}{self.path}", self.images)
         seconds = time.perf_counter() - started
         np.testing.assert_array_equal(answer, self.expected)
         return seconds
 
-    @functools.cached_property
-    def _whole_body(self):
-        return self._body(self.images)
+    def _vary(self):
+        """Give every image a new first row of pixels. Making all 77 MB anew would take longer than the call."""
+        self.images[:, 0] = self._random.random((128, 224, 3), np.float32)
+
+    def _http(self, _):
+        """A small one, to see whether the server is up."""
+        return traffic.Request({}, self._body(self.images[:1]))
 
     def _body(self, images):
         return bytes(convert.serialize_infer_request(convert.InferReq(input_tensors=[images])))
 
 
 class Shout(Call):
-    """What the SDK sends for `predict(text="hello")`."""
+    """What the SDK sends for `predict(text=...)`."""
 
+    protocols = ("grpc",)
     grpc_path = "/clarifai.api.V2/PostModelOutputs"
-    request = service_pb2.PostModelOutputsRequest(
-        model_id="shout",
-        inputs=[{"data": {"parts": [{"id": "text", "data": {"string_value": "hello"}}]}}],
-    )
-    request.inputs[0].data.metadata["_method_name"] = "predict"
 
-    def grpc_request(self):
-        return framed(self.request)
-
-    def check(self, protocol, port):
-        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-            raw = channel.unary_unary(self.grpc_path)(self.request.SerializeToString(), timeout=60)
+    def check(self, protocol, port, index=0):
+        [raw] = grpc_once(self, port, index)
         answer = service_pb2.MultiOutputResponse.FromString(raw)
-        assert [output.data.parts[0].data.string_value for output in answer.outputs] == ["HELLO"], answer
-        return len(framed(answer))
+        assert [output.data.parts[0].data.string_value for output in answer.outputs] == [self._text(index).upper()], (
+            answer
+        )
+        return GRPC_PREFIX_SIZE + len(raw)
 
     def is_up(self, ports):
         with contextlib.suppress(grpc.RpcError, AssertionError):  # Inferry answers while it loads.
             return self.check("grpc", ports["grpc"])
+
+    def _text(self, index):
+        return f"hello {index:05}"
+
+    def _grpc(self, index):
+        data = {"parts": [{"id": "text", "data": {"string_value": self._text(index)}}]}
+        request = service_pb2.PostModelOutputsRequest(
+            model_id="shout", inputs=[{"id": traffic.request_id(index), "data": data}]
+        )
+        request.inputs[0].data.metadata["_method_name"] = "predict"
+        return (request.SerializeToString(),)
 
 
 def graphpipe(run):
@@ -109,10 +122,11 @@ def graphpipe(run):
 def clarifai(run):
     sdk = [sys.executable, "-B", ORIGINALS / "serve_clarifai.py"]
     variables = {"CLARIFAI_API_BASE": "http://127.0.0.1:1", "LOG_LEVEL": "WARNING"}
-    with contextlib.ExitStack() as stack:
+    call = Shout()
+    with servers.group() as launch:
 
         def turn(*command):
-            return load.turn(run, stack.enter_context(servers.serve(run, command, Shout(), variables)), 32, "grpc")
+            return load.turn(run, launch(servers.serve(run, command, call, variables)), 32, "grpc")
 
         turns = {
             OURS: turn(servers.INFERRY, "serve", servers.MODELS / "inferry/shout.py"),

@@ -37,14 +37,15 @@ def install():
     return {"Triton": triton, **others}
 
 
-def start(run, workload, stack):
-    """By peer and setting, a server that runs until `stack` closes."""
+def start(run, workload, launch):
+    """Return a running server by peer and setting. `launch` comes from `servers.group`."""
     running = {"Triton": {}, "mosec": {}, "FastAPI": {}, "MLServer": {}}
     call = calls.Tensors(workload, missing=math.nan)  # Triton refuses null in a tensor, but reads NaN.
     for setting, repository in triton_repositories(run, workload).items():
-        running["Triton"][setting] = stack.enter_context(triton(run, repository, call))
+        running["Triton"][setting] = launch(triton(run, repository, call))
+    bare = calls.Bare(workload)
     for peer in PACKAGES:
-        call, batchings = calls.Bare(workload), workload.batchings
+        call, batchings = bare, workload.batchings
         if peer == "MLServer" and workload.name != "image":
             call = calls.Tensors(workload)
         elif peer == "MLServer":
@@ -57,7 +58,7 @@ def start(run, workload, stack):
             command = [install()[peer] / "bin/python", "-B", script, workload.name]
             command += [f"--batch-size={size}", f"--wait-ms={wait_ms}"]
             server = servers.serve(run, command, call, _variables(run))
-            running[peer][_setting(size, wait_ms)] = stack.enter_context(server)
+            running[peer][_setting(size, wait_ms)] = launch(server)
     return running
 
 
@@ -110,6 +111,11 @@ def _repository(run, name, file, config):
     shutil.copy(servers.MODELS / "peers/functions.py", folder / "1")
     (folder / "config.pbtxt").write_text(f'backend: "python" instance_group {{ kind: KIND_CPU }}\n{config}')
     return folder.parent
+
+
+def waits(setting):
+    """Whether a request waits for others to fill its batch. That can only delay a lone client."""
+    return " within " in setting
 
 
 def _setting(size, wait_ms):

@@ -42,23 +42,26 @@ def _serving(results):
     names, rows = ("Triton", *OTHER_PEERS), []
     for row in results.measured(SERVING):
         figures = results.figures[row.contest]
-        cells = [
-            _amount(median(figures[name][row.quantity]), row.quantity) if name in figures else ""
-            for name in (row.ours, *names)
-        ]
-        if row.protocol == "grpc" and "FastAPI" in figures:
-            cells[1 + names.index("FastAPI")] += " (HTTP)"
+        cells = [_with_p99(figures[name], row.quantity) if name in figures else "" for name in (row.ours, *names)]
         triton, others = results.serving_ratios(row, OTHER_PEERS)
         cells += [_spread(triton) + _lost(triton), _target(triton)]
         cells += ["<br>".join(f"{_spread(each)} {each.other}{_lost(each)}" for each in others)]
-        rows.append([row.title, *cells, "".join(map(_target, others))])
+        busiest = max(max(figures[name]["generator_cpu"]) for name in (row.ours, *names) if name in figures)
+        rows.append([row.title, *cells, "".join(map(_target, others)), f"{busiest:.0%}"])
     head = f"Workload | Inferry | {' | '.join(names)} | To Triton (range) | Target | To the best other (range) | Target"
+    head += " | Generator"
     notes = (
-        "Requests a second, chunks a second for tokens, and the median latency for one caller. A ratio is Inferry's "
-        "figure over the peer's: the median of each round's own, and their range. *Lost* marks a peer that did better."
+        "Requests a second, chunks a second for tokens, and the median latency for one client. A ratio is Inferry's "
+        "figure over the peer's: the median of each round's own, and their range. *Lost* marks a peer that did better. "
+        "Each p99 is of a whole request or stream, and the median of the rounds. The last column is the share of its "
+        "core that the load generator used in the row's busiest turn."
     )
-    table = _table("Serving", head, "|".join(["--:"] * 9), rows)
+    table = _table("Serving", head, "|".join(["--:"] * 10), rows)
     return table and [*table, notes, "![Inferry against each peer, by workload](benchmarks.svg)"]
+
+
+def _with_p99(figures, quantity):
+    return f"{_amount(median(figures[quantity]), quantity)}<br>p99 {_amount(median(figures['p99_ms']), 'p99_ms')}"
 
 
 def _measure(results, row):

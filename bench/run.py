@@ -10,6 +10,8 @@ from pathlib import Path
 from statistics import mean
 
 _STARTED = time.monotonic()
+#: How the figures of a round's two turns become one, where that is not their mean.
+_COMBINED = {"errors": sum, "generator_cpu": max}
 
 
 def say(message):
@@ -80,7 +82,7 @@ def _take(turns, order, seconds, *, warm):
     for name in order:
         taken[name].append(turns[name](seconds))
     return {
-        name: {key: (sum if key == "errors" else mean)(figures[key] for figures in each) for key in each[0]}
+        name: {key: _COMBINED.get(key, mean)(figures[key] for figures in each) for key in each[0]}
         for name, each in taken.items()
     }
 
@@ -88,6 +90,7 @@ def _take(turns, order, seconds, *, warm):
 def _shown(taken, quantity):
     return "; ".join(
         f"{name} {figures[quantity]:,.{0 if figures[quantity] >= 100 else 2}f}"
+        + (f" (generator {figures['generator_cpu']:.0%})" if "generator_cpu" in figures else "")
         + (f" with {figures['errors']} errors" if figures.get("errors") else "")
         for name, figures in taken.items()
     )

@@ -1,4 +1,4 @@
-"""Inferry against itself: with more connections, models or workers, and without its metrics."""
+"""Inferry against itself: with more models or workers, and without its metrics."""
 
 import contextlib
 import shutil
@@ -11,12 +11,6 @@ from pathlib import Path
 from bench import calls, load, servers, workloads
 
 _TINY = servers.MODELS / "inferry/tiny.py"
-
-
-def connections(run):
-    with servers.inferry(run, calls.Tensors(workloads.tiny()), _TINY) as server:
-        turns = {f"{callers:,} connections": load.turn(run, server, callers) for callers in (1000, 64)}
-        run.compare("connections", turns, length=2)
 
 
 class _Many(calls.Tensors):

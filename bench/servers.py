@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 MODELS = Path(__file__).with_name("models")
@@ -75,8 +76,9 @@ def _choose_stub(environment):
 
 
 def inferry(run, call, *arguments, cores=None):
-    """Inferry at its defaults."""
-    return serve(run, [INFERRY, "serve", *arguments], call, cores=cores)
+    """Inferry at its defaults, and with the call's API key if it has one."""
+    variables = {"INFERRY_API_KEY": call.api_key} if call.api_key else {}
+    return serve(run, [INFERRY, "serve", *arguments], call, variables, cores)
 
 
 def model_folder(run, name, file, settings):
@@ -116,6 +118,22 @@ def serve(run, command, call, variables=None, cores=None):
         yield Running(process.pid, ports, call, time.monotonic() - started)
     finally:
         stop(process)
+
+
+@contextlib.contextmanager
+def group():
+    """Yield a function that starts a server. They are all stopped at once, since a peer may take seconds over that."""
+    stacks = []
+
+    def start(server):
+        stacks.append(contextlib.ExitStack())
+        return stacks[-1].enter_context(server)
+
+    try:
+        yield start
+    finally:
+        with ThreadPoolExecutor(len(stacks) or 1) as pool:
+            list(pool.map(contextlib.ExitStack.close, stacks))
 
 
 def stop(process):

@@ -1,7 +1,8 @@
 """The workloads on which Inferry, at its defaults, is measured beside the other servers."""
 
-import contextlib
+import dataclasses
 import functools
+import secrets
 import time
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from tokenizers import Tokenizer
 
 from bench import calls, clients, load, peers, servers, streams, workloads
 from bench.models.peers import functions
-from bench.targets import DIRECT, OURS, UNACCELERATED, UNCHANGED, contest_name
+from bench.targets import DIRECT, KEYED, OURS, UNACCELERATED, UNCHANGED, V1, contest_name
 
 _OUR_MODELS = servers.MODELS / "inferry"
 
@@ -23,14 +24,18 @@ def tiny(run):
         for name, starting in ((OURS, ours()), ("Triton", peers.triton(run, repository, call))):
             with starting as server:
                 run.note("start", name, seconds=server.start_seconds, mb=servers.memory_mb(server.pid))
-    with contextlib.ExitStack() as stack:
-        native = stack.enter_context(ours())
-        unchanged = stack.enter_context(
-            servers.inferry(run, call, f"--model-repository={repository}", "--allow-metrics=false")
-        )
-        others = peers.start(run, workload, stack)
+    with servers.group() as launch:
+        native = launch(ours())
+        unchanged = launch(servers.inferry(run, call, f"--model-repository={repository}", "--allow-metrics=false"))
+        keyed_call = calls.Tensors(workload, api_key=secrets.token_urlsafe(32))
+        keyed = launch(servers.inferry(run, keyed_call, _OUR_MODELS / "tiny.py"))
+        others = peers.start(run, workload, launch)
+        both = {OURS: native, UNCHANGED: unchanged}
+        winners = _contest(run, "tiny", 64, "http", {V1: _through_v1(native), KEYED: keyed} | both, others)
+        rivals = {peer: winners[peer] for peer in ("Triton", "mosec")}
+        _contest(run, "tiny", 1000, "http", {OURS: native}, rivals, length=2)
+        _contest(run, "tiny", 64, "grpc", both, others)
         for protocol in call.protocols:
-            _contest(run, "tiny", 64, protocol, {OURS: native, UNCHANGED: unchanged}, others)
             _contest(run, "tiny", 1, protocol, {OURS: native}, others)
             for _ in range(run.rounds):
                 for name, cost in clients.microseconds_a_call(workload, protocol, native.ports[protocol]).items():
@@ -39,9 +44,9 @@ def tiny(run):
 
 def image(run):
     workload = workloads.image()
-    with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(servers.inferry(run, calls.Tensors(workload), _OUR_MODELS / "image.py"))
-        others = peers.start(run, workload, stack)
+    with servers.group() as launch:
+        ours = launch(servers.inferry(run, calls.Tensors(workload), _OUR_MODELS / "image.py"))
+        others = peers.start(run, workload, launch)
         for protocol in ours.call.protocols:
             _contest(run, "image", 8, protocol, {OURS: ours}, others)
 
@@ -51,57 +56,69 @@ def forest(run):
 
 
 def pipeline(run):
-    _tabular(run, workloads.pipeline(run.scratch), {OURS: ""})
+    _tabular(run, workloads.pipeline(run.scratch), {OURS: ""}, with_v1=True)
 
 
-def _tabular(run, workload, settings_by_name):
-    """Every one of Inferry's settings is measured with 64 callers, and only the default with one caller."""
+def _tabular(run, workload, settings_by_name, *, with_v1=False):
+    """Every one of Inferry's settings is measured with 64 clients, and only the default with one client."""
     call = calls.Tensors(workload)
-    with contextlib.ExitStack() as stack:
+    with servers.group() as launch:
         ours = {}
         for name, settings in settings_by_name.items():
             folder = servers.model_folder(run, workload.name, run.scratch / "model.joblib", settings)
-            ours[name] = stack.enter_context(servers.inferry(run, call, folder))
-        others = peers.start(run, workload, stack)
+            ours[name] = launch(servers.inferry(run, call, folder))
+        if with_v1:
+            ours[V1] = _through_v1(ours[OURS])
+        others = peers.start(run, workload, launch)
         _contest(run, workload.name, 64, "http", ours, others)
         _contest(run, workload.name, 1, "http", {OURS: ours[OURS]}, others)
 
 
 def embed(run):
     workload = workloads.embed(run.scratch)
-    with contextlib.ExitStack() as stack:
+    with servers.group() as launch:
         example = Path(__file__).parents[1] / "examples/embed"
-        ours = stack.enter_context(servers.inferry(run, calls.Tensors(workload), example))
-        others = peers.start(run, workload, stack)
+        ours = launch(servers.inferry(run, calls.Tensors(workload), example))
+        others = peers.start(run, workload, launch)
         direct = run.best(contest_name("embed", 32, "http"), DIRECT, _direct_turns(run, workload.samples))
         _contest(run, "embed", 32, "http", {OURS: ours}, others, beside={DIRECT: direct})
 
 
 def tokens(run):
     call = calls.Tokens()
-    with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(servers.inferry(run, call, _OUR_MODELS / "tokens.py"))
+    with servers.group() as launch:
+        ours = launch(servers.inferry(run, call, _OUR_MODELS / "tokens.py"))
         triton = {
-            setting: stack.enter_context(peers.triton(run, repository, call))
+            setting: launch(peers.triton(run, repository, call))
             for setting, repository in peers.triton_token_repositories(run).items()
         }
-        for protocol in call.protocols:  # Triton takes a second to answer each caller once.
-            _contest(run, "tokens", streams.CALLERS, protocol, {OURS: ours}, {"Triton": triton}, length=2)
+        for protocol in call.protocols:  # Triton takes a second to answer each client once.
+            _contest(run, "tokens", streams.CLIENTS, protocol, {OURS: ours}, {"Triton": triton}, length=2)
         for _ in range(run.rounds):
             growth = streams.growth_with_a_stopped_reader(ours, 4 * run.seconds)
             run.note("streams", OURS, mb=growth, share=streams.least_share(ours, 4 * run.seconds))
 
 
-def _contest(run, workload, callers, protocol, ours, others, *, length=1, beside=None):
-    name, quantity = contest_name(workload, callers, protocol), "latency_us" if callers == 1 else "rate"
-    turns = {each: load.turn(run, server, callers, protocol) for each, server in ours.items()} | (beside or {})
+def _through_v1(server):
+    return dataclasses.replace(server, call=calls.Instances(server.call.workload))
+
+
+def _contest(run, workload, client_count, protocol, ours, others, *, length=1, beside=None):
+    """Return `others` with only the setting that won each peer's heat."""
+    name, quantity = contest_name(workload, client_count, protocol), "latency_us" if client_count == 1 else "rate"
+    turns = {each: load.turn(run, server, client_count, protocol) for each, server in ours.items()} | (beside or {})
+    winners = {}
     for peer, settings in others.items():
-        # One caller's latency has FastAPI's as its target, over the only protocol that FastAPI has.
-        spoken = "http" if peer == "FastAPI" and callers == 1 else protocol
-        speaking = {setting: server for setting, server in settings.items() if spoken in server.call.protocols}
-        if tried := {setting: load.turn(run, server, callers, spoken) for setting, server in speaking.items()}:
+        tried = {
+            setting: load.turn(run, server, client_count, protocol)
+            for setting, server in settings.items()
+            if protocol in server.call.protocols and not (client_count == 1 and peers.waits(setting))
+        }
+        if tried:
             turns[peer] = run.best(name, peer, tried, quantity, length=length)
+            winners[peer] = {setting: settings[setting] for setting, turn in tried.items() if turn is turns[peer]}
     run.compare(name, turns, quantity, length=length)
+    return winners
 
 
 def _direct_turns(run, sentences):

@@ -8,14 +8,14 @@ import time
 
 from bench.servers import memory_mb
 
-CALLERS = 100
+CLIENTS = 100
 
 
 def least_share(server, seconds):
     """Of 100 endless streams, the chunks that the slowest got, as a share of the mean."""
     with contextlib.ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
-        counts = {stack.enter_context(_endless(server, "token")): 0 for _ in range(CALLERS)}
+        counts = {stack.enter_context(_endless(server, "token")): 0 for _ in range(CLIENTS)}
         for connection in counts:
             selector.register(connection, selectors.EVENT_READ)
         end = time.monotonic() + seconds

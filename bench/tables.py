@@ -1,5 +1,7 @@
 """The tabular models, and seeded rows to score with them."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 from sklearn.compose import make_column_transformer
@@ -28,6 +30,7 @@ def forest_rows(count):
     return (pixels + random.integers(-1, 2, pixels.shape)).clip(0, 16).astype(np.float32)
 
 
+@functools.cache
 def train_pipeline():
     prepare = make_column_transformer(
         (make_pipeline(SimpleImputer(), StandardScaler()), NUMBER_COLUMNS),

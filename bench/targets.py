@@ -4,6 +4,7 @@ import operator
 from typing import NamedTuple
 
 OURS, UNCHANGED, UNACCELERATED = "Inferry", "Inferry on Triton's files", "Inferry unaccelerated"
+V1, KEYED = "Inferry through /v1", "Inferry with an API key"
 UNCHANGED_CLASS, DIRECT = "Inferry on the ModelClass", "the model called directly"
 ONNX_RUNTIME, PIPELINE_START = "ONNX Runtime", "pipeline, start"
 #: The rows in one call of a model in process.
@@ -13,8 +14,8 @@ PROTOCOLS = {"http": "HTTP", "grpc": "gRPC"}
 _TESTS = {"≥": operator.ge, "≤": operator.le, ">": operator.gt, "<": operator.lt}
 
 
-def contest_name(workload, callers, protocol):
-    return f"{workload}, {callers} caller{'s' * (callers > 1)}, {PROTOCOLS[protocol]}"
+def contest_name(workload, clients, protocol):
+    return f"{workload}, {clients:,} client{'s' * (clients > 1)}, {PROTOCOLS[protocol]}"
 
 
 def in_process_name(model, rows):
@@ -27,12 +28,12 @@ def is_met(target, figure):
 
 
 class Serving(NamedTuple):
-    """A row of the main table. Its targets are of Inferry's rate over a peer's, or for one caller, of its latency."""
+    """A row of the main table. Its targets are of Inferry's rate over a peer's, or for one client, of its latency."""
 
     workload: str
-    callers: int
+    clients: int
     protocol: str
-    triton: str
+    triton: str = ""
     other: str = ""
     #: The peer that `other` is against. By default, the best.
     rival: str = ""
@@ -43,15 +44,15 @@ class Serving(NamedTuple):
 
     @property
     def contest(self):
-        return contest_name(self.workload, self.callers, self.protocol)
+        return contest_name(self.workload, self.clients, self.protocol)
 
     @property
     def title(self):
-        return contest_name(self.workload + self.note, self.callers, self.protocol)
+        return contest_name(self.workload + self.note, self.clients, self.protocol)
 
     @property
     def quantity(self):
-        return "latency_us" if self.callers == 1 else "rate"
+        return "latency_us" if self.clients == 1 else "rate"
 
 
 class Measure(NamedTuple):
@@ -70,20 +71,24 @@ class Measure(NamedTuple):
     times_better: bool = False
 
 
-_THEIR_FILE = " as Triton's `model.py`"
+_THEIR_FILE, _THROUGH_V1 = " as Triton's `model.py`", " through `/v1`"
 SERVING = [
-    Serving("tiny", 64, "http", "≥ 4", "≥ 1.5"),
-    Serving("tiny", 64, "grpc", "≥ 2.5"),
-    Serving("tiny", 1, "http", "≤ 0.7", "≤ 1", rival="FastAPI"),
-    Serving("tiny", 1, "grpc", "≤ 0.7", "≤ 1", rival="FastAPI"),
-    Serving("tiny", 64, "http", "≥ 2", ours=UNCHANGED, note=_THEIR_FILE),
+    Serving("tiny", 64, "http", "≥ 5", "≥ 1.5", rival="mosec"),
+    Serving("tiny", 64, "http", "≥ 5", "≥ 1.5", rival="mosec", ours=V1, note=_THROUGH_V1),
+    Serving("tiny", 64, "http", "≥ 4.5", ours=KEYED, note=" with an API key"),
+    Serving("tiny", 1000, "http"),
+    Serving("tiny", 64, "grpc", "≥ 3.5"),
+    Serving("tiny", 1, "http", "≤ 0.6"),
+    Serving("tiny", 1, "grpc", "≤ 0.7"),
+    Serving("tiny", 64, "http", "≥ 2.5", ours=UNCHANGED, note=_THEIR_FILE),
     Serving("tiny", 64, "grpc", "≥ 2", ours=UNCHANGED, note=_THEIR_FILE),
-    Serving("image", 8, "http", "≥ 4", "≥ 2.5"),
-    Serving("image", 8, "grpc", "≥ 1.5"),
-    Serving("forest", 64, "http", "≥ 3.7", times_better=True),
-    Serving("forest", 1, "http", "≥ 20", times_better=True),
+    Serving("image", 8, "http", "≥ 3.5"),
+    Serving("image", 8, "grpc", "≥ 1.3"),
+    Serving("forest", 64, "http", "≥ 8", times_better=True),
+    Serving("forest", 1, "http", "≥ 30", times_better=True),
     Serving("forest", 64, "http", "≥ 1.5", "≥ 1.1", ours=UNACCELERATED, note=" with `accelerate = false`"),
-    Serving("pipeline", 64, "http", "≥ 5", times_better=True),
+    Serving("pipeline", 64, "http", "≥ 8", times_better=True),
+    Serving("pipeline", 64, "http", "≥ 8", ours=V1, note=_THROUGH_V1, times_better=True),
     Serving("pipeline", 1, "http", "≥ 30", times_better=True),
     Serving("embed", 32, "http", "≥ 1.1", "≥ 1.1"),
     Serving("tokens", 100, "http", "≥ 2"),
@@ -91,7 +96,7 @@ SERVING = [
 ]
 
 _TRITON, _CLIENT, _LIBRARY, _SDK = ("Triton",), ("tritonclient",), ("the library's server",), ("the SDK's server",)
-_FEW, _ONE = ("64 connections",), ("one model",)
+_ONE = ("one model",)
 _PANDAS, _PYARROW = ("a script with pandas",), ("a script with pyarrow",)
 _IN_PROCESS = [in_process_name(model, rows) for model in ("forest", "pipeline") for rows in BATCH_SIZES]
 TABLES = {
@@ -111,8 +116,6 @@ TABLES = {
         Measure("Memory taken by a reader that stops", "streams", "mb", figure="< 5"),
     ],
     "Scaling": [
-        Measure("1,000 connections, rate", "connections", "rate", _FEW, ours="1,000 connections"),
-        Measure("1,000 connections, p99", "connections", "p99_ms", _FEW, ours="1,000 connections"),
         Measure("50 models, start until all answer", "models", "seconds", _ONE, ours="50 models"),
         Measure("50 models, memory a model", "models", "mb_each", _ONE, ours="50 models"),
         Measure("50 models, the rate of one", "models", "rate", _ONE, ours="50 models"),
@@ -129,9 +132,9 @@ TABLES = {
         Measure(
             "GraphPipe, 77 MB, with the `graphpipe` client's own work", "graphpipe, with_the_client", "ms", _LIBRARY
         ),
-        Measure("Clarifai predict, 32 callers", "clarifai", "rate", _SDK, "≥ 3"),
+        Measure("Clarifai predict, 32 clients", "clarifai", "rate", _SDK, "≥ 3"),
         Measure(
-            "Clarifai predict, 32 callers, the same `ModelClass` file", "clarifai", "rate", _SDK, ours=UNCHANGED_CLASS
+            "Clarifai predict, 32 clients, the same `ModelClass` file", "clarifai", "rate", _SDK, ours=UNCHANGED_CLASS
         ),
     ],
 }

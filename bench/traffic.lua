@@ -1,5 +1,5 @@
 -- Cycles through requests that were made beforehand, so that wrk does little work for each.
--- The arguments are the file of requests, the index of the first to send and, for one caller, a file for latencies.
+-- The arguments are the file of requests, the index of the first to send and, for one client, a file for latencies.
 
 local ffi = require("ffi")
 ffi.cdef([[
@@ -43,9 +43,17 @@ function init(arguments)
         requests[#requests + 1] = file:read(tonumber(size))
     end
     file:close()
-    index = tonumber(arguments[2])
+    index = tonumber(arguments[2]) % #requests
     request = next_request
     if arguments[3] then
         time_each_request(assert(io.open(arguments[3], "w")))
     end
+    io.write(string.format("%d\n", os.clock() * 1e6))
+end
+
+function done(summary, latency)
+    local e = summary.errors
+    io.write(string.format("figures %d %d %d %d %d %d %d\n", summary.requests, e.status,
+        e.connect + e.read + e.write + e.timeout, summary.duration, latency:percentile(50), latency:percentile(99),
+        os.clock() * 1e6))
 end

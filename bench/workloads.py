@@ -17,7 +17,7 @@ _WORDS = """
     said found opened carried remembered explained built changed waited travelled quietly often never early expensive
     small old bright difficult ordinary northern unremarkable thunderstorm photosynthesis refrigerator
 """
-#: A call of scikit-learn costs about the same for any number of rows, so it may pay to wait for every caller.
+#: A call of scikit-learn costs about the same for any number of rows, so it may pay to wait for every client.
 _TABULAR_BATCHINGS = [(64, 0), (64, 10), (64, 50)]
 
 
@@ -33,25 +33,31 @@ class Workload:
     binary: bool = False
     #: The datatype of each column by name, for a model that takes one tensor a column. A missing cell is `None`.
     columns: dict[str, str] = dataclasses.field(default_factory=dict)
-    #: Whether the load is that of `bench.traffic`. It goes over HTTP only.
-    real_traffic: bool = False
+    #: Whether a turn sends a fixed share of the samples, and not as many as its time allows.
+    by_count: bool = False
 
 
 def tiny(name="tiny"):
-    rows = np.random.default_rng(0).random((1, 16), np.float32)
+    rows = np.random.default_rng(0).random((traffic.REQUESTS, 16), np.float32)
     return Workload(name, rows, rows, [(64, 0), (64, 2)])
 
 
 def image():
-    rows = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
-    return Workload("image", rows, rows.reshape(1, -1)[:, :1000], [(8, 0)], binary=True)
+    """The images are overlapping windows on one series of numbers, each 16 numbers further than the last.
+
+    So they all differ and yet take 2 MB, where separate ones would take 12 GB and slow the generator with cache misses.
+    """
+    size, step = 3 * 224 * 224, 16
+    numbers = np.random.default_rng(0).random(size + step * (traffic.REQUESTS - 1), np.float32)
+    rows = np.lib.stride_tricks.sliding_window_view(numbers, size)[::step]
+    return Workload("image", rows.reshape(-1, 3, 224, 224), rows[:, :1000], [(8, 0)], binary=True)
 
 
 def forest(folder):
     """Train the forest, and save it in `folder`."""
     model, rows = tables.train_forest(), tables.forest_rows(traffic.REQUESTS)
     joblib.dump(model, folder / "model.joblib")
-    return Workload("forest", rows, model.predict(rows), _TABULAR_BATCHINGS, real_traffic=True)
+    return Workload("forest", rows, model.predict(rows), _TABULAR_BATCHINGS)
 
 
 def pipeline(folder):
@@ -60,7 +66,7 @@ def pipeline(folder):
     joblib.dump(model, folder / "model.joblib")
     rows = np.where(frame.isna(), None, frame.to_numpy(object))
     columns = dict.fromkeys(tables.NUMBER_COLUMNS, "FP64") | dict.fromkeys(tables.TEXT_COLUMNS, "BYTES")
-    return Workload("pipeline", rows, model.predict(frame), _TABULAR_BATCHINGS, columns=columns, real_traffic=True)
+    return Workload("pipeline", rows, model.predict(frame), _TABULAR_BATCHINGS, columns=columns)
 
 
 def embed(folder):
@@ -71,4 +77,5 @@ def embed(folder):
     lengths = random.lognormal(np.log(12), 0.8, 192).clip(2, 100).astype(int)
     sentences = [" ".join(random.choice(_WORDS.split(), length)).capitalize() + "." for length in lengths]
     predict = functions.load("embed", folder)
-    return Workload("embed", sentences, [predict([each]) for each in sentences], [(4, 0), (32, 0)], binary=True)
+    expected = [predict([each]) for each in sentences]
+    return Workload("embed", sentences, expected, [(4, 0), (32, 0)], binary=True, by_count=True)

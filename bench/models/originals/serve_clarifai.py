@@ -12,7 +12,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--grpc-port")
 parser.add_argument("--threads", type=int)
 arguments, _ = parser.parse_known_args()
-# The queue has room for every caller. At the SDK's default of 10, some would be refused.
+# The queue has room for every client. At the SDK's default of 10, some would be refused.
 server = GRPCServer(ThreadPoolExecutor(arguments.threads), 1 << 30, 1000)
 server.add_port_to_server(f"127.0.0.1:{arguments.grpc_port}", False)
 service_pb2_grpc.add_V2Servicer_to_server(ModelServicer(Shout()), server)

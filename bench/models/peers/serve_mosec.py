@@ -27,7 +27,7 @@ class Batched(Single):
 
 
 if __name__ == "__main__":
-    # By default it listens on every interface. At its end, it waits out the timeout for callers that hung up.
+    # By default it listens on every interface. At its end, it waits out the timeout for clients that hung up.
     os.environ.update(MOSEC_ADDRESS="127.0.0.1", MOSEC_PORT=str(arguments.http_port), MOSEC_TIMEOUT="5000")
     server = mosec.Server()
     worker = Batched if arguments.batch_size > 1 else Single
