@@ -10,14 +10,17 @@ import gzip
 import logging.handlers
 import struct
 import time
+from unittest import mock
 
 import h2.connection
 
 from fuzz.registry import target
+from inferry.net import http2_payloads
 from inferry.net.exchange import JSON
 from inferry.net.grpc import Method
 from inferry.net.http1 import Http1Session
-from inferry.net.http2 import PREFACE, Http2Session
+from inferry.net.http2 import Http2Session
+from inferry.net.http2_payloads import PREFACE
 from inferry.net.limits import BodyMemory, Limits
 from inferry.net.session import ListenerContext
 from inferry.routing.access import Access, Level
@@ -169,8 +172,12 @@ _MESSAGE = struct.pack(">BI", 0, 2) + b"hi"
     _call("/u", [*_GRPC, ("grpc-timeout", "1n")], [_MESSAGE], b""),
     _call("/u", [*_GRPC, ("grpc-encoding", "gzip")], [struct.pack(">BI", 1, len(_PACKED)), _PACKED]),
     _call("/b", _GRPC, [_MESSAGE, _MESSAGE * 2], DRAIN) + WAIT + WAIT,
+    _call("/u", _GRPC, [struct.pack(">BI", 0, 120) + bytes(20), bytes(20), bytes(80)]).replace(
+        bytes(70), bytes(10) + READ + bytes(60)
+    ),
     _call("/b", _GRPC, [_MESSAGE[:3], _MESSAGE[3:]], READ, "reset"),
     refusals=(),
 )
 def http2(data):
-    _run(Http2Session, PREFACE + data)
+    with mock.patch.multiple(http2_payloads, _MIN_PAYLOAD=16, _MIN_DIRECT_READ=24):  # So that short inputs reach them.
+        _run(Http2Session, PREFACE + data)

@@ -53,7 +53,8 @@ class TensorExtensions(msgspec.Struct, frozen=True):
 class Request(msgspec.Struct, gc=False):
     """An inference request as it arrived, not yet validated against a signature."""
 
-    inputs: dict[str, RawTensor]
+    #: A small request from the network has `Columns`.
+    inputs: Mapping[str, RawTensor]
     #: The model's options and the server's controls, by name. Several requests may share one mapping.
     parameters: Mapping[str, Any] | None = None
     #: The requested outputs, in order. If there are none, the model's default outputs are returned.

@@ -136,7 +136,7 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"{self.name}({', '.join(inputs)}) -> {stream_of}{', '.join(outputs)}"
 
 
-class Description(msgspec.Struct, frozen=True):
+class Description(msgspec.Struct, frozen=True, weakref=True):
     """A loaded model: the runtime that runs it, and its signatures by name, in the order predict, generate, stream."""
 
     runtime: str

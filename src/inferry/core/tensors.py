@@ -129,7 +129,7 @@ def from_bytes(datatype: str, shape: Shape, data: Buffer) -> RawTensor:
     """Read the Open Inference Protocol's raw form, where each string follows its length. Numbers are not copied."""
     count = count_elements(datatype, shape)
     if datatype == "BYTES":
-        return RawTensor(datatype, shape, _split_strings(data, count))
+        return RawTensor(datatype, shape, split_strings(data, count))
     if len(data) != count * ITEM_SIZES[datatype]:
         expected = f"{count * ITEM_SIZES[datatype]} bytes for {datatype}{list(shape)}"
         raise BadValue(f"input byte size mismatch: expected {expected}, got {len(data)}")
@@ -142,7 +142,7 @@ def join_strings(strings: Iterable[bytes]) -> bytes:
     return b"".join([STRING_LENGTH.pack(len(string)) + string for string in strings])
 
 
-def _split_strings(data: Buffer, count: int) -> list[bytes]:
+def split_strings(data: Buffer, count: int) -> list[bytes]:
     strings = []
     position, end = 0, len(data)
     for index in range(count):

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from inferry.core.backend import ModelInfo
 from inferry.core.request import Request, Response
-from inferry.engine.requests.processor import PendingResponse
+from inferry.engine.requests.pending import PendingResponse
 from inferry.engine.requests.streams import ResponseStream, SingleResponse
 
 

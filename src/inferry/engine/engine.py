@@ -36,7 +36,7 @@ from inferry.engine.requests import request_log
 from inferry.engine.requests.admission import AdmissionPolicy, AdmissionPolicyFactory
 from inferry.engine.requests.media import Fetcher
 from inferry.engine.requests.offload import Offload
-from inferry.engine.requests.processor import PendingResponse
+from inferry.engine.requests.pending import PendingResponse
 from inferry.engine.requests.streams import ResponseStream, SingleResponse
 from inferry.engine.scheduling.scheduler import Observer
 from inferry.engine.snapshot import EngineSnapshot, ModelSnapshot, VersionSnapshot

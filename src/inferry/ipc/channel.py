@@ -20,10 +20,11 @@ from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description
 from inferry.core.tensors import Buffer, PackedStrings, RawTensor, packed
 from inferry.ipc.messages import (
-    Batch,
+    AnyBatch,
     Chunk,
     Credit,
     Event,
+    JoinedResults,
     Message,
     NestedCall,
     NestedCallReply,
@@ -56,7 +57,7 @@ class Load(Message):
 class Run(Message):
     """Batches for the worker to run."""
 
-    batches: list[Batch]
+    batches: list[AnyBatch]
 
 
 class Cancel(Message):
@@ -88,7 +89,7 @@ class WorkResults(Message):
 
 
 ToWorker: TypeAlias = Load | Run | Cancel | Stop | StreamInput | Credit | NestedCallReply
-ToFront: TypeAlias = Loaded | LoadFailed | WorkResults | Event
+ToFront: TypeAlias = Loaded | LoadFailed | WorkResults | JoinedResults | Event
 
 
 class Attachment:

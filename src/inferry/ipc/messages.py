@@ -1,6 +1,7 @@
 """The messages that the engine and a worker exchange while a model serves."""
 
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -9,7 +10,7 @@ from inferry.core.backend import ModelInfo
 from inferry.core.failure import Failure
 from inferry.core.metrics import MetricChange
 from inferry.core.request import Request, Response
-from inferry.core.tensors import RawTensor, byte_size
+from inferry.core.tensors import RawTensor, byte_size, split
 
 #: The sender of a stream waits once this many of its bytes are unread: 64 small chunks, or one large chunk.
 STREAM_WINDOW = 256 * 1024
@@ -38,12 +39,41 @@ class WorkItem(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     parameters: dict[str, Any] | None = None
 
 
-class Batch(msgspec.Struct, array_like=True, gc=False):
+class Batch(msgspec.Struct, array_like=True, tag=True, gc=False):
     """Work items that may be joined into one call of the model. A stream is a batch of one item."""
 
     method: str
     options: dict[str, Any]
     work: list[WorkItem]
+
+    @property
+    def ids(self) -> list[int]:
+        return [item.id for item in self.work]
+
+    def separated(self) -> "Batch":
+        return self
+
+
+class JoinedBatch(msgspec.Struct, array_like=True, tag=True, gc=False):
+    """A batch whose inputs the front has joined, and whose requests all ask for the same outputs."""
+
+    method: str
+    options: dict[str, Any]
+    inputs: dict[str, RawTensor]
+    outputs: tuple[str, ...]
+    #: By request, the fields of its `WorkItem`. `request_ids` is empty unless the model receives requests separately.
+    ids: list[int]
+    rows: list[int]
+    request_ids: list[str]
+
+    def separated(self) -> Batch:
+        """Cut the batch into work items, for code that has to look at single requests."""
+        inputs = _separate(self.inputs, self.rows)
+        work = map(WorkItem, self.ids, inputs, repeat(self.outputs), self.rows, self.request_ids or repeat(""))
+        return Batch(self.method, self.options, list(work))
+
+
+AnyBatch: TypeAlias = Batch | JoinedBatch
 
 
 class WorkResult(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -57,6 +87,28 @@ class WorkResult(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
     """The base of everything that is sent over a worker's channel."""
+
+
+class JoinedResults(Message):
+    """The outputs of one call of the model, in which every request has succeeded and wants every output."""
+
+    ids: list[int]
+    rows: list[int]
+    outputs: dict[str, RawTensor]
+
+    def separated(self) -> list[WorkResult]:
+        return list(map(WorkResult, self.ids, _separate(self.outputs, self.rows)))
+
+
+def _separate(tensors: dict[str, RawTensor], rows: list[int]) -> list[dict[str, RawTensor]]:
+    """Return each request's rows of the tensors. Those of a single request need not have rows."""
+    if len(rows) == 1:
+        return [tensors]
+    separated: list[dict[str, RawTensor]] = [{} for _ in rows]
+    for name, tensor in tensors.items():
+        for own, part in zip(separated, split(tensor, rows), strict=True):
+            own[name] = part
+    return separated
 
 
 class Chunk(Message):

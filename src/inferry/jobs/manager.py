@@ -23,8 +23,7 @@ from inferry.core.jobs import MAX_WAIT_S, JobForm, JobStatus, check_job_id
 from inferry.core.logs import logger
 from inferry.core.request import BACKGROUND, Request, Response, is_control
 from inferry.engine.engine import Engine
-from inferry.engine.requests.pending import PendingRequest
-from inferry.engine.requests.processor import PendingResponse
+from inferry.engine.requests.pending import PendingRequest, PendingResponse
 from inferry.engine.snapshot import VersionSnapshot
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 """One request and its response, whichever version of HTTP carries them."""
 
 import abc
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Generator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -9,29 +9,63 @@ import msgspec
 from inferry.core.errors import Error, Unauthenticated, Unavailable
 from inferry.core.request_context import RequestContext
 from inferry.net.body import Body
-from inferry.net.fiber import Fiber
+from inferry.net.fiber import Fiber, until_done
 from inferry.net.status import MethodNotAllowed, for_client, http_status
 
 Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 Part: TypeAlias = bytes | bytearray | memoryview
-Handler: TypeAlias = Callable[["Exchange"], Coroutine[Any, Any, None]]
+#: What remains to be done for an exchange after its handler has returned.
+Handling: TypeAlias = "Coroutine[Any, Any, None] | Deferred"
+Handler: TypeAlias = Callable[["Exchange"], Handling]
 
 JSON: Headers = ((b"content-type", b"application/json"),)
 _FINISHED = Unavailable("the exchange has ended")
 
 
-class Exchange(abc.ABC):
-    """One request and its response. Its handler runs in a fiber, which is cancelled if the client disconnects.
+class Deferred(msgspec.Struct, eq=False):
+    """A handler's last step, which runs when a future is done. It can be awaited, but needs no fiber if it is not."""
 
-    The handler responds with `respond`, or with `start`, any number of calls of `write`, and `finish`.
+    exchange: "Exchange"
+    future: Any
+    #: Gets the exchange and the future. It either responds, or returns a coroutine that will.
+    step: Callable[["Exchange", Any], Coroutine[Any, Any, None] | None]
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield from until_done(self.future)
+        if (rest := self.step(self.exchange, self.future)) is not None:
+            yield from rest.__await__()
+
+    def __call__(self, future: Any) -> None:
+        """Run the step, as the future's callback."""
+        exchange = self.exchange
+        exchange.handling = None
+        try:
+            rest = self.step(exchange, future)
+        except Exception as error:
+            exchange.end_handler(error)
+            return
+        if rest is not None:
+            exchange.follow(rest)
+        elif not exchange.finished:
+            exchange.end_handler(None)
+
+    def cancel(self) -> None:
+        self.future.cancel()
+
+
+class Exchange(abc.ABC):
+    """One request and its response.
+
+    Its handler returns a coroutine, which runs in a fiber, or a `Deferred`. Either is cancelled if the client
+    disconnects. It responds with `respond`, or with `start`, any number of calls of `write`, and `finish`.
     """
 
     #: Whether the transport supports trailers and bidirectional streams, which gRPC needs.
     multiplexed = False
     started = False
     finished = False
-    #: The fiber that runs the handler. It is `None` before the handler starts and after it returns.
-    fiber: Fiber | None = None
+    #: The rest of the handler. It is `None` before the handler starts and after it has ended.
+    handling: Fiber | Deferred | None = None
 
     #: Whether a cancellation by the client only ends the body. The handler can then still read what has arrived.
     continues_after_cancel = False
@@ -45,9 +79,6 @@ class Exchange(abc.ABC):
     #: The class of an error that the handler has sent as its response without raising it.
     failure: type[Error] | None = None
 
-    #: A cache key. Exchanges share a key only if their protocol, method, target and headers are all equal.
-    headers_key: object = None
-
     _continued = False
 
     method: bytes
@@ -56,7 +87,7 @@ class Exchange(abc.ABC):
     #: The names are in lower case. The values of a repeated header are joined with commas.
     headers: Mapping[bytes, bytes]
     #: The header names as the client wrote them. This is empty if the transport has only lower-case names.
-    header_names: Sequence[bytes] = ()
+    header_names: Collection[bytes] = ()
     body: Body
 
     @abc.abstractmethod
@@ -94,8 +125,20 @@ class Exchange(abc.ABC):
         self.respond(http_status(error), headers, [msgspec.json.encode({"error": str(error)})])
 
     def run(self, handler: Handler) -> None:
-        self.fiber = Fiber(handler(self), self._on_handler_end)
-        self.fiber.step()
+        try:
+            handling = handler(self)
+        except Exception as error:
+            self.end_handler(error)
+        else:
+            self.follow(handling)
+
+    def follow(self, handling: Handling) -> None:
+        if isinstance(handling, Deferred):
+            self.handling = handling
+            handling.future.add_done_callback(handling)
+        else:
+            self.handling = fiber = Fiber(handling, self.end_handler)
+            fiber.step()
 
     def awaits_continue(self) -> bool:
         """Return whether the client is waiting for `100 Continue` before it sends the body. This is true only once."""
@@ -106,12 +149,13 @@ class Exchange(abc.ABC):
 
     def abandon(self) -> None:
         """Cancel the handler because the client has disconnected."""
-        if not self.finished and self.fiber is not None:
-            self.fiber.cancel()
+        if not self.finished and self.handling is not None:
+            self.handling.cancel()
         self._close()
 
-    def _on_handler_end(self, error: Exception | None) -> None:
-        self.fiber = None
+    def end_handler(self, error: Exception | None) -> None:
+        """Send an error if the handler has ended without finishing its response."""
+        self.handling = None
         if not self.finished:
             self.refuse(for_client(error or RuntimeError("the handler did not finish its response")))
         elif error is not None:

@@ -9,10 +9,19 @@ that task.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import types
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 import msgspec
+
+
+@types.coroutine
+def until_done(future: Any) -> Generator[Any, None, None]:
+    """Wait for a future without reading its result, which may be costly to build."""
+    if not future.done():
+        future._asyncio_future_blocking = True
+        yield future
 
 
 class Fiber(msgspec.Struct, eq=False):

@@ -124,8 +124,8 @@ class GrpcCall(msgspec.Struct, eq=False):
                 timer.cancel()
 
     def _expire(self, seconds: float) -> None:
-        if (fiber := self._exchange.fiber) is not None:
-            fiber.cancel()
+        if (handling := self._exchange.handling) is not None:
+            handling.cancel()
         refuse(self._exchange, DeadlineExceeded(f"the call's deadline of {seconds:.3g} s has passed"))
 
     def _take_buffered(self) -> Part | None:

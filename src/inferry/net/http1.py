@@ -17,7 +17,7 @@ from inferry.core.errors import Error
 from inferry.net.body import Body
 from inferry.net.dates import date_header_at
 from inferry.net.exchange import Exchange, Headers, Part
-from inferry.net.http1_parsing import ChunkedParser, ParsedHeaders, check_partial_headers, parse_headers
+from inferry.net.http1_parsing import ChunkedParser, ParsedHeaders
 from inferry.net.limits import MAX_HEADER_BYTES
 from inferry.net.session import ListenerContext, Session
 from inferry.net.status import TooSlow, headers_too_large
@@ -148,10 +148,10 @@ class Http1Session(Session):
                 raise headers_too_large()
             # Check only new or previously queued bytes, since a check at every read would take quadratic time.
             if len(self._unparsed) in (0, len(data)) or data.endswith(b"\n\n"):
-                check_partial_headers(data)
+                self.context.header_parser.check(data)
             self._unparsed = data
             return
-        parsed = parse_headers(data[:end])
+        parsed = self.context.header_parser.parse(data[:end])
         body = Body(self.context.memory, parsed.length)
         exchange = self._exchange = _Exchange(self, parsed, body)
         self._headers_since = None
@@ -203,8 +203,8 @@ class Http1Session(Session):
         exchange = self._exchange or _Exchange(self, _UNREADABLE, Body(self.context.memory, None))
         self._stop_reading()
         exchange.keep_alive = False
-        if exchange.fiber is not None:
-            exchange.fiber.cancel()
+        if exchange.handling is not None:
+            exchange.handling.cancel()
         exchange.refuse(error)
 
 
@@ -212,8 +212,12 @@ class _Exchange(Exchange):
     """One HTTP/1.1 request and its response."""
 
     def __init__(self, session: Http1Session, parsed: ParsedHeaders, body: Body) -> None:
-        self.method, self.target, self.headers, _, self.keep_alive, self._is_http10, self.headers_key, names = parsed
-        self.header_names = names
+        self.method = parsed.method
+        self.target = parsed.target
+        self.headers = parsed.headers
+        self.header_names = parsed.header_names
+        self.keep_alive = parsed.keep_alive
+        self._is_http10 = parsed.is_http10
         self.body = body
         self._session = session
 
@@ -222,8 +226,8 @@ class _Exchange(Exchange):
 
     def respond(self, status: int, headers: Headers, parts: Sequence[Part] = (), trailers: Headers = ()) -> None:
         if not self.finished:
-            size = sum(map(len, parts))
-            encoded = self._begin_response(status, headers, size)
+            size = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
+            encoded = b"%bcontent-length: %d\r\n\r\n" % (self._begin_response(status, headers), size)
             if self.method == b"HEAD":
                 parts, size = (), 0
             self._session.send([encoded, *parts], len(encoded) + size)
@@ -233,7 +237,8 @@ class _Exchange(Exchange):
     def start(self, status: int, headers: Headers) -> None:
         if not self.finished:
             self.keep_alive &= not self._is_http10
-            encoded = self._begin_response(status, headers, None)
+            framing = b"" if self._is_http10 else b"transfer-encoding: chunked\r\n"
+            encoded = b"%b%b\r\n" % (self._begin_response(status, headers), framing)
             self._session.send([encoded], len(encoded))
 
     async def write(self, parts: Sequence[Part]) -> None:
@@ -260,23 +265,20 @@ class _Exchange(Exchange):
         if (size := sum(map(len, parts))) and self.method != b"HEAD" and not self.finished:
             self._session.send(parts if self._is_http10 else [b"%x\r\n" % size, *parts, b"\r\n"], size)
 
-    def _begin_response(self, status: int, headers: Headers, size: int | None) -> bytes:
+    def _begin_response(self, status: int, headers: Headers) -> bytes:
+        """Return the status line and the headers, except for the one that says where the body ends."""
         self.started = True
         if self._session.draining or not self.body.ended:
             self.keep_alive = False
-        return _encode_headers(status, headers, size, self.keep_alive, self._is_http10, int(time.time()))
+        return _encode_headers(status, headers, self.keep_alive, self._is_http10, int(time.time()))
 
 
 @functools.lru_cache(maxsize=1024)
-def _encode_headers(status: int, headers: Headers, size: int | None, keep_alive: bool, http10: bool, now: int) -> bytes:
+def _encode_headers(status: int, headers: Headers, keep_alive: bool, http10: bool, now: int) -> bytes:
     lines = [b"HTTP/1.1 %d %b" % (status, http.HTTPStatus(status).phrase.encode())]
     lines += [b"%b: %b" % header for header in (*headers, date_header_at(now))]
     if http10 or not keep_alive:
         lines.append(b"connection: keep-alive" if keep_alive else b"connection: close")
-    if size is not None:
-        lines.append(b"content-length: %d" % size)
-    elif not http10:
-        lines.append(b"transfer-encoding: chunked")
     if any(b"\r" in line or b"\n" in line for line in lines):
         raise ValueError("a line break in a response header")
-    return b"\r\n".join(lines) + b"\r\n\r\n"
+    return b"\r\n".join(lines) + b"\r\n"

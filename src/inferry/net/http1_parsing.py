@@ -1,22 +1,21 @@
 """Parses HTTP/1.1 headers and chunked bodies with llhttp. A body of known length needs no parser."""
 
-import functools
 import re
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
 
 import httptools
+import msgspec
 
 from inferry.core.errors import InvalidInput, Unsupported, show
 from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT
 from inferry.net.status import headers_too_large
 
-_MAX_CACHED_BYTES = 2048
+_SLASH = ord("/")
 #: A chunked body can end only after a blank line. One that spans two reads ends within the first two bytes of a read.
 _BLANK_LINE = re.compile(rb"\n\r(?=\n)")
 
 
-class ParsedHeaders(NamedTuple):
+class ParsedHeaders(msgspec.Struct, gc=False):
     """A parsed request line and its headers."""
 
     method: bytes
@@ -26,81 +25,63 @@ class ParsedHeaders(NamedTuple):
     length: int | None
     keep_alive: bool
     is_http10: bool
-    #: `Exchange` documents this field and the next.
-    headers_key: object = None
-    header_names: Sequence[bytes] = ()
+    #: The names as the client wrote them.
+    header_names: Collection[bytes] = ()
 
 
-def parse_headers(data: bytes) -> ParsedHeaders:
-    """Parse a request line and headers that end in a blank line. Results are cached, since clients repeat headers."""
-    return _parse_cached(data) if len(data) <= _MAX_CACHED_BYTES else _parse(data)
-
-
-def check_partial_headers(data: bytes) -> None:
-    """Reject bytes that can never become valid headers, such as a TLS handshake, without waiting for their end."""
-    _HeaderParser().feed(data)
-
-
-class _HeaderParser:
-    """Collects what httptools reports about a request line and its headers."""
+class HeaderParser:
+    """Parses request lines and headers, one complete set at a time."""
 
     def __init__(self) -> None:
-        self.target = b""
-        self.fields: list[tuple[bytes, bytes]] = []
-        self.header_names: list[bytes] = []
-        #: The method, the HTTP version, and whether to keep the connection alive.
-        self.summary: tuple[bytes, str, bool] | None = None
+        self._fields: dict[bytes, bytes] = {}
+        #: httptools calls this for each header. A built-in method spares it a Python frame each time.
+        self.on_header = self._fields.setdefault
 
-    def feed(self, data: bytes) -> None:
+    def parse(self, data: bytes) -> ParsedHeaders:
+        """Parse a request line and headers that end in a blank line."""
+        self.check(data)
+        fields = self._fields
+        headers = {name.lower(): value.rstrip(b" \t") for name, value in fields.items()}
+        if (count := data.count(b"\n") - 2) > MAX_HEADER_COUNT:
+            raise headers_too_large()
+        if len(headers) != count:
+            headers = _join_repeated(data)
+        request_line = data[: data.index(b"\r")]
+        method, target = request_line.split()[:2]
+        length: int | None = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
+        if b"transfer-encoding" in headers:
+            if (coding := headers[b"transfer-encoding"]).lower() != b"chunked":
+                raise Unsupported(f"Transfer-Encoding {show(coding.decode('latin-1'))} is not supported")
+            length = None
+        if target[0] != _SLASH and target.startswith((b"http://", b"https://")):  # A client writes this for a proxy.
+            headers[b"host"], _, path = target.partition(b"//")[2].partition(b"/")
+            target = b"/" + path
+        keep_alive = is_http11 = request_line.endswith(b" HTTP/1.1")
+        if b"connection" in headers:
+            options = headers[b"connection"].lower().replace(b",", b" ").split()
+            keep_alive = b"close" not in options and (is_http11 or b"keep-alive" in options)
+        return ParsedHeaders(method, target, headers, length, keep_alive, not is_http11, tuple(fields))
+
+    def check(self, data: bytes) -> None:
+        """Reject bytes that can never become valid headers, such as a TLS handshake. They need not be complete."""
         if len(data) > MAX_HEADER_BYTES:
             raise headers_too_large()
-        self._parser = httptools.HttpRequestParser(self)
+        self._fields.clear()
         try:
-            self._parser.feed_data(data)
+            httptools.HttpRequestParser(self).feed_data(data)
         except httptools.HttpParserUpgrade:
             pass  # A server may ignore an offer to switch protocols, such as Java's client makes.
         except httptools.HttpParserError as error:
             raise InvalidInput(f"malformed HTTP request: {error}") from None
-        finally:
-            del self._parser  # This breaks a reference cycle.
-
-    def on_url(self, part: bytes) -> None:
-        self.target += part
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self.header_names.append(name)
-        self.fields.append((name.lower(), value.rstrip(b" \t")))
-
-    def on_headers_complete(self) -> None:
-        self.summary = (self._parser.get_method(), self._parser.get_http_version(), self._parser.should_keep_alive())
 
 
-def _parse(data: bytes) -> ParsedHeaders:
-    parsed = _HeaderParser()
-    parsed.feed(data)
-    if parsed.summary is None:
-        raise InvalidInput("malformed HTTP request: its head is not whole")
-    if len(parsed.fields) > MAX_HEADER_COUNT:
-        raise headers_too_large()
-    method, version, keep_alive = parsed.summary
-    headers: dict[bytes, bytes] = {}
-    for name, value in parsed.fields:
-        headers[name] = headers[name] + b"," + value if name in headers else value
-    length: int | None = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
-    if (coding := headers.get(b"transfer-encoding")) is not None:
-        if coding.lower() != b"chunked":
-            raise Unsupported(f"Transfer-Encoding {show(coding.decode('latin-1'))} is not supported")
-        length = None
-    target = parsed.target
-    if target.startswith((b"http://", b"https://")):  # A client uses this absolute form for a proxy.
-        headers[b"host"], _, path = target.partition(b"//")[2].partition(b"/")
-        target = b"/" + path
-    return ParsedHeaders(method, target, headers, length, keep_alive, version != "1.1", None, parsed.header_names)
-
-
-@functools.lru_cache(maxsize=1024)
-def _parse_cached(data: bytes) -> ParsedHeaders:
-    return _parse(data)._replace(headers_key=object())
+def _join_repeated(data: bytes) -> dict[bytes, bytes]:
+    """Read headers that llhttp has accepted, and join the values of each repeated name with commas."""
+    values: dict[bytes, list[bytes]] = {}
+    for line in data.splitlines()[1:-1]:
+        name, _, value = line.partition(b":")
+        values.setdefault(name.lower(), []).append(value.strip(b" \t"))
+    return {name: b",".join(each) for name, each in values.items()}
 
 
 class ChunkedParser:

@@ -9,31 +9,24 @@ Invariants of flow control:
 import asyncio
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
-from operator import attrgetter
-from typing import NamedTuple, cast
+from collections.abc import Iterator, Sequence
 
 import ngh2
 
-from inferry.core.memo import remember
 from inferry.net import grpc
 from inferry.net.body import Body
 from inferry.net.dates import date_header
 from inferry.net.exchange import Exchange, Headers, Part
+from inferry.net.http2_payloads import MAX_FRAME_SIZE, PayloadReader
 from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT, MAX_STREAMS, StallDetector
 from inferry.net.session import ListenerContext, Session
 from inferry.net.status import headers_too_large
-
-PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 _STREAM_WINDOW = 4 << 20
 _WRITE_SIZE = 256 * 1024
 _QUEUE_LIMIT = 64 * 1024
 #: The library copies what it is given, so a larger body is passed to it in chunks, as the client reads.
 _CHUNK_SIZE = 4 << 20
-_MAX_CACHED_BYTES = 2048
-_STREAM_ID, _DATA = attrgetter("stream_id"), attrgetter("data")
 _DRAIN_PING = b"draining"
 #: An idle client may not be reading at all, and so may never acknowledge the drain's ping.
 _DRAIN_PING_TIMEOUT_S = 1.0
@@ -48,7 +41,7 @@ _CONFIGURATION = ngh2.Configuration(
 _SETTINGS = {
     ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
     ngh2.Setting.INITIAL_WINDOW_SIZE: _STREAM_WINDOW,
-    ngh2.Setting.MAX_FRAME_SIZE: 256 * 1024,
+    ngh2.Setting.MAX_FRAME_SIZE: MAX_FRAME_SIZE,
     ngh2.Setting.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
 }
 
@@ -66,6 +59,8 @@ class Http2Session(Session):
         #: By stream id, the rest of a large response.
         self.backlogs: dict[int, Iterator[bool]] = {}
         self._streams: dict[int, _Stream] = {}
+        self._payloads = PayloadReader()
+        self._reads_into_body = False
         self._flush_is_due = False
         self._goaway_at = math.inf
         self._sent_goaway = False
@@ -76,23 +71,36 @@ class Http2Session(Session):
         return bool(self._streams)
 
     def buffer(self) -> memoryview:
-        return self.context.scratch
+        direct = self._payloads.direct_buffer(self)
+        self._reads_into_body = direct is not None
+        return direct or self.context.scratch
 
     def received(self, size: int) -> None:
-        self.feed(self.context.scratch[:size])
+        if self._reads_into_body:
+            self._payloads.received_directly(size, self)
+            self._after_reading()
+        else:
+            self.feed(self.context.scratch[:size])
 
     def feed(self, data: bytes | memoryview) -> None:
-        if not self.is_open:
-            return
+        self._payloads.feed(memoryview(data), self)
+        self._after_reading()
+
+    def receive_frames(self, data: bytes | memoryview) -> None:
+        if self.is_open:
+            try:
+                self.frames.receive_data(data)
+            except ngh2.NGH2Error:
+                self.lost()
+                self.transport.abort()
+
+    def body_of(self, stream_id: int) -> Body | None:
+        return None if (stream := self._streams.get(stream_id)) is None else stream.body
+
+    def _after_reading(self) -> None:
         self.active = True
-        try:
-            self.frames.receive_data(data)
-        except ngh2.NGH2Error:
-            self.lost()
-            self.transport.abort()
-            return
-        self._handle_events()
-        if self.frames.want_write:
+        self.handle_events()
+        if self.is_open and (self.frames.want_write or self._payloads.window_updates):
             self.flush_soon()
 
     def writable(self) -> None:
@@ -164,12 +172,14 @@ class Http2Session(Session):
         self._flush_is_due = False
         while self.is_open and not self.congested and not self.transport.is_closing():
             data = self.frames.data_to_send(_WRITE_SIZE)
+            if self._payloads.window_updates and len(data) < _WRITE_SIZE:  # Then the library's last frame is whole.
+                data, self._payloads.window_updates = data + self._payloads.window_updates, b""
             if data:
                 self.active = True
                 self.written += len(data)
                 self.transport.write(data)
-            self._handle_events()
-            if not data or not (self.is_open and self.frames.want_write):
+            self.handle_events()
+            if not data or not (self.is_open and (self.frames.want_write or self._payloads.window_updates)):
                 break
         for stream_id, backlog in list(self.backlogs.items()) if self.backlogs and self.is_open else ():
             if self.frames.queued_body_size(stream_id) <= _QUEUE_LIMIT:
@@ -180,19 +190,14 @@ class Http2Session(Session):
             if not waiter.done() and self.frames.queued_body_size(stream_id) <= _QUEUE_LIMIT:
                 waiter.set_result(None)
 
-    def _handle_events(self) -> None:
-        if not (events := self.frames.events()):
+    def handle_events(self) -> None:
+        if not self.is_open or not (events := self.frames.events()):
             return
         if type(events[-1]) is ngh2.ConnectionClosed:  # No earlier event can get a response now.
             self.lost()
             super().close()
             return
         streams = self._streams
-        if len(events) > 4 and {*map(type, events)} == {ngh2.DataReceived} and len({*map(_STREAM_ID, events)}) == 1:
-            last = cast(ngh2.DataReceived, events[-1])  # All frames belong to one body, so the loop below is skipped.
-            if last.stream_id in streams:
-                streams[last.stream_id].received(list(map(_DATA, events)), last.end_stream)
-                return
         opened = []
         # The frames of each stream are delivered together, which is far cheaper than one by one.
         arrived: dict[int, list[bytes]] = {}
@@ -207,6 +212,7 @@ class Http2Session(Session):
                 streams[stream.id] = stream
             elif type(event) is ngh2.StreamClosed:
                 self.backlogs.pop(event.stream_id, None)
+                self._payloads.forget(event.stream_id)
                 if (closed := streams.pop(event.stream_id, None)) is not None:
                     closed.acknowledge()
                     if closed.continues_after_cancel and event.error_code == ngh2.ErrorCode.CANCEL:
@@ -235,39 +241,6 @@ class Http2Session(Session):
             self.frames.acknowledge_received_data(sum(map(len, chunks)), stream_id)
 
 
-class _ParsedHeaders(NamedTuple):
-    """The parsed headers of one request."""
-
-    method: bytes
-    target: bytes
-    headers: Mapping[bytes, bytes]
-    length: int | None
-    is_oversized: bool
-    key: object
-
-
-#: Clients send the same few sets of headers again and again.
-_HEADER_CACHE: dict[Headers, _ParsedHeaders] = {}
-
-
-def _parse_headers(fields: Headers) -> _ParsedHeaders:
-    headers = dict(fields)
-    if len(headers) < len(fields):
-        headers = {name: b",".join([v for n, v in fields if n == name]) for name in headers}
-    length, size = headers.get(b"content-length"), sum(map(len, chain.from_iterable(fields)))
-    parsed = _ParsedHeaders(
-        headers[b":method"],
-        headers.get(b":path", b""),
-        headers,
-        None if length is None else int(length[-19:]),
-        len(fields) > MAX_HEADER_COUNT or size > MAX_HEADER_BYTES,
-        object() if size <= _MAX_CACHED_BYTES else None,
-    )
-    if parsed.key is not None:
-        remember(_HEADER_CACHE, fields, parsed)
-    return parsed
-
-
 class _Stream(Exchange):
     """One HTTP/2 request and its response."""
 
@@ -279,15 +252,23 @@ class _Stream(Exchange):
     def __init__(self, session: Http2Session, event: ngh2.RequestReceived) -> None:
         self.session = session
         self.id = event.stream_id
-        parsed = _HEADER_CACHE.get(event.headers) or _parse_headers(event.headers)
-        self.method, self.target, self.headers, length, self.is_oversized, self.headers_key = parsed
-        self.body = Body(session.context.memory, length)
+        fields = event.headers
+        headers = dict(fields)
+        if len(headers) < len(fields):
+            headers = {name: b",".join([value for other, value in fields if other == name]) for name in headers}
+        self.headers = headers
+        self.method = headers[b":method"]
+        self.target = headers.get(b":path", b"")
+        size = len(b"".join([*headers, *headers.values()]))
+        self.is_oversized = len(fields) > MAX_HEADER_COUNT or size > MAX_HEADER_BYTES
+        length = headers.get(b"content-length")
+        self.body = Body(session.context.memory, None if length is None else int(length[-19:]))
         if event.end_stream:
             self.body.end()
 
     def received(self, chunks: list[bytes], last: bool) -> None:
         body = self.body
-        if last and len(chunks) == 1 and self.fiber is None and not self.finished:
+        if last and len(chunks) == 1 and self.handling is None and not self.finished:
             self._unacknowledged = len(chunks[0])
             body.feed_whole(chunks[0])
             return

@@ -16,7 +16,8 @@ from inferry.net import grpc
 from inferry.net.exchange import Exchange
 from inferry.net.fiber import Fiber
 from inferry.net.http1 import Http1Session
-from inferry.net.http2 import PREFACE, Http2Session
+from inferry.net.http2 import Http2Session
+from inferry.net.http2_payloads import PREFACE
 from inferry.net.limits import IDLE_TIMEOUT_S, StallDetector
 from inferry.net.session import ListenerContext, Session
 from inferry.net.status import for_client

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from inferry.core.logs import logger
 from inferry.net.exchange import Handler
+from inferry.net.http1_parsing import HeaderParser
 from inferry.net.limits import BodyMemory, Limits
 
 
@@ -20,6 +21,7 @@ class ListenerContext:
     #: Each read is parsed before the next begins, so one buffer serves every connection. The buffer is small enough
     #: that a read is still in the processor's cache while HTTP/2 copies it out.
     scratch: memoryview = dataclasses.field(default_factory=lambda: memoryview(bytearray(128 * 1024)))
+    header_parser: HeaderParser = dataclasses.field(default_factory=HeaderParser)
     #: The writes that are due after this iteration of the event loop. One callback for all is cheaper than one each.
     flushes: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 

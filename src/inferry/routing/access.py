@@ -33,6 +33,10 @@ class Level(enum.Enum):
     RUNNER = enum.auto()
 
 
+#: The key that these levels need depends on which keys are set.
+_DEPENDENT_LEVELS = (Level.LOAD, Level.TUNE)
+
+
 class Access:
     """Checks hosts, origins and keys. `address` is the listening address, and `hosts` are allowed names or `*`."""
 
@@ -52,6 +56,7 @@ class Access:
         self._runner_key = _read_key(environment, RUNNER_KEY_VARIABLE)
         if self._runner_key is not None and self._runner_key in (self._api_key, self._admin_key):
             raise InvalidInput(f"{RUNNER_KEY_VARIABLE} must differ from the other keys")
+        self._open_levels = (Level.PROBE,) if self.needs_key else (Level.API, Level.PROBE)
         hosts = [hosts] if isinstance(hosts, str) else hosts
         self._allowed_hosts = {_host_name(host.rpartition("://")[2].rstrip("/")) for host in hosts}
         self._own_names = {"localhost", _host_name(socket.gethostname()), _host_name(address)}
@@ -69,11 +74,14 @@ class Access:
 
     def check(self, headers: Mapping[bytes, bytes], level: Level) -> None:
         self._check_host_cached(headers.get(b":authority") or headers.get(b"host"), headers.get(b"origin"))
-        if level is Level.LOAD or level is Level.TUNE:
-            level = self._resolve_level(level)
-        if level is not Level.PROBE and (self._api_key is not None or level is not Level.API):
-            token = next(filter(None, map(headers.get, self.key_headers)), None) if self.key_headers else None
-            self._check_key(headers.get(b"authorization") or (token and b"Key " + token), level)
+        if level in self._open_levels:
+            return
+        if level in _DEPENDENT_LEVELS and (level := self._resolve_level(level)) in self._open_levels:
+            return
+        authorization = headers.get(b"authorization")
+        if not authorization and (token := next(filter(None, map(headers.get, self.key_headers)), None)):
+            authorization = b"Key " + token
+        self._check_key(authorization, level)
 
     def _resolve_level(self, level: Level) -> Level:
         if level is Level.LOAD and self._admin_key is None and not self._explicit:
@@ -94,12 +102,11 @@ class Access:
         if level is Level.RUNNER:
             if not hmac.compare_digest(given, self._runner_key or b""):
                 raise Unauthenticated("the key is not the one for runners")
-            return
-        is_admin, is_user = (hmac.compare_digest(given, key or b"") for key in (self._admin_key, self._api_key))
-        if not (is_admin or is_user):
-            raise Unauthenticated("the key is wrong")
-        if level is Level.ADMIN and not is_admin:
-            raise Forbidden("this needs the admin key")
+        elif not hmac.compare_digest(given, self._admin_key or b""):
+            if not hmac.compare_digest(given, self._api_key or b""):
+                raise Unauthenticated("the key is wrong")
+            if level is Level.ADMIN:
+                raise Forbidden("this needs the admin key")
 
     def _check_host_and_origin(self, raw_host: bytes | None, raw_origin: bytes | None) -> None:
         host = (raw_host or b"").decode("latin-1").lower()

@@ -1,6 +1,6 @@
 """The extension point for code that runs around the routes of any protocol."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 from inferry.core.errors import Error, InvalidInput
@@ -20,7 +20,7 @@ class RequestHeaders(NamedTuple):
     #: The names are in lower case.
     values: Mapping[bytes, bytes]
     #: The names as the client wrote them, where the protocol preserves their case.
-    original_names: Sequence[bytes] = ()
+    original_names: Collection[bytes] = ()
 
 
 class Middleware:
@@ -30,10 +30,7 @@ class Middleware:
     prepares_every_request = False
 
     def check(self, protocol: ProtocolName, route: str, headers: Mapping[bytes, bytes]) -> None:
-        """Raise an `Error` to refuse a request before its body is read. `route` is a template or a gRPC path.
-
-        The verdict may be cached, so it must depend only on the arguments.
-        """
+        """Raise an `Error` to refuse a request before its body is read. `route` is a template or a gRPC path."""
 
     def prepare(self, request: Request, description: Description, headers: RequestHeaders) -> ResponseFilter | None:
         """Edit a decoded `/v2` or gRPC request before the engine sees it, and return any filter for its responses."""

@@ -9,14 +9,14 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
+from inferry.core.columns import MAX_COLUMNS_BYTES
 from inferry.core.errors import Error, Forbidden, InvalidInput, NotFound, Unsupported, show
-from inferry.core.memo import remember
 from inferry.core.request import Request
 from inferry.core.request_context import RequestContext
 from inferry.core.signature import Description
 from inferry.core.tensors import Buffer
 from inferry.net import compression, grpc
-from inferry.net.exchange import JSON, Exchange
+from inferry.net.exchange import JSON, Exchange, Handling
 from inferry.net.limits import Limits
 from inferry.net.status import MethodNotAllowed
 from inferry.routing.access import Access, Level
@@ -24,7 +24,7 @@ from inferry.routing.middleware import BOTH_PROTOCOLS, Middleware, ProtocolName,
 from inferry.wire.protobuf import POOL, message_class, parse
 
 #: A handler receives the exchange, followed by the values of its template's fields in order.
-HttpHandler = Callable[..., Coroutine[Any, Any, None]]
+HttpHandler = Callable[..., Handling]
 OnError = Callable[[Exchange, Error], None]
 _MAX_CACHED_TARGET_BYTES = 1024
 #: Probes need no key, so their messages must be too small to use up the memory for bodies.
@@ -55,7 +55,7 @@ class Tracing(Protocol):
 
 
 class Routes:
-    """The route table of one listener. Access decisions are cached, so it must not change after the first request."""
+    """The route table of one listener. It caches the route of each path, so it must not change once it serves."""
 
     def __init__(
         self,
@@ -70,15 +70,16 @@ class Routes:
         self._protocols = protocols
         self._tracing = tracing
         self._middleware: list[Middleware] = []
+        #: Whether this listener or its middleware refuses any request that `access` allows.
+        self._is_restricted = set(protocols) != set(BOTH_PROTOCOLS)
         #: Unless this is set, a request without tensor extensions may skip `prepare`.
         self.prepares_every_request = False
         self.limits = limits
+        self._max_small_bytes = min(limits.max_request_bytes, MAX_COLUMNS_BYTES)
         self.access = access
         self.http: list[Route] = []
         self.grpc: dict[bytes, tuple[grpc.Method, Level]] = {}
         self._resolve = functools.lru_cache(maxsize=512)(self._match)
-        #: By the `headers_key` of a request that was admitted, the handler and its arguments after the exchange.
-        self._admitted: dict[object, tuple[HttpHandler, tuple[object, ...]]] = {}
 
     def add(
         self, method: str, template: str, handler: HttpHandler, level: Level = Level.API, refuse: OnError | None = None
@@ -107,6 +108,7 @@ class Routes:
 
     def add_middleware(self, middleware: Middleware) -> None:
         self._middleware.append(middleware)
+        self._is_restricted |= type(middleware).check is not Middleware.check
         self.prepares_every_request |= middleware.prepares_every_request
 
     def prepare(self, request: Request, description: Description, headers: RequestHeaders) -> list[ResponseFilter]:
@@ -133,48 +135,52 @@ class Routes:
             if pattern.search(path.decode()):
                 self.grpc[path] = (dataclasses.replace(method, handler=refuse), Level.API)
 
-    def __call__(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
-        """Route a request and check its access. Both depend only on the headers, so the result is cached."""
-        if (cached := self._admitted.get(exchange.headers_key)) is not None:
-            return cached[0](exchange, *cached[1])
-        route = method = None
+    def __call__(self, exchange: Exchange) -> Handling:
+        """Route a request and check its access."""
         if self._root_path:
             self._strip_root_path(exchange)
-        if b"x-request-id" in exchange.headers:
-            exchange.context = RequestContext(exchange.headers[b"x-request-id"][:200].decode(errors="replace"))
+        headers, target = exchange.headers, exchange.target
+        if b"x-request-id" in headers:
+            exchange.context = RequestContext(headers[b"x-request-id"][:200].decode("utf-8", "replace"))
+        if (exchange.multiplexed or target in self.grpc) and grpc.is_grpc(exchange):
+            return self._call_grpc(exchange)
+        resolve = self._resolve if len(target) <= _MAX_CACHED_TARGET_BYTES else self._match
+        route, arguments = resolve(exchange.method, target)
         try:
-            if not ((exchange.multiplexed or exchange.target in self.grpc) and grpc.is_grpc(exchange)):
-                resolve = self._resolve if len(exchange.target) <= _MAX_CACHED_TARGET_BYTES else self._match
-                route, arguments = resolve(exchange.method, exchange.target)
-                self.access.check(exchange.headers, route.level)
-                self._check_middleware("http", route.template, exchange)
-                handler, is_traceable = route.handler, bool(route.template) and exchange.method not in (b"GET", b"HEAD")
-            else:
-                method, level = self.grpc.get(exchange.target) or (None, Level.API)
-                self.access.check(exchange.headers, level)
-                self._check_middleware("grpc", exchange.target.decode("latin-1"), exchange)
-                if method is None:
-                    raise Unsupported(f"there is no gRPC method {show(exchange.target.decode('latin-1'))}")
-                arguments = (method, _MAX_PROBE_BYTES if level is Level.PROBE else self.limits.max_request_bytes)
-                handler, is_traceable = _serve_grpc, level not in (Level.PROBE, Level.RUNNER)
+            self.access.check(headers, route.level)
+            if self._is_restricted:
+                self._check_restrictions("http", route.template, exchange)
         except Error as error:
-            refuse = (route and route.refuse) or functools.partial(grpc.refuse, method=method)
-            return _refuse(exchange, error.with_traceback(None), refuse)
-        if self._tracing is not None and is_traceable:
-            return _traced(self._tracing, exchange, route.template if route else None, handler(exchange, *arguments))
-        if exchange.headers_key is not None and exchange.context is None:
-            remember(self._admitted, exchange.headers_key, (handler, tuple(arguments)))
-        return handler(exchange, *arguments)
+            return _refuse(exchange, error.with_traceback(None), route.refuse or grpc.refuse)
+        if self._tracing is not None and route.template and exchange.method not in (b"GET", b"HEAD"):
+            return _traced(self._tracing, exchange, route.template, _handle(route.handler, exchange, arguments))
+        return route.handler(exchange, *arguments)
+
+    def _call_grpc(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
+        method, level = self.grpc.get(exchange.target) or (None, Level.API)
+        try:
+            self.access.check(exchange.headers, level)
+            if self._is_restricted:
+                self._check_restrictions("grpc", exchange.target.decode("latin-1"), exchange)
+            if method is None:
+                raise Unsupported(f"there is no gRPC method {show(exchange.target.decode('latin-1'))}")
+        except Error as error:
+            return _refuse(exchange, error.with_traceback(None), functools.partial(grpc.refuse, method=method))
+        limit = _MAX_PROBE_BYTES if level is Level.PROBE else self.limits.max_request_bytes
+        handling = grpc.GrpcCall(exchange, limit).serve(method)
+        if self._tracing is not None and level not in (Level.PROBE, Level.RUNNER):
+            return _traced(self._tracing, exchange, None, handling)
+        return handling
 
     def prefix(self, exchange: Exchange) -> str:
         """Return the percent-encoded prefix that a client must put before a route's path. No header can change it."""
         return self._root_path + exchange.prefix
 
     def small_body(self, exchange: Exchange) -> Buffer | None:
-        """Return the body if it is available without awaiting `read_body`, as the body of a small request is."""
+        """Return the body if it is small, uncompressed and complete. Otherwise, await `read_body`."""
         if b"content-encoding" in exchange.headers:
             return None
-        return exchange.body.read_whole(self.limits.max_request_bytes)
+        return exchange.body.read_whole(self._max_small_bytes)
 
     async def read_settings(self, exchange: Exchange) -> Buffer:
         """Read a body that holds no tensors or files. Its limit is low, since it is parsed on the event loop."""
@@ -189,7 +195,7 @@ class Routes:
         compression.require_known(encoding)
         return await compression.decompress(await exchange.body.read_all(limit), encoding, limit)
 
-    def _check_middleware(self, protocol: ProtocolName, route: str, exchange: Exchange) -> None:
+    def _check_restrictions(self, protocol: ProtocolName, route: str, exchange: Exchange) -> None:
         """gRPC-Web arrives as HTTP, and must pass the checks of both protocols."""
         checked = BOTH_PROTOCOLS if protocol == "grpc" and grpc.is_web(exchange) else (protocol,)
         if checked[0] not in self._protocols:
@@ -216,7 +222,7 @@ class Routes:
             if template in ("", route.template) and (match := _pattern(route.template).fullmatch(text)):
                 template = route.template
                 if route.method == wanted:
-                    return route, [unquote(field) for field in match.groups()]
+                    return route, tuple(map(unquote, match.groups()))
                 allowed += {route.method} - {*allowed}
         miss = MethodNotAllowed(wanted, allowed) if allowed else NotFound(f"there is no route {show(text)}")
         return Route(wanted, "", _refuse, Level.API), [miss]
@@ -233,8 +239,8 @@ def _encoded_root_path(path: str) -> str:
     return "".join(f"/{quote(unquote(segment), safe='@:,+=')}" for segment in segments)
 
 
-def _serve_grpc(exchange: Exchange, method: grpc.Method, limit: int) -> Coroutine[Any, Any, None]:
-    return grpc.GrpcCall(exchange, limit).serve(method)
+async def _handle(handler: HttpHandler, exchange: Exchange, arguments: Sequence[object]) -> None:
+    await handler(exchange, *arguments)
 
 
 def _traced(

@@ -1,11 +1,13 @@
 """Inference requests and responses of the Open Inference Protocol over gRPC."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
+from inferry.core.batch_response import BatchResponse
+from inferry.core.columns import MAX_COLUMNS_BYTES, TensorPlan, plan_tensors
 from inferry.core.errors import Error, InvalidInput, show
-from inferry.core.memo import remember
 from inferry.core.request import Request, Response, TensorExtensions, check_name_count
 from inferry.core.tensors import BadValue, Buffer, RawTensor, Shape, count_elements, from_bytes
 from inferry.core.values import from_flat
@@ -22,9 +24,6 @@ _FINAL = {
     for final in (False, True)
 }
 _ID, _RAW_OUTPUTS, _RAW_INPUTS = 3, 6, 7
-#: Below this size, letting the parser copy the tensors is cheaper than scanning for them in Python.
-_MIN_SCAN_BYTES = 16 * 1024
-_MAX_CACHED_BYTES = 2048
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param", float: "double_param"}
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -38,41 +37,44 @@ _CONTENTS = {
 }
 
 
-class _Metadata(NamedTuple):
-    """A request without its id and its raw tensors."""
+class _Tensors(NamedTuple):
+    """What a request says about its tensors, without their values."""
 
-    model: str
-    version: str
-    parameters: dict[str, Any]
     outputs: tuple[str, ...]
     #: Each input's name, datatype and shape, whether it has typed contents, and its `raw.MISSING` parameter.
     inputs: list[tuple[str, str, Shape, bool, Any]]
     extensions: TensorExtensions | None
-
-
-#: By total length, the prefix of the last request with one tensor and no id. A request that matches needs no parsing.
-_OPENINGS: dict[int, tuple[bytes, _Metadata]] = {}
+    #: This is set if the raw contents can be read as columns.
+    plan: TensorPlan | None = None
 
 
 def decode_request(data: Buffer) -> tuple[str, str, Request]:
     """Return the model's name, its version, and the request."""
-    total_size = len(data)
-    if (cached := _OPENINGS.get(total_size)) is not None and data[: len(cached[0])] == cached[0]:
-        prefix, (model, version, parameters, outputs, [(name, datatype, shape, _, _)], _) = cached
-        values = bytes(data[len(prefix) :]) if total_size < _MIN_SCAN_BYTES else memoryview(data)[len(prefix) :]
-        tensor = RawTensor(datatype, shape, values)
-        return model, version, Request({name: tensor}, parameters, outputs, "", None, total_size)
-    fields, raws = extract_field(data, _RAW_INPUTS) if total_size >= _MIN_SCAN_BYTES else (data, [])
+    size = len(data)
+    fields, raws = extract_field(data, _RAW_INPUTS) if size > MAX_COLUMNS_BYTES else (data, [])
     message = parse(_Request, fields)
-    request_id, raws = message.id, raws or message.raw_input_contents[:]
-    if raws:
-        # Reading a message's fields from Python is slow, and clients repeat everything but the id and the tensors.
+    model, version, request_id = message.model_name, message.model_version, message.id
+    raws, parameters = raws or message.raw_input_contents[:], None
+    if message.parameters:
+        check_name_count(len(message.parameters))
+        parameters = parameter_values(message.parameters)
+        message.ClearField("parameters")
+    if raws and len(fields) <= MAX_COLUMNS_BYTES:
         message.ClearField("raw_input_contents")
-        if request_id:
-            message.ClearField("id")
-        rest = message.SerializeToString()
-    metadata = _parse_cached(rest) if raws and len(rest) <= _MAX_CACHED_BYTES else _read_metadata(message)
-    model, version, parameters, outputs, entries, extensions = metadata
+        message.ClearField("id")
+        tensors = _plan_tensors(message.SerializeToString())
+    else:
+        tensors = _read_tensors(message)
+    inputs: Mapping[str, RawTensor] | None = None
+    if tensors.plan is not None and size <= MAX_COLUMNS_BYTES:
+        inputs = tensors.plan.read_raw(raws[:])
+    if inputs is None:
+        inputs = _read_inputs(message, tensors, raws)
+    return model, version, Request(inputs, parameters, tensors.outputs, request_id, None, size, 0, tensors.extensions)
+
+
+def _read_inputs(message: Any, tensors: _Tensors, raws: Sequence[Buffer]) -> dict[str, RawTensor]:
+    _, entries, extensions, _ = tensors
     if raws and len(raws) != len(entries):
         raise InvalidInput(f"expected {len(entries)} raw_input_contents, one an input, got {len(raws)}")
     inputs: dict[str, RawTensor] = {}
@@ -91,25 +93,11 @@ def decode_request(data: Buffer) -> tuple[str, str, Request]:
                 inputs[name] = raw.with_missing(inputs[name], missing)
         except BadValue as error:
             raise InvalidInput(f"input {show(name)}: {error}") from None
-    if len(raws) == 1 and not request_id:
-        _cache_prefix(data, rest, len(raws[0]), metadata)
-    return model, version, Request(inputs, parameters, outputs, request_id, None, total_size, 0, extensions)
+    return inputs
 
 
-def _cache_prefix(data: Buffer, rest: bytes, size: int, metadata: _Metadata) -> None:
-    """Cache the bytes before the values, but only if any other values of the same length would be valid too."""
-    [(_, datatype, _, _, missing)] = metadata.inputs
-    if datatype in ("BYTES", "BOOL") or missing is not None or metadata.extensions is not None:
-        return
-    if len(rest) > _MAX_CACHED_BYTES:
-        return
-    prefix = rest + field_header(_RAW_INPUTS, size)
-    if len(data) == len(prefix) + size and data[: len(prefix)] == prefix:
-        remember(_OPENINGS, len(data), (prefix, metadata))
-
-
-def _read_metadata(message: Any) -> _Metadata:
-    check_name_count(max(len(message.inputs), len(message.outputs), len(message.parameters)))
+def _read_tensors(message: Any) -> _Tensors:
+    check_name_count(max(len(message.inputs), len(message.outputs)))
     inputs, shared = [], {}
     for each in message.inputs:
         notes = parameter_values(each.parameters)
@@ -121,15 +109,19 @@ def _read_metadata(message: Any) -> _Metadata:
     if shared and len({each.name for each in message.inputs}) < len(message.inputs):
         raise InvalidInput("expected each input once, got one twice")
     requested = [(each.name, parameter_values(each.parameters)) for each in message.outputs]
-    extensions = raw.tensor_extensions(shared, requested)
-    outputs = tuple(output.name for output in message.outputs)
-    parameters = parameter_values(message.parameters)
-    return _Metadata(message.model_name, message.model_version, parameters, outputs, inputs, extensions)
+    return _Tensors(tuple(output.name for output in message.outputs), inputs, raw.tensor_extensions(shared, requested))
 
 
-@functools.lru_cache(maxsize=1024)
-def _parse_cached(data: bytes) -> _Metadata:
-    return _read_metadata(parse(_Request, data))
+@functools.lru_cache(maxsize=256)
+def _plan_tensors(descriptions: bytes) -> _Tensors:
+    """Plan a request from the names, datatypes and shapes of its tensors, which are slow to read from Python.
+
+    `descriptions` is the encoded request without its id, its parameters and its values.
+    """
+    tensors = _read_tensors(parse(_Request, descriptions))
+    if tensors.extensions is not None or any(typed or missing is not None for *_, typed, missing in tensors.inputs):
+        return tensors
+    return tensors._replace(plan=plan_tensors(tuple(each[:3] for each in tensors.inputs), True))
 
 
 def identify(data: Buffer) -> tuple[str, str, str]:
@@ -153,10 +145,7 @@ def encode_stream_error(message: str, request_id: str) -> bytes:
 
 def encode_response(response: Response, exact: bool = False) -> list[Buffer]:
     """Return a `ModelInferResponse` in parts. Protobuf parses concatenated messages as one message."""
-    parts: list[Buffer] = [_encode_model(response.model, response.version)]
-    if response.id:
-        encoded_id = response.id.encode()
-        parts += (field_header(_ID, len(encoded_id)), encoded_id)
+    parts: list[Buffer] = [_encode_model(response.model, response.version), _encode_id(response.id)]
     if response.parameters:
         parts.append(_Response(parameters=to_parameters(response.parameters)).SerializeToString())
     # Outputs are always raw, whatever the request used, since tritonclient cannot read typed contents.
@@ -168,6 +157,28 @@ def encode_response(response: Response, exact: bool = False) -> list[Buffer]:
         encode = _encode_output.__wrapped__ if raw.MISSING in notes else _encode_output
         parts += (encode(name, datatype, tensor.shape, len(data), *notes.items()), data)
     return parts
+
+
+def encode_batch(batch: BatchResponse) -> list[bytes] | None:
+    """Encode responses that have only numbers, none of them missing. Return `None` for any others."""
+    parts: list[Iterable[bytes]] = [
+        repeat(_encode_model(batch.model, batch.version)),
+        map(_encode_id, batch.request_ids),
+    ]
+    for name, tensor in batch.outputs.items():
+        if tensor.datatype == "BYTES" or tensor.missing:
+            return None
+        pieces = batch.cut(tensor.data)
+        parts += (
+            map(_encode_output, repeat(name), repeat(tensor.datatype), batch.shapes(tensor), map(len, pieces)),
+            pieces,
+        )
+    return list(map(b"".join, zip(*parts, strict=False)))
+
+
+def _encode_id(request_id: str) -> bytes:
+    encoded = request_id.encode()
+    return encoded and field_header(_ID, len(encoded)) + encoded
 
 
 @functools.lru_cache(maxsize=1024)

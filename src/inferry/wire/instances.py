@@ -2,12 +2,13 @@
 
 import base64
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
 
 from inferry.core import tabular
+from inferry.core.batch_response import BatchResponse
 from inferry.core.binding import bind, sole_input
 from inferry.core.errors import ErrorTag, InvalidInput, TooLarge, show
 from inferry.core.request import Request, Response, check_name_count
@@ -31,6 +32,7 @@ class Instances(msgspec.Struct, gc=False, forbid_unknown_fields=True):
 
 
 _DECODER = msgspec.json.Decoder(Instances)
+_encode = msgspec.json.Encoder().encode
 
 
 def decode_large(body: Buffer, description: Description) -> Request | None:
@@ -93,14 +95,21 @@ def _unbatched_value(field: Field, values: list[Any]) -> Any:
 
 def encode_response(response: Response) -> bytes:
     """Encode one prediction per row, or only one if the outputs have no rows in common. NaN becomes null."""
-    values = {name: _nested(tensor) for name, tensor in response.outputs.items()}
-    counts = {tensor.shape[:1] for tensor in response.outputs.values()}
+    return _encode({"predictions": _predictions(response.outputs)})
+
+
+def encode_batch(batch: BatchResponse) -> list[bytes]:
+    return [_encode({"predictions": own}) for own in batch.cut(_predictions(batch.outputs))]
+
+
+def _predictions(outputs: Mapping[str, RawTensor]) -> list[Any]:
+    columns = list(map(_nested, outputs.values()))
+    counts = {tensor.shape[:1] for tensor in outputs.values()}
     if len(counts) != 1 or () in counts:
-        values = {name: [value] for name, value in values.items()}
-    predictions: list[Any] = next(iter(values.values()), [])
-    if len(values) > 1:
-        predictions = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
-    return msgspec.json.encode({"predictions": predictions})
+        columns = [[value] for value in columns]
+    if len(columns) > 1:
+        return [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
+    return columns[0] if columns else []
 
 
 def columns_of(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
@@ -201,8 +210,10 @@ def json_values(tensor: RawTensor) -> list[Any]:
 
 
 def _nested(tensor: RawTensor) -> Any:
-    values = json_values(tensor)
-    return values if len(tensor.shape) == 1 else elements(values, tensor.shape).tolist()
+    values, shape = json_values(tensor), tensor.shape
+    if len(shape) == 2 and values:
+        return [values[start : start + shape[1]] for start in range(0, len(values), shape[1])]
+    return values if len(shape) == 1 else elements(values, shape).tolist()
 
 
 def _string(value: bytes, content: str) -> Any:

@@ -4,7 +4,7 @@ import base64
 import contextlib
 import json
 import math
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
@@ -14,6 +14,8 @@ from inferry.core.media import Media
 from inferry.core.tensors import Buffer
 
 _T = TypeVar("_T")
+#: A value that nests nothing. A typed decoder that allows only these needs no check of the depth.
+Scalar: TypeAlias = bool | int | float | str | None
 
 MAX_DEPTH = 256
 #: Each value becomes a Python object of up to thirty times the size of its text.

@@ -39,6 +39,8 @@ def parse(kind: Any, data: Buffer) -> Any:
 
 def field_header(number: int, size: int) -> bytes:
     """Return the bytes that precede a string, bytes or message field of `size` bytes. `number` must be below 16."""
+    if size <= 0x7F:
+        return b"%c%c" % (number << 3 | _LENGTH_DELIMITED, size)
     header = [number << 3 | _LENGTH_DELIMITED]
     while size > 0x7F:
         header.append(size & 0x7F | 0x80)

@@ -59,10 +59,10 @@ def with_missing(tensor: RawTensor, note: object) -> RawTensor:
     raise BadValue(f"expected {MISSING} to list elements of a tensor that is not floats, got {show(note)}")
 
 
-def with_byte_options(inputs: dict[str, RawTensor], parameters: dict[str, Any]) -> dict[str, RawTensor]:
+def with_byte_options(inputs: Mapping[str, RawTensor], parameters: dict[str, Any]) -> Mapping[str, RawTensor]:
     """A parameter cannot be bytes, so move such options out of `parameters` and return them among the inputs."""
     moved = [name for name, value in parameters.items() if isinstance(value, bytes)]
-    return inputs | {name: RawTensor("BYTES", (1,), [parameters.pop(name)]) for name in moved} if moved else inputs
+    return {**inputs, **{name: RawTensor("BYTES", (1,), [parameters.pop(name)]) for name in moved}} if moved else inputs
 
 
 def check_count(tensor: RawTensor, count: int) -> None:

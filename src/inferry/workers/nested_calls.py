@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from inferry.core.backend import ModelInfo
 from inferry.core.errors import InvalidInput, ModelError, Unsupported
 from inferry.core.request import Request, Response
-from inferry.ipc.messages import Event, Log, Message, NestedCall, NestedCallReply, WorkItem
+from inferry.ipc.messages import Event, Log, Message, NestedCall, NestedCallReply
 from inferry.workers.executors.execution_lock import ExecutionLock
 
 if TYPE_CHECKING:
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 
 _M = TypeVar("_M", bound=Message)
 
-#: The work items that the running code serves. Their deadlines and cancellation apply to the calls that it makes.
-CURRENT_WORK: contextvars.ContextVar[Sequence[WorkItem]] = contextvars.ContextVar("inferry.work", default=())
+#: The ids of the work items that the running code serves. Their deadlines and cancellation apply to its calls.
+CURRENT_WORK: contextvars.ContextVar[Sequence[int]] = contextvars.ContextVar("inferry.work", default=())
 
 
 def current_work_ids() -> tuple[int, ...]:
-    return tuple(item.id for item in CURRENT_WORK.get())
+    return tuple(CURRENT_WORK.get())
 
 
 def sendable(message: _M) -> _M:

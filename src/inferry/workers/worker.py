@@ -25,11 +25,13 @@ from inferry.core.tensors import Buffer
 from inferry.ipc import channel
 from inferry.ipc.messages import (
     CANCELLED,
+    AnyBatch,
     Batch,
     Chunk,
     Credit,
     FatalExit,
     Heartbeat,
+    JoinedResults,
     LockHolder,
     Log,
     NestedCallReply,
@@ -51,6 +53,8 @@ if TYPE_CHECKING:
     from inferry.workers.executors.asynchronous import AsyncExecutor
 
 _GC_THRESHOLD_WHILE_LOADING = 50_000
+#: The messages that hold what the model has computed.
+_RESULTS = (JoinedResults, channel.WorkResults, Chunk)
 
 
 @contextlib.contextmanager
@@ -85,7 +89,7 @@ class WorkerLoop:
         self._reader_thread_started = threading.Lock()
         #: This condition guards the three fields below it.
         self._changed = threading.Condition()
-        self._batches: deque[Batch] = deque()
+        self._batches: deque[AnyBatch] = deque()
         self._concurrent: dict[int, ConcurrentWork] = {}
         self._is_stopping = False
         self._execution_lock = ExecutionLock(lambda stream_id: self._send(LockHolder(stream_id)))
@@ -110,8 +114,13 @@ class WorkerLoop:
         if has_concurrent_work:
             self._start_reader_thread()
         self._send(channel.Loaded(self._runtime.description))
-        repeatable = self._spec.settings.repeatable
-        executor = BatchExecutor(self._runtime, self._report, repeatable=repeatable, shared_inputs=self._shared_inputs)
+        executor = BatchExecutor(
+            self._runtime,
+            self._report,
+            repeatable=self._spec.settings.repeatable,
+            report_joined=self._send,
+            shared_inputs=self._shared_inputs,
+        )
         while self._wait_for_batch():
             if has_concurrent_work:
                 self._execution_lock.acquire(None)
@@ -120,11 +129,11 @@ class WorkerLoop:
             with self._changed:
                 batch = self._batches.popleft()
                 if custom is not None:
-                    custom.accept(batch)
+                    custom.accept(batch := batch.separated())
             if custom is not None:
-                custom.run(batch)
+                custom.run(batch.separated())
             else:
-                CURRENT_WORK.set(batch.work)
+                CURRENT_WORK.set(batch.ids)
                 run_sync(executor.run(batch))
             if has_concurrent_work:
                 self._execution_lock.release()
@@ -207,18 +216,18 @@ class WorkerLoop:
                 case channel.Stop():
                     self._is_stopping = True
 
-    def _accept(self, batch: Batch) -> None:
+    def _accept(self, batch: AnyBatch) -> None:
         work: ConcurrentWork
         if (signature := self._runtime.description.signatures[batch.method]).is_async:
-            work = self._create_async_work(batch)
+            work = self._create_async_work(batch.separated())
         elif signature.method != "predict" and self._custom_executor is None:
-            work = SyncStream(self._runtime, batch, self._send, self._end_stream, self._execution_lock)
+            work = SyncStream(self._runtime, batch.separated(), self._send, self._end_stream, self._execution_lock)
         else:
             self._batches.append(batch)
             return
         if (overwritten := self._mapped_files.changed_before_call()) is not None:
             self._exit_for_overwritten(overwritten, "innocent")
-        self._concurrent.update({item.id: work for item in batch.work})
+        self._concurrent.update(dict.fromkeys(batch.ids, work))
         work.start()
 
     def _create_async_work(self, batch: Batch) -> ConcurrentWork:
@@ -237,10 +246,10 @@ class WorkerLoop:
             work.cancel(work_id)
             return
         with self._changed:
-            for batch in self._batches:
-                kept = [item for item in batch.work if item.id != work_id]
-                if len(kept) < len(batch.work):
-                    batch.work = kept
+            for index in range(len(self._batches)):
+                if work_id in self._batches[index].ids:
+                    batch = self._batches[index] = self._batches[index].separated()
+                    batch.work = [item for item in batch.work if item.id != work_id]
                     self._report([WorkResult(work_id, failure=CANCELLED)])
         if self._custom_executor is not None:
             self._custom_executor.cancel(work_id)
@@ -264,7 +273,7 @@ class WorkerLoop:
     def _send(self, message: channel.ToFront) -> None:
         kind = type(message)
         if forks.in_child:
-            if kind in (channel.WorkResults, channel.Loaded, Chunk):
+            if kind in (*_RESULTS, channel.Loaded):
                 forks.exit_child()
             raise ChildProcessError("a process that the model has forked cannot call the server")
         if type(message) is channel.WorkResults:
@@ -272,7 +281,7 @@ class WorkerLoop:
                 if result.failure is not None and (cause := result.failure.fatal_cause) is not None:
                     self._write(Log(logging.ERROR, result.failure.traceback.rstrip() or cause, (result.id,)))
                     self._exit(FatalExit(cause, "suspect"))
-        if (kind is channel.WorkResults or kind is Chunk) and (overwritten := self._mapped_files.changed_after_call()):
+        if kind in _RESULTS and (overwritten := self._mapped_files.changed_after_call()):
             self._exit_for_overwritten(overwritten, "innocent")
         self._write(message)
 

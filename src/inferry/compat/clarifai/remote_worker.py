@@ -23,6 +23,7 @@ from inferry.engine.pool.worker import OnEvent, OnResults, WorkerDied
 from inferry.ipc.messages import (
     CANCELLED,
     STREAM_WINDOW,
+    AnyBatch,
     Batch,
     Chunk,
     Credit,
@@ -95,9 +96,9 @@ class RemoteWorker:
         self._send_heartbeat()
         return Description("remote", self._signatures)
 
-    def run(self, batches: list[Batch]) -> None:
+    def run(self, batches: list[AnyBatch]) -> None:
         self._has_served = True
-        for batch in batches:
+        for batch in (each.separated() for each in batches):
             item, signature = _Item(batch), self._signatures[batch.method]
             running = self._predict(batch) if signature.method == "predict" else self._stream(item, signature)
             item.task = asyncio.create_task(running)

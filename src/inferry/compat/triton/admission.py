@@ -57,13 +57,13 @@ class TritonAdmissionPolicy(AdmissionPolicy):
         self.admits_directly = not (cache or self._sequences) and self._queue_policy(0, 0) == QueuePolicy()
         self.has_warmup = bool(config.get("model_warmup"))
 
-    def admit(self, request: Request, inputs: dict[str, RawTensor], info: RequestInfo) -> PendingRequest:
+    def admit(self, request: Request, inputs: Mapping[str, RawTensor], info: RequestInfo) -> PendingRequest:
         if self._is_replica and self._sequences is not None:
             raise Unsupported(f"model {show(self._spec.name)} keeps sequences, {ACROSS_REPLICAS}")
         parameters = request.parameters
         controls = read_queue_controls(parameters) | _read_sequence_controls(parameters) if parameters else {}
         if self._sequences is not None:
-            pending = self._sequences.submit(request, inputs, info, controls)
+            pending = self._sequences.submit(request, dict(inputs), info, controls)
         else:
             policy = self._queue_policy(controls.get("priority", 0), controls.get("timeout", 0))
             submit = self.scheduler.submit if self._cache is None else self._submit_through_cache
@@ -103,7 +103,7 @@ class TritonAdmissionPolicy(AdmissionPolicy):
         await warmup.run_samples(self.scheduler, worker, self._spec, self._description)
 
     def _submit_through_cache(
-        self, request: Request, inputs: dict[str, RawTensor], info: RequestInfo, policy: QueuePolicy
+        self, request: Request, inputs: Mapping[str, RawTensor], info: RequestInfo, policy: QueuePolicy
     ) -> PendingRequest:
         assert self._cache is not None
         key = self._cache.key(self._cache_namespace, inputs, info)

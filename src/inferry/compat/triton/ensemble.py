@@ -25,7 +25,7 @@ from inferry.engine.pool.worker import OnEvent, OnResults
 from inferry.ipc.messages import (
     CANCELLED,
     STREAM_WINDOW,
-    Batch,
+    AnyBatch,
     Chunk,
     Credit,
     NestedCallReply,
@@ -70,8 +70,8 @@ class EnsembleWorker:
         self._signature = replace(main, outputs=outputs, is_async=True)
         return replace(description, signatures={main.method: self._signature})
 
-    def run(self, batches: list[Batch]) -> None:
-        for work in (work for batch in batches for work in batch.work):
+    def run(self, batches: list[AnyBatch]) -> None:
+        for work in (work for batch in batches for work in batch.separated().work):
             run = _EnsembleRun(self, work)
             self._runs[work.id] = run, (task := asyncio.create_task(run.execute()))
             task.add_done_callback(functools.partial(self._report_result, work.id))

@@ -85,10 +85,11 @@ class TritonMiddleware(Middleware):
                 f"the inputs in shared memory have {show(size)} bytes, over the limit of {self._max_bytes} "
                 "(--max-request-mb)"
             )
+        inputs = request.inputs = dict(request.inputs)
         for name, (datatype, shape, place) in extensions.inputs.items():
             self._regions.find(place.region).read(place, data := self._allocate(place.size))
             try:
-                request.inputs[name] = from_bytes(datatype, shape, data)
+                inputs[name] = from_bytes(datatype, shape, data)
             except BadValue as error:
                 raise InvalidInput(f"input {show(name)}: {error}") from None
 

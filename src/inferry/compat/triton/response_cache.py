@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
+from collections.abc import Mapping
 
 import msgspec
 
@@ -22,7 +23,7 @@ class ResponseCache:
         self._entries: OrderedDict[bytes, tuple[Response, int]] = OrderedDict()
 
     @staticmethod
-    def key(namespace: bytes, inputs: dict[str, RawTensor], info: RequestInfo) -> bytes:
+    def key(namespace: bytes, inputs: Mapping[str, RawTensor], info: RequestInfo) -> bytes:
         specs = [(name, tensor.datatype, tensor.shape) for name, tensor in inputs.items()]
         header = msgspec.msgpack.encode([specs, info.outputs, sorted(info.options.items())])
         digest = hashlib.sha256(namespace + header)

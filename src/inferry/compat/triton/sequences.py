@@ -146,7 +146,7 @@ class SequenceScheduler:
         info = pending.info
         if start:
             sequence.state = dict(self._initial_state)
-        pending.inputs |= sequence.state
+        pending.inputs = dict(pending.inputs) | sequence.state
         if info.separate:
             pending.parameters = {**(pending.parameters or {}), SLOT: sequence.slot}
         key = (info.batch_key, *(tensor.shape for tensor in sequence.state.values()))

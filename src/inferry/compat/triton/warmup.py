@@ -43,7 +43,7 @@ def _build_request(
     )
     if size > 1 and size > (signature.max_rows or signature.max_batch_size):
         raise InvalidInput("its batch_size is over max_batch_size")
-    return inputs | validated, replace(info, max_rows=size if info.max_rows or info.separate else 0)
+    return inputs | dict(validated), replace(info, max_rows=size if info.max_rows or info.separate else 0)
 
 
 def _build_tensor(name: str, given: Config, rows: tuple[int, ...], spec: ModelSpec) -> RawTensor:

@@ -35,7 +35,7 @@ async def warm_up(admission: AdmissionPolicy, state: WorkerState, spec: ModelSpe
 
 
 async def run_warmup_request(
-    scheduler: Scheduler, state: WorkerState, inputs: dict[str, RawTensor], info: RequestInfo
+    scheduler: Scheduler, state: WorkerState, inputs: Mapping[str, RawTensor], info: RequestInfo
 ) -> None:
     pending = scheduler.create(Request(inputs, id="warm-up"), inputs, info)
     pending.is_warmup, pending.parameters = True, info.options

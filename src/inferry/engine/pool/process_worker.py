@@ -20,7 +20,7 @@ from inferry.engine.pool.orphan_reaper import OrphanReaper, new_mark
 from inferry.engine.pool.process_output import ProcessOutput
 from inferry.engine.pool.worker import OnEvent, OnResults, WorkerDied
 from inferry.ipc import channel
-from inferry.ipc.messages import Batch, FatalExit
+from inferry.ipc.messages import AnyBatch, Batch, FatalExit, JoinedResults
 from inferry.ipc.shared_memory import SHARE_FROM, Arena
 
 #: How long a hung worker has to log its stacks.
@@ -81,8 +81,10 @@ class ProcessWorker(asyncio.Protocol):
             raise load_error
         return reply.description
 
-    def run(self, batches: list[Batch]) -> None:
+    def run(self, batches: list[AnyBatch]) -> None:
         for batch in batches:
+            if type(batch) is not Batch:
+                continue
             for index, work in enumerate(batch.work):
                 for tensor in work.inputs.values():
                     if len(tensor.data) >= SHARE_FROM:
@@ -127,10 +129,13 @@ class ProcessWorker(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         for message in self._reader.feed(data):
-            if isinstance(message, channel.WorkResults):
-                if self._shared_blocks:
-                    for result in message.results:
-                        self._shared_blocks.pop(result.id, None)
+            if isinstance(message, JoinedResults):
+                for work_id in message.ids if self._shared_blocks else ():
+                    self._shared_blocks.pop(work_id, None)
+                self._on_results(message)
+            elif isinstance(message, channel.WorkResults):
+                for result in message.results if self._shared_blocks else ():
+                    self._shared_blocks.pop(result.id, None)
                 self._on_results(message.results)
             elif not isinstance(message, channel.Loaded | channel.LoadFailed):
                 if isinstance(message, FatalExit):

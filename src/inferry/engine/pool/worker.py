@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 from inferry.core.signature import Description
-from inferry.ipc.messages import Batch, Credit, Event, NestedCallReply, StreamInput, WorkResult
+from inferry.ipc.messages import AnyBatch, Credit, Event, JoinedResults, NestedCallReply, StreamInput, WorkResult
 
 #: Receives the results of one call of the model. An empty list means that the call failed, and that the worker is
 #: retrying its batch in halves.
-OnResults: TypeAlias = Callable[[Sequence[WorkResult]], None]
+OnResults: TypeAlias = Callable[[Sequence[WorkResult] | JoinedResults], None]
 OnEvent: TypeAlias = Callable[[Event], None]
 
 
@@ -27,7 +27,7 @@ class Worker(Protocol):
     async def start(self, on_results: OnResults, on_event: OnEvent) -> Description:
         """Load the model. Raises `LoadError` if the model does not load, and `WorkerDied` if the worker ends."""
 
-    def run(self, batches: list[Batch]) -> None:
+    def run(self, batches: list[AnyBatch]) -> None:
         """Start work. Each work item gets exactly one result, unless the worker ends first."""
 
     def send(self, message: StreamInput | Credit | NestedCallReply) -> None: ...

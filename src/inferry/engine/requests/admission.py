@@ -32,7 +32,7 @@ class AdmissionPolicy:
         """A policy is created when a worker has described the model. It may raise `LoadError`."""
         self.scheduler = scheduler
 
-    def admit(self, request: Request, inputs: dict[str, RawTensor], info: RequestInfo) -> PendingRequest:
+    def admit(self, request: Request, inputs: Mapping[str, RawTensor], info: RequestInfo) -> PendingRequest:
         controls = read_queue_controls(request.parameters or {})
         # Priority 1 is the most urgent, and a request without a priority comes after all that have one.
         priority = controls.get("priority", 0)

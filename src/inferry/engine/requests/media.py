@@ -3,7 +3,7 @@
 import asyncio
 import binascii
 import re
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 from urllib.parse import unquote_to_bytes
@@ -25,7 +25,7 @@ _DATA_URI = re.compile(rb"\s*data:([^,]{0,256}),", re.IGNORECASE)
 _BASE64 = re.compile(rb"[\w+/=\s-]+")
 
 
-def decode(inputs: dict[str, RawTensor], names: Sequence[str]) -> tuple[dict[str, RawTensor], list[tuple[str, int]]]:
+def decode(inputs: Mapping[str, RawTensor], names: Sequence[str]) -> tuple[dict[str, RawTensor], list[tuple[str, int]]]:
     """Return the inputs with base64 and data URIs decoded, and the input name and row of each remaining URL."""
     decoded, urls = dict(inputs), []
     for name in filter(inputs.__contains__, names):

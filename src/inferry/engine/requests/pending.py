@@ -5,18 +5,20 @@ import contextvars
 import copy
 import hashlib
 import secrets
-from collections.abc import Callable, Generator
-from typing import Any, Protocol
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, Protocol, TypeAlias
 
 import msgspec
 
+from inferry.core.batch_response import BatchEncoder, BatchResponse
+from inferry.core.columns import Columns
 from inferry.core.errors import Error
 from inferry.core.request import Request, Response
 from inferry.core.request_context import RequestContext
 from inferry.core.tensors import RawTensor
 from inferry.engine.pool.worker import Worker
 from inferry.engine.requests.validation import RequestInfo
-from inferry.ipc.messages import Batch, WorkItem
+from inferry.ipc.messages import AnyBatch, Batch, JoinedBatch, WorkItem
 
 _LOG_ID_KEY = secrets.token_bytes(16)
 
@@ -59,7 +61,7 @@ class PendingRequest(msgspec.Struct, eq=False):
     id: int
     #: The id that the client gave the request, if any.
     request_id: str
-    inputs: dict[str, RawTensor]
+    inputs: Mapping[str, RawTensor]
     info: RequestInfo
     arrived_at: float
     deadline: float | None = None
@@ -69,7 +71,9 @@ class PendingRequest(msgspec.Struct, eq=False):
     version: str = ""
     #: The id of the only `WorkerState` that may run the request. The request fails if that worker ends.
     worker_id: int | None = None
-    outcome: Response | Error | asyncio.CancelledError | None = None
+    outcome: Response | BatchResponse | Error | asyncio.CancelledError | None = None
+    #: If the outcome is that of a whole batch, the request's position in it.
+    position: int = 0
     #: When the request was dispatched to a worker, or 0 while it has not been.
     started_at: float = 0.0
     #: For a model that receives requests separately: the request's options and controls.
@@ -106,7 +110,7 @@ class PendingRequest(msgspec.Struct, eq=False):
     def as_request(self) -> Request:
         """Rebuild the request for another version. Options and outputs that were omitted get that one's defaults."""
         outputs = self.info.outputs if self.info.chose_outputs else ()
-        return Request(self.inputs, self.info.options, outputs, self.request_id)
+        return Request(dict(self.inputs), self.info.options, outputs, self.request_id)
 
     def end(self, outcome: Response | Error | asyncio.CancelledError) -> None:
         """Set the outcome, unless the request has already ended."""
@@ -130,9 +134,9 @@ class PendingRequest(msgspec.Struct, eq=False):
         return True
 
     def wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
-        if waiter is None:
+        if (waiter := self._waiter) is None:
             return
+        self._waiter = None
         if self._waiter_context is None:
             waiter(self)
         else:
@@ -144,9 +148,14 @@ class PendingRequest(msgspec.Struct, eq=False):
         if self.outcome is None:
             self._asyncio_future_blocking = True
             yield self
-        return self.outcome if type(self.outcome) is Response else self.result()
+        return self.result()
+
+    def done(self) -> bool:
+        return self.outcome is not None
 
     def result(self) -> Response:
+        if isinstance(self.outcome, BatchResponse):
+            return self.outcome.response_to(self.position)
         if isinstance(self.outcome, BaseException):
             # Raising the stored error would create a reference cycle through its traceback, and the request's shared
             # memory would stay allocated until the garbage collector ran. A copy avoids that.
@@ -166,14 +175,59 @@ class PendingRequest(msgspec.Struct, eq=False):
         return asyncio.get_running_loop()
 
 
-def as_batch(requests: list[PendingRequest]) -> Batch:
-    """Build the message that gives these requests to a worker."""
-    info = requests[0].info
+#: Await it for the response, or cancel it to withdraw the request.
+PendingResponse: TypeAlias = PendingRequest | asyncio.Task[Response]
+
+
+def encode_with_batch(pending: PendingResponse, encoder: BatchEncoder) -> bytes | None:
+    """Return the encoded response of a request that has ended, or `None` if `result` has to be encoded instead."""
+    if type(pending) is PendingRequest and type(batch := pending.outcome) is BatchResponse:
+        return batch.encode(encoder, pending.position)
+    return None
+
+
+def end_together(requests: list[PendingRequest], batch: BatchResponse) -> list[PendingRequest]:
+    """End the requests of a batch that has succeeded, and return those whose clients the caller must wake."""
+    to_wake = []
+    for position, pending in enumerate(requests):
+        if pending.outcome is None and pending.on_end is None and pending.queue_timer is None:
+            pending.outcome = batch
+            pending.position = position
+            to_wake.append(pending)
+        else:
+            pending.end(batch.response_to(position))
+    return to_wake
+
+
+def as_batch(requests: list[PendingRequest]) -> AnyBatch:
+    """Build the message that gives these requests to a worker. Columns of one schema are joined here."""
+    info, columns = requests[0].info, requests[0].inputs
+    options = {} if info.separate else info.options
+    if type(columns) is Columns:
+        schema, ids, rows, values = columns.schema, [], [], []
+        for pending in requests:
+            own = pending.inputs
+            if type(own) is not Columns or own.schema is not schema or pending.parameters:
+                break
+            if pending.info is not info and pending.info.outputs != info.outputs:
+                break
+            ids.append(pending.id)
+            rows.append(own.rows)
+            values.append(own.values_by_source)
+        else:
+            inputs = schema.join(values, sum(rows))
+            request_ids = [each.request_id for each in requests] if info.separate else []
+            # A model that is not batched may take any first axis, which then does not count rows.
+            return JoinedBatch(
+                info.name, options, inputs, info.outputs, ids, rows if info.max_rows else [info.rows], request_ids
+            )
+    return Batch(info.name, options, list(map(_as_work_item, requests)))
+
+
+def _as_work_item(pending: PendingRequest) -> WorkItem:
+    info = pending.info
     if info.separate:
-        work = [
-            WorkItem(each.id, each.inputs, each.info.outputs, each.info.rows, each.request_id, each.parameters)
-            for each in requests
-        ]
-        return Batch(info.name, {}, work)
-    work = [WorkItem(each.id, each.inputs, each.info.outputs, each.info.rows) for each in requests]
-    return Batch(info.name, info.options, work)
+        return WorkItem(
+            pending.id, dict(pending.inputs), info.outputs, info.rows, pending.request_id, pending.parameters
+        )
+    return WorkItem(pending.id, dict(pending.inputs), info.outputs, info.rows)

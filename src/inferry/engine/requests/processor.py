@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from msgspec.structs import replace
@@ -20,14 +20,12 @@ from inferry.engine.requests import media, request_log
 from inferry.engine.requests.admission import AdmissionPolicy
 from inferry.engine.requests.labels import LabelEditor
 from inferry.engine.requests.offload import Offload
-from inferry.engine.requests.pending import PendingRequest
+from inferry.engine.requests.pending import PendingRequest, PendingResponse
 from inferry.engine.requests.streams import ResponseStream, SingleResponse
 from inferry.engine.requests.validation import SMALL_REQUEST_BYTES, RequestInfo, RequestValidator
 from inferry.engine.scheduling.scheduler import Scheduler
 
-#: Await it for the response, or cancel it to withdraw the request.
-PendingResponse: TypeAlias = PendingRequest | asyncio.Task[Response]
-_Validated: TypeAlias = tuple[dict[str, RawTensor], RequestInfo]
+_Validated: TypeAlias = tuple[Mapping[str, RawTensor], RequestInfo]
 
 
 class RequestProcessor:
@@ -180,7 +178,7 @@ class RequestProcessor:
             raise
         return stream
 
-    def _admit(self, request: Request, inputs: dict[str, RawTensor], info: RequestInfo) -> PendingRequest:
+    def _admit(self, request: Request, inputs: Mapping[str, RawTensor], info: RequestInfo) -> PendingRequest:
         self._status.require_ready()  # The version may have stopped during a download.
         if self._validators[info.name].media:
             info = replace(info, size=sum(map(byte_size, inputs.values())))
@@ -210,8 +208,8 @@ class RequestProcessor:
             picklable = Request(request.inputs, request.parameters, request.outputs, size=request.size)
             return await self._offload.decode(request.size, media.validate_and_decode, validator.signature, picklable)
         inputs, info = validated or validator.validate(request)
-        inputs, urls = media.decode(inputs, validator.media) if validator.media else (inputs, [])
-        return inputs, info, urls
+        decoded, urls = media.decode(inputs, validator.media)
+        return decoded, info, urls
 
     async def _prepare_stream_input(self, validator: RequestValidator, request: Request) -> dict[str, RawTensor]:
-        return (await self._prepare(Request(request.inputs, size=request.size), validator, None))[0]
+        return dict((await self._prepare(Request(request.inputs, size=request.size), validator, None))[0])

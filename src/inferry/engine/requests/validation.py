@@ -1,13 +1,14 @@
 """Validates a request against a signature before it is queued, so that one client's mistake cannot fail a batch."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from inferry.core.columns import Columns, Schema, schema_of
 from inferry.core.errors import ErrorTag, InvalidInput, show, suggest
 from inferry.core.media import MEDIA
 from inferry.core.memo import remember
@@ -27,9 +28,10 @@ _MAX_INLINE_INPUTS = 4096
 _MAX_INLINE_MEDIA_BYTES = 4 << 20
 #: Tensors with these contents were encoded from text by the server itself, so they are valid UTF-8.
 _UTF8 = ("text", "json")
-_CACHE_ENTRIES = 256
-_MAX_CACHED_INPUTS = 512
-_MAX_CACHED_TABLE_BYTES = 16 * 1024
+_MAX_PLANS = 256
+_MAX_PLANNED_INPUTS = 512
+#: Columns that take more memory than this become tensors at once, so that joining a batch stays quick.
+_MAX_COLUMNS_MEMORY = 128 * 1024
 #: A request with more rows of categories than this shares no batch.
 _MAX_CATEGORY_ROWS = 4096
 _METADATA, _MISSING = attrgetter("datatype", "shape", "content"), attrgetter("missing")
@@ -65,35 +67,57 @@ class RequestValidator:
         self._default_outputs = tuple(field.name for field in signature.outputs if not field.optional)
         #: The inputs that may come as base64 or as URLs.
         self.media = [field.name for field in signature.inputs if field.kind in MEDIA]
-        #: A tabular model reads its columns by name, as [rows] or as [rows, 1], and any cell may be missing.
-        self._takes_columns = signature.tabular and not signature.open_inputs
         has_categories = not signature.tabular and any(field.kind == "category" for field in signature.inputs)
-        self._reads_values = bool(self._options) or has_categories
-        self._cache: dict[Hashable, RequestInfo] = {}
+        self._reads_values = has_categories or bool(self.media)
+        #: Whether a string that is null in JSON makes no difference to the result of validation.
+        self._takes_null = signature.tabular and all(field.nullable for field in signature.inputs)
+        self._column_plans: dict[Hashable, tuple[Schema, RequestInfo]] = {}
+        self._tensor_plans: dict[Hashable, RequestInfo] = {}
 
-    def validate(self, request: Request) -> tuple[dict[str, RawTensor], RequestInfo]:
+    def validate(self, request: Request) -> tuple[Mapping[str, RawTensor], RequestInfo]:
         """Return the inputs in their declared form, or raise an `InvalidInput` that says what was expected instead.
 
-        Tensors that need no conversion are validated by their names, datatypes and shapes alone. Most requests repeat
-        those, so the result is cached.
+        For most requests, the result depends only on the names, datatypes and shapes of the inputs. The first request
+        with these is validated in full, and its result is kept as the plan for the later ones.
         """
-        inputs, parameters = request.inputs, request.parameters
-        tensors = inputs.values()
-        are_columns = self._takes_columns and len(inputs) > 1  # A single tensor may be a matrix of whole rows.
-        if self._reads_values or len(inputs) > _MAX_CACHED_INPUTS:
+        columns = request.inputs
+        if type(columns) is not Columns:
+            return self._validate_tensors(request)
+        schema = columns.schema
+        if schema.text_sources and (schema.is_raw or not self._takes_null) and not columns.has_plain_text():
             return self._validate(request)
-        if any(map(_MISSING, tensors)) and not (are_columns and _only_text_is_missing(tensors)):
+        key = (schema, columns.rows, request.outputs, *(request.parameters or ()))
+        if (plan := self._column_plans.get(key)) is None:
+            inputs, info = self._validate(request)
+            size = columns.rows * schema.row_bytes
+            if size > _MAX_COLUMNS_MEMORY or not self._is_reusable(request, inputs, info):
+                return inputs, info
+            if (declared := _declared_schema(schema, inputs)) is None:
+                return inputs, info
+            remember(self._column_plans, key, plan := (declared, replace(info, size=size)), _MAX_PLANS)
+        declared, info = plan
+        return (columns if declared is schema else Columns(declared, columns.rows, columns.values_by_source)), info
+
+    def _validate_tensors(self, request: Request) -> tuple[Mapping[str, RawTensor], RequestInfo]:
+        inputs = request.inputs
+        if len(inputs) > _MAX_PLANNED_INPUTS or any(map(_MISSING, tensors := inputs.values())):
             return self._validate(request)
-        # The scheduler counts a request's text by its size on the wire, so a request without that size is measured.
-        cache_key = (request.outputs, not request.size, *(parameters or ()), *inputs, *map(_METADATA, tensors))
-        if (info := self._cache.get(cache_key)) is not None:
+        key = (request.outputs, *(request.parameters or ()), *inputs, *map(_METADATA, tensors))
+        if (info := self._tensor_plans.get(key)) is not None:
             return inputs, info
         checked, info = self._validate(request)
-        if self.signature.open_options and (info.options or "method" in (parameters or ())):
-            return checked, info  # The result depends on the parameters' values, which are not in the key.
-        if _are_plain_columns(request, checked) if are_columns else _are_unchanged_numbers(inputs, checked):
-            remember(self._cache, cache_key, info, _CACHE_ENTRIES)
+        if self._is_reusable(request, checked, info) and _are_unchanged_numbers(inputs, checked):
+            remember(self._tensor_plans, key, info, _MAX_PLANS)
         return checked, info
+
+    def _is_reusable(self, request: Request, inputs: Mapping[str, RawTensor], info: RequestInfo) -> bool:
+        """Return whether validation has read no value of an input or of a parameter."""
+        parameters = request.parameters or {}
+        if self._reads_values or len(inputs) != len(request.inputs):  # An input that is gone was an option.
+            return False
+        if self.signature.open_options:
+            return not info.options and "method" not in parameters
+        return self._options.keys().isdisjoint(parameters)
 
     def is_costly(self, request: Request) -> bool:
         """Whether validating a request that came over the network would convert or read very many elements."""
@@ -117,7 +141,7 @@ class RequestValidator:
 
     def _validate(self, request: Request) -> tuple[dict[str, RawTensor], RequestInfo]:
         signature = self.signature
-        given = request.inputs
+        given = dict(request.inputs)
         options: dict[str, Any] = {}
         if signature.open_options:
             options = _open_options(request.parameters or {}, signature.method)
@@ -222,23 +246,23 @@ class RequestValidator:
         return names
 
 
-def _only_text_is_missing(tensors: Iterable[RawTensor]) -> bool:
-    return all(tensor.datatype == "BYTES" for tensor in tensors if tensor.missing)
-
-
-def _are_unchanged_numbers(given: dict[str, RawTensor], checked: dict[str, RawTensor]) -> bool:
+def _are_unchanged_numbers(given: Mapping[str, RawTensor], checked: dict[str, RawTensor]) -> bool:
     is_unchanged = list(checked) == list(given) and all(checked[name] is given[name] for name in given)
     return is_unchanged and all(tensor.datatype != "BYTES" for tensor in given.values())
 
 
-def _are_plain_columns(request: Request, checked: dict[str, RawTensor]) -> bool:
-    """Whether validation has neither converted nor read the cells of a small table."""
-    return 0 < request.size <= _MAX_CACHED_TABLE_BYTES and all(
-        name in checked
-        and checked[name].datatype == tensor.datatype
-        and (tensor.datatype != "BYTES" or tensor.content == "text")
-        for name, tensor in request.inputs.items()
-    )
+def _declared_schema(given: Schema, checked: Mapping[str, RawTensor]) -> Schema | None:
+    """Return the schema that gives the checked tensors, or `None` if their conversion could fail for other values."""
+    by_name = {column.name.replace(" ", "_"): column for column in given.columns}
+    by_name |= {column.name: column for column in given.columns}
+    columns = []
+    for name, tensor in checked.items():
+        column = by_name[name] if len(checked) > 1 else given.columns[0]  # A matrix of rows may have any name.
+        is_widened = tensor.datatype == "FP64" and column.datatype not in ("BYTES", "BOOL")
+        if tensor.datatype != column.datatype and not is_widened:
+            return None
+        columns.append(column._replace(name=name, datatype=tensor.datatype, row_shape=tensor.shape[1:]))
+    return schema_of(tuple(columns), given.is_raw)
 
 
 def _open_options(parameters: Mapping[str, Any], method: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from inferry.core.request import BACKGROUND
 from inferry.engine.requests.pending import PendingRequest
+from inferry.engine.requests.validation import RequestInfo
 
 #: How many queued requests are examined for one batch.
 _LOOKAHEAD = 4096
@@ -25,6 +26,8 @@ class BatchQueue:
         self.count = self.rows = self.size = 0
         #: While no request has a rank, arrival order is dispatch order and nothing needs sorting.
         self._ranked_count = 0
+        #: The `RequestInfo` that all queued requests share, unless they differ or one of them needs special treatment.
+        self._common_info: RequestInfo | None = None
 
     def __len__(self) -> int:
         return len(self.requests)
@@ -33,14 +36,18 @@ class BatchQueue:
         return iter(self.requests)
 
     def add(self, pending: PendingRequest) -> None:
+        info = pending.info
+        if info is not self._common_info:
+            self._common_info = None if self.requests else info
         self.requests[pending] = None
-        if pending.rank:
-            self._ranked_count += 1
+        if pending.rank or pending.runs_alone:
+            self._common_info = None
+            self._ranked_count += pending.rank != 0
             if pending.rank == BACKGROUND:
                 return
         self.count += 1
-        self.rows += pending.info.rows
-        self.size += pending.info.size
+        self.rows += info.rows
+        self.size += info.size
 
     def put_back(self, requests: Sequence[PendingRequest]) -> None:
         """Return requests to the front of the queue, in their order."""
@@ -70,6 +77,8 @@ class BatchQueue:
 
     def take(self, now: float) -> list[PendingRequest]:
         """Remove and return the next batch. It is empty if the queue is, or if the batch may wait until `due_at`."""
+        if self._common_info is not None and not self._max_wait and not self._preferred_sizes:
+            return self._take_alike(self._common_info)
         candidates = islice(sorted(self.requests, key=_RANK) if self._ranked_count else self.requests, _LOOKAHEAD)
         first = next(candidates, None)
         if first is None:
@@ -102,4 +111,18 @@ class BatchQueue:
         self.count -= len(batch)
         self.rows -= rows
         self.size -= size
+        return batch
+
+    def _take_alike(self, info: RequestInfo) -> list[PendingRequest]:
+        """Requests that were validated by one plan all fit together, so none of them needs to be examined."""
+        room = info.max_rows // info.rows if info.max_rows > info.rows else 1
+        batch = list(islice(self.requests, min(room, _LOOKAHEAD)))
+        if (count := len(batch)) == self.count:
+            self.requests.clear()
+        else:
+            for pending in batch:
+                del self.requests[pending]
+        self.count -= count
+        self.rows -= count * info.rows
+        self.size -= count * info.size
         return batch

@@ -11,11 +11,13 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Protocol, TypeAlias
 
 from msgspec.structs import replace
 
+from inferry.core.batch_response import BatchResponse
 from inferry.core.errors import Error, Interrupted, Unavailable
 from inferry.core.failure import Failure
 from inferry.core.logs import logger
@@ -26,14 +28,23 @@ from inferry.core.tensors import RawTensor
 from inferry.engine.pool.watchdog import watch
 from inferry.engine.pool.worker_state import WorkerState
 from inferry.engine.requests.labels import LabelEditor
-from inferry.engine.requests.pending import PendingRequest, as_batch
+from inferry.engine.requests.pending import PendingRequest, as_batch, end_together
 from inferry.engine.requests.validation import RequestInfo
 from inferry.engine.scheduling import crash_recovery
 from inferry.engine.scheduling.batch_delay import AdaptiveBatchDelay
 from inferry.engine.scheduling.batch_queue import BatchQueue
 from inferry.engine.scheduling.request_queues import QueuePolicy, RequestQueues
 from inferry.engine.scheduling.statistics import Statistics
-from inferry.ipc.messages import Chunk, Credit, ExecuteReturned, Heartbeat, LockHolder, ProgressEvent, WorkResult
+from inferry.ipc.messages import (
+    Chunk,
+    Credit,
+    ExecuteReturned,
+    Heartbeat,
+    JoinedResults,
+    LockHolder,
+    ProgressEvent,
+    WorkResult,
+)
 
 #: One dispatch gives a worker about this many seconds of work. More would save few round trips, and would keep
 #: requests from another worker that becomes idle sooner.
@@ -45,6 +56,7 @@ _MAX_OPEN_BATCHES = 4
 _UNCOUNTED_BYTES = 16 * 1024
 #: All versions share one counter, since a queued request may move from one version to another.
 _request_ids = itertools.count()
+_REQUEST_ID = attrgetter("request_id")
 
 #: Is given the requests that have ended, and the time, before their clients are woken.
 Observer: TypeAlias = Callable[[ModelSpec, Sequence[PendingRequest], float], None]
@@ -118,26 +130,34 @@ class Scheduler:
     # Admitting requests.
 
     def submit(
-        self, request: Request, inputs: dict[str, RawTensor], info: RequestInfo, policy: QueuePolicy | None
+        self, request: Request, inputs: Mapping[str, RawTensor], info: RequestInfo, policy: QueuePolicy | None
     ) -> PendingRequest:
         """Queue a validated request, or refuse it at once with `Unavailable`."""
         if request.size > info.size + _UNCOUNTED_BYTES:
             info = replace(info, size=request.size)
-        id, now, deadline, context = next(_request_ids), time.monotonic(), request.deadline, request.context
         pending = PendingRequest(
-            self, id, request.id, inputs, info, now, deadline, context, request.rank, request.version
+            self,
+            next(_request_ids),
+            request.id,
+            inputs,
+            info,
+            time.monotonic(),
+            request.deadline,
+            request.context,
+            request.rank,
+            request.version,
         )
         queue = self._queues.add(pending, policy)
         if not self._is_dispatch_scheduled and (self._idle or queue is not self._queues.ordered):
             self.dispatch_soon()
         return pending
 
-    def create(self, request: Request, inputs: dict[str, RawTensor], info: RequestInfo) -> PendingRequest:
+    def create(self, request: Request, inputs: Mapping[str, RawTensor], info: RequestInfo) -> PendingRequest:
         """Create a request without queueing it. The caller must `assign` or end it at once."""
         id, now = next(_request_ids), time.monotonic()
         return PendingRequest(self, id, request.id, inputs, info, now, request.deadline, request.context)
 
-    def hold(self, request: Request, inputs: dict[str, RawTensor], info: RequestInfo) -> PendingRequest:
+    def hold(self, request: Request, inputs: Mapping[str, RawTensor], info: RequestInfo) -> PendingRequest:
         """Create a request that the caller will `assign` later. It counts against the queue limits meanwhile."""
         self._queues.hold(pending := self.create(request, inputs, info))
         return pending
@@ -258,9 +278,14 @@ class Scheduler:
 
     # Handling messages from workers.
 
-    def on_results(self, state: WorkerState, results: Sequence[WorkResult]) -> None:
+    def on_results(self, state: WorkerState, results: Sequence[WorkResult] | JoinedResults) -> None:
         now = time.monotonic()
         state.has_responded = True
+        if isinstance(results, JoinedResults):
+            if self.probation is None and self.label_editor is None:
+                self._on_joined_results(state, results, now)
+                return
+            results = results.separated()
         name, version = self._spec.name, self._spec.version
         is_ordered = bool(state.ordered) and (not results or results[0].id in state.ordered)
         rows, label_editor = 0, self.label_editor
@@ -290,6 +315,19 @@ class Scheduler:
         if not results or pending.info.is_async:
             state.last_heartbeat_at = now
         self._dispatch()
+
+    def _on_joined_results(self, state: WorkerState, results: JoinedResults, now: float) -> None:
+        """End a batch of ordered requests, give the worker its next batch, and then wake the clients at once."""
+        requests = list(map(state.ordered.pop, results.ids))
+        request_ids, first = list(map(_REQUEST_ID, requests)), requests[0]
+        batch = BatchResponse(self._spec.name, self._spec.version, results.outputs, request_ids, results.rows)
+        ended = end_together(requests, batch)
+        if (rows := sum(results.rows)) and not first.is_warmup:
+            self.statistics.record_batch(rows, now - max(first.started_at, state.last_progress_at))
+        if state.nested_calls is not None:
+            state.nested_calls.cancel_orphans()
+        self._on_batch_done(state, now)
+        self._wake_clients(ended, now)
 
     def on_progress(self, state: WorkerState, event: ProgressEvent) -> None:
         now = time.monotonic()
@@ -352,11 +390,14 @@ class Scheduler:
 
     def wake_soon(self, pending: PendingRequest) -> None:
         if not self._to_wake:
-            self._loop.call_soon(self._wake_clients)
+            self._loop.call_soon(self._wake_due_clients)
         self._to_wake.append(pending)
 
-    def _wake_clients(self) -> None:
-        requests, self._to_wake, now = self._to_wake, [], time.monotonic()
+    def _wake_due_clients(self) -> None:
+        requests, self._to_wake = self._to_wake, []
+        self._wake_clients(requests, time.monotonic())
+
+    def _wake_clients(self, requests: list[PendingRequest], now: float) -> None:
         self.statistics.record_ended(requests, now)
         for observer in self._observers:
             observer(self._spec, requests, now)

@@ -13,6 +13,7 @@ from typing import Literal, Self, TypeAlias, get_args
 import numpy as np
 
 from inferry.core import errors
+from inferry.core.batch_response import BatchResponse
 from inferry.core.request import Response
 from inferry.core.tensors import Array
 from inferry.engine.requests.pending import PendingRequest
@@ -24,6 +25,7 @@ FailureSource: TypeAlias = Literal["queue", "client", "model", "worker"]
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _ROWS = tuple(2**power for power in range(13))
 _MAX_BUFFERED_TIMES = 3 * 1024
+_SUCCESSES = (BatchResponse, Response)
 
 
 def outcome_at(pending: PendingRequest, now: float) -> Outcome:
@@ -34,7 +36,7 @@ def outcome_at(pending: PendingRequest, now: float) -> Outcome:
 
 
 def outcome_of(result: object) -> Outcome:
-    if isinstance(result, Response):
+    if isinstance(result, Response | BatchResponse):
         return "ok"
     if isinstance(result, errors.InvalidInput | errors.TooLarge | errors.Unsupported | errors.Forbidden):
         return "invalid"
@@ -123,7 +125,7 @@ class Statistics:
         for pending in requests:
             if pending.is_warmup:
                 continue
-            if type(pending.outcome) is Response and pending.started_at:
+            if type(pending.outcome) in _SUCCESSES and pending.started_at:
                 times += (pending.arrived_at, pending.started_at, now)
                 rows += pending.info.rows
             else:

@@ -1,14 +1,19 @@
 """`/v1/models`: rows as plain JSON, as in KServe's V1 protocol and TensorFlow Serving."""
 
+from collections.abc import Coroutine
+from typing import Any
+
 from inferry.core.errors import BadRow, Error, InvalidInput
 from inferry.core.request import Request
 from inferry.core.signature import Description
 from inferry.core.tensors import Buffer
+from inferry.engine.engine import Engine
 from inferry.engine.requests.offload import Offload
-from inferry.net.exchange import JSON, Exchange
+from inferry.engine.requests.pending import PendingResponse, encode_with_batch
+from inferry.net.exchange import JSON, Deferred, Exchange, Handling
 from inferry.protocols import costs
 from inferry.protocols.plugin import Plugin
-from inferry.protocols.v1 import bodies
+from inferry.protocols.v1 import bodies, columns
 from inferry.routing.routes import Routes, respond_json
 from inferry.wire import instances
 
@@ -19,25 +24,7 @@ class V1Plugin(Plugin):
     def add_routes(self, routes: Routes) -> None:
         engine = self.server.engine
 
-        async def predict(exchange: Exchange, name: str, version: str = "") -> None:
-            body = routes.small_body(exchange) or await routes.read_body(exchange)
-            try:
-                request = await read_request(exchange, body, engine.describe(name, version).description, engine.offload)
-            except Error as error:
-                engine.record_rejection(name, version, error, exchange.context)
-                raise
-            request.size, request.context = len(body), exchange.context
-            del body
-            try:
-                response = await engine.infer(name, version, request)
-            except BadRow as error:
-                row = f"instance {error.row}" if request.lines is None else f"line {request.lines[error.row]}"
-                raise InvalidInput(f"{row}: {error.cause}") from None
-            if costs.is_costly_as_json(response):
-                text = await engine.offload.encode(costs.size_of(response), instances.encode_response, response)
-            else:
-                text = instances.encode_response(response)
-            exchange.respond(200, JSON, [text])
+        predict = _PredictRoute(routes, engine).handle
 
         async def list_models(exchange: Exchange) -> None:
             respond_json(exchange, {"models": engine.names})
@@ -51,6 +38,68 @@ class V1Plugin(Plugin):
         routes.add("POST", "/v1/models/{name}/versions/{version}:predict", predict)
         routes.add("GET", "/v1/models", list_models)
         routes.add("GET", "/v1/models/{name}", status)
+
+
+class _PredictRoute:
+    """`POST ...:predict`. A request needs a coroutine only for a step that may have to wait."""
+
+    def __init__(self, routes: Routes, engine: Engine) -> None:
+        self._routes, self._engine = routes, engine
+
+    def handle(self, exchange: Exchange, name: str, version: str = "") -> Handling:
+        if (body := self._routes.small_body(exchange)) is not None:
+            try:
+                description = self._engine.describe(name, version).description
+            except Error as error:
+                self._engine.record_rejection(name, version, error, exchange.context)
+                raise
+            if (request := _read_columns(exchange, body, description)) is not None:
+                return self._submit(exchange, name, version, request, len(body))
+        return self._read_and_submit(exchange, name, version, body)
+
+    async def _read_and_submit(self, exchange: Exchange, name: str, version: str, small_body: Buffer | None) -> None:
+        body = await self._routes.read_body(exchange) if small_body is None else small_body
+        try:
+            description = self._engine.describe(name, version).description
+            request = _read_columns(exchange, body, description) if small_body is None else None
+            if request is None:
+                request = await read_request(exchange, body, description, self._engine.offload)
+        except Error as error:
+            self._engine.record_rejection(name, version, error, exchange.context)
+            raise
+        handling = self._submit(exchange, name, version, request, len(body))
+        del body
+        await handling
+
+    def _submit(self, exchange: Exchange, name: str, version: str, request: Request, size: int) -> Handling:
+        request.size, request.context = size, exchange.context
+        pending = self._engine.infer(name, version, request)
+        if request.lines is not None:
+            return self._respond_alone(exchange, pending, request.lines)
+        return Deferred(exchange, pending, self._respond_with_batch)
+
+    def _respond_with_batch(self, exchange: Exchange, pending: PendingResponse) -> Coroutine[Any, Any, None] | None:
+        if (text := encode_with_batch(pending, instances.encode_batch)) is None:
+            return self._respond_alone(exchange, pending, None)
+        exchange.respond(200, JSON, (text,))
+        return None
+
+    async def _respond_alone(self, exchange: Exchange, pending: PendingResponse, lines: Any) -> None:
+        try:
+            response = await pending
+        except BadRow as error:
+            row = f"instance {error.row}" if lines is None else f"line {lines[error.row]}"
+            raise InvalidInput(f"{row}: {error.cause}") from None
+        if costs.is_costly_as_json(response):
+            text = await self._engine.offload.encode(costs.size_of(response), instances.encode_response, response)
+        else:
+            text = instances.encode_response(response)
+        exchange.respond(200, JSON, [text])
+
+
+def _read_columns(exchange: Exchange, body: Buffer, description: Description) -> Request | None:
+    may_have_options = b"?" in exchange.target and description.main.options
+    return None if may_have_options else columns.decode(body, description)
 
 
 async def read_request(exchange: Exchange, body: Buffer, description: Description, offload: Offload) -> Request:

@@ -6,6 +6,8 @@ from inferry.core.errors import Error
 from inferry.core.request import EXACT
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
+from inferry.engine.requests.pending import encode_with_batch
+from inferry.net.fiber import until_done
 from inferry.net.grpc import GrpcCall
 from inferry.protocols import costs
 from inferry.protocols.v2 import grpc_stream
@@ -43,7 +45,10 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
             raise
         request.deadline, request.context = call.deadline, call.context
         exact = request.parameters is not None and EXACT in request.parameters
-        response = await engine.infer(name, version, request)
+        await until_done(pending := engine.infer(name, version, request))
+        if not filters and (message := encode_with_batch(pending, inference_grpc.encode_batch)) is not None:
+            return [message]
+        response = pending.result()
         for response_filter in filters or ():
             response = await response_filter(response)
         if costs.is_costly_as_raw(response):

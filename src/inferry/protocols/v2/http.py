@@ -1,6 +1,7 @@
 """The Open Inference Protocol over HTTP: `/v2`."""
 
-from typing import Any
+from collections.abc import Coroutine, Sequence
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
@@ -8,17 +9,21 @@ from inferry.core.errors import Error, InvalidInput, show
 from inferry.core.request import EXACT, Request, Response
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
+from inferry.engine.requests.pending import PendingResponse, encode_with_batch
 from inferry.net import compression
-from inferry.net.exchange import JSON, Exchange
+from inferry.net.exchange import JSON, Deferred, Exchange, Handling
 from inferry.protocols import costs
 from inferry.protocols.v2 import http_codec
+from inferry.protocols.v2.http_codec import Binary
 from inferry.routing.access import Level
-from inferry.routing.middleware import RequestHeaders
+from inferry.routing.middleware import RequestHeaders, ResponseFilter
 from inferry.routing.routes import Routes, respond_json
 from inferry.wire import metadata
 
 JSON_SIZE = b"inference-header-content-length"
 _BINARY = (b"content-type", b"application/octet-stream")
+#: A smaller response fits one packet anyway, and compressing it would take longer than the rest of its request.
+_MIN_COMPRESSED_BYTES = 1024
 
 
 def register(routes: Routes, engine: Engine, server_name: str) -> None:
@@ -40,39 +45,7 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
         whole = metadata.DESCRIBE_HEADER in exchange.headers
         respond_json(exchange, model_metadata(engine, name, version, whole=whole))
 
-    async def infer(exchange: Exchange, name: str, version: str = "") -> None:
-        body = routes.small_body(exchange) or await routes.read_body(exchange)
-        engine.require_model(name, version)
-        try:
-            if len(body) <= costs.SMALL_BYTES and JSON_SIZE not in exchange.headers:
-                request, binary = http_codec.decode_request(body, None)
-            else:
-                request, binary = await read_request(exchange, body, engine, name, version)
-            filters = None
-            if request.tensor_extensions is not None or routes.prepares_every_request:
-                headers = RequestHeaders("http", exchange.headers, exchange.header_names)
-                filters = routes.prepare(request, engine.describe(name, version).description, headers)
-        except Error as error:
-            engine.record_rejection(name, version, error, exchange.context)
-            raise
-        del body
-        request.context = exchange.context
-        exact = request.parameters is not None and EXACT in request.parameters
-        response = await engine.infer(name, version, request)
-        for response_filter in filters or ():
-            response = await response_filter(response)
-        if _is_costly(response, binary):
-            size = costs.size_of(response)
-            parts = await engine.offload.encode(size, http_codec.encode_response, response, binary, exact)
-        else:
-            parts = http_codec.encode_response(response, binary, exact)
-        response_headers = JSON if len(parts) == 1 else (_BINARY, (JSON_SIZE, b"%d" % len(parts[0])))
-        accepted = exchange.headers.get(b"accept-encoding")
-        encoding = compression.negotiate(accepted) if accepted else None
-        if encoding and (compressed := await compression.compress(parts, encoding)):
-            response_headers, parts = (*response_headers, (b"content-encoding", encoding)), [compressed]
-        exchange.respond(200, response_headers, parts)
-
+    infer = _InferRoute(routes, engine).handle
     routes.add("GET", "/v2", server_metadata)
     routes.add("GET", "/v2/health/live", live, Level.PROBE)
     routes.add("GET", "/v2/health/ready", ready, Level.PROBE)
@@ -80,6 +53,83 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
         routes.add("GET", model, get_model)
         routes.add("GET", f"{model}/ready", model_ready, Level.PROBE)
         routes.add("POST", f"{model}/infer", infer)
+
+
+class _InferRoute:
+    """`POST .../infer`. A request needs a coroutine only for a step that has to wait, such as reading a large body."""
+
+    def __init__(self, routes: Routes, engine: Engine) -> None:
+        self._routes, self._engine = routes, engine
+
+    def handle(self, exchange: Exchange, name: str, version: str = "") -> Handling:
+        if (body := self._routes.small_body(exchange)) is None or JSON_SIZE in exchange.headers:
+            return self._read_and_submit(exchange, name, version, body)
+        try:
+            request, binary = http_codec.decode_request(body, None)
+        except Error as error:
+            self._reject(exchange, name, version, error)
+        return self._submit(exchange, name, version, request, binary)
+
+    async def _read_and_submit(self, exchange: Exchange, name: str, version: str, body: Buffer | None) -> None:
+        body = await self._routes.read_body(exchange) if body is None else body
+        self._engine.require_model(name, version)
+        try:
+            request, binary = await read_request(exchange, body, self._engine, name, version)
+        except Error as error:
+            self._reject(exchange, name, version, error)
+        del body
+        await self._submit(exchange, name, version, request, binary)
+
+    def _reject(self, exchange: Exchange, name: str, version: str, error: Error) -> NoReturn:
+        self._engine.require_model(name, version)
+        self._engine.record_rejection(name, version, error, exchange.context)
+        raise error
+
+    def _submit(self, exchange: Exchange, name: str, version: str, request: Request, binary: Binary) -> Handling:
+        filters: Sequence[ResponseFilter] = ()
+        if request.tensor_extensions is not None or self._routes.prepares_every_request:
+            headers = RequestHeaders("http", exchange.headers, exchange.header_names)
+            try:
+                filters = self._routes.prepare(request, self._engine.describe(name, version).description, headers)
+            except Error as error:
+                self._reject(exchange, name, version, error)
+        request.context = exchange.context
+        pending = self._engine.infer(name, version, request)
+        if binary or filters:
+            exact = request.parameters is not None and EXACT in request.parameters
+            return self._respond_alone(exchange, pending, binary, filters, exact)
+        return Deferred(exchange, pending, self._respond_with_batch)
+
+    def _respond_with_batch(self, exchange: Exchange, pending: PendingResponse) -> Coroutine[Any, Any, None] | None:
+        text = encode_with_batch(pending, http_codec.encode_batch)
+        if text is None or (len(text) >= _MIN_COMPRESSED_BYTES and b"accept-encoding" in exchange.headers):
+            return self._respond_alone(exchange, pending, False, (), False)
+        exchange.respond(200, JSON, (text,))
+        return None
+
+    async def _respond_alone(
+        self,
+        exchange: Exchange,
+        pending: PendingResponse,
+        binary: Binary,
+        filters: Sequence[ResponseFilter],
+        exact: bool,
+    ) -> None:
+        response = await pending
+        for response_filter in filters:
+            response = await response_filter(response)
+        if _is_costly(response, binary):
+            size = costs.size_of(response)
+            parts = await self._engine.offload.encode(size, http_codec.encode_response, response, binary, exact)
+        else:
+            parts = http_codec.encode_response(response, binary, exact)
+        headers = JSON if len(parts) == 1 else (_BINARY, (JSON_SIZE, b"%d" % len(parts[0])))
+        accepted = exchange.headers.get(b"accept-encoding")
+        is_large = accepted and sum(map(len, parts)) >= _MIN_COMPRESSED_BYTES
+        encoding = compression.negotiate(accepted) if is_large else None
+        if encoding and (compressed := await compression.compress(parts, encoding)):
+            headers, parts = (*headers, (b"content-encoding", encoding)), [compressed]
+        exchange.respond(200, headers, parts)
 
 
 def model_metadata(engine: Engine, name: str, version: str, *, whole: bool) -> dict[str, Any]:
@@ -90,7 +140,7 @@ def model_metadata(engine: Engine, name: str, version: str, *, whole: bool) -> d
 
 async def read_request(
     exchange: Exchange, body: Buffer, engine: Engine, name: str, version: str
-) -> tuple[Request, http_codec.Binary]:
+) -> tuple[Request, Binary]:
     """Decode a request of any size. A JSON size of 0 means that the body is the bytes of the model's only input."""
     json_size = _json_size(exchange)
     if json_size != 0:
@@ -101,7 +151,7 @@ async def read_request(
     return await engine.offload.decode_if(is_costly, http_codec.decode_bare_request, body, signature), True
 
 
-def _is_costly(response: Response, binary: http_codec.Binary) -> bool:
+def _is_costly(response: Response, binary: Binary) -> bool:
     if not binary:
         return costs.is_costly_as_json(response)
     if binary is not True:

@@ -1,22 +1,23 @@
 """Inference requests and responses of the Open Inference Protocol over HTTP: JSON, with binary tensors after it."""
 
 import contextlib
-import functools
 import json
 import math
-import struct
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from itertools import repeat
+from typing import Any
 
 import msgspec
 
+from inferry.core.batch_response import BatchResponse
 from inferry.core.binding import sole_input
+from inferry.core.columns import MAX_COLUMNS_BYTES
 from inferry.core.errors import InvalidInput, show
-from inferry.core.memo import remember
 from inferry.core.request import Request, Response, check_name_count
 from inferry.core.signature import Signature
-from inferry.core.tensors import FLOATS, ITEM_SIZES, BadValue, Buffer, RawTensor, Shape, count_elements, from_bytes
-from inferry.core.values import flatten, from_flat, packer, to_flat, to_texts
+from inferry.core.tensors import FLOATS, ITEM_SIZES, BadValue, Buffer, RawTensor, count_elements, from_bytes
+from inferry.core.values import flatten, from_flat, to_flat, to_texts
+from inferry.protocols.v2 import http_columns
 from inferry.wire import json_arrays, raw
 from inferry.wire.json import decode as decode_json
 
@@ -62,7 +63,7 @@ class _Response(msgspec.Struct, omit_defaults=True, gc=False):
 
     model_name: str
     model_version: str
-    outputs: list[_Output]
+    outputs: Sequence[_Output]
     id: str = ""
     parameters: dict[str, Any] | None = None
 
@@ -74,84 +75,29 @@ _DECODER = msgspec.json.Decoder(_Request)
 _encode = msgspec.json.Encoder().encode
 
 
-class _Template(NamedTuple):
-    """A request with one numeric tensor, flat or binary, without the tensor's values."""
-
-    name: str
-    datatype: str
-    shape: Shape
-    #: These two functions decode and pack values that are given in JSON.
-    read: Callable[[bytes], list[Any]]
-    pack: Callable[..., bytes]
-    parameters: Mapping[str, Any] | None
-    outputs: tuple[str, ...]
-    binary: Binary
-
-
-#: A cache of templates, by the text before the values and either the text after them or their size in bytes. Clients
-#: repeat that text, which then needs no parsing or validation.
-_FRAMES: dict[tuple[bytes, bytes | int], _Template] = {}
-_MAX_CACHED_BYTES = 2048
-_FLAT_LIST_STARTS = ((b"", b"["), (b" ", b"["))
-_ONE_CELL = ((1, 1), (1,))
-_ALWAYS_IN_RANGE = 1e18
-_CELL_PACKERS = {
-    (datatype, kind): packer(datatype, 1)
-    for datatype, kinds in {"FP64": (float, int), "FP32": (float, int), "INT64": (int,), "BOOL": (bool,)}.items()
-    for kind in kinds
-}
-_decode_floats, _decode_integers = msgspec.json.Decoder(list[float]).decode, msgspec.json.Decoder(list[int]).decode
-
-
 def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
     """`json_size` is the `Inference-Header-Content-Length`, if the request has one."""
-    if json_size is not None:
-        return _decode_binary(body, json_size) if json_size <= _MAX_CACHED_BYTES else _decode(body, json_size)
-    if type(body) is not bytes or len(body) > json_arrays.LARGE:
-        return _decode(body, None)
-    before, _, rest = body.partition(b'"data":')
-    numbers, _, after = rest.partition(b"]")
-    if (template := _FRAMES.get((before, after))) is not None:
-        name, datatype, shape, read, pack, parameters, outputs, binary = template
-        try:
-            tensor = RawTensor(datatype, shape, pack(*read(numbers + b"]")))
-        except (ValueError, OverflowError, struct.error, msgspec.DecodeError):
-            return _decode(body, None)
-        return Request({name: tensor}, parameters, outputs, "", None, len(body)), binary
-    request, binary = _decode(body, None)
-    # If the body has no escape and no other "data" key, the list that follows the key holds the tensor's values.
-    if b"\\" not in body and body.count(b'"data"') == 1 and numbers.rpartition(b"[")[:2] in _FLAT_LIST_STARTS:
-        _cache_template((before, after), request, binary)
-    return request, binary
+    message: _Request | http_columns.ColumnRequest
+    shared: dict[str, Any] = {}
+    inputs: Mapping[str, RawTensor]
+    if len(body) <= MAX_COLUMNS_BYTES and (found := http_columns.decode(body, json_size)) is not None:
+        message, inputs = found
+    else:
+        message, inputs, shared = _decode_tensors(body, json_size)
+    request = Request(inputs, message.parameters, (), message.id or "", None, len(body))
+    binary = _flag(message.parameters, "binary_data_output", False) if message.parameters else False
+    if shared or message.outputs:
+        requested = [(each.name, each.parameters) for each in message.outputs or () if each.parameters]
+        request.tensor_extensions = raw.tensor_extensions(shared, requested)
+    if not message.outputs:
+        return request, binary
+    request.outputs = tuple(output.name for output in message.outputs)
+    return request, {entry.name for entry in message.outputs if _flag(entry.parameters or {}, "binary_data", binary)}
 
 
-def _decode_binary(body: Buffer, json_size: int) -> tuple[Request, Binary]:
-    data = memoryview(body)[json_size:]
-    if (template := _FRAMES.get(key := (bytes(body[:json_size]), len(data)))) is not None:
-        name, datatype, shape, _, _, parameters, outputs, binary = template
-        return Request({name: RawTensor(datatype, shape, data)}, parameters, outputs, "", None, len(body)), binary
-    request, binary = _decode(body, json_size)
-    if data:
-        _cache_template(key, request, binary)
-    return request, binary
-
-
-def _cache_template(key: tuple[bytes, bytes | int], request: Request, binary: Binary) -> None:
-    """Cache a template, but only if the same text with other values would decode to the same request with them."""
-    if len(request.inputs) != 1 or request.id or request.tensor_extensions is not None:
-        return
-    [(name, tensor)] = request.inputs.items()
-    if tensor.datatype in ("BYTES", "BOOL", "BF16") or tensor.missing or not len(tensor.data):
-        return
-    read = _decode_floats if tensor.datatype in FLOATS else _decode_integers
-    pack = packer(tensor.datatype, math.prod(tensor.shape))
-    template = _Template(name, tensor.datatype, tensor.shape, read, pack, request.parameters, request.outputs, binary)
-    remember(_FRAMES, key, template)
-
-
-def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
+def _decode_tensors(body: Buffer, json_size: int | None) -> tuple[_Request, dict[str, RawTensor], dict[str, Any]]:
+    """Return the message, its inputs, and the descriptions of those inputs that are in shared memory."""
     tail: Buffer = b""
-    body_size = len(body)
     if json_size is not None:
         if json_size > len(body):
             raise InvalidInput(f"Inference-Header-Content-Length is {json_size}, but the body has {len(body)} bytes")
@@ -162,16 +108,6 @@ def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
     inputs: dict[str, RawTensor] = {}
     shared: dict[str, Any] = {}
     for entry in message.inputs:
-        # A table's row comes as many tensors of one cell each, which need none of the checks below.
-        if entry.shape in _ONE_CELL and type(cells := entry.data) is list and len(cells) == 1 and not entry.parameters:
-            name, datatype, cell = entry.name, entry.datatype, cells[0]
-            if name not in inputs and not shared:
-                if datatype == "BYTES" and type(cell) is str:
-                    inputs[name] = RawTensor(datatype, entry.shape, [cell.encode()], "text")
-                    continue
-                if (pack := _CELL_PACKERS.get((datatype, type(cell)))) and abs(cell) < _ALWAYS_IN_RANGE:
-                    inputs[name] = RawTensor(datatype, entry.shape, pack(cell))
-                    continue
         try:
             if entry.name in inputs or entry.name in shared:
                 raise BadValue("expected it once, got it twice")
@@ -198,15 +134,7 @@ def _decode(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
             raise InvalidInput(f"input {show(entry.name)}: {error}") from None
     if tail:
         raise InvalidInput(f"the body has {len(tail)} bytes after its last binary input")
-    request = Request(inputs, message.parameters, (), message.id or "", None, body_size)
-    binary = _flag(message.parameters, "binary_data_output", False) if message.parameters else False
-    if shared or message.outputs:
-        requested = [(each.name, each.parameters) for each in message.outputs or () if each.parameters]
-        request.tensor_extensions = raw.tensor_extensions(shared, requested)
-    if not message.outputs:
-        return request, binary
-    request.outputs = tuple(output.name for output in message.outputs)
-    return request, {entry.name for entry in message.outputs if _flag(entry.parameters or {}, "binary_data", binary)}
+    return message, inputs, shared
 
 
 def decode_bare_request(body: Buffer, signature: Signature) -> Request:
@@ -231,10 +159,6 @@ def decode_bare_request(body: Buffer, signature: Signature) -> Request:
 
 def encode_response(response: Response, binary: Binary, exact: bool = False) -> list[Buffer]:
     """Return the JSON, followed by one part for each binary output."""
-    if not (binary or response.id or response.parameters or response.placed) and len(response.outputs) == 1:
-        [(name, tensor)] = response.outputs.items()
-        if tensor.datatype != "BYTES" and b"null" not in (text := _encode(to_flat(tensor))):
-            return [_prefix(response.model, response.version, name, tensor.datatype, tensor.shape) + text + b"}]}"]
     outputs = []
     tails = []
     for name, tensor in response.outputs.items():
@@ -257,10 +181,19 @@ def encode_response(response: Response, binary: Binary, exact: bool = False) -> 
     return [text, *tails]
 
 
-@functools.lru_cache(maxsize=1024)
-def _prefix(model: str, version: str, name: str, datatype: str, shape: Shape) -> bytes:
-    """Return the text before the values, for a response that has one output and nothing else."""
-    return _encode(_Response(model, version, [_Output(name, datatype, shape, [])])).removesuffix(b"[]}]}")
+def encode_batch(batch: BatchResponse) -> list[bytes] | None:
+    """Encode responses whose outputs are all JSON. Return `None` if one needs the care of `encode_response`."""
+    outputs = []
+    for name, tensor in batch.outputs.items():
+        try:
+            values = to_texts(tensor) if tensor.datatype == "BYTES" else to_flat(tensor)
+        except BadValue:
+            return None
+        if tensor.datatype in FLOATS and not math.isfinite(sum(values)):
+            return None
+        outputs.append(map(_Output, repeat(name), repeat(tensor.datatype), batch.shapes(tensor), batch.cut(values)))
+    by_request = zip(*outputs, strict=True)
+    return list(map(_encode, map(_Response, repeat(batch.model), repeat(batch.version), by_request, batch.request_ids)))
 
 
 def _decode_large(body: Buffer) -> _Request | None:
@@ -300,7 +233,7 @@ def _texts(name: str, tensor: RawTensor) -> list[Any]:
         raise InvalidInput(f"output {show(name)} is not UTF-8 text; ask for it with binary_data: true") from None
 
 
-def _flag(parameters: dict[str, Any], name: str, default: bool) -> bool:
+def _flag(parameters: Mapping[str, Any], name: str, default: bool) -> bool:
     value = parameters.get(name, default)
     if not isinstance(value, bool):
         raise InvalidInput(f"parameter {name!r}: expected true or false, got {show(value)}")

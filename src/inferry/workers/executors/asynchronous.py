@@ -80,7 +80,7 @@ class AsyncBatch(ConcurrentWork):
         self._executor.loop.call_soon_threadsafe(self._cancel, work_id)
 
     async def _run(self) -> None:
-        nested_calls.CURRENT_WORK.set(self._batch.work)
+        nested_calls.CURRENT_WORK.set(self._batch.ids)
         await self._runner.run(self._batch)
 
     def _cancel(self, work_id: int) -> None:

@@ -1,17 +1,19 @@
 """Runs one batch in a worker: joins its requests, calls the model, and gives each request its own rows."""
 
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
 from types import CoroutineType
 from typing import Any, TypeAlias, cast
 
+from msgspec.structs import replace
+
 from inferry.authoring.results import Rows, join_rows
 from inferry.core.errors import BadRow, ErrorTag, InvalidInput, ModelError, show, suggest
 from inferry.core.failure import Failure
-from inferry.core.tensors import RawTensor, concatenate, copied, split
-from inferry.ipc.messages import Batch, WorkItem, WorkResult
+from inferry.core.tensors import RawTensor, byte_size, concatenate, copied, split
+from inferry.ipc.messages import AnyBatch, Batch, JoinedBatch, JoinedResults, WorkItem, WorkResult
 from inferry.runtimes.base import Outputs, Runtime
 from inferry.workers.copy_on_write import CopyOnWriteInputs
 from inferry.workers.failures import describe
@@ -19,14 +21,17 @@ from inferry.workers.failures import describe
 Report: TypeAlias = Callable[[list[WorkResult]], None]
 
 _OUTPUTS, _ROWS = attrgetter("outputs"), attrgetter("rows")
+#: Larger outputs are sent request by request, so that the front can pass them on without a copy.
+_MAX_JOINED_BYTES = 512 * 1024
 
 
 class BatchExecutor:
     """Runs batches. If a batch of a repeatable model fails, each half is retried to isolate the bad request.
 
-    `report` gets the results of each call of the model before the next call starts. `run` suspends only if the
-    model's method is async, and `with_timeout` wraps each such call. Pass `shared_inputs` only for a method that has
-    returned by the time that its results are sent.
+    The results of each call of the model are reported before the next call starts: to `report_joined`, if that is
+    given and they need no separating, and otherwise to `report`. `run` suspends only if the model's method is async,
+    and `with_timeout` wraps each such call. Pass `shared_inputs` only for a method that has returned by the time that
+    its results are sent.
     """
 
     def __init__(
@@ -35,6 +40,7 @@ class BatchExecutor:
         report: Report,
         *,
         repeatable: bool,
+        report_joined: Callable[[JoinedResults], None] | None = None,
         with_timeout: Callable[[Coroutine[Any, Any, Outputs]], Awaitable[Outputs]] = lambda call: call,
         shared_inputs: CopyOnWriteInputs | None = None,
     ) -> None:
@@ -42,92 +48,112 @@ class BatchExecutor:
         self._with_timeout = with_timeout
         self._runtime = runtime
         self._report = report
+        self._report_joined = report_joined or (lambda results: report(results.separated()))
         self._repeatable = repeatable
         signatures = runtime.description.signatures.values()
         self._unbatched = {field.name for signature in signatures for field in signature.inputs if field.unbatched}
 
-    async def run(self, batch: Batch) -> None:
-        valid = batch.work
+    async def run(self, batch: AnyBatch) -> None:
         if (check := self._runtime.checks.get(batch.method)) is not None:
-            valid, refused = [], []
-            for work in batch.work:
-                try:
-                    check(work.inputs)
-                    valid.append(work)
-                except Exception as error:
-                    refused.append(WorkResult(work.id, failure=describe(error)))
-            if refused:
-                self._report(refused)
-        if valid:
-            await self._attempt(batch, valid)
+            batch = self._without_refused(batch.separated(), check)
+        # The batches that are still to run. The last one is next.
+        remaining = [batch] if batch.ids else []
+        while remaining:
+            batch = remaining.pop()
+            results: list[WorkResult] | JoinedResults
+            try:
+                results = await self._run_once(batch)
+            except BaseException as error:  # A model's sys.exit() or cancelled task fails a request, not a worker.
+                results = self._fail(batch.ids, error)
+            if self._shared_inputs is not None:
+                self._shared_inputs.copy_retained()
+            if isinstance(results, JoinedResults):
+                self._report_joined(results)
+                continue
+            self._report(results)
+            if not results:
+                batch = batch.separated()
+                middle = len(batch.work) // 2
+                remaining += replace(batch, work=batch.work[middle:]), replace(batch, work=batch.work[:middle])
 
-    async def _attempt(self, batch: Batch, group: list[WorkItem]) -> None:
-        try:
-            results = await self._run_group(batch, group)
-        except BaseException as error:  # A model's sys.exit() or cancelled task fails a request, not a worker.
-            failure = describe(error)
-            is_shared = len(group) > 1 and failure.fatal_cause is None
-            if is_shared and not self._repeatable:
-                # The exception's message may quote another client's data.
-                message = f"{type(error).__name__} in a batch that this request shared; the model is not repeatable"
-                failure = Failure("ModelError", message, "".join(traceback.format_exception(error)))
-            halve = is_shared and self._repeatable
-            results = [] if halve else [WorkResult(work.id, failure=failure) for work in group]
-        if self._shared_inputs is not None:
-            self._shared_inputs.copy_retained()
-        self._report(results)
-        if not results:
-            await self._attempt(batch, group[: len(group) // 2])
-            await self._attempt(batch, group[len(group) // 2 :])
+    def _without_refused(self, batch: Batch, check: Callable[[Mapping[str, RawTensor]], None]) -> Batch:
+        valid, refused = [], []
+        for work in batch.work:
+            try:
+                check(work.inputs)
+                valid.append(work)
+            except Exception as error:
+                refused.append(WorkResult(work.id, failure=describe(error)))
+        if refused:
+            self._report(refused)
+        return replace(batch, work=valid)
 
-    async def _run_group(self, batch: Batch, group: list[WorkItem]) -> list[WorkResult]:
-        limit = self._runtime.description.signatures[batch.method].max_batch_size
-        if self._unbatched and not self._unbatched.isdisjoint(group[0].inputs):
+    def _fail(self, ids: list[int], error: BaseException) -> list[WorkResult]:
+        """Return a failure for each request, or no results if the batch is to be retried in halves."""
+        failure = describe(error)
+        if len(ids) > 1 and failure.fatal_cause is None:
+            if self._repeatable:
+                return []
+            # The exception's message may quote another client's data.
+            message = f"{type(error).__name__} in a batch that this request shared; the model is not repeatable"
+            failure = Failure("ModelError", message, "".join(traceback.format_exception(error)))
+        return [WorkResult(id, failure=failure) for id in ids]
+
+    async def _run_once(self, batch: AnyBatch) -> list[WorkResult] | JoinedResults:
+        # The model gets its own copy of the inputs, which it may change or keep.
+        if isinstance(batch, JoinedBatch):
+            inputs = {name: copied(tensor) for name, tensor in batch.inputs.items()}
+            counts, asked = batch.rows, [batch.outputs] * len(batch.rows)
+            wanted: Sequence[str] = batch.outputs
+        else:
+            inputs = self._join_inputs(batch.work)
+            counts, asked = list(map(_ROWS, batch.work)), list(map(_OUTPUTS, batch.work))
+            wanted = list(dict.fromkeys(chain.from_iterable(asked)))
+        limit, rows = self._runtime.description.signatures[batch.method].max_batch_size, sum(counts)
+        if self._unbatched and not self._unbatched.isdisjoint(inputs):
             limit = 0
-        asked = dict.fromkeys(map(_OUTPUTS, group))
-        wanted = list(dict.fromkeys(chain.from_iterable(asked)))
-        inputs = self._join_inputs(group)
-        counts = list(map(_ROWS, group))
-        rows = sum(counts)
         if limit and rows > limit:
             outputs = await self._call_in_parts(batch, inputs, wanted, rows, limit)
         else:
             outputs = await self._call(batch, inputs, wanted, rows)
         if limit:
             _check_row_count(batch.method, outputs, rows)
-        if len(wanted) == 1 and type(whole := outputs.get(name := wanted[0])) is RawTensor and all(asked):
-            if len(group) == 1:  # This is the common case, in which no request needs its outputs selected.
-                return [WorkResult(group[0].id, {name: whole})]
-            return [WorkResult(work.id, {name: share}) for work, share in zip(group, split(whole, counts), strict=True)]
+        if asked.count(asked[0]) == len(asked) and (whole := _select_whole(outputs, asked[0])):
+            return JoinedResults(batch.ids, counts, whole)
+        return self._separate(batch.method, batch.ids, asked, counts, outputs)
+
+    def _separate(
+        self, method: str, ids: list[int], asked: list[tuple[str, ...]], counts: list[int], outputs: Outputs
+    ) -> list[WorkResult]:
+        """Give each request its own rows of the outputs that it has asked for."""
         parts = {name: _split_output(output, counts) for name, output in outputs.items()}
         results = []
-        for index, work in enumerate(group):
+        for index, (id, names) in enumerate(zip(ids, asked, strict=True)):
             try:
                 selected = {}
-                for name in work.outputs or parts:
+                for name in names or parts:
                     part = parts[name][index]
                     selected[name] = join_rows(name, part) if isinstance(part, list) else part
-                results.append(WorkResult(work.id, selected))
+                results.append(WorkResult(id, selected))
             except KeyError as error:
-                failure = self._missing_output(batch.method, error.args[0], list(parts))
-                results.append(WorkResult(work.id, failure=failure))
+                results.append(WorkResult(id, failure=self._missing_output(method, error.args[0], list(parts))))
             except ModelError as error:
-                results.append(WorkResult(work.id, failure=describe(error)))
+                results.append(WorkResult(id, failure=describe(error)))
         return results
 
     def _join_inputs(self, group: list[WorkItem]) -> dict[str, RawTensor]:
-        """Join the inputs. This is also the one copy out of shared memory, since the model may change or keep them."""
+        """Join the inputs. This is also the one copy out of shared memory."""
         if len(group) > 1:
             return {name: concatenate([work.inputs[name] for work in group]) for name in group[0].inputs}
         shared = self._shared_inputs
         return {name: (shared and shared.map_input(each)) or copied(each) for name, each in group[0].inputs.items()}
 
-    async def _call(self, batch: Batch, inputs: dict[str, RawTensor], wanted: list[str], rows: int) -> Outputs:
+    async def _call(self, batch: AnyBatch, inputs: dict[str, RawTensor], wanted: Sequence[str], rows: int) -> Outputs:
         outputs = self._runtime.run(batch.method, inputs, batch.options, wanted, rows)
         return await self._with_timeout(outputs) if isinstance(outputs, CoroutineType) else cast(Outputs, outputs)
 
     async def _call_in_parts(
-        self, batch: Batch, inputs: dict[str, RawTensor], wanted: list[str], rows: int, limit: int
+        self, batch: AnyBatch, inputs: dict[str, RawTensor], wanted: Sequence[str], rows: int, limit: int
     ) -> Outputs:
         """Run a request that has more rows than one call may take."""
         counts = [min(limit, rows - start) for start in range(0, rows, limit)]
@@ -157,6 +183,17 @@ def _check_row_count(method: str, outputs: Outputs, rows: int) -> None:
         if count != rows:
             got = "a single value" if count is None else f"{count} rows"
             raise ModelError(f"{method} returned {got} of {show(name)} for {rows} rows; return one a row, in order")
+
+
+def _select_whole(outputs: Outputs, names: Sequence[str]) -> dict[str, RawTensor] | None:
+    """Return the named outputs, or all if none is named, provided that they are small tensors for the whole batch."""
+    selected, size = {}, 0
+    for name in names or outputs:
+        if type(tensor := outputs.get(name)) is not RawTensor:
+            return None
+        selected[name] = tensor
+        size += byte_size(tensor)
+    return selected if size <= _MAX_JOINED_BYTES else None
 
 
 def _split_output(output: RawTensor | Rows, counts: list[int]) -> Sequence[RawTensor | Rows]:

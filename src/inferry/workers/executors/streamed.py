@@ -72,7 +72,7 @@ class StreamExecutor(ConcurrentWork):
         return bool(self._inputs)
 
     def _open(self, source: Source) -> Chunks:
-        nested_calls.CURRENT_WORK.set([self._work])
+        nested_calls.CURRENT_WORK.set([self._work.id])
         return self._runtime.stream(self._batch.method, _copy_inputs(self._work.inputs), self._batch.options, source)
 
     def _emit(self, outputs: Tensors) -> None:

@@ -4,6 +4,7 @@ A runner offers the format by sending its description beside the signatures. Oth
 runners are never sent packed requests.
 """
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -35,7 +36,7 @@ class _Packet(msgspec.Struct):
 
 
 def pack(
-    tensors: dict[str, RawTensor], parameters: dict[str, Any] | None = None, outputs: tuple[str, ...] = ()
+    tensors: Mapping[str, RawTensor], parameters: dict[str, Any] | None = None, outputs: tuple[str, ...] = ()
 ) -> bytes:
     listed = {
         name: (each.datatype, each.shape, for_msgpack(each.data), each.content, each.missing)

@@ -5,25 +5,46 @@ memory is read late here too, unless a later tensor, response or request has oth
 In that case the snapshot that was taken before the reuse is sent.
 """
 
-import dataclasses
+import ctypes
 import weakref
+from typing import Any
+
+import msgspec
 
 from inferry.core.tensors import Array, RawTensor
 
 #: Whether the model may be working for several clients at once. Otherwise no copies are needed.
 enabled = False
 
+_MIN_ENTRIES_TO_PURGE = 1024
 
-@dataclasses.dataclass(eq=False)
-class _Buffer:
+
+class _Buffer(msgspec.Struct, eq=False, weakref=True):
     """The values in a buffer's latest snapshot, and how often they have changed."""
 
     values: RawTensor
     changes: int = 0
 
 
-#: A buffer is identified by the class that uses it, the tensor's name and the memory address.
-_buffers: weakref.WeakValueDictionary[tuple[type, str, int], _Buffer] = weakref.WeakValueDictionary()
+#: A buffer is identified by the class that uses it, the tensor's name and the memory address. It lives as long as a
+#: snapshot of it. Dead entries are purged in bulk, since a `WeakValueDictionary` would cost more than a small request.
+_buffers: dict[tuple[type, str, int], weakref.ref[_Buffer]] = {}
+_purge_at = _MIN_ENTRIES_TO_PURGE
+
+
+def _purge() -> None:
+    global _purge_at  # noqa: PLW0603
+    for key, reference in _buffers.copy().items():
+        if reference() is None and _buffers.get(key) is reference:
+            _buffers.pop(key, None)
+    _purge_at = max(_MIN_ENTRIES_TO_PURGE, 2 * len(_buffers))
+
+
+def _address(array: Any) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # This is four times as fast as `array.ctypes`.
+    except (TypeError, ValueError):  # The array is empty, read-only or not contiguous.
+        return int(array.ctypes.data)
 
 
 class Snapshot:
@@ -32,12 +53,17 @@ class Snapshot:
     __slots__ = ("_buffer", "_changes", "values")
 
     def __init__(self, owner: type, name: str, array: Array, values: RawTensor) -> None:
+        reference = _buffers.get(key := (owner, name, _address(array)))
+        if reference is None or (buffer := reference()) is None:
+            _buffers[key] = weakref.ref(buffer := _Buffer(values))
+            if len(_buffers) > _purge_at:
+                _purge()
+        elif buffer.values != values:
+            buffer.values = values
+            buffer.changes += 1
         self.values = values
-        self._buffer = _buffers.setdefault((owner, name, array.ctypes.data), _Buffer(values))
-        if self._buffer.values is not values and self._buffer.values != values:
-            self._buffer.values = values
-            self._buffer.changes += 1
-        self._changes = self._buffer.changes
+        self._buffer = buffer
+        self._changes = buffer.changes
 
     @property
     def is_buffer_reused(self) -> bool:
