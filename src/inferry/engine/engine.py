@@ -348,6 +348,7 @@ class Engine:
             worker_ids=self._worker_ids,
             observers=extensions.observers,
             debug=options.debug,
+            shares_cpu=self._cpus == 1,
             logs_requests=options.logs_requests,
             drain_timeout_s=options.drain_timeout_s,
         )

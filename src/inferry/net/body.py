@@ -19,7 +19,7 @@ _MAX_UNCOUNTED_BYTES = 64 * 1024
 
 
 class Body(msgspec.Struct, eq=False):
-    """The body of one request."""
+    """The body of one request. One that has arrived with its headers is created as `ended`, with its bytes."""
 
     _memory: BodyMemory
     #: The size that the client has announced, if any.
@@ -27,6 +27,7 @@ class Body(msgspec.Struct, eq=False):
     ended: bool = False
     #: The number of bytes that have arrived and are still unread. They are in `_next`, followed by `_later`.
     buffered: int = 0
+    _next: bytes | memoryview = b""
     has_waiting_reader: bool = False
     #: Whether accepted work depends on the rest of the body, so that a drain must wait for it.
     blocks_drain: bool = False
@@ -34,7 +35,6 @@ class Body(msgspec.Struct, eq=False):
     window: memoryview | None = None
     #: This is called when the reader has to wait, so that the connection lets the client send more.
     on_demand: Callable[[], None] | None = None
-    _next: bytes | memoryview = b""
     _later: deque[bytes | memoryview] | None = None
     _filled: int = 0
     _counted: int = 0

@@ -54,7 +54,7 @@ class Http1Session(Session):
     def busy(self) -> bool:
         return self._exchange is not None or bool(self._unparsed)
 
-    def buffer(self) -> memoryview:
+    def buffer(self, size_hint: int = -1) -> memoryview:
         if self._remaining and self._body is not None and (window := self._body.window) is not None:
             self._reads_into_body = True
             return window[: self._remaining]
@@ -63,7 +63,7 @@ class Http1Session(Session):
 
     def received(self, size: int) -> None:
         self.active = True
-        if not self._reads_into_body or self._body is None:
+        if self._body is None or not self._reads_into_body:
             self.feed(self._scratch[:size].tobytes())
             return
         self._body.advance(size)
@@ -152,13 +152,14 @@ class Http1Session(Session):
             self._unparsed = data
             return
         parsed = self.context.header_parser.parse(data[:end])
-        body = Body(self.context.memory, parsed.length)
-        exchange = self._exchange = _Exchange(self, parsed, body)
         self._headers_since = None
         if len(data) - end == parsed.length:
             self._unparsed = b""
-            body.feed_whole(data[end:])
+            body = Body(self.context.memory, parsed.length, True, parsed.length, data[end:])
+            exchange = self._exchange = _Exchange(self, parsed, body)
         else:
+            body = Body(self.context.memory, parsed.length)
+            exchange = self._exchange = _Exchange(self, parsed, body)
             self._body, self._remaining = body, parsed.length or 0
             self._chunked = ChunkedParser() if parsed.length is None else None
             body.on_demand = self._request_more

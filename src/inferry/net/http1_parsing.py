@@ -41,7 +41,7 @@ class HeaderParser:
         """Parse a request line and headers that end in a blank line."""
         self.check(data)
         fields = self._fields
-        headers = {name.lower(): value.rstrip(b" \t") for name, value in fields.items()}
+        headers = {name.lower(): value.rstrip() for name, value in fields.items()}
         if (count := data.count(b"\n") - 2) > MAX_HEADER_COUNT:
             raise headers_too_large()
         if len(headers) != count:

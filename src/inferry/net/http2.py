@@ -70,7 +70,7 @@ class Http2Session(Session):
     def busy(self) -> bool:
         return bool(self._streams)
 
-    def buffer(self) -> memoryview:
+    def buffer(self, size_hint: int = -1) -> memoryview:
         direct = self._payloads.direct_buffer(self)
         self._reads_into_body = direct is not None
         return direct or self.context.scratch

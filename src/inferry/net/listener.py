@@ -144,12 +144,10 @@ class _Connection(asyncio.BufferedProtocol):
             Fiber(self._handshake(self._tls), self._on_handshake_end).step()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._context.scratch[:4096] if self._session is None else self._session.buffer()
+        return self._context.scratch[:4096]
 
     def buffer_updated(self, nbytes: int) -> None:
-        if self._session is not None:
-            self._session.received(nbytes)
-            return
+        """Collect the first bytes. `_start_session` replaces this method and `get_buffer` with the session's own."""
         self._first_bytes += self._context.scratch[:nbytes]
         self._start_session()
 
@@ -243,6 +241,8 @@ class _Connection(asyncio.BufferedProtocol):
         if self._over_limit:
             context = dataclasses.replace(context, handler=self._refuse)
         self._session = (Http2Session if first_bytes.startswith(PREFACE) else Http1Session)(context, self._transport)
+        self.get_buffer, self.buffer_updated = self._session.buffer, self._session.received  # type: ignore[assignment, method-assign]
+        self._transport.set_protocol(self)  # The transport looks these methods up only once.
         self._first_bytes = b""
         self._session.feed(first_bytes)
         if self._listener.draining:

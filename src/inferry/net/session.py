@@ -54,7 +54,7 @@ class Session(abc.ABC):
         """Whether a request is being received or handled."""
 
     @abc.abstractmethod
-    def buffer(self) -> memoryview:
+    def buffer(self, size_hint: int = -1) -> memoryview:
         """Return the buffer for the socket's next bytes."""
 
     @abc.abstractmethod

@@ -87,8 +87,9 @@ class WorkerLoop:
         #: The main thread holds this lock while it reads. The reader thread takes it and never releases it.
         self._read_lock = threading.Lock()
         self._reader_thread_started = threading.Lock()
-        #: This condition guards the three fields below it.
-        self._changed = threading.Condition()
+        #: This lock guards the three fields after its condition.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._batches: deque[AnyBatch] = deque()
         self._concurrent: dict[int, ConcurrentWork] = {}
         self._is_stopping = False
@@ -126,7 +127,7 @@ class WorkerLoop:
                 self._execution_lock.acquire(None)
             if (overwritten := self._mapped_files.changed_before_call()) is not None:
                 self._exit_for_overwritten(overwritten, "unstarted")
-            with self._changed:
+            with self._lock:
                 batch = self._batches.popleft()
                 if custom is not None:
                     custom.accept(batch := batch.separated())
@@ -138,7 +139,7 @@ class WorkerLoop:
             if has_concurrent_work:
                 self._execution_lock.release()
         CURRENT_WORK.set(())
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: not self._concurrent)
         self._runtime.close()
 
@@ -168,7 +169,7 @@ class WorkerLoop:
                 self._read_lock.release()
             if self._batches or self._is_stopping:
                 return bool(self._batches)
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._batches or self._is_stopping)
         return bool(self._batches)
 
@@ -181,7 +182,7 @@ class WorkerLoop:
         try:
             while True:
                 self._receive()
-                with self._changed:
+                with self._lock:
                     if self._batches or self._is_stopping:
                         self._changed.notify()
         except OSError:  # The front has ended, or the main thread has closed the channel and is about to exit.
@@ -245,7 +246,7 @@ class WorkerLoop:
         if (work := self._concurrent.get(work_id)) is not None:
             work.cancel(work_id)
             return
-        with self._changed:
+        with self._lock:
             for index in range(len(self._batches)):
                 if work_id in self._batches[index].ids:
                     batch = self._batches[index] = self._batches[index].separated()
@@ -261,7 +262,7 @@ class WorkerLoop:
 
     def _end_concurrent(self, results: list[WorkResult]) -> None:
         self._report(results)
-        with self._changed:
+        with self._lock:
             for result in results:
                 del self._concurrent[result.id]
             if self._is_stopping:

@@ -56,6 +56,8 @@ class VersionServices:
     worker_ids: Iterator[int]
     observers: Sequence[Observer] = ()
     debug: bool = False
+    #: Whether the front and the workers have only one CPU between them.
+    shares_cpu: bool = False
     logs_requests: bool = False
     #: How long streams may continue once their version or their worker has begun to drain.
     drain_timeout_s: float = DRAIN_TIMEOUT_S
@@ -77,7 +79,7 @@ class ModelVersion:
     def __init__(self, spec: ModelSpec, services: VersionServices, owner: VersionOwner) -> None:
         self.spec = spec
         self.status = VersionStatus(spec.name)
-        self.scheduler = Scheduler(spec, services.observers, debug=services.debug)
+        self.scheduler = Scheduler(spec, services.observers, debug=services.debug, shares_cpu=services.shares_cpu)
         self.processor = RequestProcessor(
             spec,
             self.status,

@@ -50,6 +50,8 @@ from inferry.ipc.messages import (
 #: requests from another worker that becomes idle sooner.
 _DISPATCH_BUDGET_S = 0.002
 _MAX_BATCHES_PER_DISPATCH = 64
+#: If a batch is this fast, requests that arrive together lose little when the first of them runs alone.
+_FAST_BATCH_S = 0.001
 #: Without this limit an async model's worker would always have room, so no batch would form.
 _MAX_OPEN_BATCHES = 4
 #: A request's bytes beyond its tensors count against `max_queue_mb` only if they exceed this.
@@ -79,8 +81,10 @@ class ProbationObserver(Protocol):
 class Scheduler:
     """Owns the queues of one model version and the state of its workers."""
 
-    def __init__(self, spec: ModelSpec, observers: Sequence[Observer] = (), *, debug: bool = False) -> None:
-        """With `debug`, errors show clients the model's traceback."""
+    def __init__(
+        self, spec: ModelSpec, observers: Sequence[Observer] = (), *, debug: bool = False, shares_cpu: bool = False
+    ) -> None:
+        """With `debug`, errors show clients the model's traceback. `shares_cpu` means that the server has one CPU."""
         self.workers: dict[int, WorkerState] = {}
         self.last_worker_closed_at = 0.0
         #: When a worker last opened while no other was open.
@@ -98,10 +102,12 @@ class Scheduler:
         self._loop = asyncio.get_running_loop()
         self._queues = RequestQueues(spec, self)
         has_delay = spec.serving.adaptive_batch_delay and not spec.settings.max_wait_ms
-        self._batch_delay = AdaptiveBatchDelay() if has_delay else None
+        self._batch_delay = AdaptiveBatchDelay(shares_cpu=shares_cpu) if has_delay else None
         self._idle: list[WorkerState] = []
         self._with_own_queue: set[WorkerState] = set()
         self._is_dispatch_scheduled = False
+        #: Whether a fast model has just had one request and no other. The next one then does not wait for company.
+        self._has_lone_client = False
         self._batch_timer: asyncio.TimerHandle | None = None
         self._recent_batch_seconds: deque[float] = deque(maxlen=9)
         self._to_wake: list[PendingRequest] = []
@@ -149,7 +155,10 @@ class Scheduler:
         )
         queue = self._queues.add(pending, policy)
         if not self._is_dispatch_scheduled and (self._idle or queue is not self._queues.ordered):
-            self.dispatch_soon()
+            if self._has_lone_client and policy is None:
+                self._dispatch()
+            else:
+                self.dispatch_soon()
         return pending
 
     def create(self, request: Request, inputs: Mapping[str, RawTensor], info: RequestInfo) -> PendingRequest:
@@ -376,6 +385,8 @@ class Scheduler:
             self.batch_seconds = sorted(recent)[(len(recent) - 1) // 2]
             if self._batch_delay is not None and len(self.workers) == 1:
                 self._batch_delay.on_batch_done(len(state.batches[-1]), recent[-1], self._queues.ordered, now)
+            is_lone = len(state.batches[-1]) == 1 and not self._queues.ordered.requests
+            self._has_lone_client = is_lone and 0 < self.batch_seconds < _FAST_BATCH_S
             state.batches = []
             if state.is_open:
                 self._idle.append(state)
@@ -426,7 +437,10 @@ class Scheduler:
             self._with_own_queue = {state for state in self._with_own_queue if self._dispatch_own_queue(state, now)}
         while self._idle and queue.requests:
             if delay is not None and delay.until and delay.should_wait(queue, now):
-                self._dispatch_at(delay.until, now)
+                if delay.counts_turns:
+                    self.dispatch_soon()
+                else:
+                    self._dispatch_at(delay.until, now)
                 break
             count = 1
             # A model that is not repeatable gets one batch at a time, so that a crash leaves no doubt about what ran.
