@@ -21,11 +21,12 @@ from inferry.core.request import Response
 from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from inferry.core.signature import Description, Field, Option, Signature
 from inferry.core.tensors import DATATYPES, BadValue, PackedStrings, RawTensor, for_msgpack, from_bytes
-from inferry.core.values import cast
+from inferry.core.values import cast, to_flat
 from inferry.engine.requests.validation import RequestValidator
 from inferry.ipc import channel
-from inferry.ipc.messages import Chunk, WorkResult
+from inferry.ipc.messages import Chunk, JoinedResults, WorkResult
 from inferry.net import compression
+from inferry.protocols.v1 import columns
 from inferry.protocols.v2 import http_codec
 from inferry.repository.settings_file import read_settings
 from inferry.routing.access import Access, Level
@@ -150,6 +151,33 @@ def v1_instances(data):
             json.loads(instances.encode_response(Response("m", "1", "", request.inputs)))
 
 
+_DESCRIPTIONS = [Description("python", {"predict": signature}) for signature in _SIGNATURES]
+
+
+@target(
+    _json({"instances": [[1.5, 2], [None, 4]], "parameters": {"k": 2}, "outputs": ["x"], "id": "1"}),
+    _json({"instances": [{"x": 1, "y": "a"}, {"x": None, "y": None}]}),
+    _json({"instances": ["é", None]}),
+    refusals=(),
+)
+def v1_columns(data):
+    """The general decoder must give the same tensors for whatever a compiled decoder accepts."""
+    for description in _DESCRIPTIONS:
+        if (request := columns.decode(data, description)) is not None:
+            assert _values(request) == _values(instances.to_request(instances.decode(data), description.main))
+
+
+@target(_v2("FP32", [1, 2], data=[1.5, None]), _v2("BYTES", [2], data=["a", None]), _v2("UINT8", [1], data=[7]))
+def v2_columns(data):
+    request, _ = http_codec.decode_request(data, None)
+    with mock.patch.object(http_codec, "MAX_COLUMNS_BYTES", -1):
+        assert _values(request) == _values(http_codec.decode_request(data, None)[0])
+
+
+def _values(request):
+    return {name: (each.datatype, each.shape, repr(to_flat(each))) for name, each in request.inputs.items()}
+
+
 def _depth(value):
     inner = value.values() if isinstance(value, dict) else value
     return 1 + max(map(_depth, inner), default=0) if isinstance(value, dict | list) else 0
@@ -220,6 +248,7 @@ def _frame(message):
     _frame(channel.Loaded(Description("python", {"predict": _SIGNATURES[4]}))) * 2,
     _frame(channel.WorkResults([WorkResult(1, {"x": RawTensor("INT8", (1,), b"a")})])),
     _frame(channel.WorkResults([WorkResult(1, {"x": RawTensor("BYTES", (1,), PackedStrings(b"\x91\xc4\x01a", 1))})])),
+    _frame(JoinedResults([1, 2], [1, 1], {"x": RawTensor("INT8", (2,), b"ab")})),
     _frame(Chunk(1, {"x": RawTensor("INT8", (9,), channel.Attachment(b"123456789"))})),
     refusals=(),
 )

@@ -15,6 +15,8 @@ from inferry.core.tensors import RawTensor, byte_size, split
 #: The sender of a stream waits once this many of its bytes are unread: 64 small chunks, or one large chunk.
 STREAM_WINDOW = 256 * 1024
 _MIN_WINDOW_COST = 4096
+#: Larger outputs are sent request by request, so that the front can pass them on without a copy.
+MAX_JOINED_BYTES = 512 * 1024
 #: Output without a line break is logged once it reaches this length.
 MAX_LOG_LINE = 16 * 1024
 #: The result of a work item whose client has disconnected.

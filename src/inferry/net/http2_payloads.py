@@ -21,6 +21,7 @@ MAX_FRAME_SIZE = 256 * 1024
 
 #: A frame's header. The first field has the payload's size in its upper three bytes, and the frame's type in the last.
 _HEADER = struct.Struct(">IBI")
+_HEADER_SIZE = _HEADER.size
 _DATA, _WINDOW_UPDATE = 0, 8
 _END_STREAM, _PADDED = 1, 8
 _MIN_PAYLOAD = 8 * 1024
@@ -63,22 +64,20 @@ class PayloadReader:
             data, self._partial_header = memoryview(self._partial_header + data), b""
         start = self._take_payload(data, consumer) if self._payload_left else 0
         position, end = start + self._to_forward, len(data)
-        while position + _HEADER.size <= end:
+        while (payload_at := position + _HEADER_SIZE) <= end:
             size_and_type, flags, stream_id = _HEADER.unpack_from(data, position)
             size = size_and_type >> 8
-            is_large = _MIN_PAYLOAD <= size <= MAX_FRAME_SIZE and size_and_type & 0xFF == _DATA and not flags & _PADDED
-            # A stream that has no body yet has probably been opened by these same bytes.
-            if is_large and ((body := consumer.body_of(stream_id)) is None or _window_of(body) is not None):
-                if start < position:
-                    consumer.receive_frames(data[start:position])
-                self._payload_left, self._stream_id, self._ends_stream = size, stream_id, bool(flags & _END_STREAM)
-                position += _HEADER.size
-                start = position = position + self._take_payload(data[position:], consumer)
-            else:
-                position += _HEADER.size + size
+            if size < _MIN_PAYLOAD or not _may_bypass(size_and_type, flags, consumer.body_of(stream_id)):
+                position = payload_at + size
+                continue
+            if start < position:
+                consumer.receive_frames(data[start:position])
+            self._payload_left, self._stream_id, self._ends_stream = size, stream_id, bool(flags & _END_STREAM)
+            start = position = payload_at + self._take_payload(data[payload_at:], consumer)
         if position < end:
-            self._partial_header = bytes(data[position:])
-        self._to_forward = max(position - end, 0)
+            self._partial_header, self._to_forward = bytes(data[position:]), 0
+        else:
+            self._to_forward = position - end
         if rest := data[start:position]:
             consumer.receive_frames(rest)
 
@@ -129,6 +128,12 @@ class PayloadReader:
                 self.window_updates += _HEADER.pack(4 << 8 | _WINDOW_UPDATE, 0, stream_id) + owed.to_bytes(4, "big")
             else:
                 self._uncredited[stream_id] = owed
+
+
+def _may_bypass(size_and_type: int, flags: int, body: Body | None) -> bool:
+    """A stream that has no body yet has probably been opened by the same read, and its handler is about to start."""
+    is_plain_data = size_and_type & 0xFF == _DATA and size_and_type >> 8 <= MAX_FRAME_SIZE and not flags & _PADDED
+    return is_plain_data and (body is None or _window_of(body) is not None)
 
 
 def _window_of(body: Body | None) -> memoryview | None:

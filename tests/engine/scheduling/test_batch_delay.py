@@ -55,3 +55,17 @@ def test_it_all_but_stops_waiting_for_callers_who_do_not_come_back():
         waits += waits_now(delay, queue, now)
         assert not waits_now(delay, queue, now + 0.5)
     assert 1 < waits < 10
+
+
+def test_on_a_shared_cpu_a_fast_model_waits_only_while_requests_keep_arriving():
+    delay, queue = AdaptiveBatchDelay(shares_cpu=True), arrive(BatchQueue(), 5)
+    delay.on_batch_done(20, 0.0001, queue, 1.0)
+    assert all(waits_now(delay, arrive(queue, 1), 1.0) and delay.counts_turns for _ in range(10))
+    assert [waits_now(delay, queue, 1.0) for _ in range(4)] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(("answered", "queued"), [(1, 0), (20, 5)])
+def test_on_a_shared_cpu_a_fast_model_does_not_wait_once_its_clients_are_back(answered, queued):
+    delay, queue = AdaptiveBatchDelay(shares_cpu=True), arrive(BatchQueue(), queued)
+    delay.on_batch_done(answered, 0.0001, queue, 1.0)
+    assert not waits_now(delay, arrive(queue, answered), 1.0)

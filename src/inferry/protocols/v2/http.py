@@ -11,7 +11,7 @@ from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.engine.requests.pending import PendingResponse, encode_with_batch
 from inferry.net import compression
-from inferry.net.exchange import JSON, Deferred, Exchange, Handling
+from inferry.net.exchange import JSON, Deferred, Exchange, Handling, Headers
 from inferry.protocols import costs
 from inferry.protocols.v2 import http_codec
 from inferry.protocols.v2.http_codec import Binary
@@ -22,8 +22,6 @@ from inferry.wire import metadata
 
 JSON_SIZE = b"inference-header-content-length"
 _BINARY = (b"content-type", b"application/octet-stream")
-#: A smaller response fits one packet anyway, and compressing it would take longer than the rest of its request.
-_MIN_COMPRESSED_BYTES = 1024
 
 
 def register(routes: Routes, engine: Engine, server_name: str) -> None:
@@ -101,9 +99,10 @@ class _InferRoute:
         return Deferred(exchange, pending, self._respond_with_batch)
 
     def _respond_with_batch(self, exchange: Exchange, pending: PendingResponse) -> Coroutine[Any, Any, None] | None:
-        text = encode_with_batch(pending, http_codec.encode_batch)
-        if text is None or (len(text) >= _MIN_COMPRESSED_BYTES and b"accept-encoding" in exchange.headers):
+        if (text := encode_with_batch(pending, http_codec.encode_batch)) is None:
             return self._respond_alone(exchange, pending, False, (), False)
+        if b"accept-encoding" in exchange.headers:
+            return _respond_compressed(exchange, JSON, [text])
         exchange.respond(200, JSON, (text,))
         return None
 
@@ -124,12 +123,16 @@ class _InferRoute:
         else:
             parts = http_codec.encode_response(response, binary, exact)
         headers = JSON if len(parts) == 1 else (_BINARY, (JSON_SIZE, b"%d" % len(parts[0])))
-        accepted = exchange.headers.get(b"accept-encoding")
-        is_large = accepted and sum(map(len, parts)) >= _MIN_COMPRESSED_BYTES
-        encoding = compression.negotiate(accepted) if is_large else None
-        if encoding and (compressed := await compression.compress(parts, encoding)):
-            headers, parts = (*headers, (b"content-encoding", encoding)), [compressed]
-        exchange.respond(200, headers, parts)
+        await _respond_compressed(exchange, headers, parts)
+
+
+async def _respond_compressed(exchange: Exchange, headers: Headers, parts: list[Buffer]) -> None:
+    """Compress the response if the client accepts that, and if it helps."""
+    accepted = exchange.headers.get(b"accept-encoding")
+    encoding = compression.negotiate(accepted) if accepted else None
+    if encoding and (compressed := await compression.compress(parts, encoding)):
+        headers, parts = (*headers, (b"content-encoding", encoding)), [compressed]
+    exchange.respond(200, headers, parts)
 
 
 def model_metadata(engine: Engine, name: str, version: str, *, whole: bool) -> dict[str, Any]:

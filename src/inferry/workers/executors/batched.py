@@ -13,7 +13,7 @@ from inferry.authoring.results import Rows, join_rows
 from inferry.core.errors import BadRow, ErrorTag, InvalidInput, ModelError, show, suggest
 from inferry.core.failure import Failure
 from inferry.core.tensors import RawTensor, byte_size, concatenate, copied, split
-from inferry.ipc.messages import AnyBatch, Batch, JoinedBatch, JoinedResults, WorkItem, WorkResult
+from inferry.ipc.messages import MAX_JOINED_BYTES, AnyBatch, Batch, JoinedBatch, JoinedResults, WorkItem, WorkResult
 from inferry.runtimes.base import Outputs, Runtime
 from inferry.workers.copy_on_write import CopyOnWriteInputs
 from inferry.workers.failures import describe
@@ -21,8 +21,6 @@ from inferry.workers.failures import describe
 Report: TypeAlias = Callable[[list[WorkResult]], None]
 
 _OUTPUTS, _ROWS = attrgetter("outputs"), attrgetter("rows")
-#: Larger outputs are sent request by request, so that the front can pass them on without a copy.
-_MAX_JOINED_BYTES = 512 * 1024
 
 
 class BatchExecutor:
@@ -193,7 +191,7 @@ def _select_whole(outputs: Outputs, names: Sequence[str]) -> dict[str, RawTensor
             return None
         selected[name] = tensor
         size += byte_size(tensor)
-    return selected if size <= _MAX_JOINED_BYTES else None
+    return selected if size <= MAX_JOINED_BYTES else None
 
 
 def _split_output(output: RawTensor | Rows, counts: list[int]) -> Sequence[RawTensor | Rows]:

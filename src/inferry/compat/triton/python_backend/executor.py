@@ -3,13 +3,26 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import TypeAlias
 
 from msgspec.structs import replace
 
+from inferry.core.tensors import byte_size, concatenate
 from inferry.ipc import channel
-from inferry.ipc.messages import Batch, Chunk, Credit, ExecuteReturned, Health, WorkItem, WorkResult, window_cost
+from inferry.ipc.messages import (
+    MAX_JOINED_BYTES,
+    Batch,
+    Chunk,
+    Credit,
+    ExecuteReturned,
+    Health,
+    JoinedResults,
+    WorkItem,
+    WorkResult,
+    window_cost,
+)
 from inferry.runtimes.python import wait_for
 from inferry.workers.failures import describe
 
@@ -81,12 +94,13 @@ class TritonExecutor:
         if chunk.last:
             self.end([WorkResult(chunk.id)])
 
-    def end(self, results: list[WorkResult]) -> None:
+    def end(self, results: list[WorkResult], batch: Sequence[WorkItem] = ()) -> None:
+        """`batch` is given with the results that `execute` has just returned for it, which may then be sent as one."""
         with self._changed:
             if due := [result for result in results if self._open.pop(result.id, None) is not None]:
                 if self._cancelled:
                     self._cancelled.intersection_update(self._open)
-                self._send(channel.WorkResults(due))
+                self._send(_joined(due, batch) or channel.WorkResults(due))
                 self._changed.notify_all()
 
     def is_cancelled(self, work_id: int) -> bool:
@@ -102,7 +116,7 @@ class TritonExecutor:
 
         copies = [replace(item) for item in items] if self._repeatable and len(items) > 1 else []
         try:
-            self.end(self._execute(items, fail))
+            self.end(self._execute(items, fail), items)
             return
         except BaseException as error:  # A model's `sys.exit()` fails its requests, and does not end the worker.
             if not copies:
@@ -110,6 +124,24 @@ class TritonExecutor:
         for half in (copies[: len(copies) // 2], copies[len(copies) // 2 :]):
             if unfinished := [item for item in half if item.id in self._open]:
                 self._attempt(unfinished)
+
+
+def _joined(results: list[WorkResult], batch: Sequence[WorkItem]) -> JoinedResults | None:
+    """Join the results of a whole batch, if each is a success with the same outputs and one row for each input row."""
+    ids, rows = [item.id for item in batch], [item.rows for item in batch]
+    if ids != [result.id for result in results] or not all(rows) or any(result.parameters for result in results):
+        return None
+    outputs = [result.outputs or {} for result in results]
+    if not outputs[0] or len({*map(tuple, outputs)}) > 1:
+        return None
+    columns = {name: [each[name] for each in outputs] for name in outputs[0]}
+    if sum(map(byte_size, chain.from_iterable(columns.values()))) > MAX_JOINED_BYTES:
+        return None
+    for parts in columns.values():
+        datatype, row_shape = parts[0].datatype, parts[0].shape[1:]
+        if [(part.datatype, part.shape) for part in parts] != [(datatype, (count, *row_shape)) for count in rows]:
+            return None
+    return JoinedResults(ids, rows, {name: concatenate(parts) for name, parts in columns.items()})
 
 
 def report_health(is_ready: Callable[[], object], send: Callable[[Health], None]) -> None:
