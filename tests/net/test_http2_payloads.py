@@ -6,6 +6,7 @@ import random
 import h2.connection
 import h2.events
 import pytest
+from hyperframe.frame import DataFrame, HeadersFrame
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.net import GRPC, framed
@@ -38,6 +39,9 @@ class Pair(asyncio.Transport):
 
     def is_closing(self):
         return False
+
+    def close(self):
+        pass
 
     async def deliver(self, read_sizes=lambda: 1 << 30):
         while data := memoryview(self.client.data_to_send()):
@@ -115,5 +119,19 @@ def test_a_stream_that_is_reset_in_the_middle_of_a_message_does_not_disturb_the_
         await pair.deliver()
         assert pair.messages == [message]
         assert [each.stream_id for each in pair.events if isinstance(each, h2.events.StreamEnded)] == [3]
+
+    asyncio.run(scenario())
+
+
+def test_a_large_data_frame_within_a_block_of_headers_ends_the_connection():
+    async def scenario():
+        pair, message = Pair(), framed(bytes(100_000))
+        await pair.deliver()
+        pair.client.send_headers(1, START)
+        pair.client.send_data(1, message[:20_000])
+        await pair.deliver()
+        pair.session.feed(HeadersFrame(3, b"\x83").serialize() + DataFrame(1, message[20_000:]).serialize())
+        await asyncio.sleep(0)
+        assert any(isinstance(each, h2.events.ConnectionTerminated) for each in pair.events)
 
     asyncio.run(scenario())

@@ -79,8 +79,9 @@ def _join_repeated(data: bytes) -> dict[bytes, bytes]:
     """Read headers that llhttp has accepted, and join the values of each repeated name with commas."""
     values: dict[bytes, list[bytes]] = {}
     for line in data.splitlines()[1:-1]:
-        name, _, value = line.partition(b":")
-        values.setdefault(name.lower(), []).append(value.strip(b" \t"))
+        name, colon, value = line.partition(b":")
+        if colon:
+            values.setdefault(name.lower(), []).append(value.strip(b" \t"))
     return {name: b",".join(each) for name, each in values.items()}
 
 

@@ -23,7 +23,9 @@ MAX_FRAME_SIZE = 256 * 1024
 _HEADER = struct.Struct(">IBI")
 _HEADER_SIZE = _HEADER.size
 _DATA, _WINDOW_UPDATE = 0, 8
-_END_STREAM, _PADDED = 1, 8
+#: These are HEADERS and CONTINUATION.
+_HEADER_FRAMES = (1, 9)
+_END_STREAM, _END_HEADERS, _PADDED = 1, 4, 8
 _MIN_PAYLOAD = 8 * 1024
 #: A shorter rest of a payload does not pay for a system call of its own.
 _MIN_DIRECT_READ = 32 * 1024
@@ -53,6 +55,8 @@ class PayloadReader:
         #: The bytes that are left of a frame that goes to the library as it is.
         self._to_forward = len(PREFACE)
         self._partial_header = b""
+        #: A DATA frame within a block of headers is an error, which the library must see.
+        self._in_header_block = False
         #: The large DATA frame that is arriving.
         self._payload_left = self._stream_id = 0
         self._ends_stream = False
@@ -67,7 +71,8 @@ class PayloadReader:
         while (payload_at := position + _HEADER_SIZE) <= end:
             size_and_type, flags, stream_id = _HEADER.unpack_from(data, position)
             size = size_and_type >> 8
-            if size < _MIN_PAYLOAD or not _may_bypass(size_and_type, flags, consumer.body_of(stream_id)):
+            if size < _MIN_PAYLOAD or not self._may_bypass(size_and_type, flags, consumer.body_of(stream_id)):
+                self._in_header_block = size_and_type & 0xFF in _HEADER_FRAMES and not flags & _END_HEADERS
                 position = payload_at + size
                 continue
             if start < position:
@@ -94,6 +99,11 @@ class PayloadReader:
 
     def forget(self, stream_id: int) -> None:
         self._uncredited.pop(stream_id, None)
+
+    def _may_bypass(self, size_and_type: int, flags: int, body: Body | None) -> bool:
+        """A stream without a body has probably been opened by the same read, and its handler is about to start."""
+        is_plain_data = size_and_type & 0xFF == _DATA and size_and_type >> 8 <= MAX_FRAME_SIZE and not flags & _PADDED
+        return is_plain_data and not self._in_header_block and (body is None or _window_of(body) is not None)
 
     def _take_payload(self, data: memoryview, consumer: FrameConsumer) -> int:
         """Deliver the part of the current payload that `data` starts with, and return its size."""
@@ -128,12 +138,6 @@ class PayloadReader:
                 self.window_updates += _HEADER.pack(4 << 8 | _WINDOW_UPDATE, 0, stream_id) + owed.to_bytes(4, "big")
             else:
                 self._uncredited[stream_id] = owed
-
-
-def _may_bypass(size_and_type: int, flags: int, body: Body | None) -> bool:
-    """A stream that has no body yet has probably been opened by the same read, and its handler is about to start."""
-    is_plain_data = size_and_type & 0xFF == _DATA and size_and_type >> 8 <= MAX_FRAME_SIZE and not flags & _PADDED
-    return is_plain_data and (body is None or _window_of(body) is not None)
 
 
 def _window_of(body: Body | None) -> memoryview | None:

@@ -85,9 +85,10 @@ def _unnamed_input(signature: Signature) -> Field | None:
     """Return the input that a bare value or list is one row of. Elsewhere, a list has one value for each column."""
     if signature.features is not None:
         return signature.features if all(field.datatype or field.unused for field in signature.inputs) else None
-    if len(signature.inputs) != 1 or (signature.inputs[0].nullable and _has_list_rows(signature.inputs[0])):
+    if len(signature.inputs) != 1:
         return None
-    return signature.inputs[0]
+    [field] = signature.inputs
+    return None if field.unused or (field.nullable and _has_list_rows(field)) else field
 
 
 def _has_list_rows(field: Field) -> bool:
