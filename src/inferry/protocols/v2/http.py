@@ -1,7 +1,7 @@
 """The Open Inference Protocol over HTTP: `/v2`."""
 
 from collections.abc import Coroutine, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -65,7 +65,8 @@ class _InferRoute:
         try:
             request, binary = http_codec.decode_request(body, None)
         except Error as error:
-            self._reject(exchange, name, version, error)
+            self._record_rejection(exchange, name, version, error)
+            raise
         return self._submit(exchange, name, version, request, binary)
 
     async def _read_and_submit(self, exchange: Exchange, name: str, version: str, body: Buffer | None) -> None:
@@ -74,14 +75,15 @@ class _InferRoute:
         try:
             request, binary = await read_request(exchange, body, self._engine, name, version)
         except Error as error:
-            self._reject(exchange, name, version, error)
+            self._record_rejection(exchange, name, version, error)
+            raise
         del body
         await self._submit(exchange, name, version, request, binary)
 
-    def _reject(self, exchange: Exchange, name: str, version: str, error: Error) -> NoReturn:
+    def _record_rejection(self, exchange: Exchange, name: str, version: str, error: Error) -> None:
+        """If the model does not exist, raise that error, which matters more than the fault in the request."""
         self._engine.require_model(name, version)
         self._engine.record_rejection(name, version, error, exchange.context)
-        raise error
 
     def _submit(self, exchange: Exchange, name: str, version: str, request: Request, binary: Binary) -> Handling:
         filters: Sequence[ResponseFilter] = ()
@@ -90,7 +92,8 @@ class _InferRoute:
             try:
                 filters = self._routes.prepare(request, self._engine.describe(name, version).description, headers)
             except Error as error:
-                self._reject(exchange, name, version, error)
+                self._record_rejection(exchange, name, version, error)
+                raise
         request.context = exchange.context
         pending = self._engine.infer(name, version, request)
         if binary or filters:
