@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from inferry.core.request import Response
-from inferry.core.tensors import RawTensor, Shape, byte_size, split
+from inferry.core.tensors import RawTensor, Shape, byte_size, split_all
 
 #: Encodes the response of every request in a batch, or returns `None` if each has to be encoded separately.
 BatchEncoder: TypeAlias = Callable[["BatchResponse"], Sequence[bytes] | None]
@@ -57,10 +57,10 @@ class BatchResponse(msgspec.Struct, gc=False):
 
     def response_to(self, position: int) -> Response:
         """Return one request's response. Its outputs are copies, so keeping them does not keep the batch in memory."""
-        if not self._separated and len(self.rows) > 1:
-            parts = [map(_own_copy, split(tensor, self.rows)) for tensor in self.outputs.values()]
-            self._separated = [dict(zip(self.outputs, each, strict=True)) for each in zip(*parts, strict=True)]
-        outputs = self._separated[position] if self._separated else self.outputs
+        outputs = self.outputs
+        if len(self.rows) > 1:
+            self._separated = self._separated or split_all(outputs, self.rows)
+            outputs = {name: _own_copy(tensor) for name, tensor in self._separated[position].items()}
         return Response(self.model, self.version, self.request_ids[position], outputs)
 
 

@@ -227,6 +227,17 @@ def split(tensor: RawTensor, counts: Sequence[int]) -> list[RawTensor]:
     return parts
 
 
+def split_all(tensors: dict[str, RawTensor], counts: Sequence[int]) -> list[dict[str, RawTensor]]:
+    """Cut each tensor as `split` does, and return the parts by request. A single request's tensors need no rows."""
+    if len(counts) == 1:
+        return [tensors]
+    requests: list[dict[str, RawTensor]] = [{} for _ in counts]
+    for name, tensor in tensors.items():
+        for own, part in zip(requests, split(tensor, counts), strict=True):
+            own[name] = part
+    return requests
+
+
 def take_rows(tensor: RawTensor, rows: Array) -> RawTensor:
     """Copy the rows at these indices."""
     shape = (len(rows), *tensor.shape[1:])

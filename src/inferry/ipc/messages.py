@@ -10,7 +10,7 @@ from inferry.core.backend import ModelInfo
 from inferry.core.failure import Failure
 from inferry.core.metrics import MetricChange
 from inferry.core.request import Request, Response
-from inferry.core.tensors import RawTensor, byte_size, split
+from inferry.core.tensors import RawTensor, byte_size, split_all
 
 #: The sender of a stream waits once this many of its bytes are unread: 64 small chunks, or one large chunk.
 STREAM_WINDOW = 256 * 1024
@@ -70,7 +70,7 @@ class JoinedBatch(msgspec.Struct, array_like=True, tag=True, gc=False):
 
     def separated(self) -> Batch:
         """Cut the batch into work items, for code that has to look at single requests."""
-        inputs = _separate(self.inputs, self.rows)
+        inputs = split_all(self.inputs, self.rows)
         work = map(WorkItem, self.ids, inputs, repeat(self.outputs), self.rows, self.request_ids or repeat(""))
         return Batch(self.method, self.options, list(work))
 
@@ -99,18 +99,7 @@ class JoinedResults(Message):
     outputs: dict[str, RawTensor]
 
     def separated(self) -> list[WorkResult]:
-        return list(map(WorkResult, self.ids, _separate(self.outputs, self.rows)))
-
-
-def _separate(tensors: dict[str, RawTensor], rows: list[int]) -> list[dict[str, RawTensor]]:
-    """Return each request's rows of the tensors. Those of a single request need not have rows."""
-    if len(rows) == 1:
-        return [tensors]
-    separated: list[dict[str, RawTensor]] = [{} for _ in rows]
-    for name, tensor in tensors.items():
-        for own, part in zip(separated, split(tensor, rows), strict=True):
-            own[name] = part
-    return separated
+        return list(map(WorkResult, self.ids, split_all(self.outputs, self.rows)))
 
 
 class Chunk(Message):

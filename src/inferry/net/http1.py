@@ -146,7 +146,8 @@ class Http1Session(Session):
         if end < 4:
             if len(data) > MAX_HEADER_BYTES:
                 raise headers_too_large()
-            # Check only new or previously queued bytes, since a check at every read would take quadratic time.
+            # Checking incomplete headers at every read would take quadratic time. They are checked when they begin,
+            # after they have waited behind another request, and when they end in a blank line that has no CR.
             if len(self._unparsed) in (0, len(data)) or data.endswith(b"\n\n"):
                 self.context.header_parser.check(data)
             self._unparsed = data

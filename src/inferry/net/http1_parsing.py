@@ -10,7 +10,6 @@ from inferry.core.errors import InvalidInput, Unsupported, show
 from inferry.net.limits import MAX_HEADER_BYTES, MAX_HEADER_COUNT
 from inferry.net.status import headers_too_large
 
-_SLASH = ord("/")
 #: A chunked body can end only after a blank line. One that spans two reads ends within the first two bytes of a read.
 _BLANK_LINE = re.compile(rb"\n\r(?=\n)")
 
@@ -53,7 +52,7 @@ class HeaderParser:
             if (coding := headers[b"transfer-encoding"]).lower() != b"chunked":
                 raise Unsupported(f"Transfer-Encoding {show(coding.decode('latin-1'))} is not supported")
             length = None
-        if target[0] != _SLASH and target.startswith((b"http://", b"https://")):  # A client writes this for a proxy.
+        if target.startswith((b"http://", b"https://")):  # A client uses this absolute form for a proxy.
             headers[b"host"], _, path = target.partition(b"//")[2].partition(b"/")
             target = b"/" + path
         keep_alive = is_http11 = request_line.endswith(b" HTTP/1.1")

@@ -55,7 +55,7 @@ class Session(abc.ABC):
 
     @abc.abstractmethod
     def buffer(self, size_hint: int = -1) -> memoryview:
-        """Return the buffer for the socket's next bytes."""
+        """Return the buffer for the socket's next bytes. The event loop passes `size_hint`, which is not used."""
 
     @abc.abstractmethod
     def received(self, size: int) -> None:

@@ -87,7 +87,7 @@ class WorkerLoop:
         #: The main thread holds this lock while it reads. The reader thread takes it and never releases it.
         self._read_lock = threading.Lock()
         self._reader_thread_started = threading.Lock()
-        #: This lock guards the three fields after its condition.
+        #: This lock guards `_batches`, `_concurrent` and `_is_stopping`. `_changed` signals a change to them.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._batches: deque[AnyBatch] = deque()

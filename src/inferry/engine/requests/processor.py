@@ -194,7 +194,9 @@ class RequestProcessor:
         self.preparing.remove(future)
         future.set_result(None)
 
-    async def _prepare(self, request: Request, validator: RequestValidator, validated: _Validated | None) -> _Validated:
+    async def _prepare(
+        self, request: Request, validator: RequestValidator, validated: _Validated | None
+    ) -> tuple[dict[str, RawTensor], RequestInfo]:
         """Validate the request unless that has been done, and download its media."""
         inputs, info, urls = await self._validate_and_decode(request, validator, validated)
         if urls:
@@ -212,4 +214,4 @@ class RequestProcessor:
         return decoded, info, urls
 
     async def _prepare_stream_input(self, validator: RequestValidator, request: Request) -> dict[str, RawTensor]:
-        return dict((await self._prepare(Request(request.inputs, size=request.size), validator, None))[0])
+        return (await self._prepare(Request(request.inputs, size=request.size), validator, None))[0]

@@ -106,7 +106,7 @@ class Scheduler:
         self._idle: list[WorkerState] = []
         self._with_own_queue: set[WorkerState] = set()
         self._is_dispatch_scheduled = False
-        #: Whether a fast model has just had one request and no other. The next one then does not wait for company.
+        #: Whether a fast model's last batch had one request, with none queued. The next is then dispatched at once.
         self._has_lone_client = False
         self._batch_timer: asyncio.TimerHandle | None = None
         self._recent_batch_seconds: deque[float] = deque(maxlen=9)

@@ -182,7 +182,7 @@ def encode_response(response: Response, binary: Binary, exact: bool = False) -> 
 
 
 def encode_batch(batch: BatchResponse) -> list[bytes] | None:
-    """Encode responses whose outputs are all JSON. Return `None` if one needs the care of `encode_response`."""
+    """Encode responses whose outputs are all JSON. Return `None` if an output has NaN, infinity or bad UTF-8."""
     outputs = []
     for name, tensor in batch.outputs.items():
         try:

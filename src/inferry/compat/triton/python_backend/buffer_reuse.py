@@ -27,7 +27,7 @@ class _Buffer(msgspec.Struct, eq=False, weakref=True):
 
 
 #: A buffer is identified by the class that uses it, the tensor's name and the memory address. It lives as long as a
-#: snapshot of it. Dead entries are purged in bulk, since a `WeakValueDictionary` would cost more than a small request.
+#: snapshot of it. Dead entries are purged in bulk, since a `WeakValueDictionary` doubles the cost of a snapshot.
 _buffers: dict[tuple[type, str, int], weakref.ref[_Buffer]] = {}
 _purge_at = _MIN_ENTRIES_TO_PURGE
 
@@ -42,7 +42,7 @@ def _purge() -> None:
 
 def _address(array: Any) -> int:
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # This is four times as fast as `array.ctypes`.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # This is faster than `array.ctypes`.
     except (TypeError, ValueError):  # The array is empty, read-only or not contiguous.
         return int(array.ctypes.data)
 
