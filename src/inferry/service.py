@@ -68,9 +68,8 @@ class Service:
             layouts=options.layouts,
         )
         select, may_be_empty = options.select_model, options.is_managed or options.exit_on_error is not None
-        plans = (
-            select(repository) if select else repository.initial_plans(options.load_models, may_be_empty=may_be_empty)
-        )
+        found = {} if select else repository.initial_scan(may_be_empty=may_be_empty)
+        plans = select(repository) if select else repository.initial_plans(found, options.load_models)
         engine_options = EngineOptions(
             strict_readiness=options.strict_readiness,
             drain_timeout_s=options.drain_timeout_s,

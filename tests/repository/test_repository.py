@@ -96,7 +96,7 @@ def settings(folder, content):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_settings_are_read_as_windows_saves_them(tmp_path, encoding):
     text = "workers = 2\r\nmax_wait_ms = 1\r\n[settings]\r\nword = 'é'\r\nsince = 2024-01-31"
-    expected = Settings(workers=2, max_wait_ms=1, settings={"word": "é", "since": "2024-01-31"})
+    expected = Settings(workers=2, isolated=True, max_wait_ms=1, settings={"word": "é", "since": "2024-01-31"})
     assert settings(tmp_path, text.encode(encoding)) == expected
 
 

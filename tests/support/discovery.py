@@ -6,7 +6,8 @@ from inferry.repository.repository import ModelRepository, Unreadable
 
 def discover(paths):
     """Each model's spec, or why it cannot be read."""
-    plans = ModelRepository(paths).initial_plans()
+    repository = ModelRepository(paths)
+    plans = repository.initial_plans(repository.initial_scan())
     return {
         name: LoadError(plan.reason) if isinstance(plan, Unreadable) else plan[0].effective_spec
         for name, plan in plans.items()

@@ -34,6 +34,10 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
     #: The devices of a list are assigned to the workers in turn. `None` is the server's default.
     device: _Device | Annotated[list[_Device], Meta(min_length=1)] | None = None
+    #: Whether the model has workers of its own, even if it could share one. Setting any key above implies that.
+    isolated: bool = False
+    #: Whether a model that was loaded on demand stays loaded when memory runs short.
+    pinned: bool = False
     #: The most rows in a batch. `None` lets the runtime choose, and 0 turns batching off.
     max_batch_size: Annotated[int, Meta(ge=0, le=2**31)] | None = None
     max_wait_ms: Annotated[float, Meta(ge=0, le=MAX_WAIT_MS)] = 0
@@ -91,6 +95,10 @@ class ModelSpec(msgspec.Struct, frozen=True):
     settings: Settings
     is_folder: bool = False
     worker_index: int = 0
+    #: Whether the version is one small file with no code beside it, and so may be able to share a worker.
+    is_plain_data: bool = False
+    #: Whether the version gets only copies of requests, and so should yield the CPU to all others.
+    is_shadow: bool = False
     #: The name of the repository layout that has read the model. It is empty for Inferry's own layout.
     layout: str = ""
     #: The layout's configuration of the model, and whether the model may add to it. Only that layout reads these.

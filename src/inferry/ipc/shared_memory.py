@@ -4,7 +4,7 @@ The memory is one bounded, unnamed mapping, so it cannot outlive the processes. 
 read from the socket straight into it, and workers map it read-only.
 
 A block is free once nothing in the front refers to it. A request holds its tensors until it ends, and a
-`ProcessWorker` holds the tensors that it sent until their result arrives or the worker dies. A block therefore
+`ChildProcess` holds the tensors that it sent until their result arrives or the worker dies. A block therefore
 cannot be reused while any process may read it, and is never released explicitly.
 """
 

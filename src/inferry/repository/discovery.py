@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from inferry.core.errors import LoadError, NotFound, show
@@ -16,6 +16,7 @@ from inferry.runtimes.registry import RUNTIMES
 
 VERSION = re.compile(r"[1-9][0-9]{0,17}")
 SUFFIXES = ", ".join((*RUNTIME_BY_SUFFIX, *SHARED_SUFFIXES))
+_HIDDEN = (".", "__", "lost+found")
 
 
 def is_repository(path: Path) -> bool:
@@ -23,7 +24,11 @@ def is_repository(path: Path) -> bool:
 
 
 def models_in(repository: Path, on_skip: Callable[[str], None], *, only_folders: bool = False) -> Iterator[Path]:
-    for entry in _entries(repository):
+    return models_among(_entries(repository), on_skip, only_folders=only_folders)
+
+
+def models_among(entries: Iterable[Path], on_skip: Callable[[str], None], *, only_folders: bool) -> Iterator[Path]:
+    for entry in entries:
         try:
             if entry.is_dir():
                 is_wanted = _is_model_folder(entry) or len(_model_files(entry)) == 1
@@ -43,7 +48,7 @@ def models_in(repository: Path, on_skip: Callable[[str], None], *, only_folders:
             on_skip(f"{entry.name}/ is not served: it holds several model files, and none is named model")
         elif (file := _unreadable_model_in(entry)) is not None:
             on_skip(
-                f"{file.relative_to(repository)} is not served: no runtime recognises it. Load it in a model.py, or "
+                f"{file.relative_to(entry.parent)} is not served: no runtime recognises it. Load it in a model.py, or "
                 f"save the model in a format that is served ({SUFFIXES})"
             )
 
@@ -164,9 +169,13 @@ def is_utf8(name: str) -> bool:
     return not re.search("[\ud800-\udfff]", name)
 
 
+def entry_names(folder: Path) -> list[str]:
+    """Return the names of a folder's entries that are not hidden, in order."""
+    return sorted(name for name in os.listdir(folder) if not name.startswith(_HIDDEN))  # noqa: PTH208
+
+
 def _entries(folder: Path) -> list[Path]:
-    hidden = (".", "__", "lost+found")
-    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith(hidden))
+    return [folder / name for name in entry_names(folder)]
 
 
 def _versions(folder: Path) -> list[tuple[str, Path]]:

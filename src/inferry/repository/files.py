@@ -31,7 +31,10 @@ _IGNORED = re.compile(
 #: An ONNX file names a tensor's external file in two protobuf strings. This captures the length of the second.
 _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
 _WEIGHTS = (".onnx.data", ".onnx_data", ".safetensors", ".bin", ".npy", ".npz")
-_CODE_AND_WEIGHTS = (*RUNTIME_BY_SUFFIX, *_WEIGHTS, ".toml", ".pbtxt", ".so")
+_CODE = (".py", ".so")
+_CODE_AND_WEIGHTS = (*RUNTIME_BY_SUFFIX, *_WEIGHTS, *_CODE, ".toml", ".pbtxt")
+#: A larger model needs more memory than a worker does, and loading it would hold up the others in a shared worker.
+_MAX_PLAIN_DATA_BYTES = 100 << 20
 
 
 def files_of(spec: ModelSpec) -> Iterator[tuple[str, Path]]:
@@ -87,6 +90,14 @@ def differences(before: Fingerprint, after: Fingerprint) -> set[str]:
 
 def is_code_or_weights(name: str, spec: ModelSpec) -> bool:
     return name.lower().endswith(_CODE_AND_WEIGHTS) or name == OWN + Path(spec.file).name
+
+
+def is_plain_data(spec: ModelSpec, files: Fingerprint) -> bool:
+    """Return whether the model is one small file, and has no code and no weights beside it."""
+    own = files.get(OWN + Path(spec.file).name)
+    if own is None or own[0] > _MAX_PLAIN_DATA_BYTES or any(name.lower().endswith(_CODE) for name in files):
+        return False
+    return not weight_locations(Path(spec.file))
 
 
 def is_ignored(name: str) -> bool:

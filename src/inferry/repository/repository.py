@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 from urllib.parse import quote
@@ -15,14 +15,17 @@ from inferry.core.errors import Forbidden, LoadError, NotFound, Unsupported, sho
 from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec
 from inferry.repository import discovery, disk
-from inferry.repository.files import Fingerprint, fingerprint
+from inferry.repository.files import Fingerprint, fingerprint, is_plain_data
 from inferry.repository.hub import SCHEME, hub_spec
+from inferry.repository.index import FolderIndex
 from inferry.repository.layouts import Layout, Override
 from inferry.repository.settings_file import SETTINGS_FILE
 from inferry.repository.site import Pin, SiteSettings, read_site, site_file, write_site
 
 #: A model's file or folder, or the spec of a hub model, which has neither.
 Location: TypeAlias = Path | ModelSpec
+#: The advice for an unknown name takes a scan, and so is given only in a repository of at most this many entries.
+_MAX_SCANNED_FOR_ADVICE = 200
 
 
 class VersionSource(msgspec.Struct, frozen=True):
@@ -40,7 +43,7 @@ class VersionSource(msgspec.Struct, frozen=True):
         return replace(self.spec, settings=self.site.over(self.spec.settings))
 
 
-#: The versions of one model that are to be served, highest first.
+#: The versions of one model that are to be served: the stable one first if its traffic is split, else the highest.
 LoadPlan: TypeAlias = tuple[VersionSource, ...]
 
 
@@ -51,7 +54,7 @@ class Unreadable(msgspec.Struct, frozen=True):
 
 
 class ModelRepository:
-    """The models on disk. It caches nothing: every method reads the disk, and may be called from any thread."""
+    """The models on disk. Every method reports the disk as it is now, and may be called from any thread."""
 
     def __init__(
         self,
@@ -69,10 +72,9 @@ class ModelRepository:
         #: By model name. An override holds until its model is next loaded or unloaded.
         self.overrides: dict[str, Override] = {}
         #: The folders of models. They are decided once, so that a stray file cannot turn one into a single model.
-        self.roots: list[Path] = []
+        self._indexes: list[FolderIndex] = []
         self._device, self._state_dir, self._layouts = device, state_dir, layouts
         self._single_models: list[Location] = []
-        self._folder_only_roots: set[Path] = set()
         for given in paths:
             if isinstance(given, str) and given.startswith(SCHEME):
                 self._single_models.append(hub_spec(given))
@@ -83,10 +85,10 @@ class ModelRepository:
                 raise LoadError(f"the path {str(path)!a} is not UTF-8; rename it")
             try:
                 path.stat()
-                if given in folder_only_paths and path.is_dir():
-                    self._folder_only_roots.add(path)
-                is_root = path in self._folder_only_roots or discovery.is_repository(path)
-                (self.roots if is_root else self._single_models).append(path)
+                if (only_folders := given in folder_only_paths and path.is_dir()) or discovery.is_repository(path):
+                    self._indexes.append(FolderIndex(path, only_folders=only_folders))
+                else:
+                    self._single_models.append(path)
             except OSError as error:
                 looks_like_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(given)) and not path.parent.exists()
                 advice = f"; a Hugging Face model is {SCHEME}{given}" if looks_like_hub else ""
@@ -94,17 +96,26 @@ class ModelRepository:
                     advice = "; a repository in the cloud must be copied or mounted first"
                 raise LoadError(f"cannot read {given}: {error.strerror}{advice}") from None
 
-    def initial_plans(
-        self, names: Collection[str] | None = None, *, may_be_empty: bool = False
-    ) -> dict[str, LoadPlan | Unreadable]:
-        """Return the plans of `names`, or of all models. This logs what is skipped, and raises for a likely mistake."""
-        for root in self.roots:
-            disk.sweep(root)
-            if not self._models_in(root, logger.info) and not may_be_empty:
-                if root in self._folder_only_roots:
+    @property
+    def roots(self) -> list[Path]:
+        return [index.folder for index in self._indexes]
+
+    def initial_scan(self, *, may_be_empty: bool = False) -> dict[str, Location]:
+        """Return the location of each model. This logs what is skipped, and raises for a likely mistake."""
+        in_roots: list[Path] = []
+        for index in self._indexes:
+            disk.sweep(root := index.folder)
+            in_roots += (models := index.scan(logger.info))
+            if not models and not may_be_empty:
+                if index.only_folders:
                     raise LoadError(f"no model in {root}; --model-repository takes a folder of models' folders")
                 raise LoadError(f"no model in {root}; expected a model.py, or files that end in {discovery.SUFFIXES}")
-        found = {name: _only_location(name, locations) for name, locations in self.scan().items()}
+        return {name: _only_location(name, locations) for name, locations in self._by_name(in_roots).items()}
+
+    def initial_plans(
+        self, found: Mapping[str, Location], names: Collection[str] | None = None
+    ) -> dict[str, LoadPlan | Unreadable]:
+        """Return the plans of `names`, or of all the models that `initial_scan` has found."""
         for name in {*(names or ())} - {*found, "*"}:
             raise LoadError(f"failed to load {show(name)}: there is no such model on disk; {suggest(name, found)}")
         plans = {name: self.try_plan(name, [found[name]]) for name in found if names is None or {name, "*"} & {*names}}
@@ -123,25 +134,21 @@ class ModelRepository:
         if not name:
             raise LoadError(f"there are {len(found)} models, so choose one with --model; {suggest('', found)}")
         try:
-            return {name: self.plan(name, self.locate(name), version)}
+            plan = self.plan(name, self.locate(name), version)
+            return {name: plan[:1] if plan[0].site.traffic else plan}
         except NotFound as error:
             raise LoadError(str(error)) from None
 
     def scan(self) -> dict[str, list[Location]]:
         """Return the locations of each model name. More than one location for a name is the user's mistake."""
-        found: dict[str, list[Location]] = {}
-        singles = [each for each in self._single_models if isinstance(each, ModelSpec) or os.path.lexists(each)]
-        for location in [*singles, *(path for root in self.roots for path in self._models_in(root))]:
-            name = location.name if isinstance(location, ModelSpec) else discovery.name_of(location)
-            if location not in found.setdefault(name, []):
-                found[name].append(location)
-        found |= {name: [each.folder] for name, each in dict(self.overrides).items() if each.folder is not None}
-        return dict(sorted(found.items()))
+        return self._by_name([path for index in self._indexes for path in index.scan()])
 
     def locate(self, name: str) -> Location:
-        """The name may come from a client, so it is looked up and never made into a path."""
-        if name not in (found := self.scan()):
-            raise NotFound(f"there is no model {show(name)} on disk; {suggest(name, found)}")
+        """Find one model without a scan. The name may come from a client, so it is never made into a path."""
+        if name not in (found := self._by_name([path for index in self._indexes for path in index.find(name)])):
+            is_small = sum(len(index.possible_names()) for index in self._indexes) <= _MAX_SCANNED_FOR_ADVICE
+            advice = f"; {suggest(name, self.scan())}" if is_small else ""
+            raise NotFound(f"there is no model {show(name)} on disk{advice}")
         return _only_location(name, found[name])
 
     def plan(self, name: str, location: Location, version: str = "", site: SiteSettings | None = None) -> LoadPlan:
@@ -151,14 +158,16 @@ class ModelRepository:
             if version not in ("", location.version):
                 raise NotFound(f"model {show(name)} has no version {show(version)}")
             specs = [location]
+        elif not version and site.traffic is not None and (split := site.traffic.among(versions_at(location))):
+            specs = [
+                replace(spec, is_shadow=each == split.shadow)
+                for each in split.versions
+                for spec in discovery.read_versions(name, location, each, self._layouts, override)
+            ]
         else:
             version = version or _pinned_version(site, location)
             specs = discovery.read_versions(name, location, version, self._layouts, override)
-        specs = [
-            replace(spec, settings=replace(spec.settings, device=spec.settings.device or self._device))
-            for spec in specs
-        ]
-        return tuple(VersionSource(spec, site, fingerprint(spec), override) for spec in specs)
+        return tuple(self._source(spec, site, override) for spec in specs)
 
     def try_plan(self, name: str, locations: list[Location]) -> LoadPlan | Unreadable:
         try:
@@ -184,11 +193,12 @@ class ModelRepository:
         write_site(fallback, site)
 
     def save_preferred(self, source: VersionSource) -> None:
-        """Save that version and its site's `[settings]` as the ones to serve after a restart."""
+        """Save that version, with its site's `[settings]` and `[traffic]`, as the one to serve after a restart."""
         name, number = source.spec.name, int(source.spec.version)
         location = self.locate(name)
         stored, highest = self.site(name, location), int(versions_at(location)[0])
-        site = replace(stored, settings=source.site.settings, pin=Pin(number, highest) if number < highest else None)
+        pin = Pin(number, highest) if number < highest else None
+        site = replace(stored, settings=source.site.settings, traffic=source.site.traffic, pin=pin)
         if repr(site) != repr(stored):
             self.save_site(name, location, site)
 
@@ -197,11 +207,22 @@ class ModelRepository:
             with disk.writing(path):
                 path.unlink(missing_ok=True)
 
-    def _models_in(self, root: Path, on_skip: Callable[[str], None] = lambda _: None) -> list[Path]:
-        try:
-            return list(discovery.models_in(root, on_skip, only_folders=root in self._folder_only_roots))
-        except OSError as error:
-            raise LoadError(f"cannot read {root}: {error.strerror}") from None
+    def _by_name(self, in_roots: list[Path]) -> dict[str, list[Location]]:
+        """Group these models by name, together with the single models and the overrides."""
+        found: dict[str, list[Location]] = {}
+        singles = [each for each in self._single_models if isinstance(each, ModelSpec) or os.path.lexists(each)]
+        for location in [*singles, *in_roots]:
+            name = location.name if isinstance(location, ModelSpec) else discovery.name_of(location)
+            if location not in found.setdefault(name, []):
+                found[name].append(location)
+        found |= {name: [each.folder] for name, each in dict(self.overrides).items() if each.folder is not None}
+        return dict(sorted(found.items()))
+
+    def _source(self, spec: ModelSpec, site: SiteSettings, override: Override | None) -> VersionSource:
+        spec = replace(spec, settings=replace(spec.settings, device=spec.settings.device or self._device))
+        files = fingerprint(spec)
+        spec = replace(spec, is_plain_data=is_plain_data(spec, files))
+        return VersionSource(spec, site, files, override)
 
     def _site_files(self, name: str, location: Location) -> list[Path]:
         """The last of these that exists is read. A single-file model that moves into a folder keeps its site file."""

@@ -14,6 +14,8 @@ from inferry.core.text import to_text
 from inferry.runtimes.registry import RUNTIMES
 
 SETTINGS_FILE = "inferry.toml"
+#: These keys describe a model's workers, so a model that sets one of them cannot share a worker.
+_WORKER_KEYS = ("workers", "threads", "device")
 _S = TypeVar("_S", bound=msgspec.Struct)
 
 
@@ -29,6 +31,8 @@ def read_settings(*paths: Path, over: Settings | None = None) -> Settings:
         for key in table:
             value = getattr(settings, key)
             merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
+    if not merged.keys().isdisjoint(_WORKER_KEYS):
+        merged["isolated"] = True
     return msgspec.structs.replace(over or Settings(), **merged)
 
 

@@ -6,7 +6,6 @@ import enum
 import time
 from typing import Protocol
 
-from inferry.core.descriptors import budget
 from inferry.core.errors import LoadError
 from inferry.core.logs import Named, logger
 from inferry.core.settings import ModelSpec
@@ -161,7 +160,6 @@ class WorkerSupervisor:
     async def _run_worker(self) -> tuple[str, bool, bool]:
         """Run one worker. Return how it ended, whether a request may have caused that, and whether it was healthy."""
         version, scheduler = self._version, self._version.scheduler
-        await budget.make_room_for_worker()
         if self.load_attempted.is_set():
             self.restarts += 1
             scheduler.statistics.restarts += 1
