@@ -74,7 +74,7 @@ class ThreadBackend:
         self.call_soon = call_soon
 
     @property
-    def cached_info(self) -> ModelInfo:
+    def cached_info(self) -> ModelInfo | None:
         return self._backend.cached_info
 
     async def describe(self) -> ModelInfo:

@@ -13,6 +13,7 @@ from inferry.repository import store
 from inferry.repository.layouts import Layout
 from inferry.repository.repository import LoadPlan, ModelRepository
 from inferry.routing.middleware import BOTH_PROTOCOLS, ProtocolName
+from inferry.telemetry.prediction_log import PredictionLogOptions
 
 #: A certificate, its key, and the authority that must have signed clients' certificates.
 TlsFiles: TypeAlias = tuple[File | None, File | None, File | None]
@@ -43,6 +44,8 @@ class NetworkOptions:
     protocols: Collection[ProtocolName] = BOTH_PROTOCOLS
     #: Whether the two protocols have different access rules, so that each port must serve only its own protocol.
     separates_protocols: bool = False
+    #: The origins of the web pages that may call models.
+    cors_origins: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +74,14 @@ class ServerOptions:
     #: `ModelRepository` explains these two.
     folder_only_paths: Collection[str] = ()
     layouts: Sequence[Layout] = ()
-    #: `EngineOptions` explains these five.
+    keys_file: Path | None = None
+    prediction_log: PredictionLogOptions | None = None
+    #: On demand, the models to load at the start.
+    preloaded_models: Sequence[str] = ()
+    #: `EngineOptions` explains these eight.
+    on_demand: bool = False
+    max_memory_bytes: int | None = None
+    shared_workers: int | None = None
     strict_readiness: bool | None = None
     drain_timeout_s: float = DRAIN_TIMEOUT_S
     debug: bool = False

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from inferry.core.descriptors import budget
 from inferry.core.errors import InvalidInput, Unsupported, show
 from inferry.core.logs import logger
-from inferry.core.settings import DEVICE_PATTERN
+from inferry.core.settings import API_KEY_VARIABLE, DEVICE_PATTERN
 from inferry.engine.engine import Engine, EngineOptions
 from inferry.jobs.manager import JobManager
 from inferry.management.models import ModelManager
@@ -25,8 +25,10 @@ from inferry.protocols.ops.routes import add_metrics_route
 from inferry.protocols.plugin import ACROSS_REPLICAS, Plugin, ServerContext
 from inferry.repository.repository import ModelRepository
 from inferry.routing.access import Access, require_authentication
+from inferry.routing.keys_file import KeysFile
 from inferry.routing.middleware import BOTH_PROTOCOLS, ProtocolName
 from inferry.routing.routes import Routes
+from inferry.telemetry.prediction_log import PredictionLog
 
 if TYPE_CHECKING:
     from inferry.telemetry.tracing import OpenTelemetryTracing
@@ -69,7 +71,14 @@ class Service:
         )
         select, may_be_empty = options.select_model, options.is_managed or options.exit_on_error is not None
         found = {} if select else repository.initial_scan(may_be_empty=may_be_empty)
-        plans = select(repository) if select else repository.initial_plans(found, options.load_models)
+        if options.on_demand:
+            repository.require_found(found, options.preloaded_models)
+        plans = (
+            select(repository)
+            if select
+            else repository.initial_plans(found, () if options.on_demand else options.load_models)
+        )
+        self._teams = None if options.keys_file is None else KeysFile(options.keys_file)
         engine_options = EngineOptions(
             strict_readiness=options.strict_readiness,
             drain_timeout_s=options.drain_timeout_s,
@@ -79,6 +88,11 @@ class Service:
             debug=options.debug,
             logs_requests=options.log_requests,
             cpus=options.cpus,
+            # A program that serves one model, such as a batch run, has nothing to share a worker with.
+            shared_workers=0 if select else options.shared_workers,
+            on_demand=options.on_demand,
+            max_memory_bytes=options.max_memory_bytes,
+            suggests_names=self._teams is None,
         )
         engine = self.engine = Engine(
             repository, UrlFetcher(options.url_hosts, options.max_download_bytes), engine_options
@@ -87,6 +101,9 @@ class Service:
         self._options = options
         self._context = ServerContext(engine, ModelManager(engine, options.max_bundle_bytes), self.jobs, options)
         try:
+            if options.prediction_log is not None:
+                self._context.prediction_log = PredictionLog(options.prediction_log, engine.reaper)
+                engine.extensions.observers.append(self._context.prediction_log.on_ended)
             self._plugins: list[Plugin] = [pkgutil.resolve_name(name)(self._context) for name in PLUGINS]
             for unread in self._context.unread_options:  # Ignoring them could drop an access restriction.
                 raise Unsupported(f"no plug-in of this server reads {type(unread).__name__}")
@@ -99,12 +116,18 @@ class Service:
         self._listeners: list[Listener] = []
         self._watcher_task: asyncio.Task[None] | None = None
         engine.register(plans)
+        engine.register_on_demand(found, [*found] if "*" in options.preloaded_models else options.preloaded_models)
 
     async def start(self) -> None:
         """Load the models. Raises `LoadError` if none can serve and that cannot be fixed while the server runs."""
         options = self._options
+        if self._context.prediction_log is not None:
+            await self._context.prediction_log.start()
+        if self._teams is not None:
+            self.engine.spawn(self._teams.follow())
         if options.watch:
-            watcher = Watcher(self.engine, loads_new=options.load_models is None, interval_s=options.watch_interval_s)
+            loads_new = options.load_models is None and not options.on_demand
+            watcher = Watcher(self.engine, loads_new=loads_new, interval_s=options.watch_interval_s)
             self._watcher_task = self.engine.spawn(watcher.run())
         self.jobs.resume()
         await self.engine.start(is_managed=options.is_managed, all_or_none=bool(options.exit_on_error))
@@ -123,7 +146,7 @@ class Service:
     def hosted_context(self, address: str, allow_hosts: Sequence[str]) -> ListenerContext:
         """Return what is needed to serve requests that another program's listener receives on that address."""
         network = NetworkOptions(address, 0, 0)
-        routes = self.routes(network, Access(address, allow_hosts))
+        routes = self.routes(network, Access(address, allow_hosts, teams=self._teams))
         return ListenerContext(routes, network.limits, self._body_memory(network.limits))
 
     async def listen(self, network: NetworkOptions) -> Addresses:
@@ -142,12 +165,23 @@ class Service:
         same_rules = same_host_and_tls and not network.separates_protocols and {"http", "grpc"} <= {*roles}
         is_one_listener = is_one_port or same_rules
         listeners: dict[str, Listener] = {}
-        if not network.allow_anonymous:
+        if not (network.allow_anonymous or self._teams):
+            if "*" in network.cors_origins and not Access(network.host).needs_key:
+                raise InvalidInput(
+                    f"--cors-origin '*' lets any web page call the server; set {API_KEY_VARIABLE}, "
+                    "or pass --allow-anonymous"
+                )
             for role in roles:  # Every port is checked before the first is opened.
                 require_authentication(hosts[role], role, mutual_tls=tls_files[role][2] is not None)
 
         def create_listener(role: str) -> Listener:
-            access = Access(hosts[role], network.allow_hosts, explicit=self._options.load_models is not None)
+            access = Access(
+                hosts[role],
+                network.allow_hosts,
+                explicit=self._options.load_models is not None,
+                teams=self._teams,
+                cors_origins=network.cors_origins,
+            )
             if role == "metrics":
                 add_metrics_route(routes := Routes(limits, access), self._context)
             else:
@@ -201,6 +235,8 @@ class Service:
         finally:
             for listener in self._listeners:
                 listener.abort()
+            if self._context.prediction_log is not None:
+                await self._context.prediction_log.close()
             await self.engine.close()
             self.jobs.close()
             for plugin in self._plugins:

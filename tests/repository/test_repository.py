@@ -9,7 +9,6 @@ from support.server import run_inferry, serve, write_files
 
 from inferry import LoadError
 from inferry.core.settings import ModelSpec, Settings
-from inferry.engine.engine import share_cpus
 from inferry.engine.pool import cpus
 from inferry.runtimes import loading
 
@@ -282,4 +281,4 @@ def test_a_quota_limits_the_cpus_of_a_large_host(monkeypatch, quota, usable):
 )
 def test_workers_share_the_cpus_that_are_not_claimed(wanted, threads):
     specs = [ModelSpec("m", "1", "python", "", None, Settings(*pair)) for pair in wanted]
-    assert [spec.settings.threads for spec in share_cpus(specs, 8)] == threads
+    assert [spec.settings.threads or cpus.threads_per_worker(specs, 8) for spec in specs] == threads

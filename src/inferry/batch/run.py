@@ -7,13 +7,14 @@ import os
 import secrets
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from types import MappingProxyType
+from typing import IO, Any
 
 import pyarrow as pa
 
-from inferry.batch import sinks
+from inferry.batch import replay, sinks
 from inferry.batch.rows import Reject, Rows
 from inferry.batch.sources import Source, open_source
 from inferry.client.scoring import Scorer
@@ -39,10 +40,20 @@ class Progress:
 
 
 @contextlib.contextmanager
-def reading(path: Path, signature: Signature, choices: Choices, dialect: Dialect) -> Iterator[Source]:
+def reading(
+    path: Path,
+    signature: Signature,
+    choices: Choices,
+    dialect: Dialect,
+    options: Mapping[str, Any] = MappingProxyType({}),
+) -> Iterator[Source]:
     with contextlib.ExitStack() as stack:
         with _read_errors(path):
-            source = stack.enter_context(open_source(path, signature, choices, dialect))
+            source: Source
+            if files := replay.log_files(path):
+                source = replay.Replay(files, stack.enter_context(files[0].open("rb")), signature, choices, options)
+            else:
+                source = stack.enter_context(open_source(path, signature, choices, dialect))
         yield source
 
 

@@ -22,8 +22,14 @@ _INLINE_VALUES = 100
 
 def banner(engine: Engine, network: NetworkOptions, addresses: Addresses) -> str:
     lines = [f"Inferry {__version__}", ""]
-    models = engine.snapshot().served_models
-    lines += [line for model in models for line in describe(model)] or ["  No model is loaded yet."]
+    snapshot = engine.snapshot()
+    models = snapshot.served_models
+    lines += [line for model in models for line in describe(model)]
+    if snapshot.on_demand is not None:
+        count, limit = len(snapshot.unloaded_names), snapshot.on_demand.limit_bytes >> 20
+        lines.append(f"  {count:,} model{'s load' if count != 1 else ' loads'} on demand, within {limit:,} MB.")
+    elif not models:
+        lines.append("  No model is loaded yet.")
     ready = {model.name: model.latest.description for model in models if model.latest and model.latest.description}
     signatures = {name: description.of_kind("generate") or description.main for name, description in ready.items()}
     lines += ["", f"  HTTP  {addresses.http or 'off'}", f"  gRPC  {addresses.grpc or 'off'}", ""]

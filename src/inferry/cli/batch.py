@@ -61,7 +61,8 @@ def _split_names(context: object, parameter: object, entries: tuple[str, ...]) -
 def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tuple[str, ...], **flags: Any) -> None:
     """Score INPUT with MODEL, a model's file or folder.
 
-    INPUT is CSV, an .xlsx workbook, JSON Lines, Parquet or a folder of images. With -, it is read from standard input.
+    INPUT is CSV, an .xlsx workbook, JSON Lines, Parquet, a folder of images, or a model's folder of the prediction
+    log. With -, it is read from standard input.
     """
     with reporting_errors():
         try:
@@ -97,7 +98,7 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
             ):
                 scorer = WholeTableScorer(handle, select, options)
             started = time.monotonic()
-            with run.reading(path, scorer.signature, choices, dialect) as source, _ProgressBar() as bar:
+            with run.reading(path, scorer.signature, choices, dialect, options) as source, _ProgressBar() as bar:
                 if scorer.sends_rows_singly and not is_whole_table:
                     _report(_ONE_BY_ONE)
                 progress = run.score(source, path, scorer, select, output, rejects, bar.show)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -29,7 +30,7 @@ def model_table(response: Any) -> str:
         [
             each["name"],
             each["state"],
-            each["version"] + " (pinned)" * each["pinned"],
+            _version_of(each),
             ", ".join(each["versions"]),
             each["runtime"],
             sum(worker["state"] == "ready" for worker in each["workers"]),
@@ -46,8 +47,35 @@ def _details(model: Any) -> str:
         for name in TABLES
         if model[name]
     ]
-    parts = [model_table(model), "\n".join(model["signatures"]), *tables, worker_table(model) * bool(model["workers"])]
+    parts = [_traffic(model), "\n".join(model["signatures"]), *tables, worker_table(model) * bool(model["workers"])]
     return "\n\n".join(filter(None, parts))
+
+
+def _traffic(model: Any) -> str:
+    if not (shadow := model.get("shadow")):
+        return model_table(model)
+    compared = shadow["compared"]
+    summary = (
+        f"Shadow version {shadow['version']} disagreed on {shadow['disagreed']:,} of {compared:,} requests. "
+        f"It failed {shadow['failed']:,} more, and {shadow['skipped']:,} were skipped."
+    )
+    rows = [
+        [
+            each["name"],
+            f"{each['disagreed'] / compared:.2%}",
+            f"{each['mean_difference']:.4g}",
+            f"{each['max_difference']:.4g}",
+        ]
+        for each in shadow["outputs"]
+    ]
+    outputs = table(["OUTPUT", "DISAGREED", "MEAN DIFFERENCE", "MAX DIFFERENCE"], rows) if rows else ""
+    return "\n\n".join(filter(None, [model_table(model), summary, outputs]))
+
+
+def _version_of(model: Any) -> str:
+    shares = [f"{version}={share:g}%" for version, share in model.get("traffic", {}).items()]
+    shadow = [f"(shadow {model['shadow']['version']})"] if model.get("shadow") else []
+    return " ".join([*shares, *shadow]) or str(model["version"]) + " (pinned)" * bool(model["pinned"])
 
 
 @operation(models, "list", model_table)
@@ -119,8 +147,23 @@ def reload(admin: Admin, name: str) -> Any:
 @operation(models, "rollback", model_table)
 @_NAME
 def rollback(admin: Admin, name: str) -> Any:
-    """Go back to the numbered version before."""
+    """Go back to the numbered version before, or to the stable version of a split."""
     return admin.call("POST", model_path(name, "rollback"))
+
+
+@operation(models, "traffic", _traffic)
+@_NAME
+@click.argument("shares", metavar="[VERSION=PERCENT]...", nargs=-1)
+@click.option("--shadow", metavar="VERSION", help="Send this version copies of requests, and compare its answers.")
+@click.option("--no-shadow", is_flag=True, help="Stop sending copies.")
+def traffic(admin: Admin, name: str, shares: tuple[str, ...], shadow: str | None, no_shadow: bool) -> Any:
+    """Split a model's requests between versions, as in 2=90 3=10. With only a name, show the split."""
+    if shadow is not None and (no_shadow or not shadow):
+        raise InvalidInput("expected either --shadow with a version, or --no-shadow")
+    if not (shares or shadow or no_shadow):
+        return admin.call("GET", model_path(name))
+    fields = {"shares": _read_shares(shares), "shadow": "" if no_shadow else shadow}
+    return admin.call("POST", model_path(name, "traffic"), fields)
 
 
 @operation(models, "configure", _details)
@@ -134,3 +177,14 @@ def configure(admin: Admin, name: str, unset: tuple[str, ...], **site: Any) -> A
 
 def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def _read_shares(arguments: tuple[str, ...]) -> dict[str, float]:
+    shares: dict[str, float] = {}
+    for argument in arguments:
+        if (match := re.fullmatch(r"(\d+)=(\d+(?:\.\d+)?)%?,?", argument)) is None:
+            raise InvalidInput(f"expected VERSION=PERCENT, such as 3=10, got {shown(argument)}")
+        if match[1] in shares:
+            raise InvalidInput(f"version {match[1]} is given twice")
+        shares[match[1]] = float(match[2])
+    return shares

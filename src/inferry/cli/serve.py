@@ -26,6 +26,7 @@ from inferry.options import NetworkOptions, ServerOptions
 from inferry.repository import store
 from inferry.repository.hub import SCHEME
 from inferry.service import Service
+from inferry.telemetry.prediction_log import PredictionLogOptions
 
 _PORT = click.IntRange(0, 65535)
 
@@ -43,6 +44,8 @@ def _seconds(minimum: float) -> click.FloatRange:
 @flag("http-port", 8000, _PORT, "0 takes any free port.")
 @flag("grpc-port", 8001, _PORT, "0 takes any free port.")
 @list_flag("allow-host", "A name that callers reach this server by, or whose pages may call it.")
+@list_flag("cors-origin", "An origin, such as https://example.com, whose web pages may call the models.")
+@flag("keys-file", None, FILE, "A TOML file of named keys, each with its models and rate limit.")
 @flag("allow-anonymous", False, bool, "Listen beyond loopback with neither an API key nor mutual TLS.", is_flag=True)
 @flag("root-path", "", str, "The sub-path under which a proxy publishes this server, such as /inference.")
 @flag("tls-cert", None, FILE, "The server's certificate chain, as PEM. Turns TLS on for both ports.")
@@ -57,19 +60,27 @@ def _seconds(minimum: float) -> click.FloatRange:
 @flag(
     "model-control-mode",
     "none",
-    click.Choice(["none", "explicit", "poll"], case_sensitive=False),
-    "explicit starts with only --load-model, and lets callers load and unload. poll is --watch.",
+    click.Choice(["none", "explicit", "poll", "on-demand"], case_sensitive=False),
+    "explicit starts with only --load-model, and lets callers load and unload. poll is --watch. "
+    "on-demand loads each model at its first request.",
 )
-@list_flag("load-model", "In explicit mode, a model to start with. * is all.")
+@list_flag("load-model", "In explicit and on-demand mode, a model to start with. * is all.")
+@flag(
+    "max-memory-mb", None, click.IntRange(1), "On demand, the limit on all processes.  [default: 80% of what there is]"
+)
+@flag("shared-workers", None, click.IntRange(0), "The most processes that models share. 0 gives each model its own.")
 @flag("state-dir", None, click.Path(file_okay=False), "Where jobs are kept.  [default: under ~/.local/state/inferry]")
 @flag("job-ttl-s", TTL_S, click.FloatRange(0.1, 1e9), "How long a job is kept after its end.")
 @flag("max-jobs-mb", MAX_BYTES >> 20, click.IntRange(0), "The room for jobs and their results. 0 turns jobs off.")
 @flag("max-bundle-mb", store.MAX_BYTES >> 20, click.IntRange(1), "The largest model to be imported, unpacked.")
 @flag("debug", False, bool, "Add a model's traceback to its errors. It shows callers the model's code.", is_flag=True)
 @flag("log-requests", False, bool, "Log a line for each request to a model.", is_flag=True)
+@flag("log-predictions", None, click.Path(file_okay=False), "A folder in which to log inputs and outputs.")
+@flag("log-predictions-sample", 1.0, click.FloatRange(0, 1, min_open=True), "The share of the requests to log.")
+@flag("log-predictions-max-mb", 1024, click.IntRange(1), "The room for that log. The oldest files are removed.")
 @model_flags
 @triton_flags
-def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], **flags: Any) -> None:
+def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], cors_origin: list[str], **flags: Any) -> None:
     """Serve the models at each PATH: a model's file, a model's folder, a folder of those, or hf://ORG/NAME."""
     triton = TritonFlags(flags)
     if not (paths := (*paths, *triton.paths)):
@@ -84,7 +95,7 @@ def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], **flags
     with reporting_errors():
         triton.start_log()
         options = triton.apply_to_server(_server_options(flags, paths[0], limits))
-        network = NetworkOptions(allow_hosts=allow_host, limits=limits, **flags)
+        network = NetworkOptions(allow_hosts=allow_host, cors_origins=cors_origin, limits=limits, **flags)
         network = triton.apply_to_network(network, host_is_given=host_is_given)
         uvloop.run(run())
 
@@ -92,8 +103,14 @@ def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], **flags
 def _server_options(flags: dict[str, Any], first_path: str, limits: Limits) -> ServerOptions:
     """Build the server's options, and remove the flags that they use from `flags`."""
     mode, names, state_dir = flags.pop("model_control_mode"), flags.pop("load_model"), flags.pop("state_dir")
-    if names and mode != "explicit":
-        raise click.UsageError("--load-model needs --model-control-mode=explicit")
+    if names and mode not in ("explicit", "on-demand"):
+        raise click.UsageError("--load-model needs --model-control-mode=explicit or on-demand")
+    if (memory_mb := flags.pop("max_memory_mb")) and mode != "on-demand":
+        raise click.UsageError(
+            "--max-memory-mb needs --model-control-mode=on-demand, since only then can models be evicted"
+        )
+    keys_file, log_folder = flags.pop("keys_file"), flags.pop("log_predictions")
+    log_limits = flags.pop("log_predictions_sample"), flags.pop("log_predictions_max_mb") << 20
     return ServerOptions(
         device=flags.pop("device"),
         debug=flags.pop("debug"),
@@ -103,12 +120,22 @@ def _server_options(flags: dict[str, Any], first_path: str, limits: Limits) -> S
         drain_timeout_s=flags.pop("drain_timeout_s"),
         watch=flags.pop("watch") or mode == "poll",
         load_models=names if mode == "explicit" else None,
+        on_demand=mode == "on-demand",
+        preloaded_models=names if mode == "on-demand" else (),
+        max_memory_bytes=memory_mb and memory_mb << 20,
+        shared_workers=flags.pop("shared_workers"),
+        keys_file=None if keys_file is None else _absolute(keys_file),
+        prediction_log=PredictionLogOptions(_absolute(log_folder), *log_limits) if log_folder else None,
         has_admin_key=ADMIN_KEY_VARIABLE in os.environ,
-        state_dir=Path(state_dir).expanduser().absolute() if state_dir else _default_state_dir(first_path),
+        state_dir=_absolute(state_dir) if state_dir else _default_state_dir(first_path),
         job_ttl_s=flags.pop("job_ttl_s"),
         max_jobs_bytes=flags.pop("max_jobs_mb") << 20,
         max_bundle_bytes=flags.pop("max_bundle_mb") << 20,
     )
+
+
+def _absolute(path: str) -> Path:
+    return Path(path).expanduser().absolute()
 
 
 def _default_state_dir(path: str) -> Path:

@@ -19,7 +19,7 @@ def worker_table(response: Any) -> str:
     rows = [
         [
             *map(each.get, keys),
-            each["pid"] or "",
+            f"{each['pid'] or ''}" + " (shared)" * bool(each["pid"] and each.get("shared")),
             f"{each['memory_bytes'] / 1e6:.0f} MB" * bool(each["pid"]),
             each["restarts"],
             each["requests"],

@@ -34,6 +34,8 @@ const get = (path) => request(path, { signal: AbortSignal.timeout(PATIENCE_MS) }
 
 export const fetchState = async () => (await get("console/state")).json();
 
+export const loadModel = (model) => request(`console/models/${encodeURIComponent(model)}`, { method: "POST" });
+
 export async function fetchMethods(model, version) {
   const response = await get(`console/models/${encodeURIComponent(model)}/${encodeURIComponent(version)}`);
   return parse(await response.text());

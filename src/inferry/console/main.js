@@ -1,6 +1,6 @@
 // Polls the server, and decides what the page shows.
 
-import { fetchState, HttpError, key } from "./api.js";
+import { fetchState, HttpError, key, loadModel } from "./api.js";
 import { makeCharts } from "./charts.js";
 import { byId, setState, setText } from "./dom.js";
 import { History } from "./history.js";
@@ -93,9 +93,19 @@ byId("forget").onclick = () => {
   key.forget();
   location.reload();
 };
+byId("load").onclick = async ({ target }) => {
+  target.disabled = true;
+  setText(byId("load-refusal"), "");
+  await loadModel(readHash()[0]).catch((error) => setText(byId("load-refusal"), error.message));
+  target.disabled = false;
+  poll();
+};
 byId("version").onchange = ({ target }) => {
   location.hash = hashOf(readHash()[0], target.value);
 };
-addEventListener("hashchange", () => state && render());
+addEventListener("hashchange", () => {
+  setText(byId("load-refusal"), "");
+  if (state) render();
+});
 document.addEventListener("visibilitychange", () => document.hidden || poll());
 poll();

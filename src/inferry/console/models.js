@@ -51,6 +51,7 @@ export function showModel(model, version) {
   setText(byId("trouble-title"), troubleWith(model, hasServed));
   setText(byId("trouble-text"), model.error);
 
+  byId("on-demand").hidden = !model.loads_on_demand;
   byId("activity").hidden = !hasServed;
   byId("staff").hidden = !model.workers.length;
   setChildren(byId("workers"), model.workers.flatMap(workerRows));

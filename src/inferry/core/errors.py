@@ -2,6 +2,7 @@
 
 import difflib
 import enum
+import math
 from collections.abc import Iterable, Mapping
 from typing import Self, TypeVar
 
@@ -80,6 +81,14 @@ class Unavailable(Error):
     """The request was not run and may be sent again: a full queue, a model not ready, a server stopping."""
 
 
+class RateLimited(Unavailable):
+    """The client's key is over its rate limit."""
+
+    def __init__(self, message: str, wait_s: float = 1.0) -> None:
+        super().__init__(message)
+        self.wait_s = wait_s
+
+
 class Interrupted(Unavailable):
     """Unlike its base, the request had started. The wire leaves out the invitation to send it again."""
 
@@ -143,3 +152,17 @@ def suggest(name: str, known: Iterable[str], limit: int = 20, *, list_all: bool 
         return "there are none"
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return f"expected {', '.join(map(show, names[:limit]))}{more}"
+
+
+def unknown_model(name: str, known: Iterable[str] = ()) -> NotFound:
+    """Return the error for a request to a model that does not exist. It names the nearest of the `known` models."""
+    advice = suggest(name, known, list_all=False)
+    message = f"Request for unknown model: {show(name)} is not found{f'; {advice}' if advice else ''}"
+    return NotFound(message).tagged(ErrorTag.WRONG_NAME)
+
+
+def retry_after_s(error: Error) -> int | None:
+    """Return when a request that was not run may be sent again, in whole seconds, or `None` for any other error."""
+    if isinstance(error, RateLimited):
+        return max(math.ceil(error.wait_s), 1)
+    return 1 if type(error) is Unavailable else None

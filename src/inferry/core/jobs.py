@@ -34,3 +34,12 @@ def check_job_id(id: str) -> str:
     if not (0 < len(id) <= _MAX_ID_LENGTH and id.isprintable()) or id in (".", ".."):
         raise InvalidInput(f"a job's id is 1 to {_MAX_ID_LENGTH} printable characters, got {show(id)}")
     return id
+
+
+def stored_id(owner: str, id: str) -> str:
+    """Return the id under which a team's job is stored. No valid id has a line break, so each team has its own ids."""
+    return f"{owner}\n{id}" if owner else id
+
+
+def public_id(stored: str) -> str:
+    return stored.rpartition("\n")[2]

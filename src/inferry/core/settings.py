@@ -97,6 +97,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     worker_index: int = 0
     #: Whether the version is one small file with no code beside it, and so may be able to share a worker.
     is_plain_data: bool = False
+    #: Whether this worker is a process that other models use too.
+    is_shared: bool = False
     #: Whether the version gets only copies of requests, and so should yield the CPU to all others.
     is_shadow: bool = False
     #: The name of the repository layout that has read the model. It is empty for Inferry's own layout.

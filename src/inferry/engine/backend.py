@@ -1,10 +1,12 @@
 """The `ModelBackend` for a model of this process's own engine. The embedded server and nested calls use it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Protocol
 
 from inferry.core.backend import ModelInfo
 from inferry.core.request import Request, Response
+from inferry.engine.models.on_demand import NotLoaded
 from inferry.engine.requests.pending import PendingResponse
 from inferry.engine.requests.streams import ResponseStream, SingleResponse
 
@@ -29,8 +31,10 @@ class EngineBackend:
         self._name, self._version = name, version
 
     @property
-    def cached_info(self) -> ModelInfo:
-        return self._get_engine().describe(self._name, self._version)
+    def cached_info(self) -> ModelInfo | None:
+        with contextlib.suppress(NotLoaded):
+            return self._get_engine().describe(self._name, self._version)
+        return None
 
     async def describe(self) -> ModelInfo:
         return await self._get_engine().acquire(self._name, self._version)
@@ -42,6 +46,6 @@ class EngineBackend:
         return response
 
     async def open(self, request: Request) -> ResponseStream | SingleResponse:
-        if self.cached_info.description.kind_of(request.parameters) == "predict":
+        if (self.cached_info or await self.describe()).description.kind_of(request.parameters) == "predict":
             return SingleResponse(self._get_engine().infer(self._name, self._version, request), request.deadline)
         return await self._get_engine().stream(self._name, self._version, request)

@@ -10,27 +10,30 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Coroutine, Mapping
+import time
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any, TypeAlias, TypeVar
 
-from msgspec.structs import replace
-
 from inferry.core.backend import ModelBackend, ModelInfo
-from inferry.core.errors import Error, ErrorTag, LoadError, NotFound, Unavailable, show, suggest
+from inferry.core.errors import Error, ErrorTag, LoadError, NotFound, Unavailable, show, unknown_model
 from inferry.core.logs import Named, logger
 from inferry.core.metrics import Metrics
-from inferry.core.request import Request
-from inferry.core.request_context import RequestContext
+from inferry.core.request import Request, Response
+from inferry.core.request_context import RequestContext, team_of
 from inferry.core.settings import ModelSpec
 from inferry.engine import snapshot
 from inferry.engine.backend import EngineBackend
+from inferry.engine.models.memory_budget import MemoryBudget
 from inferry.engine.models.model import Model, ModelServices
+from inferry.engine.models.on_demand import NotLoaded, OnDemandLoader
 from inferry.engine.models.version import DRAIN_TIMEOUT_S, ModelVersion, VersionOwner, VersionServices
 from inferry.engine.models.version_state import VersionState
-from inferry.engine.pool.cpus import share_cpus, usable_cpus
+from inferry.engine.pool.cpus import usable_cpus
+from inferry.engine.pool.local_workers import LocalWorkers
+from inferry.engine.pool.memory import usable_bytes
 from inferry.engine.pool.nested_calls import CallGraph, NestedCallServices
 from inferry.engine.pool.orphan_reaper import OrphanReaper
-from inferry.engine.pool.process_worker import ProcessWorker
+from inferry.engine.pool.shared_pool import default_process_count
 from inferry.engine.pool.worker import Worker
 from inferry.engine.requests import request_log
 from inferry.engine.requests.admission import AdmissionPolicy, AdmissionPolicyFactory
@@ -39,12 +42,15 @@ from inferry.engine.requests.offload import Offload
 from inferry.engine.requests.pending import PendingResponse
 from inferry.engine.requests.streams import ResponseStream, SingleResponse
 from inferry.engine.scheduling.scheduler import Observer
-from inferry.engine.snapshot import EngineSnapshot, ModelSnapshot, VersionSnapshot
+from inferry.engine.snapshot import EngineSnapshot, ModelSnapshot, OnDemandSnapshot, VersionSnapshot
 from inferry.ipc.shared_memory import Arena
 from inferry.repository.last_good import unpacked_folders
 from inferry.repository.repository import LoadPlan, ModelRepository, Unreadable
 
 _T = TypeVar("_T")
+_DEFAULT_MEMORY_SHARE = 0.8
+#: Comparing an unknown name with more names than this would hold up the event loop.
+_MAX_SUGGESTED_FROM = 200
 #: Creates a worker from a spec and a function that returns the context of one of that worker's work items.
 WorkerFactory: TypeAlias = Callable[[ModelSpec, Callable[[int], RequestContext | None]], Worker]
 
@@ -65,6 +71,13 @@ class EngineOptions:
     logs_requests: bool = False
     #: The CPUs that the workers share. `None` means all that the process may use.
     cpus: int | None = None
+    #: The most processes that models may share. `None` chooses by the CPUs and the memory.
+    shared_workers: int | None = None
+    on_demand: bool = False
+    #: On demand, the memory of the server and its workers. `None` means a share of what the process may use.
+    max_memory_bytes: int | None = None
+    #: Whether the error for an unknown model may name a similar one, which a client might have no right to know.
+    suggests_names: bool = True
 
 
 @dataclasses.dataclass
@@ -83,17 +96,17 @@ class EngineExtensions:
 
 
 class Engine:
-    """Holds a server's models by name. In its methods, an empty `version` means the highest version that serves."""
+    """Holds a server's models by name. In its methods, an empty `version` leaves the choice to the model."""
 
     def __init__(self, repository: ModelRepository, fetcher: Fetcher, options: EngineOptions) -> None:
         self.repository, self.fetcher = repository, fetcher
         self.extensions = EngineExtensions(observers=[request_log.log_ended] if options.logs_requests else [])
         self.metrics = Metrics()
-        self.call_graph = CallGraph(lambda name: self._version(name, "").restarting_at)
+        self.call_graph = CallGraph(self._restarting_at)
         self.nested_calls = NestedCallServices(self.call_graph, self.metrics, self._connect, self.is_ready)
         self.arena = Arena()
-        self._reaper = OrphanReaper(unpacked_folders())
-        self.offload = Offload(self._reaper, options.offload_bytes)
+        self.reaper = OrphanReaper(unpacked_folders())
+        self.offload = Offload(self.reaper, options.offload_bytes)
         #: A shutdown clears this first, while requests are still served, so that load balancers stop sending them.
         self.in_service = True
         #: Whether a served model has disappeared from disk, as all do when a volume is lost.
@@ -101,14 +114,31 @@ class Engine:
         #: Every model that has been asked to load. Only management operations should use these objects directly.
         self.models: dict[str, Model] = {}
         self._options = options
-        self._model_services = ModelServices(
-            repository, options.keeps_last_good_copies, self._create_version, self.spawn, self._on_switch
-        )
         self._cpus = options.cpus or usable_cpus()
+        memory = options.max_memory_bytes or int(usable_bytes() * _DEFAULT_MEMORY_SHARE)
+        shared = default_process_count(self._cpus, memory) if options.shared_workers is None else options.shared_workers
+        self.local_workers = LocalWorkers(self.arena, self.reaper, self._cpus, shared, on_demand=options.on_demand)
+        #: These two are `None` unless models are loaded on demand.
+        self.loader: OnDemandLoader | None = None
+        self._budget: MemoryBudget | None = None
+        if options.on_demand:
+            self.loader = OnDemandLoader(self)
+            self._budget = budget = MemoryBudget(memory, self.models, self.local_workers, self.reaper)
+            self.local_workers.shared_pool.on_models_lost = lambda names: budget.evict_if_idle(
+                self.models[name] for name in names if name in self.models
+            )
+        self._model_services = ModelServices(
+            repository,
+            options.keeps_last_good_copies and not options.on_demand,
+            self._create_version,
+            self.spawn,
+            self._on_switch,
+            None if self._budget is None else self._budget.reserve,
+        )
         self._worker_ids = itertools.count(1)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._logged_notes: set[tuple[str, str]] = set()
-        self._initial_specs: list[ModelSpec] = []
+        self._to_preload: Collection[str] = ()
         self._awaited_for_readiness: list[Model] = []
 
     # Running models.
@@ -116,36 +146,60 @@ class Engine:
     def infer(self, name: str, version: str, request: Request) -> PendingResponse:
         """Validate and queue a request, and return an awaitable response. If this raises, the request has not run."""
         request.version = version
-        return self._version(name, version).processor.infer(request)
+        try:
+            found = self._version(name, version)
+        except NotLoaded:
+            return asyncio.create_task(self._load_and_infer(name, version, request))
+        if found.route is not None and not version:
+            found = found.route(request)
+        return found.processor.infer(request)
 
     async def stream(self, name: str, version: str, request: Request) -> ResponseStream | SingleResponse:
         """Like `infer`, for a method of any kind. The caller must close the stream."""
         request.version = version
-        return await self._version(name, version).processor.stream(request)
+        await self.ensure_loaded(name)
+        if (found := self._version(name, version)).route is not None and not version:
+            found = found.route(request)
+        return await found.processor.stream(request)
 
     async def validate(self, name: str, version: str, request: Request) -> None:
+        await self.ensure_loaded(name)
         await self._version(name, version).processor.validate(request)
 
+    async def ensure_loaded(self, name: str) -> None:
+        """Load the model if that is done on demand. It may be evicted again at the caller's next `await`."""
+        while self.loader is not None and not self.is_loaded(name):
+            try:
+                await self.loader.load(name)
+            except NotFound:
+                raise self._unknown(name) from None
+
     async def acquire(self, name: str, version: str, *, load: bool = False) -> ModelInfo:
-        """Like `describe`, but wait for a load in progress. With `load`, also load a model that is only on disk."""
-        if load and not (name in self.models and self.models[name].should_serve):
+        """Like `describe`, but wait for a load. With `load`, a model that is only on disk is loaded in every mode."""
+        if load and self.loader is None and not self.is_loaded(name):
             await asyncio.shield(self.spawn(self._load_dependency(name)))
+        await self.ensure_loaded(name)
         await self._version(name, version).wait_for_first_load()
         return self.describe(name, version)
 
     def describe(self, name: str, version: str) -> ModelInfo:
-        """Return the model's signatures. Raises `NotFound`, or `Unavailable` if the model is not ready."""
+        """Return the model's signatures. Raises `NotFound`, or `Unavailable` if the model is not ready or loaded."""
         return self._version(name, version).processor.info
 
     def require_model(self, name: str, version: str) -> None:
         """Raise the error that `infer` would raise if no such version exists. The version need not be ready."""
-        self._version(name, version)
+        try:
+            self._version(name, version)
+        except NotLoaded:
+            if not self.serves(name):
+                raise self._unknown(name) from None
 
     def record_rejection(
         self, name: str, version: str, error: Error, context: RequestContext | None, request_id: str = ""
     ) -> None:
         """Count and log a request that a protocol has refused before `infer`, if it names an existing model."""
         with contextlib.suppress(Error):
+            team_of(context).require(name)
             self._version(name, version).processor.record_rejection(error, context, request_id)
 
     def _version(self, name: str, version: str) -> ModelVersion:
@@ -153,16 +207,29 @@ class Engine:
         model = self.models.get(name)
         if model is not None and (found := model.versions.get(version) if version else model.latest) is not None:
             return found
-        unknown = f"Request for unknown model: {show(name)}"
+        if self.loader is not None and not self.is_loaded(name):
+            raise NotLoaded(f"model {show(name)} is not loaded; a request loads it")
         if model is None:
-            advice = suggest(name, self.names, list_all=False)
-            raise NotFound(f"{unknown} is not found{f'; {advice}' if advice else ''}").tagged(ErrorTag.WRONG_NAME)
+            raise self._unknown(name)
+        unknown = f"Request for unknown model: {show(name)}"
         if model.latest is not None:
             shown = version if version.isdecimal() and len(version) < 20 else show(version)
             raise NotFound(f"{unknown} version {shown} is not found").tagged(ErrorTag.WRONG_NAME)
         if model.should_serve or model.loading:
             raise Unavailable(f"model {show(name)} is not ready: {model.unready_reason}")
         raise NotFound(f"{unknown} has no available versions: {model.unready_reason}").tagged(ErrorTag.WRONG_NAME)
+
+    def _unknown(self, name: str) -> NotFound:
+        count = len(self.models) if self.loader is None else len(self.loader.names)
+        return unknown_model(name, self.names if self._options.suggests_names and count <= _MAX_SUGGESTED_FROM else ())
+
+    async def _load_and_infer(self, name: str, version: str, request: Request) -> Response:
+        await self.ensure_loaded(name)
+        return await self.infer(name, version, request)
+
+    def _restarting_at(self, name: str) -> float:
+        is_loading = self.loader is not None and self.loader.is_loading(name)
+        return time.monotonic() if is_loading else self._version(name, "").restarting_at
 
     async def _connect(self, name: str, version: str) -> ModelBackend:
         if self._options.loads_called_models:
@@ -173,8 +240,17 @@ class Engine:
 
     @property
     def names(self) -> list[str]:
-        """The names of the models that should be serving."""
-        return sorted(name for name, model in self.models.items() if model.should_serve)
+        """The names of the models that should be serving, or that a request would load."""
+        loaded = (name for name, model in self.models.items() if model.should_serve)
+        return sorted({*loaded, *(self.loader.names if self.loader else ())})
+
+    def serves(self, name: str) -> bool:
+        """Return whether the name is among `names`."""
+        return self.is_loaded(name) or (self.loader is not None and name in self.loader.names)
+
+    def is_loaded(self, name: str) -> bool:
+        """Return whether the model has been loaded and not unloaded since. It need not be ready."""
+        return name in self.models and self.models[name].should_serve
 
     @property
     def ready(self) -> bool:
@@ -183,11 +259,14 @@ class Engine:
         By default the server is ready once each initial model has loaded or been unloaded, and for as long as any
         model works. So a rolling update waits for a slow model and halts at a broken one, while one model's later
         failure does not take the others out of service. With strict readiness every model must be ready now, and with
-        lenient readiness any one model. A server that should have no models is ready.
+        lenient readiness any one model. A server that should have no models is ready, and so is one that loads them on
+        demand.
         """
-        strict, models = self._options.strict_readiness, [each for each in self.models.values() if each.should_serve]
         if not self.in_service:
             return False
+        if self.loader is not None:
+            return self.loader.has_preloaded
+        strict, models = self._options.strict_readiness, [each for each in self.models.values() if each.should_serve]
         if strict:
             return all(
                 model.versions and all(each.passes_probe for each in model.versions.values()) for model in models
@@ -202,32 +281,49 @@ class Engine:
         return not awaited and (any_works or needs_no_model)
 
     def is_ready(self, name: str, version: str = "") -> bool:
+        """A model that a request would load counts as ready, since a probe must not load it."""
+        if self.loader is not None and not self.is_loaded(name):
+            return self.in_service and self.serves(name) and not self.loader.recent_failure(name)
         with contextlib.suppress(Error):
             return self.in_service and self._version(name, version).passes_probe
         return False
 
-    def snapshot(self) -> EngineSnapshot:
-        return EngineSnapshot(self.ready, [snapshot.of_model(self.models[name]) for name in sorted(self.models)])
+    def snapshot(self, is_visible: Callable[[str], bool] = lambda _: True) -> EngineSnapshot:
+        models = [snapshot.of_model(self.models[name]) for name in sorted(filter(is_visible, self.models))]
+        if self.loader is None or (budget := self._budget) is None:
+            return EngineSnapshot(self.ready, models)
+        unloaded = sorted(name for name in self.loader.names if is_visible(name) and not self.is_loaded(name))
+        counts = self.loader.load_count, budget.eviction_count
+        return EngineSnapshot(
+            self.ready, models, OnDemandSnapshot(unloaded, *counts, budget.used_bytes(), budget.limit)
+        )
 
     def snapshot_model(self, name: str) -> ModelSnapshot | None:
         return snapshot.of_model(self.models[name]) if name in self.models else None
 
     def snapshot_version(self, name: str, version: str) -> VersionSnapshot:
-        """Raises the same errors as `require_model`."""
+        """Raises the same errors as `require_model`, and `NotLoaded`."""
         return snapshot.of_version(self._version(name, version))
 
     # Starting and stopping.
 
     def register(self, plans: Mapping[str, LoadPlan | Unreadable]) -> None:
         """Register the initial models. Requests for them are refused as not ready until `start` has loaded them."""
-        self._initial_specs = [source.spec for plan in plans.values() if isinstance(plan, tuple) for source in plan]
         for name, plan in plans.items():
             self.get_or_add_model(name).register(plan)
-        self._initial_specs = []
         self._awaited_for_readiness = [model for model in self.models.values() if not model.is_remote]
+
+    def register_on_demand(self, names: Collection[str], preloaded: Collection[str]) -> None:
+        """Register the models on disk. `start` loads only those that are `preloaded`."""
+        self.update_names_on_disk(names)
+        self._to_preload = preloaded
 
     async def start(self, *, is_managed: bool = False, all_or_none: bool = False) -> None:
         """Load the initial models. Raises `LoadError` if none loads, unless they can be fixed while the server runs."""
+        if self.loader is not None and self._budget is not None:
+            self.spawn(self._budget.enforce())
+            await self.loader.preload(self._to_preload)
+            return
 
         async def start_model(model: Model) -> None:
             async with model.lock:
@@ -278,7 +374,7 @@ class Engine:
         for model in self.models.values():
             model.drop_copies()
         self.offload.close()
-        self._reaper.close()
+        self.reaper.close()
         self.arena.close()
 
     # Managing models.
@@ -296,6 +392,15 @@ class Engine:
             and self.models.get(model.name) is model
         ):
             del self.models[model.name]
+
+    def update_names_on_disk(self, names: Collection[str]) -> None:
+        """Take note of a scan of the repository, so that models which load on demand are listed."""
+        if self.loader is not None:
+            self.loader.names = set(names)
+
+    def note_on_disk(self, name: str, *, exists: bool) -> None:
+        if self.loader is not None:
+            (self.loader.names.add if exists else self.loader.names.discard)(name)
 
     def all_versions(self) -> list[ModelVersion]:
         return [version for model in self.models.values() for version in model.all_versions]
@@ -321,20 +426,16 @@ class Engine:
                 model.is_dependency = True
 
     def _create_version(self, spec: ModelSpec, owner: VersionOwner) -> ModelVersion:
-        serving = [
-            each.spec for model in self.models.values() if model.name != spec.name for each in model.versions.values()
-        ]
-        others = [
-            each for each in self._initial_specs or serving if (each.name, each.version) != (spec.name, spec.version)
-        ]
-        threads = share_cpus([spec, *others], self._cpus)[0].settings.threads
         extensions, options = self.extensions, self._options
+
+        def serving() -> list[ModelSpec]:
+            """The versions that a swap is about to replace are left out."""
+            return [each.spec for model in self.models.values() for each in model.loading or model.versions.values()]
 
         def create_worker(version: ModelVersion, worker_spec: ModelSpec) -> Worker:
             if (factory := extensions.worker_factories.get(spec.runtime)) is not None:
                 return factory(worker_spec, version.scheduler.context_of)
-            settings = replace(worker_spec.settings, threads=threads)
-            return ProcessWorker(replace(worker_spec, settings=settings), self.arena, self._reaper)
+            return self.local_workers.create(worker_spec, serving, lambda: version.scheduler.has_clients)
 
         for note in spec.notes:
             self.warn_once(spec.name, note)

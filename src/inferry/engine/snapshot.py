@@ -6,12 +6,13 @@ import enum
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description
 from inferry.engine.models.model import Model
+from inferry.engine.models.shadow import ShadowReport
 from inferry.engine.models.version import ModelVersion
 from inferry.engine.models.version_state import VersionState
 from inferry.engine.pool.memory import resident_bytes
 from inferry.engine.pool.supervisor import WorkerStatus, WorkerSupervisor
 from inferry.engine.scheduling.statistics import Statistics
-from inferry.repository.site import Pin
+from inferry.repository.site import Pin, Traffic
 
 
 class ModelState(enum.StrEnum):
@@ -36,11 +37,14 @@ class WorkerSnapshot:
     restarts: int
     request_count: int
     failure: str
+    is_shared: bool
+    #: The number of versions that run in the worker's process.
+    sharer_count: int
 
     @property
     def memory_bytes(self) -> int:
-        """The resident memory, which is read on demand because that takes a system call."""
-        return self.pid and resident_bytes(self.pid)
+        """The resident memory, or an equal part of it in a shared process. Reading it takes a system call."""
+        return self.pid and resident_bytes(self.pid) // self.sharer_count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +83,8 @@ class ModelSnapshot:
     #: The numbers of the versions in the last load, whether or not that succeeded.
     attempted: list[str]
     pin: Pin | None
+    traffic: Traffic | None
+    shadow_report: ShadowReport
 
     @property
     def latest(self) -> VersionSnapshot | None:
@@ -91,11 +97,28 @@ class ModelSnapshot:
 
 
 @dataclasses.dataclass(frozen=True)
+class OnDemandSnapshot:
+    """The state of a server that loads models on demand."""
+
+    #: The models that a request would load, in order.
+    unloaded: list[str]
+    load_count: int
+    eviction_count: int
+    used_bytes: int
+    limit_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
 class EngineSnapshot:
     """Every model that has been asked to load, in the order of their names."""
 
     is_ready: bool
     models: list[ModelSnapshot]
+    on_demand: OnDemandSnapshot | None = None
+
+    @property
+    def unloaded_names(self) -> list[str]:
+        return [] if self.on_demand is None else self.on_demand.unloaded
 
     @property
     def served_models(self) -> list[ModelSnapshot]:
@@ -115,7 +138,9 @@ def of_worker(version: ModelVersion, supervisor: WorkerSupervisor, *, is_standby
     current, status = supervisor.current, supervisor.status
     pid, held = (current.worker.pid or 0, len(current.held())) if current else (0, 0)
     status = WorkerStatus.STANDBY if is_standby and status is WorkerStatus.READY else status
-    return WorkerSnapshot(supervisor.id, version.spec, status, pid, supervisor.restarts, held, supervisor.failure or "")
+    sharing = (current.shared is not None, current.sharer_count) if current else (False, 1)
+    failure = supervisor.failure or ""
+    return WorkerSnapshot(supervisor.id, version.spec, status, pid, supervisor.restarts, held, failure, *sharing)
 
 
 def of_version(version: ModelVersion, *, is_standby: bool = False) -> VersionSnapshot:
@@ -148,6 +173,8 @@ def of_model(model: Model) -> ModelSnapshot:
         history=list(model.history),
         attempted=[source.spec.version for source in attempt] if isinstance(attempt, tuple) else [],
         pin=model.plan[0].site.pin if model.versions else None,
+        traffic=None if model.split is None else model.split.traffic,
+        shadow_report=model.shadow_report,
     )
 
 

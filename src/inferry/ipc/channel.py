@@ -47,7 +47,7 @@ _ENCODER = msgspec.msgpack.Encoder()
 
 
 class Load(Message):
-    """The first message to a worker, which names the model version to load."""
+    """The first message about a model version, which tells the worker to load it."""
 
     spec: ModelSpec
     #: Whether the worker sends what the model prints and logs to the front.
@@ -67,7 +67,7 @@ class Cancel(Message):
 
 
 class Stop(Message):
-    """Tells the worker to exit once it has finished its work."""
+    """Tells the worker to close the model once it has finished its work. A worker with no other model exits."""
 
 
 class Loaded(Message):
@@ -77,9 +77,22 @@ class Loaded(Message):
 
 
 class LoadFailed(Message):
-    """The worker could not load its model, and exits."""
+    """The worker could not load the model."""
 
     failure: Failure
+
+
+class Select(Message):
+    """In a shared worker's channel, the following messages in this direction concern the model in this slot."""
+
+    slot: int
+
+
+class Unloaded(Message):
+    """A shared worker has closed the model, and sends nothing more about it."""
+
+    #: Whether the model was never loaded, because it has code of its own and so needs a worker of its own.
+    has_user_code: bool = False
 
 
 class WorkResults(Message):
@@ -88,8 +101,10 @@ class WorkResults(Message):
     results: list[WorkResult]
 
 
-ToWorker: TypeAlias = Load | Run | Cancel | Stop | StreamInput | Credit | NestedCallReply
+ToWorker: TypeAlias = Load | Run | Cancel | Stop | StreamInput | Credit | NestedCallReply | Select
 ToFront: TypeAlias = Loaded | LoadFailed | WorkResults | JoinedResults | Event
+#: A shared worker sends these in addition.
+FromSharedWorker: TypeAlias = ToFront | Select | Unloaded
 
 
 class Attachment:
@@ -99,7 +114,7 @@ class Attachment:
         self.data = data
 
 
-def frames(message: ToWorker | ToFront) -> list[Buffer]:
+def frames(message: Message) -> list[Buffer]:
     """Encode a message as buffers, which must be written in order with nothing in between."""
     if type(message) is WorkResults:
         for result in message.results:

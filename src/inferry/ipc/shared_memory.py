@@ -30,16 +30,22 @@ _TRIM_AFTER_S = 1.0
 _BYTE = np.dtype(np.uint8)
 
 
+def create_memory(size: int) -> int:
+    """Return the descriptor of new, unnamed memory, which a child process can inherit and map."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("inferry")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
 class Arena:
     """A first-fit allocator of blocks in the shared memory."""
 
     def __init__(self, size: int = 1 << 30) -> None:
-        if hasattr(os, "memfd_create"):
-            self.descriptor = os.memfd_create("inferry")
-        else:
-            with tempfile.TemporaryFile() as file:
-                self.descriptor = os.dup(file.fileno())
-        os.ftruncate(self.descriptor, size)
+        self.descriptor = create_memory(size)
         self._memory = mmap.mmap(self.descriptor, size)
         self._base = _address(memoryview(self._memory))
         #: Free ranges as (start, stop), sorted and never adjacent.

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from inferry.core.errors import Error, NotFound, Unavailable, Unsupported, show
 from inferry.core.failure import Failure
-from inferry.core.jobs import MAX_WAIT_S, JobForm, JobStatus, check_job_id
+from inferry.core.jobs import MAX_WAIT_S, JobForm, JobStatus, check_job_id, public_id, stored_id
 from inferry.core.logs import logger
 from inferry.core.request import BACKGROUND, Request, Response, is_control
 from inferry.engine.engine import Engine
@@ -61,7 +61,7 @@ class _ActiveJob:
 
 
 class JobManager:
-    """Stores, runs, reports and cancels the jobs of all models."""
+    """Stores, runs, reports and cancels the jobs of all models. An `owner` is the name of a team."""
 
     def __init__(
         self, engine: Engine, state_dir: Path | None, ttl_s: float = TTL_S, max_bytes: int = MAX_BYTES
@@ -89,9 +89,11 @@ class JobManager:
         if self._path is not None and os.path.exists(self._path):  # noqa: PTH110
             self._start()
 
-    async def put(self, name: str, version: str, id: str, form: JobForm, request: Request) -> JobStatus:
+    async def put(
+        self, name: str, version: str, id: str, form: JobForm, request: Request, owner: str = ""
+    ) -> JobStatus:
         """Store a job. The request is validated now, so that the client does not learn of a mistake only later."""
-        check_job_id(id)
+        id = stored_id(owner, check_job_id(id))
         if request.tensor_extensions is not None:
             raise Unsupported("a job can use neither shared memory nor classification")
         try:
@@ -111,13 +113,14 @@ class JobManager:
 
         return await self._run_shielded(store())
 
-    async def exists(self, name: str, id: str) -> bool:
+    async def exists(self, name: str, id: str, owner: str = "") -> bool:
         with contextlib.suppress(Error):
-            return bool(await self._find(name, id))
+            return bool(await self._find(name, stored_id(owner, id)))
         return False
 
-    async def get(self, name: str, id: str, wait_s: float = 0) -> JobStatus:
+    async def get(self, name: str, id: str, wait_s: float = 0, owner: str = "") -> JobStatus:
         """Return a job's status. Wait up to `wait_s` for the job to end, but not past the start of a shutdown."""
+        id = stored_id(owner, id)
         loop, deadline = asyncio.get_running_loop(), time.monotonic() + min(wait_s, MAX_WAIT_S)
         while True:
             watchers = self._watchers.setdefault((name, id), set())
@@ -132,8 +135,9 @@ class JobManager:
                 if not watchers:
                     del self._watchers[name, id]
 
-    async def cancel(self, name: str, id: str) -> JobStatus:
+    async def cancel(self, name: str, id: str, owner: str = "") -> JobStatus:
         """Cancel a job, unless it has already ended."""
+        id = stored_id(owner, id)
 
         async def cancel() -> JobStatus:
             number, _ = await self._find(name, id)
@@ -145,8 +149,9 @@ class JobManager:
 
         return await self._run_shielded(cancel())
 
-    async def purge(self, name: str, id: str) -> JobStatus:
+    async def purge(self, name: str, id: str, owner: str = "") -> JobStatus:
         """Remove a job, cancelling it if it has not ended. Return its last state, without its result."""
+        id = stored_id(owner, id)
 
         async def purge() -> JobStatus:
             number, status = await self._find(name, id)
@@ -154,7 +159,9 @@ class JobManager:
             if number in self._active:
                 self._active[number].withdraw()
             self._notify(name, id)
-            return JobStatus(id, status.state if status.ended else "cancelled", status.form, failure=status.failure)
+            return JobStatus(
+                status.id, status.state if status.ended else "cancelled", status.form, failure=status.failure
+            )
 
         return await self._run_shielded(purge())
 
@@ -195,7 +202,7 @@ class JobManager:
         if found is None:
             kept = f"one that has ended is kept for {self._ttl_s:g} s"
             why = "the server's --state-dir holds no jobs at all" if self._store is None else kept
-            raise NotFound(f"model {show(name)} has no job {show(id)}; {why}")
+            raise NotFound(f"model {show(name)} has no job {show(public_id(id))}; {why}")
         number, status = found
         if not status.ended and number in self._active:
             active = self._active[number]
@@ -276,7 +283,10 @@ class JobManager:
                 self._models_with_jobs.add(active.model)
 
     async def _submit_jobs(self, name: str) -> None:
-        if self._stopping or (version := self._ready_version(name)) is None:
+        if self._stopping:
+            return
+        if (version := self._ready_version(name)) is None:
+            self._load_if_jobs_wait(name)
             return
         current = {number: active for number, active in self._active.items() if active.model == name}
         room, repeatable = _max_active_jobs(version) - len(current), version.spec.settings.repeatable
@@ -295,11 +305,18 @@ class JobManager:
             self._active[job.number] = _ActiveJob(name, job.id, job.request.size)
             self._engine.spawn(self._run_job(job, self._active[job.number]))
 
+    def _load_if_jobs_wait(self, name: str) -> None:
+        """Start the load of a model that is loaded on demand. Its end wakes the runner."""
+        engine = self._engine
+        if engine.loader is not None and engine.serves(name) and not engine.is_loaded(name):
+            with contextlib.suppress(Unavailable):
+                engine.loader.begin(name)
+
     async def _run_job(self, job: "QueuedJob", active: _ActiveJob) -> None:
         outcome: Response | Failure | None = None
         job.request.rank = BACKGROUND
         try:
-            if not (active.withdrawn or self._stopping) and active.model in self._engine.names:
+            if not (active.withdrawn or self._stopping) and self._engine.serves(active.model):
                 active.pending = self._engine.infer(active.model, job.version, job.request)
                 outcome = await active.pending
         except asyncio.CancelledError:

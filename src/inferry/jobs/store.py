@@ -12,7 +12,7 @@ import msgspec
 
 from inferry.core.errors import Conflict, TooLarge, Unavailable, Unsupported, show
 from inferry.core.failure import Failure
-from inferry.core.jobs import JobForm, JobStatus
+from inferry.core.jobs import JobForm, JobStatus, public_id
 from inferry.core.request import Request, Response
 from inferry.core.tensors import Content, RawTensor, byte_size, for_msgpack
 
@@ -121,7 +121,7 @@ class JobStore:
             known = self._db.execute("SELECT digest FROM jobs WHERE model = ? AND id = ?", (model, id)).fetchone()
             if known is not None:
                 if known[0] != digest:
-                    raise Conflict(f"job {show(id)} exists, with another request")
+                    raise Conflict(f"job {show(public_id(id))} exists, with another request")
                 return
             self._require_room(len(data))
             added = self._db.execute(
@@ -143,7 +143,7 @@ class JobStore:
             if row is None:
                 return None
             number, state, form, error, message = row
-            status = JobStatus(id, state, form, failure=None if error is None else Failure(error, message))
+            status = JobStatus(public_id(id), state, form, failure=None if error is None else Failure(error, message))
             if state == "done":
                 body = self._body(number)
                 status.result = Response(model, body.version, body.id, _from_stored(body.tensors))

@@ -13,14 +13,15 @@ from inferry.core.errors import Conflict, Error, InvalidInput, LoadError, NotFou
 from inferry.engine import snapshot
 from inferry.engine.engine import Engine
 from inferry.engine.models.model import LoadFailure, Model
+from inferry.engine.models.traffic import incompatibility
 from inferry.engine.models.version import ModelVersion
-from inferry.management import reports
+from inferry.management import reports, traffic
 from inferry.management.reports import ModelReport
 from inferry.repository import discovery, manifest, store
 from inferry.repository.bundle import Contents
 from inferry.repository.manifest import Manifest
 from inferry.repository.repository import LoadPlan, Location, versions_at
-from inferry.repository.site import Change, Pin, SiteSettings
+from inferry.repository.site import Change, Pin, SiteSettings, Traffic
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -63,6 +64,7 @@ class ModelManager(Manager):
             return {name: versions_at(locations[0]) for name, locations in self._repository.scan().items()}
 
         on_disk = await asyncio.to_thread(versions)
+        self._engine.update_names_on_disk(on_disk)
         models = {model.name: model for model in self._engine.snapshot().models}
         names = {*on_disk, *(name for name, model in self._engine.models.items() if model.all_versions)}
         return [reports.of_model(name, models.get(name), on_disk.get(name, [])) for name in sorted(names)]
@@ -112,10 +114,11 @@ class ModelManager(Manager):
             await self._require_drained(model, "it has been unloaded, but")
             await asyncio.to_thread(store.remove_model, self._repository, name, location)
             self._engine.remove_if_unused(model)
+            self._engine.note_on_disk(name, exists=False)
 
     @shielded
     async def load(self, name: str, version: str) -> ModelReport:
-        """Serve that version, or by default the highest, unless it serves already. The choice survives a restart."""
+        """Serve that version, or by default the highest, unless it serves already. This ends any split."""
         model, location = await self._find(name)
         async with model.lock:
             await self._serve(model, location, version)
@@ -144,9 +147,13 @@ class ModelManager(Manager):
 
     @shielded
     async def roll_back(self, name: str) -> ModelReport:
-        """Serve the lower version that served most recently, or else the next lower version on disk."""
+        """Serve the stable version of a split, or the lower version that served last, or the next lower one on disk."""
+        await self._engine.ensure_loaded(name)
         model, location = await self._find(name)
         async with model.lock:
+            if model.split is not None:
+                await self._serve(model, location, model.split.traffic.stable)
+                return await self.show(name)
             if model.latest is None:
                 raise Conflict(f"model {show(name)} is not loaded; load the version that you want")
             current = model.latest.spec.version
@@ -154,6 +161,22 @@ class ModelManager(Manager):
             if not lower:
                 raise Conflict(f"model {show(name)} has no numbered version below {current} on disk")
             await self._serve(model, location, next((each for each in model.history[::-1] if each in lower), lower[0]))
+        return await self.show(name)
+
+    @shielded
+    async def set_traffic(self, name: str, shares: Mapping[str, float], shadow: str | None) -> ModelReport:
+        """Split the requests between versions. Empty `shares` and a `shadow` of `None` stay as they are."""
+        model, location = await self._find(name)
+        async with model.lock:
+            stored = await asyncio.to_thread(self._repository.site, name, location)
+            on_disk = await asyncio.to_thread(versions_at, location)
+            serving = model.plan or await model.read()
+            current = (stored.traffic and stored.traffic.among(on_disk)) or Traffic(serving[0].spec.version)
+            wanted = traffic.changed(current, shares, shadow, name, on_disk)
+            if len(wanted.versions) == 1:
+                await self._serve(model, location, wanted.stable)
+            else:
+                await self._split(model, location, stored, wanted)
         return await self.show(name)
 
     @shielded
@@ -180,6 +203,7 @@ class ModelManager(Manager):
         new = await asyncio.to_thread(store.add, self._repository, described, contents, site, self._max_bytes)
         if not (new or may_exist):
             raise Conflict(f"version {version} of model {show(name)} exists")
+        self._engine.note_on_disk(name, exists=True)
         if not load and change == _NO_CHANGE:
             return await self.show(name)
         known = name in self._engine.models
@@ -204,9 +228,9 @@ class ModelManager(Manager):
     async def _serve(self, model: Model, location: Location, version: str, change: Change = _NO_CHANGE) -> None:
         def choose() -> tuple[LoadPlan, SiteSettings]:
             stored, highest = self._repository.site(model.name, location), versions_at(location)[0]
-            plan = self._repository.plan(model.name, location, version, replace(stored, pin=None))
+            plan = self._repository.plan(model.name, location, version, replace(stored, pin=None, traffic=None))
             pin = Pin(int(version), int(highest)) if version not in ("", highest) else None
-            site = change.applied_to(replace(stored, pin=pin))
+            site = change.applied_to(replace(stored, pin=pin, traffic=None))
             return tuple(replace(source, site=site) for source in plan), stored
 
         try:
@@ -217,6 +241,19 @@ class ModelManager(Manager):
         reuse = model.is_ready
         with model.scaled_up_from_zero():
             await model.swap(plan, reuse=reuse, commit=functools.partial(self._commit, location, plan, stored, change))
+
+    async def _split(self, model: Model, location: Location, stored: SiteSettings, wanted: Traffic) -> None:
+        site = replace(stored, pin=None, traffic=wanted)
+        plan = await asyncio.to_thread(self._repository.plan, model.name, location, "", site)
+
+        async def commit(versions: list[ModelVersion]) -> None:
+            for version in versions[1:]:
+                if reason := incompatibility(versions[0], version):
+                    raise InvalidInput(f"version {version.spec.version} cannot get these requests: {reason}")
+            await self._commit(location, plan, stored, _NO_CHANGE, versions)
+
+        with model.scaled_up_from_zero():
+            await model.swap(plan, reuse=model.is_ready, commit=commit)
 
     async def _configure(self, model: Model, location: Location, change: Change) -> None:
         stored = await asyncio.to_thread(self._repository.site, model.name, location)

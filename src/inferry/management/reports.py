@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from inferry.engine.models.shadow import ShadowReport
 from inferry.engine.pool.supervisor import WorkerStatus
 from inferry.engine.snapshot import ModelSnapshot, ModelState, WorkerSnapshot
 
@@ -20,6 +21,27 @@ class WorkerReport(msgspec.Struct):
     restarts: int
     requests: int
     error: str
+    shared: bool
+
+
+class OutputComparison(msgspec.Struct):
+    """The `OutputComparison` message of the management API."""
+
+    name: str
+    disagreed: int
+    mean_difference: float
+    max_difference: float
+
+
+class ShadowComparison(msgspec.Struct):
+    """The `Shadow` message of the management API."""
+
+    version: str
+    compared: int
+    disagreed: int
+    failed: int
+    skipped: int
+    outputs: list[OutputComparison]
 
 
 class ModelReport(msgspec.Struct):
@@ -42,11 +64,16 @@ class ModelReport(msgspec.Struct):
     thresholds: dict[str, float] = {}
     rename: dict[str, str] = {}
     workers: list[WorkerReport] = []
+    #: By version, its percentage of the requests that name no version. It is empty unless the traffic is split.
+    traffic: dict[str, float] = {}
+    shadow: ShadowComparison | None = None
 
 
 def of_worker(worker: WorkerSnapshot) -> WorkerReport:
     spec, counts = worker.spec, (worker.memory_bytes, worker.restarts, worker.request_count)
-    return WorkerReport(worker.id, spec.name, spec.version, worker.status, worker.pid, *counts, worker.failure)
+    return WorkerReport(
+        worker.id, spec.name, spec.version, worker.status, worker.pid, *counts, worker.failure, worker.is_shared
+    )
 
 
 def of_workers(model: ModelSnapshot | None) -> list[WorkerReport]:
@@ -65,8 +92,19 @@ def of_model(name: str, model: ModelSnapshot | None, on_disk: list[str]) -> Mode
     if pin is not None and str(pin.version) == spec.version and on_disk[:1] != [spec.version]:
         report.pinned = all(int(version) <= pin.over for version in on_disk)
     report.settings, report.thresholds, report.rename = settings.settings, settings.thresholds, settings.rename
+    if (traffic := model.traffic) is not None:
+        report.traffic = traffic.shares
+        report.shadow = None if traffic.shadow is None else _of_shadow(traffic.shadow, model.shadow_report)
     if latest.description is not None:
         report.signatures = list(map(str, latest.description.signatures.values()))
     elif model.state is ModelState.FAILED or spec.runtime == "remote":
         report.error = latest.unready_reason
     return report
+
+
+def _of_shadow(version: str, counts: ShadowReport) -> ShadowComparison:
+    outputs = [
+        OutputComparison(name, each.disagreed, each.mean_difference, each.max_difference)
+        for name, each in counts.outputs.items()
+    ]
+    return ShadowComparison(version, counts.compared, counts.disagreed, counts.failed, counts.skipped, outputs)

@@ -71,8 +71,10 @@ class WorkerManager(Manager):
     async def _scale(self, model: Model, count: int) -> list[asyncio.Task[None]]:
         if not 0 <= count <= MAX_WORKERS:
             raise InvalidInput(f"expected 0 to {MAX_WORKERS} workers, got {show(count)}")
-        before = model.scaled_to
-        if count > len(_serving(model).active_supervisors) and await model.changed_files(_serving(model)):
+        before, serving = model.scaled_to, _serving(model)
+        is_growing = count > len(serving.active_supervisors)
+        leaves_shared_worker = count > 0 and self._engine.local_workers.may_share(serving.spec)
+        if leaves_shared_worker or (is_growing and await model.changed_files(serving)):
             model.scaled_to = count
             try:
                 await model.swap(await model.read_serving())

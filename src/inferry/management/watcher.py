@@ -61,6 +61,7 @@ class Watcher:
     def _scan(self, followed: dict[str, bool], served: list[ModelSpec]) -> dict[str, _OnDisk]:
         repository = self._engine.repository
         locations = repository.scan()
+        self._engine.update_names_on_disk(locations)
         removed: dict[str, _OnDisk] = dict.fromkeys(followed.keys() - locations.keys())
         for spec in served:  # After a typing mistake a single file may not look like a model, but it is still there.
             if spec.name in removed and spec.folder is None and os.path.isfile(spec.file):  # noqa: PTH113
@@ -86,7 +87,7 @@ class Watcher:
                 self._engine.has_lost_a_model |= model.should_serve
                 model.unload(on_request=False)
                 self._engine.remove_if_unused(model)
-            elif model.was_unloaded_on_request and not model.should_serve:  # A client has unloaded it since the scan.
+            elif not self._should_follow(model):  # It has been unloaded since the scan.
                 return
             elif model.latest is None:
                 model.register(plan)

@@ -133,7 +133,8 @@ class _Exchange(Exchange):
     def start(self, status: int, headers: Headers) -> None:
         if not self.finished:
             self.started = True
-            self.outbox.put_nowait({"type": "http.response.start", "status": status, "headers": list(headers)})
+            all_headers = [*headers, *self.extra_headers]
+            self.outbox.put_nowait({"type": "http.response.start", "status": status, "headers": all_headers})
 
     async def write(self, parts: Sequence[Part]) -> None:
         if not self.finished:

@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from inferry.core.errors import Error, Unauthenticated, Unavailable
-from inferry.core.request_context import RequestContext
+from inferry.core.errors import Error, Unauthenticated, Unavailable, retry_after_s
+from inferry.core.request_context import RequestContext, team_of
+from inferry.core.teams import Team
 from inferry.net.body import Body
 from inferry.net.fiber import Fiber, until_done
 from inferry.net.status import MethodNotAllowed, for_client, http_status
@@ -79,6 +80,9 @@ class Exchange(abc.ABC):
     #: The class of an error that the handler has sent as its response without raising it.
     failure: type[Error] | None = None
 
+    #: These are added to the response, whatever it is.
+    extra_headers: Headers = ()
+
     _continued = False
 
     method: bytes
@@ -89,6 +93,10 @@ class Exchange(abc.ABC):
     #: The header names as the client wrote them. This is empty if the transport has only lower-case names.
     header_names: Collection[bytes] = ()
     body: Body
+
+    @property
+    def team(self) -> Team:
+        return team_of(self.context)
 
     @abc.abstractmethod
     def respond(self, status: int, headers: Headers, parts: Sequence[Part] = (), trailers: Headers = ()) -> None:
@@ -114,8 +122,8 @@ class Exchange(abc.ABC):
             self.abort()
             return
         headers = JSON
-        if type(error) is Unavailable:
-            headers += ((b"retry-after", b"1"),)
+        if (seconds := retry_after_s(error)) is not None:
+            headers += ((b"retry-after", b"%d" % seconds),)
         elif isinstance(error, MethodNotAllowed):
             headers += ((b"allow", ", ".join(error.allowed).encode()),)
         elif isinstance(error, Unauthenticated):

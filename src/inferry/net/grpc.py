@@ -15,8 +15,9 @@ from urllib.parse import quote
 
 import msgspec
 
-from inferry.core.errors import DeadlineExceeded, Error, InvalidInput, Unavailable, show
-from inferry.core.request_context import RequestContext
+from inferry.core.errors import DeadlineExceeded, Error, InvalidInput, retry_after_s, show
+from inferry.core.request_context import RequestContext, team_of
+from inferry.core.teams import Team
 from inferry.net import compression
 from inferry.net.body import too_large
 from inferry.net.exchange import Exchange, Headers, Part
@@ -66,6 +67,10 @@ class GrpcCall(msgspec.Struct, eq=False):
     @property
     def context(self) -> RequestContext | None:
         return self._exchange.context
+
+    @property
+    def team(self) -> Team:
+        return team_of(self._exchange.context)
 
     @property
     def was_cut_off(self) -> bool:
@@ -215,8 +220,8 @@ def refuse(exchange: Exchange, error: Error, method: Method | None = None) -> No
     while len(quoted := quote(text, _UNESCAPED, errors="replace")) > _MAX_ERROR_TEXT_BYTES:
         text = text[: len(text) // 2] + "..."
     trailers: Headers = ((b"grpc-status", b"%d" % grpc_code(error)), (b"grpc-message", quoted.strip().encode()))
-    if type(error) is Unavailable:  # As in HTTP, `retry-after` tells the client that the request was not run.
-        trailers += ((b"retry-after", b"1"),)
+    if (seconds := retry_after_s(error)) is not None:  # As in HTTP, this tells the client that the request was not run.
+        trailers += ((b"retry-after", b"%d" % seconds),)
     if exchange.started:
         _finish(exchange, trailers)
     elif is_web(exchange):

@@ -272,7 +272,7 @@ class _Exchange(Exchange):
         self.started = True
         if self._session.draining or not self.body.ended:
             self.keep_alive = False
-        return _encode_headers(status, headers, self.keep_alive, self._is_http10, int(time.time()))
+        return _encode_headers(status, headers + self.extra_headers, self.keep_alive, self._is_http10, int(time.time()))
 
 
 @functools.lru_cache(maxsize=1024)

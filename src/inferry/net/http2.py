@@ -310,7 +310,7 @@ class _Stream(Exchange):
             return
         if trailers and parts:
             frames = self.session.frames
-            frames.send_response(self.id, ((b":status", b"%d" % status), date_header(), *headers))
+            frames.send_response(self.id, ((b":status", b"%d" % status), date_header(), *headers, *self.extra_headers))
             self._queue(parts)
             frames.send_trailers(self.id, trailers)
             self._done()
@@ -329,7 +329,9 @@ class _Stream(Exchange):
     def start(self, status: int, headers: Headers) -> None:
         if not self.finished:
             self.started = True
-            self.session.frames.send_response(self.id, ((b":status", b"%d" % status), date_header(), *headers))
+            self.session.frames.send_response(
+                self.id, ((b":status", b"%d" % status), date_header(), *headers, *self.extra_headers)
+            )
             self.session.flush_soon()
 
     async def write(self, parts: Sequence[Part]) -> None:

@@ -35,6 +35,7 @@ _STATUSES: dict[type, tuple[int, int]] = {
     errors.Conflict: (409, 6),  # ALREADY_EXISTS
     errors.TooLarge: (413, 8),  # RESOURCE_EXHAUSTED
     errors.LoadError: (424, 9),  # FAILED_PRECONDITION
+    errors.RateLimited: (429, 8),  # RESOURCE_EXHAUSTED
     HeadersTooLarge: (431, 8),  # RESOURCE_EXHAUSTED
     errors.Unsupported: (501, 12),  # UNIMPLEMENTED
     errors.Unavailable: (503, 14),  # UNAVAILABLE

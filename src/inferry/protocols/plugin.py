@@ -10,6 +10,7 @@ from inferry.management.models import ModelManager
 from inferry.options import ServerOptions
 from inferry.routing.routes import Routes
 from inferry.telemetry.metrics import VersionMetric
+from inferry.telemetry.prediction_log import PredictionLog
 
 _T = TypeVar("_T")
 ACROSS_REPLICAS = "which cannot work across replicas, since each request may reach another; use inferry serve"
@@ -23,6 +24,7 @@ class ServerContext:
     models: ModelManager
     jobs: JobManager
     options: ServerOptions
+    prediction_log: PredictionLog | None = None
     #: A plug-in may append metrics, which `/metrics` then reports for each version.
     version_metrics: list[VersionMetric] = dataclasses.field(default_factory=list)
 

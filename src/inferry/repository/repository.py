@@ -116,13 +116,17 @@ class ModelRepository:
         self, found: Mapping[str, Location], names: Collection[str] | None = None
     ) -> dict[str, LoadPlan | Unreadable]:
         """Return the plans of `names`, or of all the models that `initial_scan` has found."""
-        for name in {*(names or ())} - {*found, "*"}:
-            raise LoadError(f"failed to load {show(name)}: there is no such model on disk; {suggest(name, found)}")
+        self.require_found(found, names or ())
         plans = {name: self.try_plan(name, [found[name]]) for name in found if names is None or {name, "*"} & {*names}}
         for plan in plans.values():
             if not isinstance(plan, Unreadable):
                 discovery.warn_of_skipped_files(plan[0].spec)
         return plans
+
+    @staticmethod
+    def require_found(found: Mapping[str, Location], names: Collection[str]) -> None:
+        for name in {*names} - {*found, "*"}:
+            raise LoadError(f"failed to load {show(name)}: there is no such model on disk; {suggest(name, found)}")
 
     def plan_single(self, name: str, version: str, *, renamed: bool = False) -> dict[str, LoadPlan]:
         """Return the plan of that model, or of the only model if no name is given or it may have been `renamed`."""
@@ -192,7 +196,7 @@ class ModelRepository:
             fallback.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_site(fallback, site)
 
-    def save_preferred(self, source: VersionSource) -> None:
+    def save_preferred(self, source: VersionSource) -> SiteSettings:
         """Save that version, with its site's `[settings]` and `[traffic]`, as the one to serve after a restart."""
         name, number = source.spec.name, int(source.spec.version)
         location = self.locate(name)
@@ -201,6 +205,7 @@ class ModelRepository:
         site = replace(stored, settings=source.site.settings, traffic=source.site.traffic, pin=pin)
         if repr(site) != repr(stored):
             self.save_site(name, location, site)
+        return site
 
     def delete_site(self, name: str, location: Location) -> None:
         for path in self._site_files(name, location):

@@ -17,12 +17,21 @@ from collections.abc import Iterable, Mapping
 
 from inferry.core.errors import Forbidden, InvalidInput, Unauthenticated, show
 from inferry.core.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, RUNNER_KEY_VARIABLE
+from inferry.core.teams import Team
+from inferry.routing.cors import CorsOrigins
+from inferry.routing.keys_file import KeysFile
 
 
 class Level(enum.Enum):
     """The key that a route needs."""
 
     PROBE = enum.auto()
+    #: A model's readiness needs no key, unless teams have keys, since it tells whether the model exists.
+    MODEL_PROBE = enum.auto()
+    #: Any key, including a team's. The route must show a team only its own models. `Routes` checks the `{name}` in a
+    #: path, and the handler checks everything else.
+    TEAM = enum.auto()
+    #: The API key. These routes concern the whole server, and so are closed to teams.
     API = enum.auto()
     #: Loading and unloading need the admin key if there is one. Otherwise they need explicit mode and any API key.
     LOAD = enum.auto()
@@ -35,6 +44,8 @@ class Level(enum.Enum):
 
 #: The key that these levels need depends on which keys are set.
 _DEPENDENT_LEVELS = (Level.LOAD, Level.TUNE)
+#: The levels that a team's key is enough for, and that a page from a CORS origin may call.
+_TEAM_LEVELS = (Level.TEAM, Level.MODEL_PROBE, Level.PROBE)
 
 
 class Access:
@@ -47,16 +58,21 @@ class Access:
         environment: Mapping[str, str] = os.environ,
         *,
         explicit: bool = False,
+        teams: KeysFile | None = None,
+        cors_origins: Iterable[str] = (),
     ) -> None:
         #: Plug-ins add the headers in which their clients send a bare key in place of `Authorization`.
         self.key_headers: list[bytes] = []
-        self._explicit = explicit
+        self.cors = CorsOrigins(cors_origins)
+        self._explicit, self._teams = explicit, teams
         self._api_key = _read_key(environment, API_KEY_VARIABLE)
         self._admin_key = _read_key(environment, ADMIN_KEY_VARIABLE)
         self._runner_key = _read_key(environment, RUNNER_KEY_VARIABLE)
         if self._runner_key is not None and self._runner_key in (self._api_key, self._admin_key):
             raise InvalidInput(f"{RUNNER_KEY_VARIABLE} must differ from the other keys")
-        self._open_levels = (Level.PROBE,) if self.needs_key else (Level.API, Level.PROBE)
+        self._open_levels: tuple[Level, ...] = (Level.PROBE,) if teams else (Level.PROBE, Level.MODEL_PROBE)
+        if not self.needs_key:
+            self._open_levels = (Level.TEAM, Level.API, *self._open_levels)
         hosts = [hosts] if isinstance(hosts, str) else hosts
         self._allowed_hosts = {_host_name(host.rpartition("://")[2].rstrip("/")) for host in hosts}
         self._own_names = {"localhost", _host_name(socket.gethostname()), _host_name(address)}
@@ -66,22 +82,28 @@ class Access:
 
     @property
     def needs_key(self) -> bool:
-        return self._api_key is not None
+        return self._api_key is not None or self._teams is not None
 
     @property
     def has_keys(self) -> bool:
         return self.needs_key or self._admin_key is not None
 
-    def check(self, headers: Mapping[bytes, bytes], level: Level) -> None:
-        self._check_host_cached(headers.get(b":authority") or headers.get(b"host"), headers.get(b"origin"))
+    def check(self, headers: Mapping[bytes, bytes], level: Level) -> Team | None:
+        """Raise an error unless the request is allowed. Return its team, if it has a team's key."""
+        if (origin := headers.get(b"origin")) is not None and self.is_cors_request(headers, level):
+            origin = None
+        self._check_host_cached(headers.get(b":authority") or headers.get(b"host"), origin)
         if level in self._open_levels:
-            return
+            return None
         if level in _DEPENDENT_LEVELS and (level := self._resolve_level(level)) in self._open_levels:
-            return
+            return None
         authorization = headers.get(b"authorization")
         if not authorization and (token := next(filter(None, map(headers.get, self.key_headers)), None)):
             authorization = b"Key " + token
-        self._check_key(authorization, level)
+        return self._check_key(authorization, level)
+
+    def is_cors_request(self, headers: Mapping[bytes, bytes], level: Level) -> bool:
+        return level in _TEAM_LEVELS and self.cors.allows(headers.get(b"origin"))
 
     def _resolve_level(self, level: Level) -> Level:
         if level is Level.LOAD and self._admin_key is None and not self._explicit:
@@ -91,7 +113,7 @@ class Access:
             )
         return Level.API if self._admin_key is None else Level.ADMIN
 
-    def _check_key(self, authorization: bytes | None, level: Level) -> None:
+    def _check_key(self, authorization: bytes | None, level: Level) -> Team | None:
         if level is Level.ADMIN and self._admin_key is None:
             raise Forbidden(f"management is off; start the server with {ADMIN_KEY_VARIABLE} set")
         if level is Level.RUNNER and self._runner_key is None:
@@ -103,10 +125,16 @@ class Access:
             if not hmac.compare_digest(given, self._runner_key or b""):
                 raise Unauthenticated("the key is not the one for runners")
         elif not hmac.compare_digest(given, self._admin_key or b""):
-            if not hmac.compare_digest(given, self._api_key or b""):
+            is_api_key = hmac.compare_digest(given, self._api_key or b"")
+            team = None if is_api_key or self._teams is None else self._teams.find(given)
+            if not (is_api_key or team):
                 raise Unauthenticated("the key is wrong")
             if level is Level.ADMIN:
                 raise Forbidden("this needs the admin key")
+            if team is not None and level not in _TEAM_LEVELS:
+                raise Forbidden("this concerns the whole server, and the key is only for some of its models")
+            return team
+        return None
 
     def _check_host_and_origin(self, raw_host: bytes | None, raw_origin: bytes | None) -> None:
         host = (raw_host or b"").decode("latin-1").lower()
@@ -120,7 +148,7 @@ class Access:
         # A page that uses DNS rebinding has no key, and so is harmless if a key is required.
         is_same_origin = authority == host and (known or self.needs_key or "*" in self._allowed_hosts)
         if not authority or not (is_same_origin or _host_name(authority) in self._allowed_hosts - {"*"}):
-            raise Forbidden(f"a page from {show(origin)} may not call this server; see --allow-host")
+            raise Forbidden(f"a page from {show(origin)} may not call this server; see --cors-origin and --allow-host")
 
     def _is_known(self, name: str) -> bool:
         """An IP address is always safe, since it cannot be rebound as a DNS name can."""
@@ -136,7 +164,7 @@ def require_authentication(host: str, port_name: str, *, mutual_tls: bool) -> No
     if not (is_loopback(host) or mutual_tls or _read_key(os.environ, API_KEY_VARIABLE)):
         raise InvalidInput(
             f"the {port_name} port on {show(host)} would be open to anyone who can reach it. Set {API_KEY_VARIABLE}, "
-            "or require client certificates with --tls-client-ca, or pass --allow-anonymous "
+            "or give --keys-file, or require client certificates with --tls-client-ca, or pass --allow-anonymous "
             "(allow_anonymous=True in Python)"
         )
 

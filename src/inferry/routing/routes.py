@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from urllib.parse import quote, unquote
 
 import msgspec
+from msgspec.structs import replace
 
 from inferry.core.columns import MAX_COLUMNS_BYTES
 from inferry.core.errors import Error, Forbidden, InvalidInput, NotFound, Unsupported, show
@@ -16,9 +17,10 @@ from inferry.core.request_context import RequestContext
 from inferry.core.signature import Description
 from inferry.core.tensors import Buffer
 from inferry.net import compression, grpc
-from inferry.net.exchange import JSON, Exchange, Handling
+from inferry.net.exchange import JSON, Exchange, Handling, Headers
 from inferry.net.limits import Limits
 from inferry.net.status import MethodNotAllowed
+from inferry.routing import cors
 from inferry.routing.access import Access, Level
 from inferry.routing.middleware import BOTH_PROTOCOLS, Middleware, ProtocolName, RequestHeaders, ResponseFilter
 from inferry.wire.protobuf import POOL, message_class, parse
@@ -30,6 +32,9 @@ _MAX_CACHED_TARGET_BYTES = 1024
 #: Probes need no key, so their messages must be too small to use up the memory for bodies.
 _MAX_PROBE_BYTES = 16 * 1024
 _MAX_SETTINGS_BYTES = 512 * 1024
+_PROBE_LEVELS = (Level.PROBE, Level.MODEL_PROBE)
+_ROUTING_KEY = b"inferry-routing-key"
+_NO_CONTEXT = RequestContext()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +47,12 @@ class Route:
     level: Level
     #: Sends the error to a client that is denied access, for a protocol that has its own error format.
     refuse: OnError | None = None
+
+    @functools.cached_property
+    def model_position(self) -> int | None:
+        """The position of `{name}` among the template's fields. In a route that is open to teams, it is a model."""
+        fields = re.findall(r"\{(\w+)\}", self.template)
+        return fields.index("name") if "name" in fields else None
 
 
 class Tracing(Protocol):
@@ -77,6 +88,7 @@ class Routes:
         self.limits = limits
         self._max_small_bytes = min(limits.max_request_bytes, MAX_COLUMNS_BYTES)
         self.access = access
+        self._has_cors = bool(access.cors)
         self.http: list[Route] = []
         self.grpc: dict[bytes, tuple[grpc.Method, Level]] = {}
         self._resolve = functools.lru_cache(maxsize=512)(self._match)
@@ -95,13 +107,17 @@ class Routes:
         path = "/{}/{}".format(*(served_as or name).rsplit(".", 1))
         self.grpc[path.encode()] = grpc.Method(handler, descriptor.client_streaming, descriptor.server_streaming), level
 
-    def add_unary(self, name: str, function: Callable[[Any], Any], level: Level = Level.API) -> None:
-        """Serve a unary method. The function, which may be async, maps the request message to the response's fields."""
+    def add_unary(self, name: str, function: Callable[..., Any], level: Level = Level.API) -> None:
+        """Serve a unary method. The function, which may be async, maps the request message to the response's fields.
+
+        If the method is open to teams, the function also gets the client's `Team`.
+        """
+        is_for_teams = level in (Level.TEAM, Level.MODEL_PROBE)
         descriptor = POOL.FindMethodByName(name)
         request, response = (message_class(kind.full_name) for kind in (descriptor.input_type, descriptor.output_type))
 
         async def handler(data: Buffer, call: grpc.GrpcCall) -> list[bytes]:
-            fields = function(parse(request, data))
+            fields = function(parse(request, data), call.team) if is_for_teams else function(parse(request, data))
             return [response(**(fields if isinstance(fields, dict) else await fields)).SerializeToString()]
 
         self.add_grpc(name, handler, level)
@@ -130,24 +146,32 @@ class Routes:
 
         for index, route in enumerate(self.http):
             if pattern.search(f"{route.method} {route.template}"):
-                self.http[index] = Route(route.method, route.template, refuse, Level.API)
+                self.http[index] = Route(route.method, route.template, refuse, Level.TEAM)
         for path, (method, _) in self.grpc.items():
             if pattern.search(path.decode()):
-                self.grpc[path] = (dataclasses.replace(method, handler=refuse), Level.API)
+                self.grpc[path] = (dataclasses.replace(method, handler=refuse), Level.TEAM)
 
     def __call__(self, exchange: Exchange) -> Handling:
         """Route a request and check its access."""
         if self._root_path:
             self._strip_root_path(exchange)
         headers, target = exchange.headers, exchange.target
-        if b"x-request-id" in headers:
-            exchange.context = RequestContext(headers[b"x-request-id"][:200].decode("utf-8", "replace"))
+        if b"x-request-id" in headers or _ROUTING_KEY in headers:
+            request_id = headers.get(b"x-request-id", b"")[:200].decode("utf-8", "replace")
+            exchange.context = RequestContext(request_id, None, headers.get(_ROUTING_KEY, b""))
+        if self._has_cors and (preflight := self._apply_cors(exchange)) is not None:
+            return preflight
         if (exchange.multiplexed or target in self.grpc) and grpc.is_grpc(exchange):
             return self._call_grpc(exchange)
         resolve = self._resolve if len(target) <= _MAX_CACHED_TARGET_BYTES else self._match
         route, arguments = resolve(exchange.method, target)
         try:
-            self.access.check(headers, route.level)
+            if (team := self.access.check(headers, route.level)) is not None:
+                exchange.context = replace(exchange.context or _NO_CONTEXT, team=team)
+                if route.model_position is not None:
+                    (team.admit if route.method in ("POST", "PUT") else team.require)(
+                        str(arguments[route.model_position])
+                    )
             if self._is_restricted:
                 self._check_restrictions("http", route.template, exchange)
         except Error as error:
@@ -157,20 +181,37 @@ class Routes:
         return route.handler(exchange, *arguments)
 
     def _call_grpc(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
-        method, level = self.grpc.get(exchange.target) or (None, Level.API)
+        method, level = self.grpc.get(exchange.target) or (None, Level.TEAM)
         try:
-            self.access.check(exchange.headers, level)
+            if (team := self.access.check(exchange.headers, level)) is not None:
+                exchange.context = replace(exchange.context or _NO_CONTEXT, team=team)
             if self._is_restricted:
                 self._check_restrictions("grpc", exchange.target.decode("latin-1"), exchange)
             if method is None:
                 raise Unsupported(f"there is no gRPC method {show(exchange.target.decode('latin-1'))}")
         except Error as error:
             return _refuse(exchange, error.with_traceback(None), functools.partial(grpc.refuse, method=method))
-        limit = _MAX_PROBE_BYTES if level is Level.PROBE else self.limits.max_request_bytes
+        limit = _MAX_PROBE_BYTES if level in _PROBE_LEVELS else self.limits.max_request_bytes
         handling = grpc.GrpcCall(exchange, limit).serve(method)
-        if self._tracing is not None and level not in (Level.PROBE, Level.RUNNER):
+        if self._tracing is not None and level not in (*_PROBE_LEVELS, Level.RUNNER):
             return _traced(self._tracing, exchange, None, handling)
         return handling
+
+    def _apply_cors(self, exchange: Exchange) -> Coroutine[Any, Any, None] | None:
+        """Let an allowed page read the response. For a preflight, which has no key, return the handler."""
+        headers, target = exchange.headers, exchange.target
+        if b"origin" not in headers:
+            return None
+        asked = headers.get(cors.REQUESTED_METHOD) if exchange.method == b"OPTIONS" else None
+        level = self.grpc[target][1] if target in self.grpc else self._match(asked or exchange.method, target)[0].level
+        if not self.access.is_cors_request(headers, level):
+            return None
+        exchange.extra_headers = self.access.cors.response_headers(headers[b"origin"])
+        return None if asked is None else self._answer_preflight(exchange)
+
+    async def _answer_preflight(self, exchange: Exchange) -> None:
+        self.access.check(exchange.headers, Level.PROBE)
+        exchange.respond(200, cors.preflight_headers(exchange.headers))
 
     def prefix(self, exchange: Exchange) -> str:
         """Return the percent-encoded prefix that a client must put before a route's path. No header can change it."""
@@ -225,7 +266,13 @@ class Routes:
                     return route, tuple(map(unquote, match.groups()))
                 allowed += {route.method} - {*allowed}
         miss = MethodNotAllowed(wanted, allowed) if allowed else NotFound(f"there is no route {show(text)}")
-        return Route(wanted, "", _refuse, Level.API), [miss]
+        return Route(wanted, "", _refuse, Level.TEAM), [miss]
+
+
+@functools.lru_cache(maxsize=256)
+def with_version(headers: Headers, version: str) -> Headers:
+    """Add the header that names the version which has answered, for a body that has no field for it."""
+    return (*headers, (b"inferry-model-version", version.encode()))
 
 
 def respond_json(exchange: Exchange, value: object, status: int = 200) -> None:
@@ -247,7 +294,7 @@ def _traced(
     tracing: Tracing, exchange: Exchange, route: str | None, handling: Coroutine[Any, Any, None]
 ) -> Coroutine[Any, Any, None]:
     span = tracing.begin(exchange, route)
-    exchange.context = RequestContext(exchange.context.request_id if exchange.context else "", span)
+    exchange.context = replace(exchange.context or _NO_CONTEXT, span=span)
     return tracing.follow(span, exchange, handling)
 
 

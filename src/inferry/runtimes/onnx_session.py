@@ -1,5 +1,6 @@
 """Creates the ONNX Runtime session of a model, on the requested device and with a locale that the host has."""
 
+import functools
 import locale
 import mmap
 import re
@@ -46,7 +47,10 @@ def create_session(onnxruntime: Any, spec: ModelSpec) -> Any:
     if provider not in onnxruntime.get_available_providers():
         raise LoadError(problem)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = spec.settings.threads or 0
+    if spec.is_shared and _start_common_threads(onnxruntime, spec.settings.threads or 0):
+        options.use_per_session_threads = False
+    else:
+        options.intra_op_num_threads = spec.settings.threads or 0
     options.log_severity_level = 4  # Errors arrive as exceptions, and are reported once.
     if kind != "cpu":
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -69,6 +73,15 @@ def create_session(onnxruntime: Any, spec: ModelSpec) -> Any:
     if kind != "cpu":
         _warn_of_cpu_operators(session, spec.name, provider)
     return session
+
+
+@functools.cache
+def _start_common_threads(onnxruntime: Any, threads: int) -> bool:
+    """Start one pool of threads for all the sessions of a shared worker, if this release of ONNX Runtime can."""
+    start = getattr(onnxruntime.capi._pybind_state, "set_global_thread_pool_sizes", None)
+    if start is not None:
+        start(threads, 1)
+    return start is not None
 
 
 def _warn_of_cpu_operators(session: Any, name: str, provider: str) -> None:

@@ -22,6 +22,8 @@ class RuntimeEntry(NamedTuple):
     imports_code: bool = True
     #: A file that the model's folder must have, for a runtime that only a repository layout can select.
     needs_file: str = ""
+    #: Roughly the memory of a worker that has imported the runtime's libraries.
+    worker_mb: int = 50
 
 
 class ModelClassAdapter(NamedTuple):
@@ -38,15 +40,19 @@ _XGBOOST_MAGIC = rb'\s*\{\s*("version"\s*:[][\d\s,]+)?"learner"\s*:|\{L\0{7}\x07
 
 RUNTIMES = {
     "python": RuntimeEntry("inferry.runtimes.python", (".py",)),
-    "onnx": RuntimeEntry("inferry.runtimes.onnx", (".onnx",), extra="onnx"),
-    "torch": RuntimeEntry("inferry.runtimes.torch", (".pt2", ".pt", ".pth", ".torchscript"), extra="torch"),
-    "sklearn": RuntimeEntry(_TABULAR, (".joblib", ".skops", ".pkl", ".pickle", ".dill"), extra="sklearn"),
-    "xgboost": RuntimeEntry(_TABULAR, (".ubj", ".xgb", ".bst"), _XGBOOST_MAGIC, extra="xgboost"),
-    "lightgbm": RuntimeEntry(_TABULAR, (".lgb", ".lgbm"), rb"\s*tree[\r\n]+version=", extra="lightgbm"),
-    "catboost": RuntimeEntry(_TABULAR, (".cbm",), b"CBM1", extra="catboost"),
-    "hf": RuntimeEntry("inferry.runtimes.hf", extra="hf", is_folder=True, imports_code=False),
+    "onnx": RuntimeEntry("inferry.runtimes.onnx", (".onnx",), extra="onnx", worker_mb=90),
+    "torch": RuntimeEntry(
+        "inferry.runtimes.torch", (".pt2", ".pt", ".pth", ".torchscript"), extra="torch", worker_mb=350
+    ),
+    "sklearn": RuntimeEntry(
+        _TABULAR, (".joblib", ".skops", ".pkl", ".pickle", ".dill"), extra="sklearn", worker_mb=220
+    ),
+    "xgboost": RuntimeEntry(_TABULAR, (".ubj", ".xgb", ".bst"), _XGBOOST_MAGIC, extra="xgboost", worker_mb=220),
+    "lightgbm": RuntimeEntry(_TABULAR, (".lgb", ".lgbm"), rb"\s*tree[\r\n]+version=", extra="lightgbm", worker_mb=220),
+    "catboost": RuntimeEntry(_TABULAR, (".cbm",), b"CBM1", extra="catboost", worker_mb=220),
+    "hf": RuntimeEntry("inferry.runtimes.hf", extra="hf", is_folder=True, imports_code=False, worker_mb=600),
     "triton": RuntimeEntry("inferry.compat.triton.python_backend.runtime", needs_file="config.pbtxt"),
-    "ensemble": RuntimeEntry(None, needs_file="config.pbtxt"),
+    "ensemble": RuntimeEntry(None, needs_file="config.pbtxt", worker_mb=0),
     "remote": RuntimeEntry(None, is_folder=True),
 }
 MODEL_CLASS_ADAPTERS = (

@@ -103,7 +103,7 @@ def encode_batch(batch: BatchResponse) -> list[bytes]:
 
 
 def _predictions(outputs: Mapping[str, RawTensor]) -> list[Any]:
-    columns = list(map(_nested, outputs.values()))
+    columns = list(map(nested_values, outputs.values()))
     counts = {tensor.shape[:1] for tensor in outputs.values()}
     if len(counts) != 1 or () in counts:
         columns = [[value] for value in columns]
@@ -209,7 +209,8 @@ def json_values(tensor: RawTensor) -> list[Any]:
     return values
 
 
-def _nested(tensor: RawTensor) -> Any:
+def nested_values(tensor: RawTensor) -> Any:
+    """Return a tensor as nested lists of JSON values."""
     values, shape = json_values(tensor), tensor.shape
     if len(shape) == 2 and values:
         return [values[start : start + shape[1]] for start in range(0, len(values), shape[1])]

@@ -1,4 +1,7 @@
-"""The entry point of a worker process: `python -m inferry.workers.child CHANNEL_FD ARENA_FD PARENT_PID`."""
+"""The entry point of a worker process.
+
+Its arguments are `CHANNEL_FD ARENA_FD PARENT_PID [PROGRESS_FD] TITLE`. Only a shared worker has a progress record.
+"""
 
 import contextlib
 import ctypes
@@ -12,6 +15,7 @@ import threading
 import time
 
 from inferry.ipc.channel import HUNG_SIGNAL
+from inferry.ipc.progress import Progress
 from inferry.workers import forks
 from inferry.workers.copy_on_write import CopyOnWriteInputs
 from inferry.workers.worker import WorkerLoop
@@ -35,7 +39,7 @@ def _poll_parent(parent: int) -> None:
 
 
 def main() -> None:
-    channel_fd, arena_fd, parent = map(int, sys.argv[1:4])
+    channel_fd, arena_fd, parent, *progress_fd = map(int, sys.argv[1:-1])
     del sys.argv[1:]
     _exit_with_parent(parent)
     faulthandler.enable()  # A crash in native code or a hang leaves the model's Python stack in the log.
@@ -53,7 +57,12 @@ def main() -> None:
     os.set_inheritable(channel_fd, False)
     with socket.socket(fileno=channel_fd) as connection, contextlib.suppress(ConnectionResetError, BrokenPipeError):
         forks.close_channel_after_fork(connection)
-        WorkerLoop(connection, CopyOnWriteInputs(arena_fd)).serve()
+        if progress_fd:
+            from inferry.workers.shared import SharedWorkerLoop
+
+            SharedWorkerLoop(connection, CopyOnWriteInputs(arena_fd), Progress(*progress_fd)).serve()
+        else:
+            WorkerLoop(connection, CopyOnWriteInputs(arena_fd)).serve()
 
 
 if __name__ == "__main__":

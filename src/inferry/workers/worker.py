@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from inferry.workers.executors.asynchronous import AsyncExecutor
 
 _GC_THRESHOLD_WHILE_LOADING = 50_000
+_SHADOW_NICENESS = 19
 #: The messages that hold what the model has computed.
 _RESULTS = (JoinedResults, channel.WorkResults, Chunk)
 
@@ -102,6 +103,8 @@ class WorkerLoop:
     def serve(self) -> None:
         while not hasattr(self, "_spec"):
             self._receive()
+        if self._spec.is_shadow:
+            os.nice(_SHADOW_NICENESS)
         try:
             with _freezing_new_objects():
                 self._runtime = loading.load(self._spec)

@@ -19,8 +19,9 @@ from inferry.compat.clarifai.codec.calls import MethodCodec, method_named
 from inferry.core.errors import Error, Interrupted, InvalidInput, NotFound, TooLarge, Unavailable
 from inferry.core.memo import remember
 from inferry.core.request import Request, Response
-from inferry.core.request_context import RequestContext
+from inferry.core.request_context import RequestContext, team_of
 from inferry.core.signature import Description, Signature
+from inferry.core.teams import Team
 from inferry.core.tensors import Buffer
 from inferry.core.text import to_text
 from inferry.engine.engine import Engine
@@ -66,12 +67,13 @@ class ClarifaiApi:
     async def predict(self, request: Any, origin: Origin, size: int = 0) -> Any:
         """Run a unary call. `size` is the request's size on the wire, and a large request is converted on a thread."""
         is_large = size > costs.SMALL_BYTES
+        self.resolve_model(request, team_of(origin[1]))
         response = service.MultiOutputResponse()
         inputs = _inputs_of(request)
         if method_named(inputs[0].data) == signatures.GET_SIGNATURES:
-            self._describe(self._require_ready(request), response.outputs.add())
+            self._describe(await self._require_ready(request), response.outputs.add())
         else:
-            self._require_ready(request)
+            await self._require_ready(request)
             urls = await self._on_thread(_urls_of, inputs) if is_large else _urls_of(inputs)
             with self._engine.fetcher(sum(map(len, urls))) as fetch:  # The limits apply to the whole call.
                 predictions = [
@@ -99,12 +101,25 @@ class ClarifaiApi:
         except Unavailable as error:  # The SDK would retry from its iterator's current position.
             raise (Interrupted(*error.args) if type(error) is Unavailable else error) from None
 
-    def look_up(self, name: str, request: Any) -> Any:
-        def find_ready() -> VersionSnapshot:
-            self._require_ready(request)
+    async def look_up(self, name: str, request: Any, team: Team) -> Any:
+        async def find(*, must_be_ready: bool) -> VersionSnapshot:
+            await self._engine.ensure_loaded(self.resolve_model(request, team))
+            if must_be_ready:
+                await self._require_ready(request)
             return self._engine.snapshot_version(*self._model_of(request))
 
-        return lookups.respond(name, request, self._engine, find_ready)
+        return await lookups.respond(name, request, lambda: self._engine.snapshot(team.may_see), find)
+
+    def resolve_model(self, request: Any, team: Team) -> str:
+        """Check that the team may see the request's model. If the request names none, fill in the team's only one."""
+        if self._only:
+            return self._only
+        if not request.model_id:
+            if len(names := team.visible(self._engine.names)) != 1:
+                raise NotFound(f"the request names no model, and this server has {len(names)}")
+            request.model_id = names[0]
+        team.require(request.model_id)
+        return str(request.model_id)
 
     @staticmethod
     def parse(name: str, data: Buffer) -> Any:
@@ -153,14 +168,12 @@ class ClarifaiApi:
         return _HTTP_STATUSES.get(code, 500 if model_failed else 400)
 
     def _model_of(self, request: Any) -> tuple[str, str]:
-        if self._only:
-            return self._only, ""
-        if not request.model_id and len(self._engine.names) != 1:
-            raise NotFound(f"the request names no model, and this server has {len(self._engine.names)}")
-        return request.model_id or self._engine.names[0], request.version_id
+        """Call `resolve_model` first."""
+        return (self._only, "") if self._only else (request.model_id, request.version_id)
 
-    def _require_ready(self, request: Any) -> Description:
+    async def _require_ready(self, request: Any) -> Description:
         name, version = self._model_of(request)
+        await self._engine.ensure_loaded(name)
         try:
             return self._engine.describe(name, version).description
         except Unavailable as error:
@@ -190,7 +203,7 @@ class ClarifaiApi:
         try:
             if urls:
                 await _download_all(urls, fetch)
-            arguments = self._require_ready(request), request, given, "predict"
+            arguments = await self._require_ready(request), request, given, "predict"
             with self._recording_rejections(request, origin, given):
                 call, encoding = await self._on_thread(self._read, *arguments) if is_large else self._read(*arguments)
             call.deadline, call.context = origin
@@ -204,8 +217,10 @@ class ClarifaiApi:
             statuses.fail(output.status, error)
 
     async def _open(self, request: Any, origin: Origin, kind: str) -> tuple[ResponseStream | SingleResponse, _Encoding]:
+        team = team_of(origin[1])
+        team.admit(self.resolve_model(request, team))
         await self._download(request.inputs[0].data)
-        description = self._require_ready(request)
+        description = await self._require_ready(request)
         with self._recording_rejections(request, origin, request.inputs[0]):
             call, encoding = self._read(description, request, request.inputs[0], kind)
         call.deadline, call.context = origin
@@ -218,7 +233,8 @@ class ClarifaiApi:
 
     async def _stream(self, first: Any, requests: AsyncIterator[Any], send: Send, origin: Origin) -> None:
         name = method_named(_inputs_of(first)[0].data)
-        description, wanted = self._require_ready(first), name or _parameters(first).get("method")
+        self.resolve_model(first, team_of(origin[1]))
+        description, wanted = await self._require_ready(first), name or _parameters(first).get("method")
         if not (name == packed.PACKED and self._only) and _choose(description, wanted, "stream").method != "stream":
             await self.generate(first, send, origin)
             async for request in requests:
@@ -291,8 +307,9 @@ class ClarifaiApi:
             output.data.bytes_value = packed.pack(response.outputs, response.parameters)
             return
         encoding.calls.write_result(response.outputs, output.data, typed=encoding.typed, lifted=encoding.lifted)
-        if not encoding.typed:
+        if response.model:
             output.model.id, output.model.model_version.id = response.model, response.version
+        if not encoding.typed:
             output.created_at.GetCurrentTime()
             _select_concepts(output.data, request.model.model_version.output_info.output_config)
 

@@ -1,35 +1,38 @@
 """The lookups that Clarifai's SDK makes before it calls a model. Any user, app or deployment id is accepted."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from operator import itemgetter
 from typing import Any
 
 from inferry.compat.clarifai.codec import codes, service, signatures, statuses
 from inferry.core.errors import NotFound, show
 from inferry.core.media import MEDIA
-from inferry.engine.engine import Engine
-from inferry.engine.snapshot import VersionSnapshot
+from inferry.engine.snapshot import EngineSnapshot, VersionSnapshot
 
 _INPUT_KINDS = ("text", *MEDIA)
 _PER_PAGE = 128
 
 
-def respond(name: str, request: Any, engine: Engine, find_ready: Callable[[], VersionSnapshot]) -> Any:
+async def respond(
+    name: str, request: Any, snapshot: Callable[[], EngineSnapshot], find: Callable[..., Awaitable[VersionSnapshot]]
+) -> Any:
+    """`find` returns the version that the request names."""
     owner = {"user_id": request.user_app_id.user_id, "app_id": request.user_app_id.app_id}
     match name:
         case "GetModel":
             # The SDK asks this when it creates its object. Only its later calls wait for a model that is loading.
-            model = engine.snapshot_version(request.model_id, request.version_id) if request.model_id else find_ready()
+            model = await find(must_be_ready=not request.model_id)
             response = service.SingleModelResponse(model=_model(model, request.version_id, owner))
         case "GetModelVersion":
-            model = find_ready()
+            model = await find(must_be_ready=True)
             assert model.description is not None
             methods = map(signatures.to_clarifai, model.description.signatures.values())
             version = {"id": model.spec.version, "status": {"code": codes.MODEL_TRAINED}, "method_signatures": methods}
             response = service.SingleModelVersionResponse(model_version=version | owner)
         case "ListModels":
-            size, serving = request.per_page or _PER_PAGE, [model.latest for model in engine.snapshot().served_models]
-            page = [each for each in serving if each is not None][(max(request.page, 1) - 1) * size :][:size]
-            response = service.MultiModelResponse(models=[_model(each, each.spec.version, owner) for each in page])
+            size = request.per_page or _PER_PAGE
+            page = _all_models(snapshot(), owner)[(max(request.page, 1) - 1) * size :][:size]
+            response = service.MultiModelResponse(models=page)
         case "GetModelType":
             if (input_kind := request.model_type_id.removesuffix("-to-any")) not in _INPUT_KINDS:
                 raise NotFound(f"there is no model type {show(request.model_type_id)}")
@@ -45,6 +48,13 @@ def respond(name: str, request: Any, engine: Engine, find_ready: Callable[[], Ve
             response = service.SingleNodepoolResponse(nodepool={"id": request.nodepool_id})
     statuses.succeed(response.status)
     return response
+
+
+def _all_models(snapshot: EngineSnapshot, owner: dict[str, str]) -> list[dict[str, Any]]:
+    """Of a model that a request would load, only the name is known."""
+    serving = [model.latest for model in snapshot.served_models if model.latest is not None]
+    unloaded = [{"id": name, "name": name, **owner} for name in snapshot.unloaded_names]
+    return sorted([*(_model(each, each.spec.version, owner) for each in serving), *unloaded], key=itemgetter("id"))
 
 
 def _model(model: VersionSnapshot, version: str, owner: dict[str, str]) -> dict[str, Any]:

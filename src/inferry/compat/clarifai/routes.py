@@ -4,7 +4,7 @@ import functools
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
-from inferry.core.errors import Error, Unavailable
+from inferry.core.errors import Error, retry_after_s
 from inferry.core.tensors import Buffer
 from inferry.engine.models.version import ModelVersion
 from inferry.engine.pool.worker import Worker
@@ -61,14 +61,16 @@ class ClarifaiPlugin(Plugin):
 
 
 def _register_grpc(routes: Routes, plugin: ClarifaiPlugin) -> None:
-    def add(name: str, handler: Callable[..., Any], level: Level = Level.API, **shape: bool) -> None:
+    def add(name: str, handler: Callable[..., Any], level: Level = Level.TEAM, **shape: bool) -> None:
         """Add a method whose errors are sent as messages, since the SDK keeps retrying after a gRPC error."""
         method = Method(handler, **shape, encode_error=lambda error: plugin.api.refusal(error).SerializeToString())
         routes.grpc[f"{SERVICE}{name}".encode()] = (method, level)
 
     async def predict(data: Buffer, call: GrpcCall) -> list[bytes]:
         api = plugin.api
-        response = await api.predict(api.parse("PostModelOutputs", data), (call.deadline, call.context), len(data))
+        request = api.parse("PostModelOutputs", data)
+        call.team.admit(api.resolve_model(request, call.team))
+        response = await api.predict(request, (call.deadline, call.context), len(data))
         return [response.SerializeToString()]
 
     async def generate(data: Buffer, call: GrpcCall) -> None:
@@ -81,7 +83,7 @@ def _register_grpc(routes: Routes, plugin: ClarifaiPlugin) -> None:
         await plugin.api.stream(requests, _sender(call), (call.deadline, call.context))
 
     async def look_up(name: str, data: Buffer, call: GrpcCall) -> list[bytes]:
-        return [plugin.api.look_up(name, plugin.api.parse(name, data)).SerializeToString()]
+        return [(await plugin.api.look_up(name, plugin.api.parse(name, data), call.team)).SerializeToString()]
 
     async def get_runner(data: Buffer, call: GrpcCall) -> list[bytes]:
         return [plugin.hub.look_up(plugin.api.parse("GetRunner", data)).SerializeToString()]
@@ -102,9 +104,10 @@ def _register_rest(routes: Routes, plugin: ClarifaiPlugin) -> None:
     """Add REST routes. `GET /v2/models/NAME` belongs to the Open Inference Protocol, so lookups use the long path."""
 
     def refuse(exchange: Exchange, error: Error) -> None:
-        status = 503 if isinstance(error, Unavailable) else http_status(error)
+        seconds = retry_after_s(error)
+        headers = JSON if seconds is None else (*JSON, (b"retry-after", b"%d" % seconds))
         try:
-            exchange.respond(status, JSON, [plugin.api.to_json(plugin.api.refusal(error))])
+            exchange.respond(http_status(error), headers, [plugin.api.to_json(plugin.api.refusal(error))])
         except Error:
             exchange.refuse(error)
 
@@ -121,7 +124,9 @@ def _register_rest(routes: Routes, plugin: ClarifaiPlugin) -> None:
                 setattr(request, key, value)
             predicts = name == "PostModelOutputs"
             origin = None, exchange.context
-            response = await api.predict(request, origin, len(body)) if predicts else api.look_up(name, request)
+            response = await (
+                api.predict(request, origin, len(body)) if predicts else api.look_up(name, request, exchange.team)
+            )
             if predicts and len(binary := response.SerializeToString()) > costs.SMALL_BYTES:
                 text = await offload.encode(len(binary), api.binary_to_json, binary)
             else:
@@ -140,7 +145,7 @@ def _register_rest(routes: Routes, plugin: ClarifaiPlugin) -> None:
         for version in ("", "/versions/{version}"):
             table.append(("POST", f"{root}/{{name}}{version}/outputs", "PostModelOutputs"))
     for method, path, name in table:
-        routes.add(method, path, functools.partial(handle, name, 2 * path.startswith(long)), refuse=refuse)
+        routes.add(method, path, functools.partial(handle, name, 2 * path.startswith(long)), Level.TEAM, refuse)
 
 
 def _sender(call: GrpcCall) -> Callable[[Any], Any]:

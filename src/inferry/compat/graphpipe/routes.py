@@ -7,7 +7,7 @@ from inferry.compat.graphpipe import codec
 from inferry.core.about import __version__
 from inferry.core.backend import ModelInfo
 from inferry.core.binding import sole_input
-from inferry.core.errors import Error, InvalidInput, ModelError, NotFound, show
+from inferry.core.errors import Error, InvalidInput, ModelError, NotFound, RateLimited, show
 from inferry.core.request import Request, Response
 from inferry.core.signature import Description, Field, Signature
 from inferry.core.tensors import BadValue, Buffer, RawTensor, byte_size, from_bytes
@@ -17,7 +17,8 @@ from inferry.net.exchange import Exchange, Headers
 from inferry.net.status import http_status
 from inferry.protocols import costs
 from inferry.protocols.plugin import Plugin
-from inferry.routing.routes import Routes, respond_json
+from inferry.routing.access import Level
+from inferry.routing.routes import Routes, respond_json, with_version
 from inferry.wire import forms, metadata
 from inferry.wire.json import decode_any
 
@@ -34,13 +35,17 @@ class GraphPipePlugin(Plugin):
 
 
 def _register(routes: Routes, engine: Engine) -> None:
-    def resolve(name: str) -> str:
-        if not name and len(engine.names) != 1:
-            raise NotFound(f"this server has {len(engine.names)} models, so name one: /graphpipe/NAME")
-        return name or engine.names[0]
+    def resolve(exchange: Exchange, name: str) -> str:
+        if name:
+            return name
+        if len(names := exchange.team.visible(engine.names)) != 1:
+            raise NotFound(f"this server has {len(names)} models, so name one: /graphpipe/NAME")
+        exchange.team.admit(names[0])
+        return names[0]
 
-    def describe(name: str, version: str) -> codec.Metadata:
-        return _metadata(resolve(name), engine.describe(resolve(name), version))
+    async def describe(name: str, version: str) -> codec.Metadata:
+        await engine.ensure_loaded(name)
+        return _metadata(name, engine.describe(name, version))
 
     async def post(exchange: Exchange, name: str = "", version: str = "") -> None:
         try:
@@ -49,7 +54,8 @@ def _register(routes: Routes, engine: Engine) -> None:
             message = await engine.offload.decode_if(is_costly, _decode, body)
             del body
             if message is not None:
-                name = resolve(name)
+                name = resolve(exchange, name)
+                await engine.ensure_loaded(name)
                 try:
                     signature, request = _to_request(message, engine.describe(name, version).description)
                 except Error as error:
@@ -58,13 +64,17 @@ def _register(routes: Routes, engine: Engine) -> None:
                 del message
                 request.context = exchange.context
                 response = await engine.infer(name, version, request)
-                exchange.respond(200, _BINARY, await encode(response, request.outputs, signature))
+                exchange.respond(
+                    200, with_version(_BINARY, response.version), await encode(response, request.outputs, signature)
+                )
                 return
+        except RateLimited:  # This gets its HTTP status, as it does when the path names the model.
+            raise
         except Error as error:
             _respond_with_error(exchange, error)
             return
         # Clients would read an error in a metadata response as a model without inputs, so errors get an HTTP status.
-        exchange.respond(200, _BINARY, codec.encode_metadata(describe(name, version)))
+        exchange.respond(200, _BINARY, codec.encode_metadata(await describe(resolve(exchange, name), version)))
 
     async def encode(response: Response, requested: tuple[str, ...], signature: Signature) -> list[Buffer]:
         converted = (each for each in response.outputs.values() if each.datatype in ("BYTES", "BF16") or each.missing)
@@ -73,14 +83,14 @@ def _register(routes: Routes, engine: Engine) -> None:
         return _encode(response, requested, signature)
 
     async def get(exchange: Exchange, name: str, version: str = "") -> None:
-        found = describe(name, version)
+        found = await describe(name, version)
         tensors = {"Inputs": _as_json(found.inputs), "Outputs": _as_json(found.outputs)}
         respond_json(exchange, dict(zip(("Name", "Version", "Server", "Description"), found, strict=False)) | tensors)
 
-    routes.add("POST", "/", post)
+    routes.add("POST", "/", post, Level.TEAM)
     for path in ("/graphpipe/{name}", "/graphpipe/{name}/{version}"):
-        routes.add("POST", path, post)
-        routes.add("GET", path, get)
+        routes.add("POST", path, post, Level.TEAM)
+        routes.add("GET", path, get, Level.TEAM)
 
 
 def _respond_with_error(exchange: Exchange, error: Error) -> None:

@@ -165,6 +165,7 @@ class _EnsembleRun:
     async def _run_step(self, step: Step, tensors: _Tensors) -> None:
         given = {name: tensor for name, source in step.inputs.items() if (tensor := await tensors[source]) is not None}
         engine = self._ensemble._engine
+        await engine.ensure_loaded(step.model[0])
         signature = engine.describe(*step.model).description.main
         if (signature.method != "predict") != step.decoupled:
             raise ModelError(f"model {show(step.model[0])} has changed whether it is decoupled; reload the ensemble")

@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import dataclasses
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -19,17 +20,20 @@ from inferry.core.logs import Named, logger
 from inferry.core.request import Request
 from inferry.core.settings import ModelSpec
 from inferry.engine.models.loaded_files import LoadedFiles
+from inferry.engine.models.shadow import ShadowReport
 from inferry.engine.models.standby import Standby
+from inferry.engine.models.traffic import TrafficSplit
 from inferry.engine.models.version import ModelVersion, VersionOwner
 from inferry.engine.models.version_state import VersionState
-from inferry.repository.files import differences, fingerprint, is_code_or_weights
+from inferry.engine.scheduling.statistics import Statistics
+from inferry.repository.files import Fingerprint, differences, fingerprint, is_code_or_weights
 from inferry.repository.last_good import keep_copy
 from inferry.repository.repository import LoadPlan, ModelRepository, Unreadable, VersionSource, versions_at
 
 _T = TypeVar("_T")
 
 
-class _Spawn(Protocol):
+class Spawn(Protocol):
     """The type of `Engine.spawn`."""
 
     def __call__(self, work: Coroutine[Any, Any, _T], /) -> asyncio.Task[_T]: ...
@@ -42,8 +46,10 @@ class ModelServices:
     repository: ModelRepository
     keeps_last_good_copies: bool
     create_version: Callable[[ModelSpec, VersionOwner], ModelVersion]
-    spawn: _Spawn
+    spawn: Spawn
     on_switch: Callable[[], None]
+    #: Wraps the load of new versions, if memory is limited.
+    reserve_memory: "Callable[[Model, list[ModelVersion], LoadPlan], AbstractAsyncContextManager[None]] | None" = None
 
 
 class LoadFailure(NamedTuple):
@@ -74,7 +80,7 @@ class Model:
         self.name = name
         self.lock = _CountingLock()
         self.spawn = services.spawn
-        #: The versions that serve, highest first. `latest` is the first of them.
+        #: The versions that serve, in the order of their plan. `latest` is the first: the stable one, or the highest.
         self.versions: dict[str, ModelVersion] = {}
         self.latest: ModelVersion | None = None
         self.loading: list[ModelVersion] = []
@@ -92,7 +98,13 @@ class Model:
         self.scaled_to: int | None = None
         #: Whether the model was loaded only because another model depends on it.
         self.is_dependency = False
+        self.split: TrafficSplit | None = None
+        self.shadow_report = ShadowReport()
         self._services, self._repository = services, services.repository
+        #: The plan that `shadow_report` is about.
+        self._shadowed: list[tuple[str, Fingerprint]] = []
+        #: By version, the counters that continue when an evicted model is loaded again.
+        self._kept_statistics: dict[str, Statistics] = {}
         self._has_swapped = False
         self._files: dict[ModelVersion, LoadedFiles] = {}
         self._standby: Standby | None = None
@@ -125,6 +137,17 @@ class Model:
     @property
     def is_remote(self) -> bool:
         return self.latest is not None and self.latest.is_remote
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the model must stay loaded. A remote model takes no memory here, and its runners would be lost."""
+        return self.is_remote or any(version.spec.settings.pinned for version in self.versions.values())
+
+    @property
+    def may_be_evicted(self) -> bool:
+        is_changing = self.lock.locked() or (self._standby is not None and self._standby.is_in_use)
+        is_idle = all(version.is_idle for version in self.all_versions)
+        return bool(self.versions) and is_idle and not (self.is_pinned or is_changing)
 
     @property
     def awaits_runner(self) -> bool:
@@ -194,9 +217,11 @@ class Model:
         with contextlib.suppress(Error):
             location = await asyncio.to_thread(repository.locate, self.name)
             on_disk = await asyncio.to_thread(versions_at, location)
-            pin = (await asyncio.to_thread(repository.site, self.name, location)).pin
-            failed = self.latest.spec.version if self.latest else on_disk[0]
-            lower = [each for each in on_disk if int(each) < int(failed)]
+            site = await asyncio.to_thread(repository.site, self.name, location)
+            pin = site.pin
+            failed = self.latest.spec.version if self.latest else (self.failure and self.failure.version) or on_disk[0]
+            highest = int(site.traffic.stable if site.traffic else failed)
+            lower = [each for each in on_disk if int(each) <= highest and each != failed]
             # The versions that a user has rolled back from are tried last.
             for version in sorted(lower, key=lambda each: pin is not None and pin.version < int(each) <= pin.over):
                 with contextlib.suppress(LoadError):
@@ -224,7 +249,9 @@ class Model:
         chosen = [reused[source.spec.version] or self._create_version(source) for source in plan]
         new = self.loading = [version for version in chosen if version not in reused.values()]
         try:
-            await self._load(new, plan)
+            reserve = self._services.reserve_memory
+            async with reserve(self, new, plan) if reserve and new else contextlib.nullcontext():
+                await self._load(new, plan)
             if commit is not None:
                 await commit(chosen)
             if any(version not in (*new, *self.versions.values()) for version in chosen):
@@ -276,6 +303,13 @@ class Model:
             version.begin_shutdown(f"model {show(self.name)} has been unloaded")
         self._switch([])
 
+    def evict(self) -> None:
+        """Unload an idle model to free its memory. Its counters and its number of workers return with the next load."""
+        self._kept_statistics = {number: each.scheduler.statistics for number, each in self.versions.items()}
+        scaled_to = self.scaled_to
+        self.unload(on_request=False)
+        self.scaled_to = scaled_to
+
     def drop_copies(self) -> None:
         """Release the last good copies, once the server has stopped."""
         for files in self._files.values():
@@ -299,8 +333,10 @@ class Model:
     def _create_version(self, source: VersionSource, earlier: LoadedFiles | None = None) -> ModelVersion:
         spec = source.effective_spec
         if self.scaled_to is not None:  # A model that is scaled to zero still starts one worker, to test the load.
-            spec = replace(spec, settings=replace(spec.settings, workers=max(self.scaled_to, 1)))
+            spec = replace(spec, settings=replace(spec.settings, workers=max(self.scaled_to, 1), isolated=True))
         version = self._services.create_version(spec, self)
+        if spec.version in self._kept_statistics:
+            version.scheduler.statistics = self._kept_statistics.pop(spec.version)
         if earlier is not None:
             copy = earlier.copy
         else:
@@ -323,6 +359,7 @@ class Model:
                 self.retire(old)
         self.versions = {version.spec.version: version for version in versions}
         self.latest = versions[0] if versions else None
+        self._renew_split()
         self._services.on_switch()
 
     def _record_history(self) -> None:
@@ -357,8 +394,9 @@ class Model:
         return await asyncio.shield(self.spawn(self._replace_changed(version)))
 
     def find_sequence_holder(self, request: Request) -> ModelVersion | None:
-        """Return the replaced version in which the request's sequence is still open."""
-        return next((each for each in (*self.on_standby, *self.retiring) if each.holds_sequence_of(request)), None)
+        """Return the version in which the request's sequence was opened before a swap or a change of the split."""
+        others = (*self.on_standby, *self.retiring, *(self.versions.values() if self.split else ()))
+        return next((each for each in others if each.holds_sequence_of(request)), None)
 
     async def _replace_changed(self, version: ModelVersion) -> ModelVersion | None:
         async with self.lock:
@@ -389,6 +427,32 @@ class Model:
             raise LoadError(self.failure.message)  # Requests are waiting, and these files have already failed to load.
         logger.warning("model %s needs a new worker, and its files have changed; reloading it", Named(self.name))
         await self.swap(plan, reuse=True, keep_loaded=False)
+
+    # Canaries and shadows.
+
+    def _renew_split(self) -> None:
+        if self.split is not None:
+            self.split.close()
+        plan, self.split = self.plan, None
+        traffic = plan[0].site.traffic.among(self.versions) if len(plan) > 1 and plan[0].site.traffic else None
+        if traffic is not None:
+            shadowed = [(each.spec.version, each.files) for each in plan if each is plan[0] or each.spec.is_shadow]
+            if shadowed != self._shadowed:
+                self._shadowed, self.shadow_report = shadowed, ShadowReport()
+            self.split = TrafficSplit(traffic, self.versions, self.shadow_report, self._withdraw)
+
+    def _withdraw(self, version: ModelVersion, cause: str) -> None:
+        """Take a canary or the shadow out of the split. The stable version gets its share and its queued requests."""
+        assert self.split is not None
+        kept, number = [each for each in self.versions.values() if each is not version], version.spec.version
+        traffic = self.split.traffic.among([each.spec.version for each in kept]) if len(kept) > 1 else None
+        for files in map(self._files.__getitem__, kept):
+            files.source = replace(files.source, site=replace(files.source.site, traffic=traffic))
+        self.failure = LoadFailure(f"version {number} was rolled back, since {cause}", number)
+        logger.error("model %s: %s", Named(self.name), self.failure.message)
+        self._switch(kept)
+        version.hand_over_to(kept[0])
+        self.spawn(self._save_rollback(self.plan))
 
     # Probation and rollback. The public methods from `recreate` on implement `StandbyOwner`.
 
@@ -450,8 +514,9 @@ class Model:
     ) -> None:
         old = list(self.versions.values())
         can_roll_back = old and all(each.has_been_ready for each in old) and not (self.is_remote or chosen[0].is_remote)
-        # Where several versions serve side by side, an added version replaces none, and so has no fallback.
-        if new != chosen or not can_roll_back:
+        # Where several versions serve side by side, an added version replaces none, and so has no fallback. The
+        # versions of a split are judged by their error rates instead.
+        if new != chosen or not can_roll_back or self.split or self._files[chosen[0]].source.site.traffic:
             self.end_probation()
             return
         if self._standby is None:  # Otherwise the old versions were unproven too, and their standby is kept.
@@ -462,8 +527,10 @@ class Model:
     async def _save_rollback(self, plan: LoadPlan) -> None:
         """The site file records the swap, so without this a restart would serve the failed version again."""
         async with self.lock:
-            if self.plan == plan and len(plan) == 1:
+            if self.plan == plan and (len(plan) == 1 or self.split is not None):
                 try:
-                    await asyncio.to_thread(self._repository.save_preferred, plan[0])
+                    saved = await asyncio.to_thread(self._repository.save_preferred, plan[0])
+                    # To `--watch`, the saved file is not a change. Loading it would clear the reason for the rollback.
+                    self.last_attempt = tuple(replace(source, site=saved) for source in plan)
                 except Error as error:
                     logger.error("model %s: the rollback will not outlive a restart: %s", Named(self.name), error)

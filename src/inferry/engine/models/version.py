@@ -38,6 +38,8 @@ from inferry.ipc.messages import Event, FatalExit, Health, Log, MetricUpdate, Ne
 
 #: How long a version without an open worker still reports ready to probes.
 _READY_WITHOUT_WORKER_S = 5.0
+#: How long a version that has just loaded is kept for the request that it was loaded for.
+_FIRST_REQUEST_S = 1.0
 #: This is less than the 30 s after which Kubernetes kills a pod by default.
 DRAIN_TIMEOUT_S = 25.0
 
@@ -97,6 +99,8 @@ class ModelVersion:
             for index in range(0 if self.is_remote else spec.settings.workers)
         ]
         self.has_been_ready = False
+        #: If the version shares its traffic with others, this chooses one for a request that names no version.
+        self.route: Callable[[Request], ModelVersion] | None = None
         self._services, self._owner = services, owner
         self._state_without_workers = VersionState.NO_RUNNER if self.is_remote else VersionState.NO_WORKERS
         self._admission: AdmissionPolicy | None = None
@@ -127,6 +131,18 @@ class ModelVersion:
         is_loading = any(supervisor.status is WorkerStatus.LOADING for supervisor in self.supervisors)
         is_restarting = is_loading and not self.scheduler.has_open_worker
         return time.monotonic() if is_restarting else self.scheduler.first_worker_opened_at
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the version has no work in hand. One that has just loaded is about to get its first request."""
+        scheduler, has_sequences = self.scheduler, self._admission is not None and self._admission.has_open_sequences
+        is_new = time.monotonic() - scheduler.first_worker_opened_at < _FIRST_REQUEST_S
+        is_expecting = is_new and scheduler.last_dispatched_at <= scheduler.first_worker_opened_at
+        return not (is_expecting or has_sequences or scheduler.has_clients or self.processor.preparing)
+
+    @property
+    def shares_worker(self) -> bool:
+        return any(each.current is not None and each.current.shared is not None for each in self.supervisors)
 
     @property
     def active_supervisors(self) -> list[WorkerSupervisor]:
@@ -288,6 +304,8 @@ class ModelVersion:
     async def load_worker(self, state: WorkerState) -> None:
         """Start a worker and warm it up. Raises `LoadError` or `WorkerDied`."""
         scheduler, limit = self.scheduler, self.spec.settings.load_timeout_s
+        if state.shared is not None:
+            await state.shared.wait_for_turn()
         try:
             async with asyncio.timeout(min(limit, 1e9)):
                 description = await state.worker.start(

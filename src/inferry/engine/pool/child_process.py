@@ -52,7 +52,6 @@ class ChildProcess(asyncio.Protocol, abc.ABC):
     def __init__(self, arena: Arena, reaper: OrphanReaper) -> None:
         self._arena, self._reaper = arena, reaper
         self._loop = asyncio.get_running_loop()
-        self._reader: channel.Reader[channel.ToFront] = channel.Reader(channel.ToFront)
         self._process: subprocess.Popen[bytes] | None = None
         self._transport: asyncio.Transport | None = None
         self._output: ProcessOutput | None = None

@@ -1,11 +1,11 @@
 """Decides how many threads a worker may use. Libraries count the host's cores, and so ignore a container's quota."""
 
 import os
-from pathlib import Path, PurePosixPath
-
-from msgspec.structs import replace
+from collections.abc import Sequence
+from pathlib import Path
 
 from inferry.core.settings import ModelSpec
+from inferry.engine.pool import cgroups
 from inferry.runtimes.registry import RUNTIMES
 
 _THREAD_VARIABLES = (
@@ -34,33 +34,17 @@ def usable_cpus() -> int:
 
 
 def cgroup_quota(root: Path) -> float | None:
-    """Return the tightest CPU limit on this process's cgroup and its ancestors, under either cgroup version."""
-    quotas = []
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
-        path = PurePosixPath(group.lstrip("/"))
-        for folder in (mount / level for level in (path, *path.parents)):
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            words = " ".join(_read(folder / name) for name in files).split()
-            if len(words) == 2 and words[0].isdigit():  # No limit is written as "max" or -1.
-                quotas.append(int(words[0]) / int(words[1]))
-    return min(quotas, default=None)
+    """Return the tightest CPU limit on this process's cgroup and its ancestors."""
+    limits = cgroups.limits(root, "cpu", version_1=("cpu.cfs_quota_us", "cpu.cfs_period_us"), version_2="cpu.max")
+    return min((numbers[0] / numbers[1] for numbers in limits if len(numbers) == 2), default=None)
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+def threads_per_worker(specs: Sequence[ModelSpec], cpus: int, shared_processes: int = 0) -> int:
+    """Return an equal share of the CPUs for each worker without a `threads` setting, after the others have had theirs.
 
-
-def share_cpus(specs: list[ModelSpec], cpus: int) -> list[ModelSpec]:
-    """Give each worker without a `threads` setting an equal share of the CPUs that the other workers leave."""
+    `specs` are the versions that have workers of their own.
+    """
     claimed = sum(spec.settings.workers * (spec.settings.threads or 0) for spec in specs)
     local = [spec for spec in specs if RUNTIMES[spec.runtime].module is not None]
-    sharing = sum(spec.settings.workers for spec in local if spec.settings.threads is None)
-    share = max(1, (cpus - claimed) // max(sharing, 1))
-    return [replace(spec, settings=replace(spec.settings, threads=spec.settings.threads or share)) for spec in specs]
+    sharing = shared_processes + sum(spec.settings.workers for spec in local if spec.settings.threads is None)
+    return max(1, (cpus - claimed) // max(sharing, 1))

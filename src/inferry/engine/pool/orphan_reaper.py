@@ -28,6 +28,11 @@ class OrphanReaper:
         self._process: subprocess.Popen[bytes] | None = None
         self._marks: dict[int, str] = {}
 
+    @property
+    def pids(self) -> list[int]:
+        """The ids of all the server's child processes."""
+        return [*self._marks, *([self._process.pid] if self._process is not None else [])]
+
     def watch(self, pid: int, mark: dict[str, str]) -> None:
         self._marks[pid] = f"{_MARK_VARIABLE}={mark[_MARK_VARIABLE]}"
         unreported = [pid]

@@ -20,6 +20,7 @@ class ProcessWorker(ChildProcess):
     def __init__(self, spec: ModelSpec, arena: Arena, reaper: OrphanReaper) -> None:
         super().__init__(arena, reaper)
         self._spec = spec
+        self._reader: channel.Reader[channel.ToFront] = channel.Reader(channel.ToFront)
         self._load_reply: asyncio.Future[channel.Loaded | channel.LoadFailed | None] = self._loop.create_future()
 
     async def start(self, on_results: OnResults, on_event: OnEvent) -> Description:

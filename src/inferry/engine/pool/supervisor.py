@@ -72,7 +72,7 @@ class WorkerSupervisor:
         self.current: WorkerState | None = None
         self._version = version
         self._remote = remote
-        self._has_run_remote = self._is_stopped = False
+        self._has_run_remote = self._is_stopped = self._was_displaced = False
         self._task: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
 
@@ -133,11 +133,15 @@ class WorkerSupervisor:
                 ending, is_explained, was_healthy = await self._run_worker()
                 if not self._needs_worker():
                     break
+                if self._was_displaced:
+                    continue
                 if was_healthy:
                     deaths, backoff = 0, _FIRST_BACKOFF_S
                 deaths += not is_explained
                 reason, has_failed = f"its worker {ending}", deaths >= _DEATHS_TO_FAIL
             except WorkerDied as error:
+                if self._was_displaced:
+                    continue
                 deaths += 1
                 reason = f"its worker {error}"
                 has_failed = deaths >= _DEATHS_TO_FAIL or not self.load_attempted.is_set()
@@ -179,7 +183,7 @@ class WorkerSupervisor:
             if state.nested_calls is not None:
                 state.nested_calls.close()
             ending = await state.worker.ended()
-            self.current = None
+            self.current, self._was_displaced = None, state.is_displaced
             if state.id in scheduler.workers:
                 scheduler.remove_worker(state, ending)
 

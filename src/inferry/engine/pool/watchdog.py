@@ -25,6 +25,8 @@ def watch(state: WorkerState, spec: ModelSpec, is_recheck: bool = False) -> None
         return
     if state.nested_calls is not None:  # The timeout counts from when a called model finished restarting.
         deadline = max(deadline, state.nested_calls.delayed_at + timeout)
+    if state.shared is not None:
+        deadline = max(deadline, state.shared.delayed_until + timeout)
     if deadline > now:
         state.watchdog = loop.call_later(min(deadline - now + 0.001, timeout, 3600), watch, state, spec)
     elif not is_recheck:

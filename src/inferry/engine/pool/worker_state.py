@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable
 from typing import Protocol
 
 from inferry.core.errors import DeadlineExceeded
+from inferry.engine.pool.shared_process import SharedWorker
 from inferry.engine.pool.worker import Worker
 from inferry.engine.requests.pending import PendingRequest
 from inferry.engine.scheduling.batch_queue import BatchQueue
@@ -42,6 +43,8 @@ class WorkerState:
     def __init__(self, worker: Worker) -> None:
         self.id = next(_ids)
         self.worker = worker
+        #: The same worker, if it runs in a shared process.
+        self.shared = worker if isinstance(worker, SharedWorker) else None
         #: Whether the worker takes requests from the shared queues. It does not while it warms up or drains.
         self.is_open = False
         #: The requests that wait for this worker and no other.
@@ -83,7 +86,17 @@ class WorkerState:
     @property
     def is_blameless(self) -> bool:
         """Whether the worker has ended for a reason that has nothing to do with its requests."""
-        return self.fatal_exit is not None and self.fatal_exit.running != "suspect"
+        return self.is_displaced or (self.fatal_exit is not None and self.fatal_exit.running != "suspect")
+
+    @property
+    def sharer_count(self) -> int:
+        """The number of versions that run in the worker's process."""
+        return 1 if self.shared is None else self.shared.sharer_count
+
+    @property
+    def is_displaced(self) -> bool:
+        """Whether the worker has only lost its place in a shared process."""
+        return self.shared is not None and self.shared.is_displaced
 
     def held(self) -> list[PendingRequest]:
         return [*self.ordered.values(), *self.concurrent.values()]

@@ -95,9 +95,9 @@ class Scheduler:
         self.statistics = Statistics()
         self.label_editor: LabelEditor | None = None
         self.probation: ProbationObserver | None = None
+        self.observers = tuple(observers)
         self.is_paused = False
         self._spec, self._settings = spec, spec.settings
-        self._observers = observers
         self._debug = debug
         self._loop = asyncio.get_running_loop()
         self._queues = RequestQueues(spec, self)
@@ -128,6 +128,15 @@ class Scheduler:
     @property
     def has_open_worker(self) -> bool:
         return any(state.is_open for state in self.workers.values())
+
+    @property
+    def last_dispatched_at(self) -> float:
+        """When a worker last got or answered a request, or 0 if the current workers have had none."""
+        return max((max(each.last_progress_at, each.last_heartbeat_at) for each in self.workers.values()), default=0)
+
+    @property
+    def last_used_at(self) -> float:
+        return max(self.last_dispatched_at, self.first_worker_opened_at)
 
     def context_of(self, id: int) -> RequestContext | None:
         """Return the context of a request that a worker holds."""
@@ -410,7 +419,7 @@ class Scheduler:
 
     def _wake_clients(self, requests: list[PendingRequest], now: float) -> None:
         self.statistics.record_ended(requests, now)
-        for observer in self._observers:
+        for observer in self.observers:
             observer(self._spec, requests, now)
         for pending in requests:
             try:

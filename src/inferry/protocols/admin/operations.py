@@ -63,6 +63,14 @@ class _Configure(Change, frozen=True):
     name: str
 
 
+class _SetTraffic(_NoArguments, frozen=True):
+    """The arguments of `SetTraffic`."""
+
+    name: str
+    shares: dict[str, float] = msgspec.field(default_factory=dict)
+    shadow: str | None = None
+
+
 class NewVersion(Change, frozen=True):
     """The arguments for adding a version, by import or by creation."""
 
@@ -117,6 +125,12 @@ def _operations(models: ModelManager, workers: WorkerManager) -> list[_Operation
             lambda it: models.configure(it.name, change_of(it)),
         ),
         _Operation(
+            "SetTraffic",
+            (f"POST {model}/traffic",),
+            _SetTraffic,
+            lambda it: models.set_traffic(it.name, it.shares, it.shadow),
+        ),
+        _Operation(
             "ListWorkers",
             ("GET /workers", f"GET {model}/workers"),
             _ModelName,
@@ -166,8 +180,9 @@ def read_arguments(fields: dict[str, Any], kind: type[_A]) -> _A:
         raise InvalidInput(f"unknown field {show(name)}; {suggest(name, kind.__struct_fields__)}")
     if type(fields.get("unset")) is str:
         fields["unset"] = [fields["unset"]]
-    if type(fields.get("version")) is int:
-        fields["version"] = str(fields["version"])
+    for name in ("version", "shadow"):
+        if type(fields.get(name)) is int:
+            fields[name] = str(fields[name])
     try:
         return msgspec.convert(fields, kind, strict=False, builtin_types=(bytes,))
     except msgspec.ValidationError as error:

@@ -17,6 +17,7 @@ from inferry.protocols import costs
 from inferry.protocols.plugin import Plugin
 from inferry.protocols.v1 import routes as v1
 from inferry.protocols.v2 import http as v2
+from inferry.routing.access import Level
 from inferry.routing.routes import Routes
 from inferry.wire import forms, metadata
 from inferry.wire import jobs as wire
@@ -59,11 +60,11 @@ def _register(routes: Routes, engine: Engine, jobs: JobManager) -> None:
         try:
             form, request = await read(exchange, body, name, version)
         except Error as error:  # The client may have missed a 202, and must not conclude that its job was rejected.
-            if await jobs.exists(name, id):
+            if await jobs.exists(name, id, exchange.team.name):
                 raise Conflict(f"job {show(id)} exists, so GET it; this request cannot be read now: {error}") from None
             raise
         request.size = len(body)
-        status = await jobs.put(name, version, id, form, request)
+        status = await jobs.put(name, version, id, form, request, exchange.team.name)
         location = f"{routes.prefix(exchange)}/v1/models/{quote(name, '')}/jobs/{quote(id, '')}".encode()
         exchange.respond(202, (*JSON, (b"location", location)), await to_json(name, status))
 
@@ -72,44 +73,48 @@ def _register(routes: Routes, engine: Engine, jobs: JobManager) -> None:
 
     async def get(exchange: Exchange, name: str, id: str) -> None:
         wait = dict(forms.read_query(exchange.target.partition(b"?")[2])).get("wait", b"0")
-        status = await jobs.get(name, id, _seconds(wait.decode("latin-1")))
+        status = await jobs.get(name, id, _seconds(wait.decode("latin-1")), exchange.team.name)
         exchange.respond(200, JSON, await to_json(name, status))
 
     async def delete(exchange: Exchange, name: str, id: str) -> None:
         purge = dict(forms.read_query(exchange.target.partition(b"?")[2])).get("purge", b"false").decode("latin-1")
         if purge.lower() not in ("true", "false"):
             raise InvalidInput(f"purge: expected true or false, got {show(purge)}")
-        status = await (jobs.purge if purge.lower() == "true" else jobs.cancel)(name, id)
+        status = await (jobs.purge if purge.lower() == "true" else jobs.cancel)(name, id, exchange.team.name)
         exchange.respond(200, JSON, await to_json(name, status))
 
     async def put_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
         id, name, version, request = await offload.decode_if(len(data) > costs.SMALL_BYTES, wire.decode_put, data)
-        status = await jobs.put(name, version, id or uuid.uuid4().hex, "tensors", request)
+        call.team.admit(name)
+        status = await jobs.put(name, version, id or uuid.uuid4().hex, "tensors", request, call.team.name)
         return await to_grpc(status, call)
 
     async def get_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
         message = parse(wire.GetRequest, data)
-        status = await jobs.get(message.model_name, message.id, _seconds(message.wait_seconds))
+        call.team.require(message.model_name)
+        status = await jobs.get(message.model_name, message.id, _seconds(message.wait_seconds), call.team.name)
         return await to_grpc(status, call)
 
     async def cancel_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
         message = parse(wire.CancelRequest, data)
-        status = await jobs.cancel(message.model_name, message.id)
+        call.team.require(message.model_name)
+        status = await jobs.cancel(message.model_name, message.id, call.team.name)
         return await to_grpc(status, call)
 
     async def purge_grpc(data: Buffer, call: GrpcCall) -> list[Buffer]:
         message = parse(wire.PurgeRequest, data)
-        return wire.encode_job(await jobs.purge(message.model_name, message.id), exact=False)
+        call.team.require(message.model_name)
+        return wire.encode_job(await jobs.purge(message.model_name, message.id, call.team.name), exact=False)
 
     for model, handler in (("/v1/models/{name}", put_latest), ("/v1/models/{name}/versions/{version}", put)):
-        routes.add("POST", f"{model}/jobs", handler)
-        routes.add("PUT", f"{model}/jobs/{{id}}", handler)
-    routes.add("GET", "/v1/models/{name}/jobs/{id}", get)
-    routes.add("DELETE", "/v1/models/{name}/jobs/{id}", delete)
-    routes.add_grpc(f"{wire.SERVICE}.PutJob", put_grpc)
-    routes.add_grpc(f"{wire.SERVICE}.GetJob", get_grpc)
-    routes.add_grpc(f"{wire.SERVICE}.CancelJob", cancel_grpc)
-    routes.add_grpc(f"{wire.SERVICE}.PurgeJob", purge_grpc)
+        routes.add("POST", f"{model}/jobs", handler, Level.TEAM)
+        routes.add("PUT", f"{model}/jobs/{{id}}", handler, Level.TEAM)
+    routes.add("GET", "/v1/models/{name}/jobs/{id}", get, Level.TEAM)
+    routes.add("DELETE", "/v1/models/{name}/jobs/{id}", delete, Level.TEAM)
+    routes.add_grpc(f"{wire.SERVICE}.PutJob", put_grpc, Level.TEAM)
+    routes.add_grpc(f"{wire.SERVICE}.GetJob", get_grpc, Level.TEAM)
+    routes.add_grpc(f"{wire.SERVICE}.CancelJob", cancel_grpc, Level.TEAM)
+    routes.add_grpc(f"{wire.SERVICE}.PurgeJob", purge_grpc, Level.TEAM)
 
 
 def _seconds(given: str | float) -> float:

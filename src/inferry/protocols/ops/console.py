@@ -10,7 +10,7 @@ from inferry.core.about import __version__
 from inferry.core.errors import NotFound, show
 from inferry.core.signature import Signature
 from inferry.engine.engine import Engine
-from inferry.engine.snapshot import ModelSnapshot, VersionSnapshot
+from inferry.engine.snapshot import ModelSnapshot, ModelState, VersionSnapshot
 from inferry.management import reports
 from inferry.net.exchange import Exchange, Headers
 from inferry.protocols import samples
@@ -52,18 +52,28 @@ def register(routes: Routes, engine: Engine) -> None:
         exchange.respond(200, ((b"content-type", kind + b"; charset=utf-8"), *_PAGE_HEADERS), [content])
 
     async def state(exchange: Exchange) -> None:
-        snapshot = engine.snapshot()
+        snapshot = engine.snapshot(exchange.team.may_see)
         about = {"version": __version__, "instance": _INSTANCE, "time": time.monotonic(), "ready": snapshot.is_ready}
-        models = list(map(_model, snapshot.models))
+        on_demand = {name: _unloaded_model(name) for name in snapshot.unloaded_names}
+        known = {each.name: _model(each) for each in snapshot.models if each.should_serve or each.name not in on_demand}
+        for model in snapshot.models:
+            if model.name in on_demand:
+                on_demand[model.name] |= {"state": model.state, "error": model.failure}
+        models = [model for _, model in sorted((on_demand | known).items())]
         respond_json(exchange, about | {"needs_key": routes.access.needs_key, "models": models})
 
     async def methods(exchange: Exchange, name: str, version: str) -> None:
         respond_json(exchange, list(map(_method, engine.describe(name, version).description.signatures.values())))
 
+    async def load(exchange: Exchange, name: str) -> None:
+        await engine.ensure_loaded(name)
+        respond_json(exchange, {})
+
     routes.add("GET", "/", root, Level.PROBE)
-    routes.add("GET", "/console/files/{name}", file, Level.PROBE)
-    routes.add("GET", "/console/state", state)
-    routes.add("GET", "/console/models/{name}/{version}", methods)
+    routes.add("GET", "/console/files/{file}", file, Level.PROBE)
+    routes.add("GET", "/console/state", state, Level.TEAM)
+    routes.add("GET", "/console/models/{name}/{version}", methods, Level.TEAM)
+    routes.add("POST", "/console/models/{name}", load, Level.TEAM)
 
 
 @functools.cache
@@ -79,6 +89,12 @@ def _model(model: ModelSnapshot) -> dict[str, Any]:
     report = reports.of_model(model.name, model, [])
     shown = {key: getattr(report, key) for key in ("name", "state", "version", "runtime", "error", "signatures")}
     return shown | {"workers": report.workers, "versions": list(map(_version, model.serving))}
+
+
+def _unloaded_model(name: str) -> dict[str, Any]:
+    """Describe a model that a request would load."""
+    empty = {"version": "", "runtime": "", "error": "", "signatures": [], "workers": [], "versions": []}
+    return {"name": name, "state": ModelState.UNLOADED, "loads_on_demand": True, **empty}
 
 
 def _version(version: VersionSnapshot) -> dict[str, Any]:

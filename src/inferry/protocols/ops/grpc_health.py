@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any
 
 from inferry.core.errors import NotFound, show
+from inferry.core.teams import EVERYONE
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.net.grpc import GrpcCall
@@ -19,28 +19,29 @@ _WATCH_INTERVAL_S = 0.1
 
 
 def register(routes: Routes, engine: Engine) -> None:
-    def status(service: str) -> str:
+    def status(service: str, call: GrpcCall) -> str:
         if service in ("", SERVICE):
             return "SERVING" if engine.ready else "NOT_SERVING"
-        if service not in engine.names:
+        team = routes.access.check(call.headers, Level.MODEL_PROBE) or EVERYONE
+        if not (team.may_see(service) and engine.serves(service)):
             return "SERVICE_UNKNOWN"
         return "SERVING" if engine.is_ready(service) else "NOT_SERVING"
 
-    def check(request: Any) -> dict[str, Any]:
-        if (found := status(request.service)) == "SERVICE_UNKNOWN":
-            raise NotFound(f"there is no service or model {show(request.service)}")
-        return {"status": found}
+    async def check(data: Buffer, call: GrpcCall) -> list[bytes]:
+        if (found := status(service := parse(_Request, data).service, call)) == "SERVICE_UNKNOWN":
+            raise NotFound(f"there is no service or model {show(service)}")
+        return [_Response(status=found).SerializeToString()]
 
     async def watch(data: Buffer, call: GrpcCall) -> AsyncIterator[list[bytes]]:
         service, sent = parse(_Request, data).service, None
         while True:
             stopping = not engine.in_service
-            if (found := status(service)) != sent:
+            if (found := status(service, call)) != sent:
                 sent = found
                 yield [_Response(status=found).SerializeToString()]
             if stopping:  # A watch never ends by itself, and would hold up the drain.
                 return
             await asyncio.sleep(_WATCH_INTERVAL_S)
 
-    routes.add_unary("grpc.health.v1.Health.Check", check, Level.PROBE)
+    routes.add_grpc("grpc.health.v1.Health.Check", check, Level.PROBE)
     routes.add_grpc("grpc.health.v1.Health.Watch", watch, Level.PROBE)

@@ -7,6 +7,7 @@ from typing import Any
 from inferry.core.errors import show
 from inferry.core.tensors import Buffer
 from inferry.net.grpc import GrpcCall
+from inferry.routing.access import Level
 from inferry.routing.routes import Routes
 from inferry.wire.protobuf import POOL, message_class, parse
 
@@ -40,8 +41,8 @@ def register(routes: Routes) -> None:
             request = parse(_Request, data)
             yield [_Response(valid_host=request.host, original_request=request, **lookup(request)).SerializeToString()]
 
-    routes.add_grpc(_METHOD, reflect)
-    routes.add_grpc(_METHOD, reflect, served_as=_METHOD.replace(".v1.", ".v1alpha."))
+    routes.add_grpc(_METHOD, reflect, Level.TEAM)
+    routes.add_grpc(_METHOD, reflect, Level.TEAM, served_as=_METHOD.replace(".v1.", ".v1alpha."))
 
 
 def _is_described(service: str) -> bool:

@@ -8,13 +8,15 @@ from inferry.core.request import Request
 from inferry.core.signature import Description
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
+from inferry.engine.models.on_demand import NotLoaded
 from inferry.engine.requests.offload import Offload
 from inferry.engine.requests.pending import PendingResponse, encode_with_batch
 from inferry.net.exchange import JSON, Deferred, Exchange, Handling
 from inferry.protocols import costs
 from inferry.protocols.plugin import Plugin
 from inferry.protocols.v1 import bodies, columns
-from inferry.routing.routes import Routes, respond_json
+from inferry.routing.access import Level
+from inferry.routing.routes import Routes, respond_json, with_version
 from inferry.wire import instances
 
 
@@ -27,17 +29,17 @@ class V1Plugin(Plugin):
         predict = _PredictRoute(routes, engine).handle
 
         async def list_models(exchange: Exchange) -> None:
-            respond_json(exchange, {"models": engine.names})
+            respond_json(exchange, {"models": exchange.team.visible(engine.names)})
 
         async def status(exchange: Exchange, name: str) -> None:
             engine.require_model(name, "")
             ready = engine.is_ready(name)
             respond_json(exchange, {"name": name, "ready": ready}, 200 if ready else 503)
 
-        routes.add("POST", "/v1/models/{name}:predict", predict)
-        routes.add("POST", "/v1/models/{name}/versions/{version}:predict", predict)
-        routes.add("GET", "/v1/models", list_models)
-        routes.add("GET", "/v1/models/{name}", status)
+        routes.add("POST", "/v1/models/{name}:predict", predict, Level.TEAM)
+        routes.add("POST", "/v1/models/{name}/versions/{version}:predict", predict, Level.TEAM)
+        routes.add("GET", "/v1/models", list_models, Level.TEAM)
+        routes.add("GET", "/v1/models/{name}", status, Level.TEAM)
 
 
 class _PredictRoute:
@@ -50,6 +52,8 @@ class _PredictRoute:
         if (body := self._routes.small_body(exchange)) is not None:
             try:
                 description = self._engine.describe(name, version).description
+            except NotLoaded:
+                return self._read_and_submit(exchange, name, version, body)
             except Error as error:
                 self._engine.record_rejection(name, version, error, exchange.context)
                 raise
@@ -59,6 +63,7 @@ class _PredictRoute:
 
     async def _read_and_submit(self, exchange: Exchange, name: str, version: str, small_body: Buffer | None) -> None:
         body = await self._routes.read_body(exchange) if small_body is None else small_body
+        await self._engine.ensure_loaded(name)
         try:
             description = self._engine.describe(name, version).description
             request = _read_columns(exchange, body, description) if small_body is None else None
@@ -81,7 +86,7 @@ class _PredictRoute:
     def _respond_with_batch(self, exchange: Exchange, pending: PendingResponse) -> Coroutine[Any, Any, None] | None:
         if (text := encode_with_batch(pending, instances.encode_batch)) is None:
             return self._respond_alone(exchange, pending, None)
-        exchange.respond(200, JSON, (text,))
+        exchange.respond(200, with_version(JSON, pending.outcome.version), (text,))  # type: ignore[union-attr]
         return None
 
     async def _respond_alone(self, exchange: Exchange, pending: PendingResponse, lines: Any) -> None:
@@ -94,7 +99,7 @@ class _PredictRoute:
             text = await self._engine.offload.encode(costs.size_of(response), instances.encode_response, response)
         else:
             text = instances.encode_response(response)
-        exchange.respond(200, JSON, [text])
+        exchange.respond(200, with_version(JSON, response.version), [text])
 
 
 def _read_columns(exchange: Exchange, body: Buffer, description: Description) -> Request | None:

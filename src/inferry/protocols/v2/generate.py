@@ -17,6 +17,7 @@ from inferry.protocols import costs
 from inferry.protocols.v1 import bodies
 from inferry.protocols.v1.routes import envelope_of
 from inferry.protocols.v2 import generate_codec as codec
+from inferry.routing.access import Level
 from inferry.routing.middleware import RequestHeaders
 from inferry.routing.routes import Routes
 
@@ -32,6 +33,7 @@ def register(routes: Routes, engine: Engine) -> None:
         exchange: Exchange, name: str, version: str, *, streamed: bool
     ) -> tuple[ResponseStream | SingleResponse, Description]:
         body = routes.small_body(exchange) or await routes.read_body(exchange)
+        await engine.ensure_loaded(name)
         try:
             description = engine.describe(name, version).description
             default = description.choose(None, streamed=True) if streamed else description.main
@@ -97,8 +99,8 @@ def register(routes: Routes, engine: Engine) -> None:
             exchange.finish()
 
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
-        routes.add("POST", f"{model}/generate", generate)
-        routes.add("POST", f"{model}/generate_stream", generate_stream)
+        routes.add("POST", f"{model}/generate", generate, Level.TEAM)
+        routes.add("POST", f"{model}/generate_stream", generate_stream, Level.TEAM)
 
 
 def _error_event(error: Error) -> bytes:

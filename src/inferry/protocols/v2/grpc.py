@@ -1,9 +1,11 @@
 """The Open Inference Protocol over gRPC."""
 
 import functools
+from typing import Any
 
 from inferry.core.errors import Error
 from inferry.core.request import EXACT
+from inferry.core.teams import EVERYONE, Team
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.engine.requests.pending import encode_with_batch
@@ -26,7 +28,10 @@ _MetadataResponse = message_class("inference.ModelMetadataResponse")
 def register(routes: Routes, engine: Engine, server_name: str) -> None:
     async def get_model(data: Buffer, call: GrpcCall) -> list[bytes]:
         request = parse(_MetadataRequest, data)
-        fields = model_metadata(engine, request.name, request.version, whole=metadata.DESCRIBE_HEADER in call.headers)
+        call.team.require(request.name)
+        fields = await model_metadata(
+            engine, request.name, request.version, whole=metadata.DESCRIBE_HEADER in call.headers
+        )
         return [_MetadataResponse(**fields).SerializeToString()]
 
     async def infer(data: Buffer, call: GrpcCall) -> list[Buffer]:
@@ -35,8 +40,11 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
                 name, version, request = await engine.offload.decode(len(data), inference_grpc.decode_request, data)
             else:
                 name, version, request = inference_grpc.decode_request(data)
+            if (team := call.team) is not EVERYONE:
+                team.admit(name)
             filters = None
             if request.tensor_extensions is not None or routes.prepares_every_request:
+                await engine.ensure_loaded(name)
                 description = engine.describe(name, version).description
                 filters = routes.prepare(request, description, RequestHeaders("grpc", call.headers))
         except Error as error:
@@ -55,10 +63,13 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
             return await engine.offload.encode(costs.size_of(response), inference_grpc.encode_response, response, exact)
         return inference_grpc.encode_response(response, exact)
 
+    def model_ready(request: Any, team: Team) -> dict[str, bool]:
+        return {"ready": team.may_see(request.name) and engine.is_ready(request.name, request.version)}
+
     routes.add_unary(f"{SERVICE}.ServerLive", lambda _: {"live": True}, Level.PROBE)
     routes.add_unary(f"{SERVICE}.ServerReady", lambda _: {"ready": engine.ready}, Level.PROBE)
-    routes.add_unary(f"{SERVICE}.ModelReady", lambda it: {"ready": engine.is_ready(it.name, it.version)}, Level.PROBE)
-    routes.add_unary(f"{SERVICE}.ServerMetadata", lambda _: metadata.of_server(server_name))
-    routes.add_grpc(f"{SERVICE}.ModelMetadata", get_model)
-    routes.add_grpc(f"{SERVICE}.ModelInfer", infer)
-    routes.add_grpc(f"{SERVICE}.ModelStreamInfer", functools.partial(grpc_stream.serve, engine, routes))
+    routes.add_unary(f"{SERVICE}.ModelReady", model_ready, Level.MODEL_PROBE)
+    routes.add_unary(f"{SERVICE}.ServerMetadata", lambda *_: metadata.of_server(server_name), Level.TEAM)
+    routes.add_grpc(f"{SERVICE}.ModelMetadata", get_model, Level.TEAM)
+    routes.add_grpc(f"{SERVICE}.ModelInfer", infer, Level.TEAM)
+    routes.add_grpc(f"{SERVICE}.ModelStreamInfer", functools.partial(grpc_stream.serve, engine, routes), Level.TEAM)

@@ -109,6 +109,11 @@ class _StreamInferCall:
             parameters = request.parameters or {}
             key = (name, version, parameters.get("sequence_id") or 0)
             continues = key in self._input_streams and not parameters.get("sequence_start")
+            if continues:
+                self._call.team.require(name)
+            else:
+                self._call.team.admit(name)
+                await self._engine.ensure_loaded(name)
             # A stream keeps its version, even if that version has been replaced since.
             description = self._descriptions[key] if continues else self._engine.describe(name, version).description
             is_whole = not (continues and key[2]) and description.choose(parameters, streamed=True).method != "stream"

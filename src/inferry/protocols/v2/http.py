@@ -9,6 +9,7 @@ from inferry.core.errors import Error, InvalidInput, show
 from inferry.core.request import EXACT, Request, Response
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
+from inferry.engine.models.on_demand import NotLoaded
 from inferry.engine.requests.pending import PendingResponse, encode_with_batch
 from inferry.net import compression
 from inferry.net.exchange import JSON, Deferred, Exchange, Handling, Headers
@@ -41,16 +42,16 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
 
     async def get_model(exchange: Exchange, name: str, version: str = "") -> None:
         whole = metadata.DESCRIBE_HEADER in exchange.headers
-        respond_json(exchange, model_metadata(engine, name, version, whole=whole))
+        respond_json(exchange, await model_metadata(engine, name, version, whole=whole))
 
     infer = _InferRoute(routes, engine).handle
-    routes.add("GET", "/v2", server_metadata)
+    routes.add("GET", "/v2", server_metadata, Level.TEAM)
     routes.add("GET", "/v2/health/live", live, Level.PROBE)
     routes.add("GET", "/v2/health/ready", ready, Level.PROBE)
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
-        routes.add("GET", model, get_model)
-        routes.add("GET", f"{model}/ready", model_ready, Level.PROBE)
-        routes.add("POST", f"{model}/infer", infer)
+        routes.add("GET", model, get_model, Level.TEAM)
+        routes.add("GET", f"{model}/ready", model_ready, Level.MODEL_PROBE)
+        routes.add("POST", f"{model}/infer", infer, Level.TEAM)
 
 
 class _InferRoute:
@@ -71,6 +72,7 @@ class _InferRoute:
 
     async def _read_and_submit(self, exchange: Exchange, name: str, version: str, body: Buffer | None) -> None:
         body = await self._routes.read_body(exchange) if body is None else body
+        await self._engine.ensure_loaded(name)
         self._engine.require_model(name, version)
         try:
             request, binary = await read_request(exchange, body, self._engine, name, version)
@@ -78,6 +80,12 @@ class _InferRoute:
             self._record_rejection(exchange, name, version, error)
             raise
         del body
+        await self._submit(exchange, name, version, request, binary)
+
+    async def _load_and_submit(
+        self, exchange: Exchange, name: str, version: str, request: Request, binary: Binary
+    ) -> None:
+        await self._engine.ensure_loaded(name)
         await self._submit(exchange, name, version, request, binary)
 
     def _record_rejection(self, exchange: Exchange, name: str, version: str, error: Error) -> None:
@@ -91,6 +99,8 @@ class _InferRoute:
             headers = RequestHeaders("http", exchange.headers, exchange.header_names)
             try:
                 filters = self._routes.prepare(request, self._engine.describe(name, version).description, headers)
+            except NotLoaded:
+                return self._load_and_submit(exchange, name, version, request, binary)
             except Error as error:
                 self._record_rejection(exchange, name, version, error)
                 raise
@@ -138,7 +148,8 @@ async def _respond_compressed(exchange: Exchange, headers: Headers, parts: list[
     exchange.respond(200, headers, parts)
 
 
-def model_metadata(engine: Engine, name: str, version: str, *, whole: bool) -> dict[str, Any]:
+async def model_metadata(engine: Engine, name: str, version: str, *, whole: bool) -> dict[str, Any]:
+    await engine.ensure_loaded(name)
     info, model = engine.describe(name, version), engine.snapshot_model(name)
     versions = [version] if version or model is None else [each.spec.version for each in model.serving]
     return metadata.of_model(name, info, versions, whole=whole)
@@ -152,6 +163,7 @@ async def read_request(
     if json_size != 0:
         is_costly = costs.is_costly_tensors(body, json_size)
         return await engine.offload.decode_if(is_costly, http_codec.decode_request, body, json_size)
+    await engine.ensure_loaded(name)
     signature = engine.describe(name, version).description.main
     is_costly = costs.is_costly_text(body) and any(field.datatype == "BYTES" for field in signature.inputs)
     return await engine.offload.decode_if(is_costly, http_codec.decode_bare_request, body, signature), True

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from inferry.core.errors import LoadError
 from inferry.core.scripts import importable_definitions
+from inferry.runtimes import user_code
 from inferry.runtimes.base import require
 from inferry.runtimes.registry import TABULAR_RUNTIMES
 from inferry.runtimes.tabular import releases, xgboost
@@ -63,7 +64,10 @@ def _unpickle(path: Path) -> Any:
     if path.suffix.lower() == ".skops":
         skops = require("skops.io", "skops")
         # A model's files are trusted as its code is, so skops is told to accept whatever joblib would.
-        return skops.load(path, trusted=skops.get_untrusted_types(file=path))
+        types = skops.get_untrusted_types(file=path)
+        for name in types:
+            user_code.announce(name)
+        return skops.load(path, trusted=types)
     joblib = require("joblib", "sklearn")
     if not path.stat().st_size:
         raise LoadError(f"{path.name} is empty")

@@ -4,40 +4,50 @@ from typing import Any
 
 from inferry.compat.triton import config_message
 from inferry.compat.triton.configuration import Config
+from inferry.core.teams import Team
 from inferry.engine.engine import Engine
 from inferry.engine.scheduling.statistics import Tally
 from inferry.engine.snapshot import VersionSnapshot
 from inferry.net.exchange import Exchange
 from inferry.protocols.v2.grpc import SERVICE
+from inferry.routing.access import Level
 from inferry.routing.routes import Routes, respond_json
 
 
 def register(routes: Routes, engine: Engine) -> None:
-    def config(name: str, version: str) -> Config:
+    async def config(name: str, version: str) -> Config:
+        await engine.ensure_loaded(name)
         description, model = engine.describe(name, version).description, engine.snapshot_version(name, version)
         return config_message.of_model(model.spec, description, len(model.active_workers))
 
-    def statistics(name: str, version: str) -> dict[str, Any]:
+    def statistics(name: str, version: str, team: Team) -> dict[str, Any]:
         if name:
+            team.require(name)
             engine.require_model(name, version)
-        ready = [each for each in engine.snapshot().served_versions if each.description is not None]
-        chosen = [each for each in ready if name in ("", each.spec.name) and version in ("", each.spec.version)]
+        ready = [
+            each
+            for each in engine.snapshot(name.__eq__ if name else team.may_see).served_versions
+            if each.description is not None
+        ]
+        chosen = [each for each in ready if version in ("", each.spec.version)]
         return {"model_stats": list(map(_statistics, chosen))}
 
     async def config_http(exchange: Exchange, name: str, version: str = "") -> None:
-        respond_json(exchange, config(name, version))
+        respond_json(exchange, await config(name, version))
 
     async def statistics_http(exchange: Exchange, name: str = "", version: str = "") -> None:
-        respond_json(exchange, statistics(name, version))
+        respond_json(exchange, statistics(name, version, exchange.team))
 
-    routes.add("GET", "/v2/models/stats", statistics_http)
+    async def config_grpc(request: Any, team: Team) -> dict[str, Any]:
+        team.require(request.name)
+        return {"config": config_message.to_message(await config(request.name, request.version))}
+
+    routes.add("GET", "/v2/models/stats", statistics_http, Level.TEAM)
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
-        routes.add("GET", f"{model}/config", config_http)
-        routes.add("GET", f"{model}/stats", statistics_http)
-    routes.add_unary(
-        f"{SERVICE}.ModelConfig", lambda it: {"config": config_message.to_message(config(it.name, it.version))}
-    )
-    routes.add_unary(f"{SERVICE}.ModelStatistics", lambda it: statistics(it.name, it.version))
+        routes.add("GET", f"{model}/config", config_http, Level.TEAM)
+        routes.add("GET", f"{model}/stats", statistics_http, Level.TEAM)
+    routes.add_unary(f"{SERVICE}.ModelConfig", config_grpc, Level.TEAM)
+    routes.add_unary(f"{SERVICE}.ModelStatistics", lambda it, team: statistics(it.name, it.version, team), Level.TEAM)
 
 
 def _statistics(version: VersionSnapshot) -> dict[str, Any]:

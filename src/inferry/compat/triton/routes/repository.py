@@ -8,6 +8,7 @@ import msgspec
 
 from inferry.compat.triton.model_control import FILE, ModelControl
 from inferry.core.errors import Unsupported
+from inferry.core.teams import Team
 from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.engine.snapshot import ModelState
@@ -43,8 +44,9 @@ def _parameters_of(body: Buffer) -> dict[str, Any]:
 
 
 def register(routes: Routes, engine: Engine, models: ModelManager, control: ModelControl) -> None:
-    async def index(only_ready: bool) -> list[dict[str, str]]:
-        rows = [row for report in await models.list_all() for row in _index_rows(engine, report)]
+    async def index(only_ready: bool, team: Team) -> list[dict[str, str]]:
+        visible = [report for report in await models.list_all() if team.may_see(report.name)]
+        rows = [row for report in visible for row in _index_rows(engine, report)]
         return [row for row in rows if not only_ready or row.get("state") == "READY"]
 
     async def change(verb: str, name: str, parameters: Mapping[str, Any], headers: Mapping[bytes, bytes]) -> None:
@@ -54,11 +56,11 @@ def register(routes: Routes, engine: Engine, models: ModelManager, control: Mode
 
     async def index_http(exchange: Exchange) -> None:
         body = await routes.read_settings(exchange)
-        respond_json(exchange, await index(bool(len(body)) and json.decode(_DECODER, body).ready))
+        respond_json(exchange, await index(bool(len(body)) and json.decode(_DECODER, body).ready, exchange.team))
 
-    async def index_grpc(request: Any) -> dict[str, Any]:
+    async def index_grpc(request: Any, team: Team) -> dict[str, Any]:
         _reject_repository_name(request.repository_name)
-        return {"models": await index(request.ready)}
+        return {"models": await index(request.ready, team)}
 
     async def change_http(verb: str, exchange: Exchange, name: str) -> None:
         body = await routes.read_body(exchange)
@@ -72,8 +74,8 @@ def register(routes: Routes, engine: Engine, models: ModelManager, control: Mode
         await change(verb, request.model_name, parameter_values(request.parameters), call.headers)
         return []
 
-    routes.add("POST", "/v2/repository/index", index_http)
-    routes.add_unary(f"{SERVICE}.RepositoryIndex", index_grpc)
+    routes.add("POST", "/v2/repository/index", index_http, Level.TEAM)
+    routes.add_unary(f"{SERVICE}.RepositoryIndex", index_grpc, Level.TEAM)
     for verb in ("load", "unload"):
         routes.add("POST", f"/v2/repository/models/{{name}}/{verb}", functools.partial(change_http, verb), Level.LOAD)
         routes.add_grpc(f"{SERVICE}.RepositoryModel{verb.title()}", functools.partial(change_grpc, verb), Level.LOAD)

@@ -1,5 +1,7 @@
 """Runs a model's plan, and leaves to the original whatever the plan does not cover."""
 
+import contextvars
+import functools
 import threading
 import time
 import warnings
@@ -36,6 +38,12 @@ class Original(Protocol):
         """Call the original on all `count` rows, or on those at the indices `chosen`."""
 
 
+@functools.cache
+def _thread_pool(threads: int) -> ThreadPoolExecutor:
+    """The models of a shared worker take turns, and so can use the same threads."""
+    return ThreadPoolExecutor(threads, "inferry-score")
+
+
 class FastPath:
     """Compiles a model's plan and runs it, with the original as the fallback."""
 
@@ -47,7 +55,7 @@ class FastPath:
         self._last_step = estimators.steps_of(estimator)[-1]
         self._log = logger.info if spec.worker_index == 0 else logger.debug
         threads = spec.settings.threads or 1
-        self._threads = ThreadPoolExecutor(threads, "inferry-score") if threads > 1 else None
+        self._threads = _thread_pool(threads) if threads > 1 else None
         self._plan: Plan | None = None
         self._compiler: threading.Thread | None = None
         #: Which steps run on the fast path, and why the others do not.
@@ -84,15 +92,15 @@ class FastPath:
     def close(self) -> None:
         if self._compiler is not None:
             self._compiler.join()
-        if self._threads is not None:
-            self._threads.shutdown()
+        del self._original  # It refers back to this object's owner, which would keep the model in memory.
 
     def _compile_within_budget(self, planner: Planner) -> None:
         with warnings.catch_warnings(action="ignore"):  # The made-up rows may make the original steps warn.
             if self._layout.has_user_code:  # User code may not be safe to call from two threads.
                 self._compile(planner)
                 return
-            self._compiler = threading.Thread(target=self._compile, args=[planner], name="inferry-compile", daemon=True)
+            work = functools.partial(contextvars.copy_context().run, self._compile, planner)
+            self._compiler = threading.Thread(target=work, name="inferry-compile", daemon=True)
             deadline = time.process_time() + _LOAD_BUDGET_S
             self._compiler.start()
             while self._compiler.is_alive() and time.process_time() < deadline:
