@@ -39,7 +39,7 @@ def post(connection, path, request):
 
 def post_once(call, port, index):
     with contextlib.closing(connect(port)) as connection:
-        return post(connection, call.path, call.http_request(index))
+        return post(connection, call.path_of(index), call.http_request(index))
 
 
 def grpc_once(call, port, index):
@@ -63,6 +63,9 @@ class Call:
     #: Whether a turn sends a fixed share of the samples, and not as many as its time allows.
     by_count = False
     api_key = None
+
+    def path_of(self, index):
+        return self.path
 
     def http_request(self, index):
         request = self._http(index)

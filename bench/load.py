@@ -92,7 +92,7 @@ def _request_file(call, folder):
     """Write the call's requests to a file, each after a line that holds its size, and return the file's path."""
     with tempfile.NamedTemporaryFile(dir=folder, suffix=".requests", delete=False) as file:
         for index in range(traffic.REQUESTS):
-            request = traffic.http_bytes(call.path, call.http_request(index))
+            request = traffic.http_bytes(call.path_of(index), call.http_request(index))
             file.write(b"%d\n%b" % (len(request), request))
     return file.name
 

@@ -121,6 +121,16 @@ TABLES = {
         Measure("50 models, the rate of one", "models", "rate", _ONE, ours="50 models"),
         Measure("Two workers, bound by the CPU", "workers", "rate", ("one worker",), ours="two workers"),
     ],
+    "1,000 small forests, on demand": [
+        Measure("Start until ready", "fleet, start", "seconds", figure="< 2"),
+        Measure("Memory for each further model, beyond its file's size", "fleet, start", "mb_each", figure="< 1"),
+        Measure("First answer of a cold model, median", "fleet, cold", "ms", figure="< 50"),
+        Measure("The same, p99", "fleet, cold, p99", "ms"),
+        Measure("Rate over 100 loaded models, 64 clients", "fleet", "rate", _ONE, "> 0.5", ours="100 models"),
+        Measure(
+            "A look-up among 10,000 models", "fleet, look-up", "us", ("1,000 models",), "< 1.25", ours="10,000 models"
+        ),
+    ],
     "Files and Beam": [
         Measure("`inferry batch`, a million pipeline rows", "batch", "seconds", _PANDAS, "≥ 1.5", times_better=True),
         Measure("The same, against pyarrow", "batch", "seconds", _PYARROW, times_better=True),

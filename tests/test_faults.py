@@ -77,6 +77,11 @@ def test_loads_and_unloads_leave_no_worker_and_no_descriptor():
     passed("loads", count=1)
 
 
+def test_each_of_many_models_gives_its_own_answers_while_models_are_evicted_and_their_worker_is_killed():
+    [result] = passed("fleet", models=60, requests=600, kills=1, room_mb=10)
+    assert result.answered == result.sent == 600
+
+
 def test_every_accepted_job_finishes_after_sigkill():
     [result] = passed("jobs", count=200)
     assert result.answered == result.sent >= 200

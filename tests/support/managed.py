@@ -28,6 +28,7 @@ ROUTES = {
     "ReloadModel": "POST /models/{name}/reload",
     "RollBackModel": "POST /models/{name}/rollback",
     "ConfigureModel": "POST /models/{name}/configure",
+    "SetTraffic": "POST /models/{name}/traffic",
     "ListWorkers": "GET /workers",
     "GetWorker": "GET /workers/{id}",
     "StartWorker": "POST /models/{name}/workers",

@@ -133,6 +133,7 @@ class Engine:
             self._create_version,
             self.spawn,
             self._on_switch,
+            self.infer,
             None if self._budget is None else self._budget.reserve,
         )
         self._worker_ids = itertools.count(1)

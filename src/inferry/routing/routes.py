@@ -204,13 +204,14 @@ class Routes:
             return None
         asked = headers.get(cors.REQUESTED_METHOD) if exchange.method == b"OPTIONS" else None
         level = self.grpc[target][1] if target in self.grpc else self._match(asked or exchange.method, target)[0].level
-        if not self.access.is_cors_request(headers, level):
-            return None
-        exchange.extra_headers = self.access.cors.response_headers(headers[b"origin"])
+        if self.access.is_cors_request(headers, level):
+            exchange.extra_headers = self.access.cors.response_headers(headers[b"origin"])
         return None if asked is None else self._answer_preflight(exchange)
 
     async def _answer_preflight(self, exchange: Exchange) -> None:
         self.access.check(exchange.headers, Level.PROBE)
+        if not exchange.extra_headers:
+            raise Forbidden("a page from another origin may call only models")
         exchange.respond(200, cors.preflight_headers(exchange.headers))
 
     def prefix(self, exchange: Exchange) -> str:

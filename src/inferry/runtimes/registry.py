@@ -45,11 +45,11 @@ RUNTIMES = {
         "inferry.runtimes.torch", (".pt2", ".pt", ".pth", ".torchscript"), extra="torch", worker_mb=350
     ),
     "sklearn": RuntimeEntry(
-        _TABULAR, (".joblib", ".skops", ".pkl", ".pickle", ".dill"), extra="sklearn", worker_mb=220
+        _TABULAR, (".joblib", ".skops", ".pkl", ".pickle", ".dill"), extra="sklearn", worker_mb=260
     ),
-    "xgboost": RuntimeEntry(_TABULAR, (".ubj", ".xgb", ".bst"), _XGBOOST_MAGIC, extra="xgboost", worker_mb=220),
-    "lightgbm": RuntimeEntry(_TABULAR, (".lgb", ".lgbm"), rb"\s*tree[\r\n]+version=", extra="lightgbm", worker_mb=220),
-    "catboost": RuntimeEntry(_TABULAR, (".cbm",), b"CBM1", extra="catboost", worker_mb=220),
+    "xgboost": RuntimeEntry(_TABULAR, (".ubj", ".xgb", ".bst"), _XGBOOST_MAGIC, extra="xgboost", worker_mb=260),
+    "lightgbm": RuntimeEntry(_TABULAR, (".lgb", ".lgbm"), rb"\s*tree[\r\n]+version=", extra="lightgbm", worker_mb=260),
+    "catboost": RuntimeEntry(_TABULAR, (".cbm",), b"CBM1", extra="catboost", worker_mb=260),
     "hf": RuntimeEntry("inferry.runtimes.hf", extra="hf", is_folder=True, imports_code=False, worker_mb=600),
     "triton": RuntimeEntry("inferry.compat.triton.python_backend.runtime", needs_file="config.pbtxt"),
     "ensemble": RuntimeEntry(None, needs_file="config.pbtxt", worker_mb=0),

@@ -20,7 +20,7 @@ from inferry.core.logs import Named, logger
 from inferry.core.request import Request
 from inferry.core.settings import ModelSpec
 from inferry.engine.models.loaded_files import LoadedFiles
-from inferry.engine.models.shadow import ShadowReport
+from inferry.engine.models.shadow import Infer, Shadow, ShadowReport
 from inferry.engine.models.standby import Standby
 from inferry.engine.models.traffic import TrafficSplit
 from inferry.engine.models.version import ModelVersion, VersionOwner
@@ -48,6 +48,7 @@ class ModelServices:
     create_version: Callable[[ModelSpec, VersionOwner], ModelVersion]
     spawn: Spawn
     on_switch: Callable[[], None]
+    infer: Infer
     #: Wraps the load of new versions, if memory is limited.
     reserve_memory: "Callable[[Model, list[ModelVersion], LoadPlan], AbstractAsyncContextManager[None]] | None" = None
 
@@ -439,7 +440,9 @@ class Model:
             shadowed = [(each.spec.version, each.files) for each in plan if each is plan[0] or each.spec.is_shadow]
             if shadowed != self._shadowed:
                 self._shadowed, self.shadow_report = shadowed, ShadowReport()
-            self.split = TrafficSplit(traffic, self.versions, self.shadow_report, self._withdraw)
+            version = self.versions.get(traffic.shadow or "")
+            shadow = None if version is None else Shadow(version, self.shadow_report, self._services.infer)
+            self.split = TrafficSplit(traffic, self.versions, shadow, self._withdraw)
 
     def _withdraw(self, version: ModelVersion, cause: str) -> None:
         """Take a canary or the shadow out of the split. The stable version gets its share and its queued requests."""

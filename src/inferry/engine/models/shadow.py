@@ -7,15 +7,19 @@ import asyncio
 import dataclasses
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from inferry.core.errors import Error
-from inferry.core.request import Response
+from inferry.core.request import Request, Response
 from inferry.core.tensors import RawTensor, byte_size, to_array
 from inferry.engine.models.version import ModelVersion
 from inferry.engine.requests.pending import PendingRequest, PendingResponse
+
+#: The type of `Engine.infer`.
+Infer: TypeAlias = Callable[[str, str, Request], PendingResponse]
 
 _MAX_WAITING, _MAX_WAITING_BYTES = 512, 64 << 20
 #: This many copies are with the shadow at one time.
@@ -68,9 +72,9 @@ class ShadowReport:
 class Shadow:
     """The copies that wait for one shadow version."""
 
-    def __init__(self, version: ModelVersion, report: ShadowReport) -> None:
+    def __init__(self, version: ModelVersion, report: ShadowReport, infer: Infer) -> None:
         self.version = version
-        self._report = report
+        self._report, self._infer = report, infer
         self._waiting: deque[PendingRequest] = deque()
         self._waiting_bytes = 0
         self._task: asyncio.Task[None] | None = None
@@ -109,9 +113,9 @@ class Shadow:
     def _send(self, live: PendingRequest) -> PendingResponse | None:
         request = live.as_request()
         request.parameters = {**live.info.options, "method": live.info.name}
-        request.version, request.outputs = self.version.spec.version, live.info.outputs
+        request.outputs = live.info.outputs
         try:
-            return self.version.processor.infer(request)
+            return self._infer(self.version.spec.name, self.version.spec.version, request)
         except Error:
             self._report.failed += 1
             return None

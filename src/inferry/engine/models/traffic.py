@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from inferry.core.request import Request
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description, Signature
-from inferry.engine.models.shadow import Shadow, ShadowReport
+from inferry.engine.models.shadow import Shadow
 from inferry.engine.models.version import ModelVersion
 from inferry.engine.requests.pending import PendingRequest
 from inferry.engine.scheduling.statistics import outcome_at
@@ -59,7 +59,7 @@ class TrafficSplit:
         self,
         traffic: Traffic,
         versions: Mapping[str, ModelVersion],
-        shadow_report: ShadowReport,
+        shadow: Shadow | None,
         withdraw: Callable[[ModelVersion, str], None],
     ) -> None:
         self.traffic = traffic
@@ -67,7 +67,7 @@ class TrafficSplit:
         self._canaries = {versions[number]: share for number, share in traffic.canaries.items()}
         self._live = {version.spec.version: version for version in (self._stable, *self._canaries)}
         self._rates = {number: ErrorRate() for number in self._live}
-        self._shadow = None if traffic.shadow is None else Shadow(versions[traffic.shadow], shadow_report)
+        self._shadow = shadow
         self._withdraw = withdraw
         self._is_closed = False
         #: The versions that have been found to take the stable version's requests.
