@@ -1,4 +1,4 @@
-"""`--watch`: keeps the served models in step with the disk.
+"""`--watch`: keeps the served models in step with the disk and with object storage.
 
 It polls, because polling works the same on network file systems, in containers' mounts and behind symbolic links.
 """
@@ -15,9 +15,11 @@ from inferry.core.logs import Named, logger
 from inferry.core.settings import ModelSpec
 from inferry.engine.engine import Engine
 from inferry.engine.models.model import Model
-from inferry.repository.repository import LoadPlan, Unreadable
+from inferry.repository.repository import LoadPlan, Location, Unreadable
 
 _INTERVAL_S = 0.25
+#: A store charges for each listing.
+_REMOTE_INTERVAL_S = 5.0
 #: How long a model's files must stay unchanged before a load. A copy that pauses for longer is loaded again later.
 _SETTLE_S = 1.0
 
@@ -29,9 +31,24 @@ class Watcher:
     """Loads, swaps and unloads models as their files change. With `loads_new`, it also loads models that appear."""
 
     def __init__(self, engine: Engine, *, loads_new: bool, interval_s: float | None = None) -> None:
+        # A store is polled separately, so that a slow listing or a long download does not hold up the local models.
+        self._pollers = [_Poller(engine, loads_new, interval_s or _INTERVAL_S)]
+        if engine.repository.urls:
+            self._pollers.append(_RemotePoller(engine, loads_new, interval_s or _REMOTE_INTERVAL_S))
+
+    async def run(self) -> None:
+        await asyncio.gather(*(poller.run() for poller in self._pollers))
+
+
+class _Poller:
+    """Follows the models that are not in object storage."""
+
+    _is_remote = False
+
+    def __init__(self, engine: Engine, loads_new: bool, interval_s: float) -> None:
         self._engine = engine
         self._loads_new = loads_new
-        self._interval_s = interval_s or _INTERVAL_S
+        self._interval_s = interval_s
         #: For each model that has changed, the `repr` of its plan and the time at which that was first seen.
         self._settling: dict[str, tuple[str, float]] = {}
         self._updates: dict[str, asyncio.Task[None]] = {}
@@ -52,21 +69,31 @@ class Watcher:
                 if self._last_error != str(error):
                     self._last_error = str(error)
                     logger.error("%s; the models serve on as they are", error)
-            interval = min(self._interval_s, _INTERVAL_S) if self._settling else self._interval_s
-            await asyncio.sleep(max(interval, 10 * (time.monotonic() - began_at)))
+            await asyncio.sleep(self._pause_s(time.monotonic() - began_at))
+
+    def _pause_s(self, scan_s: float) -> float:
+        return max(min(self._interval_s, _INTERVAL_S) if self._settling else self._interval_s, 10 * scan_s)
 
     def _should_follow(self, model: Model) -> bool:
         return model.should_serve or (self._loads_new and not model.was_unloaded_on_request)
 
     def _scan(self, followed: dict[str, bool], served: list[ModelSpec]) -> dict[str, _OnDisk]:
         repository = self._engine.repository
-        locations = repository.scan()
-        removed: dict[str, _OnDisk] = dict.fromkeys(followed.keys() - locations.keys())
+        locations = repository.scan(relist=self._is_remote)
+        known = followed.keys() | locations.keys()
+        own = {name for name in known if repository.is_remote(name, locations.get(name, ())) == self._is_remote}
+        wanted = {name: at for name, at in locations.items() if name in own and followed.get(name, self._loads_new)}
+        found: dict[str, _OnDisk] = dict.fromkeys(own - locations.keys()) | self._read(wanted)
         for spec in served:  # After a typing mistake a single file may not look like a model, but it is still there.
-            if spec.name in removed and spec.folder is None and os.path.isfile(spec.file):  # noqa: PTH113
-                removed[spec.name] = Unreadable(f"{Path(spec.file).name} no longer holds a model")
-        names = [name for name in locations if followed.get(name, self._loads_new)]
-        return removed | {name: repository.try_plan(name, locations[name]) for name in names}
+            if spec.name in found and found[spec.name] is None and spec.folder is None and self._has_file(spec):
+                found[spec.name] = Unreadable(f"{Path(spec.file).name} no longer holds a model")
+        return found
+
+    def _has_file(self, spec: ModelSpec) -> bool:
+        return os.path.isfile(spec.file)  # noqa: PTH113
+
+    def _read(self, locations: dict[str, list[Location]]) -> dict[str, _OnDisk]:
+        return {name: self._engine.repository.try_plan(name, at) for name, at in locations.items()}
 
     def _update_if_settled(self, name: str, plan: _OnDisk) -> None:
         model, now = self._engine.models.get(name), time.monotonic()
@@ -97,3 +124,26 @@ class Watcher:
             else:
                 with contextlib.suppress(LoadError):  # The error has been logged, and shows in the model's report.
                     await model.swap(plan, reuse=True)
+
+
+class _RemotePoller(_Poller):
+    """Follows the models in object storage. A model is downloaded only once two listings in a row agree on it."""
+
+    _is_remote = True
+
+    def __init__(self, engine: Engine, loads_new: bool, interval_s: float) -> None:
+        super().__init__(engine, loads_new, interval_s)
+        self._last_listed: dict[str, list[Location]] = {}
+        self._is_changing = False
+
+    def _pause_s(self, scan_s: float) -> float:
+        """A scan's time is mostly spent waiting for downloads, so it does not lengthen the pause."""
+        return min(self._interval_s, _SETTLE_S) if self._settling or self._is_changing else self._interval_s
+
+    def _read(self, locations: dict[str, list[Location]]) -> dict[str, _OnDisk]:
+        unchanged = {name: at for name, at in locations.items() if self._last_listed.get(name) == at}
+        self._last_listed, self._is_changing = locations, len(unchanged) < len(locations)
+        return super()._read(unchanged)
+
+    def _has_file(self, spec: ModelSpec) -> bool:
+        return self._engine.repository.is_listed(spec.name)

@@ -16,7 +16,7 @@ from inferry.runtimes.registry import RUNTIMES
 
 VERSION = re.compile(r"[1-9][0-9]{0,17}")
 SUFFIXES = ", ".join((*RUNTIME_BY_SUFFIX, *SHARED_SUFFIXES))
-_HIDDEN = (".", "__", "lost+found")
+HIDDEN = (".", "__", "lost+found")
 
 
 def is_repository(path: Path) -> bool:
@@ -171,7 +171,7 @@ def is_utf8(name: str) -> bool:
 
 def entry_names(folder: Path) -> list[str]:
     """Return the names of a folder's entries that are not hidden, in order."""
-    return sorted(name for name in os.listdir(folder) if not name.startswith(_HIDDEN))  # noqa: PTH208
+    return sorted(name for name in os.listdir(folder) if not name.startswith(HIDDEN))  # noqa: PTH208
 
 
 def _entries(folder: Path) -> list[Path]:

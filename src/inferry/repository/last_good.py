@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from inferry.core.errors import LoadError
 from inferry.core.settings import ModelSpec
 from inferry.repository.files import Fingerprint, files_of, is_code_or_weights, is_ignored, names_in, stamp_of
+from inferry.storage.cache import is_leased
 
 #: Unlike /tmp, this folder is on a disk on most hosts, and not in memory.
 _LARGE_TEMPORARY_FILES = "/var/tmp"
@@ -78,7 +79,12 @@ class LastGoodCopy:
 
 
 def keep_copy(spec: ModelSpec, files: Fingerprint) -> LastGoodCopy | None:
-    """Start a copy, or return `None` if the version's files cannot change, as on a read-only mount."""
+    """Start a copy, or return `None` if the version's files cannot change, as on a read-only mount.
+
+    A download needs no copy either, since changed objects are downloaded to another folder.
+    """
+    if is_leased(Path(spec.file)):
+        return None
     with contextlib.suppress(OSError):
         if files and spec.runtime != "remote" and not os.statvfs(spec.file).f_flag & os.ST_RDONLY:
             return LastGoodCopy(spec, files)

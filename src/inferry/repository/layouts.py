@@ -34,6 +34,13 @@ class Layout(abc.ABC):
         """Return whether the model in `folder`, which has `config_file`, needs no files in its version folders."""
 
     @abc.abstractmethod
+    def served_versions(self, folder: Path, versions: list[str], override: Override | None) -> list[str] | None:
+        """Return which of `versions` `read` would choose, or `None` if no configuration in `folder` decides that.
+
+        This is for a model in object storage. `folder` has only the files with the suffix of `config_file`.
+        """
+
+    @abc.abstractmethod
     def read(
         self, name: str, folder: Path, directories: Mapping[str, Path], version: str, override: Override | None
     ) -> list[ModelSpec] | None:

@@ -104,12 +104,19 @@ def paths_of(spec: ModelSpec) -> dict[str, Path]:
     return dict(sorted(paths.items()))
 
 
+class _LeasedPaths(dict[str, Path]):
+    """The paths of a version's files. Downloaded files stay in the cache for as long as this object is kept."""
+
+    lease: object
+
+
 def of_version(repository: ModelRepository, name: str, version: str) -> tuple[Manifest, dict[str, Path]]:
     """Return the manifest and file paths of `version`, or by default of the version that the site would serve."""
-    spec = repository.plan(name, repository.locate(name), version)[0].spec
-    paths = paths_of(spec)
+    source = repository.plan(name, repository.locate(name), version)[0]
+    paths = _LeasedPaths(paths_of(source.spec))
+    paths.lease = source.lease
     check_paths(paths)
-    return describe(spec, paths), paths
+    return describe(source.spec, paths), paths
 
 
 def describe(spec: ModelSpec, paths: dict[str, Path]) -> Manifest:

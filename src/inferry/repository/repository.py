@@ -1,4 +1,4 @@
-"""Finds and reads the models under the paths that a user gives."""
+"""Finds and reads the models under the paths and URLs that a user gives."""
 
 import contextlib
 import os
@@ -14,16 +14,20 @@ from msgspec.structs import replace
 from inferry.core.errors import Forbidden, LoadError, NotFound, Unsupported, show, suggest
 from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec
-from inferry.repository import discovery, disk
+from inferry.repository import discovery, disk, remote_files
 from inferry.repository.files import Fingerprint, fingerprint, is_plain_data
 from inferry.repository.hub import SCHEME, hub_spec
 from inferry.repository.index import FolderIndex
 from inferry.repository.layouts import Layout, Override
+from inferry.repository.remote_files import NotAModel
+from inferry.repository.remote_index import RemoteIndex, RemoteModel
 from inferry.repository.settings_file import SETTINGS_FILE
 from inferry.repository.site import Pin, SiteSettings, read_site, site_file, write_site
+from inferry.storage.cache import Cache, Lease
+from inferry.storage.urls import StorageUrl, is_url, parse_url
 
-#: A model's file or folder, or the spec of a hub model, which has neither.
-Location: TypeAlias = Path | ModelSpec
+#: A model's file or folder, its objects in a store, or the spec of a hub model.
+Location: TypeAlias = Path | RemoteModel | ModelSpec
 #: The advice for an unknown name takes a scan, and so is given only in a repository of at most this many entries.
 _MAX_SCANNED_FOR_ADVICE = 200
 
@@ -37,6 +41,8 @@ class VersionSource(msgspec.Struct, frozen=True):
     files: Fingerprint
     #: This reference keeps an override's temporary folder alive.
     override: Override | None = None
+    #: This reference keeps downloaded files in the cache.
+    lease: Lease | None = None
 
     @property
     def effective_spec(self) -> ModelSpec:
@@ -54,7 +60,10 @@ class Unreadable(msgspec.Struct, frozen=True):
 
 
 class ModelRepository:
-    """The models on disk. Every method reports the disk as it is now, and may be called from any thread."""
+    """The models on disk and in object storage. Every method reports them as they are now, from any thread.
+
+    For a URL, the constructor, `scan` and `locate` only list objects, and `plan` downloads them. All of these block.
+    """
 
     def __init__(
         self,
@@ -64,20 +73,29 @@ class ModelRepository:
         state_dir: Path | None = None,
         folder_only_paths: Collection[str] = (),
         layouts: Sequence[Layout] = (),
+        cache_dir: Path | None = None,
+        max_cache_bytes: int | None = None,
     ) -> None:
         """`device` applies to the models whose settings name none. `layouts` replace the default layouts.
 
-        In the paths that are also among `folder_only_paths`, only folders are models.
+        In the paths that are also among `folder_only_paths`, only folders are models. `Cache` has the defaults of
+        `cache_dir` and `max_cache_bytes`.
         """
         #: By model name. An override holds until its model is next loaded or unloaded.
         self.overrides: dict[str, Override] = {}
         #: The folders of models. They are decided once, so that a stray file cannot turn one into a single model.
         self._indexes: list[FolderIndex] = []
         self._device, self._state_dir, self._layouts = device, state_dir, layouts
-        self._single_models: list[Location] = []
+        self._single_models: list[Path | ModelSpec] = []
+        self._remote_indexes: list[RemoteIndex] = []
+        self._cache: Cache | None = None
         for given in paths:
             if isinstance(given, str) and given.startswith(SCHEME):
                 self._single_models.append(hub_spec(given))
+                continue
+            if isinstance(given, str) and is_url(given):
+                url, self._cache = parse_url(given), self._cache or Cache(cache_dir, max_cache_bytes)
+                self._remote_indexes.append(RemoteIndex(url, self._cache, only_folders=given in folder_only_paths))
                 continue
             # Links are not resolved, so that a model has the name that the user sees.
             path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
@@ -92,24 +110,34 @@ class ModelRepository:
             except OSError as error:
                 looks_like_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(given)) and not path.parent.exists()
                 advice = f"; a Hugging Face model is {SCHEME}{given}" if looks_like_hub else ""
-                if re.match(r"\w+://", str(given)):
-                    advice = "; a repository in the cloud must be copied or mounted first"
                 raise LoadError(f"cannot read {given}: {error.strerror}{advice}") from None
 
     @property
     def roots(self) -> list[Path]:
         return [index.folder for index in self._indexes]
 
+    @property
+    def urls(self) -> list[StorageUrl]:
+        return [index.url for index in self._remote_indexes]
+
+    def close(self) -> None:
+        """Cancel the downloads that are under way."""
+        if self._cache is not None:
+            self._cache.close()
+
     def initial_scan(self, *, may_be_empty: bool = False) -> dict[str, Location]:
         """Return the location of each model. This logs what is skipped, and raises for a likely mistake."""
-        in_roots: list[Path] = []
+        in_roots: list[Path | RemoteModel] = []
         for index in self._indexes:
             disk.sweep(root := index.folder)
             in_roots += (models := index.scan(logger.info))
             if not models and not may_be_empty:
-                if index.only_folders:
-                    raise LoadError(f"no model in {root}; --model-repository takes a folder of models' folders")
-                raise LoadError(f"no model in {root}; expected a model.py, or files that end in {discovery.SUFFIXES}")
+                raise _no_model_error(root, only_folders=index.only_folders)
+        for remote in self._remote_indexes:
+            remote.log_skipped(logger.info)
+            in_roots += (listed := remote.scan(relist=False))
+            if not listed and not may_be_empty:
+                raise _no_model_error(remote.url, only_folders=remote.only_folders)
         return {name: _only_location(name, locations) for name, locations in self._by_name(in_roots).items()}
 
     def initial_plans(
@@ -118,7 +146,8 @@ class ModelRepository:
         """Return the plans of `names`, or of all the models that `initial_scan` has found."""
         for name in {*(names or ())} - {*found, "*"}:
             raise LoadError(f"failed to load {show(name)}: there is no such model on disk; {suggest(name, found)}")
-        plans = {name: self.try_plan(name, [found[name]]) for name in found if names is None or {name, "*"} & {*names}}
+        tried = {name: self.try_plan(name, [found[name]]) for name in found if names is None or {name, "*"} & {*names}}
+        plans = {name: plan for name, plan in tried.items() if plan is not None}
         for plan in plans.values():
             if not isinstance(plan, Unreadable):
                 discovery.warn_of_skipped_files(plan[0].spec)
@@ -126,11 +155,13 @@ class ModelRepository:
 
     def plan_single(self, name: str, version: str, *, renamed: bool = False) -> dict[str, LoadPlan]:
         """Return the plan of that model, or of the only model if no name is given or it may have been `renamed`."""
-        found = self.scan()
+        found = self.scan(relist=False)
+        if len(found) > 1 and (not name or renamed):  # A Python file in a store may be only a module of the model.
+            found = {each: at for each, at in found.items() if not _is_remote_script(at[0]) or self.try_plan(each, at)}
         if len(found) == 1 and (not name or renamed):
             name = next(iter(found))
         if not found:
-            raise LoadError(f"there is no model{f' {show(name)}' * bool(name)} in {self.roots[0]}")
+            raise LoadError(f"there is no model{f' {show(name)}' * bool(name)} in {[*self.roots, *self.urls][0]}")
         if not name:
             raise LoadError(f"there are {len(found)} models, so choose one with --model; {suggest('', found)}")
         try:
@@ -139,16 +170,31 @@ class ModelRepository:
         except NotFound as error:
             raise LoadError(str(error)) from None
 
-    def scan(self) -> dict[str, list[Location]]:
-        """Return the locations of each model name. More than one location for a name is the user's mistake."""
-        return self._by_name([path for index in self._indexes for path in index.scan()])
+    def scan(self, *, relist: bool = True) -> dict[str, list[Location]]:
+        """Return the locations of each model name. More than one location for a name is the user's mistake.
+
+        The last listing of a store is used if a new one fails, and always without `relist`.
+        """
+        remote = [model for index in self._remote_indexes for model in index.scan(relist=relist)]
+        return self._by_name([*(path for index in self._indexes for path in index.scan()), *remote])
+
+    def is_remote(self, name: str, locations: Sequence[Location]) -> bool:
+        """Return whether the model is in object storage or, if it has no location any more, whether it was."""
+        if locations:
+            return any(isinstance(location, RemoteModel) for location in locations)
+        return any(name in index.past_names for index in self._remote_indexes)
+
+    def is_listed(self, name: str) -> bool:
+        """Return whether a store's last listing has objects of this name, even if they are not a model."""
+        return any(name in index.possible_names() for index in self._remote_indexes)
 
     def locate(self, name: str) -> Location:
         """Find one model without a scan. The name may come from a client, so it is never made into a path."""
-        if name not in (found := self._by_name([path for index in self._indexes for path in index.find(name)])):
-            is_small = sum(len(index.possible_names()) for index in self._indexes) <= _MAX_SCANNED_FOR_ADVICE
-            advice = f"; {suggest(name, self.scan())}" if is_small else ""
-            raise NotFound(f"there is no model {show(name)} on disk{advice}")
+        indexes: list[FolderIndex | RemoteIndex] = [*self._indexes, *self._remote_indexes]
+        if name not in (found := self._by_name([each for index in indexes for each in index.find(name)])):
+            is_small = sum(len(index.possible_names()) for index in indexes) <= _MAX_SCANNED_FOR_ADVICE
+            advice = f"; {suggest(name, self.scan(relist=False))}" if is_small else ""
+            raise NotFound(f"there is no model {show(name)} {'in the store' if self.urls else 'on disk'}{advice}")
         return _only_location(name, found[name])
 
     def plan(self, name: str, location: Location, version: str = "", site: SiteSettings | None = None) -> LoadPlan:
@@ -157,26 +203,30 @@ class ModelRepository:
         if isinstance(location, ModelSpec):
             if version not in ("", location.version):
                 raise NotFound(f"model {show(name)} has no version {show(version)}")
-            specs = [location]
-        elif not version and site.traffic is not None and (split := site.traffic.among(versions_at(location))):
-            specs = [
-                replace(spec, is_shadow=each == split.shadow)
+            return (self._source(location, site, override, None),)
+        if not version and site.traffic is not None and (split := site.traffic.among(versions_at(location))):
+            return tuple(
+                self._source(replace(spec, is_shadow=each == split.shadow), site, override, lease)
                 for each in split.versions
-                for spec in discovery.read_versions(name, location, each, self._layouts, override)
-            ]
-        else:
-            version = version or _pinned_version(site, location)
-            specs = discovery.read_versions(name, location, version, self._layouts, override)
-        return tuple(self._source(spec, site, override) for spec in specs)
+                for spec, lease in self._read_versions(name, location, each, override)
+            )
+        specs = self._read_versions(name, location, version or _pinned_version(site, location), override)
+        return tuple(self._source(spec, site, override, lease) for spec, lease in specs)
 
-    def try_plan(self, name: str, locations: list[Location]) -> LoadPlan | Unreadable:
+    def try_plan(self, name: str, locations: list[Location]) -> LoadPlan | Unreadable | None:
+        """Return `None` if the download shows that the objects are not a model. Later scans leave them out."""
         try:
             return self.plan(name, _only_location(name, locations))
+        except NotAModel as error:
+            logger.info("%s", error)
+            return None
         except (LoadError, NotFound) as error:
             return Unreadable(str(error))
 
     def site(self, name: str, location: Location) -> SiteSettings:
         path = next(filter(os.path.exists, reversed(self._site_files(name, location))), None)
+        if path is None and isinstance(location, RemoteModel):
+            return remote_files.stored_site(location)
         return SiteSettings() if path is None else read_site(path)
 
     def save_site(self, name: str, location: Location, site: SiteSettings) -> None:
@@ -187,7 +237,7 @@ class ModelRepository:
                 write_site(site_file(location), site)
                 return
         if fallback is None:
-            raise Unsupported(f"model {show(name)} has no folder, so its site settings need a state folder")
+            raise Unsupported(f"model {show(name)} has no local folder, so its site settings need a state folder")
         with disk.writing(fallback):
             fallback.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_site(fallback, site)
@@ -207,22 +257,31 @@ class ModelRepository:
             with disk.writing(path):
                 path.unlink(missing_ok=True)
 
-    def _by_name(self, in_roots: list[Path]) -> dict[str, list[Location]]:
+    def _by_name(self, in_roots: Sequence[Path | RemoteModel]) -> dict[str, list[Location]]:
         """Group these models by name, together with the single models and the overrides."""
         found: dict[str, list[Location]] = {}
         singles = [each for each in self._single_models if isinstance(each, ModelSpec) or os.path.lexists(each)]
         for location in [*singles, *in_roots]:
-            name = location.name if isinstance(location, ModelSpec) else discovery.name_of(location)
+            name = discovery.name_of(location) if isinstance(location, Path) else location.name
             if location not in found.setdefault(name, []):
                 found[name].append(location)
         found |= {name: [each.folder] for name, each in dict(self.overrides).items() if each.folder is not None}
         return dict(sorted(found.items()))
 
-    def _source(self, spec: ModelSpec, site: SiteSettings, override: Override | None) -> VersionSource:
+    def _read_versions(
+        self, name: str, location: Path | RemoteModel, version: str, override: Override | None
+    ) -> Sequence[tuple[ModelSpec, Lease | None]]:
+        if isinstance(location, RemoteModel):
+            return remote_files.read_versions(name, location, version, self._layouts, override)
+        return [(spec, None) for spec in discovery.read_versions(name, location, version, self._layouts, override)]
+
+    def _source(
+        self, spec: ModelSpec, site: SiteSettings, override: Override | None, lease: Lease | None
+    ) -> VersionSource:
         spec = replace(spec, settings=replace(spec.settings, device=spec.settings.device or self._device))
         files = fingerprint(spec)
         spec = replace(spec, is_plain_data=is_plain_data(spec, files))
-        return VersionSource(spec, site, files, override)
+        return VersionSource(spec, site, files, override, lease)
 
     def _site_files(self, name: str, location: Location) -> list[Path]:
         """The last of these that exists is read. A single-file model that moves into a folder keeps its site file."""
@@ -234,11 +293,23 @@ class ModelRepository:
 
 
 def versions_at(location: Location) -> list[str]:
-    """Return the model's versions on disk, highest first."""
+    """Return the model's versions on disk or in the store, highest first."""
+    if isinstance(location, RemoteModel):
+        return list(location.versions) or ["1"]
     return (discovery.numbered_versions(location) if isinstance(location, Path) else []) or ["1"]
 
 
-def _pinned_version(site: SiteSettings, location: Path) -> str:
+def _is_remote_script(location: Location) -> bool:
+    return isinstance(location, RemoteModel) and not location.is_folder and location.url.name.endswith(".py")
+
+
+def _no_model_error(root: Path | StorageUrl, *, only_folders: bool) -> LoadError:
+    if only_folders:
+        return LoadError(f"no model in {root}; --model-repository takes a folder of models' folders")
+    return LoadError(f"no model in {root}; expected a model.py, or files that end in {discovery.SUFFIXES}")
+
+
+def _pinned_version(site: SiteSettings, location: Location) -> str:
     if site.pin is None:
         return ""
     versions = versions_at(location)
@@ -248,6 +319,6 @@ def _pinned_version(site: SiteSettings, location: Path) -> str:
 def _only_location(name: str, locations: list[Location]) -> Location:
     if len(locations) == 1:
         return locations[0]
-    if all(isinstance(location, Path) for location in locations):
+    if not any(isinstance(location, ModelSpec) for location in locations):
         raise LoadError(f"two models are named {name!r}: {locations[0]} and {locations[1]}")
     raise LoadError(f"two models are named {name!r}; give one of them a folder with an {SETTINGS_FILE}")

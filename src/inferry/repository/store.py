@@ -14,10 +14,12 @@ from inferry.repository import discovery, disk
 from inferry.repository.bundle import Contents
 from inferry.repository.files import OWN, SHARED, external_weights
 from inferry.repository.manifest import FORMAT, Entry, Manifest, describe, entry_of, paths_of
+from inferry.repository.remote_index import RemoteModel
 from inferry.repository.repository import Location, ModelRepository
 from inferry.repository.site import SITE_FILE, SiteSettings, write_site
 
 MAX_BYTES = 50 << 30
+_READ_ONLY = "and Inferry does not change models in object storage; upload or delete the objects with the store's tools"
 
 
 class Added(NamedTuple):
@@ -127,16 +129,25 @@ def _hide_model(repository: ModelRepository, name: str, path: Path) -> None:
 
 def removable(repository: ModelRepository, name: str, location: Location) -> Path:
     """Return the model's path if it is in a repository. A path that was given directly may be a whole project."""
+    require_writable(name, location)
     if not isinstance(location, Path) or location.parent not in repository.roots:
         raise Forbidden(f"model {show(name)} was given by a path of its own; only a repository's models are deleted")
     return location
+
+
+def require_writable(name: str, location: Location) -> None:
+    if isinstance(location, RemoteModel):
+        raise Forbidden(f"model {show(name)} is at {location}, {_READ_ONLY}")
 
 
 def _target(repository: ModelRepository, name: str) -> Path:
     with contextlib.suppress(NotFound):
         if isinstance(location := repository.locate(name), Path):
             return location
+        require_writable(name, location)
         raise Conflict(f"model {show(name)} is served from the hub")
+    if not repository.roots and repository.urls:
+        raise Forbidden(f"the models are at {repository.urls[0]}, {_READ_ONLY}")
     if not repository.roots:
         raise Unsupported("there is no repository to put a new model in; give a folder of models, which may be empty")
     return repository.roots[0] / name

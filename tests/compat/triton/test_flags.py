@@ -204,4 +204,3 @@ def test_loose_files_in_a_model_repository_are_passed_over(tmp_path):
     with serve(*flags, env={"TEST_DESK": str(tmp_path)}) as server:
         assert server.get("/v1/models").json == {"models": ["good"]}
         assert "smoke.py is not served" in server.output
-    assert "copied or mounted" in run_inferry("serve", "--model-repository=s3://bucket/models", *QUIET).stderr

@@ -77,6 +77,10 @@ class TritonLayout(Layout):
         except OSError:
             return False
 
+    def served_versions(self, folder: Path, versions: list[str], override: Override | None) -> list[str] | None:
+        message = _read_message(folder, folder / versions[0], self, override)
+        return None if message is None else _served_versions(message, versions)
+
     def read(
         self, name: str, folder: Path, directories: Mapping[str, Path], version: str, override: Override | None
     ) -> list[ModelSpec] | None:
