@@ -59,7 +59,7 @@ class RemoteIndex:
     """
 
     def __init__(self, url: StorageUrl, cache: Cache, *, only_folders: bool = False) -> None:
-        self.url, self.cache, self.bucket = url, cache, Bucket(url)
+        self.url, self.cache, self.bucket = url, cache, Bucket(url, cache.is_closed)
         #: Every name that a model here has had.
         self.past_names: set[str] = set()
         self.only_folders = only_folders

@@ -121,7 +121,7 @@ class ModelRepository:
         return [index.url for index in self._remote_indexes]
 
     def close(self) -> None:
-        """Cancel the downloads that are under way."""
+        """Cancel the listings and downloads that are under way."""
         if self._cache is not None:
             self._cache.close()
 

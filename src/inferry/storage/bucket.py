@@ -4,19 +4,21 @@ import contextlib
 import hashlib
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from inferry.core.errors import LoadError
+from inferry.storage.cancellation import run_cancellable
 from inferry.storage.objects import AccessDenied, NoSuchObject, ObjectInfo, StorageError, StoreUnavailable, UnsafeKey
 from inferry.storage.urls import StorageUrl
 
 if TYPE_CHECKING:
-    from obstore import GetOptions, ObjectMeta
+    from obstore import GetOptions, ListStream, ObjectMeta
 
-_CHUNK_BYTES = 1 << 20
+_T = TypeVar("_T")
+_CHUNK_BYTES = 4 << 20
 _UPLOAD_PART_BYTES = 16 << 20
 _MD5_ETAG = re.compile(r'"?([0-9a-f]{32})"?')
 #: This stands in for the ETag of a file with neither an ETag nor a date, so that each process downloads it afresh.
@@ -30,12 +32,13 @@ class Bucket:
     They raise `StorageError`, whose message has no credentials. A listing is keyed by paths relative to its prefix.
     """
 
-    def __init__(self, url: StorageUrl) -> None:
+    def __init__(self, url: StorageUrl, is_closed: Callable[[], bool] = lambda: False) -> None:
+        """Once `is_closed` returns true, listings and look-ups raise `RequestCancelled`."""
         try:
             from inferry.storage import providers
         except ModuleNotFoundError:
             raise LoadError(f"{url} needs obstore; run: pip install 'inferry[storage]'") from None
-        self._url = url
+        self._url, self._is_closed = url, is_closed
         with self._errors("read", url.key):
             self._store, endpoint = providers.connect(url)
         #: This tells the bucket from all others. A web server's query is part of it, since it may select the file.
@@ -44,36 +47,29 @@ class Bucket:
 
     def describe(self, key: str, verb: str = "read") -> ObjectInfo:
         """An error says that the object could not be used for `verb`."""
-        with self._errors(verb, key):
-            if self._url.provider == "http":  # A presigned URL allows only GET. The body is not read.
-                return _info(self._store.get("").meta, key)
-            return _info(self._store.head(key), key)
+        if self._url.provider == "http":  # A presigned URL allows only GET. The body is not read.
+            return _info(self._request(verb, key, lambda: self._store.get("").meta), key)
+        return _info(self._request(verb, key, lambda: self._store.head(key)), key)
 
     def list_all(self, prefix: str, after: str = "") -> dict[str, ObjectInfo]:
         """Return the objects under a prefix, or only those whose relative paths sort after `after`."""
-        with self._errors("list", prefix):
-            offset = f"{prefix}/{after}".lstrip("/") if after else None
-            return _relative(prefix, self._store.list(prefix or None, offset=offset, chunk_size=1000).collect())
+        return _relative(prefix, self._request("list", prefix, lambda: self._list(prefix, after).collect()))
 
     def list_next(self, prefix: str, after: str) -> dict[str, ObjectInfo]:
         """Return the first few objects whose relative paths sort after `after`. This takes one request."""
-        with self._errors("list", prefix):
-            offset = f"{prefix}/{after}".lstrip("/")
-            return _relative(prefix, next(self._store.list(prefix or None, offset=offset, chunk_size=50), ()))
+        return _relative(prefix, self._request("list", prefix, lambda: next(self._list(prefix, after), ())))
 
     def list_level(self, prefix: str) -> dict[str, ObjectInfo]:
         """Return the objects directly under a prefix, and an empty entry `NAME/` for each folder."""
-        with self._errors("list", prefix):
-            level = self._store.list_with_delimiter(prefix or None)
+        level = self._request("list", prefix, lambda: self._store.list_with_delimiter(prefix or None))
         folders = {f"{key.rpartition('/')[2]}/": ObjectInfo(key, 0, "", 0) for key in level["common_prefixes"]}
         return _relative(prefix, level["objects"]) | folders
 
     def download(self, info: ObjectInfo, file: IO[bytes], is_cancelled: Callable[[], bool]) -> None:
         """Write the object as it was listed, or raise. After an error the file must be discarded."""
         size, digest = 0, hashlib.md5(usedforsecurity=False)
-        for chunk in self._chunks(info):
-            if is_cancelled():
-                raise StoreUnavailable(f"the download of {self._show(info.key)} was cancelled")
+        chunks = self._chunks(info)
+        while (chunk := run_cancellable(lambda: next(chunks, None), is_cancelled)) is not None:
             if (size := size + len(chunk)) > info.size:
                 break
             digest.update(chunk)
@@ -93,6 +89,13 @@ class Bucket:
     def delete(self, key: str) -> None:
         with self._errors("delete", key):
             self._store.delete(key)
+
+    def _request(self, verb: str, key: str, call: Callable[[], _T]) -> _T:
+        with self._errors(verb, key):
+            return run_cancellable(call, self._is_closed)
+
+    def _list(self, prefix: str, after: str) -> "ListStream[Sequence[ObjectMeta]]":
+        return self._store.list(prefix or None, offset=f"{prefix}/{after}".lstrip("/") if after else None)
 
     def _chunks(self, info: ObjectInfo) -> Iterator[bytes]:
         if not info.size:  # It may be a folder's marker, whose real key ends in a slash.

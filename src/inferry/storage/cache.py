@@ -26,7 +26,7 @@ import msgspec
 from inferry.core.errors import LoadError, show
 from inferry.core.logs import logger
 from inferry.storage.bucket import Bucket
-from inferry.storage.objects import Files, ObjectInfo, StorageError, StoreUnavailable, UnsafeKey
+from inferry.storage.objects import Files, ObjectInfo, RequestCancelled, StorageError, UnsafeKey
 from inferry.storage.urls import StorageUrl, is_safe_path
 
 MAX_BYTES = 50 << 30
@@ -99,7 +99,7 @@ class Cache:
         with self._disk_errors():
             while (claim := self._claim(entry, files, size, source)) is None:  # Another download of it is under way.
                 if self._closed.wait(0.05):
-                    raise StoreUnavailable(f"the download of {source} was cancelled")
+                    raise RequestCancelled(f"the download of {source} was cancelled")
             descriptor, is_complete = claim
             lease = Lease(entry, descriptor, origin, files)
             if not is_complete:
@@ -117,6 +117,9 @@ class Cache:
     def close(self) -> None:
         """Cancel the downloads, so that a server that stops does not wait for them."""
         self._closed.set()
+
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
 
     def _prepare(self) -> None:
         for folder in (self._folder.parent, self._folder):

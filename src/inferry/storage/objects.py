@@ -26,6 +26,10 @@ class StorageError(LoadError):
     """A store has refused a request, or its response cannot be used."""
 
 
+class RequestCancelled(LoadError):
+    """A request was given up because its result is no longer needed. The store is not at fault."""
+
+
 class StoreUnavailable(StorageError):
     """A store cannot be reached, or has failed. The same request may succeed later."""
 
