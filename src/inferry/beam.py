@@ -22,6 +22,7 @@ from inferry.core.binding import sole_input
 from inferry.core.errors import Error, InvalidInput, name_of, show, suggest
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.signature import Signature
+from inferry.storage.urls import redact
 from inferry.wire.instances import columns_of
 
 try:
@@ -89,7 +90,7 @@ class _Handler(ModelHandler):
         _REGISTRY.use(self._identity, self._path, model, arguments.pop(_STEP, ""))
         keeps_going = arguments.pop(_DEAD_LETTER, False)
         model_id, parts = model.score(list(batch), **arguments, keeps_going=keeps_going)
-        model_id, wanted = self._path or model_id, arguments["output_tensor_name"]
+        model_id, wanted = redact(self._path) or model_id, arguments["output_tensor_name"]
         results: list[Any] = []
         for count, result in parts:
             examples = batch[len(results) : len(results) + count]
@@ -127,7 +128,7 @@ class InferryModelHandler(_Handler):
 
     A result's `inference` maps output names to the row's values, or is `parse_output_fn(outputs, output_name)`.
     `inference_args` may hold the two tensor names, and the model's options under `parameters`. A model update's
-    `model_id` is the path of another repository, or of one model. Other keywords are those of Beam's `ModelHandler`.
+    `model_id` is the path or URL of another repository, or of one model. Other keywords go to Beam's `ModelHandler`.
     """
 
     def __init__(

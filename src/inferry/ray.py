@@ -59,8 +59,9 @@ class _Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def application(args: Mapping[str, Any]) -> Any:
     """Build the application for `serve.run`. `args` come from KEY=VALUE arguments, or from `args` in a config file.
 
-    `repository` is a path that every node has, or a list of them. Replicas number `num_replicas`, or scale between
-    `min_replicas` and `max_replicas` to hold `target_ongoing_requests` each. Each takes `num_cpus` and `num_gpus`.
+    `repository` is a path that every node has, a URL in object storage, or a list of those.
+    Replicas number `num_replicas`, or scale between `min_replicas` and `max_replicas` to hold
+    `target_ongoing_requests` each. Each takes `num_cpus` and `num_gpus`.
     `device`, `allow_hosts`, `allow_url_hosts` and `allow_anonymous` are as for `inferry.Server` and its `listen`.
     The deployment is named `Inferry`.
     """

@@ -34,8 +34,9 @@ _T = TypeVar("_T")
 class AsyncServer:
     """Serves the models at `paths` from the running event loop. No port is opened until `listen`.
 
-    Each path is a model's file, a model's folder, or a repository of those. The models run in worker processes, as they
-    do under `inferry serve`, and the keywords match that command's flags. Jobs need a `state_dir`.
+    Each path is a model's file, a model's folder, or a repository of those, on disk or at a URL in object storage.
+    The models run in worker processes, as they do under `inferry serve`, and the keywords match that command's flags.
+    Jobs need a `state_dir`.
     """
 
     def __init__(

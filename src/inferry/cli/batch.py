@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import click
 
@@ -16,6 +16,8 @@ from inferry.cli.common import escape_controls, model_flags, read_arguments, rep
 from inferry.core.errors import InvalidInput, Unsupported, show, suggest
 from inferry.core.settings import API_KEY_VARIABLE
 from inferry.core.spelling import DATE_ORDERS
+from inferry.storage.transfers import downloaded, uploaded
+from inferry.storage.urls import StorageUrl, is_url, parse_url
 from inferry.tables.layout import Choices
 from inferry.telemetry import log_settings
 
@@ -24,9 +26,22 @@ if TYPE_CHECKING:
     from inferry.client.handle import ModelHandle
 
 SOME_REJECTED = 3
-_PATH = click.Path(dir_okay=False, path_type=Path)
 _STEPS = 1000
 _ONE_BY_ONE = "Rows go one by one, since the model does not say that they can go together; see --batch-size."
+
+
+class _PathOrUrl(click.Path):
+    """A local path, or a URL in object storage."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not is_url(value):
+            return Path(os.fsdecode(super().convert(value, param, ctx)))
+        with reporting_errors():
+            return parse_url(value)
+
+
+_PATH = _PathOrUrl(dir_okay=False)
+_Place: TypeAlias = Path | StorageUrl
 
 
 def _split_names(context: object, parameter: object, entries: tuple[str, ...]) -> tuple[str, ...]:
@@ -37,7 +52,7 @@ def _split_names(context: object, parameter: object, entries: tuple[str, ...]) -
     epilog=f"It exits with 0 if every row was scored, {SOME_REJECTED} if some were rejected, and 1 on failure."
 )
 @click.argument("model")
-@click.argument("path", metavar="INPUT", type=click.Path(exists=True, allow_dash=True, path_type=Path))
+@click.argument("path", metavar="INPUT", type=_PathOrUrl(exists=True, allow_dash=True))
 @click.option("--output", "-o", required=True, type=_PATH, help="A .csv, .jsonl or .parquet file.")
 @click.option(
     "--keep", multiple=True, callback=_split_names, help="Columns to carry over.  [default: the row's number]"
@@ -58,12 +73,15 @@ def _split_names(context: object, parameter: object, entries: tuple[str, ...]) -
 @click.option("--model-version", default="", help="[default: the one that would be served]")
 @model_flags
 @tls_flags
-def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tuple[str, ...], **flags: Any) -> None:
+def batch(
+    model: str, path: _Place, output: _Place, rejects: _Place | None, select: tuple[str, ...], **flags: Any
+) -> None:
     """Score INPUT with MODEL, a model's file or folder.
 
     INPUT is CSV, an .xlsx workbook, JSON Lines, Parquet or a folder of images. With -, it is read from standard input.
+    MODEL, INPUT, the output and the rejects may be URLs in object storage.
     """
-    with reporting_errors():
+    with reporting_errors(), contextlib.ExitStack() as transfers:
         try:
             from inferry.batch import run, sinks
         except ModuleNotFoundError:
@@ -73,9 +91,9 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
         from inferry.client.scoring import Scorer
         from inferry.tables.csv import Dialect
 
-        if output.suffix.lower() not in sinks.BY_SUFFIX:
+        if Path(output.name).suffix.lower() not in sinks.BY_SUFFIX:
             raise InvalidInput(f"{output}: expected a name that ends in {', '.join(sinks.BY_SUFFIX)}")
-        rejects = rejects or output.with_name(f"{output.stem}.rejects.csv")
+        rejects = rejects or output.parent / f"{Path(output.name).stem}.rejects.csv"
         path = Path("/dev/stdin") if path == Path("-") else path
         _check_paths(path, output, rejects)
         choices = Choices(dict(map(_parse_column, flags["columns"])), flags["keep"], flags["ignore"])
@@ -84,6 +102,8 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
             "--{} {}".format, flags["encoding"], delimiter, flags["decimal"], flags["dates"], flags["sheet"]
         )
         _exit_on_signals()
+        rejects_file, output_file = transfers.enter_context(uploaded(rejects, output))
+        path = transfers.enter_context(downloaded(path))
         if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson", ".gz", ".xlsx"):
             sys.meta_path.insert(0, _WithoutPandas())
         gc.freeze()  # Garbage collection, including the one at exit, need not scan the objects that imports created.
@@ -100,7 +120,7 @@ def batch(model: str, path: Path, output: Path, rejects: Path | None, select: tu
             with run.reading(path, scorer.signature, choices, dialect) as source, _ProgressBar() as bar:
                 if scorer.sends_rows_singly and not is_whole_table:
                     _report(_ONE_BY_ONE)
-                progress = run.score(source, path, scorer, select, output, rejects, bar.show)
+                progress = run.score(source, path, scorer, select, output_file, rejects_file, bar.show)
     summary = f"Scored {progress.scored:,} rows in {time.monotonic() - started:.1f} s: {output}"
     _report("\n".join([*source.notes.values(), summary]))
     if progress.rejected:
@@ -116,10 +136,12 @@ class _WithoutPandas:
             raise ModuleNotFoundError(name, name=name)
 
 
-def _check_paths(path: Path, output: Path, rejects: Path) -> None:
-    if len({os.path.realpath(each) for each in (path, output, rejects)}) < 3:
+def _check_paths(path: _Place, output: _Place, rejects: _Place) -> None:
+    if len({os.path.realpath(each) if isinstance(each, Path) else str(each) for each in (path, output, rejects)}) < 3:
         raise InvalidInput("the input, the output and the rejects must be three different files")
     for each in (output, rejects):
+        if isinstance(each, StorageUrl):
+            continue
         if os.path.islink(each) or (os.path.exists(each) and not each.is_file()):  # noqa: PTH110, PTH114
             raise InvalidInput(f"{each} would be replaced, and is no plain file; name another")
 

@@ -14,10 +14,12 @@ import msgspec
 
 from inferry.cli.admin import KEY_HELP, Admin, model_path, read_change, site_flags
 from inferry.cli.common import escape_controls, flag, reporting_errors, tls_flags
-from inferry.core.errors import InvalidInput, LoadError
-from inferry.repository import bundle, discovery, disk, manifest, store
+from inferry.core.errors import InvalidInput, LoadError, Unsupported
+from inferry.repository import bundle, discovery, disk, manifest, remote_names, store
 from inferry.repository.repository import ModelRepository
 from inferry.repository.site import TABLES, Change, SiteSettings
+from inferry.storage.transfers import downloaded, uploaded
+from inferry.storage.urls import is_url, parse_url, redact
 
 
 @click.command(epilog=KEY_HELP)
@@ -25,17 +27,18 @@ from inferry.repository.site import TABLES, Change, SiteSettings
 @click.argument("name", required=False)
 @click.option("--version", default="", help="[default: the one that is served]")
 @click.option(
-    "--output", "-o", help=f"A file, a folder, or - for standard output.  [default: NAME-VERSION{bundle.SUFFIX}]"
+    "--output", "-o", help=f"A file, a folder, a URL, or - for standard output.  [default: NAME-VERSION{bundle.SUFFIX}]"
 )
 @tls_flags
 def export(source: str, name: str | None, version: str, output: str | None, **tls: Any) -> None:
     """Write one version of a model as a bundle.
 
-    SOURCE is a model's file or folder; or, with the model's NAME, a repository or a server's URL.
+    SOURCE is a model's file or folder; or, with the model's NAME, a repository or a server's URL. The file,
+    folder or repository may be in object storage.
     """
     with reporting_errors(), contextlib.ExitStack() as stack:
         chunks: Iterable[bytes]
-        if _is_url(source):
+        if _is_url(source) and not _is_stored_model(source):
             path = model_path(name or "", "bundle?" + urlencode({"version": version}))
             headers, received = stack.enter_context(Admin(source, **tls).open("GET", path))
             version, size = headers.get("inferry-version", ""), headers.get("inferry-size", "")
@@ -44,24 +47,32 @@ def export(source: str, name: str | None, version: str, output: str | None, **tl
             chunks = _with_progress(received, stack.enter_context(_progress("Exporting", int(size))))
         else:
             models = ModelRepository([source])
-            described, paths = manifest.of_version(models, name := name or _only_model(models, source), version)
+            described, paths = manifest.of_version(models, name := name or _only_model(models, redact(source)), version)
             version = described.version
             chunks = bundle.write(described, paths, stack.enter_context(_progress("Exporting", described.size)))
         if output == "-":
             sys.stdout.buffer.writelines(chunks)
             return
-        target = Path(output or ".").expanduser()
-        if target.is_dir():
-            target /= f"{Path(name or '').name}-{version}{bundle.SUFFIX}"
+        destination = parse_url(output) if output and is_url(output) else Path(output or ".").expanduser()
+        if destination.is_dir() if isinstance(destination, Path) else str(output).endswith("/") or not destination.key:
+            destination /= f"{Path(name or '').name}-{version}{bundle.SUFFIX}"
+        [target] = stack.enter_context(uploaded(destination))
         is_device = target.exists() and not target.is_file()  # A device or a pipe must not be replaced by a file.
         with disk.writing(target), target.open("wb") if is_device else disk.replacing(target) as file:
             for chunk in chunks:
                 file.write(chunk)
-    click.echo(escape_controls(str(target), sys.stdout))
+    click.echo(escape_controls(str(destination), sys.stdout))
+
+
+def _open_bundle(context: click.Context, parameter: click.Parameter, path: str) -> IO[Any]:
+    if is_url(path):
+        with reporting_errors():
+            path = str(context.with_resource(downloaded(parse_url(path))))
+    return click.File("rb").convert(path, parameter, context)
 
 
 @click.command("import", epilog=KEY_HELP)
-@click.argument("file", metavar="BUNDLE", type=click.File("rb"))
+@click.argument("file", metavar="BUNDLE", callback=_open_bundle)
 @click.argument("destination")
 @click.option("--name", default="", help="[default: the bundle's own]")
 @click.option("--version", default="", help="[default: the bundle's own]")
@@ -79,6 +90,9 @@ def import_(file: IO[bytes], destination: str, name: str, version: str, load: bo
             advance(len(data := file.read(count)))
             return data
 
+        if is_url(destination) and (not _is_url(destination) or _is_stored_model(destination)):
+            advice = "import into a folder, and upload that with the store's tools"
+            raise Unsupported(f"cannot import into {redact(destination)}, which is object storage; {advice}")
         if _is_url(destination):
             tables = {table: msgspec.json.encode(getattr(change, table)) for table in TABLES if getattr(change, table)}
             query = urlencode({"name": name, "version": version, "load": str(load).lower(), **tables})
@@ -134,8 +148,17 @@ def _is_url(location: str) -> bool:
     return bool(re.match(r"(http|grpc)s?://|[\w.-]+:\d+$", location))
 
 
+def _is_stored_model(url: str) -> bool:
+    """Return whether an HTTP URL is that of Azure's storage or of a model's file, and so not that of a server."""
+    try:
+        parsed = parse_url(url)
+    except LoadError:
+        return False
+    return parsed.provider == "azure" or remote_names.may_be_model_file(parsed.name)
+
+
 def _only_model(models: ModelRepository, source: str) -> str:
-    if len(names := list(models.scan())) != 1:
+    if len(names := list(models.scan(relist=False))) != 1:
         raise LoadError(
             f"{source} holds {len(names)} models; name one: {', '.join(names)}" if names else f"no model in {source}"
         )

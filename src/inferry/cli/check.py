@@ -1,6 +1,7 @@
 """The `inferry check` command, which loads models and tries them without opening a port."""
 
 import itertools
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -67,7 +68,7 @@ def check(
 
 
 def _is_value(argument: str) -> bool:
-    return "=" in argument and not argument.startswith("hf://") and not Path(argument).exists()
+    return "=" in argument and not re.match(r"\w+://", argument) and not Path(argument).exists()
 
 
 def _try_method(model: ModelHandle, signature: Signature, values: tuple[str, ...]) -> bool:
