@@ -112,7 +112,7 @@ class Reader:
         if command.startswith("export "):
             self._exports += f"{command}\n"
             return ""
-        script = f"set -eo pipefail\n{self._exports}{self._with_ports(command)}"
+        script = f"set -eo pipefail\n{self._with_ports(self._exports + command)}"
         lasting = re.search(r"\binferry (serve|runner) ", command)
         if lasting is None:
             return self._run("bash", "-c", script)
