@@ -68,7 +68,9 @@ class ServerOptions:
     job_ttl_s: float = TTL_S
     max_jobs_bytes: int = MAX_BYTES
     max_bundle_bytes: int = store.MAX_BYTES
-    #: `ModelRepository` explains these two.
+    #: `ModelRepository` explains these four.
+    cache_dir: Path | None = None
+    max_cache_bytes: int | None = None
     folder_only_paths: Collection[str] = ()
     layouts: Sequence[Layout] = ()
     #: `EngineOptions` explains these five.

@@ -66,6 +66,8 @@ class Service:
             state_dir=options.state_dir,
             folder_only_paths=options.folder_only_paths,
             layouts=options.layouts,
+            cache_dir=options.cache_dir,
+            max_cache_bytes=options.max_cache_bytes,
         )
         select, may_be_empty = options.select_model, options.is_managed or options.exit_on_error is not None
         found = {} if select else repository.initial_scan(may_be_empty=may_be_empty)
@@ -201,6 +203,7 @@ class Service:
         finally:
             for listener in self._listeners:
                 listener.abort()
+            self.engine.repository.close()
             await self.engine.close()
             self.jobs.close()
             for plugin in self._plugins:

@@ -15,6 +15,7 @@ import pytest
 from support import manual_files
 from support.manual import PAGES, RUNNABLE, Reader, anchors, blocks, prose
 from support.manual_files import files
+from support.object_store import CLOUD_VARIABLES, object_store
 from support.server import REPOSITORY, serve, wait_for, write_files
 
 from inferry.cli.main import main
@@ -232,6 +233,19 @@ def test_python(page):
         asyncio.run(main())
     """
     assert page.python("inferry.AsyncClient", within) == " The New York"
+
+
+def test_storage(page, tmp_path):
+    page.write(files("shout.py") | {"words.csv": "text\na\nb\n"})
+    with object_store() as store:
+        page.variables = {name: value for name, value in page.variables.items() if not name.startswith(CLOUD_VARIABLES)}
+        page.variables |= store.variables | {"XDG_CACHE_HOME": str(tmp_path)}
+        page.ports["9000"], store.bucket = store.port, "demo"
+        page.sh("export AWS_ENDPOINT_URL")
+        page.python("create_bucket")
+        page.sh("inferry serve s3://demo/models")
+        assert predictions(page, "shout", ["a"]) == ["A"]
+        assert store.get("scores/words.csv").split()[1:] == [b'1,"A"', b'2,"B"']
 
 
 def test_tabular(page):

@@ -26,6 +26,8 @@ from inferry.options import NetworkOptions, ServerOptions
 from inferry.repository import store
 from inferry.repository.hub import SCHEME
 from inferry.service import Service
+from inferry.storage import cache
+from inferry.storage.urls import is_url, redact
 
 _PORT = click.IntRange(0, 65535)
 
@@ -65,12 +67,17 @@ def _seconds(minimum: float) -> click.FloatRange:
 @flag("job-ttl-s", TTL_S, click.FloatRange(0.1, 1e9), "How long a job is kept after its end.")
 @flag("max-jobs-mb", MAX_BYTES >> 20, click.IntRange(0), "The room for jobs and their results. 0 turns jobs off.")
 @flag("max-bundle-mb", store.MAX_BYTES >> 20, click.IntRange(1), "The largest model to be imported, unpacked.")
+@flag("cache-dir", None, click.Path(path_type=Path), "Where downloads are kept.  [default: ~/.cache/inferry]")
+@flag("max-cache-mb", cache.MAX_BYTES >> 20, click.IntRange(1), "The room for downloads from object storage.")
 @flag("debug", False, bool, "Add a model's traceback to its errors. It shows callers the model's code.", is_flag=True)
 @flag("log-requests", False, bool, "Log a line for each request to a model.", is_flag=True)
 @model_flags
 @triton_flags
 def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], **flags: Any) -> None:
-    """Serve the models at each PATH: a model's file, a model's folder, a folder of those, or hf://ORG/NAME."""
+    """Serve the models at each PATH: a model's file, a model's folder, a folder of those, or hf://ORG/NAME.
+
+    A PATH may be a URL in object storage, such as s3://BUCKET/models.
+    """
     triton = TritonFlags(flags)
     if not (paths := (*paths, *triton.paths)):
         raise click.UsageError("Missing argument 'PATH...'.")
@@ -108,12 +115,15 @@ def _server_options(flags: dict[str, Any], first_path: str, limits: Limits) -> S
         job_ttl_s=flags.pop("job_ttl_s"),
         max_jobs_bytes=flags.pop("max_jobs_mb") << 20,
         max_bundle_bytes=flags.pop("max_bundle_mb") << 20,
+        cache_dir=flags.pop("cache_dir"),
+        max_cache_bytes=flags.pop("max_cache_mb") << 20,
     )
 
 
 def _default_state_dir(path: str) -> Path:
     """Name the folder after the served path, so a restart from any folder finds it and other servers do not."""
-    absolute = path if path.startswith(SCHEME) else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+    is_remote = path.startswith(SCHEME) or is_url(path)
+    absolute = redact(path) if is_remote else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
     return Path(home, "inferry", f"{Path(absolute).name[:40]}-{hashlib.sha256(os.fsencode(absolute)).hexdigest()[:12]}")
 
