@@ -68,6 +68,8 @@ class Service:
             state_dir=options.state_dir,
             folder_only_paths=options.folder_only_paths,
             layouts=options.layouts,
+            cache_dir=options.cache_dir,
+            max_cache_bytes=options.max_cache_bytes,
         )
         select, may_be_empty = options.select_model, options.is_managed or options.exit_on_error is not None
         found = {} if select else repository.initial_scan(may_be_empty=may_be_empty)
@@ -237,6 +239,7 @@ class Service:
                 listener.abort()
             if self._context.prediction_log is not None:
                 await self._context.prediction_log.close()
+            self.engine.repository.close()
             await self.engine.close()
             self.jobs.close()
             for plugin in self._plugins:

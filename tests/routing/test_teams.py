@@ -160,7 +160,10 @@ def test_teams_have_separate_jobs_on_a_common_model(site):
     assert [server.request(method, path, None, SEARCH).status for method in ("GET", "DELETE")] == [404, 404]
     assert server.get("/v1/models/common/jobs/fraud%0Anightly", SEARCH).status == 404
     assert server.request("PUT", path, {"instances": ["b", "c"]}, SEARCH).status == 202
-    assert [len(server.get(f"{path}?wait=30", each).json["result"]["predictions"]) for each in (FRAUD, SEARCH)] == [1, 2]
+    assert [len(server.get(f"{path}?wait=30", each).json["result"]["predictions"]) for each in (FRAUD, SEARCH)] == [
+        1,
+        2,
+    ]
     assert "job 'nightly' exists" in server.request("PUT", path, {"instances": ["z"]}, FRAUD).error
     with inferry.Client(f"grpc://{server.grpc}", api_key="search-key") as client:
         assert len(client.model("common").job("nightly").result()["output"]) == 2

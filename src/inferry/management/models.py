@@ -106,6 +106,7 @@ class ModelManager(Manager):
         model, _ = await self._find(name)
         async with model.lock:
             location = await asyncio.to_thread(self._repository.locate, name)  # An earlier change may have deleted it.
+            store.require_writable(name, location)
             if version:
                 await self._delete_version(model, location, version)
                 return

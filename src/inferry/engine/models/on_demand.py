@@ -46,6 +46,8 @@ class OnDemandLoader:
         self.has_preloaded = False
         self._table = table
         self._loads: dict[str, asyncio.Task[None]] = {}
+        #: A search in object storage may be slow, and those for unknown names must not take every thread.
+        self._searching = asyncio.Semaphore(2)
         self._waiting: Counter[str] = Counter()
         #: By model, the reason for its last failed load, and the time until which requests get that reason at once.
         self._failures: dict[str, tuple[str, float]] = {}
@@ -89,7 +91,8 @@ class OnDemandLoader:
         began_at = time.monotonic()
         try:
             if name not in self.names:  # A client's mistake must leave no model behind.
-                await asyncio.to_thread(self._table.repository.locate, name)
+                async with self._searching:
+                    await asyncio.to_thread(self._table.repository.locate, name)
                 self.names.add(name)
             await self._load_best_version(self._table.get_or_add_model(name))
             self._failures.pop(name, None)
