@@ -157,7 +157,7 @@ def test_requirements_that_are_met_let_the_model_load(tmp_path, monkeypatch, con
 def test_unmet_requirements_are_reported_with_the_install_command(tmp_path, monkeypatch, files):
     message = load_with(tmp_path, files, monkeypatch)
     assert message.startswith("it needs absent-thing (not installed), numpy<1 (")
-    assert message.endswith(f"is installed); run: pip install -r {tmp_path / 'm/requirements.txt'}")
+    assert message.endswith(f"; give --install-requirements, or run: pip install -r {tmp_path / 'm/requirements.txt'}")
 
 
 WORKING = {

@@ -34,6 +34,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
     #: The devices of a list are assigned to the workers in turn. `None` is the server's default.
     device: _Device | Annotated[list[_Device], Meta(min_length=1)] | None = None
+    #: The interpreter of the workers, or an environment's folder or archive. `read_settings` makes the path absolute.
+    python: Annotated[str, Meta(min_length=1)] | None = None
     #: Whether the model has workers of its own, even if it could share one. Setting any key above implies that.
     isolated: bool = False
     #: Whether a model that was loaded on demand stays loaded when memory runs short.

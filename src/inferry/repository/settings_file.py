@@ -1,5 +1,6 @@
 """Reads settings files: a model's `inferry.toml`, and its site settings."""
 
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -15,12 +16,15 @@ from inferry.runtimes.registry import RUNTIMES
 
 SETTINGS_FILE = "inferry.toml"
 #: These keys describe a model's workers, so a model that sets one of them cannot share a worker.
-_WORKER_KEYS = ("workers", "threads", "device")
+_WORKER_KEYS = ("workers", "threads", "device", "python")
 _S = TypeVar("_S", bound=msgspec.Struct)
 
 
 def read_settings(*paths: Path, over: Settings | None = None) -> Settings:
-    """Merge settings files. A later file's keys override earlier ones, and its tables are merged key by key."""
+    """Merge settings files. A later file's keys override earlier ones, and its tables are merged key by key.
+
+    The first path must be in the model's own folder, since `python` is relative to that folder.
+    """
     merged: dict[str, Any] = {}
     for path in paths:
         table = read_table(path)
@@ -31,6 +35,8 @@ def read_settings(*paths: Path, over: Settings | None = None) -> Settings:
         for key in table:
             value = getattr(settings, key)
             merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
+    if "python" in merged:
+        merged["python"] = str(paths[0].parent.absolute() / os.path.expanduser(merged["python"]))  # noqa: PTH111
     if not merged.keys().isdisjoint(_WORKER_KEYS):
         merged["isolated"] = True
     return msgspec.structs.replace(over or Settings(), **merged)

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 from inferry.authoring.results import Outputs
 from inferry.core.errors import LoadError, Unsupported
+from inferry.core.install_advice import how_to_install
 from inferry.core.signature import Description, Field
 from inferry.core.tensors import RawTensor
 from inferry.ipc.channel import ToFront
@@ -75,4 +76,4 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise LoadError(f"{error.name} is not installed; run: pip install 'inferry[{extra}]'") from None
+        raise LoadError(f"{error.name} is not installed; {how_to_install(error.name or module, extra)}") from None

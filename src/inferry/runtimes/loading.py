@@ -1,18 +1,16 @@
 """Prepares a worker for a model's files, and loads them with the right runtime."""
 
 import importlib
-import re
-import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from inferry.core.errors import LoadError, show, suggest
+from inferry.core.install_advice import environment_kind, pip_install
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description
-from inferry.core.text import decode
 from inferry.runtimes.base import Runtime, require
 from inferry.runtimes.registry import RUNTIMES, TABULAR_RUNTIMES
 from inferry.runtimes.sources import ignore_bytecode_under
@@ -61,36 +59,15 @@ def _prepare_imports(spec: ModelSpec) -> None:
 def _check_requirements(path: Path) -> None:
     if not path.is_file():
         return
-    from importlib import metadata
-
-    from packaging.requirements import InvalidRequirement, Requirement
+    from inferry.core import requirements  # This import is slow, and most models have no such file.
 
     unmet = []
-    for line in _requirement_lines(path, set()):
-        try:
-            wanted = Requirement(re.split(r"\s--", line)[0].strip())
-        except InvalidRequirement:
-            continue  # A pip option, a path or a URL names no package to look for.
-        if wanted.marker is not None and not wanted.marker.evaluate():
-            continue
-        installed = None
-        for name in (wanted.name, f"{wanted.name}-cpu", f"{wanted.name}-gpu"):  # These are builds of one library.
-            installed = installed or next((found.version for found in metadata.distributions(name=name)), None)
-        if installed is None:
+    for wanted in requirements.read(path).packages:
+        if (installed := requirements.installed_version(wanted.name)) is None:
             unmet.append(f"{wanted} (not installed)")
         elif not wanted.specifier.contains(installed, prereleases=True):
             unmet.append(f"{wanted} ({installed} is installed)")
     if unmet:
-        raise LoadError(f"it needs {', '.join(unmet)}; run: pip install -r {shlex.quote(str(path))}")
-
-
-def _requirement_lines(path: Path, seen: set[Path]) -> Iterator[str]:
-    """Yield the lines as pip reads them: without comments, joined after a backslash, and with `-r` files included."""
-    if path.resolve() in seen or not path.is_file():
-        return
-    seen.add(path.resolve())
-    for line in re.sub(r"(?<!\S)#.*", "", decode(path.read_bytes())).replace("\\\n", "").splitlines():
-        if included := re.fullmatch(r"(?:-r|--requirement=?)\s*(.+)", line.strip()):
-            yield from _requirement_lines(path.parent / included[1], seen)
-        else:
-            yield line
+        build = "" if environment_kind() else "give --install-requirements, or "
+        needs = requirements.mask_credentials(", ".join(unmet))
+        raise LoadError(f"it needs {needs}; {build}run: {pip_install('-r', str(path))}")

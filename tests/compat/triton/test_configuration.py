@@ -67,7 +67,7 @@ def test_the_syntax_of_real_files_is_read_and_each_note_is_logged_once(site):
     assert json.loads(arguments["model_config"]) == config
     assert (arguments["model_instance_kind"], arguments["model_repository"]) == ("CPU", str(model.folder))
     wait_for(lambda: len(model.processes) == 2)
-    for note in ("KIND_GPU is asked for", "optimization has no effect", "parameters.EXECUTION_ENV_PATH has no effect"):
+    for note in ("KIND_GPU is asked for", "optimization has no effect"):
         assert site.server.output.count(f"model 'as-written': {note}") == 1
 
 

@@ -19,6 +19,8 @@ from inferry.repository.settings_file import SETTINGS_FILE, read_settings
 
 CONFIG_FILE = "config.pbtxt"
 _GRAPH_LOADER = "inferry.compat.triton.graph_runtime"
+_ENVIRONMENT_PARAMETER = "EXECUTION_ENV_PATH"
+_MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
 _UNLIMITED = 2**31
 _UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 
@@ -45,7 +47,7 @@ _BACKENDS = (
 #: The paths of the settings that are accepted but have no effect. Paths omit list indices.
 _NO_EFFECT = (
     *("optimization", "cc_model_filenames", "metric_tags", "model_operations", "model_repository_agents", "runtime"),
-    *("model_metrics", "dynamic_batching.preserve_ordering", "parameters.EXECUTION_ENV_PATH"),
+    *("model_metrics", "dynamic_batching.preserve_ordering"),
     *(f"{role}.{key}" for role in ("input", "output") for key in ("is_shape_tensor", "is_non_linear_format_io")),
     *(f"instance_group.{key}" for key in ("rate_limiter", "secondary_devices", "profile", "host_policy", "passive")),
     *(f"sequence_batching.direct.{key}" for key in ("max_queue_delay_microseconds", "minimum_slot_utilization")),
@@ -83,6 +85,8 @@ class TritonLayout(Layout):
         message = _read_message(folder, directories[version or next(iter(directories))], self, override)
         if message is None:
             return None
+        if override is not None:
+            _require_trusted_environment(message, folder, self)
         chosen = [version] if version else _served_versions(message, list(directories))
         return [_build_spec(name, each, folder, directories[each], message, self.auto_complete) for each in chosen]
 
@@ -92,9 +96,8 @@ def _read_message(folder: Path, directory: Path, layout: TritonLayout, override:
     try:
         if override is not None:
             return config_message.from_json(override.config)
-        for name in (*[f"configs/{layout.config_name}.pbtxt"] * bool(layout.config_name), CONFIG_FILE):
-            if os.path.lexists(folder / name):
-                return config_message.from_text(_read_text(folder, name), name)
+        if (message := _read_config_file(folder, layout)) is not None:
+            return message
     except LoadError as error:
         raise ConfigError(str(error)) from None
     if (directory / "model.py").is_file():
@@ -106,6 +109,33 @@ def _read_message(folder: Path, directory: Path, layout: TritonLayout, override:
     if claimed and not layout.auto_complete:
         raise LoadError(f"it has no {CONFIG_FILE}, and auto-complete is turned off")
     return config_message.from_text("", CONFIG_FILE) if claimed else None
+
+
+def _read_config_file(folder: Path, layout: TritonLayout) -> Any:
+    for name in (*[f"configs/{layout.config_name}.pbtxt"] * bool(layout.config_name), CONFIG_FILE):
+        if os.path.lexists(folder / name):
+            return config_message.from_text(_read_text(folder, name), name)
+    return None
+
+
+def _environment_path(message: Any, folder: Path) -> Path | None:
+    """Return the path in `EXECUTION_ENV_PATH`. As in Triton, a relative one starts at the working directory."""
+    parameter = None if message is None else message.parameters.get(_ENVIRONMENT_PARAMETER)
+    if parameter is None or not parameter.string_value:
+        return None
+    return Path(parameter.string_value.replace(_MODEL_DIRECTORY, str(folder))).absolute()
+
+
+def _require_trusted_environment(override: Any, folder: Path, layout: TritonLayout) -> None:
+    """The server runs what the path names, so a client may not choose it freely among the machine's files."""
+    path = _environment_path(override, folder)
+    if path is None or (path.is_relative_to(folder.absolute()) and ".." not in path.parts[len(folder.parts) :]):
+        return
+    if path != _environment_path(_read_config_file(folder, layout), folder):
+        raise ConfigError(
+            f"in a configuration that a client supplies, {_ENVIRONMENT_PARAMETER} must be under {_MODEL_DIRECTORY}, "
+            f"or the same as in the model's {CONFIG_FILE}"
+        )
 
 
 def _served_versions(message: Any, on_disk: list[str]) -> list[str]:
@@ -148,7 +178,10 @@ def _build_spec(name: str, version: str, folder: Path, directory: Path, parsed: 
     config = config_message.to_config(message)
     configuration.validate_scheduling(config, may_grow=auto_complete)
     settings_files = dict.fromkeys([folder / SETTINGS_FILE, directory / SETTINGS_FILE])
-    settings = read_settings(*settings_files, over=_settings(config, runtime))
+    settings = _settings(config, runtime)
+    if runtime == "triton" and (environment := _environment_path(message, folder)) is not None:
+        settings = replace(settings, python=str(environment), isolated=True)
+    settings = read_settings(*settings_files, over=settings)
     if runtime == "ensemble":
         notes += ["timeout_s has no effect on an ensemble; set it on the steps"] * math.isfinite(settings.timeout_s)
         settings = replace(settings, workers=1, timeout_s=math.inf)

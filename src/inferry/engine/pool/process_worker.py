@@ -6,6 +6,7 @@ from inferry.core.errors import LoadError
 from inferry.core.failure import Failure
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description
+from inferry.engine.environments import ModelEnvironment
 from inferry.engine.pool.child_process import ChildProcess, WorkerCommand
 from inferry.engine.pool.orphan_reaper import OrphanReaper
 from inferry.engine.pool.worker import OnEvent, OnResults, WorkerDied
@@ -17,14 +18,19 @@ from inferry.ipc.shared_memory import Arena
 class ProcessWorker(ChildProcess):
     """A `Worker` that is a child process, which runs one model version."""
 
-    def __init__(self, spec: ModelSpec, arena: Arena, reaper: OrphanReaper) -> None:
+    def __init__(
+        self, spec: ModelSpec, arena: Arena, reaper: OrphanReaper, environment: ModelEnvironment | None = None
+    ) -> None:
+        """The `environment` must have been prepared. Without one, the worker runs in the server's."""
         super().__init__(arena, reaper)
         self._spec = spec
+        self._environment = environment or ModelEnvironment()
         self._load_reply: asyncio.Future[channel.Loaded | channel.LoadFailed | None] = self._loop.create_future()
 
     async def start(self, on_results: OnResults, on_event: OnEvent) -> Description:
         self._on_results, self._on_event = on_results, on_event
-        await self.spawn(WorkerCommand(self._spec.name, self._spec.settings.threads or 1), on_event)
+        command = WorkerCommand(self._spec.name, self._spec.settings.threads or 1)
+        await self.spawn(self._environment.adapt(command), on_event)
         self.send(channel.Load(self._spec, self.captures_output))
         reply = await self._load_reply
         if reply is None:

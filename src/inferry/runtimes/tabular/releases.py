@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from packaging.version import InvalidVersion, Version
 
 from inferry.core.errors import LoadError
+from inferry.core.install_advice import BUILT, NAMED, environment_kind, pip_install
 
 #: A major and a minor version.
 Release: TypeAlias = tuple[int, ...]
@@ -85,9 +86,17 @@ class SavedBy(NamedTuple):
 
     def mismatch(self, path: Path, problem: str) -> LoadError:
         package = TESTED[self.library].package
+        pin = f"{package}=={self.version}"
+        remedies = {
+            BUILT: f"Put {pin} in the model's requirements.txt",
+            NAMED: f"Run: {pip_install(pin)}",
+            "": f"To give the model an environment of its own, put {pin} in a requirements.txt beside it and pass "
+            f'--install-requirements, or set python = "PATH" in its settings. Otherwise, run: pip install {pin!r}',
+        }
         return LoadError(
             f"{path.name} was saved by {package} {self.version}, and the installed {self._installed} {problem}. "
-            f"Run: pip install '{package}=={self.version}'; or train and save the model again with {self._installed}"
+            f"{remedies[environment_kind()]}; "
+            f"or train and save the model again with {self._installed}"
         )
 
     @property

@@ -1,0 +1,103 @@
+"""Chooses the environment of a model version, and prepares it without blocking the event loop."""
+
+import asyncio
+import dataclasses
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from inferry.core import requirements
+from inferry.core.errors import LoadError
+from inferry.core.install_advice import BUILT, NAMED
+from inferry.core.logs import logger
+from inferry.core.settings import ModelSpec
+from inferry.engine.environments import archives, packages, uv
+from inferry.engine.environments.cache import Progress
+from inferry.engine.environments.interpreter import Interpreter
+from inferry.engine.pool.child_process import WorkerCommand
+from inferry.runtimes.registry import RUNTIMES
+
+#: After a failure, the next attempt waits this many times as long as the failed one took, up to the maximum.
+_RETRY_DELAY_FACTOR = 10
+_MAX_RETRY_DELAY_S = 300.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Environments:
+    """Decides which of a server's models run outside the server's own environment."""
+
+    installs_requirements: bool = False
+
+    def has_own(self, spec: ModelSpec) -> bool:
+        """Return whether the version may need another interpreter. This looks up at most two paths, and reads none."""
+        if RUNTIMES[spec.runtime].module is None:
+            return False
+        return spec.settings.python is not None or (self.installs_requirements and bool(_requirements_files(spec)))
+
+    def for_version(self, spec: ModelSpec) -> "ModelEnvironment":
+        return ModelEnvironment(spec if self.has_own(spec) else None)
+
+
+class ModelEnvironment:
+    """The environment of one version. All of the version's workers, including replacements, run in the same one."""
+
+    def __init__(self, spec: ModelSpec | None = None) -> None:
+        """Without a spec, this is the server's own environment."""
+        self._spec = spec
+        self._interpreter: Interpreter | None = None
+        self._lock = asyncio.Lock()
+        self._failure, self._retry_at = "", 0.0
+
+    async def prepare(self) -> None:
+        """Find, build or unpack the environment. Await this before each worker is started. Raises `LoadError`."""
+        async with self._lock:
+            if self._spec is None or (self._interpreter is not None and self._interpreter.exists()):
+                return
+            if time.monotonic() < self._retry_at:
+                raise LoadError(self._failure)
+            # A build may take minutes, so it must not occupy one of the few threads that `to_thread` uses.
+            progress, thread = Progress(self._spec.name), ThreadPoolExecutor(1, "inferry-environment")
+            try:
+                self._interpreter = await asyncio.wrap_future(thread.submit(_find_interpreter, self._spec, progress))
+            except Exception as error:  # Any other exception than `LoadError` would end the worker's supervisor.
+                if not isinstance(error, LoadError | OSError):
+                    logger.error("internal error", exc_info=error)
+                self._failure = str(error) if isinstance(error, LoadError) else f"its environment is unusable: {error}"
+                self._retry_at = time.monotonic() + min(_RETRY_DELAY_FACTOR * progress.elapsed_s, _MAX_RETRY_DELAY_S)
+                raise LoadError(self._failure) from None
+            finally:
+                progress.cancel()
+                thread.shutdown(wait=False)
+            if self._interpreter is None:
+                self._spec = None
+
+    def adapt(self, command: WorkerCommand) -> WorkerCommand:
+        """Return the command that starts the same worker in this environment, which must have been prepared."""
+        if self._spec is None:
+            return command
+        assert self._interpreter is not None
+        program = (str(self._interpreter.python), *command.program[1:])
+        return dataclasses.replace(
+            command, program=program, variables={**command.variables, **self._interpreter.variables}
+        )
+
+
+def _requirements_files(spec: ModelSpec) -> list[Path]:
+    """Return the files in the model's folder and in its version's folder, or the one beside a single-file model."""
+    folders = dict.fromkeys([Path(spec.folder or spec.directory), spec.directory]) if spec.file else {}
+    return [file for folder in folders if os.path.isfile(file := folder / "requirements.txt")]  # noqa: PTH113
+
+
+def _find_interpreter(spec: ModelSpec, progress: Progress) -> Interpreter | None:
+    """Return `None` if the server's own environment will do. This blocks."""
+    if spec.settings.python is not None:
+        if not (path := Path(spec.settings.python)).exists() and not path.is_symlink():
+            raise LoadError(f"its environment {path} does not exist; expected an interpreter, a folder or an archive")
+        return Interpreter(archives.unpacked(path, progress) if archives.is_archive(path) else path, NAMED)
+    asked = requirements.read(*_requirements_files(spec))
+    completed = packages.for_model(asked, spec)
+    if packages.server_has_exactly(asked, completed):
+        progress.report("the server's environment has every version that its requirements.txt pins, so it runs there")
+        return None
+    return Interpreter(uv.built(completed, progress), BUILT)
