@@ -35,31 +35,35 @@ class Environments:
             return False
         return spec.settings.python is not None or (self.installs_requirements and bool(_requirements_files(spec)))
 
-    def for_version(self, spec: ModelSpec) -> "ModelEnvironment":
-        return ModelEnvironment(spec if self.has_own(spec) else None)
-
 
 class ModelEnvironment:
     """The environment of one version. All of the version's workers, including replacements, run in the same one."""
 
-    def __init__(self, spec: ModelSpec | None = None) -> None:
-        """Without a spec, this is the server's own environment."""
-        self._spec = spec
+    def __init__(self, environments: Environments | None = None) -> None:
+        self._environments = environments or Environments()
+        self._is_prepared = False
+        #: Once the environment is prepared, `None` means the server's own.
         self._interpreter: Interpreter | None = None
         self._lock = asyncio.Lock()
         self._failure, self._retry_at = "", 0.0
 
-    async def prepare(self) -> None:
-        """Find, build or unpack the environment. Await this before each worker is started. Raises `LoadError`."""
+    async def prepare(self, spec: ModelSpec) -> None:
+        """Find, build or unpack the environment. Await this before each worker is started. Raises `LoadError`.
+
+        The spec is the version's current one, which may point to its last good copy.
+        """
         async with self._lock:
-            if self._spec is None or (self._interpreter is not None and self._interpreter.exists()):
+            if self._is_prepared and (self._interpreter is None or self._interpreter.exists()):
+                return
+            if not (self._is_prepared or self._environments.has_own(spec)):
+                self._is_prepared = True
                 return
             if time.monotonic() < self._retry_at:
                 raise LoadError(self._failure)
             # A build may take minutes, so it must not occupy one of the few threads that `to_thread` uses.
-            progress, thread = Progress(self._spec.name), ThreadPoolExecutor(1, "inferry-environment")
+            progress, thread = Progress(spec.name), ThreadPoolExecutor(1, "inferry-environment")
             try:
-                self._interpreter = await asyncio.wrap_future(thread.submit(_find_interpreter, self._spec, progress))
+                self._interpreter = await asyncio.wrap_future(thread.submit(_find_interpreter, spec, progress))
             except Exception as error:  # Any other exception than `LoadError` would end the worker's supervisor.
                 if not isinstance(error, LoadError | OSError):
                     logger.error("internal error", exc_info=error)
@@ -69,14 +73,12 @@ class ModelEnvironment:
             finally:
                 progress.cancel()
                 thread.shutdown(wait=False)
-            if self._interpreter is None:
-                self._spec = None
+            self._is_prepared = True
 
     def adapt(self, command: WorkerCommand) -> WorkerCommand:
         """Return the command that starts the same worker in this environment, which must have been prepared."""
-        if self._spec is None:
+        if self._interpreter is None:
             return command
-        assert self._interpreter is not None
         program = (str(self._interpreter.python), *command.program[1:])
         return dataclasses.replace(
             command, program=program, variables={**command.variables, **self._interpreter.variables}
