@@ -1,11 +1,13 @@
 """Lowers scikit-learn's decision trees, forests and boosted trees."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from inferry.core.tensors import Array
+from inferry.runtimes.base import require
 from inferry.runtimes.tabular.compiled import operations, transformers
 from inferry.runtimes.tabular.compiled.lowered import Lowered
 from inferry.runtimes.tabular.compiled.operations import NotLowerable
@@ -23,6 +25,8 @@ def _forest(step: Any, table: Lowered) -> Predictor:
     if isinstance(classes, list):
         raise NotLowerable("it classifies several targets")
     trees = [_tree(each.tree_) for each in getattr(step, "estimators_", [step])]
+    if classes is not None and require("sklearn", "sklearn").__version__.startswith("1.3."):
+        trees = [_with_fractions(tree) for tree in trees]
 
     def predictor_of(means: Lowered) -> Predictor:
         if classes is None:
@@ -58,8 +62,10 @@ def _histogram_boosting(step: Any, table: Lowered) -> Predictor:
 def _boosted(step: Any, estimate: Callable[[Array], Array]) -> Callable[[Lowered], Predictor]:
     if not is_a(step, "ClassifierMixin"):
         return lambda raw: Predictor(raw, {"predict": estimate})
+    # The method has the second name in the gradient boosting of scikit-learn 1.3.
+    to_probabilities = getattr(step._loss, "predict_proba", None) or step._loss._raw_prediction_to_proba
     # The loss works on a copy, since it may change its argument.
-    links = {"decision_function": flat, "predict_proba": lambda raw: step._loss.predict_proba(np.array(flat(raw)))}
+    links = {"decision_function": flat, "predict_proba": lambda raw: to_probabilities(np.array(flat(raw)))}
     return lambda raw: classifier(raw, step.classes_, links)
 
 
@@ -79,6 +85,12 @@ def _tree(tree: Any, weight: float = 1.0, output: int = 0) -> Tree:
         values if weight == 1 else values * weight,
         output,
     )
+
+
+def _with_fractions(tree: Tree) -> Tree:
+    """In scikit-learn 1.3, a classifier's leaves hold counts, which each prediction divides by their sum."""
+    totals = tree.values.sum(axis=1, keepdims=True)
+    return dataclasses.replace(tree, values=tree.values / np.where(totals == 0, 1, totals))
 
 
 def _histogram_tree(predictor: Any, output: int) -> Tree:
