@@ -60,7 +60,7 @@ clean:
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(PIP) --editable '.[batch,catboost,clarifai,grpc,lightgbm,media,onnx,otel,skops,xgboost-cpu]' --group dev
+	$(PIP) --editable '.[batch,catboost,clarifai,grpc,lightgbm,media,onnx,otel,skops,uv,xgboost-cpu]' --group dev
 	@# It pins versions of requests and flatbuffers that no longer import.
 	$(PIP) --no-deps graphpipe
 	touch $@

@@ -53,6 +53,8 @@ class ServerOptions:
     device: str | None = None
     url_hosts: Sequence[str] = ()
     max_download_bytes: int = Limits.max_request_bytes
+    #: Whether a model that has a `requirements.txt` gets an environment built from it.
+    install_requirements: bool = False
     #: The name in the server's metadata.
     name: str = "inferry"
     watch: bool = False

@@ -45,11 +45,13 @@ class AsyncServer:
         allow_url_hosts: Sequence[str] = (),
         watch: bool = False,
         state_dir: str | os.PathLike[str] | None = None,
+        install_requirements: bool = False,
     ) -> None:
         if not paths:
             raise TypeError("give the path of a model or of a repository")
         state = None if state_dir is None else Path(state_dir).expanduser().absolute()
         self._paths, self._options = paths, ServerOptions(device, allow_url_hosts, watch=watch, state_dir=state)
+        with_options(self, install_requirements=install_requirements)
         self._streams = OpenStreams()
         self._service: Service | None = None
         self._starting = asyncio.Lock()
@@ -150,9 +152,15 @@ class Server:
         allow_url_hosts: Sequence[str] = (),
         watch: bool = False,
         state_dir: str | os.PathLike[str] | None = None,
+        install_requirements: bool = False,
     ) -> None:
         self._server = AsyncServer(
-            *paths, device=device, allow_url_hosts=allow_url_hosts, watch=watch, state_dir=state_dir
+            *paths,
+            device=device,
+            allow_url_hosts=allow_url_hosts,
+            watch=watch,
+            state_dir=state_dir,
+            install_requirements=install_requirements,
         )
         self._lock = threading.RLock()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -272,7 +280,14 @@ def with_options(server: AsyncServer, **changes: Any) -> AsyncServer:
 
 
 def open_model(
-    path: str, name: str, version: str, device: str | None, url_hosts: Sequence[str], *, renamed: bool = False
+    path: str,
+    name: str,
+    version: str,
+    device: str | None,
+    url_hosts: Sequence[str],
+    *,
+    renamed: bool = False,
+    install_requirements: bool = False,
 ) -> tuple[Server, ModelHandle]:
     """Start a server for the model that `plan_single` chooses. Raises `LoadError` if that model does not load."""
     server, chosen = Server(path, device=device, allow_url_hosts=url_hosts), {}
@@ -281,7 +296,7 @@ def open_model(
         chosen.update(repository.plan_single(name, version, renamed=renamed))
         return chosen
 
-    with_options(server._server, select_model=choose)
+    with_options(server._server, select_model=choose, install_requirements=install_requirements)
     engine = engine_of(server.start())
     found = next(iter(chosen))
     if reason := engine.snapshot().unready_reasons.get(found):  # `start` succeeds if only a called model has loaded.

@@ -79,6 +79,7 @@ class Service:
             debug=options.debug,
             logs_requests=options.log_requests,
             cpus=options.cpus,
+            installs_requirements=options.install_requirements,
         )
         engine = self.engine = Engine(
             repository, UrlFetcher(options.url_hosts, options.max_download_bytes), engine_options

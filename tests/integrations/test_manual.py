@@ -108,6 +108,18 @@ def test_commands(page):
     assert json.loads(probabilities) == {"predict_proba": [[1, 0, 0]]}
 
 
+def test_environments(page, tmp_path):
+    page.variables["XDG_CACHE_HOME"] = str(tmp_path / "cache")
+    page.save("joblib.dump", "train.py")
+    page.sh("uv venv")
+    *_, log, old, new = page.sh("--install-requirements")
+    assert "model 'old': uv: + scikit-learn==1.3.2" in log
+    assert json.loads(old) == json.loads(new) == {"predictions": [0]}
+    page.save("python = ", "models/old/inferry.toml")
+    page.type("inferry serve models")
+    assert predictions(page, "old", [[5.1, 3.5, 1.4, 0.2]]) == json.loads(old)["predictions"]
+
+
 def test_formats(page):
     page.write({"pets/1/model.py": manual_files.PETS, "pets/2/model.py": manual_files.PETS})
     page.save("[pin]", "pets/inferry.site.toml")

@@ -138,7 +138,12 @@ def _open_handle(model: str, flags: dict[str, Any]) -> Iterator["ModelHandle"]:
 
         log_settings.write_to()
         server, handle = open_model(
-            model, flags["name"], flags["model_version"], flags["device"], flags["allow_url_host"]
+            model,
+            flags["name"],
+            flags["model_version"],
+            flags["device"],
+            flags["allow_url_host"],
+            install_requirements=flags["install_requirements"],
         )
         with server:
             try:

@@ -38,7 +38,7 @@ _MAX_SHOWN_VALUES = 20
 @click.option("--method", help="Try only this one: predict, generate or stream.")
 @model_flags
 def check(
-    arguments: tuple[str, ...], model: str | None, method: str | None, device: str | None, allow_url_host: list[str]
+    arguments: tuple[str, ...], model: str | None, method: str | None, allow_url_host: list[str], **options: Any
 ) -> None:
     """Load the models at each PATH, print their signatures and try them, with no port open."""
     from inferry.server import Server, engine_of
@@ -46,7 +46,7 @@ def check(
     count = next((index for index, each in enumerate(arguments) if index and _is_value(each)), len(arguments))
     paths, values = arguments[:count], arguments[count:]
     log_settings.write_to()
-    with reporting_errors(), Server(*paths, device=device, allow_url_hosts=allow_url_host) as server:
+    with reporting_errors(), Server(*paths, allow_url_hosts=allow_url_host, **options) as server:
         engine = engine_of(server)
         failed = set(engine.snapshot().unready_reasons)
         if model is not None:

@@ -49,6 +49,8 @@ def list_flag(name: str, help: str) -> Callable[[_F], _F]:
 def model_flags(command: _F) -> _F:
     """Add the flags of a command that loads models."""
     command = list_flag("allow-url-host", "A host that media may be downloaded from. * is any public address.")(command)
+    about = "Build an environment for each model that has a requirements.txt, with uv."
+    command = flag("install-requirements", False, bool, about, is_flag=True)(command)
     return flag("device", None, str, "cpu, cuda, cuda:N or mps, for models whose settings name none.")(command)
 
 

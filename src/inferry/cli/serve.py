@@ -96,6 +96,7 @@ def _server_options(flags: dict[str, Any], first_path: str, limits: Limits) -> S
         raise click.UsageError("--load-model needs --model-control-mode=explicit")
     return ServerOptions(
         device=flags.pop("device"),
+        install_requirements=flags.pop("install_requirements"),
         debug=flags.pop("debug"),
         log_requests=flags.pop("log_requests"),
         url_hosts=flags.pop("allow_url_host"),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
 import numpy as np
 
 from inferry.core.errors import InvalidInput, Unsupported, show
+from inferry.core.install_advice import how_to_install
 from inferry.core.tensors import Array
 
 if TYPE_CHECKING:
@@ -146,5 +147,5 @@ def _pillow() -> Any:
     try:
         import PIL.Image
     except ImportError:
-        raise Unsupported("decoding an image needs Pillow; run: pip install 'inferry[media]'") from None
+        raise Unsupported(f"decoding an image needs Pillow; {how_to_install('PIL', 'media')}") from None
     return PIL.Image

@@ -24,6 +24,7 @@ from inferry.core.request_context import RequestContext
 from inferry.core.settings import ModelSpec
 from inferry.engine import snapshot
 from inferry.engine.backend import EngineBackend
+from inferry.engine.environments import Environments, ModelEnvironment
 from inferry.engine.models.model import Model, ModelServices
 from inferry.engine.models.version import DRAIN_TIMEOUT_S, ModelVersion, VersionOwner, VersionServices
 from inferry.engine.models.version_state import VersionState
@@ -65,6 +66,7 @@ class EngineOptions:
     logs_requests: bool = False
     #: The CPUs that the workers share. `None` means all that the process may use.
     cpus: int | None = None
+    installs_requirements: bool = False
 
 
 @dataclasses.dataclass
@@ -88,6 +90,7 @@ class Engine:
     def __init__(self, repository: ModelRepository, fetcher: Fetcher, options: EngineOptions) -> None:
         self.repository, self.fetcher = repository, fetcher
         self.extensions = EngineExtensions(observers=[request_log.log_ended] if options.logs_requests else [])
+        self.environments = Environments(options.installs_requirements)
         self.metrics = Metrics()
         self.call_graph = CallGraph(lambda name: self._version(name, "").restarting_at)
         self.nested_calls = NestedCallServices(self.call_graph, self.metrics, self._connect, self.is_ready)
@@ -329,12 +332,13 @@ class Engine:
         ]
         threads = share_cpus([spec, *others], self._cpus)[0].settings.threads
         extensions, options = self.extensions, self._options
+        environment = ModelEnvironment(self.environments)
 
         def create_worker(version: ModelVersion, worker_spec: ModelSpec) -> Worker:
             if (factory := extensions.worker_factories.get(spec.runtime)) is not None:
                 return factory(worker_spec, version.scheduler.context_of)
             settings = replace(worker_spec.settings, threads=threads)
-            return ProcessWorker(replace(worker_spec, settings=settings), self.arena, self._reaper)
+            return ProcessWorker(replace(worker_spec, settings=settings), self.arena, self._reaper, environment)
 
         for note in spec.notes:
             self.warn_once(spec.name, note)
@@ -351,6 +355,7 @@ class Engine:
             shares_cpu=self._cpus == 1,
             logs_requests=options.logs_requests,
             drain_timeout_s=options.drain_timeout_s,
+            environment=environment,
         )
         return ModelVersion(spec, services, owner)
 

@@ -77,7 +77,8 @@ async def _run(paths: tuple[str, ...], flags: dict[str, Any]) -> None:
     hub_url = flags["hub"] if "://" in flags["hub"] else f"grpc://{flags['hub']}"
     hub = Target.parse(hub_url, flags["tls_ca"], flags["tls_cert"], flags["tls_key"])
     signals = Signals()
-    service = Service(paths, ServerOptions(flags["device"], flags["allow_url_host"], debug=flags["debug"]))
+    options = {name: flags[name] for name in ("debug", "install_requirements")}
+    service = Service(paths, ServerOptions(flags["device"], flags["allow_url_host"], **options))
     engine, started = service.engine, False
     if flags["model"] is None and len(engine.names) != 1:
         raise InvalidInput(f"there are {len(engine.names)} models; choose with --model: {', '.join(engine.names)}")

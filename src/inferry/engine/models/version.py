@@ -22,6 +22,7 @@ from inferry.core.errors import Error, Interrupted, LoadError, Unavailable, show
 from inferry.core.logs import Named, logger
 from inferry.core.request import Request
 from inferry.core.settings import ModelSpec, Settings
+from inferry.engine.environments import ModelEnvironment
 from inferry.engine.models.version_state import VersionState, VersionStatus
 from inferry.engine.models.warmup import warm_up
 from inferry.engine.pool.nested_calls import NestedCallHandler, NestedCallServices
@@ -61,6 +62,7 @@ class VersionServices:
     logs_requests: bool = False
     #: How long streams may continue once their version or their worker has begun to drain.
     drain_timeout_s: float = DRAIN_TIMEOUT_S
+    environment: ModelEnvironment = dataclasses.field(default_factory=ModelEnvironment)
 
 
 class VersionOwner(Protocol):
@@ -78,6 +80,7 @@ class ModelVersion:
 
     def __init__(self, spec: ModelSpec, services: VersionServices, owner: VersionOwner) -> None:
         self.spec = spec
+        self.environment = services.environment
         self.status = VersionStatus(spec.name)
         self.scheduler = Scheduler(spec, services.observers, debug=services.debug, shares_cpu=services.shares_cpu)
         self.processor = RequestProcessor(

@@ -9,6 +9,7 @@ from typing import Protocol
 from inferry.core.errors import LoadError
 from inferry.core.logs import Named, logger
 from inferry.core.settings import ModelSpec
+from inferry.engine.environments import ModelEnvironment
 from inferry.engine.pool.worker import Worker, WorkerDied
 from inferry.engine.pool.worker_state import WorkerState
 from inferry.engine.scheduling.scheduler import Scheduler
@@ -42,6 +43,7 @@ class SupervisedVersion(Protocol):
 
     spec: ModelSpec
     scheduler: Scheduler
+    environment: ModelEnvironment
 
     @property
     def active_supervisors(self) -> "list[WorkerSupervisor]": ...
@@ -163,6 +165,7 @@ class WorkerSupervisor:
         if self.load_attempted.is_set():
             self.restarts += 1
             scheduler.statistics.restarts += 1
+        await version.environment.prepare(version.spec)  # A build does not count toward the load timeout.
         state = self.current = WorkerState(self._remote or version.create_worker(self.index))
         self._has_run_remote = True
         try:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from inferry.core.errors import LoadError
+from inferry.core.install_advice import how_to_install
 from inferry.core.scripts import importable_definitions
 from inferry.runtimes.base import require
 from inferry.runtimes.registry import TABULAR_RUNTIMES
@@ -98,10 +99,10 @@ def _content(path: Path) -> bytes:
 def _unreadable(error: Exception, path: Path) -> LoadError:
     package = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
     if package in _EXTRAS and package not in sys.modules:
-        return LoadError(f"{package} is not installed; run: pip install 'inferry[{_EXTRAS[package]}]'")
+        return LoadError(f"{package} is not installed; {how_to_install(package, _EXTRAS[package])}")
     if package and package not in sys.modules and not package.startswith("_"):
         return LoadError(
-            f"{path.name} needs the module {package}. If it is a package, run: pip install {package}. "
+            f"{path.name} needs the module {package}. If it is a package, {how_to_install(package)}. "
             f"If it is your own code, put {package}.py beside {path.name}"
         )
     cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"

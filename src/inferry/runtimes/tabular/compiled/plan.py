@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from inferry.core.install_advice import how_to_install
 from inferry.core.settings import DeclaredColumn
 from inferry.core.tensors import Array, RawTensor
 from inferry.runtimes.tabular import estimators, inspection, lightgbm, xgboost
@@ -223,7 +224,7 @@ def _as_not_lowerable() -> Iterator[None]:
     except NotLowerable:
         raise
     except ModuleNotFoundError as error:
-        raise NotLowerable(f"{error.name} is not installed; run: pip install {error.name}") from None
+        raise NotLowerable(f"{error.name} is not installed; {how_to_install(error.name or '')}") from None
     except Exception as error:
         first_line = str(error).partition("\n")[0][:200]
         raise NotLowerable(f"lowering it failed with {type(error).__name__}: {first_line}") from None
