@@ -95,6 +95,7 @@ class Service:
             on_demand=options.on_demand,
             max_memory_bytes=options.max_memory_bytes,
             suggests_names=self._teams is None,
+            installs_requirements=options.install_requirements,
         )
         engine = self.engine = Engine(
             repository, UrlFetcher(options.url_hosts, options.max_download_bytes), engine_options

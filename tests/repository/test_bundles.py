@@ -204,7 +204,7 @@ def test_site_settings_come_with_an_import_and_add_to_those_that_are_there(tmp_p
 
 def test_site_settings_that_cannot_be_kept_refuse_the_import(tmp_path):
     before = tree(write_files(tmp_path, {"packed/1/model.py": GREETER, "packed/inferry.site.toml": "format = 3"}))
-    assert "has format 2" in refused("import", "-", tmp_path, "--set=size=3", input=pack(version="2"))
+    assert "has format 3" in refused("import", "-", tmp_path, "--set=size=3", input=pack(version="2"))
     assert tree(tmp_path) == before
 
 

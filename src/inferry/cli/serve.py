@@ -120,6 +120,7 @@ def _server_options(flags: dict[str, Any], first_path: str, limits: Limits) -> S
     log_limits = flags.pop("log_predictions_sample"), flags.pop("log_predictions_max_mb") << 20
     return ServerOptions(
         device=flags.pop("device"),
+        install_requirements=flags.pop("install_requirements"),
         debug=flags.pop("debug"),
         log_requests=flags.pop("log_requests"),
         url_hosts=flags.pop("allow_url_host"),

@@ -23,6 +23,7 @@ from inferry.core.request_context import RequestContext, team_of
 from inferry.core.settings import ModelSpec
 from inferry.engine import snapshot
 from inferry.engine.backend import EngineBackend
+from inferry.engine.environments import Environments, ModelEnvironment
 from inferry.engine.models.memory_budget import MemoryBudget
 from inferry.engine.models.model import Model, ModelServices
 from inferry.engine.models.on_demand import NotLoaded, OnDemandLoader
@@ -78,6 +79,7 @@ class EngineOptions:
     max_memory_bytes: int | None = None
     #: Whether the error for an unknown model may name a similar one, which a client might have no right to know.
     suggests_names: bool = True
+    installs_requirements: bool = False
 
 
 @dataclasses.dataclass
@@ -101,6 +103,7 @@ class Engine:
     def __init__(self, repository: ModelRepository, fetcher: Fetcher, options: EngineOptions) -> None:
         self.repository, self.fetcher = repository, fetcher
         self.extensions = EngineExtensions(observers=[request_log.log_ended] if options.logs_requests else [])
+        self.environments = Environments(options.installs_requirements)
         self.metrics = Metrics()
         self.call_graph = CallGraph(self._restarting_at)
         self.nested_calls = NestedCallServices(self.call_graph, self.metrics, self._connect, self.is_ready)
@@ -117,7 +120,9 @@ class Engine:
         self._cpus = options.cpus or usable_cpus()
         memory = options.max_memory_bytes or int(usable_bytes() * _DEFAULT_MEMORY_SHARE)
         shared = default_process_count(self._cpus, memory) if options.shared_workers is None else options.shared_workers
-        self.local_workers = LocalWorkers(self.arena, self.reaper, self._cpus, shared, on_demand=options.on_demand)
+        self.local_workers = LocalWorkers(
+            self.arena, self.reaper, self.environments, self._cpus, shared, on_demand=options.on_demand
+        )
         #: These two are `None` unless models are loaded on demand.
         self.loader: OnDemandLoader | None = None
         self._budget: MemoryBudget | None = None
@@ -428,6 +433,7 @@ class Engine:
 
     def _create_version(self, spec: ModelSpec, owner: VersionOwner) -> ModelVersion:
         extensions, options = self.extensions, self._options
+        environment = ModelEnvironment(self.environments)
 
         def serving() -> list[ModelSpec]:
             """The versions that a swap is about to replace are left out."""
@@ -436,7 +442,7 @@ class Engine:
         def create_worker(version: ModelVersion, worker_spec: ModelSpec) -> Worker:
             if (factory := extensions.worker_factories.get(spec.runtime)) is not None:
                 return factory(worker_spec, version.scheduler.context_of)
-            return self.local_workers.create(worker_spec, serving, lambda: version.scheduler.has_clients)
+            return self.local_workers.create(worker_spec, environment, serving, lambda: version.scheduler.has_clients)
 
         for note in spec.notes:
             self.warn_once(spec.name, note)
@@ -453,6 +459,7 @@ class Engine:
             shares_cpu=self._cpus == 1,
             logs_requests=options.logs_requests,
             drain_timeout_s=options.drain_timeout_s,
+            environment=environment,
         )
         return ModelVersion(spec, services, owner)
 

@@ -31,6 +31,8 @@ _IGNORED = re.compile(
 #: An ONNX file names a tensor's external file in two protobuf strings. This captures the length of the second.
 _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
 _WEIGHTS = (".onnx.data", ".onnx_data", ".safetensors", ".bin", ".npy", ".npz")
+#: A folder with one of these entries is a Python environment.
+_ENVIRONMENT_MARKS = frozenset({"pyvenv.cfg", "conda-meta"})
 _CODE = (".py", ".so")
 _CODE_AND_WEIGHTS = (*RUNTIME_BY_SUFFIX, *_WEIGHTS, *_CODE, ".toml", ".pbtxt")
 #: A larger model needs more memory than a worker does, and loading it would hold up the others in a shared worker.
@@ -111,7 +113,7 @@ def _walk(root: Path, prefix: str, excluded: Collection[str] = ()) -> Iterator[t
     while folders:
         folder, prefix, ancestors = folders.popleft()
         names, real = names_in(folder), os.path.realpath(folder)
-        if real in ancestors or (ancestors and "pyvenv.cfg" in names):
+        if real in ancestors or (ancestors and not _ENVIRONMENT_MARKS.isdisjoint(names)):
             continue
         for name in names:
             if is_ignored(name) or (not ancestors and name in excluded):

@@ -147,12 +147,8 @@ class SharedWorkerLoop:
 
 
 def _load_runtime(spec: ModelSpec) -> Runtime:
-    """Load a model, and leave the search path for imports as it was."""
-    path, hooks, module_count = sys.path[:], sys.path_hooks[:], len(sys.modules)
-    try:
-        runtime = loading.load(spec)
-    finally:
-        sys.path[:], sys.path_hooks[:] = path, hooks
+    module_count = len(sys.modules)
+    runtime = loading.load(spec)
     if len(sys.modules) > module_count:  # Libraries stay until the exit, so garbage collection need not scan them.
         gc.collect()
         gc.freeze()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from inferry.core.settings import ModelSpec
+from inferry.engine.environments import Environments, ModelEnvironment
 from inferry.engine.pool.cpus import threads_per_worker
 from inferry.engine.pool.orphan_reaper import OrphanReaper
 from inferry.engine.pool.process_worker import ProcessWorker
@@ -17,22 +18,34 @@ class LocalWorkers:
     """Chooses the kind of each worker, and its share of the CPUs."""
 
     def __init__(
-        self, arena: Arena, reaper: OrphanReaper, cpus: int, shared_processes: int, *, on_demand: bool
+        self,
+        arena: Arena,
+        reaper: OrphanReaper,
+        environments: Environments,
+        cpus: int,
+        shared_processes: int,
+        *,
+        on_demand: bool,
     ) -> None:
         self.shared_pool = SharedPool(arena, reaper, shared_processes)
+        self._environments = environments
         self._arena, self._reaper, self._cpus, self._on_demand = arena, reaper, cpus, on_demand
 
     def may_share(self, spec: ModelSpec) -> bool:
-        return self.shared_pool.accepts(spec)
+        return self.shared_pool.accepts(spec) and not self._environments.has_own(spec)
 
     def create(
-        self, spec: ModelSpec, serving: Callable[[], Sequence[ModelSpec]], has_requests: Callable[[], bool]
+        self,
+        spec: ModelSpec,
+        environment: ModelEnvironment,
+        serving: Callable[[], Sequence[ModelSpec]],
+        has_requests: Callable[[], bool],
     ) -> Worker:
         """`serving` returns the versions that divide the CPUs among them, including this one."""
         if self.may_share(spec):
             return self.shared_pool.create_worker(spec, lambda: self._count_threads(serving()), has_requests)
         settings = replace(spec.settings, threads=spec.settings.threads or self._count_threads(serving()))
-        return ProcessWorker(replace(spec, settings=settings), self._arena, self._reaper)
+        return ProcessWorker(replace(spec, settings=settings), self._arena, self._reaper, environment)
 
     def _count_threads(self, specs: Sequence[ModelSpec]) -> int:
         own = [spec for spec in specs if not self.may_share(spec)]
