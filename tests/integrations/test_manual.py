@@ -129,6 +129,44 @@ def test_formats(page):
     assert page.server.get("/v2/models/pets").json["versions"] == ["1"]
 
 
+def test_many_models(page):
+    page.save("import joblib", "train.py")
+    *_, listed, answered = page.sh("python train.py")
+    assert len(json.loads(listed)["models"]) == 50
+    assert json.loads(answered)["predictions"][0] == pytest.approx(7.5, abs=0.1)
+    page.save("pinned = true", "models/shop-8.toml")
+    assert predictions(page, "shop-8", [[0.5, 0.5]])[0] == pytest.approx(8.5, abs=0.1)
+    assert len(page.server.workers()) <= 2
+
+
+def test_canaries(page):
+    page.write(files("shout.py"))
+    *_, compared, split, answered, promoted = page.sh("inferry models traffic")
+    assert "Shadow version 2 disagreed on 0 of" in compared
+    assert "1=90% 2=10%" in split
+    assert re.search("inferry-model-version: [12]", answered)
+    assert "%" not in promoted
+    assert page.server.predict("shout", ["a"]).headers["inferry-model-version"] == "2"
+
+
+def test_prediction_log(page):
+    page.write(files("shout.py"))
+    page.sh("--log-predictions log")
+    [line] = wait_for(lambda: [text for path in page.folder.glob("log/shout/*") if (text := path.read_text())])
+    assert json.loads(line) | {"time": ""} == json.loads(page.block('"row"').text) | {"time": ""}
+    page.sh("inferry batch")
+    [row] = pd.read_csv(page.folder / "replay.csv").to_dict("records")
+    assert (row["logged_id"], row["logged_output"], row["output"]) == ("order-17", "HELLO", "HELLO")
+
+
+def test_teams(page):
+    page.write(files("shout.py"))
+    page.save("[support]", "keys.toml")
+    _, answered, listed = page.sh("--keys-file")
+    assert json.loads(answered) == {"predictions": ["HELLO"]}
+    assert listed == comment(page, "--keys-file")
+
+
 def test_graphpipe(page):
     page.write(files("diabetes.joblib"))
     page.type("inferry serve diabetes.joblib")

@@ -129,6 +129,8 @@ def http_error(status: int, message: str, *, may_retry: bool) -> Error:
 
 
 def grpc_error(code: int, message: str, *, may_retry: bool) -> Error:
+    if may_retry:  # A rate limit has the same code as a message that is too large.
+        return Unavailable(message)
     return _error(next((kind for kind, _, codes in _ERROR_CODES if code in codes), Error), message, may_retry)
 
 

@@ -50,7 +50,7 @@ def _prepare_imports(spec: ModelSpec) -> None:
         ignore_bytecode_under(Path(spec.folder or directory))
         if folders:
             sys.path[:0] = folders
-        else:  # The files beside a single-file model are other models, and one called json.py must not shadow a library.
+        else:  # The files beside a single-file model are other models, and a json.py must not shadow a library.
             sys.path.append(directory)
     for folder in folders:
         _check_requirements(Path(folder, "requirements.txt"))

@@ -3,6 +3,7 @@
 Each input becomes a separate request, so it shares batches with any other requests and fails independently.
 """
 
+from inferry.core.errors import retry_after_s
 import asyncio
 import contextlib
 import dataclasses
@@ -99,7 +100,7 @@ class ClarifaiApi:
                 raise InvalidInput("the stream has no request")
             await self._stream(first, requests, send, origin)
         except Unavailable as error:  # The SDK would retry from its iterator's current position.
-            raise (Interrupted(*error.args) if type(error) is Unavailable else error) from None
+            raise (Interrupted(*error.args) if retry_after_s(error) else error) from None
 
     async def look_up(self, name: str, request: Any, team: Team) -> Any:
         async def find(*, must_be_ready: bool) -> VersionSnapshot:
@@ -173,8 +174,8 @@ class ClarifaiApi:
 
     async def _require_ready(self, request: Any) -> Description:
         name, version = self._model_of(request)
-        await self._engine.ensure_loaded(name)
         try:
+            await self._engine.ensure_loaded(name)
             return self._engine.describe(name, version).description
         except Unavailable as error:
             if hasattr(request, "inputs"):  # Lookups have no inputs, and are not counted as requests.
