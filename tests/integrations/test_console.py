@@ -388,7 +388,9 @@ def test_it_works_under_a_prefix(console, tmp_path):
 def test_a_team_sees_its_own_models_and_can_load_one_on_demand(console, tmp_path):
     files = {"models/shout.py": SHOUT["shout.py"], "models/secret.py": SHOUT["shout.py"]}
     write_files(tmp_path, {**files, "keys.toml": f"[team]\nkey = '{KEY}'\nmodels = 'sh*'"})
-    with serve(tmp_path / "models", "--model-control-mode=on-demand", f"--keys-file={tmp_path / 'keys.toml'}") as server:
+    with serve(
+        tmp_path / "models", "--model-control-mode=on-demand", f"--keys-file={tmp_path / 'keys.toml'}"
+    ) as server:
         console.open(server.http)
         console.page.locator("#key").fill(KEY)
         console.page.keyboard.press("Enter")
@@ -405,7 +407,10 @@ def test_a_page_can_call_a_server_only_if_its_origin_is_allowed(browser, server,
         return [await response.json(), response.headers.get("inferry-model-version")];
     }""".replace("KEY", KEY)
     flag = f"--cors-origin=http://127.0.0.1:{server.port}"
-    with serve(write_files(tmp_path, SHOUT), flag, env={"INFERRY_API_KEY": KEY}) as other, browser.new_context() as context:
+    with (
+        serve(write_files(tmp_path, SHOUT), flag, env={"INFERRY_API_KEY": KEY}) as other,
+        browser.new_context() as context,
+    ):
         page, url = context.new_page(), f"http://{other.http}/v1/models/shout:predict"
         page.goto(f"http://127.0.0.1:{server.port}/v2")
         assert page.evaluate(script, url) == [{"predictions": ["A"]}, "1"]

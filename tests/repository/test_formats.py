@@ -53,6 +53,17 @@ def test_a_site_file_of_format_1_is_applied(server):
     assert (model["thresholds"], model["rename"]) == ({"cat": 0.5, "*": 0.25}, {"cat": "Kätzchen"})
 
 
+def test_a_site_file_of_format_2_is_read_and_written_alike(tmp_path):
+    read = site.read_site(sample := FIXTURES / "site-2.toml")
+    assert (read.settings, read.traffic.shares, read.traffic.shadow) == (
+        {"greeting": "hej"},
+        {"1": 87.5, "2": 12.5},
+        "3",
+    )
+    site.write_site(tmp_path / "site.toml", read)
+    assert (tmp_path / "site.toml").read_text() == sample.read_text()
+
+
 def test_the_ended_jobs_of_schema_1_are_read(server):
     assert job(server, "done")["result"]["predictions"] == ["hello done.."]
     assert job(server, "done-tensors")["result"]["outputs"] == [

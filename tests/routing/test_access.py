@@ -40,7 +40,7 @@ API_KEY, ADMIN_KEY = "test-api:key", "test-admin-key"
 KEYS = {"INFERRY_API_KEY": f"{API_KEY}\n", "INFERRY_ADMIN_KEY": ADMIN_KEY, "INFERRY_RUNNER_KEY": "test-a-runners-key"}
 PROBES = {
     "GET /",
-    "GET /console/files/{name}",
+    "GET /console/files/{file}",
     "GET /v2/health/live",
     "GET /v2/health/ready",
     "GET /v2/models/{name}/ready",
@@ -214,7 +214,9 @@ def test_host_and_origin_must_be_this_server_or_listed(server, host, origin, sta
     more = {"origin": origin} if origin else {}
     reply = server.get("/v2/health/live", {"Host": host, **more})
     assert reply.status == status
-    assert status == 200 or re.search(f"{re.escape(repr(origin or host))}.*; see --allow-host$", reply.error)
+    assert status == 200 or re.search(
+        f"{re.escape(repr(origin or host))}.*; see {'--cors-origin and ' * bool(origin)}--allow-host$", reply.error
+    )
     with Http2(server.http2_port) as client:
         headers = [(":authority", host), *GRPC, *more.items()]
         stream = client.request("/grpc.health.v1.Health/Check", framed(b""), headers)

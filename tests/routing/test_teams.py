@@ -185,7 +185,10 @@ def test_a_key_over_its_rate_gets_429_with_retry_after_and_others_go_on(site):
         connection.unary_unary(INFER)(callers.message("common", "word"), metadata=list(slow.items()))
     assert "retry-after" in dict(raised.value.trailing_metadata())
     for url in (f"http://{server.http}", f"grpc://{server.grpc}"):
-        with inferry.Client(url, api_key="slow", retries=0) as client, pytest.raises(inferry.Unavailable, match="limit"):
+        with (
+            inferry.Client(url, api_key="slow", retries=0) as client,
+            pytest.raises(inferry.Unavailable, match="limit"),
+        ):
             client.model("common").predict(word="word")
     for caller in callers.CALLERS:
         caller(server, "common", "over-the-limit", slow)

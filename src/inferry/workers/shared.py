@@ -39,6 +39,8 @@ _SLOT = contextvars.ContextVar("slot", default=IDLE)
 
 @dataclasses.dataclass
 class _LoadedModel:
+    """The model in one slot."""
+
     runtime: Runtime
     executor: BatchExecutor
     #: How long the model's last batch took.

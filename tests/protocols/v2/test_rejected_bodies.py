@@ -24,6 +24,9 @@ class Engine:
     async def decode_if(self, is_costly, function, *arguments):
         return function(*arguments)
 
+    async def ensure_loaded(self, name):
+        pass
+
     def require_model(self, name, version):
         pass
 

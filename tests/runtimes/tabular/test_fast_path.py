@@ -20,7 +20,7 @@ from support.server import run_inferry, serve, wait_for, write_files
 from support.tables import save
 
 import inferry
-from inferry.runtimes.tabular.compiled import fast_path, sklearn_trees
+from inferry.runtimes.tabular.compiled import fast_path, kernel, sklearn_trees
 from inferry.runtimes.tabular.compiled.plan import Planner
 from inferry.runtimes.tabular.runtime import TabularRuntime
 
@@ -332,12 +332,13 @@ def test_a_step_that_computes_otherwise_than_its_lowering_is_found_out(load, mon
 
 
 def test_a_large_batch_is_shared_among_the_workers_threads(load):
-    model = encoded(forest()).fit(MIXED, LABEL)
+    fast_path._thread_pool.cache_clear()
+    model, before = encoded(forest()).fit(MIXED, LABEL), set(threading.enumerate())
     loaded = load(model, threads=3)
     assert_answers_as(model, loaded, pd.concat([MIXED] * 20), exactly=True)
-    assert any(thread.name.startswith("inferry-score") for thread in threading.enumerate())
-    loaded.runtime.close()
-    assert not any(thread.name.startswith("inferry-score") for thread in threading.enumerate())
+    for _ in range(2):  # The models of one process use the same threads.
+        assert_answers_as(model, load(model, threads=3), pd.concat([MIXED] * 20), exactly=True)
+    assert 0 < sum(thread.name.startswith("inferry-score") for thread in set(threading.enumerate()) - before) <= 3
 
 
 def test_the_original_serves_while_a_large_model_is_compiled(load, on_original, monkeypatch):
@@ -356,6 +357,7 @@ def test_the_original_serves_while_a_large_model_is_compiled(load, on_original, 
 
 def test_without_llvmlite_the_trees_run_on_the_original_and_the_log_says_how_to_get_it(load, monkeypatch):
     monkeypatch.setitem(sys.modules, "llvmlite", None)
+    monkeypatch.setattr(kernel, "_compile", kernel._compile.__wrapped__)
     loaded = load(model := forest().fit(ROWS, LABEL))
     assert "pip install llvmlite" in loaded.execution
     assert_answers_as(model, loaded, ROWS[:5], exactly=True)

@@ -3,7 +3,6 @@
 Each input becomes a separate request, so it shares batches with any other requests and fails independently.
 """
 
-from inferry.core.errors import retry_after_s
 import asyncio
 import contextlib
 import dataclasses
@@ -17,7 +16,7 @@ from google.protobuf import json_format
 from inferry.compat.clarifai import lookups
 from inferry.compat.clarifai.codec import codes, packed, service, signatures, statuses, values
 from inferry.compat.clarifai.codec.calls import MethodCodec, method_named
-from inferry.core.errors import Error, Interrupted, InvalidInput, NotFound, TooLarge, Unavailable
+from inferry.core.errors import Error, Interrupted, InvalidInput, NotFound, TooLarge, Unavailable, retry_after_s
 from inferry.core.memo import remember
 from inferry.core.request import Request, Response
 from inferry.core.request_context import RequestContext, team_of
