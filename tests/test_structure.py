@@ -24,7 +24,7 @@ def test_no_files_import_one_another_in_a_cycle():
 def test_only_the_commands_and_the_public_modules_import_a_compatibility_package():
     importers = {name for name, text in MODULES.items() if re.search(r"(from|import) inferry\.compat", text)}
     outside = {name for name in importers if not name.startswith(("compat/", "triton/"))}
-    assert outside == {"cli/main.py", "cli/serve.py", "graphpipe.py"}
+    assert outside == {"cli/serve.py", "graphpipe.py"}
 
 
 def test_only_the_engine_passes_requests_to_a_version():

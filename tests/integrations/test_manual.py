@@ -387,7 +387,8 @@ def flags_of(command, hidden=True):
     """Its long flags, and those of its subcommands."""
     options = [each for each in command.params if isinstance(each, click.Option) and (hidden or not each.hidden)]
     own = {flag for option in options for flag in option.opts if flag.startswith("--")}
-    return own.union(*(flags_of(each, hidden) for each in getattr(command, "commands", {}).values()))
+    names = command.list_commands(None) if isinstance(command, click.Group) else []
+    return own.union(*(flags_of(command.get_command(None, name), hidden) for name in names))
 
 
 def spelled_out(flag):
@@ -407,7 +408,7 @@ def test_the_flags_under_each_command_are_that_commands():
     sections = re.findall(r"^## `inferry (\w+)(.*?)(?=^## |\Z)", PAGES["commands"].read_text(), re.M | re.S)
     assert sections
     for command, text in sections:
-        assert flags_in(text) <= flags_of(main.commands[command]), command
+        assert flags_in(text) <= flags_of(main.get_command(None, command)), command
 
 
 def test_the_manual_names_every_flag_and_no_other():

@@ -5,10 +5,12 @@ in shared memory is sent as its offset and size. Any other large tensor is sent 
 attachment: a frame of raw bytes, which the front neither copies nor decodes.
 """
 
+import functools
 import signal
 import struct
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import msgspec
@@ -130,6 +132,12 @@ def frames(message: Message) -> list[Buffer]:
     return [frame]
 
 
+@functools.lru_cache(maxsize=4096)
+def select_frame(slot: int) -> bytes:
+    """With traffic over many models, a `Select` comes before almost every message."""
+    return bytes(_encode_frame(_ENCODER, Select(slot)))
+
+
 def _encode_frame(encoder: msgspec.msgpack.Encoder, message: Message) -> bytearray:
     frame = bytearray()
     encoder.encode_into(message, frame, _LENGTH.size)
@@ -197,10 +205,14 @@ class Reader(Generic[_M]):
         self._buffer = bytearray()
 
     def feed(self, data: Buffer) -> Iterable[_M]:
-        size = len(data) - _LENGTH.size
-        if size > 0 and not self._buffer and self._unfilled is None and _LENGTH.unpack_from(data)[0] == size:
-            return (self._decode(memoryview(data)[_LENGTH.size :]),)  # Most reads are one whole message.
-        return self._reassemble(data)
+        if self._buffer or self._unfilled is not None:
+            return self._reassemble(data)
+        # Most reads hold only whole messages, which are decoded where they lie.
+        view, messages, start, stop = memoryview(data), [], 0, len(data)
+        while (body := start + _LENGTH.size) < stop and (end := body + _LENGTH.unpack_from(view, start)[0]) <= stop:
+            messages.append(self._decode(view[body:end]))
+            start = end
+        return messages if start == stop else chain(messages, self._reassemble(view[start:]))
 
     def _reassemble(self, data: Buffer) -> Iterator[_M]:
         buffer = self._buffer

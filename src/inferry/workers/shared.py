@@ -130,7 +130,7 @@ class SharedWorkerLoop:
         with self._send_lock:
             if slot != self._sent_slot:
                 self._sent_slot = slot
-                self._unsent += channel.frames(channel.Select(slot))
+                self._unsent.append(channel.select_frame(slot))
             self._unsent += parts
             if len(parts) > 1:  # An attachment refers to the model's own memory, which its next call may change.
                 self._flush()

@@ -6,17 +6,16 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from inferry.core import requirements
 from inferry.core.errors import LoadError
-from inferry.core.install_advice import BUILT, NAMED
 from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec
-from inferry.engine.environments import archives, packages, uv
-from inferry.engine.environments.cache import Progress
-from inferry.engine.environments.interpreter import Interpreter
 from inferry.engine.pool.child_process import WorkerCommand
 from inferry.runtimes.registry import RUNTIMES
+
+if TYPE_CHECKING:
+    from inferry.engine.environments.interpreter import Interpreter
 
 #: After a failure, the next attempt waits this many times as long as the failed one took, up to the maximum.
 _RETRY_DELAY_FACTOR = 10
@@ -60,10 +59,16 @@ class ModelEnvironment:
                 return
             if time.monotonic() < self._retry_at:
                 raise LoadError(self._failure)
+            # These imports are slow, and most servers never need them.
+            from inferry.engine.environments.cache import Progress
+            from inferry.engine.environments.choice import find_interpreter
+
             # A build may take minutes, so it must not occupy one of the few threads that `to_thread` uses.
             progress, thread = Progress(spec.name), ThreadPoolExecutor(1, "inferry-environment")
             try:
-                self._interpreter = await asyncio.wrap_future(thread.submit(_find_interpreter, spec, progress))
+                self._interpreter = await asyncio.wrap_future(
+                    thread.submit(find_interpreter, spec, _requirements_files(spec), progress)
+                )
             except Exception as error:  # Any other exception than `LoadError` would end the worker's supervisor.
                 if not isinstance(error, LoadError | OSError):
                     logger.error("internal error", exc_info=error)
@@ -89,17 +94,3 @@ def _requirements_files(spec: ModelSpec) -> list[Path]:
     """Return the files in the model's folder and in its version's folder, or the one beside a single-file model."""
     folders = dict.fromkeys([Path(spec.folder or spec.directory), spec.directory]) if spec.file else {}
     return [file for folder in folders if os.path.isfile(file := folder / "requirements.txt")]  # noqa: PTH113
-
-
-def _find_interpreter(spec: ModelSpec, progress: Progress) -> Interpreter | None:
-    """Return `None` if the server's own environment will do. This blocks."""
-    if spec.settings.python is not None:
-        if not (path := Path(spec.settings.python)).exists() and not path.is_symlink():
-            raise LoadError(f"its environment {path} does not exist; expected an interpreter, a folder or an archive")
-        return Interpreter(archives.unpacked(path, progress) if archives.is_archive(path) else path, NAMED)
-    asked = requirements.read(*_requirements_files(spec))
-    completed = packages.for_model(asked, spec)
-    if packages.server_has_exactly(asked, completed):
-        progress.report("the server's environment has every version that its requirements.txt pins, so it runs there")
-        return None
-    return Interpreter(uv.built(completed, progress), BUILT)

@@ -208,7 +208,7 @@ class SharedProcess(ChildProcess):
         is_first = not self._unsent
         if slot != self._sent_slot:
             self._sent_slot = slot
-            self._unsent += channel.frames(channel.Select(slot))
+            self._unsent.append(channel.select_frame(slot))
         self._unsent += channel.frames(message)
         if is_first and self._awaits_reply:
             self._loop.call_soon(self._flush)

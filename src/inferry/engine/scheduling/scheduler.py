@@ -438,10 +438,12 @@ class Scheduler:
     def _dispatch(self) -> None:
         self._is_dispatch_scheduled = False
         self._changed.set()
-        if self.is_paused:
+        queues = self._queues
+        queue = queues.ordered
+        has_work = queue.requests or queues.concurrent.requests or queues.streams.requests or self._with_own_queue
+        if self.is_paused or not has_work:
             return
-        queues, now = self._queues, time.monotonic()
-        queue, delay = queues.ordered, self._batch_delay
+        now, delay = time.monotonic(), self._batch_delay
         if self._with_own_queue:
             self._with_own_queue = {state for state in self._with_own_queue if self._dispatch_own_queue(state, now)}
         while self._idle and queue.requests:
