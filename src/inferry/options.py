@@ -82,7 +82,7 @@ class ServerOptions:
     prediction_log: PredictionLogOptions | None = None
     #: On demand, the models to load at the start.
     preloaded_models: Sequence[str] = ()
-    #: `EngineOptions` explains these eight.
+    #: `EngineOptions` explains these.
     on_demand: bool = False
     max_memory_bytes: int | None = None
     shared_workers: int | None = None

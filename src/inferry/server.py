@@ -25,7 +25,7 @@ from inferry.net.tls import File
 from inferry.options import NetworkOptions, ServerOptions
 from inferry.repository.repository import LoadPlan, ModelRepository
 from inferry.routing.access import Access
-from inferry.service import Addresses, Service
+from inferry.service import Addresses, Service, read_models
 from inferry.telemetry import log_settings
 
 _T = TypeVar("_T")
@@ -63,7 +63,10 @@ class AsyncServer:
         async with self._starting:
             if self._service is None and not self._closed:
                 log_settings.unblock_last_resort()
-                self._service = Service(self._paths, self._options)
+                models = await asyncio.to_thread(read_models, self._paths, self._options)
+                if self._closed:
+                    return self
+                self._service = Service(models, self._options)
                 try:
                     await self._service.start()
                 except BaseException:

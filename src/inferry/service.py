@@ -4,14 +4,15 @@ import asyncio
 import os
 import pkgutil
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from inferry.core.descriptors import budget
 from inferry.core.errors import InvalidInput, Unsupported, show
 from inferry.core.logs import logger
 from inferry.core.settings import API_KEY_VARIABLE, DEVICE_PATTERN
-from inferry.engine.engine import Engine, EngineOptions
+from inferry.engine.engine import Engine
+from inferry.engine.options import EngineOptions
 from inferry.jobs.manager import JobManager
 from inferry.management.models import ModelManager
 from inferry.management.watcher import Watcher
@@ -23,7 +24,7 @@ from inferry.net.session import ListenerContext
 from inferry.options import NetworkOptions, ServerOptions
 from inferry.protocols.ops.routes import add_metrics_route
 from inferry.protocols.plugin import ACROSS_REPLICAS, Plugin, ServerContext
-from inferry.repository.repository import ModelRepository
+from inferry.repository.repository import LoadPlan, ModelRepository, Unreadable
 from inferry.routing.access import Access, require_authentication
 from inferry.routing.keys_file import KeysFile
 from inferry.routing.middleware import BOTH_PROTOCOLS, ProtocolName
@@ -56,30 +57,40 @@ class Addresses(NamedTuple):
     grpc: str
 
 
+class InitialModels(NamedTuple):
+    """A server's repository, the names of the models in it, and the plans of those to load at the start."""
+
+    repository: ModelRepository
+    names: Collection[str]
+    plans: Mapping[str, LoadPlan | Unreadable]
+
+
+def read_models(paths: Iterable[str | os.PathLike[str]], options: ServerOptions) -> InitialModels:
+    """Read what a server starts with. This blocks, for long if models have to be downloaded."""
+    if options.device is not None and not re.fullmatch(DEVICE_PATTERN, options.device):
+        raise InvalidInput(f"device: expected cpu, mps, cuda or cuda:N, got {show(options.device)}")
+    repository = ModelRepository(
+        paths,
+        device=options.device,
+        state_dir=options.state_dir,
+        folder_only_paths=options.folder_only_paths,
+        layouts=options.layouts,
+        cache_dir=options.cache_dir,
+        max_cache_bytes=options.max_cache_bytes,
+    )
+    if options.select_model is not None:
+        return InitialModels(repository, (), options.select_model(repository))
+    found = repository.initial_scan(may_be_empty=options.is_managed or options.exit_on_error is not None)
+    repository.require_found(found, options.preloaded_models)
+    plans = repository.initial_plans(found, () if options.on_demand else options.load_models)
+    return InitialModels(repository, list(found), plans)
+
+
 class Service:
     """One running server. The `serve` command and the embedded server each own one."""
 
-    def __init__(self, paths: Iterable[str | os.PathLike[str]], options: ServerOptions) -> None:
-        if options.device is not None and not re.fullmatch(DEVICE_PATTERN, options.device):
-            raise InvalidInput(f"device: expected cpu, mps, cuda or cuda:N, got {show(options.device)}")
-        repository = ModelRepository(
-            paths,
-            device=options.device,
-            state_dir=options.state_dir,
-            folder_only_paths=options.folder_only_paths,
-            layouts=options.layouts,
-            cache_dir=options.cache_dir,
-            max_cache_bytes=options.max_cache_bytes,
-        )
-        select, may_be_empty = options.select_model, options.is_managed or options.exit_on_error is not None
-        found = {} if select else repository.initial_scan(may_be_empty=may_be_empty)
-        if options.on_demand:
-            repository.require_found(found, options.preloaded_models)
-        plans = (
-            select(repository)
-            if select
-            else repository.initial_plans(found, () if options.on_demand else options.load_models)
-        )
+    def __init__(self, models: InitialModels, options: ServerOptions) -> None:
+        repository, select = models.repository, options.select_model
         self._teams = None if options.keys_file is None else KeysFile(options.keys_file)
         engine_options = EngineOptions(
             strict_readiness=options.strict_readiness,
@@ -118,8 +129,9 @@ class Service:
             engine.extensions.observers.append(self._tracing.on_ended)
         self._listeners: list[Listener] = []
         self._watcher_task: asyncio.Task[None] | None = None
-        engine.register(plans)
-        engine.register_on_demand(found, [*found] if "*" in options.preloaded_models else options.preloaded_models)
+        engine.register(models.plans)
+        preloaded = models.names if "*" in options.preloaded_models else options.preloaded_models
+        engine.register_on_demand(models.names, preloaded)
 
     async def start(self) -> None:
         """Load the models. Raises `LoadError` if none can serve and that cannot be fixed while the server runs."""

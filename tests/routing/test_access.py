@@ -34,7 +34,7 @@ from inferry.core.errors import Forbidden, InvalidInput
 from inferry.net.tls import server_context
 from inferry.options import NetworkOptions, ServerOptions
 from inferry.routing.access import Access, Level
-from inferry.service import Service
+from inferry.service import Service, read_models
 
 API_KEY, ADMIN_KEY = "test-api:key", "test-admin-key"
 KEYS = {"INFERRY_API_KEY": f"{API_KEY}\n", "INFERRY_ADMIN_KEY": ADMIN_KEY, "INFERRY_RUNNER_KEY": "test-a-runners-key"}
@@ -93,7 +93,7 @@ def test_any_other_authorization_is_refused_and_not_repeated(server, authorizati
 
 def test_only_the_probes_are_open_of_all_routes_and_methods(server):
     async def table():
-        service = Service([], ServerOptions())
+        service = Service(read_models([], ServerOptions()), ServerOptions())
         await service.stop()
         return service.routes(NetworkOptions("127.0.0.1", 0, 0), Access("127.0.0.1"))
 

@@ -21,7 +21,7 @@ from tritonclient.utils import InferenceServerException
 import inferry
 from inferry.options import NetworkOptions, ServerOptions
 from inferry.routing.access import Access, Level
-from inferry.service import Service
+from inferry.service import Service, read_models
 
 KEYS = f"""
 [fraud]
@@ -79,7 +79,7 @@ def test_a_key_runs_only_its_own_models_over_every_protocol(site, caller):
 
 def test_another_teams_model_looks_like_one_that_does_not_exist_on_every_route(site):
     async def routes():
-        service = Service([site.models], ServerOptions())
+        service = Service(read_models([], ServerOptions()), ServerOptions())
         try:
             return service.routes(NetworkOptions("127.0.0.1", 0, 0), Access("127.0.0.1"))
         finally:

@@ -25,7 +25,7 @@ from inferry.net.limits import Limits
 from inferry.options import NetworkOptions, ServerOptions
 from inferry.repository import store
 from inferry.repository.hub import SCHEME
-from inferry.service import Service
+from inferry.service import Service, read_models
 from inferry.storage import cache
 from inferry.storage.urls import is_url, redact
 from inferry.telemetry.prediction_log import PredictionLogOptions
@@ -97,7 +97,7 @@ def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], cors_or
     _allow_many_connections()
 
     async def run() -> None:
-        await _serve(Service(paths, options), network, grace_s, triton.exit_timeout_s)
+        await _serve(Service(read_models(paths, options), options), network, grace_s, triton.exit_timeout_s)
 
     with reporting_errors():
         triton.start_log()

@@ -8,11 +8,10 @@ Invariants:
 
 import asyncio
 import contextlib
-import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Collection, Coroutine, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from inferry.core.backend import ModelBackend, ModelInfo
 from inferry.core.errors import Error, ErrorTag, LoadError, NotFound, Unavailable, show, unknown_model
@@ -24,11 +23,13 @@ from inferry.core.settings import ModelSpec
 from inferry.engine import snapshot
 from inferry.engine.backend import EngineBackend
 from inferry.engine.environments import Environments, ModelEnvironment
+from inferry.engine.models.fallback import fall_back_to_lower_version
 from inferry.engine.models.memory_budget import MemoryBudget
 from inferry.engine.models.model import Model, ModelServices
 from inferry.engine.models.on_demand import NotLoaded, OnDemandLoader
-from inferry.engine.models.version import DRAIN_TIMEOUT_S, ModelVersion, VersionOwner, VersionServices
+from inferry.engine.models.version import ModelVersion, VersionOwner, VersionServices
 from inferry.engine.models.version_state import VersionState
+from inferry.engine.options import EngineExtensions, EngineOptions
 from inferry.engine.pool.cpus import usable_cpus
 from inferry.engine.pool.local_workers import LocalWorkers
 from inferry.engine.pool.memory import usable_bytes
@@ -36,13 +37,13 @@ from inferry.engine.pool.nested_calls import CallGraph, NestedCallServices
 from inferry.engine.pool.orphan_reaper import OrphanReaper
 from inferry.engine.pool.shared_pool import default_process_count
 from inferry.engine.pool.worker import Worker
+from inferry.engine.readiness import Readiness
 from inferry.engine.requests import request_log
-from inferry.engine.requests.admission import AdmissionPolicy, AdmissionPolicyFactory
+from inferry.engine.requests.admission import AdmissionPolicy
 from inferry.engine.requests.media import Fetcher
 from inferry.engine.requests.offload import Offload
 from inferry.engine.requests.pending import PendingResponse
 from inferry.engine.requests.streams import ResponseStream, SingleResponse
-from inferry.engine.scheduling.scheduler import Observer
 from inferry.engine.snapshot import EngineSnapshot, ModelSnapshot, OnDemandSnapshot, VersionSnapshot
 from inferry.ipc.shared_memory import Arena
 from inferry.repository.last_good import unpacked_folders
@@ -52,49 +53,6 @@ _T = TypeVar("_T")
 _DEFAULT_MEMORY_SHARE = 0.8
 #: Comparing an unknown name with more names than this would hold up the event loop.
 _MAX_SUGGESTED_FROM = 200
-#: Creates a worker from a spec and a function that returns the context of one of that worker's work items.
-WorkerFactory: TypeAlias = Callable[[ModelSpec, Callable[[int], RequestContext | None]], Worker]
-
-
-@dataclasses.dataclass(frozen=True)
-class EngineOptions:
-    """The server's options that concern the engine."""
-
-    #: `Engine.ready` explains the three values.
-    strict_readiness: bool | None = None
-    drain_timeout_s: float = DRAIN_TIMEOUT_S
-    keeps_last_good_copies: bool = True
-    #: Whether a nested call loads the model that it calls, if that is not loaded.
-    loads_called_models: bool = False
-    #: The total size of the requests that helper processes may be decoding at one time.
-    offload_bytes: int = 1 << 30
-    debug: bool = False
-    logs_requests: bool = False
-    #: The CPUs that the workers share. `None` means all that the process may use.
-    cpus: int | None = None
-    #: The most processes that models may share. `None` chooses by the CPUs and the memory.
-    shared_workers: int | None = None
-    on_demand: bool = False
-    #: On demand, the memory of the server and its workers. `None` means a share of what the process may use.
-    max_memory_bytes: int | None = None
-    #: Whether the error for an unknown model may name a similar one, which a client might have no right to know.
-    suggests_names: bool = True
-    installs_requirements: bool = False
-
-
-@dataclasses.dataclass
-class EngineExtensions:
-    """The hooks that plug-ins and services set before any model is registered."""
-
-    #: By runtime, the factory of a worker that is not a child process.
-    worker_factories: dict[str, WorkerFactory] = dataclasses.field(default_factory=dict)
-    #: Returns the workers that have newly attached for a remote version.
-    find_remote_workers: Callable[[ModelVersion], list[Worker]] = lambda _: []
-    #: By repository layout, the policy that replaces the default `AdmissionPolicy`.
-    admission_policies: dict[str, AdmissionPolicyFactory] = dataclasses.field(default_factory=dict)
-    observers: list[Observer] = dataclasses.field(default_factory=list)
-    #: These are called whenever the set of versions that serve may have changed.
-    switch_listeners: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 
 
 class Engine:
@@ -112,8 +70,7 @@ class Engine:
         self.offload = Offload(self.reaper, options.offload_bytes)
         #: A shutdown clears this first, while requests are still served, so that load balancers stop sending them.
         self.in_service = True
-        #: Whether a served model has disappeared from disk, as all do when a volume is lost.
-        self.has_lost_a_model = False
+        self.readiness = Readiness(options.strict_readiness)
         #: Every model that has been asked to load. Only management operations should use these objects directly.
         self.models: dict[str, Model] = {}
         self._options = options
@@ -145,7 +102,6 @@ class Engine:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._logged_notes: set[tuple[str, str]] = set()
         self._to_preload: Collection[str] = ()
-        self._awaited_for_readiness: list[Model] = []
 
     # Running models.
 
@@ -260,31 +216,10 @@ class Engine:
 
     @property
     def ready(self) -> bool:
-        """The server's answer to a readiness probe.
-
-        By default the server is ready once each initial model has loaded or been unloaded, and for as long as any
-        model works. So a rolling update waits for a slow model and halts at a broken one, while one model's later
-        failure does not take the others out of service. With strict readiness every model must be ready now, and with
-        lenient readiness any one model. A server that should have no models is ready, and so is one that loads them on
-        demand.
-        """
-        if not self.in_service:
-            return False
+        """The server's answer to a readiness probe. On demand, it does not depend on any model's state."""
         if self.loader is not None:
-            return self.loader.has_preloaded
-        strict, models = self._options.strict_readiness, [each for each in self.models.values() if each.should_serve]
-        if strict:
-            return all(
-                model.versions and all(each.passes_probe for each in model.versions.values()) for model in models
-            )
-        any_works = any(model.latest and model.latest.passes_probe for model in models)
-        if strict is not None:
-            return any_works or not models
-        awaited = [model for model in self._awaited_for_readiness if not (model.has_been_ready or model.was_unloaded)]
-        self._awaited_for_readiness = awaited
-        # Remote models do not count, since their runners can attach only to a server that receives traffic.
-        needs_no_model = all(model.is_remote for model in models) if models else not self.has_lost_a_model
-        return not awaited and (any_works or needs_no_model)
+            return self.in_service and self.loader.has_preloaded
+        return self.in_service and self.readiness.holds([each for each in self.models.values() if each.should_serve])
 
     def is_ready(self, name: str, version: str = "") -> bool:
         """A model that a request would load counts as ready, since a probe must not load it."""
@@ -317,7 +252,7 @@ class Engine:
         """Register the initial models. Requests for them are refused as not ready until `start` has loaded them."""
         for name, plan in plans.items():
             self.get_or_add_model(name).register(plan)
-        self._awaited_for_readiness = [model for model in self.models.values() if not model.is_remote]
+        self.readiness.wait_for(self.models.values())
 
     def register_on_demand(self, names: Collection[str], preloaded: Collection[str]) -> None:
         """Register the models on disk. `start` loads only those that are `preloaded`."""
@@ -335,7 +270,7 @@ class Engine:
             async with model.lock:
                 await model.start()
                 if is_managed and not (all_or_none or model.is_ready or model.awaits_runner):
-                    await model.fall_back_to_lower_version()
+                    await fall_back_to_lower_version(model, self.repository)
 
         await asyncio.gather(*map(start_model, list(self.models.values())))
         models = [self.models[name] for name in self.names]

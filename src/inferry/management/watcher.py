@@ -111,7 +111,7 @@ class _Poller:
     async def _update(self, model: Model, plan: _OnDisk) -> None:
         async with model.lock:
             if plan is None:
-                self._engine.has_lost_a_model |= model.should_serve
+                self._engine.readiness.has_lost_a_model |= model.should_serve
                 model.unload(on_request=False)
                 self._engine.remove_if_unused(model)
             elif not self._should_follow(model):  # It has been unloaded since the scan.

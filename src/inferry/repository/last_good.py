@@ -7,6 +7,7 @@ are unpacked into a folder only when they are needed.
 import contextlib
 import mmap
 import os
+import resource
 import secrets
 import shutil
 import stat
@@ -26,6 +27,9 @@ from inferry.storage.cache import is_leased
 #: Unlike /tmp, this folder is on a disk on most hosts, and not in memory.
 _LARGE_TEMPORARY_FILES = "/var/tmp"
 _CHUNK_BYTES = 16 << 20
+#: Each copy holds a file descriptor, and thousands of models must leave enough of those for connections.
+_MAX_DESCRIPTOR_SHARE = 0.25
+_copies: "weakref.WeakSet[LastGoodCopy]" = weakref.WeakSet()
 _FOLDER_PREFIX = f"inferry-last-good-{secrets.token_hex(4)}-"
 
 
@@ -83,11 +87,13 @@ def keep_copy(spec: ModelSpec, files: Fingerprint) -> LastGoodCopy | None:
 
     A download needs no copy either, since changed objects are downloaded to another folder.
     """
-    if is_leased(Path(spec.file)):
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if is_leased(Path(spec.file)) or 0 <= limit <= len(_copies) / _MAX_DESCRIPTOR_SHARE:
         return None
     with contextlib.suppress(OSError):
         if files and spec.runtime != "remote" and not os.statvfs(spec.file).f_flag & os.ST_RDONLY:
-            return LastGoodCopy(spec, files)
+            _copies.add(copy := LastGoodCopy(spec, files))
+            return copy
     return None
 
 

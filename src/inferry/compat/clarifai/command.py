@@ -21,7 +21,7 @@ from inferry.net.session import ListenerContext
 from inferry.options import ServerOptions
 from inferry.routing.access import Access, Level, is_loopback
 from inferry.routing.routes import Routes
-from inferry.service import Service
+from inferry.service import Service, read_models
 from inferry.telemetry import log_settings
 
 
@@ -78,7 +78,8 @@ async def _run(paths: tuple[str, ...], flags: dict[str, Any]) -> None:
     hub = Target.parse(hub_url, flags["tls_ca"], flags["tls_cert"], flags["tls_key"])
     signals = Signals()
     options = {name: flags[name] for name in ("debug", "install_requirements")}
-    service = Service(paths, ServerOptions(flags["device"], flags["allow_url_host"], **options))
+    server_options = ServerOptions(flags["device"], flags["allow_url_host"], **options)
+    service = Service(read_models(paths, server_options), server_options)
     engine, started = service.engine, False
     if flags["model"] is None and len(engine.names) != 1:
         raise InvalidInput(f"there are {len(engine.names)} models; choose with --model: {', '.join(engine.names)}")

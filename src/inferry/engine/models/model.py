@@ -28,7 +28,7 @@ from inferry.engine.models.version_state import VersionState
 from inferry.engine.scheduling.statistics import Statistics
 from inferry.repository.files import Fingerprint, differences, fingerprint, is_code_or_weights
 from inferry.repository.last_good import keep_copy
-from inferry.repository.repository import LoadPlan, ModelRepository, Unreadable, VersionSource, versions_at
+from inferry.repository.repository import LoadPlan, ModelRepository, Unreadable, VersionSource
 
 _T = TypeVar("_T")
 
@@ -211,27 +211,6 @@ class Model:
         if self.is_ready:
             self._record_history()
             self._services.on_switch()
-
-    async def fall_back_to_lower_version(self) -> None:
-        """A version that failed in a swap is still on disk, and must not take the model down at the next start."""
-        repository, attempt, failure = self._repository, self.last_attempt, LoadFailure(self.unready_reason)
-        with contextlib.suppress(Error):
-            location = await asyncio.to_thread(repository.locate, self.name)
-            on_disk = await asyncio.to_thread(versions_at, location)
-            site = await asyncio.to_thread(repository.site, self.name, location)
-            pin = site.pin
-            failed = self.latest.spec.version if self.latest else (self.failure and self.failure.version) or on_disk[0]
-            highest = int(site.traffic.stable if site.traffic else failed)
-            lower = [each for each in on_disk if int(each) <= highest and each != failed]
-            # The versions that a user has rolled back from are tried last.
-            for version in sorted(lower, key=lambda each: pin is not None and pin.version < int(each) <= pin.over):
-                with contextlib.suppress(LoadError):
-                    await self.swap(await self.read(version))
-                    failure = LoadFailure(f"version {failed} failed to load: {failure.message}", failed)
-                    break
-        if self.latest is None or self.is_ready:
-            self.failure = failure
-        self.last_attempt = attempt
 
     async def swap(
         self,

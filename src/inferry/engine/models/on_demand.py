@@ -9,6 +9,7 @@ from typing import Protocol
 
 from inferry.core.errors import Error, LoadError, NotFound, Unavailable, show
 from inferry.core.logs import Named, logger
+from inferry.engine.models.fallback import fall_back_to_lower_version
 from inferry.engine.models.model import Model, Spawn
 from inferry.repository.repository import ModelRepository
 
@@ -122,7 +123,7 @@ class OnDemandLoader:
                 if plan:
                     await model.swap(plan)
             if not model.should_serve:
-                await model.fall_back_to_lower_version()
+                await fall_back_to_lower_version(model, self._table.repository)
             if not model.should_serve:
                 raise LoadError(model.unready_reason)
             self.load_count += 1
