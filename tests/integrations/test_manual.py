@@ -156,7 +156,7 @@ def test_prediction_log(page):
     assert json.loads(line) | {"time": ""} == json.loads(page.block('"row"').text) | {"time": ""}
     page.sh("inferry batch")
     [row] = pd.read_csv(page.folder / "replay.csv").to_dict("records")
-    assert (row["logged_id"], row["logged_output"], row["output"]) == ("order-17", "HELLO", "HELLO")
+    assert (row["request_id"], row["logged_output"], row["output"]) == ("order-17", "HELLO", "HELLO")
 
 
 def test_teams(page):

@@ -12,6 +12,7 @@ import tritonclient.grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from support import callers
 from support.managed import ADMIN, managed, source
+from support.manual_files import TRITON_CONFIG, TRITON_MODEL
 from support.net import INFER, channel
 from support.server import run_inferry, wait_for, write_files
 from support.small_models import adder, answer
@@ -169,6 +170,27 @@ def test_teams_have_separate_jobs_on_a_common_model(site):
         assert len(client.model("common").job("nightly").result()["output"]) == 2
 
 
+def test_a_team_can_use_neither_shared_memory_nor_another_teams_sequence(site):
+    tensor = {"name": "word", "datatype": "BYTES", "shape": [1]}
+    place = {"parameters": {"shared_memory_region": "region", "shared_memory_byte_size": 8}}
+    in_output = {"inputs": [tensor | {"data": ["a"]}], "outputs": [{"name": "output", **place}]}
+    for body in ({"inputs": [tensor | place]}, in_output):
+        assert site.server.post("/v2/models/common/infer", body, FRAUD).status == 403
+    config = TRITON_CONFIG + "    sequence_batching { max_sequence_idle_microseconds: 60000000 }"
+    write_files(site.models, {"fraud-steps/1/model.py": TRITON_MODEL, "fraud-steps/config.pbtxt": config})
+    site.call("LoadModel", name="fraud-steps")
+
+    def step(key, **flags):
+        inputs = [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [1]}]
+        body = {"inputs": inputs, "parameters": {"sequence_id": 1, **flags}}
+        return site.server.post("/v2/models/fraud-steps/infer", body, key).status
+
+    assert step(EVERYTHING, sequence_start=True) == 200
+    assert [step(FRAUD), step(FRAUD, sequence_start=True), step(FRAUD, sequence_end=True)] == [409] * 3
+    assert step(EVERYTHING, sequence_end=True) == 200
+    wait_for(lambda: step(FRAUD, sequence_start=True, sequence_end=True) == 200, "the id to be free")
+
+
 def test_a_key_over_its_rate_gets_429_with_retry_after_and_others_go_on(site):
     server, slow = site.server, add_team(site, "slow", 'models = "common"\nrequests_per_second = 0.01')
     assert answer(server, "common", "word", slow) == "common"
@@ -224,7 +246,9 @@ def test_a_broken_file_changes_no_key(site):
         (None, "cannot read"),
         ("team = 'hush'", "'team': expected a table"),
         ("[a]\nkey = 'hush'", "'a': expected models"),
-        ("[a]\nkey = ' '\nmodels = []", "key: expected printable ASCII"),
+        ("[a]\nkey = ' '\nmodels = []", "expected a key that is not empty"),
+        ("[a]\nkey = 'hush\u00e9'\nmodels = []", "key: expected printable ASCII"),
+        ("[a]\nkey = 'hush'\nmodels = 'a-*, b-*'", "models: expected a list"),
         ("[a]\nmodels = []", "expected a key"),
         ("[a]\nsha256 = 'hush'\nmodels = []", "64 hexadecimal digits"),
         ("[a]\nkey = 'hush'\nmodel = 'm'", "did you mean 'models'"),

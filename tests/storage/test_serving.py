@@ -12,6 +12,8 @@ from support.server import run_inferry, serve, wait_for, write_files
 import inferry
 from inferry.core.errors import LoadError
 from inferry.repository.repository import ModelRepository
+from inferry.storage import listings
+from inferry.storage.cache import Cache
 
 WATCH = ("--watch", "--repository-poll-secs=0.1")
 ADMIN_KEY = "a-long-enough-admin-key"
@@ -162,3 +164,41 @@ inferry.Server("s3://127.0.0.1:1/bucket/models").start()
 """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert "pip install 'inferry[storage]'" in ended.stderr
+
+
+def test_on_demand_a_full_cache_evicts_and_a_restart_in_an_outage_knows_the_latest_files(s3, env):
+    padding = b"x" * 400_000
+    s3.put(
+        {
+            f"models/{name}/1/{file}": text
+            for name in "abc"
+            for file, text in {"model.py": scaler(1), "data": padding}.items()
+        }
+    )
+    flags = (f"{s3.url}/models", "--model-control-mode=on-demand", "--max-cache-mb=1")
+    with serve(*flags, env=env) as server:
+        assert (server.get("/v1/models").json["models"], s3.downloads) == (["a", "b", "c"], [])
+        s3.put({"models/c/2/model.py": scaler(2), "models/late.py": scaler(9)})
+        assert [result(server, name) for name in ("a", "b")] == [1, 1]
+        s3.put({"models/d/model.py": scaler(4), "models/d/data": padding})
+        assert [result(server, name) for name in ("d", "c", "late")] == [4, 2, 9]
+        assert "model 'a' is unloaded" in server.output
+    s3.stop()
+    with serve(*flags, env=env) as server:
+        assert [result(server, name) for name in ("c", "late")] == [2, 9]
+
+
+def test_a_store_that_hangs_holds_up_only_one_look_up_and_only_briefly(tmp_path, monkeypatch):
+    monkeypatch.setattr(listings, "_PATIENCE_S", 0.05)
+    monkeypatch.setattr(listings, "_PAUSE_S", 0)
+    known, responds, calls = {}, threading.Event(), []
+    saved = listings.Listings(Cache(tmp_path, None), "store")
+
+    def read():
+        calls.append(1)
+        return responds.wait(60) and {"new": None}
+
+    assert [saved.read_or(read, known) for _ in range(3)] == [known] * 3
+    assert calls == [1]
+    responds.set()
+    wait_for(lambda: saved.read_or(read, known) == {"new": None}, "the recovery")

@@ -133,17 +133,53 @@ def test_the_log_is_replayed_on_a_new_version(tmp_path, has_columns):
     replayed = pd.read_csv(tmp_path / "out.csv")
     assert list(replayed["logged_predict"]) == list(new.predict(table))
     assert list(replayed["predict"]) == list(old.predict(table)) != list(new.predict(table))
-    assert replayed.loc[2, ["logged_id", "logged_row", "logged_version"]].tolist() == ["from-1", 1, 2]
+    assert replayed.loc[2, ["request_id", "request_row", "request_version"]].tolist() == ["from-1", 1, 2]
     assert "choose one" in run_inferry("batch", tmp_path / "m", tmp_path / "log", "-o", tmp_path / "x.csv").stderr
 
 
-def test_a_replay_never_runs_a_request_with_other_options_or_values(tmp_path):
-    files = {"scale.py": "def predict(x: float, by: int = 1) -> str:\n    return str(x * by)"}
-    with serve(write_files(tmp_path / "models", files), f"--log-predictions={tmp_path / 'log'}") as server:
-        server.predict("scale", [1.5, float("inf")])
-        server.predict("scale", [2.5], parameters={"by": 2})
-    command = ("batch", tmp_path / "models/scale.py", tmp_path / "log/scale", "-o", tmp_path / "out.jsonl")
-    for flags, outputs, refusal in (([], ["1.5", "inf"], "'by' set to 2"), (["--set=by=2"], ["5.0"], "'by' set to 1")):
-        assert refusal in run_inferry(*command, *flags).stderr
-        replayed = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
-        assert [each["output"] for each in replayed] == [each["logged_output"] for each in replayed] == outputs
+def tensor(datatype, *values):
+    return {"inputs": [{"name": "x", "datatype": datatype, "shape": [len(values)], "data": values}]}
+
+
+@pytest.mark.parametrize(
+    ("signature", "result", "route", "bodies"),
+    [
+        (
+            "x: float, by: int = 1) -> str",
+            "str(x * by)",
+            "v1",
+            [{"instances": [1.5, float("inf"), None]}, {"instances": [2.5], "parameters": {"by": 2}}],
+        ),
+        ("x: np.ndarray)", "x / x.sum()", "v1", [{"instances": [1, 3]}, {"instances": [1, 1, 2]}]),
+        ("x: np.ndarray)", "np.array([x.mean()])", "v1", [{"instances": [1, 3]}]),
+        (
+            "x: np.ndarray)",
+            "np.array([x.dtype.name] * len(x))",
+            "v2",
+            [tensor("UINT64", 2**63), tensor("FP32", 0.1, 2)],
+        ),
+        (
+            "x: pd.DataFrame)",
+            "np.array([''.join(x)] * len(x))",
+            "v1",
+            [{"instances": [{"a": 1}]}, {"instances": [{"b": 3, "a": 1}]}],
+        ),
+        ("x: bytes) -> dict", "{'id': x.hex(), 'time': 1.5}", "v1", [{"instances": [{"b64": "/wA="}]}]),
+        ("x: dict) -> str", "repr(x)", "v1", [{"instances": [{"a": [1, None]}, {"b": "c"}]}]),
+    ],
+)
+def test_a_replay_on_the_same_model_gives_the_logged_answers(tmp_path, signature, result, route, bodies):
+    code = f"import numpy as np, pandas as pd\ndef predict({signature}:\n    return {result}"
+    with serve(write_files(tmp_path / "models", {"m.py": code}), f"--log-predictions={tmp_path / 'log'}") as server:
+        for body in bodies:
+            path = "/v1/models/m:predict" if route == "v1" else "/v2/models/m/infer"
+            assert server.post(path, body | {"id": "mine"}).status == 200
+    logged = lines(tmp_path / "log/m")
+    with next(tmp_path.glob("log/m/*")).open("a") as file:
+        file.write('{"time": "2027-')
+    ended = run_inferry("batch", tmp_path / "models/m.py", tmp_path / "log/m", "-o", tmp_path / "out.jsonl")
+    assert f"Rejected 1: {tmp_path}" in ended.stderr
+    replayed = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    for line, row in zip(logged, replayed, strict=True):
+        assert row["request_id"] == "mine"
+        assert all(row[name] == row[f"logged_{name}"] == value for name, value in line["outputs"].items())

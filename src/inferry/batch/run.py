@@ -7,10 +7,9 @@ import os
 import secrets
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import MappingProxyType
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 
@@ -40,18 +39,12 @@ class Progress:
 
 
 @contextlib.contextmanager
-def reading(
-    path: Path,
-    signature: Signature,
-    choices: Choices,
-    dialect: Dialect,
-    options: Mapping[str, Any] = MappingProxyType({}),
-) -> Iterator[Source]:
+def reading(path: Path, signature: Signature, choices: Choices, dialect: Dialect) -> Iterator[Source]:
     with contextlib.ExitStack() as stack:
         with _read_errors(path):
             source: Source
             if files := replay.log_files(path):
-                source = replay.Replay(files, stack.enter_context(files[0].open("rb")), signature, choices, options)
+                source = replay.Replay(files, signature, choices)
             else:
                 source = stack.enter_context(open_source(path, signature, choices, dialect))
         yield source

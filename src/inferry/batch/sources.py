@@ -125,7 +125,7 @@ def _file_source(path: Path, file: IO[bytes], signature: Signature, choices: Cho
         raise InvalidInput("it is not a Parquet file: it does not begin as one")
     looks_like_json = suffix != ".csv" and _JSON_LINE.match(to_text(_peek(text), "replace"))
     is_json = suffix in (".jsonl", ".ndjson", ".json") or looks_like_json
-    return (JsonLines if is_json else _Csv)(path, file, text, signature, choices, dialect)
+    return (_JsonLines if is_json else _Csv)(path, file, text, signature, choices, dialect)
 
 
 def _peek(file: IO[bytes]) -> bytes:
@@ -200,7 +200,7 @@ class _Parquet(_Table):
             self.done += len(batch)
 
 
-class JsonLines(Source):
+class _JsonLines(Source):
     """A JSON Lines file. The first objects' keys are the header. Any other value is the model's only input."""
 
     def __init__(
@@ -229,7 +229,7 @@ class JsonLines(Source):
         decoded, rows, rejects = {}, {}, []
         for number, line in lines.items():
             try:
-                decoded[number] = self._decode(number, line)
+                decoded[number] = decode_any(line.encode())
             except InvalidInput as error:
                 rejects.append(Reject(number, str(error).replace("the request", "the line", 1), line))
         if self._sources is None and (objects := [row for row in decoded.values() if row and type(row) is dict]):
@@ -242,15 +242,9 @@ class JsonLines(Source):
         names = {name: 0 for row in rows.values() for name in row}
         values: dict[str, Values] = {name: [row.get(name) for row in rows.values()] for name in names}
         places = np.array(list(rows), np.int64)
-        kept = self._kept_columns({number: decoded[number] for number in rows})
+        kept: dict[str, Any] = {name: [_get(decoded[each], name) for each in rows] for name in self._choices.kept}
         originals = [lines[number] for number in rows]
         return Rows(places, self._with_files(values), kept or self._row_numbers(places, rejects), originals), rejects
-
-    def _decode(self, number: int, line: str) -> Any:
-        return decode_any(line.encode())
-
-    def _kept_columns(self, rows: dict[int, Any]) -> dict[str, Any]:
-        return {name: [_get(row, name) for row in rows.values()] for name in self._choices.kept}
 
     def _lay_out(self, objects: list[dict[str, Any]]) -> None:
         optional = [field.name for field in self._signature.inputs if field.optional]  # Later rows may have these.

@@ -87,6 +87,7 @@ def batch(
             from inferry.batch import run, sinks
         except ModuleNotFoundError:
             raise Unsupported("inferry batch needs pyarrow; run: pip install 'inferry[batch]'") from None
+        from inferry.batch.replay import Replay, ReplayScorer
         from inferry.batch.whole_table import WholeTableScorer
         from inferry.client.handle import model_info
         from inferry.client.scoring import Scorer
@@ -118,8 +119,10 @@ def batch(
             ):
                 scorer = WholeTableScorer(handle, select, options)
             started = time.monotonic()
-            with run.reading(path, scorer.signature, choices, dialect, options) as source, _ProgressBar() as bar:
-                if scorer.sends_rows_singly and not is_whole_table:
+            with run.reading(path, scorer.signature, choices, dialect) as source, _ProgressBar() as bar:
+                if isinstance(source, Replay):
+                    scorer = ReplayScorer(handle, select, options)
+                elif scorer.sends_rows_singly and not is_whole_table:
                     _report(_ONE_BY_ONE)
                 progress = run.score(source, path, scorer, select, output_file, rejects_file, bar.show)
     summary = f"Scored {progress.scored:,} rows in {time.monotonic() - started:.1f} s: {output}"

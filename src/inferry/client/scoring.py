@@ -46,7 +46,7 @@ class Part(Protocol):
 
 _P = TypeVar("_P", bound=Part)
 #: The pending responses and whether the request's tensors lack a row axis, or else the error of building the request.
-_Sent: TypeAlias = tuple[Responses[InferResponse], bool] | Error
+Sent: TypeAlias = tuple[Responses[InferResponse], bool] | Error
 
 
 class Scorer:
@@ -83,7 +83,7 @@ class Scorer:
 
     def run(self, chunks: Iterable[_P]) -> Iterator[tuple[_P, Result]]:
         """Yield parts, which cover every row once, with their results. Raise an error that no single row caused."""
-        in_flight: deque[tuple[_P, _Sent]] = deque()
+        in_flight: deque[tuple[_P, Sent]] = deque()
         since = time.monotonic()
         try:
             for part in itertools.chain(self._parts(chunks), [None]):
@@ -112,7 +112,7 @@ class Scorer:
         if fitting > self._size or seconds > 2 * _TARGET_REQUEST_S:
             self._size = max(1, min(fitting, max(8 * rows, self._size), self._limit))
 
-    def _send(self, part: Part) -> _Sent:
+    def _send(self, part: Part) -> Sent:
         try:
             inputs, whole = {}, False
             for name, values in part.inputs().items():
@@ -133,7 +133,7 @@ class Scorer:
         is_about_options = ErrorTag.OPTIONS in error.tags and self._option_names.isdisjoint(part.inputs())
         return is_about_options or isinstance(error, _FATAL_ERRORS)
 
-    def _resolve(self, part: _P, sent: _Sent) -> Iterator[tuple[_P, Result]]:
+    def _resolve(self, part: _P, sent: Sent) -> Iterator[tuple[_P, Result]]:
         for backoff in (*_BACKOFFS_S, None):
             result = self._receive(sent, len(part))
             may_retry = type(result) is Unavailable or (isinstance(result, Unavailable) and self._repeatable)
@@ -145,13 +145,16 @@ class Scorer:
             raise result
         if len(part) == 1 or not isinstance(result, Error):
             yield part, result
-        elif self._repeatable or isinstance(sent, Error):
+        elif self._should_split(sent):
             for half in (part[: len(part) // 2], part[len(part) // 2 :]):
                 yield from self._resolve(half, self._send(half))
         else:
             yield from ((part[row : row + 1], result) for row in range(len(part)))
 
-    def _receive(self, sent: _Sent, rows: int) -> Result:
+    def _should_split(self, failed: Sent) -> bool:
+        return self._repeatable or isinstance(failed, Error)
+
+    def _receive(self, sent: Sent, rows: int) -> Result:
         if isinstance(sent, Error):
             return sent
         try:

@@ -22,6 +22,8 @@ class LoggedRow(msgspec.Struct, omit_defaults=True):
     inputs: dict[str, Any]
     outputs: dict[str, Any]
     options: dict[str, Any] = {}
+    #: The datatypes of the inputs whose values do not show them, such as FP32.
+    datatypes: dict[str, str] = {}
 
 
 def file_name() -> str:

@@ -84,8 +84,8 @@ class Engine:
         self.loader: OnDemandLoader | None = None
         self._budget: MemoryBudget | None = None
         if options.on_demand:
-            self.loader = OnDemandLoader(self)
             self._budget = budget = MemoryBudget(memory, self.models, self.local_workers, self.reaper)
+            self.loader = OnDemandLoader(self, budget.evict_one)
             self.local_workers.shared_pool.on_models_lost = lambda names: budget.evict_if_idle(
                 self.models[name] for name in names if name in self.models
             )
@@ -278,7 +278,7 @@ class Engine:
         failed_versions = {
             model.name: version.status.reason
             for model in models
-            for version in model.versions.values()
+            for version in model.required_versions
             if version.status.state not in (VersionState.READY, VersionState.NO_RUNNER)
         }
         if all_or_none and (failed or failed_versions):

@@ -27,7 +27,7 @@ class Readiness:
         """`models` are those that should be serving."""
         if self._is_strict:
             return all(
-                model.versions and all(each.passes_probe for each in model.versions.values()) for model in models
+                model.versions and all(each.passes_probe for each in model.required_versions) for model in models
             )
         any_works = any(model.latest and model.latest.passes_probe for model in models)
         if self._is_strict is not None:

@@ -174,7 +174,7 @@ def of_model(model: Model) -> ModelSnapshot:
         attempted=[source.spec.version for source in attempt] if isinstance(attempt, tuple) else [],
         pin=model.plan[0].site.pin if model.versions else None,
         traffic=None if model.split is None else model.split.traffic,
-        shadow_report=model.shadow_report,
+        shadow_report=model.split_records.shadow,
     )
 
 

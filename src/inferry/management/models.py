@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
-from inferry.core.errors import Conflict, Error, InvalidInput, LoadError, NotFound, show
+from inferry.core.errors import Conflict, Error, InvalidInput, LoadError, NotFound, Unavailable, show
 from inferry.engine import snapshot
 from inferry.engine.engine import Engine
 from inferry.engine.models.model import LoadFailure, Model
@@ -72,12 +72,18 @@ class ModelManager(Manager):
     async def show(self, name: str) -> ModelReport:
         model = self._engine.models.get(name)
         try:
-            on_disk = await asyncio.to_thread(lambda: versions_at(self._repository.locate(name)))
+            location = await asyncio.to_thread(self._repository.locate, name)
+            on_disk = await asyncio.to_thread(versions_at, location)
         except (NotFound, LoadError):
             if model is None or not model.all_versions:
                 raise
-            on_disk = []
-        return reports.of_model(name, self._engine.snapshot_model(name), on_disk)
+            return reports.of_model(name, self._engine.snapshot_model(name), [])
+        report = reports.of_model(name, found := self._engine.snapshot_model(name), on_disk)
+        if not report.version and self._engine.serves(name):  # The saved split applies from the next request on.
+            with contextlib.suppress(LoadError):
+                saved = (await asyncio.to_thread(self._repository.site, name, location)).traffic
+                reports.add_traffic(report, saved, found)
+        return report
 
     @shielded
     async def create(
@@ -149,11 +155,11 @@ class ModelManager(Manager):
     @shielded
     async def roll_back(self, name: str) -> ModelReport:
         """Serve the stable version of a split, or the lower version that served last, or the next lower one on disk."""
-        await self._engine.ensure_loaded(name)
+        await self._load_if_on_demand(name)
         model, location = await self._find(name)
         async with model.lock:
-            if model.split is not None:
-                await self._serve(model, location, model.split.traffic.stable)
+            if model.plan and (split := model.plan[0].site.traffic) is not None:
+                await self._serve(model, location, split.stable)
                 return await self.show(name)
             if model.latest is None:
                 raise Conflict(f"model {show(name)} is not loaded; load the version that you want")
@@ -167,6 +173,7 @@ class ModelManager(Manager):
     @shielded
     async def set_traffic(self, name: str, shares: Mapping[str, float], shadow: str | None) -> ModelReport:
         """Split the requests between versions. Empty `shares` and a `shadow` of `None` stay as they are."""
+        await self._load_if_on_demand(name)
         model, location = await self._find(name)
         async with model.lock:
             stored = await asyncio.to_thread(self._repository.site, name, location)
@@ -192,6 +199,11 @@ class ModelManager(Manager):
             report.settings, report.thresholds, report.rename = site.settings, site.thresholds, site.rename
         return report
 
+    async def _load_if_on_demand(self, name: str) -> None:
+        """The version that serves is known only once it has been loaded."""
+        with contextlib.suppress(NotFound, Unavailable):
+            await self._engine.ensure_loaded(name)
+
     async def _find(self, name: str) -> tuple[Model, Location]:
         location = await asyncio.to_thread(self._repository.locate, name)
         return self._engine.get_or_add_model(name), location
@@ -201,6 +213,8 @@ class ModelManager(Manager):
     ) -> ModelReport:
         name, version = described.name, described.version
         site = change.applied_to(SiteSettings())
+        if not load:  # Otherwise the first request would load the new version.
+            await self._load_if_on_demand(name)
         new = await asyncio.to_thread(store.add, self._repository, described, contents, site, self._max_bytes)
         if not (new or may_exist):
             raise Conflict(f"version {version} of model {show(name)} exists")

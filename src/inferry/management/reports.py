@@ -7,6 +7,7 @@ import msgspec
 from inferry.engine.models.shadow import ShadowReport
 from inferry.engine.pool.supervisor import WorkerStatus
 from inferry.engine.snapshot import ModelSnapshot, ModelState, WorkerSnapshot
+from inferry.repository.site import Traffic
 
 
 class WorkerReport(msgspec.Struct):
@@ -92,14 +93,19 @@ def of_model(name: str, model: ModelSnapshot | None, on_disk: list[str]) -> Mode
     if pin is not None and str(pin.version) == spec.version and on_disk[:1] != [spec.version]:
         report.pinned = all(int(version) <= pin.over for version in on_disk)
     report.settings, report.thresholds, report.rename = settings.settings, settings.thresholds, settings.rename
-    if (traffic := model.traffic) is not None:
-        report.traffic = traffic.shares
-        report.shadow = None if traffic.shadow is None else _of_shadow(traffic.shadow, model.shadow_report)
+    add_traffic(report, model.traffic, model)
     if latest.description is not None:
         report.signatures = list(map(str, latest.description.signatures.values()))
     elif model.state is ModelState.FAILED or spec.runtime == "remote":
         report.error = latest.unready_reason
     return report
+
+
+def add_traffic(report: ModelReport, traffic: Traffic | None, model: ModelSnapshot | None) -> None:
+    if traffic is not None:
+        counts = ShadowReport() if model is None else model.shadow_report
+        report.traffic = traffic.shares
+        report.shadow = None if traffic.shadow is None else _of_shadow(traffic.shadow, counts)
 
 
 def _of_shadow(version: str, counts: ShadowReport) -> ShadowComparison:

@@ -97,6 +97,8 @@ class RemoteIndex:
             for path, info in model.files.items()
         }
         listed = self._listings.read_or(functools.partial(self._list_named, name, known), known)
+        if listed is not known:  # A restart while the store is down must not go back to older files.
+            self._listed = self._listings.amend("", known, listed)
         if models := self._group(listed).get(name, []):
             self._models[name] = models
         else:

@@ -107,7 +107,9 @@ def _to_entry(name: str, table: object) -> _Entry:
         entry = msgspec.convert(table, _Entry)
     except msgspec.ValidationError as error:
         raise InvalidInput(explain(error)) from None
-    if not all(key and key.isascii() and key.isprintable() for key in _as_list(entry.key)):
+    if any("," in pattern for pattern in _as_list(entry.models)):
+        raise InvalidInput('models: expected a list, such as ["a-*", "b-*"], got a comma within a name')
+    if not all(key.isascii() and key.isprintable() for key in _as_list(entry.key)):
         raise InvalidInput("key: expected printable ASCII, since gRPC's headers carry nothing else")
     if not all(re.fullmatch("[0-9a-fA-F]{64}", digest) for digest in _as_list(entry.sha256)):
         raise InvalidInput("sha256: expected 64 hexadecimal digits")

@@ -26,7 +26,7 @@ import msgspec
 from inferry.core.errors import LoadError, show
 from inferry.core.logs import logger
 from inferry.storage.bucket import Bucket
-from inferry.storage.objects import Files, ObjectInfo, RequestCancelled, StorageError, UnsafeKey
+from inferry.storage.objects import CacheFull, Files, ObjectInfo, RequestCancelled, StorageError, UnsafeKey
 from inferry.storage.urls import StorageUrl, is_safe_path
 
 MAX_BYTES = 50 << 30
@@ -163,7 +163,8 @@ class Cache:
             limit = f"the cache's limit is {_megabytes(self._max_bytes)}, of which {_megabytes(used)} are in use"
             cause = f"the disk of {self._folder} has room for {_megabytes(free)}; set INFERRY_CACHE_DIR"
             cause = f"{limit}; raise --max-cache-mb or INFERRY_MAX_CACHE_MB" if used + size > self._max_bytes else cause
-            raise StorageError(f"cannot download {source}: it has {_megabytes(size)}, and {cause}")
+            kind = CacheFull if size <= min(self._max_bytes, used + free) else StorageError
+            raise kind(f"cannot download {source}: it has {_megabytes(size)}, and {cause}")
         for entry in unused:
             _remove(entry)
 

@@ -44,3 +44,7 @@ class NoSuchObject(StorageError):
 
 class UnsafeKey(StorageError):
     """A listing has a key that cannot be a path inside a folder, such as `../x`."""
+
+
+class CacheFull(StorageError):
+    """A download would fit in the cache if fewer of its files were in use."""

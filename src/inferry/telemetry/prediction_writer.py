@@ -28,6 +28,7 @@ from inferry.wire.instances import nested_values
 _FILE_SHARE, _MAX_FILE_BYTES = 1 / 16, 64 << 20
 #: JSON has no infinity, and null would be read back as a missing value. Python's readers take these spellings.
 _INFINITIES = {math.inf: msgspec.Raw(b"Infinity"), -math.inf: msgspec.Raw(b"-Infinity")}
+_JSON_TYPES = ("FP64", "INT64", "BOOL", "BYTES")
 _ENCODER = msgspec.json.Encoder()
 
 
@@ -97,13 +98,14 @@ def logged_rows(batch: AnsweredBatch) -> Iterator[LoggedRow]:
     for id, options, request, position in zip(batch.ids, batch.options, requests.work, batch.positions, strict=True):
         given, answered = _values_of(request.inputs), _values_of(outputs[position])
         counts = {tensor.shape[:1] for tensor in (*request.inputs.values(), *outputs[position].values())}
+        datatypes = {name: each.datatype for name, each in request.inputs.items() if each.datatype not in _JSON_TYPES}
         about = (time, id, batch.model, batch.version)
         if len(counts) != 1 or () in counts:
-            yield LoggedRow(*about, None, given, answered, options | method)
+            yield LoggedRow(*about, None, given, answered, options | method, datatypes)
             continue
         for row in range(counts.pop()[0]):
             own_inputs, own_outputs = ({name: each[row] for name, each in part.items()} for part in (given, answered))
-            yield LoggedRow(*about, row, own_inputs, own_outputs, options | method)
+            yield LoggedRow(*about, row, own_inputs, own_outputs, options | method, datatypes)
 
 
 def _values_of(tensors: Mapping[str, RawTensor]) -> dict[str, Any]:

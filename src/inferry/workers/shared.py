@@ -11,12 +11,11 @@ import ctypes
 import dataclasses
 import gc
 import socket
-import sys
 import threading
+import time
 from collections.abc import Iterator
 
 from inferry.core.backend import run_sync
-from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Buffer
 from inferry.ipc import channel
 from inferry.ipc.messages import AnyBatch
@@ -33,6 +32,8 @@ from inferry.workers.nested_calls import CURRENT_WORK
 _MAX_HELD_S = 0.001
 #: Larger buffers are written one by one, since joining them would cost more than it saves.
 _MAX_JOINED_BYTES = 256 * 1024
+#: The share of the time that collecting small models may take, and the length of a load that suggests a large model.
+_COLLECTION_SHARE, _LARGE_LOAD_S = 0.05, 0.2
 #: The slot that a message is about. A thread that a model starts with a copy of its context inherits the slot.
 _SLOT = contextvars.ContextVar("slot", default=IDLE)
 
@@ -43,6 +44,7 @@ class _LoadedModel:
 
     runtime: Runtime
     executor: BatchExecutor
+    may_be_large: bool
     #: How long the model's last batch took.
     seconds: float = _MAX_HELD_S
 
@@ -58,7 +60,7 @@ class SharedWorkerLoop:
         self._send_lock = threading.RLock()
         self._unsent: list[Buffer] = []
         self._sent_slot = IDLE
-        self._held_seconds = 0.0
+        self._held_seconds = self._next_collection_at = 0.0
 
     def serve(self) -> None:
         user_code.refuse_from_now_on()
@@ -91,9 +93,10 @@ class SharedWorkerLoop:
         if message.captures and not self._captures_output:
             self._captures_output = True
             log_capture.capture(self._send_now)
+        began_at = time.monotonic()
         with self._slow_step(slot):
             try:
-                runtime = _load_runtime(message.spec)
+                runtime = loading.load(message.spec)
             except user_code.HasUserCode:
                 self._send(channel.Unloaded(has_user_code=True))
             except BaseException as error:
@@ -106,15 +109,25 @@ class SharedWorkerLoop:
                     report_joined=self._send,
                     shared_inputs=self._shared_inputs,
                 )
-                self._models[slot] = _LoadedModel(runtime, executor)
+                self._models[slot] = _LoadedModel(runtime, executor, time.monotonic() - began_at > _LARGE_LOAD_S)
                 self._send(channel.Loaded(runtime.description))
 
     def _unload(self, slot: int) -> None:
         with self._slow_step(slot):
             if slot in self._models:
+                may_be_large = self._models[slot].may_be_large
                 self._models.pop(slot).runtime.close()
-                _return_free_memory()
+                self._free_memory(is_urgent=may_be_large)
             self._send(channel.Unloaded())
+
+    def _free_memory(self, *, is_urgent: bool) -> None:
+        """Only a full collection frees a model that is in a reference cycle. It is slow, so small models share one."""
+        if (began_at := time.monotonic()) >= self._next_collection_at or is_urgent:
+            gc.collect()
+            self._next_collection_at = began_at + (time.monotonic() - began_at) / _COLLECTION_SHARE
+        # The GNU C library keeps freed memory for reuse unless it is told otherwise.
+        if (trim := getattr(ctypes.pythonapi, "malloc_trim", None)) is not None:
+            trim(0)
 
     @contextlib.contextmanager
     def _slow_step(self, slot: int) -> Iterator[None]:
@@ -146,18 +159,3 @@ class SharedWorkerLoop:
                 parts = [b"".join(parts)]
             for part in parts:
                 self._connection.sendall(part)
-
-
-def _load_runtime(spec: ModelSpec) -> Runtime:
-    module_count = len(sys.modules)
-    runtime = loading.load(spec)
-    if len(sys.modules) > module_count:  # Libraries stay until the exit, so garbage collection need not scan them.
-        gc.collect()
-        gc.freeze()
-    return runtime
-
-
-def _return_free_memory() -> None:
-    """The GNU C library keeps freed memory for reuse unless it is told otherwise."""
-    if (trim := getattr(ctypes.pythonapi, "malloc_trim", None)) is not None:
-        trim(0)

@@ -3,12 +3,15 @@
 import concurrent.futures
 import contextlib
 
+import joblib
+import numpy as np
 import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
+from sklearn.neighbors import KNeighborsRegressor
 from support import callers
-from support.managed import managed
+from support.managed import managed, source
 from support.server import run_inferry, serve, wait_for, write_files
 from support.small_models import adder, answer, metric
 
@@ -190,9 +193,60 @@ def test_a_model_that_cannot_fit_gets_a_503_that_says_so_and_evicts_nothing_the_
     assert "does not fit in memory" in reply.error
     assert "--max-memory-mb (600)" in reply.error
     assert not server.workers("huge")
+    assert server.get("/v2/models/huge/ready").status == 400
     pid = answer(server, "a", "")
     assert "does not fit in memory" in server.predict("huge", [""]).error
     assert (answer(server, "a", ""), "pinned" in loaded(small)) == (pid, True)
+
+
+def evict(site, name):
+    """Call the other models until that one has had to make room."""
+    wait_for(lambda: [answer(site.server, other, "") for other in "abc"] and name not in loaded(site), "the eviction")
+
+
+def test_an_eviction_keeps_the_serving_version_and_a_canarys_errors(small):
+    model = small.model().write(v1="old")
+    small.call("CreateModel", name=model.name, files={"model.py": source("raises")})
+    evict(small, model.name)
+    assert model.ask() == "old"
+    model.call("SetTraffic", shares={"1": 50, "2": 50})
+    sticky = ({"inferry-routing-key": str(number)} for number in range(100))
+    canary = next(each for each in sticky if answer(small.server, model.name, "word", each) == 500)
+    stable = next(each for each in sticky if answer(small.server, model.name, "word", each) == "old")
+    evict(small, model.name)
+    assert model.report["traffic"] == {"1": 50, "2": 50}
+    for _ in range(300):
+        assert answer(small.server, model.name, "word", stable) == "old"
+    evict(small, model.name)
+    # One error says little unless the stable version's successes are still known.
+    assert [answer(small.server, model.name, "word", canary) for _ in range(2)][-1] == "old"
+    assert "version 2 was rolled back" in model.report["error"]
+
+
+@pytest.mark.parametrize("split", ["shadow = '2'", "canaries = {2 = 50}"])
+def test_a_canary_or_shadow_that_does_not_load_leaves_the_stable_version_serving(site, split):
+    model = site.model().write({"inferry.site.toml": f"[traffic]\nstable = '1'\n{split}"}, v1="old", v2="broken")
+    assert {model.ask() for _ in range(10)} == {"old"}
+    wait_for(lambda: "version 2 failed to load: OSError" in model.report["error"], "the failure")
+
+
+def test_a_shared_worker_returns_a_models_memory_and_is_stopped_for_one_that_does_not_fit(tmp_path):
+    """Nearest neighbours have no compiled form, and these files are small only because they are compressed."""
+    write_files(tmp_path, {"pinned.toml": "pinned = true"})
+    for name, rows in {"pinned": 10, "large": 100_000, "huge": 700_000}.items():
+        model = KNeighborsRegressor(algorithm="brute").fit(np.zeros((rows, 100)), np.ones(rows))
+        joblib.dump(model, tmp_path / f"{name}.joblib", compress=1)
+    with managed(tmp_path, ON_DEMAND, "--max-memory-mb=600", "--shared-workers=1") as site:
+        server, row = site.server, [0] * 100
+        assert answer(server, "pinned", row) == 1
+        before = metric(server, "inferry_memory_used_bytes")
+        for _ in range(3):
+            assert answer(server, "large", row) == 1
+            site.call("UnloadModel", name="large")
+        assert metric(server, "inferry_memory_used_bytes") < before + 60e6
+        assert "does not fit in memory" in server.predict("huge", [row]).error
+        assert [answer(server, name, row) for name in ("pinned", "large")] == [1, 1]
+        assert metric(server, "inferry_memory_used_bytes") < 600 * 2**20
 
 
 @pytest.mark.parametrize(

@@ -159,6 +159,14 @@ def test_a_shadow_that_hangs_or_fails_does_not_touch_live_requests(site):
     assert (model.ask(), model.report["shadow"]["compared"]) == ("live", 0)
 
 
+@pytest.mark.parametrize("flags", [[], ["--strict-readiness=true"]])
+def test_a_shadow_that_no_longer_loads_does_not_keep_the_server_unready(tmp_path, flags):
+    files = {"m/1/model.onnx": adder(1), "m/2/model.onnx": b"broken"}
+    write_files(tmp_path, files | {"m/inferry.site.toml": "[traffic]\nstable = '1'\nshadow = '2'"})
+    with managed(tmp_path, *flags) as site:
+        assert (answer(site.server, "m"), site.server.get("/v2/health/ready").status) == (1, 200)
+
+
 def test_a_model_that_is_not_repeatable_cannot_be_shadowed(site):
     model = site.model().write({"inferry.toml": "repeatable = false"}, v1="live", v2="new").load(version="1")
     with refused(400, "the model is not repeatable"):

@@ -9,9 +9,11 @@ from msgspec.structs import replace
 
 from inferry.compat.triton.classification import top_classes
 from inferry.compat.triton.shared_memory import Region, Regions
-from inferry.core.errors import DeadlineExceeded, Error, InvalidInput, TooLarge, Unavailable, show
+from inferry.core.errors import DeadlineExceeded, Error, Forbidden, InvalidInput, TooLarge, Unavailable, show
 from inferry.core.request import FORWARDED, Request, Response, TensorExtensions, is_control
+from inferry.core.request_context import team_of
 from inferry.core.signature import Description, Signature
+from inferry.core.teams import EVERYONE
 from inferry.core.tensors import BadValue, RawTensor, from_bytes
 from inferry.protocols import costs
 from inferry.routing.middleware import Middleware, ProtocolName, RequestHeaders, ResponseFilter
@@ -57,6 +59,8 @@ class TritonMiddleware(Middleware):
             self._forward_headers(request, headers, matches)
         if (extensions := request.tensor_extensions) is None:
             return None
+        if (extensions.inputs or extensions.outputs) and team_of(request.context) is not EVERYONE:
+            raise Forbidden("shared memory belongs to the whole server, and the key is only for some of its models")
         request.tensor_extensions = None
         self._read_shared_inputs(request, extensions)
         targets = {name: self._regions.find(place.region) for name, place in extensions.outputs.items()}

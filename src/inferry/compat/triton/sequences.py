@@ -14,8 +14,9 @@ from msgspec.structs import replace
 
 from inferry.compat.triton import configuration
 from inferry.compat.triton.configuration import SLOT, Config, datatype_of, read_file, zeros
-from inferry.core.errors import Cancelled, Error, Interrupted, InvalidInput, LoadError, ModelError, show
+from inferry.core.errors import Cancelled, Conflict, Error, Interrupted, InvalidInput, LoadError, ModelError, show
 from inferry.core.request import Request, Response
+from inferry.core.request_context import team_of
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import BadValue, RawTensor, from_bytes
 from inferry.engine.pool.worker_state import WorkerState
@@ -31,6 +32,8 @@ class _Sequence:
     """The requests, slot and implicit state of one sequence."""
 
     id: int | str
+    #: The name of the team that has started the sequence, if any.
+    team: str
     #: The requests that have not been dispatched, each with its START flag.
     waiting: deque[tuple[PendingRequest, bool]] = dataclasses.field(default_factory=deque)
     running: PendingRequest | None = None
@@ -73,6 +76,10 @@ class SequenceScheduler:
                 f"inference request to {model} must specify batch-size 1 due to requirements of sequence batcher"
             )
         self.update_workers()
+        team = team_of(request.context).name
+        # A model keeps its own state by id, so an id cannot be open for two teams at once.
+        if any(each.team != team for each in self._with_id(id)):
+            raise Conflict(f"sequence {show(id)} of {model} is in use with another key; choose another id")
         if id not in self._open and not start:
             raise InvalidInput(
                 f"inference request for sequence {show(id)} to {model} must specify the START flag on the first "
@@ -81,7 +88,7 @@ class SequenceScheduler:
         inputs = inputs | configuration.controls(self._config, id, start=start, end=end, ready=True)
         pending = self._scheduler.hold(request, inputs, info)
         if (sequence := self._open.get(id)) is None:
-            sequence = self._open[id] = _Sequence(id)
+            sequence = self._open[id] = _Sequence(id, team)
             self.live.add(sequence)
             self._backlog.append(sequence)
         if end:
@@ -113,6 +120,10 @@ class SequenceScheduler:
         self._open.clear()
         for sequence in list(self.live):
             self._advance(sequence)
+
+    def _with_id(self, id: int | str) -> list[_Sequence]:
+        """Return the open sequence of this id, or else those that have been ended and are still running."""
+        return [self._open[id]] if id in self._open else [each for each in self.live if each.id == id]
 
     def _assign_backlog(self) -> None:
         while self._backlog:

@@ -14,13 +14,15 @@ from inferry.repository.repository import ModelRepository, versions_at
 async def fall_back_to_lower_version(model: Model, repository: ModelRepository) -> None:
     """The caller must hold the model's lock. The first failure stays in the model's report."""
     attempt, failure = model.last_attempt, LoadFailure(model.unready_reason)
+    is_explained = model.latest is None and model.failure is not None and bool(model.failure.version)
     failed = model.latest.spec.version if model.latest else model.failure.version if model.failure else ""
     with contextlib.suppress(Error):
         failed, candidates = await asyncio.to_thread(_candidates, repository, model.name, failed)
         for version in candidates:
             with contextlib.suppress(LoadError):
                 await model.swap(await model.read(version))
-                failure = LoadFailure(f"version {failed} failed to load: {failure.message}", failed)
+                prefix = "" if is_explained else f"version {failed} failed to load: "
+                failure = LoadFailure(prefix + failure.message, failed)
                 break
     if model.latest is None or model.is_ready:
         model.failure = failure

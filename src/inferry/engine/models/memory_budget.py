@@ -19,6 +19,7 @@ from inferry.engine.models.version import ModelVersion
 from inferry.engine.pool.local_workers import LocalWorkers
 from inferry.engine.pool.memory import resident_bytes
 from inferry.engine.pool.orphan_reaper import OrphanReaper
+from inferry.engine.pool.worker_state import WorkerState
 from inferry.repository.files import OWN, Fingerprint, is_code_or_weights
 from inferry.repository.repository import LoadPlan
 from inferry.runtimes.registry import RUNTIMES
@@ -35,6 +36,13 @@ _BUSY_INTERVAL_S, _IDLE_INTERVAL_S = 0.02, 0.5
 _BYTES_PER_FILE_BYTE, _MIN_MODEL_BYTES = 2, _MB // 2
 
 
+class DoesNotFit(Unavailable):
+    """A load was refused or stopped for lack of memory."""
+
+    #: Whether other models or their libraries took part of the memory, so that another attempt may succeed.
+    was_crowded = False
+
+
 @dataclasses.dataclass(eq=False)
 class _Load:
     """A load in progress."""
@@ -43,18 +51,8 @@ class _Load:
     reserved_bytes: int
     #: Moving this timeout's deadline stops the load.
     timeout: asyncio.Timeout
-    #: What the versions had taken when the load was stopped.
-    reached_bytes: int = 0
-
-
-@dataclasses.dataclass(frozen=True)
-class _Measurement:
-    """The memory that a model's workers took at its last load, which holds while its files are the same."""
-
-    files: list[Fingerprint]
-    size: int
-    #: Whether that load was stopped, so that the model needs more than `size`.
-    is_lower_bound: bool
+    #: This is set when the load is stopped.
+    error: DoesNotFit | None = None
 
 
 class MemoryBudget:
@@ -66,7 +64,8 @@ class MemoryBudget:
         self._target, self._critical = int(limit * _TARGET_SHARE), int(limit * _CRITICAL_SHARE)
         self._models, self._workers, self._reaper = models, workers, reaper
         self._loads: set[_Load] = set()
-        self._measurements: dict[str, _Measurement] = {}
+        #: By model, the files of its last load, and the memory that its own workers then took.
+        self._measured: dict[str, tuple[list[Fingerprint], int]] = {}
         #: Without this lock, each of several loads would evict models for the same shortage.
         self._evicting = asyncio.Lock()
         self._has_new_load = asyncio.Event()
@@ -77,25 +76,27 @@ class MemoryBudget:
     @contextlib.asynccontextmanager
     async def reserve(self, model: Model, versions: list[ModelVersion], plan: LoadPlan) -> AsyncIterator[None]:
         """Wraps the load of a model's new versions. Raises `Unavailable` if they do not fit."""
-        files = [source.files for source in plan]
-        measured = self._measurements.get(model.name)
-        measured = measured if measured is not None and measured.files == files else None
-        self._require_possible(model, max(map(_least_bytes, versions, _files_of(versions, plan))), measured)
-        needed = await self._wait_for_room(model, versions, plan, measured)
-        load = _Load(versions, needed, asyncio.timeout(None))
+        files = [source.files for version in versions for source in plan if source.spec.version == version.spec.version]
+        # A model that is one file takes at least the size of that file, and nothing is evicted if that is too much.
+        if (least := max(map(_file_bytes, versions, files))) > self._target - resident_bytes(os.getpid()):
+            raise self._does_not_fit(model.name, f"its file alone has {least // _MB} MB")
+        load = _Load(versions, await self._wait_for_room(model, versions, files), asyncio.timeout(None))
         try:
             async with load.timeout:
                 self._loads.add(load)
                 self._has_new_load.set()
                 yield
+                await self._evict_if_critical()
+                self._stop_if_over(load)
         except TimeoutError:
-            raise self._stopped(model, files, load.reached_bytes) from None
+            if load.error is None:
+                raise
         finally:
             self._loads.discard(load)
-        if self.used_bytes() > self._critical and not await self._evict_until(self._critical):
-            raise self._stopped(model, files, _held_bytes(versions))
+        if load.error is not None:
+            raise load.error
         if not any(version.shares_worker for version in versions):
-            self._measurements[model.name] = _Measurement(files, _held_bytes(versions), is_lower_bound=False)
+            self._measured[model.name] = files, _held_bytes(versions)
 
     async def enforce(self) -> None:
         """Measure the memory for as long as the server runs, since loads and requests both make it grow."""
@@ -105,14 +106,17 @@ class MemoryBudget:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_BUSY_INTERVAL_S if self._loads else _IDLE_INTERVAL_S):
                     await self._has_new_load.wait()
-            if self.used_bytes() <= self._critical:
-                continue
-            await self._evict_until(self._target)
-            if (used := self.used_bytes()) > self._critical and self._loads:
-                self._stop(max(self._loads, key=lambda each: _held_bytes(each.versions)))
-            elif used > self.limit and not has_warned:
+            await self._evict_if_critical()
+            if self._loads:
+                self._stop_if_over(max(self._loads, key=_loading_bytes))
+            elif not has_warned and (used := self.used_bytes()) > self.limit:
                 has_warned = True
                 logger.warning("the server uses %d MB, over %s; no model can be evicted now", used // _MB, self._flag)
+
+    async def evict_one(self) -> bool:
+        """Evict the idle model that was used least recently. Return whether there was one."""
+        async with self._evicting:
+            return await self._evict(list(self._least_recently_used(1))[:1])
 
     def evict_if_idle(self, models: Iterable[Model]) -> None:
         for model in models:
@@ -124,27 +128,16 @@ class MemoryBudget:
     def _flag(self) -> str:
         return f"--max-memory-mb ({self.limit // _MB})"
 
-    def _require_possible(self, model: Model, least: int, measured: _Measurement | None) -> None:
-        """Refuse a model that is known not to fit, before anything is evicted for it."""
-        if measured is not None and measured.is_lower_bound:
-            least = max(least, measured.size)
-        if least > self._target - resident_bytes(os.getpid()) or (
-            measured is not None and measured.is_lower_bound and least > self._target - self._unevictable_bytes()
-        ):
-            raise self._too_large(model, least)
-
-    async def _wait_for_room(
-        self, model: Model, versions: list[ModelVersion], plan: LoadPlan, measured: _Measurement | None
-    ) -> int:
+    async def _wait_for_room(self, model: Model, versions: list[ModelVersion], files: list[Fingerprint]) -> int:
         """Return the estimate that room was made for. If nothing more can be freed, the load is tried regardless."""
         deadline = time.monotonic() + ROOM_TIMEOUT_S
+        measured_files, measured_bytes = self._measured.get(model.name, ([], 0))
 
         def estimate() -> int:
-            return measured.size if measured else sum(map(self._estimate, versions, _files_of(versions, plan)))
+            return measured_bytes if measured_files == files else sum(map(self._estimate, versions, files))
 
         while not await self._evict_until(self._target - (needed := estimate()), counts_reserved=True):
-            others = (each for each in self._models.values() if each is not model)
-            if not (self._loads or any(each.retiring or (each.versions and not each.is_pinned) for each in others)):
+            if not self._may_free_more(model.name):
                 break
             if time.monotonic() > deadline:
                 raise Unavailable(
@@ -162,6 +155,16 @@ class MemoryBudget:
             return data + process * self._workers.shared_pool.has_room_for_process
         return (data + process) * len(version.supervisors)
 
+    def _may_free_more(self, name: str) -> bool:
+        """Return whether any other model holds memory that it will release or that can be taken from it later."""
+        others = (each for each in self._models.values() if each.name != name)
+        is_loading = any(load.versions[0].spec.name != name for load in self._loads)
+        return is_loading or any(each.retiring or (each.versions and not each.is_pinned) for each in others)
+
+    async def _evict_if_critical(self) -> None:
+        if self.used_bytes() > self._critical:
+            await self._evict_until(self._target)
+
     async def _evict_until(self, wanted: int, *, counts_reserved: bool = False) -> bool:
         """Evict idle models until no more than `wanted` bytes are used. Return whether that was reached."""
 
@@ -170,11 +173,15 @@ class MemoryBudget:
 
         async with self._evicting:
             while (remaining := excess()) > 0:
-                if not (victims := list(self._least_recently_used(remaining))):
+                if not await self._evict(list(self._least_recently_used(remaining))):
                     return False
-                self.evict_if_idle(victims)
-                await asyncio.wait([task for model in victims for task in model.retiring.values()])
         return True
+
+    async def _evict(self, victims: list[Model]) -> bool:
+        self.evict_if_idle(victims)
+        if tasks := [task for model in victims for task in model.retiring.values()]:
+            await asyncio.wait(tasks)
+        return bool(tasks)
 
     def _least_recently_used(self, size: int) -> Iterator[Model]:
         """Yield the models that may be evicted, in order, until their memory adds up to `size`."""
@@ -183,35 +190,28 @@ class MemoryBudget:
                 size -= _held_bytes(model.all_versions)
                 yield model
 
-    def _unevictable_bytes(self) -> int:
-        pinned = [version for model in self._models.values() if model.is_pinned for version in model.all_versions]
-        pids = {os.getpid(), *(pid for version in pinned for pid, _ in _processes_of(version))}
-        return sum(map(resident_bytes, pids))
-
-    def _stop(self, load: _Load) -> None:
+    def _stop_if_over(self, load: _Load) -> None:
+        """Stopping a load in a shared worker takes a kill of the whole process, so that waits for the limit itself."""
+        shared = [state.shared for version in load.versions for state in _states_of(version) if state.shared]
+        if load.error is not None or (used := self.used_bytes()) <= (self.limit if shared else self._critical):
+            return
+        name = load.versions[0].spec.name
+        load.error = self._does_not_fit(name, f"the server had reached {used // _MB} MB when its load was stopped")
+        load.error.was_crowded = self._may_free_more(name) or any(not each.is_first for each in shared)
+        logger.warning("%s", load.error)
         self._loads.discard(load)
-        load.reached_bytes = _held_bytes(load.versions)
         load.timeout.reschedule(0)
+        for worker in shared:
+            worker.kill_process()
 
-    def _stopped(self, model: Model, files: list[Fingerprint], size: int) -> Unavailable:
-        self._measurements[model.name] = _Measurement(files, size, is_lower_bound=True)
-        logger.warning("%s", error := self._too_large(model, size))
-        return error
-
-    def _too_large(self, model: Model, least: int) -> Unavailable:
-        return Unavailable(
-            f"model {show(model.name)} does not fit in memory: it needs at least {least // _MB} MB, and {self._flag} "
-            f"must also hold the server itself and the models that are pinned or busy"
+    def _does_not_fit(self, name: str, reason: str) -> DoesNotFit:
+        return DoesNotFit(
+            f"model {show(name)} does not fit in memory: {reason}. {self._flag} must hold the model, its libraries, "
+            "the server itself, and the models that are pinned or busy"
         )
 
 
-def _files_of(versions: list[ModelVersion], plan: LoadPlan) -> list[Fingerprint]:
-    by_number = {source.spec.version: source.files for source in plan}
-    return [by_number[version.spec.version] for version in versions]
-
-
-def _least_bytes(version: ModelVersion, files: Fingerprint) -> int:
-    """A model that is one file takes at least the size of that file."""
+def _file_bytes(version: ModelVersion, files: Fingerprint) -> int:
     return files.get(OWN + Path(version.spec.file).name, (0,))[0]
 
 
@@ -219,12 +219,18 @@ def _last_used_at(model: Model) -> float:
     return max(version.scheduler.last_used_at for version in model.versions.values())
 
 
-def _processes_of(version: ModelVersion) -> Iterator[tuple[int, int]]:
-    """Yield the id of each process, with the number of versions that share it."""
-    for supervisor in version.supervisors:
-        if (state := supervisor.current) is not None and (pid := state.worker.pid) is not None:
-            yield pid, state.sharer_count
+def _states_of(version: ModelVersion) -> list[WorkerState]:
+    return [supervisor.current for supervisor in version.supervisors if supervisor.current is not None]
 
 
 def _held_bytes(versions: Iterable[ModelVersion]) -> int:
-    return sum(resident_bytes(pid) // sharers for version in versions for pid, sharers in _processes_of(version))
+    """Each version in a shared process counts for an equal part of it."""
+    states = (state for version in versions for state in _states_of(version))
+    return sum(resident_bytes(pid) // state.sharer_count for state in states if (pid := state.worker.pid))
+
+
+def _loading_bytes(load: _Load) -> int:
+    """A shared process counts for the one load that it is running."""
+    states = (state for version in load.versions for state in _states_of(version))
+    pids = (state.worker.pid for state in states if state.shared is None or state.shared.turn.is_set())
+    return sum(resident_bytes(pid) for pid in pids if pid)

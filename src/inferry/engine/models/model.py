@@ -20,13 +20,13 @@ from inferry.core.logs import Named, logger
 from inferry.core.request import Request
 from inferry.core.settings import ModelSpec
 from inferry.engine.models.loaded_files import LoadedFiles
-from inferry.engine.models.shadow import Infer, Shadow, ShadowReport
+from inferry.engine.models.shadow import Infer
 from inferry.engine.models.standby import Standby
-from inferry.engine.models.traffic import TrafficSplit
+from inferry.engine.models.traffic import SplitRecords, TrafficSplit
 from inferry.engine.models.version import ModelVersion, VersionOwner
 from inferry.engine.models.version_state import VersionState
 from inferry.engine.scheduling.statistics import Statistics
-from inferry.repository.files import Fingerprint, differences, fingerprint, is_code_or_weights
+from inferry.repository.files import differences, fingerprint, is_code_or_weights
 from inferry.repository.last_good import keep_copy
 from inferry.repository.repository import LoadPlan, ModelRepository, Unreadable, VersionSource
 
@@ -59,6 +59,16 @@ class LoadFailure(NamedTuple):
     message: str
     #: The version that is at fault, if the failure concerns one version.
     version: str = ""
+
+
+class Evicted(NamedTuple):
+    """What a model keeps through an eviction, so that its next load continues where it stopped."""
+
+    #: The version that served, or nothing if several did.
+    version: str
+    statistics: dict[str, Statistics]
+    last_attempt: LoadPlan | Unreadable | None
+    failure: LoadFailure | None
 
 
 class _CountingLock(asyncio.Lock):
@@ -100,12 +110,9 @@ class Model:
         #: Whether the model was loaded only because another model depends on it.
         self.is_dependency = False
         self.split: TrafficSplit | None = None
-        self.shadow_report = ShadowReport()
+        self.split_records = SplitRecords()
+        self.evicted: Evicted | None = None
         self._services, self._repository = services, services.repository
-        #: The plan that `shadow_report` is about.
-        self._shadowed: list[tuple[str, Fingerprint]] = []
-        #: By version, the counters that continue when an evicted model is loaded again.
-        self._kept_statistics: dict[str, Statistics] = {}
         self._has_swapped = False
         self._files: dict[ModelVersion, LoadedFiles] = {}
         self._standby: Standby | None = None
@@ -127,8 +134,13 @@ class Model:
         return [*self.loading, *self.versions.values(), *self.on_standby, *self.retiring]
 
     @property
+    def required_versions(self) -> list[ModelVersion]:
+        """The versions that readiness depends on. A model serves without its canaries and its shadow."""
+        return list(self.versions.values())[: 1 if self.split else None]
+
+    @property
     def has_been_ready(self) -> bool:
-        versions = self.versions.values()
+        versions = self.required_versions
         return self._has_swapped or (bool(versions) and all(version.has_been_ready for version in versions))
 
     @property
@@ -284,11 +296,15 @@ class Model:
         self._switch([])
 
     def evict(self) -> None:
-        """Unload an idle model to free its memory. Its counters and its number of workers return with the next load."""
-        self._kept_statistics = {number: each.scheduler.statistics for number, each in self.versions.items()}
-        scaled_to = self.scaled_to
+        """Unload an idle model to free its memory."""
+        plan, attempt, scaled_to = self.plan, self.last_attempt, self.scaled_to
+        version = plan[0].spec.version if len(plan) == 1 and plan[0].site.traffic is None else ""
+        statistics = {number: each.scheduler.statistics for number, each in self.versions.items()}
+        if isinstance(attempt, tuple):  # A lease would keep the model's files in the download cache.
+            attempt = tuple(replace(source, lease=None) for source in attempt)
+        evicted = Evicted(version, statistics, attempt, self.failure)
         self.unload(on_request=False)
-        self.scaled_to = scaled_to
+        self.evicted, self.scaled_to = evicted, scaled_to
 
     def drop_copies(self) -> None:
         """Release the last good copies, once the server has stopped."""
@@ -315,8 +331,8 @@ class Model:
         if self.scaled_to is not None:  # A model that is scaled to zero still starts one worker, to test the load.
             spec = replace(spec, settings=replace(spec.settings, workers=max(self.scaled_to, 1), isolated=True))
         version = self._services.create_version(spec, self)
-        if spec.version in self._kept_statistics:
-            version.scheduler.statistics = self._kept_statistics.pop(spec.version)
+        if self.evicted is not None and spec.version in self.evicted.statistics:
+            version.scheduler.statistics = self.evicted.statistics[spec.version]
         if earlier is not None:
             copy = earlier.copy
         else:
@@ -338,7 +354,7 @@ class Model:
             if old not in versions and old not in self.on_standby:
                 self.retire(old)
         self.versions = {version.spec.version: version for version in versions}
-        self.latest = versions[0] if versions else None
+        self.latest, self.evicted = versions[0] if versions else None, None
         self._renew_split()
         self._services.on_switch()
 
@@ -414,14 +430,12 @@ class Model:
         if self.split is not None:
             self.split.close()
         plan, self.split = self.plan, None
-        traffic = plan[0].site.traffic.among(self.versions) if len(plan) > 1 and plan[0].site.traffic else None
-        if traffic is not None:
-            shadowed = [(each.spec.version, each.files) for each in plan if each is plan[0] or each.spec.is_shadow]
-            if shadowed != self._shadowed:
-                self._shadowed, self.shadow_report = shadowed, ShadowReport()
-            version = self.versions.get(traffic.shadow or "")
-            shadow = None if version is None else Shadow(version, self.shadow_report, self._services.infer)
-            self.split = TrafficSplit(traffic, self.versions, shadow, self._withdraw)
+        wanted = plan[0].site.traffic if plan else None
+        if plan and wanted is None:
+            self.split_records = SplitRecords()
+        if len(plan) > 1 and wanted is not None and (traffic := wanted.among(self.versions)) is not None:
+            self.split_records.follow(plan)
+            self.split = TrafficSplit(traffic, self.versions, self.split_records, self._services.infer, self._withdraw)
 
     def _withdraw(self, version: ModelVersion, cause: str) -> None:
         """Take a canary or the shadow out of the split. The stable version gets its share and its queued requests."""
@@ -432,6 +446,7 @@ class Model:
             files.source = replace(files.source, site=replace(files.source.site, traffic=traffic))
         self.failure = LoadFailure(f"version {number} was rolled back, since {cause}", number)
         logger.error("model %s: %s", Named(self.name), self.failure.message)
+        self.split_records.forget(number)
         self._switch(kept)
         version.hand_over_to(kept[0])
         self.spawn(self._save_rollback(self.plan))

@@ -4,15 +4,18 @@ import dataclasses
 import hashlib
 import math
 import random
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from inferry.core.request import Request
 from inferry.core.settings import ModelSpec
 from inferry.core.signature import Description, Signature
-from inferry.engine.models.shadow import Shadow
+from inferry.engine.models.shadow import Infer, Shadow, ShadowReport
 from inferry.engine.models.version import ModelVersion
 from inferry.engine.requests.pending import PendingRequest
 from inferry.engine.scheduling.statistics import outcome_at
+from inferry.repository.files import Fingerprint
+from inferry.repository.repository import LoadPlan
 from inferry.repository.site import Traffic
 
 #: A canary is rolled back if its error rate exceeds the stable version's by the margin, even when each of the two
@@ -52,6 +55,29 @@ class ErrorRate:
         return f"{self.errors / (self.requests or 1):.1%}"
 
 
+class SplitRecords:
+    """The error rates and the shadow's report. They outlast changes of the shares, and evictions."""
+
+    def __init__(self) -> None:
+        self.rates: defaultdict[str, ErrorRate] = defaultdict(ErrorRate)
+        self.shadow = ShadowReport()
+        self._files: dict[str, Fingerprint] = {}
+        self._compared: list[tuple[str, Fingerprint]] = []
+
+    def follow(self, plan: LoadPlan) -> None:
+        """Start afresh for each version whose files have changed, and for another pair of stable version and shadow."""
+        for source in plan:
+            if self._files.get(source.spec.version) != source.files:
+                self._files[source.spec.version] = source.files
+                self.forget(source.spec.version)
+        compared = [(each.spec.version, each.files) for each in plan if each is plan[0] or each.spec.is_shadow]
+        if len(compared) > 1 and compared != self._compared:
+            self._compared, self.shadow = compared, ShadowReport()
+
+    def forget(self, version: str) -> None:
+        self.rates.pop(version, None)
+
+
 class TrafficSplit:
     """The split of one model. `withdraw` is called with a canary or the shadow that must go, and the reason."""
 
@@ -59,15 +85,16 @@ class TrafficSplit:
         self,
         traffic: Traffic,
         versions: Mapping[str, ModelVersion],
-        shadow: Shadow | None,
+        records: SplitRecords,
+        infer: Infer,
         withdraw: Callable[[ModelVersion, str], None],
     ) -> None:
         self.traffic = traffic
         self._stable = versions[traffic.stable]
         self._canaries = {versions[number]: share for number, share in traffic.canaries.items()}
         self._live = {version.spec.version: version for version in (self._stable, *self._canaries)}
-        self._rates = {number: ErrorRate() for number in self._live}
-        self._shadow = shadow
+        self._rates = records.rates
+        self._shadow = None if traffic.shadow is None else Shadow(versions[traffic.shadow], records.shadow, infer)
         self._withdraw = withdraw
         self._is_closed = False
         #: The versions that have been found to take the stable version's requests.

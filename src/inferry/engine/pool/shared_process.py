@@ -51,6 +51,8 @@ class SharedWorker:
         self.slot = next(_slots)
         #: Whether the worker has ended through no fault of its version's requests, and is simply to be replaced.
         self.is_displaced = False
+        #: Whether no version has been in the process before this one.
+        self.is_first = not process.workers
         self.on_results: OnResults = lambda _: None
         self.on_event: OnEvent = lambda _: None
         #: Set when the process is ready to load this version.
@@ -119,6 +121,12 @@ class SharedWorker:
             self._process.kill_for(self, has_timed_out=True)
         else:
             self._process.remove(self, "was stopped")
+
+    def kill_process(self) -> None:
+        """Kill the whole process, which is the only way to stop a load or to free a library's memory."""
+        self._process.accepts_workers = False
+        self._process.kill()
+        self.kill()
 
     def on_load_reply(self, reply: channel.Loaded | channel.LoadFailed) -> None:
         self._load_reply = reply

@@ -39,11 +39,11 @@ def register(routes: Routes, engine: Engine) -> None:
             default = description.choose(None, streamed=True) if streamed else description.main
             arguments = envelope_of(exchange), description, default
             request = await engine.offload.decode_if(costs.is_costly_text(body), bodies.for_generate, body, *arguments)
+            request.size, request.context = len(body), exchange.context
             routes.prepare(request, description, RequestHeaders("http", exchange.headers, exchange.header_names))
         except Error as error:
             engine.record_rejection(name, version, error, exchange.context)
             raise
-        request.size, request.context = len(body), exchange.context
         stream = await engine.stream(name, version, request)
         await stream.send(None)
         return stream, description

@@ -42,6 +42,7 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
                 name, version, request = inference_grpc.decode_request(data)
             if (team := call.team) is not EVERYONE:
                 team.admit(name)
+            request.deadline, request.context = call.deadline, call.context
             filters = None
             if request.tensor_extensions is not None or routes.prepares_every_request:
                 await engine.ensure_loaded(name)
@@ -51,7 +52,6 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
             name, version, request_id = inference_grpc.identify(data)
             engine.record_rejection(name, version, error, call.context, request_id)
             raise
-        request.deadline, request.context = call.deadline, call.context
         exact = request.parameters is not None and EXACT in request.parameters
         await until_done(pending := engine.infer(name, version, request))
         if not filters and (message := encode_with_batch(pending, inference_grpc.encode_batch)) is not None:

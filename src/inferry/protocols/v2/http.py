@@ -95,6 +95,7 @@ class _InferRoute:
 
     def _submit(self, exchange: Exchange, name: str, version: str, request: Request, binary: Binary) -> Handling:
         filters: Sequence[ResponseFilter] = ()
+        request.context = exchange.context
         if request.tensor_extensions is not None or self._routes.prepares_every_request:
             headers = RequestHeaders("http", exchange.headers, exchange.header_names)
             try:
@@ -104,7 +105,6 @@ class _InferRoute:
             except Error as error:
                 self._record_rejection(exchange, name, version, error)
                 raise
-        request.context = exchange.context
         pending = self._engine.infer(name, version, request)
         if binary or filters:
             exact = request.parameters is not None and EXACT in request.parameters

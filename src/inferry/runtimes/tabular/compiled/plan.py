@@ -87,7 +87,8 @@ class Planner:
             raise NotLowerable("it is not scikit-learn's own code")
         with _as_not_lowerable():
             reader, rows = self._reader(start)
-        tables, reason = [reader.table], NotLowerable()
+        # The reason is kept as text. An exception would refer to this frame, and so keep the model in memory.
+        tables, reason = [reader.table], ""
         try:
             with _as_not_lowerable():
                 for step in self._steps[start:-1]:
@@ -95,7 +96,7 @@ class Planner:
                 predictor = self._lower_last(tables)
                 self._check(reader, rows, start, tables[-1], predictor)
         except NotLowerable as error:
-            reason = error
+            reason = str(error)
         else:
             plan.stages.append(reader)
             plan.predictor = predictor
@@ -106,11 +107,11 @@ class Planner:
                     table = tables[stop - start].numbers().materialized()
                     write = writer_like(self._check_table(reader, rows, start, stop, table))
             except NotLowerable as error:
-                reason = error
+                reason = str(error)
             else:
                 plan.stages += [reader, functools.partial(operations.apply, table.operations), write]
                 return stop
-        raise reason
+        raise NotLowerable(reason)
 
     def _reader(self, start: int) -> tuple[Reader, Rows]:
         """Return the reader for a run that begins at step `start`, and made-up rows that the earlier steps accept."""
