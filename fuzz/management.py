@@ -69,7 +69,10 @@ def bundle_manifest(data):
         assert ".." not in place.parts
 
 
-@target((_FIXTURES / "site-1.toml").read_bytes(), b"[settings]\na = [nan, {b = 2024-01-01}]\nc = 01:02:03\n")
+@target(
+    *(path.read_bytes() for path in sorted(_FIXTURES.glob("site-*.toml"))),
+    b"[settings]\na = [nan, {b = 2024-01-01}]\nc = 01:02:03\n",
+)
 def site_file(data):
     """What can be read can be changed, and is then written so that it reads back the same."""
     with tempfile.TemporaryDirectory() as scratch:

@@ -9,7 +9,7 @@ from inferry.core.errors import Error
 
 _MODULES = [
     f"fuzz.{name}"
-    for name in ("connections", "codecs", "media", "management", "triton", "graphpipe", "clarifai", "tables")
+    for name in ("connections", "codecs", "media", "management", "triton", "graphpipe", "clarifai", "tables", "fleet")
 ]
 
 

@@ -1,6 +1,7 @@
 """Reads a model's `requirements.txt` files. The worker checks what they ask for, and the front may install it."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Iterator
 from importlib import metadata
@@ -53,7 +54,7 @@ def read(*files: Path) -> Requirements:
         for line in _logical_lines(file):
             if (include := _INCLUDE.fullmatch(line)) is None:
                 lines.append(_with_absolute_path(line, file.parent, requirements.local_paths))
-            elif (included := file.parent / include["file"]).is_file():
+            elif os.path.isfile(included := file.parent / include["file"]):  # noqa: PTH113
                 add(included, are_constraints or include["option"] in ("-c", "--constraint"))
             else:  # An installer downloads a URL, and reports a file that is missing.
                 lines.append(line if "://" in line else f"{include['option']} {included}")
