@@ -14,6 +14,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
+
 MODELS = Path(__file__).with_name("models")
 INFERRY = Path(sys.executable).with_name("inferry")
 #: This wheel holds a real Triton 2.51 with its Python backend.
@@ -92,12 +94,8 @@ def model_folder(run, name, file, settings):
 
 def memory_mb(pid):
     """The proportional set size of a process and all its descendants."""
-    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    own = next(int(line.split()[1]) for line in rollup if line.startswith("Pss:")) * 1024 / 1e6
-    children = [
-        child for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
-    ]
-    return own + sum(map(memory_mb, children))
+    process = psutil.Process(pid)
+    return sum(each.memory_full_info().pss for each in (process, *process.children(recursive=True))) / 1e6
 
 
 @contextlib.contextmanager
