@@ -9,8 +9,7 @@ import functools
 import signal
 import struct
 from collections import deque
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterator
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import msgspec
@@ -204,15 +203,15 @@ class Reader(Generic[_M]):
         self._unfilled: memoryview | None = None
         self._buffer = bytearray()
 
-    def feed(self, data: Buffer) -> Iterable[_M]:
-        if self._buffer or self._unfilled is not None:
-            return self._reassemble(data)
-        # Most reads hold only whole messages, which are decoded where they lie.
-        view, messages, start, stop = memoryview(data), [], 0, len(data)
-        while (body := start + _LENGTH.size) < stop and (end := body + _LENGTH.unpack_from(view, start)[0]) <= stop:
-            messages.append(self._decode(view[body:end]))
-            start = end
-        return messages if start == stop else chain(messages, self._reassemble(view[start:]))
+    def feed(self, data: Buffer) -> Iterator[_M]:
+        view, start, stop = memoryview(data), 0, len(data)
+        if not self._buffer and self._unfilled is None:
+            # Most reads hold only whole messages, which are decoded where they lie.
+            while (body := start + _LENGTH.size) < stop and (end := body + _LENGTH.unpack_from(view, start)[0]) <= stop:
+                yield self._decode(view[body:end])
+                start = end
+        if start < stop:
+            yield from self._reassemble(view[start:])
 
     def _reassemble(self, data: Buffer) -> Iterator[_M]:
         buffer = self._buffer
