@@ -7,6 +7,7 @@ measured while the load runs. A load that would still break the limit is stopped
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import os
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
@@ -25,12 +26,14 @@ from inferry.repository.repository import LoadPlan
 from inferry.runtimes.registry import RUNTIMES
 
 _MB = 1 << 20
-#: Loads fill this share of the limit. The rest is for requests, and for estimates that are too low.
+#: Above this share of the limit, a load evicts others. The rest is for requests, and for estimates that are too low.
 _TARGET_SHARE = 0.9
 #: Above this share, idle models are evicted even if nothing is loading, and loads are stopped.
 _CRITICAL_SHARE = 0.96
 #: How long a load waits for busy models to become idle.
 ROOM_TIMEOUT_S = 30.0
+#: The share of the time that collecting evicted models may take.
+_COLLECTION_SHARE = 0.01
 _BUSY_INTERVAL_S, _IDLE_INTERVAL_S = 0.02, 0.5
 #: A loaded model is assumed to take this many times the size of its files, and at least the minimum.
 _BYTES_PER_FILE_BYTE, _MIN_MODEL_BYTES = 2, _MB // 2
@@ -69,6 +72,7 @@ class MemoryBudget:
         #: Without this lock, each of several loads would evict models for the same shortage.
         self._evicting = asyncio.Lock()
         self._has_new_load = asyncio.Event()
+        self._next_collection_at = 0.0
 
     def used_bytes(self) -> int:
         return sum(map(resident_bytes, [os.getpid(), *self._reaper.pids]))
@@ -136,7 +140,7 @@ class MemoryBudget:
         def estimate() -> int:
             return measured_bytes if measured_files == files else sum(map(self._estimate, versions, files))
 
-        while not await self._evict_until(self._target - (needed := estimate()), counts_reserved=True):
+        while not await self._make_room(needed := estimate()):
             if not self._may_free_more(model.name):
                 break
             if time.monotonic() > deadline:
@@ -146,6 +150,22 @@ class MemoryBudget:
                 )
             await asyncio.sleep(_BUSY_INTERVAL_S)
         return needed
+
+    async def _make_room(self, needed: int) -> bool:
+        """Return whether there is room for a load.
+
+        A process keeps part of what an evicted model has freed, and reuses it for the next model. So while the total is
+        not critical, a load only evicts as much as it needs. Evicting until the total fell could evict every model.
+        """
+        async with self._evicting:
+            total = self.used_bytes() + sum(load.reserved_bytes for load in self._loads) + needed
+            if total <= self._target:
+                return True
+            if total <= self._critical and await self._evict(
+                list(self._least_recently_used(min(needed, total - self._target)))
+            ):
+                return True
+        return await self._evict_until(self._target - needed, counts_reserved=True)
 
     def _estimate(self, version: ModelVersion, files: Fingerprint) -> int:
         spec = version.spec
@@ -181,6 +201,10 @@ class MemoryBudget:
         self.evict_if_idle(victims)
         if tasks := [task for model in victims for task in model.retiring.values()]:
             await asyncio.wait(tasks)
+            # A version is in reference cycles, and the automatic full collections are too rare to free it in time.
+            if (began_at := time.monotonic()) >= self._next_collection_at:
+                gc.collect()
+                self._next_collection_at = began_at + (time.monotonic() - began_at) / _COLLECTION_SHARE
         return bool(tasks)
 
     def _least_recently_used(self, size: int) -> Iterator[Model]:
