@@ -9,13 +9,13 @@ import contextlib
 import contextvars
 import ctypes
 import dataclasses
-import gc
 import socket
 import threading
 import time
 from collections.abc import Iterator
 
 from inferry.core.backend import run_sync
+from inferry.core.garbage import PacedCollector
 from inferry.core.tensors import Buffer
 from inferry.ipc import channel
 from inferry.ipc.messages import AnyBatch
@@ -60,7 +60,8 @@ class SharedWorkerLoop:
         self._send_lock = threading.RLock()
         self._unsent: list[Buffer] = []
         self._sent_slot = IDLE
-        self._held_seconds = self._next_collection_at = 0.0
+        self._held_seconds = 0.0
+        self._collector = PacedCollector(_COLLECTION_SHARE)
 
     def serve(self) -> None:
         user_code.refuse_from_now_on()
@@ -121,10 +122,8 @@ class SharedWorkerLoop:
             self._send(channel.Unloaded())
 
     def _free_memory(self, *, is_urgent: bool) -> None:
-        """Only a full collection frees a model that is in a reference cycle. It is slow, so small models share one."""
-        if (began_at := time.monotonic()) >= self._next_collection_at or is_urgent:
-            gc.collect()
-            self._next_collection_at = began_at + (time.monotonic() - began_at) / _COLLECTION_SHARE
+        """A collection is slow, so small models share one."""
+        self._collector.collect_if_due(is_urgent=is_urgent)
         # The GNU C library keeps freed memory for reuse unless it is told otherwise.
         if (trim := getattr(ctypes.pythonapi, "malloc_trim", None)) is not None:
             trim(0)

@@ -5,6 +5,7 @@ import signal
 
 import cloudpickle
 import numpy as np
+import polars
 import psutil
 import pytest
 import skops.io
@@ -50,7 +51,7 @@ def site(tmp_path):
 def test_only_plain_models_share_and_each_gives_its_own_librarys_answers(tmp_path):
     forests = [RandomForestRegressor(5, random_state=seed).fit(ROWS[:, : 2 + seed], ROWS[:, seed]) for seed in (0, 1)]
     with_code = make_pipeline(FunctionTransformer(lambda rows: rows * 2), LinearRegression()).fit(ROWS, ROWS[:, 0])
-    with_package = make_pipeline(FunctionTransformer(pytest.importorskip("polars").DataFrame), LinearRegression())
+    with_package = make_pipeline(FunctionTransformer(polars.DataFrame), LinearRegression())
     files = {f"forest{number}.pkl": pickle.dumps(forest) for number, forest in enumerate(forests)}
     files |= {"graph.onnx": adder(1), "with_code.pkl": cloudpickle.dumps(with_code)}
     files |= {"with_package.skops": skops.io.dumps(with_package.fit(ROWS, ROWS[:, 0]))}

@@ -7,13 +7,13 @@ measured while the load runs. A load that would still break the limit is stopped
 import asyncio
 import contextlib
 import dataclasses
-import gc
 import os
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from inferry.core.errors import Unavailable, show
+from inferry.core.garbage import PacedCollector
 from inferry.core.logs import logger
 from inferry.engine.models.model import Model
 from inferry.engine.models.version import ModelVersion
@@ -72,7 +72,7 @@ class MemoryBudget:
         #: Without this lock, each of several loads would evict models for the same shortage.
         self._evicting = asyncio.Lock()
         self._has_new_load = asyncio.Event()
-        self._next_collection_at = 0.0
+        self._collector = PacedCollector(_COLLECTION_SHARE)
 
     def used_bytes(self) -> int:
         return sum(map(resident_bytes, [os.getpid(), *self._reaper.pids]))
@@ -202,9 +202,7 @@ class MemoryBudget:
         if tasks := [task for model in victims for task in model.retiring.values()]:
             await asyncio.wait(tasks)
             # A version is in reference cycles, and the automatic full collections are too rare to free it in time.
-            if (began_at := time.monotonic()) >= self._next_collection_at:
-                gc.collect()
-                self._next_collection_at = began_at + (time.monotonic() - began_at) / _COLLECTION_SHARE
+            self._collector.collect_if_due()
         return bool(tasks)
 
     def _least_recently_used(self, size: int) -> Iterator[Model]:

@@ -10,7 +10,7 @@ import asyncio
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Protocol
 
 from inferry.core.logs import logger
@@ -25,7 +25,7 @@ from inferry.ipc import channel, progress
 from inferry.ipc.messages import AnyBatch, Credit, JoinedResults, Log, NestedCallReply, StreamInput
 from inferry.ipc.shared_memory import Arena, create_memory
 
-#: The process's name in `ps`. No model can have it.
+#: The process's name in `ps`.
 TITLE = "(shared)"
 #: A version that holds up the others for this long moves to its own worker once its batch has ended.
 SLOW_BATCH_S = 1.0
@@ -118,7 +118,7 @@ class SharedWorker:
         if self._ending:
             return
         if is_hung:
-            self._process.kill_for(self, has_timed_out=True)
+            self._process.kill_for_timeout(self)
         else:
             self._process.remove(self, "was stopped")
 
@@ -199,11 +199,10 @@ class SharedProcess(ChildProcess):
             if self._loading == progress.IDLE and self._transport is not None:
                 self._begin_next_load()
 
-    def kill_for(self, worker: SharedWorker, *, has_timed_out: bool = False) -> None:
-        """Kill the process because this worker hangs. With `has_timed_out`, the worker is past its own time limit."""
-        self._hung, self._timed_out = worker, worker if has_timed_out else self._timed_out
-        self.accepts_workers = False
-        self.kill(is_hung=True)
+    def kill_for_timeout(self, worker: SharedWorker) -> None:
+        """Kill the process because this worker is past its own time limit. The worker is not merely displaced."""
+        self._timed_out = worker
+        self._kill_as_hung(worker)
 
     # Sending and receiving.
 
@@ -289,6 +288,10 @@ class SharedProcess(ChildProcess):
             worker.is_displaced = True
             self.remove(worker, "was replaced by one of its own")
 
+    def _kill_as_hung(self, worker: SharedWorker | None) -> None:
+        self._hung, self.accepts_workers = worker, False
+        self.kill(is_hung=True)
+
     def _check_progress(self) -> None:
         """Look for a version that holds up the others. The checks pause while the process is idle."""
         self._check_timer = None
@@ -301,13 +304,12 @@ class SharedProcess(ChildProcess):
         seconds, running = time.monotonic() - since, self.workers.get(slot)
         if slot == progress.IDLE or seconds < SLOW_BATCH_S:
             return
-        others = (each for each in self.workers.values() if each is not running)
-        if not (self._waiting_to_load or self._loading not in (slot, progress.IDLE) or _any_has_requests(others)):
+        is_load_waiting = self._waiting_to_load or self._loading not in (slot, progress.IDLE)
+        if not (is_load_waiting or any(each.has_requests() for each in self.workers.values() if each is not running)):
             return
         is_batch = running is not None and slot != self._loading
         if seconds > (HUNG_BATCH_S if is_batch else HUNG_LOAD_S):
-            self._hung, self.accepts_workers = running, False
-            self.kill(is_hung=True)
+            self._kill_as_hung(running)
         elif is_batch:
             self._slow = running
 
@@ -352,7 +354,3 @@ class SharedProcess(ChildProcess):
         workers, self.workers = self.workers, {}
         for worker in workers.values():
             worker.end(ending)
-
-
-def _any_has_requests(workers: Iterable[SharedWorker]) -> bool:
-    return any(worker.has_requests() for worker in workers)

@@ -54,12 +54,13 @@ def register(routes: Routes, engine: Engine) -> None:
     async def state(exchange: Exchange) -> None:
         snapshot = engine.snapshot(exchange.team.may_see)
         about = {"version": __version__, "instance": _INSTANCE, "time": time.monotonic(), "ready": snapshot.is_ready}
-        on_demand = {name: _unloaded_model(name) for name in snapshot.unloaded_names}
-        known = {each.name: _model(each) for each in snapshot.models if each.should_serve or each.name not in on_demand}
+        by_name = {name: _unloaded_model(name) for name in snapshot.unloaded_names}
         for model in snapshot.models:
-            if model.name in on_demand:
-                on_demand[model.name] |= {"state": model.state, "error": model.failure}
-        models = [model for _, model in sorted((on_demand | known).items())]
+            if model.name in by_name:  # It has been evicted or has failed, or it is loading.
+                by_name[model.name] |= {"state": model.state, "error": model.failure}
+            else:
+                by_name[model.name] = _model(model)
+        models = [by_name[name] for name in sorted(by_name)]
         respond_json(exchange, about | {"needs_key": routes.access.needs_key, "models": models})
 
     async def methods(exchange: Exchange, name: str, version: str) -> None:
