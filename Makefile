@@ -66,5 +66,5 @@ clean:
 	touch $@
 
 .venv/.integrations: .venv/.dev
-	$(PIP) --editable '.[beam,hf,ray,torch]' --group integrations
+	$(PIP) --editable '.[beam,hf,mlflow,ray,torch]' --group integrations
 	touch $@

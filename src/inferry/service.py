@@ -42,6 +42,8 @@ PLUGINS = (
     "inferry.protocols.ops.routes:OpsPlugin",
     "inferry.compat.graphpipe.routes:GraphPipePlugin",
     "inferry.compat.clarifai.routes:ClarifaiPlugin",
+    "inferry.compat.mlflow.routes:MLflowPlugin",
+    "inferry.compat.mlserver.routes:MLServerPlugin",
     "inferry.protocols.jobs.routes:JobsPlugin",
     "inferry.protocols.admin.routes:AdminPlugin",
 )

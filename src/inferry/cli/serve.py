@@ -15,6 +15,7 @@ from click.core import ParameterSource
 from inferry.cli.banner import banner
 from inferry.cli.common import FILE, flag, list_flag, model_flags, reporting_errors
 from inferry.cli.signals import Signals
+from inferry.compat.mlserver.server_settings import MLServerSettings
 from inferry.compat.triton.flags import TritonFlags, triton_flags
 from inferry.core.errors import Error
 from inferry.core.logs import logger
@@ -24,7 +25,7 @@ from inferry.jobs.manager import MAX_BYTES, TTL_S
 from inferry.net.limits import Limits
 from inferry.options import NetworkOptions, ServerOptions
 from inferry.repository import store
-from inferry.repository.hub import SCHEME
+from inferry.repository.external import is_address
 from inferry.service import Service, read_models
 from inferry.storage import cache
 from inferry.storage.urls import is_url, redact
@@ -84,27 +85,32 @@ def _seconds(minimum: float) -> click.FloatRange:
 @flag("log-predictions-max-mb", 1024, click.IntRange(1), "The room for that log. The oldest files are removed.")
 @model_flags
 @triton_flags
-def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], cors_origin: list[str], **flags: Any) -> None:
+def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], **flags: Any) -> None:
     """Serve the models at each PATH: a model's file, a model's folder, a folder of those, or hf://ORG/NAME.
 
-    A PATH may be a URL in object storage, such as s3://BUCKET/models.
+    A PATH may be a URL in object storage, such as s3://BUCKET/models, or an MLflow URI, such as models:/NAME@ALIAS.
     """
     triton = TritonFlags(flags)
     if not (paths := (*paths, *triton.paths)):
         raise click.UsageError("Missing argument 'PATH...'.")
     limits = Limits(flags.pop("max_request_mb") << 20, flags.pop("max_connections"), flags.pop("client_timeout_s"))
-    host_is_given = click.get_current_context().get_parameter_source("host") is not ParameterSource.DEFAULT
     _allow_many_connections()
 
     async def run() -> None:
-        await _serve(Service(read_models(paths, options), options), network, grace_s, triton.exit_timeout_s)
+        await _serve(Service(read_models(mlserver.paths, options), options), network, grace_s, triton.exit_timeout_s)
 
     with reporting_errors():
         triton.start_log()
-        options = triton.apply_to_server(_server_options(flags, paths[0], limits))
-        network = NetworkOptions(allow_hosts=allow_host, cors_origins=cors_origin, limits=limits, **flags)
-        network = triton.apply_to_network(network, host_is_given=host_is_given)
+        mlserver = MLServerSettings(paths)
+        mlserver.apply_to_flags(flags, _is_given)
+        options = mlserver.apply_to_server(triton.apply_to_server(_server_options(flags, paths[0], limits)))
+        network = NetworkOptions(allow_hosts=allow_host, cors_origins=flags.pop("cors_origin"), limits=limits, **flags)
+        network = mlserver.apply_to_network(triton.apply_to_network(network, host_is_given=_is_given("host")))
         uvloop.run(run())
+
+
+def _is_given(flag_name: str) -> bool:
+    return click.get_current_context().get_parameter_source(flag_name) is not ParameterSource.DEFAULT
 
 
 def _server_options(flags: dict[str, Any], first_path: str, limits: Limits) -> ServerOptions:
@@ -150,7 +156,7 @@ def _absolute(path: str) -> Path:
 
 def _default_state_dir(path: str) -> Path:
     """Name the folder after the served path, so a restart from any folder finds it and other servers do not."""
-    is_remote = path.startswith(SCHEME) or is_url(path)
+    is_remote = is_address(path) or is_url(path)
     absolute = redact(path) if is_remote else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
     return Path(home, "inferry", f"{Path(absolute).name[:40]}-{hashlib.sha256(os.fsencode(absolute)).hexdigest()[:12]}")

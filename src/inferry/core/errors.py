@@ -21,6 +21,8 @@ class ErrorTag(enum.IntFlag):
     STRUCTURE = enum.auto()
     #: The model raised an exception of a kind that input of the wrong shape or datatype often causes.
     MODEL_DATA = enum.auto()
+    #: The request is well formed, but lacks a column or does not have the shape that the model's signature declares.
+    SIGNATURE = enum.auto()
     UNKNOWN_OPTION = WRONG_NAME | OPTIONS
 
 

@@ -50,6 +50,16 @@ class TensorExtensions(msgspec.Struct, frozen=True):
     classes: dict[str, int] = {}
 
 
+class TensorParameters(msgspec.Struct, frozen=True):
+    """By the name of an input or a requested output, its parameters that the protocol itself does not define."""
+
+    inputs: dict[str, dict[str, Any]]
+    outputs: dict[str, dict[str, Any]]
+
+
+NO_TENSOR_PARAMETERS = TensorParameters({}, {})
+
+
 class Request(msgspec.Struct, gc=False):
     """An inference request as it arrived, not yet validated against a signature."""
 
@@ -73,6 +83,8 @@ class Request(msgspec.Struct, gc=False):
     lines: Any = None
     #: The version number that the client has requested, if any.
     version: str = ""
+    #: This is set if a tensor has such parameters, or the request has a `content_type`. Middleware applies them.
+    tensor_parameters: TensorParameters | None = None
 
 
 class Response(msgspec.Struct, gc=False):
@@ -87,3 +99,5 @@ class Response(msgspec.Struct, gc=False):
     last: bool = False
     #: The outputs whose bytes have been put in shared memory, and so are not sent.
     placed: dict[str, SharedMemoryRange] | None = None
+    #: By output, the parameters that middleware has added.
+    output_parameters: dict[str, dict[str, Any]] | None = None

@@ -22,6 +22,7 @@ _LOCATION = re.compile(
     r"(?P<location>[^-].*?)(?P<after>(?:\[.*?\])?(?:\s*;.*|\s+--.*)?)"
 )
 _FILE_OR_FOLDER = re.compile(r"\..*|.*/.*|.*\.(whl|zip|tar\.gz)")
+_MLFLOW_BUILDS = ("mlflow", "mlflow-skinny")
 
 
 @dataclasses.dataclass
@@ -78,6 +79,8 @@ def applies(package: Requirement) -> bool:
 
 def builds_of(name: str) -> tuple[str, ...]:
     """Return the names under which one library is published, such as `onnxruntime` and `onnxruntime-gpu`."""
+    if canonicalize_name(name) in _MLFLOW_BUILDS:
+        return _MLFLOW_BUILDS
     return tuple(canonicalize_name(name) + suffix for suffix in ("", "-cpu", "-gpu"))
 
 

@@ -96,6 +96,10 @@ class ModelSpec(msgspec.Struct, frozen=True):
     folder: str | None
     settings: Settings
     is_folder: bool = False
+    #: How many folders deeper than usual `file` lies in the folder of this version.
+    nesting: int = 0
+    #: Another server's name for this version, such as `v1.2.0`. Clients may use it in place of the number.
+    version_label: str = ""
     worker_index: int = 0
     #: Whether the version is one small file with no code beside it, and so may be able to share a worker.
     is_plain_data: bool = False
@@ -110,6 +114,10 @@ class ModelSpec(msgspec.Struct, frozen=True):
     auto_complete: bool = True
     #: The module that loads the model in place of its runtime's module.
     loader: str = ""
+    #: What another system's files say about the model, by the name of the system. Only that system's package reads it.
+    metadata: dict[str, Any] = {}
+    #: Whether a load fails if the environment does not meet the model's `requirements.txt`.
+    enforces_requirements: bool = True
     serving: ServingRules = ServingRules()
     #: The names and versions of the models that must be ready for this one to be.
     dependencies: tuple[tuple[str, str], ...] = ()
@@ -119,6 +127,11 @@ class ModelSpec(msgspec.Struct, frozen=True):
     @property
     def directory(self) -> Path:
         """The folder of this version's files."""
+        return self.file_folder.parents[self.nesting - 1] if self.nesting else self.file_folder
+
+    @property
+    def file_folder(self) -> Path:
+        """The folder that holds `file`, or that is `file`."""
         return Path(self.file) if self.is_folder else Path(self.file).parent
 
 

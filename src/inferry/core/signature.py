@@ -97,6 +97,8 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
     features: Field | None = None
     #: Whether undeclared inputs are accepted, as the columns of a table.
     open_inputs: bool = False
+    #: Whether those undeclared inputs are tensors of any shape, instead of columns.
+    open_tensors: bool = False
     #: Whether the outputs are known only once the model has run.
     open_outputs: bool = False
     description: str = ""
@@ -145,6 +147,8 @@ class Description(msgspec.Struct, frozen=True, weakref=True):
     config: dict[str, Any] | None = None
     #: For a tabular model: which of its steps run on the fast path, and why the others do not.
     execution: str = ""
+    #: This is a copy of `ModelSpec.metadata`, for the protocols of the systems that it names.
+    metadata: dict[str, Any] = {}
 
     @property
     def main(self) -> Signature:

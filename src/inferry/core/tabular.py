@@ -52,6 +52,12 @@ def with_model_columns(signature: Signature, columns: Mapping[str, Any]) -> Mapp
     return {name: columns[key] for key, name in names.items() if name not in unused}
 
 
+def has_column_names(signature: Signature) -> bool:
+    """Return whether the model knows its columns by name, and not only by position."""
+    unnamed = (each.kind == "features" or each.name == f"x{index}" for index, each in enumerate(signature.inputs))
+    return signature.open_inputs or not all(unnamed)
+
+
 def absent_value(field: Field) -> Any:
     """Return the value of a column that a row omits: usually `None` (missing), but 0 for a `DictVectorizer`."""
     return (field.schema or {}).get("default")

@@ -148,6 +148,11 @@ class Engine:
         """Return the model's signatures. Raises `NotFound`, or `Unavailable` if the model is not ready or loaded."""
         return self._version(name, version).processor.info
 
+    def may_have_metadata(self, name: str) -> bool:
+        """Return whether the model has another system's metadata, or is not loaded, so that it cannot be told yet."""
+        latest = model.latest if (model := self.models.get(name)) is not None else None
+        return latest is None or bool(latest.spec.metadata)
+
     def require_model(self, name: str, version: str) -> None:
         """Raise the error that `infer` would raise if no such version exists. The version need not be ready."""
         try:
@@ -169,6 +174,9 @@ class Engine:
         model = self.models.get(name)
         if model is not None and (found := model.versions.get(version) if version else model.latest) is not None:
             return found
+        for labelled in model.versions.values() if model is not None and version else ():
+            if labelled.spec.version_label == version:
+                return labelled
         if self.loader is not None and not self.is_loaded(name):
             raise NotLoaded(f"model {show(name)} is not loaded; a request loads it")
         if model is None:

@@ -33,7 +33,7 @@ class Watcher:
     def __init__(self, engine: Engine, *, loads_new: bool, interval_s: float | None = None) -> None:
         # A store is polled separately, so that a slow listing or a long download does not hold up the local models.
         self._pollers = [_Poller(engine, loads_new, interval_s or _INTERVAL_S)]
-        if engine.repository.urls:
+        if engine.repository.has_remote_models:
             self._pollers.append(_RemotePoller(engine, loads_new, interval_s or _REMOTE_INTERVAL_S))
 
     async def run(self) -> None:
@@ -41,7 +41,7 @@ class Watcher:
 
 
 class _Poller:
-    """Follows the models that are not in object storage."""
+    """Follows the models on this machine."""
 
     _is_remote = False
 
@@ -128,7 +128,7 @@ class _Poller:
 
 
 class _RemotePoller(_Poller):
-    """Follows the models in object storage. A model is downloaded only once two listings in a row agree on it."""
+    """Follows the models in object storage or a registry. A model is downloaded once two listings in a row agree."""
 
     _is_remote = True
 

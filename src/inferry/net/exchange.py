@@ -117,7 +117,8 @@ class Exchange(abc.ABC):
     def abort(self) -> None:
         """End a started response in such a way that the client can tell that it is incomplete."""
 
-    def refuse(self, error: Error) -> None:
+    def refuse(self, error: Error, body: object = None) -> None:
+        """Respond with the error's status and headers. `body` is the JSON of a protocol that has its own format."""
         if self.started:
             self.abort()
             return
@@ -130,7 +131,7 @@ class Exchange(abc.ABC):
             # Basic makes a browser prompt for the key. A page's script prefers to ask for the key itself.
             scheme = b"Bearer" if b"x-requested-with" in self.headers else b"Basic"
             headers += ((b"www-authenticate", scheme + b' realm="inferry"'),)
-        self.respond(http_status(error), headers, [msgspec.json.encode({"error": str(error)})])
+        self.respond(http_status(error), headers, [msgspec.json.encode(body or {"error": str(error)})])
 
     def run(self, handler: Handler) -> None:
         try:

@@ -10,13 +10,15 @@ from inferry.core.errors import LoadError, NotFound, show
 from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec, Settings
 from inferry.repository.formats import RUNTIME_BY_SUFFIX, SHARED_SUFFIXES, defines_model, looks_like_model, runtime_of
-from inferry.repository.layouts import Layout, Override, default_layouts
+from inferry.repository.layouts import Identity, Layout, Override, default_layouts
 from inferry.repository.settings_file import SETTINGS_FILE, read_settings
 from inferry.runtimes.registry import RUNTIMES
 
 VERSION = re.compile(r"[1-9][0-9]{0,17}")
 SUFFIXES = ", ".join((*RUNTIME_BY_SUFFIX, *SHARED_SUFFIXES))
 HIDDEN = (".", "__", "lost+found")
+#: How many levels below an entry of a repository the folders of a nested layout are looked for.
+_MAX_NESTING = 3
 
 
 def is_repository(path: Path) -> bool:
@@ -30,10 +32,15 @@ def models_in(repository: Path, on_skip: Callable[[str], None], *, only_folders:
 def models_among(entries: Iterable[Path], on_skip: Callable[[str], None], *, only_folders: bool) -> Iterator[Path]:
     for entry in entries:
         try:
-            if entry.is_dir():
-                is_wanted = _is_model_folder(entry) or len(_model_files(entry)) == 1
-            else:
+            if not entry.is_dir():
                 is_wanted = _is_model_file(entry)
+            elif _is_model_folder(entry):
+                is_wanted = True
+            elif nested := list(_nested_models(entry, _MAX_NESTING)):
+                yield from nested
+                continue
+            else:
+                is_wanted = len(_model_files(entry)) == 1
         except OSError:
             is_wanted = True  # Reading the model will report the error under the model's name.
         if is_wanted and not is_utf8(entry.name):
@@ -54,7 +61,13 @@ def models_among(entries: Iterable[Path], on_skip: Callable[[str], None], *, onl
 
 
 def name_of(location: Path) -> str:
-    return location.name if location.is_dir() else location.stem
+    if not location.is_dir():
+        return location.stem
+    return location.name if (identity := declared_identity(location)) is None else identity.name
+
+
+def declared_identity(folder: Path) -> Identity | None:
+    return next(filter(None, (layout.identify(folder) for layout in default_layouts())), None)
 
 
 def numbered_versions(location: Path) -> list[str]:
@@ -110,11 +123,16 @@ def warn_of_skipped_files(spec: ModelSpec) -> None:
                 logger.warning("%s is not served: %s makes %s/ one model", entry.name, served, folder.name)
 
 
+def settings_files(location: Path, directory: Path) -> list[Path]:
+    """Return the paths of the settings that apply to a version's folder, whether or not they exist."""
+    return list(dict.fromkeys((location / SETTINGS_FILE, directory / SETTINGS_FILE)))
+
+
 def _read_folder(name: str, version: str, location: Path, directory: Path) -> ModelSpec:
     shared = [location / SETTINGS_FILE] * (directory != location)
-    settings = read_settings(*shared, directory / SETTINGS_FILE)
+    settings = read_settings(*settings_files(location, directory))
     runtime = settings.runtime or ("hf" if _is_pretrained(directory) else None)
-    if runtime is not None and RUNTIMES[runtime].is_folder:
+    if runtime is not None and RUNTIMES[runtime].is_folder and not RUNTIMES[runtime].needs_file:
         return ModelSpec(name, version, runtime, str(directory), str(location), settings, is_folder=True)
     files = _model_files(directory, any_suffix=settings.runtime is not None)
     if settings.runtime is not None and len(files) > 1:
@@ -132,16 +150,27 @@ def _holds_model(location: Path, directory: Path) -> bool:
     """Return whether a version folder holds a model. With `runtime` set, the file `model` may have any suffix."""
     try:
         for layout in default_layouts():
-            if (location / layout.config_file).exists():
+            if layout.configures_versions and (location / layout.config_file).exists():
                 return bool(_entries(directory)) or layout.allows_empty_versions(location)
             if any((directory / name).exists() for name in layout.model_files):
                 return True
         if _is_pretrained(directory) or _model_files(directory):
             return True
-        runtime = read_settings(location / SETTINGS_FILE, directory / SETTINGS_FILE).runtime
+        runtime = read_settings(*settings_files(location, directory)).runtime
     except (LoadError, OSError):
         return True  # Reading the model will report the error.
     return runtime is not None and (RUNTIMES[runtime].is_folder or bool(_model_files(directory, any_suffix=True)))
+
+
+def _nested_models(folder: Path, depth: int) -> Iterator[Path]:
+    """Yield the folders below `folder` that have the configuration file of a nested layout."""
+    with contextlib.suppress(OSError), os.scandir(folder) as listing:
+        inner = [folder / each.name for each in listing if each.is_dir() and not each.name.startswith(HIDDEN)]
+        for entry in sorted(filter(lambda each: is_utf8(str(each)), inner)):
+            if any(layout.is_nested and (entry / layout.config_file).is_file() for layout in default_layouts()):
+                yield entry
+            elif depth > 1:
+                yield from _nested_models(entry, depth - 1)
 
 
 def _single_settings_file(candidates: list[Path]) -> list[Path]:

@@ -17,7 +17,7 @@ _ADAPTED_BASE_CLASSES = tuple(adapter.base_class for adapter in MODEL_CLASS_ADAP
 #: These names suggest a model file, but no runtime reads them.
 _UNSERVED = re.compile(
     r".*\.(h5|hdf5|keras|pb|tflite|safetensors|ckpt|gguf|ggml|pmml|mlmodel|rds|sav|bin|engine|plan|ort|mar|model|jl|pck"
-    r"|(joblib|pkl|pickle|skops|onnx|ubj|bst|cbm|pt)\.(gz|bz2|xz|z|lzma|lz4|zip|tar\.gz))|model\.\w+|MLmodel",
+    r"|(joblib|pkl|pickle|skops|onnx|ubj|bst|cbm|pt)\.(gz|bz2|xz|z|lzma|lz4|zip|tar\.gz))|model\.\w+",
     re.IGNORECASE,
 )
 

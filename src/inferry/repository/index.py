@@ -34,18 +34,27 @@ class FolderIndex:
         #: Whether a model must be a folder, and cannot be a single file.
         self.only_folders = only_folders
         self._listing = _Listing(None, {})
+        #: As of the last scan, the models whose names do not follow from the names of the folder's entries.
+        self._declared: dict[str, list[Path]] = {}
 
     def scan(self, on_skip: Callable[[str], None] = lambda _: None) -> list[Path]:
         """Return all the models. `on_skip` is told why an entry that looks like a model is not one."""
         try:
-            return list(discovery.models_in(self.folder, on_skip, only_folders=self.only_folders))
+            models = list(discovery.models_in(self.folder, on_skip, only_folders=self.only_folders))
         except OSError as error:
             raise self._unreadable(error) from None
+        declared = defaultdict(list)
+        for path in models:
+            if (identity := discovery.declared_identity(path)) and path != self.folder / identity.name:
+                declared[identity.name].append(path)
+        self._declared = dict(declared)
+        return models
 
     def find(self, name: str) -> list[Path]:
         """Return the models that have this name. The name is only looked up, and is never made into a path."""
         try:
             entries = [self.folder / each for each in self._current_listing().entries.get(name, ())]
+            entries += filter(os.path.isdir, self._declared.get(name, ()))
             models = discovery.models_among(entries, lambda _: None, only_folders=self.only_folders)
             return [path for path in models if discovery.name_of(path) == name]
         except OSError as error:
@@ -53,7 +62,7 @@ class FolderIndex:
 
     def possible_names(self) -> list[str]:
         """Return the names of the models, and perhaps others, without reading any entry."""
-        return list(self._listing.entries)
+        return [*self._listing.entries, *self._declared]
 
     def _current_listing(self) -> _Listing:
         status, listing = self.folder.stat(), self._listing

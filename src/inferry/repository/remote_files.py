@@ -62,7 +62,7 @@ def _served_versions(
     model: RemoteModel, stored: list[str], layouts: Sequence[Layout], override: Override | None
 ) -> list[str]:
     """Let a layout choose the versions from its configuration files, so that no other version is downloaded."""
-    for layout in layouts if model.versions else ():
+    for layout in (each for each in layouts if each.configures_versions and model.versions):
         suffix = remote_names.suffix_of(layout.config_file)
         configs = {path: info for path, info in _files_of_version(model, "").items() if path.endswith(suffix)}
         if configs or override is not None:

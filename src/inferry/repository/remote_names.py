@@ -62,8 +62,9 @@ def may_hold_model(paths: Collection[str]) -> bool:
 
 def _is_version(own: list[str], all_paths: Collection[str]) -> bool:
     entries = {path.partition("/")[0] for path in own}
-    if any(layout.config_file in all_paths or entries & {*layout.model_files} for layout in default_layouts()):
-        return True
+    for layout in default_layouts():
+        if (layout.configures_versions and layout.config_file in all_paths) or entries & {*layout.model_files}:
+            return True
     if SETTINGS_FILE in all_paths and any(name.startswith("model.") for name in entries):
         return True
     files = [path for path in own if "/" not in path]

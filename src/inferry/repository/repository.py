@@ -15,21 +15,23 @@ from inferry.core.errors import Forbidden, LoadError, NotFound, Unsupported, sho
 from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec
 from inferry.repository import discovery, disk, remote_files
+from inferry.repository.external import ExternalModel, is_address, open_address
 from inferry.repository.files import Fingerprint, fingerprint, is_plain_data
-from inferry.repository.hub import SCHEME, hub_spec
+from inferry.repository.hub import SCHEME, HubModel
 from inferry.repository.index import FolderIndex
 from inferry.repository.layouts import Layout, Override
 from inferry.repository.remote_files import NotAModel
 from inferry.repository.remote_index import RemoteIndex, RemoteModel
 from inferry.repository.settings_file import SETTINGS_FILE
 from inferry.repository.site import Pin, SiteSettings, read_site, site_file, write_site
+from inferry.repository.version_folders import as_versions
 from inferry.storage.cache import Cache, Lease
 from inferry.storage.urls import StorageUrl, is_url, parse_url
 
-#: A model's file or folder, its objects in a store, or the spec of a hub model.
-Location: TypeAlias = Path | RemoteModel | ModelSpec
-#: The advice for an unknown name takes a scan, and so is given only in a repository of at most this many entries.
-_MAX_SCANNED_FOR_ADVICE = 200
+#: A model's file or folder, its objects in a store, or any other place.
+Location: TypeAlias = Path | RemoteModel | ExternalModel
+#: A name that no index has is looked for with a scan, but only in a repository of at most this many entries.
+_MAX_SCANNED_FOR_A_NAME = 200
 
 
 class VersionSource(msgspec.Struct, frozen=True):
@@ -86,16 +88,21 @@ class ModelRepository:
         #: The folders of models. They are decided once, so that a stray file cannot turn one into a single model.
         self._indexes: list[FolderIndex] = []
         self._device, self._state_dir, self._layouts = device, state_dir, layouts
-        self._single_models: list[Path | ModelSpec] = []
+        self._single_models: list[Path | ExternalModel] = []
         self._remote_indexes: list[RemoteIndex] = []
         self._cache: Cache | None = None
+
+        def cache() -> Cache:
+            self._cache = self._cache or Cache(cache_dir, max_cache_bytes)
+            return self._cache
+
         for given in paths:
-            if isinstance(given, str) and given.startswith(SCHEME):
-                self._single_models.append(hub_spec(given))
+            if isinstance(given, str) and is_address(given):
+                self._single_models.append(open_address(given, cache))
                 continue
             if isinstance(given, str) and is_url(given):
-                url, self._cache = parse_url(given), self._cache or Cache(cache_dir, max_cache_bytes)
-                self._remote_indexes.append(RemoteIndex(url, self._cache, only_folders=given in folder_only_paths))
+                url = parse_url(given)
+                self._remote_indexes.append(RemoteIndex(url, cache(), only_folders=given in folder_only_paths))
                 continue
             # Links are not resolved, so that a model has the name that the user sees.
             path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
@@ -120,10 +127,17 @@ class ModelRepository:
     def urls(self) -> list[StorageUrl]:
         return [index.url for index in self._remote_indexes]
 
+    @property
+    def has_remote_models(self) -> bool:
+        return bool(self._remote_indexes) or any(map(_is_remote, self._single_models))
+
     def close(self) -> None:
         """Cancel the listings and downloads that are under way."""
         if self._cache is not None:
             self._cache.close()
+        for model in self._single_models:
+            if isinstance(model, ExternalModel):
+                model.close()
 
     def initial_scan(self, *, may_be_empty: bool = False) -> dict[str, Location]:
         """Return the location of each model. This logs what is skipped, and raises for a likely mistake."""
@@ -179,13 +193,15 @@ class ModelRepository:
 
         The last listing of a store is used if a new one fails, and always without `relist`.
         """
+        if relist:
+            self._single_models = [each if isinstance(each, Path) else each.refreshed() for each in self._single_models]
         remote = [model for index in self._remote_indexes for model in index.scan(relist=relist)]
         return self._by_name([*(path for index in self._indexes for path in index.scan()), *remote])
 
     def is_remote(self, name: str, locations: Sequence[Location]) -> bool:
-        """Return whether the model is in object storage or, if it has no location any more, whether it was."""
+        """Return whether the model is on another server or, if it has no location any more, whether it was."""
         if locations:
-            return any(isinstance(location, RemoteModel) for location in locations)
+            return any(map(_is_remote, locations))
         return any(name in index.past_names for index in self._remote_indexes)
 
     def is_listed(self, name: str) -> bool:
@@ -196,18 +212,15 @@ class ModelRepository:
         """Find one model without a scan. The name may come from a client, so it is never made into a path."""
         indexes: list[FolderIndex | RemoteIndex] = [*self._indexes, *self._remote_indexes]
         if name not in (found := self._by_name([each for index in indexes for each in index.find(name)])):
-            is_small = sum(len(index.possible_names()) for index in indexes) <= _MAX_SCANNED_FOR_ADVICE
-            advice = f"; {suggest(name, self.scan(relist=False))}" if is_small else ""
-            raise NotFound(f"there is no model {show(name)} {'in the store' if self.urls else 'on disk'}{advice}")
+            is_small = sum(len(index.possible_names()) for index in indexes) <= _MAX_SCANNED_FOR_A_NAME
+            if name not in (found := self.scan(relist=False) if is_small else {}):  # A new folder may declare the name.
+                advice = f"; {suggest(name, found)}" if is_small else ""
+                raise NotFound(f"there is no model {show(name)} {'in the store' if self.urls else 'on disk'}{advice}")
         return _only_location(name, found[name])
 
     def plan(self, name: str, location: Location, version: str = "", site: SiteSettings | None = None) -> LoadPlan:
         """Read that version, or else the site's choice. Raises `LoadError` if it cannot be read."""
         site, override = self.site(name, location) if site is None else site, self.overrides.get(name)
-        if isinstance(location, ModelSpec):
-            if version not in ("", location.version):
-                raise NotFound(f"model {show(name)} has no version {show(version)}")
-            return (self._source(location, site, override, None),)
         if not version and site.traffic is not None and (split := site.traffic.among(versions_at(location))):
             return tuple(
                 self._source(replace(spec, is_shadow=each == split.shadow), site, override, lease)
@@ -265,17 +278,25 @@ class ModelRepository:
     def _by_name(self, in_roots: Sequence[Path | RemoteModel]) -> dict[str, list[Location]]:
         """Group these models by name, together with the single models and the overrides."""
         found: dict[str, list[Location]] = {}
-        singles = [each for each in self._single_models if isinstance(each, ModelSpec) or os.path.lexists(each)]
+        singles = [each for each in self._single_models if isinstance(each, ExternalModel) or os.path.lexists(each)]
         for location in [*singles, *in_roots]:
             name = discovery.name_of(location) if isinstance(location, Path) else location.name
             if location not in found.setdefault(name, []):
                 found[name].append(location)
+        for name, locations in found.items():
+            folders = [each for each in locations if isinstance(each, Path)]
+            if len(folders) == len(locations) > 1 and (model := as_versions(name, folders)) is not None:
+                locations[:] = [model]
         found |= {name: [each.folder] for name, each in dict(self.overrides).items() if each.folder is not None}
         return dict(sorted(found.items()))
 
     def _read_versions(
-        self, name: str, location: Path | RemoteModel, version: str, override: Override | None
+        self, name: str, location: Location, version: str, override: Override | None
     ) -> Sequence[tuple[ModelSpec, Lease | None]]:
+        if isinstance(location, ExternalModel):
+            if version not in ("", *location.versions):
+                raise NotFound(f"model {show(name)} has no version {show(version)}")
+            return location.read(version, self._layouts, override)
         if isinstance(location, RemoteModel):
             return remote_files.read_versions(name, location, version, self._layouts, override)
         return [(spec, None) for spec in discovery.read_versions(name, location, version, self._layouts, override)]
@@ -299,9 +320,11 @@ class ModelRepository:
 
 def versions_at(location: Location) -> list[str]:
     """Return the model's versions on disk or in the store, highest first."""
-    if isinstance(location, RemoteModel):
-        return list(location.versions) or ["1"]
-    return (discovery.numbered_versions(location) if isinstance(location, Path) else []) or ["1"]
+    return list(discovery.numbered_versions(location) if isinstance(location, Path) else location.versions) or ["1"]
+
+
+def _is_remote(location: Location) -> bool:
+    return isinstance(location, RemoteModel) or (isinstance(location, ExternalModel) and location.is_remote)
 
 
 def _is_remote_script(location: Location) -> bool:
@@ -324,6 +347,6 @@ def _pinned_version(site: SiteSettings, location: Location) -> str:
 def _only_location(name: str, locations: list[Location]) -> Location:
     if len(locations) == 1:
         return locations[0]
-    if not any(isinstance(location, ModelSpec) for location in locations):
-        raise LoadError(f"two models are named {name!r}: {locations[0]} and {locations[1]}")
-    raise LoadError(f"two models are named {name!r}; give one of them a folder with an {SETTINGS_FILE}")
+    is_on_hub = any(isinstance(location, HubModel) for location in locations)
+    advice = f"; give one of them a folder with an {SETTINGS_FILE}" * is_on_hub
+    raise LoadError(f"two models are named {name!r}: {locations[0]} and {locations[1]}{advice}")

@@ -56,6 +56,10 @@ def add(
             raise TooLarge(f"its files have {manifest.size} bytes, and the disk of {parent} has room for {free}")
         staged = scratch / manifest.name
         _unpack(manifest, contents, staged)
+        if (declared := discovery.name_of(staged)) != manifest.name:
+            raise InvalidInput(
+                f"its files name the model {show(declared)}, so it cannot be named {show(manifest.name)}"
+            )
         with disk.locked(parent):
             staged.stat()  # The previous holder of the lock may have removed the staged folder.
             if _already_exists(repository, manifest, target):
@@ -145,7 +149,7 @@ def _target(repository: ModelRepository, name: str) -> Path:
         if isinstance(location := repository.locate(name), Path):
             return location
         require_writable(name, location)
-        raise Conflict(f"model {show(name)} is served from the hub")
+        raise Conflict(f"model {show(name)} is served from {location}, to which no version can be added")
     if not repository.roots and repository.urls:
         raise Forbidden(f"the models are at {repository.urls[0]}, {_READ_ONLY}")
     if not repository.roots:

@@ -1,7 +1,7 @@
 """The extension point for code that runs around the routes of any protocol."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from inferry.core.errors import Error, InvalidInput
 from inferry.core.request import Request, Response
@@ -26,7 +26,8 @@ class RequestHeaders(NamedTuple):
 class Middleware:
     """Each hook does nothing by default. A plug-in installs its subclass with `Routes.add_middleware`."""
 
-    #: Unless this is set, `prepare` may be skipped for a request without tensor extensions.
+    #: Unless this is set, `prepare` may be skipped for a request that has neither tensor extensions nor tensor
+    #: parameters, if its model has no metadata of another system.
     prepares_every_request = False
 
     def check(self, protocol: ProtocolName, route: str, headers: Mapping[bytes, bytes]) -> None:
@@ -35,6 +36,9 @@ class Middleware:
     def prepare(self, request: Request, description: Description, headers: RequestHeaders) -> ResponseFilter | None:
         """Edit a decoded `/v2` or gRPC request before the engine sees it, and return any filter for its responses."""
         return None
+
+    def edit_metadata(self, fields: dict[str, Any], description: Description) -> None:
+        """Edit the fields of a model's metadata, which are the same on `/v2` and over gRPC."""
 
     def translate_generate_error(self, error: Error, description: Description) -> InvalidInput | None:
         """Return the 400 that `/generate` reports in place of an error from a running request, if any."""

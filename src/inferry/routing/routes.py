@@ -83,8 +83,7 @@ class Routes:
         self._middleware: list[Middleware] = []
         #: Whether this listener or its middleware refuses any request that `access` allows.
         self._is_restricted = set(protocols) != set(BOTH_PROTOCOLS)
-        #: Unless this is set, a request without tensor extensions may skip `prepare`.
-        self.prepares_every_request = False
+        self._prepares_every_request = False
         self.limits = limits
         self._max_small_bytes = min(limits.max_request_bytes, MAX_COLUMNS_BYTES)
         self.access = access
@@ -125,7 +124,12 @@ class Routes:
     def add_middleware(self, middleware: Middleware) -> None:
         self._middleware.append(middleware)
         self._is_restricted |= type(middleware).check is not Middleware.check
-        self.prepares_every_request |= middleware.prepares_every_request
+        self._prepares_every_request |= middleware.prepares_every_request
+
+    def must_prepare(self, request: Request) -> bool:
+        """Return whether the request needs `prepare`, whatever its model."""
+        has_extensions = request.tensor_extensions is not None or request.tensor_parameters is not None
+        return has_extensions or self._prepares_every_request
 
     def prepare(self, request: Request, description: Description, headers: RequestHeaders) -> list[ResponseFilter]:
         """Pass a decoded request through the middleware, and return the filters to apply to its responses."""
@@ -133,6 +137,10 @@ class Routes:
         if request.tensor_extensions is not None:
             raise Unsupported("this server supports neither shared memory nor classification")
         return filters
+
+    def edit_metadata(self, fields: dict[str, Any], description: Description) -> None:
+        for middleware in self._middleware:
+            middleware.edit_metadata(fields, description)
 
     def translate_generate_error(self, error: Error, description: Description) -> InvalidInput | None:
         translations = (each.translate_generate_error(error, description) for each in self._middleware)

@@ -25,8 +25,10 @@ def load(spec: ModelSpec) -> Runtime:
         raise LoadError(f"[columns] is for {', '.join(TABULAR_RUNTIMES)} models; a Python model has inferry.Columns")
     name = spec.loader or entry.module
     runtime: Runtime = (require(name, entry.extra) if entry.extra else importlib.import_module(name)).load(spec)
+    if spec.metadata:
+        runtime.description = replace(runtime.description, metadata=spec.metadata)
     if spec.settings.outputs is not None:
-        if spec.layout or runtime.description.main.open_outputs:
+        if spec.config is not None or runtime.description.main.open_outputs:
             raise LoadError("the setting outputs is for a model that declares its outputs, and has no config.pbtxt")
         runtime.description = _with_default_outputs(runtime.description, spec.settings.outputs)
     return runtime
@@ -52,7 +54,7 @@ def _prepare_imports(spec: ModelSpec) -> None:
             sys.path[:0] = folders
         else:  # The files beside a single-file model are other models, and a json.py must not shadow a library.
             sys.path.append(directory)
-    for folder in folders:
+    for folder in folders if spec.enforces_requirements else ():
         _check_requirements(Path(folder, "requirements.txt"))
 
 

@@ -109,11 +109,14 @@ class OnnxRuntime(Runtime):
         except BadValue as error:
             raise InvalidInput(f"input {show(name)}: {error}") from None
 
-    def _run_once(self, feeds: dict[str, Any], outputs: Sequence[str]) -> dict[str, Any]:
+    def _run_graph(self, feeds: dict[str, Any], outputs: Sequence[str]) -> list[Any]:
         try:
-            results = self._session.run(list(outputs), feeds)
+            return list(self._session.run(list(outputs), feeds))
         except self._invalid_argument as error:
             raise InvalidInput(f"the graph refused its inputs: {error}") from None
+
+    def _run_once(self, feeds: dict[str, Any], outputs: Sequence[str]) -> dict[str, Any]:
+        results = self._run_graph(feeds, outputs)
         return {
             name: _stack_maps(result) if name in self._scores else result
             for name, result in zip(outputs, results, strict=True)

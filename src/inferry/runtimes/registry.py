@@ -52,6 +52,12 @@ RUNTIMES = {
     "catboost": RuntimeEntry(_TABULAR, (".cbm",), b"CBM1", extra="catboost", worker_mb=260),
     "hf": RuntimeEntry("inferry.runtimes.hf", extra="hf", is_folder=True, imports_code=False, worker_mb=600),
     "triton": RuntimeEntry("inferry.compat.triton.python_backend.runtime", needs_file="config.pbtxt"),
+    "mlflow": RuntimeEntry(
+        "inferry.compat.mlflow.pyfunc", extra="mlflow", is_folder=True, needs_file="MLmodel", worker_mb=300
+    ),
+    "mlserver": RuntimeEntry(
+        "inferry.compat.mlserver.custom_model", is_folder=True, needs_file="model-settings.json", worker_mb=200
+    ),
     "ensemble": RuntimeEntry(None, needs_file="config.pbtxt", worker_mb=0),
     "remote": RuntimeEntry(None, is_folder=True),
 }

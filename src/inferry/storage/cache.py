@@ -18,16 +18,16 @@ import stat
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO, Protocol
 
 import msgspec
 
 from inferry.core.errors import LoadError, show
 from inferry.core.logs import logger
-from inferry.storage.bucket import Bucket
 from inferry.storage.objects import CacheFull, Files, ObjectInfo, RequestCancelled, StorageError, UnsafeKey
-from inferry.storage.urls import StorageUrl, is_safe_path
+from inferry.storage.urls import is_safe_path
 
 MAX_BYTES = 50 << 30
 _PARTIAL = ".partial"
@@ -37,6 +37,23 @@ _BLOCK_BYTES = 4096
 _PARALLEL_DOWNLOADS = 8
 _LOGGED_BYTES = 10 << 20
 _LISTING_TTL_S = 90 * 86_400
+
+
+class Store(Protocol):
+    """A place that objects are downloaded from, such as a bucket."""
+
+    @property
+    def identity(self) -> str:
+        """A text that tells this store from all others."""
+
+    def download(self, info: ObjectInfo, file: IO[bytes], is_cancelled: Callable[[], bool]) -> None: ...
+
+
+class Source(Protocol):
+    """The address of a model's files in a store. Messages show its `str`."""
+
+    @property
+    def key(self) -> str: ...
 
 
 class Lease:
@@ -86,14 +103,14 @@ class Cache:
                     if time.time() - listing.stat().st_mtime > _LISTING_TTL_S:
                         listing.unlink()
 
-    def fetch(self, bucket: Bucket, source: StorageUrl, files: Files) -> Lease:
+    def fetch(self, store: Store, source: Source, files: Files) -> Lease:
         """Return an entry that has these objects at these paths, and download it if need be. Raises `LoadError`."""
         for path in files:
             if not is_safe_path(path):
                 raise UnsafeKey(f"cannot download {source}: the key {show(files[path].key)} is not a safe path")
-        digest = hashlib.sha256(msgspec.json.encode([bucket.identity, sorted(files.items())])).hexdigest()
+        digest = hashlib.sha256(msgspec.json.encode([store.identity, sorted(files.items())])).hexdigest()
         size = sum((info.size // _BLOCK_BYTES + 1) * _BLOCK_BYTES for info in files.values())
-        entry, origin = self._folder / f"{digest[:32]}-{size}", f"{bucket.identity}/{source.key}"
+        entry, origin = self._folder / f"{digest[:32]}-{size}", f"{store.identity}/{source.key}"
         if (lease := _leases.get(entry)) is not None and lease.exists():
             return lease
         with self._disk_errors():
@@ -105,7 +122,7 @@ class Cache:
             if not is_complete:
                 if size >= _LOGGED_BYTES:
                     logger.info("downloading %s (%d MB)", source, size >> 20)
-                self._complete(bucket, lease, descriptor)
+                self._complete(store, lease, descriptor)
         with _leases_lock:
             _leases[entry] = lease
         return lease
@@ -131,7 +148,7 @@ class Cache:
             self._folder.chmod(0o700)
         (self._folder / "listings").mkdir(exist_ok=True)
 
-    def _claim(self, entry: Path, files: Files, size: int, source: StorageUrl) -> tuple[int, bool] | None:
+    def _claim(self, entry: Path, files: Files, size: int, source: Source) -> tuple[int, bool] | None:
         """Lock the entry, or else a new partial one. Return the descriptor, and whether the entry is complete."""
         self._prepare()  # A user may have deleted the cache.
         with _locked(self._folder):
@@ -145,7 +162,7 @@ class Cache:
             partial.mkdir(mode=0o700)
             return _lock(partial, fcntl.LOCK_EX), False
 
-    def _make_room(self, size: int, source: StorageUrl) -> None:
+    def _make_room(self, size: int, source: Source) -> None:
         """Remove abandoned downloads, and then the least recently used entries until `size` more bytes fit."""
         names = [match for name in os.listdir(self._folder) if (match := _ENTRY.fullmatch(name))]  # noqa: PTH208
         names = [name for name in names if not (name["partial"] and _remove(self._folder / name[0]))]
@@ -168,10 +185,10 @@ class Cache:
         for entry in unused:
             _remove(entry)
 
-    def _complete(self, bucket: Bucket, lease: Lease, descriptor: int) -> None:
+    def _complete(self, store: Store, lease: Lease, descriptor: int) -> None:
         partial = lease.folder.with_suffix(_PARTIAL)
         try:
-            self._fill(bucket, lease, partial)
+            self._fill(store, lease, partial)
             for folder, _, _ in os.walk(partial):
                 with _opened(Path(folder)) as opened:
                     os.fsync(opened)
@@ -183,7 +200,7 @@ class Cache:
                 shutil.rmtree(partial)
             raise
 
-    def _fill(self, bucket: Bucket, lease: Lease, partial: Path) -> None:
+    def _fill(self, store: Store, lease: Lease, partial: Path) -> None:
         """Objects that an entry of the same source has are copied, so that a small edit is a small download."""
         with _leases_lock:
             related = [each for each in _leases.values() if each.source == lease.source]
@@ -205,7 +222,7 @@ class Cache:
                     with copies[info].open("rb") as original:
                         shutil.copyfileobj(original, file)
                 else:
-                    bucket.download(info, file, is_cancelled)
+                    store.download(info, file, is_cancelled)
                 file.flush()
                 os.utime(file.fileno(), (info.modified_at, info.modified_at))
                 os.fsync(file.fileno())

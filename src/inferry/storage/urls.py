@@ -71,7 +71,9 @@ class StorageUrl:
 
 
 def is_url(path: object) -> bool:
-    return isinstance(path, str) and _URL.fullmatch(path) is not None and not path.startswith("hf://")
+    return (
+        isinstance(path, str) and _URL.fullmatch(path) is not None and not path.startswith(("hf:", "models:", "runs:"))
+    )
 
 
 def redact(path: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from inferry.core.binding import sole_input
-from inferry.core.errors import InvalidInput, show, suggest
+from inferry.core.errors import ErrorTag, InvalidInput, show, suggest
 from inferry.core.signature import Field, Signature, open_column
 
 #: The first row has expected names ("named"), only looks like a header ("guessed"), or is data ("none").
@@ -112,7 +112,8 @@ def map_columns(signature: Signature, names: Names, choices: Choices | None, hea
         more = f" (nor {len(missing) - 1} more that the model needs)" * (len(missing) > 1)
         advice = f"; --column {missing[0]}=COLUMN names another" * advise
         listed = names.listed(index for index, name in enumerate(names.names) if name)
-        raise InvalidInput(f"there is no column {show(missing[0])}{more}; the columns are {listed}{advice}")
+        problem = f"there is no column {show(missing[0])}{more}; the columns are {listed}{advice}"
+        raise InvalidInput(problem).tagged(ErrorTag.SIGNATURE)
     if not sources:
         raise InvalidInput("there is no column that the model takes")
     return sources

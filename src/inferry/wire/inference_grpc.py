@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 from inferry.core.batch_response import BatchResponse
 from inferry.core.columns import MAX_COLUMNS_BYTES, TensorPlan, plan_tensors
 from inferry.core.errors import Error, InvalidInput, show
-from inferry.core.request import Request, Response, TensorExtensions, check_name_count
+from inferry.core.request import (
+    NO_TENSOR_PARAMETERS,
+    Request,
+    Response,
+    TensorExtensions,
+    TensorParameters,
+    check_name_count,
+)
 from inferry.core.tensors import BadValue, Buffer, RawTensor, Shape, count_elements, from_bytes
 from inferry.core.values import from_flat
 from inferry.wire import raw
@@ -44,6 +51,7 @@ class _Tensors(NamedTuple):
     #: Each input's name, datatype and shape, whether it has typed contents, and its `raw.MISSING` parameter.
     inputs: list[tuple[str, str, Shape, bool, Any]]
     extensions: TensorExtensions | None
+    parameters: TensorParameters | None
     #: This is set if the raw contents can be read as columns.
     plan: TensorPlan | None = None
 
@@ -70,11 +78,14 @@ def decode_request(data: Buffer) -> tuple[str, str, Request]:
         inputs = tensors.plan.read_raw(raws[:])
     if inputs is None:
         inputs = _read_inputs(message, tensors, raws)
-    return model, version, Request(inputs, parameters, tensors.outputs, request_id, None, size, 0, tensors.extensions)
+    request = Request(inputs, parameters, tensors.outputs, request_id, None, size, 0, tensors.extensions)
+    if tensors.parameters is not None or (parameters and "content_type" in parameters):
+        request.tensor_parameters = tensors.parameters or NO_TENSOR_PARAMETERS
+    return model, version, request
 
 
 def _read_inputs(message: Any, tensors: _Tensors, raws: Sequence[Buffer]) -> dict[str, RawTensor]:
-    _, entries, extensions, _ = tensors
+    entries, extensions = tensors.inputs, tensors.extensions
     if raws and len(raws) != len(entries):
         raise InvalidInput(f"expected {len(entries)} raw_input_contents, one an input, got {len(raws)}")
     inputs: dict[str, RawTensor] = {}
@@ -98,9 +109,9 @@ def _read_inputs(message: Any, tensors: _Tensors, raws: Sequence[Buffer]) -> dic
 
 def _read_tensors(message: Any) -> _Tensors:
     check_name_count(max(len(message.inputs), len(message.outputs)))
-    inputs, shared = [], {}
+    inputs, shared, given = [], {}, []
     for each in message.inputs:
-        notes = parameter_values(each.parameters)
+        given.append((each.name, notes := parameter_values(each.parameters)))
         if (location := raw.shared_memory_range("input", each.name, notes)) is None:
             is_typed = bool(each.contents.ListFields())
             inputs.append((each.name, each.datatype, tuple(each.shape), is_typed, notes.get(raw.MISSING)))
@@ -109,7 +120,8 @@ def _read_tensors(message: Any) -> _Tensors:
     if shared and len({each.name for each in message.inputs}) < len(message.inputs):
         raise InvalidInput("expected each input once, got one twice")
     requested = [(each.name, parameter_values(each.parameters)) for each in message.outputs]
-    return _Tensors(tuple(output.name for output in message.outputs), inputs, raw.tensor_extensions(shared, requested))
+    outputs = tuple(output.name for output in message.outputs)
+    return _Tensors(outputs, inputs, raw.tensor_extensions(shared, requested), raw.tensor_parameters(given, requested))
 
 
 @functools.lru_cache(maxsize=256)
@@ -150,12 +162,13 @@ def encode_response(response: Response, exact: bool = False) -> list[Buffer]:
         parts.append(_Response(parameters=to_parameters(response.parameters)).SerializeToString())
     # Outputs are always raw, whatever the request used, since tritonclient cannot read typed contents.
     for name, tensor in response.outputs.items():
-        if tensor.datatype != "BYTES" and not tensor.missing:
+        added = response.output_parameters and response.output_parameters.get(name)
+        if tensor.datatype != "BYTES" and not tensor.missing and not added:
             parts += (_encode_output(name, tensor.datatype, tensor.shape, len(tensor.data)), tensor.data)
             continue
         datatype, data, notes = raw.encode_with_notes(name, tensor, exact=exact)
-        encode = _encode_output.__wrapped__ if raw.MISSING in notes else _encode_output
-        parts += (encode(name, datatype, tensor.shape, len(data), *notes.items()), data)
+        encode = _encode_output.__wrapped__ if added or raw.MISSING in notes else _encode_output
+        parts += (encode(name, datatype, tensor.shape, len(data), *(added or {}).items(), *notes.items()), data)
     return parts
 
 
@@ -187,8 +200,8 @@ def _encode_model(name: str, version: str) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
-def _encode_output(name: str, datatype: str, shape: Shape, size: int, *notes: tuple[str, str]) -> bytes:
-    parameters = {key: {"string_param": note} for key, note in notes}
+def _encode_output(name: str, datatype: str, shape: Shape, size: int, *notes: tuple[str, Any]) -> bytes:
+    parameters = to_parameters(dict(notes))
     described = _Response(outputs=[{"name": name, "datatype": datatype, "shape": shape, "parameters": parameters}])
     return bytes(described.SerializeToString()) + field_header(_RAW_OUTPUTS, size)
 
@@ -199,6 +212,8 @@ def from_contents(datatype: str, shape: Shape, contents: Any) -> RawTensor:
     if field is None and count:
         raise BadValue(f"expected {datatype} in raw_input_contents, since it has no typed contents")
     values = getattr(contents, field) if field else []
+    if datatype == "BYTES" and raw.is_length_of_only_value(shape, values):
+        shape, count = (1,), 1
     others = [f"{len(found)} in {other.name}" for other, found in contents.ListFields() if other.name != field]
     if len(values) != count or others:
         got = " and ".join([str(len(values)), *others])

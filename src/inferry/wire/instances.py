@@ -95,14 +95,14 @@ def _unbatched_value(field: Field, values: list[Any]) -> Any:
 
 def encode_response(response: Response) -> bytes:
     """Encode one prediction per row, or only one if the outputs have no rows in common. NaN becomes null."""
-    return _encode({"predictions": _predictions(response.outputs)})
+    return _encode({"predictions": predictions_of(response.outputs)})
 
 
 def encode_batch(batch: BatchResponse) -> list[bytes]:
-    return [_encode({"predictions": own}) for own in batch.cut(_predictions(batch.outputs))]
+    return [_encode({"predictions": own}) for own in batch.cut(predictions_of(batch.outputs))]
 
 
-def _predictions(outputs: Mapping[str, RawTensor]) -> list[Any]:
+def predictions_of(outputs: Mapping[str, RawTensor]) -> list[Any]:
     columns = list(map(nested_values, outputs.values()))
     counts = {tensor.shape[:1] for tensor in outputs.values()}
     if len(counts) != 1 or () in counts:

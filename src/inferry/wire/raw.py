@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
 
 import numpy as np
@@ -10,12 +10,14 @@ from msgspec.structs import replace
 
 from inferry.core import tensors
 from inferry.core.errors import Error, InvalidInput, show
-from inferry.core.request import SharedMemoryRange, TensorExtensions
+from inferry.core.request import SharedMemoryRange, TensorExtensions, TensorParameters
 from inferry.core.tensors import FLOATS, MAX_BYTES_ELEMENTS, BadValue, Buffer, Content, RawTensor, Shape
 
 #: The tensor parameters that Inferry adds if a request has `core.request.EXACT`. They are called notes here.
 MISSING = "inferry_missing"
 _CONTENT = "inferry_content"
+#: The prefixes of the tensor parameters that the protocol and its extensions define.
+_OWN_PARAMETERS = ("binary_data", "shared_memory_", "classification", "inferry_")
 
 
 def encode(name: str, tensor: RawTensor) -> tuple[str, Buffer]:
@@ -70,6 +72,11 @@ def check_count(tensor: RawTensor, count: int) -> None:
         raise BadValue(f"{count} values for shape {list(tensor.shape)}")
 
 
+def is_length_of_only_value(shape: Shape, values: Sequence[Any]) -> bool:
+    """MLServer's manual gives a single string's length as the shape of its tensor, and so its clients do too."""
+    return len(values) == 1 and isinstance(values[0], str | bytes) and shape == (len(values[0]),)
+
+
 def malformed_response(cause: object) -> Error:
     return Error(f"the server's answer breaks the protocol: {cause}")
 
@@ -103,3 +110,18 @@ def tensor_extensions(
         if count:
             found.classes[name] = count
     return found if found.inputs or found.outputs or found.classes else None
+
+
+def tensor_parameters(
+    inputs: Iterable[tuple[str, Mapping[str, Any]]], outputs: Iterable[tuple[str, Mapping[str, Any]]]
+) -> TensorParameters | None:
+    """Collect the parameters of the inputs and of the requested outputs, other than the protocol's own."""
+
+    def foreign(tensors: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, dict[str, Any]]:
+        found = {
+            name: {key: each[key] for key in each if not key.startswith(_OWN_PARAMETERS)} for name, each in tensors
+        }
+        return {name: each for name, each in found.items() if each}
+
+    found = TensorParameters(foreign(inputs), foreign(outputs))
+    return found if found.inputs or found.outputs else None

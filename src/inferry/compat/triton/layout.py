@@ -65,6 +65,7 @@ class TritonLayout(Layout):
     name: ClassVar[str] = "triton"
     config_file = CONFIG_FILE
     model_files = tuple(backend.file for backend in _BACKENDS)
+    configures_versions = True
 
     #: Whether an ONNX model without a configuration is read as Triton would read it, and so batches as it would there.
     claims_onnx: bool = False

@@ -92,5 +92,7 @@ class ModelEnvironment:
 
 def _requirements_files(spec: ModelSpec) -> list[Path]:
     """Return the files in the model's folder and in its version's folder, or the one beside a single-file model."""
-    folders = dict.fromkeys([Path(spec.folder or spec.directory), spec.directory]) if spec.file else {}
+    folders = (
+        dict.fromkeys([Path(spec.folder or spec.directory), spec.directory, spec.file_folder]) if spec.file else {}
+    )
     return [file for folder in folders if os.path.isfile(file := folder / "requirements.txt")]  # noqa: PTH113

@@ -117,7 +117,7 @@ class RequestProcessor:
 
     def take_over(self, pending: PendingRequest) -> None:
         """Queue a request that another version has admitted. Raises an `Error` if this version cannot serve it."""
-        if pending.version not in ("", self._spec.version):
+        if pending.version not in ("", self._spec.version, self._spec.version_label):
             raise Unavailable(f"version {pending.version} is no longer served")
         method = self.info.description.choose({"method": pending.info.name}, streamed=True).name
         pending.inputs, pending.info = self._validators[method].validate(pending.as_request())

@@ -212,7 +212,7 @@ class RequestValidator:
         if signature.open_inputs and not given:
             raise InvalidInput("expected the columns of a table as inputs, got none")
         declared = {name: field for name, field in self._inputs.items() if name in given}
-        return declared | {name: open_column(name) for name in unknown}
+        return declared | {name: Field(name) if signature.open_tensors else open_column(name) for name in unknown}
 
     def _read_options(self, request: Request) -> dict[str, Any]:
         parameters = request.parameters or {}
@@ -269,6 +269,8 @@ def _open_options(parameters: Mapping[str, Any], method: str) -> dict[str, Any]:
     """Return all the parameters as options, except for the reserved ones."""
     options = {}
     for name, value in parameters.items():
+        if name.startswith("inferry_") and type(value) is bytes:  # No protocol carries bytes, so middleware has set it.
+            options[name] = value
         if name in _RESERVED or name.startswith("inferry_") or (name, value) == ("method", method):
             continue
         if name.startswith("triton_"):

@@ -6,7 +6,7 @@ These functions do no I/O, so that a helper process can run them.
 import re
 from typing import NamedTuple
 
-from inferry.core.errors import InvalidInput, Unsupported, show
+from inferry.core.errors import ErrorTag, InvalidInput, Unsupported, show
 from inferry.core.media import MEDIA
 from inferry.core.request import Request
 from inferry.core.signature import Description, Signature
@@ -33,7 +33,7 @@ def for_predict(body: Buffer, envelope: Envelope, description: Description) -> R
     signature = description.choose(None, streamed=False)
     if body[:1] != b"{":
         if (table := table_in(envelope, body, signature)) is not None:
-            return _with_query_options(envelope, _read_table(*table, signature), signature)
+            return _with_query_options(envelope, read_table(*table, signature), signature)
         if (request := _read_upload(envelope, body, signature)) is not None:
             return request
     if len(body) > json_arrays.LARGE and (request := instances.decode_large(body, description)) is not None:
@@ -97,7 +97,7 @@ def _table_in_form(body: Buffer, content_type: bytes, signature: Signature) -> t
     return parts[0].data, parts[0].content_type
 
 
-def _read_table(body: Buffer, content_type: bytes, signature: Signature) -> Request:
+def read_table(body: Buffer, content_type: bytes, signature: Signature) -> Request:
     try:
         from inferry.tables import body as table
     except ModuleNotFoundError:
@@ -106,7 +106,7 @@ def _read_table(body: Buffer, content_type: bytes, signature: Signature) -> Requ
         return table.read(body, content_type, signature)
     except InvalidInput as error:
         kind = "a workbook" if _WORKBOOK.match(body) else "CSV"
-        raise InvalidInput(f"the body, read as {kind}: {error}") from None
+        raise InvalidInput(f"the body, read as {kind}: {error}").tagged(error.tags & ErrorTag.SIGNATURE) from None
 
 
 def _with_query_options(envelope: Envelope, request: Request, signature: Signature) -> Request:

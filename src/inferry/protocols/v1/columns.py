@@ -5,7 +5,6 @@ body, and explains what is wrong with a bad one.
 """
 
 import functools
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
@@ -14,6 +13,7 @@ import msgspec
 from msgspec.structs import astuple
 
 from inferry.core.columns import MAX_COLUMNS_BYTES, VALUE_TYPES, Column, Columns, Schema, schema_of
+from inferry.core.memo import per_object
 from inferry.core.request import Request
 from inferry.core.signature import Description, Field, Signature
 from inferry.core.tensors import Buffer
@@ -41,18 +41,11 @@ class _RowFormat(NamedTuple):
     schema: Schema
 
 
-#: By the id of a description, for as long as that exists.
-_formats: dict[int, list[_RowFormat]] = {}
-
-
 def decode(body: Buffer, description: Description) -> Request | None:
     """Return `None` unless the body is small, and is JSON with rows in one of the model's formats."""
     if len(body) > MAX_COLUMNS_BYTES:
         return None
-    if (formats := _formats.get(id(description))) is None:
-        formats = _formats[id(description)] = list(_compile(description.main))
-        weakref.finalize(description, _formats.pop, id(description))
-    for decode_body, transpose, schema in formats:
+    for decode_body, transpose, schema in _formats_of(description):
         try:
             message = decode_body(body)
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -60,6 +53,11 @@ def decode(body: Buffer, description: Description) -> Request | None:
         if (rows := message.instances) and not (message.parameters and "method" in message.parameters):
             return Request(Columns(schema, len(rows), transpose(rows)), message.parameters, message.outputs, message.id)
     return None
+
+
+@per_object
+def _formats_of(description: Description) -> list[_RowFormat]:
+    return list(_compile(description.main))
 
 
 def _compile(signature: Signature) -> Iterator[_RowFormat]:
@@ -75,7 +73,7 @@ def _compile(signature: Signature) -> Iterator[_RowFormat]:
         unused = [field for field in signature.inputs if field.unused]
         members += [(f"_{len(read) + index}", Scalar, None) for index in range(len(unused))]
         names = {f"_{index}": field.name for index, field in enumerate([*read, *unused])}
-        if all(map(_is_valid_key, names.values())):
+        if all(map(is_valid_key, names.values())):
             row = msgspec.defstruct("Row", members, rename=names, forbid_unknown_fields=True, gc=False)
             lists = [index for index, field in enumerate(read) if _has_list_rows(field)]
             yield _RowFormat(_decoder(row), functools.partial(_transpose_records, lists), _schema(read))
@@ -109,7 +107,7 @@ def _row_type(field: Field) -> Any:
     return Annotated[list[value_type], msgspec.Meta(min_length=row_shape[0], max_length=row_shape[0])]  # type: ignore[valid-type]
 
 
-def _is_valid_key(name: str) -> bool:
+def is_valid_key(name: str) -> bool:
     """msgspec cannot give a field a name that JSON would have to escape."""
     return name.isprintable() and '"' not in name and "\\" not in name
 

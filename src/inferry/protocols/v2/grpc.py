@@ -30,7 +30,7 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
         request = parse(_MetadataRequest, data)
         call.team.require(request.name)
         fields = await model_metadata(
-            engine, request.name, request.version, whole=metadata.DESCRIBE_HEADER in call.headers
+            routes, engine, request.name, request.version, whole=metadata.DESCRIBE_HEADER in call.headers
         )
         return [_MetadataResponse(**fields).SerializeToString()]
 
@@ -44,7 +44,7 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
                 team.admit(name)
             request.deadline, request.context = call.deadline, call.context
             filters = None
-            if request.tensor_extensions is not None or routes.prepares_every_request:
+            if routes.must_prepare(request) or engine.may_have_metadata(name):
                 await engine.ensure_loaded(name)
                 description = engine.describe(name, version).description
                 filters = routes.prepare(request, description, RequestHeaders("grpc", call.headers))

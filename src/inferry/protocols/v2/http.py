@@ -42,7 +42,7 @@ def register(routes: Routes, engine: Engine, server_name: str) -> None:
 
     async def get_model(exchange: Exchange, name: str, version: str = "") -> None:
         whole = metadata.DESCRIBE_HEADER in exchange.headers
-        respond_json(exchange, await model_metadata(engine, name, version, whole=whole))
+        respond_json(exchange, await model_metadata(routes, engine, name, version, whole=whole))
 
     infer = _InferRoute(routes, engine).handle
     routes.add("GET", "/v2", server_metadata, Level.TEAM)
@@ -96,7 +96,7 @@ class _InferRoute:
     def _submit(self, exchange: Exchange, name: str, version: str, request: Request, binary: Binary) -> Handling:
         filters: Sequence[ResponseFilter] = ()
         request.context = exchange.context
-        if request.tensor_extensions is not None or self._routes.prepares_every_request:
+        if self._routes.must_prepare(request) or self._engine.may_have_metadata(name):
             headers = RequestHeaders("http", exchange.headers, exchange.header_names)
             try:
                 filters = self._routes.prepare(request, self._engine.describe(name, version).description, headers)
@@ -148,11 +148,13 @@ async def _respond_compressed(exchange: Exchange, headers: Headers, parts: list[
     exchange.respond(200, headers, parts)
 
 
-async def model_metadata(engine: Engine, name: str, version: str, *, whole: bool) -> dict[str, Any]:
+async def model_metadata(routes: Routes, engine: Engine, name: str, version: str, *, whole: bool) -> dict[str, Any]:
     await engine.ensure_loaded(name)
     info, model = engine.describe(name, version), engine.snapshot_model(name)
-    versions = [version] if version or model is None else [each.spec.version for each in model.serving]
-    return metadata.of_model(name, info, versions, whole=whole)
+    versions = [info.version] if version or model is None else [each.spec.version for each in model.serving]
+    fields = metadata.of_model(name, info, versions, whole=whole)
+    routes.edit_metadata(fields, info.description)
+    return fields
 
 
 async def read_request(

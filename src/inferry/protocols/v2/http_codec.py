@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from inferry.core.batch_response import BatchResponse
 from inferry.core.binding import sole_input
 from inferry.core.columns import MAX_COLUMNS_BYTES
 from inferry.core.errors import InvalidInput, show
-from inferry.core.request import Request, Response, check_name_count
+from inferry.core.request import NO_TENSOR_PARAMETERS, Request, Response, check_name_count
 from inferry.core.signature import Signature
 from inferry.core.tensors import FLOATS, ITEM_SIZES, BadValue, Buffer, RawTensor, count_elements, from_bytes
 from inferry.core.values import flatten, from_flat, to_flat, to_texts
@@ -55,7 +56,7 @@ class _Output(msgspec.Struct, omit_defaults=True, gc=False):
     datatype: str
     shape: tuple[int, ...]
     data: Any = None
-    parameters: dict[str, int | str] | None = None
+    parameters: dict[str, Any] | None = None
 
 
 class _Response(msgspec.Struct, omit_defaults=True, gc=False):
@@ -73,6 +74,7 @@ Binary = bool | set[str]
 
 _DECODER = msgspec.json.Decoder(_Request)
 _encode = msgspec.json.Encoder().encode
+_PARAMETERS = attrgetter("parameters")
 
 
 def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary]:
@@ -86,9 +88,15 @@ def decode_request(body: Buffer, json_size: int | None) -> tuple[Request, Binary
         message, inputs, shared = _decode_tensors(body, json_size)
     request = Request(inputs, message.parameters, (), message.id or "", None, len(body))
     binary = _flag(message.parameters, "binary_data_output", False) if message.parameters else False
-    if shared or message.outputs:
+    # The binary inputs of a request that was read as columns have no parameters but their sizes.
+    has_parameters = (json_size is None or type(message) is _Request) and any(map(_PARAMETERS, message.inputs))
+    if has_parameters or message.outputs:
         requested = [(each.name, each.parameters) for each in message.outputs or () if each.parameters]
+        given = [(each.name, each.parameters) for each in message.inputs if each.parameters] if has_parameters else []
         request.tensor_extensions = raw.tensor_extensions(shared, requested)
+        request.tensor_parameters = raw.tensor_parameters(given, requested) if given or requested else None
+    if message.parameters and "content_type" in message.parameters:
+        request.tensor_parameters = request.tensor_parameters or NO_TENSOR_PARAMETERS
     if not message.outputs:
         return request, binary
     request.outputs = tuple(output.name for output in message.outputs)
@@ -171,6 +179,11 @@ def encode_response(response: Response, binary: Binary, exact: bool = False) -> 
         else:
             values = _texts(name, tensor) if tensor.datatype == "BYTES" else to_flat(tensor)
             outputs.append(_Output(name, tensor.datatype, tensor.shape, values))
+    for output in outputs if response.output_parameters else ():
+        output.parameters = {
+            **(response.output_parameters or {}).get(output.name, {}),
+            **(output.parameters or {}),
+        } or None
     message = _Response(response.model, response.version, outputs, response.id, response.parameters)
     text = _encode(message)
     if text.find(b"null") >= 0:  # msgspec writes NaN and infinity as null, but clients expect the literals.
@@ -221,6 +234,8 @@ def _from_json(entry: _Input) -> RawTensor:
         values, nesting = flatten(values)
         if len(nesting) == len(entry.shape) > 1 and nesting != entry.shape and len(values) == count:
             raise BadValue(f"expected data of shape {list(entry.shape)}, got lists nested as {list(nesting)}")
+    if entry.datatype == "BYTES" and raw.is_length_of_only_value(entry.shape, values):
+        return from_flat(values, "BYTES", (1,))
     if len(values) != count:
         raise BadValue(f"expected {count} values for shape {list(entry.shape)}, got {len(values)}")
     return from_flat(values, entry.datatype, entry.shape)

@@ -6,7 +6,7 @@ Only flat data, or only binary data, is accepted. `http_codec` reads every other
 import functools
 import operator
 from itertools import accumulate, pairwise
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
@@ -19,19 +19,14 @@ class _Strict(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     """The base of the parts of a request. An unknown field leaves the request to the general decoder."""
 
 
-class _ContentType(_Strict):
-    """The parameter that MLServer's clients add to a tensor. It has no effect here."""
-
-    content_type: str | None = None
-
-
 class _JsonInput(_Strict, tag_field="datatype", kw_only=True):
     """An input with flat JSON data. Each datatype has a subclass, which adds `data` with the type of its values."""
 
     datatype: ClassVar[str]
     name: str
     shape: tuple[int, ...]
-    parameters: _ContentType | None = None
+    #: MLServer's clients give a tensor a content type.
+    parameters: dict[Literal["content_type", "headers"], str | None] | None = None
 
 
 class _BinarySize(_Strict):

@@ -15,18 +15,18 @@ from inferry.runtimes.tabular.estimators import METHODS
 from inferry.runtimes.tabular.layout import Layout, Rows
 
 
-def methods_of(estimator: Any) -> list[str]:
+def methods_of(estimator: Any, default: str = METHODS[0]) -> list[str]:
     """Return the names of the methods to serve, with the default output first."""
-    return [name for name in METHODS if callable(getattr(estimator, name, None))]
+    return [name for name in dict.fromkeys((default, *METHODS)) if callable(getattr(estimator, name, None))]
 
 
-def fields_of(estimator: Any, layout: Layout, row: Rows | None) -> list[Field]:
+def fields_of(estimator: Any, methods: list[str], layout: Layout, row: Rows | None) -> list[Field]:
     """Return the output fields. The results for `row`, which the model accepts, give their shapes and datatypes."""
     classes = getattr(estimator, "classes_", None)
     has_one_target = classes is not None and not isinstance(classes, list) and len(classes) > 0
     labels = np.asarray(classes).tolist() if has_one_target else []
     fields = []
-    for index, name in enumerate(methods_of(estimator)):
+    for index, name in enumerate(methods):
         sample = None
         if row is not None:
             with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):

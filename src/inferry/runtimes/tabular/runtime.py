@@ -30,12 +30,13 @@ class BrokenModel(LoadError):
 class TabularRuntime(Runtime):
     """Serves a fitted estimator, with one output for each of its methods."""
 
-    def __init__(self, spec: ModelSpec, estimator: Any) -> None:
+    def __init__(self, spec: ModelSpec, estimator: Any, default_method: str = "predict") -> None:
         self._estimator = estimator
         self._repeatable = spec.settings.repeatable
         estimators.limit_threads(estimator, spec.settings.threads)
-        self._layout, self._good_row = layout, row = _probe_or_fail(estimator, spec)[:2]
-        self._outputs = {field.name: field for field in fields_of(estimator, layout, row)}
+        methods = methods_of(estimator, default_method)
+        self._layout, self._good_row = layout, row = _probe_or_fail(estimator, methods, spec)[:2]
+        self._outputs = {field.name: field for field in fields_of(estimator, methods, layout, row)}
         if not layout.has_user_code:
             _tune_interpreter()
         self._fast_path = FastPath(spec, estimator, layout, row, self._on_original)
@@ -112,9 +113,9 @@ def _tune_interpreter() -> None:
         warnings.simplefilter("ignore", DeprecationWarning)
 
 
-def _probe_or_fail(estimator: Any, spec: ModelSpec) -> probe.Probe:
+def _probe_or_fail(estimator: Any, methods: Sequence[str], spec: ModelSpec) -> probe.Probe:
     """Probe the model, and raise `LoadError` if it can never predict."""
-    if not (methods := methods_of(estimator)):
+    if not methods:
         known = ", ".join(f"{name}()" for name in estimators.METHODS[1:])
         raise LoadError(f"the file holds a {type(estimator).__name__}, which has no predict(), nor any of {known}")
     for step in estimators.steps_of(estimator)[-1:]:

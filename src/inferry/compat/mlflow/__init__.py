@@ -1,0 +1,1 @@
+"""MLflow: its model folders, its registry, and the routes of its scoring server."""

@@ -1,0 +1,1 @@
+"""MLServer: its settings files, its custom model classes, and its content types."""
