@@ -11,14 +11,14 @@ import time
 import traceback
 from pathlib import Path
 
-from bench import chart, fleet, in_process, offline, originals, peers, report, results, scaling, serving
+from bench import chart, fleet, in_process, migrations, offline, originals, peers, report, results, scaling, serving
 from bench.run import Run, say
 
 WORKLOADS = {
     measure.__name__: measure
     for measure in (
         *(serving.tiny, serving.image, serving.forest, serving.pipeline, serving.embed, serving.tokens),
-        *(scaling.models, scaling.workers, scaling.metrics, fleet.fleet),
+        *(scaling.models, scaling.workers, scaling.metrics, fleet.fleet, migrations.mlflow),
         *(in_process.in_process, offline.batch, offline.beam, originals.graphpipe, originals.clarifai),
     )
 }

@@ -129,6 +129,16 @@ class Instances(Bare):
         return _json_request({"instances": [dict(zip(columns, row, strict=True)) if columns else row]})
 
 
+class Invocations(Instances):
+    """MLflow's `/invocations`, in the form that its own examples have."""
+
+    path = "/invocations"
+
+    def _http(self, index):
+        table = {"columns": list(self.workload.columns), "data": [self._row(index).tolist()]}
+        return _json_request({"dataframe_split": table})
+
+
 class Tensors(Bare):
     """The Open Inference Protocol."""
 

@@ -15,7 +15,7 @@ from statistics import median
 from bench import peers, servers
 from bench.targets import is_met
 
-_PACKAGES = ("inferry", *peers.LIBRARIES, "llvmlite", "pyarrow", "apache-beam")
+_PACKAGES = ("inferry", *peers.LIBRARIES, "llvmlite", "pyarrow", "apache-beam", "mlflow-skinny")
 
 
 @dataclasses.dataclass

@@ -6,6 +6,7 @@ from typing import NamedTuple
 OURS, UNCHANGED, UNACCELERATED = "Inferry", "Inferry on Triton's files", "Inferry unaccelerated"
 V1, KEYED = "Inferry through /v1", "Inferry with an API key"
 UNCHANGED_CLASS, DIRECT = "Inferry on the ModelClass", "the model called directly"
+MLFLOW = "`mlflow models serve`"
 ONNX_RUNTIME, PIPELINE_START = "ONNX Runtime", "pipeline, start"
 #: The rows in one call of a model in process.
 BATCH_SIZES = (1, 64, 1024)
@@ -136,6 +137,10 @@ TABLES = {
         Measure("The same, against pyarrow", "batch", "seconds", _PYARROW, times_better=True),
         Measure("Its peak memory", "batch", "mb", ("100,000 rows",), "≤ 1.1"),
         Measure("`InferryModelHandler`, 200,000 rows", "beam", "seconds", ("Beam's own handler",), "≤ 1.25"),
+    ],
+    "The pipeline saved with MLflow": [
+        Measure("1 client", contest_name("mlflow", 1, "http"), "latency_us", (MLFLOW,), "≥ 20", times_better=True),
+        Measure("64 clients", contest_name("mlflow", 64, "http"), "rate", (MLFLOW,), "≥ 100", times_better=True),
     ],
     "GraphPipe and Clarifai": [
         Measure("GraphPipe, 77 MB, on the wire", "graphpipe, on_the_wire", "ms", _LIBRARY, "≤ 0.5"),

@@ -139,6 +139,7 @@ def raw_tensor(data):
     _json({"instances": [[1.5, 2], [None, 4]], "parameters": {"k": 2, "f": 1}, "outputs": ["x"], "id": "1"}),
     _json({"instances": [{"x": 1, "y": "a"}, {"x": None, "k": True}]}),
     _json({"instances": ["é", {"b64": "aGk="}]}),
+    _json({"inputs": {"x": [[1.5, 2]], "y": [{"b64": "aGk="}]}, "signature_name": "serving_default"}),
     _json({"instances": [{"x": {"x": [1, {}]}}]}),
     '{"instances":[[1,NaN]]}'.encode("utf-16"),
 )

@@ -9,7 +9,10 @@ from inferry.core.errors import Error
 
 _MODULES = [
     f"fuzz.{name}"
-    for name in ("connections", "codecs", "media", "management", "triton", "graphpipe", "clarifai", "tables", "fleet")
+    for name in (
+        *("connections", "codecs", "media", "management", "tables", "fleet"),
+        *("triton", "graphpipe", "clarifai", "migrations"),
+    )
 ]
 
 

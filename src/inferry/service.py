@@ -44,6 +44,7 @@ PLUGINS = (
     "inferry.compat.clarifai.routes:ClarifaiPlugin",
     "inferry.compat.mlflow.routes:MLflowPlugin",
     "inferry.compat.mlserver.routes:MLServerPlugin",
+    "inferry.compat.tensorflow_serving.routes:TensorFlowServingPlugin",
     "inferry.protocols.jobs.routes:JobsPlugin",
     "inferry.protocols.admin.routes:AdminPlugin",
 )

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pydantic
 import pytest
+import typing_extensions
 from pydantic import Field
 from support.server import serve, write_files
 
@@ -57,7 +58,7 @@ class Box(Generic[T]):
 
 
 @pydantic.with_config(pydantic.ConfigDict(str_max_length=2))
-class Configured(TypedDict):
+class Configured(typing_extensions.TypedDict):
     name: str
 
 
@@ -96,6 +97,13 @@ def call(method, value):
         (Annotated[Age, Field(ge=5)], 5, 5, [4]),
         (Annotated[pydantic.PositiveInt, Field(ge=0)], 1, 1, [0]),
         (Options, {}, {}, [{"top_k": 1}, {"top-k": 0}]),
+        (Annotated[int, pydantic.AfterValidator(abs), Field(le=5)], -5, 5, [6]),
+        (list[Annotated[str, annotated_types.Predicate(str.islower)]], ["a"], ["a"], [["A"]]),
+        (pydantic.constr(strip_whitespace=True, min_length=1), " a ", "a", [" "]),
+        (Annotated[str, Field(pattern=re.compile("a", re.IGNORECASE))], "A", "A", ["b"]),
+        (Annotated[float, Field(multiple_of=0.1)], 0.3, 0.3, [0.35]),
+        (FieldAsDefault, {}, FieldAsDefault(0), [{"age": -1}]),
+        (Configured, {"name": "ab"}, {"name": "ab"}, [{"name": "abc"}]),
         (Point, [1], Point(1.0), [[2], [1, 2, 3]]),
         (
             Cat | Dog,
@@ -116,18 +124,13 @@ def test_a_declared_constraint_is_enforced(hint, good, got, bad):
 @pytest.mark.parametrize(
     ("hint", "message"),
     [
-        (Annotated[int, pydantic.AfterValidator(abs)], "AfterValidator.* cannot be enforced"),
-        (list[Annotated[str, annotated_types.Predicate(str.islower)]], "Predicate.* cannot be enforced"),
-        (pydantic.constr(strip_whitespace=True), "strip_whitespace=True.* cannot be enforced"),
-        (Annotated[str, Field(pattern=re.compile("a", re.IGNORECASE))], "cannot be enforced"),
+        (Annotated[int, pydantic.AfterValidator(abs), msgspec.Meta(le=1)], "pydantic validates it, and would ignore"),
+        (Annotated[np.ndarray, pydantic.AfterValidator(abs)], "AfterValidator.* cannot be enforced"),
         (Annotated[str, Field(ge=0)], "constraints cannot be enforced"),
-        (Annotated[int, Field(alias="y")], "alias"),
+        (Annotated[int, Field(validation_alias=pydantic.AliasChoices("y", "z"))], "alias must be one name"),
         (Annotated[np.ndarray, Field(ge=0)], "constraints cannot be enforced"),
         (Annotated[pd.DataFrame, msgspec.Meta(max_length=3)], "constraints cannot be enforced"),
         (Annotated[inferry.Image, Field(max_length=3)], "constraints cannot be enforced"),
-        (FieldAsDefault, r"write age: Annotated\["),
-        (Configured, "str_max_length .* cannot be enforced"),
-        (Annotated[float, Field(multiple_of=0.1)], "cannot be enforced"),
     ],
 )
 def test_a_constraint_that_cannot_be_enforced_fails_the_load(hint, message):
@@ -135,19 +138,14 @@ def test_a_constraint_that_cannot_be_enforced_fails_the_load(hint, message):
         method_for(hint)
 
 
-def test_a_constraint_on_a_whole_batch_or_stream_or_in_a_default_fails_the_load():
+def test_a_constraint_on_a_whole_batch_or_stream_fails_the_load():
     def stream(x: Annotated[Iterator[int], Field(max_length=3)]) -> Iterator[int]:
         yield from x
-
-    def predict(x: list[int] = Field(min_length=1)) -> int:  # noqa: B008
-        return len(x)
 
     with pytest.raises(inferry.LoadError, match="put them on its items"):
         method_for(Annotated[list[int], Field(max_length=3)], batched=True)
     with pytest.raises(inferry.LoadError, match="put them on its items"):
         Method("stream", stream, None)
-    with pytest.raises(inferry.LoadError, match="cannot be a default"):
-        Method("predict", predict, None)
 
 
 def test_a_server_refuses_with_a_400_and_shows_the_constraints(tmp_path):

@@ -118,12 +118,15 @@ CASES = {
         "CSV": (b"day,visits\n2025-03-01T10:00:00,3\n", CSV),
         "not a date": {"dataframe_records": [{"day": "soon", "visits": 3}]},
     },
-    "xgboost_booster": signed_forms(FLOWERS.iloc[SOME]) | {"a missing number": split(FLOWERS[:1].assign(sepal_width=None))},
+    "xgboost_booster": signed_forms(FLOWERS.iloc[SOME])
+    | {"a missing number": split(FLOWERS[:1].assign(sepal_width=None))},
     "xgboost_classifier": table_forms(FLOWERS.iloc[SOME]) | matrix_forms() | {"an object": {"inputs": {"x": [[1]]}}},
     "lightgbm_booster": signed_forms(FLOWERS.iloc[SOME]),
     "lightgbm_classifier": table_forms(FLOWERS.iloc[SOME]) | matrix_forms(),
     "catboost_classifier": signed_forms(PEOPLE),
-    "onnx_classifier": table_forms(FLOWERS.iloc[SOME]) | matrix_forms() | {"by name": {"inputs": {"X": IRIS[:2].tolist()}}},
+    "onnx_classifier": table_forms(FLOWERS.iloc[SOME])
+    | matrix_forms()
+    | {"by name": {"inputs": {"X": IRIS[:2].tolist()}}},
     "scaler": {
         "records": SCALER_ROWS,
         "params": SCALER_ROWS | {"params": {"factor": 3, "offsets": [1, 2]}},
@@ -152,7 +155,9 @@ DIFFERENCES = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return mlflow_models.save_all(tmp_path_factory.mktemp("mlflow") / "models", mlflow_models.NATIVE + mlflow_models.PYFUNC)
+    return mlflow_models.save_all(
+        tmp_path_factory.mktemp("mlflow") / "models", mlflow_models.NATIVE + mlflow_models.PYFUNC
+    )
 
 
 @pytest.fixture(scope="module")
@@ -192,7 +197,6 @@ def test_both_servers_answer_alike(model, folder, native, pyfunc):
                 difference.check("mlflow.md", theirs, ours)
             elif not alike(theirs, ours):
                 unlisted[name] = theirs, ours
-    [print("DIFF", k, str(v)[:700]) for k, v in unlisted.items()]
     assert unlisted == {}
     assert answered
 

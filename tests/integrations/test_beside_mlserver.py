@@ -90,18 +90,26 @@ def model_folder(root, path, implementation, settings=None, **parameters):
 def save_models(root):
     for version, strength in (("v1.0", 1), ("v1.1", 1e-4)):
         folder = model_folder(root, f"flowers/{version}", SKLEARN, {"name": "iris"}, version=version)
-        joblib.dump(LogisticRegression(C=strength, max_iter=500).fit(IRIS, SPECIES + 1 / strength), folder / "model.joblib")
+        joblib.dump(
+            LogisticRegression(C=strength, max_iter=500).fit(IRIS, SPECIES + 1 / strength), folder / "model.joblib"
+        )
     options = {"uri": "./files/forest.bin", "content_type": "pd", "extra": {"predict_fn": "predict_proba"}}
     (folder := model_folder(root, "churn", SKLEARN, {"inputs": [PLAN]}, **options) / "files").mkdir()
     joblib.dump(mlflow_models.churn_pipeline(), folder / "forest.bin")
     folder = model_folder(root, "xgboost-classifier", "mlserver_xgboost.XGBoostModel")
     xgboost.XGBClassifier(n_estimators=5).fit(IRIS, SPECIES).save_model(folder / "model.json")
     folder = model_folder(root, "xgboost-booster", "mlserver_xgboost.XGBoostModel")
-    xgboost.train({"objective": "binary:logistic"}, xgboost.DMatrix(IRIS, IS_VIRGINICA), 5).save_model(folder / "model.ubj")
+    xgboost.train({"objective": "binary:logistic"}, xgboost.DMatrix(IRIS, IS_VIRGINICA), 5).save_model(
+        folder / "model.ubj"
+    )
     folder = model_folder(root, "lightgbm", "mlserver_lightgbm.LightGBMModel")
-    lightgbm.train({"objective": "binary", "verbose": -1}, lightgbm.Dataset(IRIS, IS_VIRGINICA), 5).save_model(folder / "model.bst")
+    lightgbm.train({"objective": "binary", "verbose": -1}, lightgbm.Dataset(IRIS, IS_VIRGINICA), 5).save_model(
+        folder / "model.bst"
+    )
     folder = model_folder(root, "catboost", "mlserver_catboost.CatboostModel")
-    catboost.CatBoostClassifier(5, verbose=0, allow_writing_files=False).fit(IRIS, SPECIES).save_model(folder / "model.cbm")
+    catboost.CatBoostClassifier(5, verbose=0, allow_writing_files=False).fit(IRIS, SPECIES).save_model(
+        folder / "model.cbm"
+    )
     saved = {"churn": mlflow_models.churn, "tensor": mlflow_models.xgboost_classifier, "scaler": mlflow_models.scaler}
     for name, save in saved.items():
         save(model_folder(root, f"mlflow-{name}", MLFLOW, uri="model") / "model")
@@ -124,7 +132,9 @@ def root(tmp_path_factory):
     save_models(root := tmp_path_factory.mktemp("mlserver"))
     http, grpc = free_ports(2)
     settings = {"host": "127.0.0.1", "http_port": http, "grpc_port": grpc, "parallel_workers": 0, "debug": False}
-    return write_files(root, {"settings.json": json.dumps(settings | {"metrics_endpoint": None, "server_name": "mine"})})
+    return write_files(
+        root, {"settings.json": json.dumps(settings | {"metrics_endpoint": None, "server_name": "mine"})}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +153,12 @@ def test_both_servers_answer_alike(root, inferry):
     ready = "/v2/health/ready"
     path = str(root / "models/weekdays")  # Unlike Inferry, MLServer does not look for a pickle's modules beside it.
     with running(["mlserver", "start", root], settings["http_port"], ready, PYTHONPATH=path) as mlserver:
-        wait_for(lambda: all(mlserver.get(f"/v2/models/{name}/ready").status == 200 for name in inferry.get("/v1/models").json["models"]))
+        wait_for(
+            lambda: all(
+                mlserver.get(f"/v2/models/{name}/ready").status == 200
+                for name in inferry.get("/v1/models").json["models"]
+            )
+        )
         theirs = outcomes(mlserver.http, f"127.0.0.1:{settings['grpc_port']}")
         assert mlserver.get("/v2").json["name"] == inferry.get("/v2").json["name"]
         declared = [each | {"parameters": ...} for each in inferry.get("/v2/models/churn").json["inputs"]]
@@ -154,7 +169,6 @@ def test_both_servers_answer_alike(root, inferry):
             difference.check("mlserver.md", theirs[case], ours[case])
         elif not alike(theirs[case], ours[case]):
             unlisted[case] = theirs[case], ours[case]
-    [print("DIFF", k, str(v)[:700]) for k, v in unlisted.items()]
     assert unlisted == {}
     assert DIFFERENCES.keys() <= {*theirs, *(case.rpartition(", ")[0] for case in theirs)}
     assert sum(isinstance(each, list) for each in theirs.values()) > len(theirs) / 2
@@ -173,4 +187,6 @@ def test_the_other_protocols_give_the_output_of_predict_fn(inferry):
     for model in ("churn", "mlflow-churn"):
         assert sum(inferry.predict(model, [person]).json["predictions"][0]) == pytest.approx(1)
     body, headers = {"dataframe_records": [person]}, {"Content-Type": "application/json"}
-    assert inferry.post("/mlflow/mlflow-churn/invocations", body, headers).json == inferry.predict("churn", [person]).json
+    assert (
+        inferry.post("/mlflow/mlflow-churn/invocations", body, headers).json == inferry.predict("churn", [person]).json
+    )

@@ -32,7 +32,7 @@ NOT_RUN = {
     "ray": {"serve run ": "needs a Ray cluster; test_ray.py starts one", "serve deploy ": "the same"},
 }
 #: Flags of other programs that the manual mentions.
-FOREIGN_FLAGS = {"--no-deps", "--stop-timeout", "--seconds", "--workload", "--rounds", "--out"}
+FOREIGN_FLAGS = {"--no-deps", "--stop-timeout", "--seconds", "--workload", "--rounds", "--out", "--env-manager"}
 
 
 def excused(page):
@@ -172,6 +172,29 @@ def test_graphpipe(page):
     page.type("inferry serve diabetes.joblib")
     [mean] = predictions(page, "diabetes", [[0] * 10])
     assert float(page.python("remote.execute").strip("[]\n")) == pytest.approx(mean)
+
+
+def test_mlflow(page):
+    page.variables |= {"MLFLOW_DISABLE_TELEMETRY": "true", "INFERRY_CACHE_DIR": str(page.folder / "cache")}
+    page.python("log_model")
+    assert json.loads(page.sh("inferry serve iris")[-1])["predictions"][0][0] > 0.9
+    page.sh("models:/iris@champion")
+    assert predictions(page, "iris", [[5.1, 3.5, 1.4, 0.2]])[0][0] > 0.9
+
+
+def test_mlserver(page):
+    page.write({"models/iris/model.joblib": files("forest.joblib")["forest.joblib"]})
+    page.write({"models/iris/model-settings.json": page.block('"implementation"').text})
+    [output] = json.loads(page.sh("inferry serve models")[-1])["outputs"]
+    assert (output["name"], output["data"]) == ("predict_proba", [1, 0, 0])
+
+
+def test_tensorflow_serving(page):
+    page.write(files("forest.joblib"))
+    _, answered, status, metadata = map(json.loads, ["0", *page.sh("inferry serve")[1:]])
+    assert answered == {"outputs": [0]}
+    assert status["model_version_status"][0]["state"] == "AVAILABLE"
+    assert metadata["model_spec"]["name"] == "forest"
 
 
 def test_jobs(page):
@@ -337,6 +360,8 @@ def test_writing_models(page):
     assert page.type("inferry infer localhost:8000 streams --method stream chunk=a chunk=b").strip() == "AB"
     bright = page.server.post("/v1/models/bright:predict", (page.folder / "cat.jpg").read_bytes())
     assert bright.json == {"predictions": [[{"name": "bright", "value": 1}]]}
+    page.save("FastAPI()", "quote.py")
+    assert json.loads(page.sh("inferry serve quote.py")[-1]) == {"predictions": [{"price": 1000, "currency": "CHF"}]}
 
 
 def test_a_protocol_and_a_runtime_are_added_with_one_file_and_one_line_each(tmp_path):

@@ -238,3 +238,20 @@ def test_a_program_exported_in_training_mode_is_warned_of(tmp_path, training):
     torch.export.save(torch.export.export(nn.Dropout().train(training), (X,)), tmp_path / "drop.pt2")
     with serve(tmp_path) as server:
         assert ("drop was exported in training mode" in server.output) == training
+
+
+def test_a_python_model_takes_and_returns_torch_tensors(tmp_path):
+    source = """
+        from typing import Annotated
+        import inferry, torch
+
+        @inferry.batched
+        def predict(x: Annotated[torch.Tensor, inferry.Tensor(shape=(-1, 2))]) -> torch.Tensor:
+            return x.mul_(2).requires_grad_()
+    """
+    with serve(write_files(tmp_path, {"double.py": source})) as server:
+        assert server.predict("double", [[1.5, 2]]).json == {"predictions": [[3, 4]]}
+        tensor = {"name": "x", "datatype": "BF16", "shape": [1, 2], "data": [1.5, 2]}
+        [output] = server.post("/v2/models/double/infer", {"inputs": [tensor]}).json["outputs"]
+        assert (output["datatype"], output["data"]) == ("BF16", [3, 4])
+        assert "expected numbers" in server.predict("double", [["a", "b"]]).error

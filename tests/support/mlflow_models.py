@@ -19,6 +19,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
+
 from support.server import write_files
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -90,7 +91,7 @@ def churn_pipeline():
 
 
 def _save(flavor, model, folder, **options):
-    """The requirements are given, since MLflow takes seconds to infer them. They pin releases that are not installed."""
+    """MLflow would take seconds to infer the requirements. These pin releases that are not installed."""
     pins = ["mlflow==3.0.0", "scikit-learn==1.6.0"]
     if flavor is mlflow.pyfunc:
         flavor.save_model(str(folder), python_model=model, pip_requirements=pins, **options)

@@ -115,7 +115,9 @@ def over_grpc(address, model, request):
     message = converters.ModelInferRequestConverter.from_types(request, name, version)
     with grpc.insecure_channel(address) as channel:
         try:
-            reply = dataplane_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(message, metadata=[("x-team", "red")])
+            reply = dataplane_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(
+                message, metadata=[("x-team", "red")]
+            )
         except grpc.RpcError as error:
             return error.code().name
     return converters.ModelInferResponseConverter.to_types(reply)

@@ -8,9 +8,8 @@ import subprocess
 import tempfile
 from typing import NamedTuple
 
-from support.server import REPOSITORY, Caller, environment, wait_for
-
 from bench import migrations
+from support.server import REPOSITORY, Caller, environment, wait_for
 
 
 class Difference(NamedTuple):

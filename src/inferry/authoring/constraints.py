@@ -2,6 +2,7 @@
 
 By itself, msgspec ignores the constraints of pydantic and annotated-types, and the unknown keys of a record. So the
 hint is rebuilt: each constraint becomes a `msgspec.Meta`, and each record a `Struct` that rejects unknown keys.
+What msgspec cannot do, such as running a validator, is left to pydantic.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from typing import Annotated, Any, Literal, Union
 import msgspec
 from msgspec import inspect
 
-from inferry.authoring.hints import Hint, HintError, json_schema, unwrap
+from inferry.authoring.hints import Hint, HintError, is_instance_of, json_schema, unwrap
 
 #: Markers from these packages declare constraints. Any other marker is documentation.
 _VALIDATING_PACKAGES = frozenset({"annotated_types", "pydantic", "beartype", "pandera"})
@@ -26,6 +27,10 @@ _VALIDATING_CONFIG = {"str_max_length", "str_min_length", "str_to_lower", "str_t
 _VALIDATING_CONFIG |= {"allow_inf_nan", "alias_generator"}
 #: These settings need no extra validation.
 _HARMLESS_KEYS = frozenset({"strict", "fail_fast", "documentation", "unit"})
+
+
+class NeedsPydantic(HintError):
+    """A hint has a constraint that only pydantic can enforce."""
 
 
 def strict_type(hint: Hint) -> Any:
@@ -44,11 +49,6 @@ def refuse_constraints(hint: Hint, reason: str) -> None:
     """Raise `HintError` if the hint has constraints. Use this where msgspec does not validate the value."""
     if any(getattr(meta, key) is not None for meta in _constraints(hint.markers) for key in _META_KEYS):
         raise HintError(f"its constraints cannot be enforced, since {reason}")
-
-
-def refuse_field_as_default(default: object, name: str) -> None:
-    if _is_pydantic_field(default):
-        raise HintError(f"Field() cannot be a default here; write {name}: Annotated[TYPE, Field(...)] = DEFAULT")
 
 
 class _Rebuilder:
@@ -82,10 +82,10 @@ class _Rebuilder:
     def _struct(self, hint: Hint, record: Any) -> Any:
         kind, decorators = hint.origin, getattr(hint.origin, "__pydantic_decorators__", None)
         if decorators is not None and (decorators.field_validators or decorators.model_validators):
-            raise HintError(f"the validators of {hint} cannot be run; check the values in the model's code")
+            raise NeedsPydantic(f"{hint} has validators")
         config = getattr(kind, "__pydantic_config__", None) or {}
         for key in config.keys() & _VALIDATING_CONFIG:
-            raise HintError(f"the setting {key} of {hint} cannot be enforced; put constraints on its fields")
+            raise NeedsPydantic(f"{hint} has the setting {key}")
         # The keys of a TypedDict need not be identifiers.
         fields = {f"field_{index}": field for index, field in enumerate(record.fields)}
         struct = self._structs[hint.type] = msgspec.defstruct(
@@ -102,6 +102,9 @@ class _Rebuilder:
         arguments = dict(zip(getattr(kind, "__parameters__", ()), typing.get_args(hint.type), strict=False))
         declared = typing.get_type_hints(kind, include_extras=True)
         hints = {name: _substitute_type_variables(each, arguments) for name, each in declared.items()}
+        for member in map(unwrap, hints.values()):
+            if any(is_pydantic_field(each) and (each.alias or each.validation_alias) for each in member.markers):
+                raise NeedsPydantic(f"a field of {hint} has an alias")
         struct.__annotations__ = {key: self.rebuild(unwrap(hints.get(each.name, Any))) for key, each in fields.items()}
         return struct
 
@@ -124,7 +127,8 @@ def _is_record(kind: Any) -> bool:
 
 def _struct_field(field: inspect.Field) -> Any:
     """Return a `Struct` field with the same key, required or not. A scalar default is kept for the schema to show."""
-    refuse_field_as_default(field.default, field.name)
+    if is_pydantic_field(field.default):
+        raise NeedsPydantic(f"{field.name} has Field() as its default")
     if field.required:
         return msgspec.field(name=field.encode_name)
     is_plain = isinstance(field.default, str | int | float | None)
@@ -152,7 +156,7 @@ def _constraints(markers: Iterable[Any]) -> list[msgspec.Meta]:
             is_exclusive = _STRICTER[exclusive](bounds[exclusive], bounds[inclusive]) == bounds[exclusive]
             del bounds[inclusive if is_exclusive else exclusive]
     if bounds.get("multiple_of", 1) * 2**20 % 1:
-        raise HintError(f"multiple_of={bounds['multiple_of']} cannot be enforced, since no float holds it exactly")
+        raise NeedsPydantic(f"multiple_of={bounds['multiple_of']} cannot be enforced, since no float holds it exactly")
     if ("allow_inf_nan", False) in settings:
         bounds |= {} if bounds.keys() & {"gt", "ge"} else {"ge": -sys.float_info.max}
         bounds |= {} if bounds.keys() & {"lt", "le"} else {"le": sys.float_info.max}
@@ -167,9 +171,9 @@ def _settings_of(marker: Any) -> Iterator[tuple[str, Any]]:
     """Yield the name and value of each constraint that one marker declares."""
     if not _VALIDATING_PACKAGES & {kind.__module__.partition(".")[0] for kind in type(marker).__mro__}:
         return
-    if _is_pydantic_field(marker):
-        if marker.alias or marker.validation_alias:
-            raise HintError("an alias is not supported; name the parameter or the field as clients do")
+    if is_pydantic_field(marker):
+        if marker.discriminator is not None:
+            raise NeedsPydantic("it has a discriminator")
         for part in marker.metadata:
             yield from _settings_of(part)
     elif getattr(marker, "__is_annotated_types_grouped_metadata__", False):
@@ -182,11 +186,11 @@ def _settings_of(marker: Any) -> Iterator[tuple[str, Any]]:
         unsupported = given.keys() - _META_KEYS - _HARMLESS_KEYS - {"allow_inf_nan"}
         has_flags = getattr(given.get("pattern"), "flags", re.UNICODE) != re.UNICODE
         if any(given[key] is not False for key in unsupported) or has_flags or not settings:
-            raise HintError(
+            raise NeedsPydantic(
                 f"{marker!r} cannot be enforced; check the value in the model's code, and raise InvalidInput"
             )
         yield from given.items()
 
 
-def _is_pydantic_field(value: object) -> bool:
-    return "pydantic.fields" in sys.modules and isinstance(value, sys.modules["pydantic.fields"].FieldInfo)
+def is_pydantic_field(value: object) -> bool:
+    return is_instance_of(value, "pydantic.fields", "FieldInfo")

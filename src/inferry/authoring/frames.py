@@ -1,5 +1,6 @@
-"""Converts a table, which has one tensor for each column, to a pandas DataFrame."""
+"""Converts a table, which has one tensor for each column, to a DataFrame of pandas or polars."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,25 @@ def to_frame(tensors: Mapping[str, RawTensor], fields: Sequence[Field]) -> "pd.D
         else:
             columns[field.name] = to_column(tensor, field)
     return pd.DataFrame(columns)
+
+
+def to_polars(tensors: Mapping[str, RawTensor], fields: Sequence[Field]) -> Any:
+    """A missing cell is null in a column of any type. That includes NaN, which is how a missing float travels."""
+    polars, columns = sys.modules["polars"], []
+    for field in fields:
+        tensor = tensors[field.name]
+        if field.holds_dates:
+            column = polars.Series(field.name, _dates(to_texts(tensor), field.name))
+        elif tensor.datatype != "BYTES":
+            column = polars.Series(field.name, numbers(tensor), nan_to_null=True)
+            column = column.scatter(list(tensor.missing), None) if tensor.missing else column
+        elif field.kind == "bytes":
+            column = polars.Series(field.name, to_flat(tensor), polars.Binary)
+        else:
+            column = polars.Series(field.name, to_texts(tensor), polars.String)
+        is_category = field.kind == "category" and tensor.datatype == "BYTES"
+        columns.append(column.cast(polars.Categorical) if is_category else column)
+    return polars.DataFrame(columns)
 
 
 def _dates(texts: list[str | None], name: str) -> Array:

@@ -2,13 +2,14 @@
 
 import collections.abc
 import dataclasses
+import datetime
 import enum
 import inspect
 import re
 import sys
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypeVar, Union
 
 import msgspec
@@ -17,7 +18,7 @@ import numpy as np
 from inferry.authoring.markers import Columns, Tensor
 from inferry.core.concepts import Concept, Region
 from inferry.core.media import MEDIA, Media, MediaKind
-from inferry.core.signature import Field, Kind
+from inferry.core.signature import DATE, DATETIME, Field, Kind
 from inferry.core.tensors import datatype_of
 
 _M = TypeVar("_M")
@@ -29,6 +30,8 @@ SCALARS: dict[Any, tuple[Kind, str]] = {
     int: ("scalar", "INT64"),
     float: ("scalar", "FP64"),
 }
+#: Dates travel as ISO text. These are their schemas.
+DATES: dict[Any, dict[str, Any]] = {datetime.datetime: DATETIME, datetime.date: DATE}
 #: A result of one of these dataclasses is a single output. Other dataclasses give an output for each field.
 WHOLE_VALUES = (Media, Concept, Region)
 _ITERATORS = (collections.abc.Iterator, collections.abc.Iterable, collections.abc.Generator)
@@ -52,11 +55,16 @@ class Hint(NamedTuple):
 
     @property
     def is_array(self) -> bool:
-        return self.origin is np.ndarray
+        return self.origin is np.ndarray or self.is_class("torch", "Tensor")
 
     @property
     def is_frame(self) -> bool:
-        return "pandas" in sys.modules and self.type is sys.modules["pandas"].DataFrame
+        return self.is_class("pandas", "DataFrame") or self.is_class("polars", "DataFrame")
+
+    def is_class(self, module: str, name: str) -> bool:
+        """Return whether the type is that class or a subclass, without importing the class's module."""
+        kind = getattr(sys.modules.get(module), name, None)
+        return kind is not None and isinstance(self.type, type) and issubclass(self.type, kind)
 
     @property
     def is_mapping(self) -> bool:
@@ -116,12 +124,12 @@ class Hint(NamedTuple):
                 members[name] = members[name]._replace(allows_none=True)
         return members or None
 
-    def holds_media(self, outer: tuple[Any, ...] = ()) -> bool:
-        """Return whether the type contains media at any depth."""
-        if self.type in outer or self.origin is Literal:
-            return False
-        inner = [*map(unwrap, typing.get_args(self.type)), *(self.members or {}).values()]
-        return self.media is not None or any(hint.holds_media((*outer, self.type)) for hint in inner)
+    def walk(self, outer: tuple[Any, ...] = ()) -> "Iterator[Hint]":
+        """Yield this hint and all the hints inside it, other than those inside a pydantic model."""
+        yield self
+        if self.type not in outer and self.origin is not Literal:
+            for hint in (*map(unwrap, typing.get_args(self.type)), *(self.members or {}).values()):
+                yield from hint.walk((*outer, self.type))
 
     def marker(self, kind: "typing.Type[_M]") -> _M | None:  # noqa: UP006 (`type` is a field here)
         return next((marker for marker in self.markers if isinstance(marker, kind)), None)
@@ -140,14 +148,19 @@ def unwrap(hint: Any) -> Hint:
         inner = unwrap(arguments[0])
         inner = inner._replace(markers=(*inner.markers, *arguments[1:]))
         if inner.marker(Tensor) and not inner.is_array:
-            raise HintError(f"Tensor() describes an np.ndarray, and this is {inner}")
+            raise HintError(f"Tensor() describes an np.ndarray or a torch.Tensor, and this is {inner}")
         if inner.marker(Columns) and not inner.is_frame:
-            raise HintError(f"Columns() describes a pd.DataFrame, and this is {inner}")
+            raise HintError(f"Columns() describes a pd.DataFrame or a pl.DataFrame, and this is {inner}")
         return inner
     if origin in (Union, types.UnionType) and type(None) in arguments:
         others = tuple(argument for argument in arguments if argument is not type(None))
         return unwrap(Union[others])._replace(allows_none=True)  # noqa: UP007
     return Hint(hint)
+
+
+def is_instance_of(value: object, module: str, *names: str) -> bool:
+    """Return whether the value is an instance of one of a module's classes, without importing the module."""
+    return any(Hint(type(value)).is_class(module, name) for name in names)
 
 
 def array_field(name: str, hint: Hint, *, is_row: bool) -> Field:
@@ -167,8 +180,8 @@ def json_schema(hint: Hint) -> dict[str, Any]:
         return msgspec.json.schema(hint.type)
     except TypeError:
         raise HintError(
-            f"{hint} cannot be served; use an array, a DataFrame, str, bytes, int, float, bool, media, or a list, "
-            "dict, TypedDict, dataclass, Literal or Enum of JSON values"
+            f"{hint} cannot be served; use an array, a DataFrame, str, bytes, int, float, bool, a date, media, a "
+            "pydantic model, or a list, dict, TypedDict, dataclass, Literal or Enum of JSON values"
         ) from None
 
 

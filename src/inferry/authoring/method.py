@@ -10,6 +10,7 @@ from typing import Any
 
 from inferry.authoring import costs
 from inferry.authoring.constraints import refuse_constraints
+from inferry.authoring.fastapi_style import Arguments, response_model_of
 from inferry.authoring.hints import Hint, HintError, read_docstring, unwrap
 from inferry.authoring.markers import BATCH_SIZE_ATTRIBUTE, BUDGET_ATTRIBUTE
 from inferry.authoring.parameters import Input, OptionParameter, Tensors, read_parameter, read_streamed
@@ -23,7 +24,6 @@ class Method:
     """Wraps a function or bound method. `wait_for` runs the coroutine if a synchronous function returns one."""
 
     def __init__(self, name: str, function: Callable[..., Any], wait_for: Callable[[Any], Any]) -> None:
-        self._function = function
         self._wait_for = wait_for
         inner = function.func if isinstance(function, functools.partial) else function
         batch_size: int = getattr(function, BATCH_SIZE_ATTRIBUTE, getattr(inner, BATCH_SIZE_ATTRIBUTE, 0))
@@ -38,16 +38,17 @@ class Method:
         yields = any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in layers)
         is_async = inspect.iscoroutinefunction(hinted) or any(map(inspect.isasyncgenfunction, layers))
         summary, descriptions = read_docstring(inner)
-        subject = "its type hints"
+        subject, arguments = "its type hints", Arguments()
         try:
             hints = typing.get_type_hints(hinted, include_extras=True)
             for key, parameter in inspect.signature(function).parameters.items():
                 subject = f"parameter {key!r}"
-                hint = unwrap(hints[key]) if key in hints else None
-                self._add_parameter(name, is_async, parameter, hint, descriptions.get(key, ""))
+                if plain := arguments.plain(parameter, unwrap(hints[key]) if key in hints else None):
+                    self._add_parameter(name, is_async, arguments.public_name(key), *plain, descriptions.get(key, ""))
             subject = "its result"
             self._by_row = any(found.by_row for found in (*self._inputs, *self._streamed))
-            hint = unwrap(hints["return"]) if "return" in hints else None
+            result = response_model_of(hinted) or hints.get("return")
+            hint = None if result is None else unwrap(result)
             if hint is not None and hint.is_async_iterator:
                 if yields and not is_async:
                     raise HintError("a plain def yields an Iterator; write async def for an AsyncIterator")
@@ -55,6 +56,7 @@ class Method:
             self._results = Results(_result_hint(name, hint, yields), batched=self._batched, by_row=self._by_row)
         except (HintError, NameError, AttributeError, TypeError, ValueError) as error:
             raise LoadError(f"{name} cannot be served because of {subject}: {error}") from None
+        self._function = arguments.adapt(function)
         fields = tuple(field for found in self._inputs for field in found.fields)
         self._unhinted = [found.name for found in self._inputs if found.name not in hints]
         self._declared = {field.name for field in fields}
@@ -170,7 +172,7 @@ class Method:
         return ModelError(f"{self.signature.method} must yield or return {kind}, got {type(result).__name__}")
 
     def _add_parameter(
-        self, method: str, is_async: bool, parameter: inspect.Parameter, hint: Hint | None, description: str
+        self, method: str, is_async: bool, name: str, parameter: inspect.Parameter, hint: Hint | None, description: str
     ) -> None:
         if hint is not None and (item := hint.yielded) is not None:
             if method != "stream":
@@ -178,11 +180,11 @@ class Method:
             if is_async and not hint.is_async_iterator:
                 raise HintError("an async method gets an AsyncIterator, to read with async for")
             refuse_constraints(hint, "they are on the iterator; put them on its items")
-            self._streamed.append(read_streamed(parameter, item, description))
-        elif isinstance(found := read_parameter(parameter, hint, description, batched=self._batched), Input):
+            self._streamed.append(read_streamed(name, item, description))
+        elif isinstance(found := read_parameter(name, parameter, hint, description, batched=self._batched), Input):
             self._inputs.append(found)
         else:
-            self._options[parameter.name] = found
+            self._options[name] = found
 
     def _validate_signature(self) -> None:
         method = self.signature.method

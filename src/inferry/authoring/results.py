@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from inferry.authoring.hints import SCALARS, WHOLE_VALUES, Hint, array_field, json_schema
+from inferry.authoring.hints import DATES, SCALARS, WHOLE_VALUES, Hint, array_field, json_schema
 from inferry.authoring.markers import Columns
+from inferry.authoring.pydantic_hints import PydanticType, field_of, has_pydantic_type
 from inferry.authoring.snapshots import snapshot
 from inferry.core.binding import plain
 from inferry.core.errors import ModelError, show
@@ -47,8 +48,11 @@ class Results:
         self.fields: dict[str, Field] = {}
         #: The values of the fields that a result may omit.
         self._defaults: dict[str, None] = {}
+        self._pydantic_type = PydanticType(hint) if hint is not None and has_pydantic_type(hint) else None
         if hint is None:
             self._is_single_output = None
+        elif self._pydantic_type is not None:
+            self._add_pydantic_fields(self._pydantic_type.schema("serialization"), hint, columnar)
         elif hint.is_frame:
             self.fields = {field.name: field for field in getattr(hint.marker(Columns), "_fields", ())}
         elif (members := hint.members) and not hint.allows_none:  # `None` has no fields to make outputs of.
@@ -59,6 +63,18 @@ class Results:
             self.fields = {_DEFAULT_NAME: self._field(_DEFAULT_NAME, hint, columnar)}
         self._takes_text = hint is None or hint.type is str
 
+    def _add_pydantic_fields(self, schema: dict[str, Any], hint: Hint, columnar: bool) -> None:
+        """A model's outputs are the keys that it is serialised with, which include aliases and computed fields."""
+        definitions = {"$defs": schema["$defs"]} if "$defs" in schema else {}
+        record = schema["$defs"][schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+        if hint.allows_none or "properties" not in record:
+            self._is_single_output = True
+            self.fields = {_DEFAULT_NAME: field_of(_DEFAULT_NAME, schema, nullable=hint.allows_none)}
+        elif not record.get("additionalProperties"):
+            for name, member in record["properties"].items():
+                member_schema = member.get("items", member) if columnar else member
+                self.fields[name] = field_of(name, member_schema | definitions, nullable=False)
+
     def _field(self, name: str, hint: Hint, columnar: bool) -> Field:
         if columnar and hint.item is not None:
             hint, columnar = hint.item, False
@@ -66,6 +82,8 @@ class Results:
             return array_field(name, hint, is_row=self._by_row and not columnar)
         if (media := hint.media) is not None:
             return Field(name, media, "BYTES", (-1,), nullable=hint.allows_none)
+        if hint.type in DATES:
+            return Field(name, "text", "BYTES", (-1,), nullable=hint.allows_none, schema=DATES[hint.type])
         if hint.type is Any or hasattr(hint.type, "__array__"):
             return Field(name)
         kinds = {type(choice) for choice in hint.choices} or {hint.type}
@@ -116,6 +134,10 @@ class Results:
 
     def _parts(self, result: Any) -> Mapping[str, Any]:
         """Return a result's values by output name."""
+        if self._pydantic_type is not None:
+            result = self._pydantic_type.to_json_value(result)
+        elif not self._is_single_output and hasattr(type(result), "model_dump"):
+            result = result.model_dump(mode="json", by_alias=True)
         if self._is_single_output:
             return {_DEFAULT_NAME: result}
         parts: Mapping[Any, Any]
@@ -193,7 +215,8 @@ def _tensor(name: str, value: Any, field: Field | None) -> RawTensor:
 def _infer_tensor(value: Any) -> RawTensor:
     """Convert an output of undeclared datatype. A list of nested values becomes one JSON value for each row."""
     if isinstance(value, list) and any(
-        isinstance(row, list | tuple | Mapping) or dataclasses.is_dataclass(row) for row in value
+        isinstance(row, list | tuple | Mapping) or dataclasses.is_dataclass(row) or hasattr(row, "model_dump")
+        for row in value
     ):
         return from_json_values(value)
     return from_nested(value)

@@ -7,6 +7,7 @@ import { parse, write } from "./json.js";
 
 const MOST_CELLS = 16;
 const FILE_KINDS = ["image", "audio", "video", "bytes"];
+const BOUNDS = { minimum: "at least", exclusiveMinimum: "above", maximum: "at most", exclusiveMaximum: "below" };
 
 let lastId = 0;
 
@@ -14,11 +15,30 @@ export const isTensor = (field) => [undefined, "tensor", "features"].includes(fi
 
 function typeOf(field) {
   if (isTensor(field)) return (field.datatype ?? "tensor") + (field.shape ? write(field.shape) : "");
-  return field.kind === "scalar"
-    ? (field.datatype ?? "any")
-    : field.kind === "json" && field.holds
-      ? `${field.holds}s`
-      : field.kind;
+  if (field.kind === "scalar") return field.datatype ?? "any";
+  if (field.kind === "json") return field.holds ? `${field.holds}s` : (resolved(field.schema).title ?? "json");
+  return field.schema?.format ?? field.kind;
+}
+
+/** Return a schema with its reference followed. `root` is the schema that holds the definitions. */
+function resolved(schema = {}, root = schema) {
+  return schema.$ref ? root.$defs[schema.$ref.split("/").pop()] : schema;
+}
+
+/** Describe the keys of a record, such as a pydantic model, since its sample shows only the required ones. */
+function keysOf({ schema }) {
+  const { properties = {}, required = [] } = resolved(schema);
+  const typeName = (part) => {
+    const { anyOf, title, format, type, enum: values } = resolved(part, schema);
+    if (anyOf) return anyOf.map(typeName).join(" or ");
+    return values?.map((value) => write(value)).join(" or ") ?? format ?? (type === "object" && title ? title : type);
+  };
+  const keys = Object.entries(properties).map(([name, part]) => {
+    const bounds = Object.entries(BOUNDS).flatMap(([key, words]) => (key in part ? [`${words} ${part[key]}`] : []));
+    const notes = [typeName(part), ...bounds, !required.includes(name) && "optional", part.description];
+    return `${name} (${notes.filter(Boolean).join(", ")})`;
+  });
+  return keys.length ? `Keys: ${keys.join("; ")}.` : "";
 }
 
 export class Form {
@@ -134,7 +154,7 @@ function inputEntry(field, sample, isAlone) {
   const about = {
     name: field.name,
     type: typeOf(field),
-    hint: field.description,
+    hint: [field.description, keysOf(field)].filter(Boolean).join(" "),
     placeholder: isTooLarge
       ? "All ones, unless you paste a tensor as JSON"
       : field.optional
@@ -150,7 +170,7 @@ function inputEntry(field, sample, isAlone) {
 
 function inputControl(field, sample, isAlone) {
   const none = field.optional || field.nullable ? [null] : [];
-  const choices = choicesOf(field.schema);
+  const choices = resolved(field.schema).enum;
   if (isTensor(field)) return controls.json(sample);
   if (FILE_KINDS.includes(field.kind)) return controls.file(sample, field.kind);
   if (choices) return controls.choice(sample, [...none, ...choices]);
@@ -161,10 +181,6 @@ function inputControl(field, sample, isAlone) {
   if (field.datatype === "BOOL")
     return none.length ? controls.choice(sample, [null, true, false]) : controls.checkbox(sample);
   return field.datatype ? controls.number(sample) : controls.anyScalar(sample);
-}
-
-function choicesOf(schema) {
-  return (schema?.$ref ? schema.$defs[schema.$ref.split("/").pop()] : schema)?.enum;
 }
 
 /** Return a sample tensor. All rows share one array, so even a tensor the size of an image is cheap. */

@@ -1,6 +1,7 @@
 """Converts a client's plain Python values to a signature's tensors, for protocols that have no tensors."""
 
 import contextlib
+import datetime
 import enum
 import math
 from collections.abc import Mapping
@@ -14,6 +15,8 @@ from inferry.core.errors import InvalidInput, show
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import BadValue, RawTensor
 from inferry.core.values import frame_columns, from_json_values, from_nested
+
+_WRAPPERS = (enum.Enum, datetime.date)
 
 
 def bind(signature: Signature, columns: Mapping[str, Any]) -> dict[str, RawTensor]:
@@ -67,18 +70,20 @@ def reshape_rows(rows: Any, field: Field) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Unwrap an Enum, a 0-d array or a pandas Series (whose missing values NumPy would lose) to plain values."""
+    """Unwrap an Enum, a date, a 0-d array or a Series (whose missing values NumPy would lose) to plain values."""
     if isinstance(value, list):
-        wrapped = any(issubclass(kind, enum.Enum) or hasattr(kind, "ndim") for kind in set(map(type, value)))
+        wrapped = any(issubclass(kind, _WRAPPERS) or hasattr(kind, "ndim") for kind in set(map(type, value)))
         return [_plain_element(element) for element in value] if wrapped else value
-    if hasattr(value, "to_frame") and value.ndim == 1:
+    if hasattr(value, "to_frame") and len(value.shape) == 1:
         return plain(*frame_columns(value.to_frame()).values())
-    return value.value if isinstance(value, enum.Enum) else value
+    return _plain_element(value) if isinstance(value, _WRAPPERS) else value
 
 
 def _plain_element(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.value
+    if isinstance(value, datetime.date):
+        return value.isoformat() if value == value else None  # pandas' NaT is a datetime.
     return value.item() if getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic) else value
 
 

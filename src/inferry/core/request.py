@@ -81,6 +81,8 @@ class Request(msgspec.Struct, gc=False):
     context: RequestContext | None = None
     #: If the rows came as a file, an array of their line numbers, which error messages use.
     lines: Any = None
+    #: Whether a JSON body has given whole tensors in place of rows, and so expects whole tensors in its response.
+    is_columnar: bool = False
     #: The version number that the client has requested, if any.
     version: str = ""
     #: This is set if a tensor has such parameters, or the request has a `content_type`. Middleware applies them.

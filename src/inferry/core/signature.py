@@ -16,6 +16,7 @@ Kind: TypeAlias = Literal["tensor", "features", "scalar", "text", "bytes", "json
 
 #: The schema of a column of dates, which are sent as ISO text.
 DATETIME = {"type": "string", "format": "date-time", "examples": ["2025-01-31T12:00:00"]}
+DATE = {"type": "string", "format": "date", "examples": ["2025-01-31"]}
 
 
 class Field(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -54,11 +55,19 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def holds_dates(self) -> bool:
-        return self.kind == "text" and (self.schema or {}).get("format") == DATETIME["format"]
+        return self.kind == "text" and (self.schema or {}).get("format") in ("date-time", "date")
+
+    @property
+    def number_list_depth(self) -> int:
+        """How deeply the lists of a `json` field are nested, if they hold only numbers. It is 0 for any other field."""
+        depth, schema = 0, (self.schema if self.kind == "json" else None) or {}
+        while schema.get("type") == "array" and isinstance(schema.get("items"), dict):
+            depth, schema = depth + 1, schema["items"]
+        return depth if schema.get("type") in ("number", "integer") else 0
 
     def __str__(self) -> str:
         if self.holds_dates:
-            form: str = "datetime"
+            form: str = (self.schema or {})["format"].replace("-", "")
         elif self.kind in ("text", "bytes", "json", "category", *MEDIA):
             form = f"{self.holds}s" if self.holds and self.kind == "json" else self.kind
         elif self.kind == "scalar":

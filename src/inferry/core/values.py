@@ -82,7 +82,9 @@ def from_nested(value: Any, datatype: str | None = None) -> RawTensor:
     """Make a tensor of an array, of nested lists or of one value. Without a datatype, one is inferred."""
     if isinstance(value, (np.ndarray, np.generic)):
         return from_array(np.asarray(value), datatype)
-    if hasattr(value, "__array__"):  # This covers a pandas Series and a PyTorch tensor.
+    if hasattr(value, "detach") and str(getattr(value, "dtype", "")) == "torch.bfloat16":  # NumPy has no such dtype.
+        return from_nested(value.float(), datatype or "BF16")
+    if hasattr(value, "__array__"):  # This covers a Series and a PyTorch tensor.
         return from_array(np.asarray(value.detach().cpu() if hasattr(value, "detach") else value), datatype)
     values, shape = flatten(value)
     datatype = datatype or _infer_datatype(values)
@@ -164,12 +166,13 @@ def to_texts(tensor: RawTensor) -> list[Any]:
 
 
 def is_frame(value: object) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.DataFrame)
+    return any(isinstance(value, sys.modules[name].DataFrame) for name in ("pandas", "polars") if name in sys.modules)
 
 
 def frame_columns(frame: Any) -> dict[str, Any]:
     """Return a DataFrame's columns as arrays, or as lists with `None` if no datatype fits. Dates become ISO text."""
+    if hasattr(frame, "get_columns"):
+        return {series.name: _polars_cells(series) for series in frame.get_columns()}
     columns = {}
     for label, series in frame.items():
         if str(label) in columns:
@@ -181,6 +184,13 @@ def frame_columns(frame: Any) -> dict[str, Any]:
             dated = any(hasattr(kind, "isoformat") for kind in set(map(type, cells)))
             columns[str(label)] = [_iso(cell) for cell in cells] if dated else cells
     return columns
+
+
+def _polars_cells(series: Any) -> Any:
+    dtype = series.dtype
+    if dtype.is_float() or ((dtype.is_integer() or str(dtype) == "Boolean") and not series.null_count()):
+        return series.to_numpy()
+    return list(map(_iso, series.to_list())) if dtype.is_temporal() else series.to_list()
 
 
 def flatten(value: Any) -> tuple[list[Any], Shape]:
@@ -282,6 +292,8 @@ def _bf16_bits(floats: Array) -> Array:
 def _to_builtin(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True)
     raise TypeError(f"{type(value).__name__} is not a JSON type")
 
 

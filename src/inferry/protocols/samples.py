@@ -15,6 +15,16 @@ from inferry.core.tensors import FLOATS
 
 #: A GIF of one pixel is the shortest file that video decoders read.
 _ONE_FRAME = bytes.fromhex("47494638396101000100800000808080ffffff2c00000000010001000002024401003b")
+#: By the `format` of a JSON Schema, a text that has it.
+_FORMATTED = {
+    "date": "2025-01-31",
+    "date-time": "2025-01-31T12:00:00Z",
+    "time": "12:00:00",
+    "duration": "PT1H",
+    "email": "name@example.com",
+    "uri": "https://example.com/",
+    "uuid": "123e4567-e89b-42d3-a456-426614174000",
+}
 
 
 def sample_instances(signature: Signature) -> list[Any]:
@@ -94,8 +104,11 @@ def _from_schema(schema: dict[str, Any], definitions: dict[str, Any], depth: int
     for key in ("examples", "enum"):
         if schema.get(key):
             return schema[key][0]
-    if "anyOf" in schema:  # Deep in a recursive type, take the last branch, which is the null that ends it.
-        return _from_schema(schema["anyOf"][-1 if depth > 4 else 0], definitions, depth + 1)
+    if "const" in schema or schema.get("format") in _FORMATTED:
+        return schema["const"] if "const" in schema else _FORMATTED[schema["format"]]
+    if branches := schema.get("anyOf") or schema.get("oneOf"):
+        # Deep in a recursive type, take the last branch, which is the null that ends it.
+        return _from_schema(branches[-1 if depth > 4 else 0], definitions, depth + 1)
     kind = schema.get("type")
     if kind == "object":
         fields = schema.get("properties", {})

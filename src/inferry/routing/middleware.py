@@ -40,6 +40,9 @@ class Middleware:
     def edit_metadata(self, fields: dict[str, Any], description: Description) -> None:
         """Edit the fields of a model's metadata, which are the same on `/v2` and over gRPC."""
 
+    def edit_status(self, fields: dict[str, Any], name: str, version: str) -> None:
+        """Edit the fields of a model's status on `/v1`."""
+
     def translate_generate_error(self, error: Error, description: Description) -> InvalidInput | None:
         """Return the 400 that `/generate` reports in place of an error from a running request, if any."""
         return None

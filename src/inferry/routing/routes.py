@@ -142,6 +142,10 @@ class Routes:
         for middleware in self._middleware:
             middleware.edit_metadata(fields, description)
 
+    def edit_status(self, fields: dict[str, Any], name: str, version: str) -> None:
+        for middleware in self._middleware:
+            middleware.edit_status(fields, name, version)
+
     def translate_generate_error(self, error: Error, description: Description) -> InvalidInput | None:
         translations = (each.translate_generate_error(error, description) for each in self._middleware)
         return next(filter(None, translations), None)

@@ -35,6 +35,9 @@ class Part(NamedTuple):
     content_type: bytes
 
 
+_BINARY_TYPES = (b"application/octet-stream", b"application/pdf", b"image/", b"audio/", b"video/")
+
+
 def is_json(body: Buffer) -> bool:
     """Return whether a body starts as a JSON object. Clients often send a wrong content type, or none."""
     return body[:1] == b"{" or first_character(body) == "{"
@@ -47,7 +50,7 @@ def is_multipart(content_type: bytes) -> bool:
 def is_file_for_input(content_type: bytes, signature: Signature) -> bool:
     """Return whether a body of this type, if it is neither JSON nor a form, is a file for the model's only input."""
     kind = sole.kind if (sole := sole_input(signature)) else None
-    return kind in MEDIA or (kind == "bytes" and _media_type(content_type) == b"application/octet-stream")
+    return kind in MEDIA or (kind == "bytes" and _media_type(content_type).startswith(_BINARY_TYPES))
 
 
 def _media_type(content_type: bytes) -> bytes:

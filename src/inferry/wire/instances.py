@@ -1,4 +1,4 @@
-"""The row-wise JSON of `POST /v1/models/NAME:predict`: instances in, predictions out."""
+"""The JSON of `POST /v1/models/NAME:predict`: instances in and predictions out, or inputs in and outputs out."""
 
 import base64
 import contextlib
@@ -6,11 +6,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from inferry.core import tabular
 from inferry.core.batch_response import BatchResponse
 from inferry.core.binding import bind, sole_input
-from inferry.core.errors import ErrorTag, InvalidInput, TooLarge, show
+from inferry.core.errors import ErrorTag, InvalidInput, TooLarge, show, suggest
 from inferry.core.request import Request, Response, check_name_count
 from inferry.core.signature import Description, Field, Signature, shape_fits
 from inferry.core.tensors import Buffer, RawTensor, elements
@@ -19,16 +20,25 @@ from inferry.wire import json_arrays
 from inferry.wire.json import MAX_VALUES
 from inferry.wire.json import decode as decode_json
 
+#: TensorFlow Serving's name for a model's main method.
+DEFAULT_SIGNATURE = "serving_default"
+
 
 class Instances(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     """The JSON body of a `:predict` request."""
 
-    instances: list[Any]
+    instances: list[Any] | UnsetType = UNSET
     parameters: dict[str, Any] | None = None
     outputs: tuple[str, ...] | None = None
     id: str | None = None
-    #: TensorFlow Serving's clients send this field.
+    #: This is TensorFlow Serving's way to name a method.
     signature_name: str | None = None
+    #: In place of `instances`: a whole tensor for each input by name, or for the only input.
+    inputs: Any = UNSET
+
+    def __post_init__(self) -> None:
+        if (self.instances is UNSET) == (self.inputs is UNSET):
+            raise ValueError("Expected exactly one of the fields `instances` and `inputs`")
 
 
 _DECODER = msgspec.json.Decoder(Instances)
@@ -38,6 +48,8 @@ _encode = msgspec.json.Encoder().encode
 def decode_large(body: Buffer, description: Description) -> Request | None:
     """Decode a large body of numeric rows for a model's only tensor. Return `None` if the body needs `decode`."""
     rest, arrays = json_arrays.extract(body, b"instances")
+    if not arrays:
+        rest, arrays = json_arrays.extract(body, b"inputs")
     if len(arrays) != 1:
         return None
     [(name, text)] = arrays.items()
@@ -45,13 +57,13 @@ def decode_large(body: Buffer, description: Description) -> Request | None:
         message = decode(rest.replace(quoted := b'"%b"' % name.encode(), b"[%b]" % quoted))
     except InvalidInput:
         return None
-    sole = sole_input(description.choose(message.parameters, streamed=False))
-    if message.instances != [name] or sole is None or sole.one_per_row:
+    sole = sole_input(choose_signature(message, description))
+    if [name] not in (message.instances, message.inputs) or sole is None or sole.one_per_row:
         return None
     tensor = json_arrays.read(text, sole.datatype)
     if tensor is None or len(tensor.shape) < 2 or not (sole.shape is None or shape_fits(tensor.shape, sole.shape)):
         return None
-    return Request({sole.name: tensor}, message.parameters, message.outputs or (), message.id or "")
+    return _request(message, {sole.name: tensor})
 
 
 def decode(body: Buffer) -> Instances:
@@ -64,8 +76,20 @@ def decode(body: Buffer) -> Instances:
         raise InvalidInput(f"{error}; send {form}") from None
 
 
+def choose_signature(message: Instances, description: Description) -> Signature:
+    """Return the method that the body names. A `signature_name` becomes the parameter `method`."""
+    if (name := message.signature_name) and name not in (DEFAULT_SIGNATURE, description.main.name):
+        if name not in description.signatures:
+            advice = suggest(name, [DEFAULT_SIGNATURE, *description.signatures])
+            raise InvalidInput(f"unknown signature_name {show(name)}; {advice}").tagged(ErrorTag.WRONG_NAME)
+        message.parameters = {**(message.parameters or {}), "method": name}
+    return description.choose(message.parameters, streamed=False)
+
+
 def to_request(message: Instances, signature: Signature) -> Request:
     check_name_count(max(len(message.parameters or ()), len(message.outputs or ())))
+    if message.instances is UNSET:
+        return _request(message, bind(signature, _tensors_by_name(message.inputs, signature)))
     columns = columns_of(message.instances, signature)
     structured = {field.name for field in signature.all_inputs if field.kind == "json"}
     for name, values in columns.items():
@@ -74,7 +98,37 @@ def to_request(message: Instances, signature: Signature) -> Request:
     for field in signature.inputs:
         if field.unbatched and field.name in columns:
             columns[field.name] = _unbatched_value(field, columns[field.name])
-    return Request(bind(signature, columns), message.parameters, message.outputs or (), message.id or "")
+    return _request(message, bind(signature, columns))
+
+
+def _request(message: Instances, inputs: Mapping[str, RawTensor]) -> Request:
+    is_columnar = message.instances is UNSET
+    return Request(inputs, message.parameters, message.outputs or (), message.id or "", is_columnar=is_columnar)
+
+
+def _tensors_by_name(inputs: Any, signature: Signature) -> dict[str, Any]:
+    """Read the columnar form. An input with one value for each row may be given a single value."""
+    if type(inputs) is list and inputs and (signature.tabular or type(inputs[0]) is dict):
+        inputs = columns_of(inputs, signature)  # KServe's servers take rows here too.
+    elif type(inputs) is not dict or inputs.keys() == {"b64"}:
+        if (sole := sole_input(signature)) is None:
+            raise InvalidInput(f"inputs: expected an object with a tensor for each input, got {show(inputs)}")
+        inputs = {sole.name: inputs}
+    check_name_count(len(inputs))
+    fields, tensors = {field.name: field for field in signature.all_inputs}, {}
+    for name, value in inputs.items():
+        field = fields.get(name)
+        if field is not None and field.one_per_row and type(value) is not list:
+            value = [value]  # noqa: PLW2901
+        is_bytes = field is None or (field.kind != "json" and field.datatype in (None, "BYTES"))
+        tensors[name] = _with_bytes(name, value) if is_bytes else value
+    return tensors
+
+
+def _with_bytes(name: str, value: Any) -> Any:
+    if type(value) is list and not {list, dict}.isdisjoint(map(type, value)):
+        return [_with_bytes(name, each) for each in value]
+    return unwrap_bytes(name, value)
 
 
 def _unbatched_value(field: Field, values: list[Any]) -> Any:
@@ -96,6 +150,12 @@ def _unbatched_value(field: Field, values: list[Any]) -> Any:
 def encode_response(response: Response) -> bytes:
     """Encode one prediction per row, or only one if the outputs have no rows in common. NaN becomes null."""
     return _encode({"predictions": predictions_of(response.outputs)})
+
+
+def encode_columnar(response: Response) -> bytes:
+    """Encode each output whole, by name. An only output has no name."""
+    outputs = {name: nested_values(tensor) for name, tensor in response.outputs.items()}
+    return _encode({"outputs": next(iter(outputs.values())) if len(outputs) == 1 else outputs})
 
 
 def encode_batch(batch: BatchResponse) -> list[bytes]:

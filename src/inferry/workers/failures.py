@@ -5,7 +5,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from inferry.core.errors import Error, ErrorTag
+from inferry.authoring.hints import is_instance_of
+from inferry.core.errors import Error, ErrorTag, InvalidInput
 from inferry.core.failure import Failure
 from inferry.core.fatal_errors import fatal_cause
 from inferry.core.settings import ModelSpec
@@ -20,6 +21,8 @@ def describe(error: BaseException) -> Failure:
     """Convert an exception to a `Failure`. In a process that the model has forked, exit that process instead."""
     if forks.in_child:
         forks.exit_child(error)
+    if is_instance_of(error, "starlette.exceptions", "HTTPException") and vars(error)["status_code"] < 500:
+        error = InvalidInput(str(vars(error)["detail"]))  # This is how a function from a FastAPI app refuses a request.
     if isinstance(error, Error):
         failure = Failure.of(error)
     else:

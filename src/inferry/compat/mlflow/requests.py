@@ -10,6 +10,7 @@ import numpy as np
 from inferry.compat.mlflow import payloads
 from inferry.compat.mlflow.metadata import BY_CLASS, INVOCATIONS, Metadata, metadata_in
 from inferry.compat.mlflow.payloads import Table
+from inferry.compat.mlflow.responses import Form
 from inferry.compat.mlflow.schema import fields_of
 from inferry.core import tabular
 from inferry.core.binding import bind, reshape_rows, sole_input
@@ -26,11 +27,10 @@ JSON, CSV, PARQUET = "application/json", "text/csv", "application/vnd.apache.par
 
 
 class Invocation(NamedTuple):
-    """A request, and what the form of its response depends on."""
+    """A request, and the form of its response."""
 
     request: Request
-    #: Whether MLflow would pass a DataFrame to the model.
-    is_frame: bool = True
+    form: Form
 
 
 @per_object
@@ -46,12 +46,12 @@ def is_pyfunc(description: Description) -> bool:
 def decode(body: Buffer, media_type: str, description: Description) -> Invocation:
     if is_pyfunc(description):
         inputs = {"body": RawTensor("BYTES", (1,), [bytes(body)])}
-        return Invocation(Request(inputs, {"method": INVOCATIONS, "body_type": media_type}))
+        return Invocation(Request(inputs, {"method": INVOCATIONS, "body_type": media_type}), Form.ENCODED)
     metadata, signature = metadata_of(description), description.choose(None, streamed=False)
     if media_type == CSV and not (metadata.has_columns and metadata.has_names):
         request = read_table(body, b"", signature)
         request.outputs = _outputs(signature)
-        return Invocation(request)
+        return Invocation(request, _form(metadata, signature, is_frame=True))
     lines = None
     if media_type == CSV:
         request = read_table(body, b"", _signature_of(fields_of(metadata.inputs)))
@@ -69,7 +69,13 @@ def decode(body: Buffer, media_type: str, description: Description) -> Invocatio
         data, is_frame = _enforce_tensors(data, metadata), False
     inputs = bind(signature, _by_input(data, signature))
     options = _options(params, metadata, signature)
-    return Invocation(Request(inputs, options, _outputs(signature), lines=lines), is_frame)
+    return Invocation(Request(inputs, options, _outputs(signature), lines=lines), _form(metadata, signature, is_frame))
+
+
+def _form(metadata: Metadata, signature: Signature, is_frame: bool) -> Form:
+    if metadata.flavor == "onnx":
+        return Form.RECORDS if is_frame else Form.BY_NAME
+    return Form.TABULAR if signature.tabular else Form.ROWS
 
 
 def _options(params: Any, metadata: Metadata, signature: Signature) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """Encodes predictions and errors as MLflow's scoring server does."""
 
+import enum
 import json
 import math
 from collections.abc import Mapping
@@ -27,6 +28,19 @@ _ERROR_CODES: dict[type, str] = {
 _MISMATCH = ErrorTag.SIGNATURE | ErrorTag.OPTIONS
 
 
+class Form(enum.Enum):
+    """How a model's outputs become `predictions`."""
+
+    #: The worker has encoded the whole response.
+    ENCODED = enum.auto()
+    ROWS = enum.auto()
+    #: This is like `ROWS`, but for the probabilities of several targets.
+    TABULAR = enum.auto()
+    #: MLflow gives an ONNX graph's outputs as records if the input was a DataFrame, and otherwise by name.
+    RECORDS = enum.auto()
+    BY_NAME = enum.auto()
+
+
 def error_body(error: Error) -> dict[str, str]:
     code = errors.look_up(_ERROR_CODES, type(error), "INTERNAL_ERROR")
     is_mismatch = isinstance(error, errors.InvalidInput) and error.tags & _MISMATCH
@@ -41,22 +55,22 @@ def encode_batch(batch: BatchResponse) -> list[bytes] | None:
     return None if any(b"null" in text for text in texts) else texts
 
 
-def encode(outputs: Mapping[str, RawTensor], flavor: str, is_frame: bool) -> bytes:
+def encode(outputs: Mapping[str, RawTensor], form: Form) -> bytes:
     """Encode one response. Unlike on Inferry's own routes, NaN and infinity are written as Python writes them."""
     predictions: Any
-    if flavor == "onnx":
-        predictions = _onnx_predictions({name.removesuffix(BY_CLASS): each for name, each in outputs.items()}, is_frame)
+    if form is Form.BY_NAME:
+        predictions = {name.removesuffix(BY_CLASS): instances.nested_values(each) for name, each in outputs.items()}
+    elif form is Form.RECORDS:
+        predictions = _records({name.removesuffix(BY_CLASS): tensor for name, tensor in outputs.items()})
     else:
         predictions = instances.predictions_of(outputs)
-        if flavor and len(outputs) == 1 and len(next(iter(outputs.values())).shape) == 3:
+        if form is Form.TABULAR and len(outputs) == 1 and len(next(iter(outputs.values())).shape) == 3:
             predictions = _by_target(predictions)
     return json.dumps({"predictions": predictions}, default=lambda raw: json.loads(bytes(raw))).encode()
 
 
-def _onnx_predictions(outputs: Mapping[str, RawTensor], is_frame: bool) -> Any:
-    """A DataFrame gets records of the flattened outputs. If those differ in length, a record holds a whole row."""
-    if not is_frame:
-        return {name: instances.nested_values(tensor) for name, tensor in outputs.items()}
+def _records(outputs: Mapping[str, RawTensor]) -> list[Any]:
+    """Return records of the flattened outputs. If those differ in length, a record holds a whole row of each."""
     columns = list(map(instances.json_values, outputs.values()))
     if len(set(map(len, columns))) > 1:
         return instances.predictions_of(outputs)

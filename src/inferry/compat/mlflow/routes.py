@@ -7,6 +7,7 @@ import msgspec
 
 from inferry.compat.mlflow import columns, metadata, requests, responses
 from inferry.compat.mlflow.requests import CSV, JSON, PARQUET, Invocation
+from inferry.compat.mlflow.responses import Form
 from inferry.compat.mlflow.warmup import ExampleWarmup
 from inferry.core.about import __version__
 from inferry.core.errors import BadRow, Error, InvalidInput, ModelError, NotFound, show
@@ -100,21 +101,20 @@ class _InvocationsRoute:
             body = await self._routes.read_body(exchange) if body is None else body
             await self._engine.ensure_loaded(name)
             description = self._describe(exchange, name)
-            request, is_frame = await self._decode(exchange, name, body, description)
+            request, form = await self._decode(exchange, name, body, description)
             pending = self._submit(exchange, name, request, body)
         except Error as error:
             _refuse(exchange, error)
             return
         del body
-        flavor = None if requests.is_pyfunc(description) else requests.metadata_of(description).flavor
-        await self._respond_alone(exchange, pending, flavor, is_frame, request.lines)
+        await self._respond_alone(exchange, pending, form, request.lines)
 
     async def _decode(self, exchange: Exchange, name: str, body: Buffer, description: Description) -> Invocation:
         is_pyfunc = requests.is_pyfunc(description)
         try:
             media_type = _media_type(exchange, (JSON, CSV, PARQUET) if is_pyfunc else (JSON, CSV))
             if media_type == JSON and (request := columns.decode(body, description)) is not None:
-                return Invocation(request)
+                return Invocation(request, Form.TABULAR)
             is_costly = not is_pyfunc and (media_type == CSV or costs.is_costly_text(body))
             return await self._engine.offload.decode_if(is_costly, requests.decode, body, media_type, description)
         except Error as error:
@@ -123,23 +123,20 @@ class _InvocationsRoute:
 
     def _respond_with_batch(self, exchange: Exchange, pending: PendingResponse) -> Coroutine[Any, Any, None] | None:
         if (text := encode_with_batch(pending, responses.encode_batch)) is None:
-            return self._respond_alone(exchange, pending, "sklearn", True, None)
+            return self._respond_alone(exchange, pending, Form.TABULAR, None)
         exchange.respond(200, with_version(JSON_HEADERS, pending.outcome.version), (text,))  # type: ignore[union-attr]
         return None
 
-    async def _respond_alone(
-        self, exchange: Exchange, pending: PendingResponse, flavor: str | None, is_frame: bool, lines: Any
-    ) -> None:
-        """`flavor` is `None` if the worker has encoded the response."""
+    async def _respond_alone(self, exchange: Exchange, pending: PendingResponse, form: Form, lines: Any) -> None:
         try:
             response = await pending
-            if flavor is None:
+            if form is Form.ENCODED:
                 text = response.outputs["response"].data[0]
             elif costs.is_costly_as_json(response):
                 size = costs.size_of(response)
-                text = await self._engine.offload.encode(size, responses.encode, response.outputs, flavor, is_frame)
+                text = await self._engine.offload.encode(size, responses.encode, response.outputs, form)
             else:
-                text = responses.encode(response.outputs, flavor, is_frame)
+                text = responses.encode(response.outputs, form)
         except Error as error:
             if isinstance(error, BadRow) and lines is not None:
                 _refuse(exchange, InvalidInput(f"line {lines[error.row]}: {error.cause}"))

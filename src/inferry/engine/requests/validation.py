@@ -14,8 +14,8 @@ from inferry.core.media import MEDIA
 from inferry.core.memo import remember
 from inferry.core.request import EXACT, Request, is_control
 from inferry.core.signature import Field, Option, Signature, open_column, shape_fits
-from inferry.core.tensors import FLOATS, BadValue, RawTensor, byte_size
-from inferry.core.values import cast, to_flat, to_texts
+from inferry.core.tensors import FLOATS, BadValue, RawTensor, byte_size, elements
+from inferry.core.values import cast, from_json_values, to_flat, to_texts
 
 #: Parameters that other servers' clients add by themselves.
 _IGNORED = frozenset({"content_type", "headers"})
@@ -303,6 +303,8 @@ def _conform(name: str, tensor: RawTensor, field: Field, *, has_nulls: bool) -> 
 
 def _conform_rows(tensor: RawTensor, field: Field, *, has_nulls: bool) -> RawTensor:
     """Convert an input with one element per row. Triton's clients send it as [rows, 1], or one value with no shape."""
+    if field.kind == "json" and tensor.datatype not in ("BYTES", "BOOL") and (depth := field.number_list_depth):
+        return _as_json_lists(tensor, depth)
     if not tensor.shape or tensor.shape[1:] == (1,):
         tensor = replace(tensor, shape=tensor.shape[:1] or (1,))
     if tensor.datatype == "BOOL" and field.nullable and field.datatype in FLOATS:
@@ -315,6 +317,14 @@ def _conform_rows(tensor: RawTensor, field: Field, *, has_nulls: bool) -> RawTen
         if field.kind == "category" and not has_nulls and not all(tensor.data) and "" not in field.categories:
             tensor = replace(tensor, missing=[index for index, cell in enumerate(tensor.data) if not cell])
     return tensor
+
+
+def _as_json_lists(tensor: RawTensor, depth: int) -> RawTensor:
+    """Convert a numeric tensor for an input that is hinted as a list of numbers. It may lack the axis of the rows."""
+    if len(tensor.shape) - depth not in (0, 1):
+        raise BadValue(f"expected a tensor with {depth} or {depth + 1} axes, got shape {list(tensor.shape)}")
+    values = elements(to_flat(tensor), tensor.shape).tolist()
+    return from_json_values(values if len(tensor.shape) > depth else [values])
 
 
 def _single_value(tensor: RawTensor, option: Option) -> Any:

@@ -124,7 +124,8 @@ def _infer(name: str, signature: Signature, schemas: Schemas) -> Schema:
         inputs = array(any_tensor) | {"minItems": 1}
     else:
         counts = {"minItems": len(_required(signature.inputs)), "maxItems": len(signature.inputs)}
-        inputs = array(either(*map(tensor, signature.inputs))) | counts
+        as_numbers = [Field(each.name, "tensor", "FP64") for each in signature.inputs if each.number_list_depth]
+        inputs = array(either(*map(tensor, (*signature.inputs, *as_numbers)))) | counts
     if signature.features:
         inputs = either(inputs, array(tensor(signature.features), 1))
     requested_output = record({"name": _output_name(signature)}, ["name"], more=True)

@@ -104,10 +104,10 @@ class Schemas:
         def rewrite_refs(part: Any, names: Mapping[str, str]) -> Any:
             if isinstance(part, list):
                 return [rewrite_refs(item, names) for item in part]
+            if isinstance(part, str) and part.startswith("#/$defs/") and (name := part.rpartition("/")[2]) in names:
+                return f"#/components/schemas/{names[name]}"  # This is a `$ref`, or an entry of a discriminator.
             if not isinstance(part, dict):
                 return part
-            if isinstance(target := part.get("$ref"), str) and (name := target.rpartition("/")[2]) in names:
-                return part | {"$ref": f"#/components/schemas/{names[name]}"}
             return {key: rewrite_refs(value, names) for key, value in part.items()}
 
         attempt = 1

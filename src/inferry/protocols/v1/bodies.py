@@ -39,7 +39,7 @@ def for_predict(body: Buffer, envelope: Envelope, description: Description) -> R
     if len(body) > json_arrays.LARGE and (request := instances.decode_large(body, description)) is not None:
         return _with_query_options(envelope, request, description.choose(request.parameters, streamed=False))
     message = instances.decode(body)
-    signature = description.choose(message.parameters, streamed=False)
+    signature = instances.choose_signature(message, description)
     return _with_query_options(envelope, instances.to_request(message, signature), signature)
 
 

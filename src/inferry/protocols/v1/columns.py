@@ -7,7 +7,7 @@ body, and explains what is wrong with a bad one.
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import astuple
@@ -29,7 +29,7 @@ class _Body(msgspec.Struct, Generic[_Row], gc=False, forbid_unknown_fields=True)
     parameters: dict[str, Scalar] | None = None
     outputs: tuple[str, ...] = ()
     id: str = ""
-    signature_name: str = ""
+    signature_name: Literal["", "serving_default"] = ""
 
 
 class _RowFormat(NamedTuple):

@@ -31,15 +31,17 @@ class V1Plugin(Plugin):
         async def list_models(exchange: Exchange) -> None:
             respond_json(exchange, {"models": exchange.team.visible(engine.names)})
 
-        async def status(exchange: Exchange, name: str) -> None:
-            engine.require_model(name, "")
-            ready = engine.is_ready(name)
-            respond_json(exchange, {"name": name, "ready": ready}, 200 if ready else 503)
+        async def status(exchange: Exchange, name: str, version: str = "") -> None:
+            engine.require_model(name, version)
+            fields = {"name": name, "ready": engine.is_ready(name, version)}
+            routes.edit_status(fields, name, version)
+            respond_json(exchange, fields, 200 if fields["ready"] else 503)
 
         routes.add("POST", "/v1/models/{name}:predict", predict, Level.TEAM)
         routes.add("POST", "/v1/models/{name}/versions/{version}:predict", predict, Level.TEAM)
         routes.add("GET", "/v1/models", list_models, Level.TEAM)
         routes.add("GET", "/v1/models/{name}", status, Level.TEAM)
+        routes.add("GET", "/v1/models/{name}/versions/{version}", status, Level.TEAM)
 
 
 class _PredictRoute:
@@ -79,8 +81,8 @@ class _PredictRoute:
     def _submit(self, exchange: Exchange, name: str, version: str, request: Request, size: int) -> Handling:
         request.size, request.context = size, exchange.context
         pending = self._engine.infer(name, version, request)
-        if request.lines is not None:
-            return self._respond_alone(exchange, pending, request.lines)
+        if request.lines is not None or request.is_columnar:
+            return self._respond_alone(exchange, pending, request.lines, is_columnar=request.is_columnar)
         return Deferred(exchange, pending, self._respond_with_batch)
 
     def _respond_with_batch(self, exchange: Exchange, pending: PendingResponse) -> Coroutine[Any, Any, None] | None:
@@ -89,16 +91,19 @@ class _PredictRoute:
         exchange.respond(200, with_version(JSON, pending.outcome.version), (text,))  # type: ignore[union-attr]
         return None
 
-    async def _respond_alone(self, exchange: Exchange, pending: PendingResponse, lines: Any) -> None:
+    async def _respond_alone(
+        self, exchange: Exchange, pending: PendingResponse, lines: Any, *, is_columnar: bool = False
+    ) -> None:
         try:
             response = await pending
         except BadRow as error:
             row = f"instance {error.row}" if lines is None else f"line {lines[error.row]}"
             raise InvalidInput(f"{row}: {error.cause}") from None
+        encode = instances.encode_columnar if is_columnar else instances.encode_response
         if costs.is_costly_as_json(response):
-            text = await self._engine.offload.encode(costs.size_of(response), instances.encode_response, response)
+            text = await self._engine.offload.encode(costs.size_of(response), encode, response)
         else:
-            text = instances.encode_response(response)
+            text = encode(response)
         exchange.respond(200, with_version(JSON, response.version), [text])
 
 
