@@ -39,6 +39,7 @@ PLUGINS = (
     "inferry.compat.triton.plugin:TritonPlugin",
     "inferry.protocols.v2.routes:V2Plugin",
     "inferry.protocols.v1.routes:V1Plugin",
+    "inferry.protocols.openai.routes:OpenAIPlugin",
     "inferry.protocols.ops.routes:OpsPlugin",
     "inferry.compat.graphpipe.routes:GraphPipePlugin",
     "inferry.compat.clarifai.routes:ClarifaiPlugin",

@@ -3,6 +3,7 @@
 import datetime
 import importlib.util
 import json
+import uuid
 
 import numpy as np
 import polars as pl
@@ -130,6 +131,31 @@ MODELS = {
         def predict(day: date, moment: datetime) -> Later:
             return {"day": day + timedelta(days=1), "moment": moment + timedelta(hours=1)}
     """,
+    "hidden.py": """
+        from fastapi import FastAPI
+        from pydantic import BaseModel
+
+        app = FastAPI()
+
+        class Payload(BaseModel):
+            data: dict = {}
+            k: int = 1
+            secret: str = "secret"
+            note: str | None = None
+
+        @app.post("/", response_model=Payload, response_model_exclude={"secret"}, response_model_exclude_none=True)
+        def predict(data: Payload, tags: list[str] = []):
+            return data
+    """,
+    "responses.py": """
+        import decimal, uuid
+        from fastapi.responses import JSONResponse
+
+        def predict(status: int) -> JSONResponse:
+            if status:
+                return JSONResponse({"status": status, "ok": True}, status)
+            return {"id": uuid.UUID(int=0), "sum": decimal.Decimal("1.5")}
+    """,
     "vector.py": "def predict(x: list[float]) -> float:\n    return sum(x)",
 }
 HOME = {"area": 50, "city": " bern ", "built": "2020-02-28", "address": {"zipCode": "3000"}}
@@ -203,6 +229,19 @@ def test_pydantic_models_are_batched_and_need_no_result_hint(server):
         == "input 'item', row 2: size: Input should be greater than 0"
     )
     assert server.predict("unhinted", ["abc"]).json["predictions"] == [{"Size": 3, "at": "2025-01-02"}]
+
+
+def test_a_routes_exclusions_apply_and_a_field_may_have_its_parameters_name(server):
+    for instance in ({"data": {"a": 7}}, {"data": {"data": {"a": 7}}}):
+        assert server.predict("hidden", [instance]).json == {"predictions": [{"data": {"a": 7}, "k": 1}]}
+    assert "may be the input or its field" in server.predict("hidden", [{"data": {"k": 7}}]).error
+    assert "'tags' is an input" in server.post("/v1/models/hidden:predict?tags=a", {"instances": [{"k": 2}]}).error
+
+
+def test_a_returned_response_is_a_result_or_an_error(server):
+    assert server.predict("responses", [200]).json == {"predictions": [{"status": 200, "ok": True}]}
+    assert [server.predict("responses", [status]).status for status in (404, 503)] == [400, 500]
+    assert server.predict("responses", [0]).json["predictions"] == [{"id": str(uuid.UUID(int=0)), "sum": 1.5}]
 
 
 def test_an_upload_file_gets_the_bytes_and_the_type_of_an_image(server):

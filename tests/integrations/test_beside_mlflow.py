@@ -6,6 +6,7 @@ Of an error, the status and the code are compared. `DIFFERENCES` has all the cas
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from support import mlflow_models
 from support.mlflow_models import FLOWERS, IRIS, customers
@@ -118,6 +119,7 @@ CASES = {
         "CSV": (b"day,visits\n2025-03-01T10:00:00,3\n", CSV),
         "not a date": {"dataframe_records": [{"day": "soon", "visits": 3}]},
     },
+    "single_precision": signed_forms(pd.DataFrame({"a": [0.1, 0.5], "b": [0.5, 0.1]})),
     "xgboost_booster": signed_forms(FLOWERS.iloc[SOME])
     | {"a missing number": split(FLOWERS[:1].assign(sepal_width=None))},
     "xgboost_classifier": table_forms(FLOWERS.iloc[SOME]) | matrix_forms() | {"an object": {"inputs": {"x": [[1]]}}},

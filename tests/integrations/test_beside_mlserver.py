@@ -123,8 +123,9 @@ def save_models(root):
     folder = model_folder(root, "echo", "models.Echo", uri="suffix.txt", version="3", extra={"mark": "!"})
     write_files(folder, {"models.py": ECHO, "suffix.txt": ", world", "inferry.toml": python})
     for name, settings in (("Doubler", {}), ("Batched", {"max_batch_size": 8, "max_batch_time": 0.3})):
-        folder = model_folder(root, name.lower(), f"model.{name}", settings)
-        write_files(folder, {"model.py": DOUBLER, "inferry.toml": python})
+        folder = model_folder(root, name.lower(), f"shared_runtime.{name}", settings)
+        write_files(folder, {"inferry.toml": python})
+    write_files(root, {"shared_runtime.py": DOUBLER})
 
 
 @pytest.fixture(scope="module")

@@ -251,6 +251,7 @@ def test_a_python_model_takes_and_returns_torch_tensors(tmp_path):
     """
     with serve(write_files(tmp_path, {"double.py": source})) as server:
         assert server.predict("double", [[1.5, 2]]).json == {"predictions": [[3, 4]]}
+        assert server.predict("double", [[0.1, 0]]).json["predictions"][0][0] == float(np.float32(0.2))
         tensor = {"name": "x", "datatype": "BF16", "shape": [1, 2], "data": [1.5, 2]}
         [output] = server.post("/v2/models/double/infer", {"inputs": [tensor]}).json["outputs"]
         assert (output["datatype"], output["data"]) == ("BF16", [3, 4])

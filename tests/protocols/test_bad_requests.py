@@ -296,5 +296,5 @@ def test_v1_names_the_row_or_the_input_at_fault(server, name, instances, why):
 
 
 def test_v1_lists_the_models_and_tells_if_one_is_ready(server):
-    assert server.get("/v1/models").json == {"models": ["chat", "echo", "flip", "half", "scale", "words"]}
-    assert server.get("/v1/models/echo").json.items() >= {("name", "echo"), ("ready", True)}
+    assert server.get("/v1/models").json["models"] == ["chat", "echo", "flip", "half", "scale", "words"]
+    assert server.get("/v1/models/echo").json.items() >= {"name": "echo", "ready": True}.items()

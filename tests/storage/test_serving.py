@@ -27,7 +27,7 @@ def result(server, model):
 def test_watch_follows_the_store_and_an_outage_changes_nothing(s3, env):
     s3.put({"models/a/1/model.py": scaler(1), "models/b.py": scaler(5), "models/helper.py": "X = 1"})
     with serve(f"{s3.url}/models", *WATCH, env=env) as server:
-        assert server.get("/v1/models").json == {"models": ["a", "b"]}
+        assert server.get("/v1/models").json["models"] == ["a", "b"]
         s3.put({"models/b.py": scaler(5).replace("predict", "predcit")})
         wait_for(lambda: "b.py no longer holds a model" in server.output, "the mistake")
         assert result(server, "b") == 5

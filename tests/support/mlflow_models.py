@@ -138,6 +138,13 @@ def with_code(folder):
         _sklearn(model, folder, signature=infer_signature(table), code_paths=[str(steps)])
 
 
+def single_precision(folder):
+    """In float32, 0.1 is not above 0.1. Widened to float64, it is."""
+    table = pd.DataFrame({"a": [0.1, 0.5], "b": [0.5, 0.1]}, dtype="float32")
+    model = make_pipeline(FunctionTransformer(lambda rows: (rows > 0.1) * 1.0), Ridge(0.01)).fit(table, [0, 100])
+    _sklearn(model, folder, signature=infer_signature(table))
+
+
 def xgboost_booster(folder):
     booster = xgboost.train({"objective": "binary:logistic"}, xgboost.DMatrix(FLOWERS, IS_VIRGINICA), 5)
     _save(mlflow.xgboost, booster, folder, input_example=FLOWERS[:2])
@@ -188,7 +195,7 @@ def hinted(folder):
     _from_code(_HINTED, folder, input_example=["a"])
 
 
-NATIVE = [churn, unnamed, unsigned, texts, with_code, xgboost_booster, xgboost_classifier]
+NATIVE = [churn, unnamed, unsigned, texts, with_code, single_precision, xgboost_booster, xgboost_classifier]
 NATIVE += [lightgbm_booster, lightgbm_classifier, catboost_classifier, onnx_classifier]
 PYFUNC = [scaler, chat, hinted]
 

@@ -29,17 +29,8 @@ class Budget:
         return dataclasses.replace(self, cost=self.cost.__get__(model)) if takes_self and model is not None else self
 
     def groups(self, inputs: Mapping[str, Any], rows: int) -> list[list[int]]:
-        """Return the rows of each call. Because of padding, every row of a call costs as much as its costliest row."""
         costs = [self._cost_of({name: _row(each, row) for name, each in inputs.items()}) for row in range(rows)]
-        groups: list[list[int]] = [[]]
-        total = 0.0
-        for row in sorted(range(rows), key=costs.__getitem__):
-            padded, total = costs[row] * (len(groups[-1]) + 1), total + costs[row]
-            if groups[-1] and (padded > self.max_cost or total < (1 - _MAX_PADDING) * padded):
-                groups.append([])
-                total = costs[row]
-            groups[-1].append(row)
-        return groups
+        return group_by_cost(costs, self.max_cost)
 
     def _cost_of(self, row: dict[str, Any]) -> float:
         cost = self.cost(*row.values()) if len(row) == 1 else self.cost(**row)
@@ -48,10 +39,23 @@ class Budget:
         return float(cost)
 
 
+def group_by_cost(costs: Sequence[float], max_cost: float) -> list[list[int]]:
+    """Return the rows of each call. Because of padding, every row of a call costs as much as its costliest row."""
+    groups: list[list[int]] = [[]]
+    total = 0.0
+    for row in sorted(range(len(costs)), key=costs.__getitem__):
+        padded, total = costs[row] * (len(groups[-1]) + 1), total + costs[row]
+        if groups[-1] and (padded > max_cost or total < (1 - _MAX_PADDING) * padded):
+            groups.append([])
+            total = costs[row]
+        groups[-1].append(row)
+    return groups
+
+
 def take(column: Any, rows: list[int]) -> Any:
     if isinstance(column, list):
         return [column[row] for row in rows]
-    return column.iloc[rows].reset_index(drop=True) if is_frame(column) else column[rows]
+    return column.iloc[rows].reset_index(drop=True) if hasattr(column, "iloc") else column[rows]
 
 
 def in_order(groups: Sequence[list[int]], results: Sequence[Outputs]) -> Outputs:
@@ -72,4 +76,6 @@ def in_order(groups: Sequence[list[int]], results: Sequence[Outputs]) -> Outputs
 
 
 def _row(column: Any, row: int) -> Any:
-    return column.iloc[row] if is_frame(column) else column[row]
+    if is_frame(column):
+        return column.iloc[row] if hasattr(column, "iloc") else column.row(row, named=True)
+    return column[row]

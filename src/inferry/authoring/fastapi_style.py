@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import io
+import json
 import sys
 import typing
 from collections.abc import Callable
@@ -10,10 +11,13 @@ from typing import Any
 
 from inferry.authoring.constraints import is_pydantic_field
 from inferry.authoring.hints import Hint, HintError, is_instance_of, unwrap
-from inferry.core.errors import Error
+from inferry.authoring.pydantic_hints import has_pydantic_type
+from inferry.core.errors import Error, InvalidInput, ModelError
 from inferry.core.media import Image
 
 _NO_REQUEST = "a model does not see the HTTP request; make it an ordinary parameter"
+_DUMP_DEFAULTS = {"include": None, "exclude": None, "by_alias": True}
+_DUMP_DEFAULTS |= {"exclude_unset": False, "exclude_defaults": False, "exclude_none": False}
 _REQUEST_TYPES = ("Request", "Response", "BackgroundTasks", "WebSocket", "HTTPConnection")
 
 
@@ -73,14 +77,36 @@ class Arguments:
         return call
 
 
-def response_model_of(function: Callable[..., Any]) -> Any:
-    """Return the `response_model` of the function's route, if an app or a router of its module has one."""
-    for value in getattr(function, "__globals__", {}).values() if "fastapi" in sys.modules else ():
-        if is_instance_of(value, "fastapi", "FastAPI", "APIRouter"):
-            for route in value.routes:
-                if getattr(route, "endpoint", None) is function:
-                    return getattr(route, "response_model", None)
-    return None
+def result_of(function: Callable[..., Any], declared: Any) -> tuple[Hint | None, dict[str, Any]]:
+    """Return the hint of a function's result, and pydantic's options for serialising it.
+
+    If an app or a router of the function's module has a route for it, the route's `response_model` arguments apply.
+    """
+    hint = None if declared is None else unwrap(declared)
+    if hint is not None and hint.is_class("starlette.responses", "Response"):
+        hint = None
+    values = getattr(function, "__globals__", {}).values() if "fastapi" in sys.modules else ()
+    routes = [
+        route for each in values if is_instance_of(each, "fastapi", "FastAPI", "APIRouter") for route in each.routes
+    ]
+    if (route := next((each for each in routes if getattr(each, "endpoint", None) is function), None)) is None:
+        return hint, {}
+    if route.response_model is None:
+        return (None if hint is not None and has_pydantic_type(hint) else hint), {}
+    options = {name: getattr(route, f"response_model_{name}") for name in _DUMP_DEFAULTS}
+    return unwrap(route.response_model), {name: each for name, each in options.items() if each != _DUMP_DEFAULTS[name]}
+
+
+def content_of(response: Any) -> Any:
+    """Return the content of a Starlette `Response`, or raise the error that its status stands for."""
+    if not hasattr(response, "body"):
+        raise ModelError(f"the model returned a {type(response).__name__}; to stream, write generate and yield")
+    body, media_type = bytes(response.body), response.media_type or ""
+    if response.status_code >= 300:
+        raise (InvalidInput if 400 <= response.status_code < 500 else ModelError)(body.decode(errors="replace"))
+    if media_type == "application/json":
+        return json.loads(body)
+    return body.decode(response.charset) if media_type.startswith("text/") else body
 
 
 def to_upload(kind: Any, name: str, data: bytes) -> Any:

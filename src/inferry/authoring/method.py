@@ -10,7 +10,7 @@ from typing import Any
 
 from inferry.authoring import costs
 from inferry.authoring.constraints import refuse_constraints
-from inferry.authoring.fastapi_style import Arguments, response_model_of
+from inferry.authoring.fastapi_style import Arguments, result_of
 from inferry.authoring.hints import Hint, HintError, read_docstring, unwrap
 from inferry.authoring.markers import BATCH_SIZE_ATTRIBUTE, BUDGET_ATTRIBUTE
 from inferry.authoring.parameters import Input, OptionParameter, Tensors, read_parameter, read_streamed
@@ -47,13 +47,14 @@ class Method:
                     self._add_parameter(name, is_async, arguments.public_name(key), *plain, descriptions.get(key, ""))
             subject = "its result"
             self._by_row = any(found.by_row for found in (*self._inputs, *self._streamed))
-            result = response_model_of(hinted) or hints.get("return")
-            hint = None if result is None else unwrap(result)
+            hint, dump_options = result_of(hinted, hints.get("return"))
             if hint is not None and hint.is_async_iterator:
                 if yields and not is_async:
                     raise HintError("a plain def yields an Iterator; write async def for an AsyncIterator")
                 is_async = True
-            self._results = Results(_result_hint(name, hint, yields), batched=self._batched, by_row=self._by_row)
+            self._results = Results(
+                _result_hint(name, hint, yields), batched=self._batched, by_row=self._by_row, dump_options=dump_options
+            )
         except (HintError, NameError, AttributeError, TypeError, ValueError) as error:
             raise LoadError(f"{name} cannot be served because of {subject}: {error}") from None
         self._function = arguments.adapt(function)

@@ -197,7 +197,10 @@ def _read_array(name: str, tensor: RawTensor, hint: Hint | None) -> Any:
     torch = sys.modules["torch"]
     if tensor.datatype == "BF16":
         return torch.from_numpy(numbers(tensor).reshape(tensor.shape)).to(torch.bfloat16)
-    return torch.from_numpy(np.require(to_array(tensor), requirements="W"))
+    values = torch.from_numpy(np.require(to_array(tensor), requirements="W"))
+    # JSON's numbers arrive as FP64. `torch.tensor` too gives Python's floats the default dtype, which weights have.
+    is_undeclared = tensor.datatype == "FP64" and array_field(name, hint, is_row=False).datatype is None
+    return values.to(torch.get_default_dtype()) if is_undeclared else values
 
 
 def _read_date(text: str | None, kind: type) -> datetime.date | None:

@@ -1,7 +1,7 @@
 """Hints that pydantic itself must handle: its models and types, and anything that has its validators or aliases."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -54,13 +54,13 @@ class PydanticType:
             else self._validated(self._adapter.validate_python, value)
         )
 
-    def to_json_value(self, result: Any) -> Any:
+    def to_json_value(self, result: Any, options: Mapping[str, Any]) -> Any:
         """Validate and serialise a result as FastAPI does, so that only the declared fields reach a client."""
         try:
             value = self._adapter.validate_python(result, from_attributes=True)
         except self._pydantic.ValidationError as error:
             raise ModelError(f"the result does not match its hint: {_describe(error)}") from None
-        return self._adapter.dump_python(value, mode="json", by_alias=True)
+        return self._adapter.dump_python(value, mode="json", **{"by_alias": True, **options})
 
     def _validated(self, validate: Callable[[Any], Any], value: Any) -> Any:
         try:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from inferry.authoring.hints import DATES, SCALARS, WHOLE_VALUES, Hint, array_field, json_schema
+from inferry.authoring.fastapi_style import content_of
+from inferry.authoring.hints import DATES, SCALARS, WHOLE_VALUES, Hint, array_field, is_instance_of, json_schema
 from inferry.authoring.markers import Columns
 from inferry.authoring.pydantic_hints import PydanticType, field_of, has_pydantic_type
 from inferry.authoring.snapshots import snapshot
@@ -35,7 +36,11 @@ _DEFAULT_NAME = "output"
 class Results:
     """Converts a method's results. With `by_row`, each row has its own result, from a batched call or its own call."""
 
-    def __init__(self, hint: Hint | None, *, batched: bool, by_row: bool) -> None:
+    def __init__(
+        self, hint: Hint | None, *, batched: bool, by_row: bool, dump_options: Mapping[str, Any] | None = None
+    ) -> None:
+        """`dump_options` are pydantic's options for serialising a result, such as the fields to exclude."""
+        self._dump_options = dump_options or {}
         self._batched = batched
         self._by_row = by_row or batched
         columnar = batched and (hint is None or hint.item is None)
@@ -48,7 +53,7 @@ class Results:
         self.fields: dict[str, Field] = {}
         #: The values of the fields that a result may omit.
         self._defaults: dict[str, None] = {}
-        self._pydantic_type = PydanticType(hint) if hint is not None and has_pydantic_type(hint) else None
+        self._pydantic_type = PydanticType(hint) if hint and (dump_options or has_pydantic_type(hint)) else None
         if hint is None:
             self._is_single_output = None
         elif self._pydantic_type is not None:
@@ -67,7 +72,9 @@ class Results:
         """A model's outputs are the keys that it is serialised with, which include aliases and computed fields."""
         definitions = {"$defs": schema["$defs"]} if "$defs" in schema else {}
         record = schema["$defs"][schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
-        if hint.allows_none or "properties" not in record:
+        if self._dump_options:  # The keys may then differ from the schema's, and between rows.
+            self._is_single_output, self.fields = True, {_DEFAULT_NAME: Field(_DEFAULT_NAME, "json", "BYTES", (-1,))}
+        elif hint.allows_none or "properties" not in record:
             self._is_single_output = True
             self.fields = {_DEFAULT_NAME: field_of(_DEFAULT_NAME, schema, nullable=hint.allows_none)}
         elif not record.get("additionalProperties"):
@@ -134,8 +141,10 @@ class Results:
 
     def _parts(self, result: Any) -> Mapping[str, Any]:
         """Return a result's values by output name."""
+        if hasattr(result, "status_code") and is_instance_of(result, "starlette.responses", "Response"):
+            result = content_of(result)
         if self._pydantic_type is not None:
-            result = self._pydantic_type.to_json_value(result)
+            result = self._pydantic_type.to_json_value(result, self._dump_options)
         elif not self._is_single_output and hasattr(type(result), "model_dump"):
             result = result.model_dump(mode="json", by_alias=True)
         if self._is_single_output:

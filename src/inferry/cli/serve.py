@@ -97,7 +97,7 @@ def serve(paths: tuple[str, ...], grace_s: float, allow_host: list[str], **flags
     _allow_many_connections()
 
     async def run() -> None:
-        await _serve(Service(read_models(mlserver.paths, options), options), network, grace_s, triton.exit_timeout_s)
+        await _serve(Service(read_models(paths, options), options), network, grace_s, triton.exit_timeout_s)
 
     with reporting_errors():
         triton.start_log()

@@ -2,8 +2,10 @@
 
 import contextlib
 import datetime
+import decimal
 import enum
 import math
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +18,7 @@ from inferry.core.signature import Field, Signature
 from inferry.core.tensors import BadValue, RawTensor
 from inferry.core.values import frame_columns, from_json_values, from_nested
 
-_WRAPPERS = (enum.Enum, datetime.date)
+_WRAPPERS = (enum.Enum, datetime.date, decimal.Decimal, uuid.UUID)
 
 
 def bind(signature: Signature, columns: Mapping[str, Any]) -> dict[str, RawTensor]:
@@ -70,7 +72,7 @@ def reshape_rows(rows: Any, field: Field) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Unwrap an Enum, a date, a 0-d array or a Series (whose missing values NumPy would lose) to plain values."""
+    """Unwrap `_WRAPPERS`, a 0-d array or a Series (whose missing values NumPy would lose) to plain values."""
     if isinstance(value, list):
         wrapped = any(issubclass(kind, _WRAPPERS) or hasattr(kind, "ndim") for kind in set(map(type, value)))
         return [_plain_element(element) for element in value] if wrapped else value
@@ -82,6 +84,8 @@ def plain(value: Any) -> Any:
 def _plain_element(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.value
+    if isinstance(value, decimal.Decimal | uuid.UUID):
+        return str(value) if isinstance(value, uuid.UUID) else float(value)
     if isinstance(value, datetime.date):
         return value.isoformat() if value == value else None  # pandas' NaT is a datetime.
     return value.item() if getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic) else value

@@ -48,6 +48,8 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     categories: tuple[str, ...] = ()
     #: Whether a tabular model drops this column, so that its values need not be read.
     unused: bool = False
+    #: The name of a required input that this optional one may be given in place of.
+    replaces: str = ""
 
     @property
     def one_per_row(self) -> bool:

@@ -12,6 +12,7 @@ from inferry.core.binding import sole_input
 from inferry.core.media import MEDIA
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import FLOATS
+from inferry.wire.instances import record_schema
 
 #: A GIF of one pixel is the shortest file that video decoders read.
 _ONE_FRAME = bytes.fromhex("47494638396101000100800000808080ffffff2c00000000010001000002024401003b")
@@ -65,7 +66,10 @@ def _rows(field: Field, count: int) -> list[Any]:
     """Return `count` rows, unless the field fixes their number."""
     value: Any
     if field.schema is not None:
-        value = _from_schema(field.schema, field.schema.get("$defs", {}), 0)
+        definitions = field.schema.get("$defs", {})
+        value = _from_schema(field.schema, definitions, 0)
+        if own := record_schema(field).get("properties", {}).get(field.name):
+            value.setdefault(field.name, _from_schema(own, definitions, 1))  # Without it, the sample is ambiguous.
     elif field.kind in MEDIA:
         files = {"image": _grey_image(), "audio": _silence(), "video": _ONE_FRAME}
         value = base64.b64encode(files[field.kind]).decode()

@@ -63,7 +63,11 @@ def _defines_model(source: bytes) -> bool:
                 if any(ast.unparse(base).endswith(_ADAPTED_BASE_CLASSES) for base in bases):
                     return True
                 predicts = any(getattr(member, "name", "") == "predict" for member in body)
-                if any(ast.unparse(base).endswith("Model") for base in bases) and (predicts or b"inferry" in source):
+                names = [ast.unparse(base).rpartition(".")[2] for base in bases]
+                # A subclass of MLServer's `MLModel` is served only through the settings file that names it.
+                if any(name.endswith("Model") and name != "MLModel" for name in names) and (
+                    predicts or b"inferry" in source
+                ):
                     return True
     return False
 

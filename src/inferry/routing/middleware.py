@@ -40,6 +40,9 @@ class Middleware:
     def edit_metadata(self, fields: dict[str, Any], description: Description) -> None:
         """Edit the fields of a model's metadata, which are the same on `/v2` and over gRPC."""
 
+    def edit_model_list(self, fields: dict[str, Any]) -> None:
+        """Edit the fields of the list of models on `/v1`."""
+
     def edit_status(self, fields: dict[str, Any], name: str, version: str) -> None:
         """Edit the fields of a model's status on `/v1`."""
 

@@ -142,6 +142,10 @@ class Routes:
         for middleware in self._middleware:
             middleware.edit_metadata(fields, description)
 
+    def edit_model_list(self, fields: dict[str, Any]) -> None:
+        for middleware in self._middleware:
+            middleware.edit_model_list(fields)
+
     def edit_status(self, fields: dict[str, Any], name: str, version: str) -> None:
         for middleware in self._middleware:
             middleware.edit_status(fields, name, version)

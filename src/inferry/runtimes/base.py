@@ -6,15 +6,27 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterat
 from types import MappingProxyType, ModuleType
 from typing import Any, Protocol, TypeAlias
 
+from msgspec.structs import replace
+
 from inferry.authoring.results import Outputs
-from inferry.core.errors import LoadError, Unsupported
+from inferry.core.errors import LoadError, Unsupported, show, suggest
 from inferry.core.install_advice import how_to_install
 from inferry.core.signature import Description, Field
 from inferry.core.tensors import RawTensor
 from inferry.ipc.channel import ToFront
 from inferry.ipc.messages import Batch, Credit
 
-__all__ = ["Chunks", "Executor", "Outputs", "Runtime", "Source", "Tensors", "require", "require_free_first_axis"]
+__all__ = [
+    "Chunks",
+    "Executor",
+    "Outputs",
+    "Runtime",
+    "Source",
+    "Tensors",
+    "require",
+    "require_free_first_axis",
+    "with_default_outputs",
+]
 
 Tensors: TypeAlias = Mapping[str, RawTensor]
 #: A stream's input and output. Both are async if the method is async.
@@ -63,6 +75,17 @@ class Runtime(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release the model."""
+
+
+def with_default_outputs(description: Description, names: Sequence[str]) -> Description:
+    """Return a description whose main method gives these outputs, in this order, to a request that names none."""
+    main = description.main
+    fields = {field.name: field for field in main.outputs}
+    for name in names:
+        if name not in fields:
+            raise LoadError(f"outputs: the model has no output {show(name)}; {suggest(name, fields)}")
+    outputs = tuple(replace(fields[name], optional=name not in names) for name in dict.fromkeys((*names, *fields)))
+    return replace(description, signatures=description.signatures | {main.name: replace(main, outputs=outputs)})
 
 
 def require_free_first_axis(fields: Iterable[Field]) -> None:

@@ -2,16 +2,14 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from inferry.core.errors import LoadError, show, suggest
+from inferry.core.errors import LoadError
 from inferry.core.install_advice import environment_kind, pip_install
 from inferry.core.settings import ModelSpec
-from inferry.core.signature import Description
-from inferry.runtimes.base import Runtime, require
+from inferry.runtimes.base import Runtime, require, with_default_outputs
 from inferry.runtimes.registry import RUNTIMES, TABULAR_RUNTIMES
 from inferry.runtimes.sources import ignore_bytecode_under
 
@@ -30,19 +28,8 @@ def load(spec: ModelSpec) -> Runtime:
     if spec.settings.outputs is not None:
         if spec.config is not None or runtime.description.main.open_outputs:
             raise LoadError("the setting outputs is for a model that declares its outputs, and has no config.pbtxt")
-        runtime.description = _with_default_outputs(runtime.description, spec.settings.outputs)
+        runtime.description = with_default_outputs(runtime.description, spec.settings.outputs)
     return runtime
-
-
-def _with_default_outputs(description: Description, names: Sequence[str]) -> Description:
-    """Return a description whose main method gives these outputs, in this order, to a request that names none."""
-    main = description.main
-    fields = {field.name: field for field in main.outputs}
-    for name in names:
-        if name not in fields:
-            raise LoadError(f"outputs: the model has no output {show(name)}; {suggest(name, fields)}")
-    outputs = tuple(replace(fields[name], optional=name not in names) for name in dict.fromkeys((*names, *fields)))
-    return replace(description, signatures=description.signatures | {main.name: replace(main, outputs=outputs)})
 
 
 def _prepare_imports(spec: ModelSpec) -> None:

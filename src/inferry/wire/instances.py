@@ -182,8 +182,7 @@ def columns_of(rows: list[Any], signature: Signature) -> dict[str, list[Any]]:
     if named and sole is not None and sole.kind == "json":
         # The object may be the input's own value. It maps names to inputs only if all its keys are known names.
         known = {field.name for field in signature.all_inputs} | {option.name for option in signature.options}
-        own = sole.name in record_keys(sole)
-        named = sole.name in first and first.keys() <= known and not (own and type(first[sole.name]) is not dict)
+        named = sole.name in first and first.keys() <= known and not _is_own_value(first, sole)
     if named:
         for index, row in enumerate(rows):
             if type(row) is not dict:
@@ -246,9 +245,28 @@ def _only_numbers(rows: list[Any]) -> bool:
 
 def record_keys(field: Field) -> Collection[str]:
     """Return the keys that a structured input declares, if the input is a record."""
+    return set(record_schema(field).get("properties", ()))
+
+
+def record_schema(field: Field) -> dict[str, Any]:
     schema = field.schema or {}
-    target = schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
-    return set(target.get("properties", ()))
+    return dict(schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema))
+
+
+def _is_own_value(row: dict[str, Any], field: Field) -> bool:
+    """Return whether a row that has the input's name as a key is the input's record, which has a field of that name."""
+    schema, inner = record_schema(field), row[field.name]
+    if field.name not in (properties := schema.get("properties", {})):
+        return False
+    required = set(schema.get("required", ()))
+    if type(inner) is not dict or not required <= inner.keys() <= properties.keys():
+        return True
+    if field.name in inner or not required <= row.keys() or properties[field.name].get("type", "object") != "object":
+        return False
+    raise InvalidInput(
+        f"instance 0: {show(field.name)} may be the input or its field of the same name; give both, as in "
+        f"{{{show(field.name)}: {{{show(field.name)}: ...}}}}"
+    )
 
 
 def unwrap_bytes(name: str, value: Any) -> Any:

@@ -202,5 +202,5 @@ def test_loose_files_in_a_model_repository_are_passed_over(tmp_path):
     strays = {"model.py": source(), "config.pbtxt": WORDS, "vocab.pkl": "x", "smoke.py": "def predict(x: int): ..."}
     flags = [f"--model-repository={write_files(tmp_path / 'models', FILES | strays)}", "--allow-metrics=false"]
     with serve(*flags, env={"TEST_DESK": str(tmp_path)}) as server:
-        assert server.get("/v1/models").json == {"models": ["good"]}
+        assert server.get("/v1/models").json["models"] == ["good"]
         assert "smoke.py is not served" in server.output

@@ -61,6 +61,10 @@ def _declared_columns(metadata: Metadata, layout: Layout) -> dict[str, DeclaredC
     """Return what the signature adds to the names and types that the fitted model records."""
     names = [field.name for field in fields_of(metadata.inputs)]
     types = {name: _COLUMN_TYPES[each.type] for name, each in zip(names, metadata.inputs, strict=True)}
+    if layout.has_user_code:  # It may compare or print a value, and so must get the precision that it got in MLflow.
+        types |= {name: "float32" for name, each in zip(names, metadata.inputs, strict=True) if each.type == "float"}
+    if layout.container == "texts":
+        return {names[0]: "text"}
     if layout.container == "array":  # The model records no names. MLflow passes the columns in the signature's order.
         if not metadata.has_names or layout.width not in (-1, len(names)):
             return {}
@@ -74,5 +78,5 @@ def _declared_columns(metadata: Metadata, layout: Layout) -> dict[str, DeclaredC
         for name, kind in types.items()
         if (layout.is_open and name not in recorded)
         or (name in recorded and recorded[name].type is None and not recorded[name].categories)
-        or (name in recorded and recorded[name].type == "float" and kind.startswith("datetime"))
+        or (name in recorded and recorded[name].type == "float" and kind in ("datetime64[ns]", "float32"))
     }

@@ -23,7 +23,8 @@ class Table(NamedTuple):
     def rows(self) -> list[list[Any]]:
         if len(set(map(len, self.columns))) > 1:
             raise InvalidInput("expected the same number of values for each input")
-        return [list(row) for row in zip(*self.columns, strict=True)]
+        columns = [each if isinstance(each, list) else each.tolist() for each in self.columns]
+        return [list(row) for row in zip(*columns, strict=True)]
 
 
 class Payload(NamedTuple):

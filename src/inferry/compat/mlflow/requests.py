@@ -165,7 +165,10 @@ def _signature_of(fields: tuple[Field, ...]) -> Signature:
     return Signature("predict", fields, (), tabular=True)
 
 
-def _values(tensor: RawTensor) -> list[Any]:
+def _values(tensor: RawTensor) -> Any:
+    """A column of float32 stays an array, so that a model which takes any dtype gets that one."""
+    if tensor.datatype == "FP32":
+        return to_array(tensor)
     return to_texts(tensor) if tensor.datatype == "BYTES" else to_flat(tensor)
 
 
@@ -183,6 +186,8 @@ def _by_input(data: Any, signature: Signature) -> dict[str, Any]:
             return given
         if known or signature.open_inputs or sole is None:
             return given if signature.open_inputs or not known else {name: given[key] for key, name in known.items()}
+    if len(data.columns) > 1 and not data.is_frame:  # The keys of an object have no order.
+        raise InvalidInput("the model knows no names for its columns, so give its rows as lists")
     if len(data.columns) == 1 and sole is not None:
         return {sole.name: reshape_rows(data.columns[0], sole)}
     return instances.columns_of(data.rows, signature)

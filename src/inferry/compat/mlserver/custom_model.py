@@ -3,13 +3,20 @@
 import importlib
 import json
 import math
+import sys
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from inferry.compat.mlserver.metadata import REQUEST_DETAILS, RESPONSE_DETAILS, RequestDetails, ResponseDetails
+from inferry.compat.mlserver.metadata import (
+    IMPORT_PATHS,
+    REQUEST_DETAILS,
+    RESPONSE_DETAILS,
+    RequestDetails,
+    ResponseDetails,
+)
 from inferry.compat.mlserver.settings import MODEL_FILE
 from inferry.core.errors import InvalidInput, LoadError, ModelError, show
 from inferry.core.install_advice import how_to_install
@@ -29,6 +36,7 @@ def load(spec: ModelSpec) -> "CustomModelRuntime":
     except ModuleNotFoundError as error:
         advice = how_to_install(error.name or "mlserver")
         raise LoadError(f"{MODEL_FILE}: implementation: a custom class needs the package mlserver; {advice}") from None
+    sys.path += spec.settings.settings.get(IMPORT_PATHS, ())
     return CustomModelRuntime(spec)
 
 
@@ -133,7 +141,9 @@ def _to_tensor(output: Any) -> RawTensor:
     """MLServer does not check a shape against its data. One that does not fit is replaced by the data's own."""
     data, datatype = getattr(output.data, "root", output.data), getattr(output.datatype, "value", output.datatype)
     try:
-        tensor = from_nested(data if isinstance(data, list | tuple) or hasattr(data, "ndim") else [data], datatype)
+        values = data if isinstance(data, list | tuple) or hasattr(data, "ndim") else [data]
+        has_objects = datatype == "BYTES" and any(isinstance(each, dict) for each in values)
+        tensor = from_json_values(values) if has_objects else from_nested(values, datatype)
     except BadValue as error:
         raise ModelError(f"output {show(output.name)}: {error}") from None
     if math.prod(output.shape) == math.prod(tensor.shape) and min(output.shape, default=0) >= 0:

@@ -10,12 +10,11 @@ import msgspec
 from msgspec.structs import replace
 
 from inferry.compat.mlserver import settings as files
-from inferry.compat.mlserver.metadata import KEY, Metadata
+from inferry.compat.mlserver.metadata import IMPORT_PATHS, KEY, Metadata
 from inferry.compat.mlserver.settings import MODEL_FILE, ModelParameters, ModelSettings
 from inferry.core.errors import ConfigError, show
 from inferry.core.settings import MAX_WAIT_MS, ModelSpec, Settings
 from inferry.repository import discovery
-from inferry.repository.formats import defines_model
 from inferry.repository.layouts import Identity, Layout, Override, default_layouts
 from inferry.repository.settings_file import read_settings
 
@@ -50,6 +49,8 @@ class MLServerLayout(Layout):
 
     #: The number of workers of a model that runs its own code.
     workers: int = 1
+    #: The folders that the server was given. A custom class may import modules from them.
+    roots: tuple[str, ...] = ()
 
     def identify(self, folder: Path) -> Identity | None:
         try:
@@ -92,8 +93,6 @@ class MLServerLayout(Layout):
         library = built_in["library"] if built_in and read_settings(*own_settings).runtime is None else ""
         spec = ModelSpec(name, version, KEY, str(directory), str(folder), Settings(), is_folder=True, layout=KEY)
         if library:
-            if (directory / "model.py").is_file() and defines_model(directory / "model.py") and library != "mlflow":
-                return None
             _check_content_types(settings, parameters)
             spec = _built_in_spec(spec, library, _model_file(directory, parameters.uri, library))
         predict_fn = (parameters.extra or {}).get("predict_fn", "predict") if library == "sklearn" else "predict"
@@ -120,7 +119,8 @@ class MLServerLayout(Layout):
         if given.max_batch_size > 1 and given.max_batch_time:
             wait_ms = min(given.max_batch_time * 1000, MAX_WAIT_MS)
             settings = replace(settings, max_batch_size=given.max_batch_size, max_wait_ms=wait_ms)
-        return replace(settings, workers=self.workers)
+        roots = [root for root in self.roots if runtime == KEY and directory.is_relative_to(root)]
+        return replace(settings, workers=self.workers, settings={IMPORT_PATHS: roots} if roots else {})
 
 
 def _model_file(directory: Path, uri: str | None, library: str) -> Path:

@@ -8,6 +8,8 @@ import msgspec
 from inferry.compat.mlserver.settings import TensorMetadata
 
 KEY = "mlserver"
+#: The key of a custom class's `[settings]` that lists further folders for `sys.path`.
+IMPORT_PATHS = "import_paths"
 #: The option that holds a `RequestDetails`. It is bytes, which no client can send, so its headers can be trusted.
 REQUEST_DETAILS = "inferry_mlserver_request"
 #: The output that holds a `ResponseDetails` in each row. It is returned only to a request with that option.

@@ -19,13 +19,10 @@ class MLServerSettings:
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._settings = ServerSettings()
-        #: The paths to serve, with `model_repository_root` applied.
-        self.paths = list(paths)
-        for index, folder in enumerate(Path(os.path.expanduser(path)) for path in paths):  # noqa: PTH111
+        self._roots = tuple(os.path.abspath(os.path.expanduser(path)) for path in paths)  # noqa: PTH100, PTH111
+        for folder in map(Path, self._roots):
             if os.path.isfile(folder / SERVER_FILE) and _has_models(folder):  # noqa: PTH113
                 self._settings = _read(folder / SERVER_FILE)
-                if root := self._settings.model_repository_root:
-                    self.paths[index] = str(folder / root)
                 break
 
     def apply_to_flags(self, flags: dict[str, Any], is_given: Callable[[str], bool]) -> None:
@@ -37,7 +34,7 @@ class MLServerSettings:
         flags |= {name: value for name, value in values.items() if value is not None and not is_given(name)}
 
     def apply_to_server(self, options: ServerOptions) -> ServerOptions:
-        layout = MLServerLayout(self._settings.parallel_workers or 1)
+        layout = MLServerLayout(self._settings.parallel_workers or 1, self._roots)
         layouts = [layout if isinstance(each, MLServerLayout) else each for each in options.layouts]
         return dataclasses.replace(options, name=self._settings.server_name or options.name, layouts=layouts)
 

@@ -88,7 +88,6 @@ class ServerSettings(msgspec.Struct, frozen=True):
     parallel_workers: Annotated[int, Meta(ge=0, le=MAX_WORKERS)] | None = None
     load_models_at_startup: bool | None = None
     cors_settings: _Cors | None = None
-    model_repository_root: str | None = None
     model_repository_implementation: str | None = None
 
 

@@ -62,6 +62,8 @@ class RequestValidator:
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self._inputs = {field.name: field for field in signature.inputs}
+        #: A request with exactly these inputs needs no matching.
+        self._exact_names = None if any(field.replaces for field in signature.inputs) else self._inputs.keys()
         self._options = {option.name: option for option in signature.options}
         self._outputs = {field.name for field in signature.outputs}
         self._default_outputs = tuple(field.name for field in signature.outputs if not field.optional)
@@ -150,7 +152,7 @@ class RequestValidator:
             given = {name: tensor for name, tensor in given.items() if name not in self._options}
         if signature.underscored and len(renamed := {key.replace(" ", "_"): given[key] for key in given}) == len(given):
             given = renamed
-        fields = self._inputs if given.keys() == self._inputs.keys() and given else self._match(given)
+        fields = self._inputs if given.keys() == self._exact_names and given else self._match(given)
         inputs = {}
         key: list[Hashable] = [signature.name, *(() if signature.separate else options.items())]
         rows, counted_by, size = 1, None, 0
@@ -205,8 +207,11 @@ class RequestValidator:
             absent = [name for name in self._inputs if name not in given]
             advice = suggest(unknown[0], absent or [*self._inputs, *self._options])
             raise InvalidInput(f"unexpected inference input {show(unknown[0])}; {advice}").tagged(ErrorTag.WRONG_NAME)
+        replaced = {field.replaces: name for name, field in self._inputs.items() if field.replaces and name in given}
         for name, field in self._inputs.items():
-            if name not in given and not field.optional:
+            if name in given and name in replaced:
+                raise InvalidInput(f"expected the input {show(name)} or {show(replaced[name])}, got both")
+            if name not in given and not field.optional and name not in replaced:
                 got = ", ".join(map(show, list(given)[:20])) or "none"
                 raise InvalidInput(f"missing input {show(name)} ({field}); got {got}").tagged(ErrorTag.WRONG_NAME)
         if signature.open_inputs and not given:

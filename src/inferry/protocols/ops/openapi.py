@@ -47,7 +47,9 @@ def document(models: Mapping[str, Description], prefix: str, *, needs_key: bool)
         "/v2/health/live": _probe("live", "Whether the process answers", {"200": live}),
         "/v2/health/ready": _probe("ready", "Whether the server is ready", {"200": ready, "400": ready}),
         "/v2": _get("server", "metadata", "The server's name and version", about),
-        "/v1/models": _get("server", "models", "The models' names", record({"models": array(TEXT)}, ["models"])),
+        "/v1/models": _get(
+            "server", "models", "The models' names", record({"models": array(TEXT)}, ["models"], more=True)
+        ),
     }
     for name, description in models.items():
         v1, v2 = (f"/{protocol}/models/{quote(name, '')}" for protocol in ("v1", "v2"))
@@ -206,7 +208,8 @@ def _output_name(signature: Signature) -> Schema:
 
 
 def _required(fields: tuple[Field, ...]) -> list[str]:
-    return [field.name for field in fields if not field.optional]
+    replaceable = {field.replaces for field in fields}
+    return [field.name for field in fields if not field.optional and field.name not in replaceable]
 
 
 def _has_example(signature: Signature) -> bool:

@@ -111,10 +111,22 @@ def read_table(body: Buffer, content_type: bytes, signature: Signature) -> Reque
 
 def _with_query_options(envelope: Envelope, request: Request, signature: Signature) -> Request:
     """Add the options that the query gives. The query's other keys are for proxies, and are ignored."""
-    if signature.options and (query := envelope.target.partition(b"?")[2]):
-        names = {option.name for option in signature.options}
-        options = forms.read_values([pair for pair in forms.read_query(query) if pair[0] in names], signature)[1]
+    if reads_query(signature) and (query := envelope.target.partition(b"?")[2]):
+        names, pairs = {option.name for option in signature.options}, forms.read_query(query)
+        for name in {name for name, _ in pairs} & _inputs_with_defaults(signature):
+            raise InvalidInput(
+                f"{show(name)} is an input, and not an option, so give it in the body and not in the query"
+            )
+        options = forms.read_values([pair for pair in pairs if pair[0] in names], signature)[1]
         if twice := options.keys() & (request.parameters or {}).keys():
             raise InvalidInput(f"option {show(min(twice))}: expected it once, got it in the query and in the body")
         request.parameters = {**(request.parameters or {}), **options}
     return request
+
+
+def reads_query(signature: Signature) -> bool:
+    return bool(signature.options or _inputs_with_defaults(signature))
+
+
+def _inputs_with_defaults(signature: Signature) -> set[str]:
+    return {field.name for field in signature.inputs if field.optional and not field.unused}

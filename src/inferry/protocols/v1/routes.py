@@ -29,7 +29,8 @@ class V1Plugin(Plugin):
         predict = _PredictRoute(routes, engine).handle
 
         async def list_models(exchange: Exchange) -> None:
-            respond_json(exchange, {"models": exchange.team.visible(engine.names)})
+            routes.edit_model_list(fields := {"models": exchange.team.visible(engine.names)})
+            respond_json(exchange, fields)
 
         async def status(exchange: Exchange, name: str, version: str = "") -> None:
             engine.require_model(name, version)
@@ -108,7 +109,7 @@ class _PredictRoute:
 
 
 def _read_columns(exchange: Exchange, body: Buffer, description: Description) -> Request | None:
-    may_have_options = b"?" in exchange.target and description.main.options
+    may_have_options = b"?" in exchange.target and bodies.reads_query(description.main)
     return None if may_have_options else columns.decode(body, description)
 
 

@@ -21,7 +21,7 @@ from inferry.routing.access import Level
 from inferry.routing.middleware import RequestHeaders
 from inferry.routing.routes import Routes
 
-_EVENT_HEADERS: Headers = (
+EVENT_HEADERS: Headers = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Without this header, nginx buffers the events.
@@ -80,9 +80,9 @@ def register(routes: Routes, engine: Engine) -> None:
                 if (translated := routes.translate_generate_error(error, description)) is None:
                     raise
                 exchange.failure = type(translated)
-                exchange.respond(400, _EVENT_HEADERS, [_error_event(translated)])
+                exchange.respond(400, EVENT_HEADERS, [_error_event(translated)])
                 return
-            exchange.start(200, _EVENT_HEADERS)
+            exchange.start(200, EVENT_HEADERS)
             events: list[bytes] = []
             try:
                 while chunk is not None:

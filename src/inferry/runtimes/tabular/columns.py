@@ -25,7 +25,10 @@ _WIRE_FORMS: dict[ColumnType | None, tuple[Kind, str | None]] = {
     "datetime": ("text", "BYTES"),
     None: ("scalar", None),
 }
-_DECLARABLE: dict[str, ColumnType] = {name: name for name in _WIRE_FORMS if name} | {"category": "str"}
+_DECLARABLE: dict[str, ColumnType] = {name: name for name in _WIRE_FORMS if name} | {
+    "category": "str",
+    "float32": "float",
+}
 _DATETIME_UNITS = {f"datetime64[{unit}]": unit for unit in ("s", "ms", "us", "ns")}
 _DECLARABLE |= dict.fromkeys(_DATETIME_UNITS, "datetime")
 _TYPES_OF_VALUES: dict[type, ColumnType] = {str: "str", bool: "bool", int: "int", float: "float"}
@@ -57,7 +60,7 @@ class Column:
     example: Any = None
     #: The unit of a column of datetimes, where the model reads them as numbers.
     unit: str | None = None
-    #: Whether the categories are float32 values, which a client's numbers equal only after the same rounding.
+    #: Whether the model gets float32. A client's numbers equal float32 categories only after the same rounding.
     is_float32: bool = False
 
     @property
@@ -87,6 +90,7 @@ class Column:
                 f"{where}: the model reads its dates as numbers, so give the dtype that they had in training, such as "
                 '"datetime64[ns]" or "datetime64[us]"'
             )
+        self.is_float32 |= declared == "float32"
         self.unit = _DATETIME_UNITS.get(declared) if isinstance(declared, str) else None
         if self.type != "datetime" and not self.objects:
             self.type = wanted

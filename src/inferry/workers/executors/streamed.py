@@ -83,6 +83,8 @@ class StreamExecutor(ConcurrentWork):
             raise InvalidInput(message).tagged(ErrorTag.UNKNOWN_OPTION)
         # A chunk need not have every output. For example, the last chunk may hold only the totals.
         chosen = {name: outputs[name] for name in wanted or outputs if name in outputs}
+        if outputs and not chosen and not signature.open_outputs:  # It has only outputs that nobody has asked for.
+            return
         self._spent += window_cost(chosen)
         self._send(Chunk(self._work.id, chosen))
 

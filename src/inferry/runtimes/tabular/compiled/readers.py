@@ -30,8 +30,9 @@ class _Reader:
     def __init__(self, columns: Sequence[Column], width: int) -> None:
         require_narrow(width if not columns else 0)
         used = [column for column in columns if column.used]
-        self._floats = [column for column in used if column.type == "float"]
-        self._others = [column for column in used if column.type in ("int", "bool")]
+        self._floats = [column for column in used if column.type == "float" and not column.is_float32]
+        # Lowered steps compute in float64, so a float32 column is read only if its values are categories.
+        self._others = [each for each in used if each.type in ("int", "bool") or (each.is_float32 and each.categories)]
         self._texts = [column for column in used if column.type == "str"]
         self._vocabularies = [{value: code for code, value in enumerate(each.categories)} for each in self._texts]
         read = [*self._floats, *self._others, *self._texts]

@@ -1,0 +1,1 @@
+"""OpenAI's API for embeddings, completions, chat and transcriptions, and the rerank API of Cohere and Jina."""

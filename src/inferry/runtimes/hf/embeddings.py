@@ -1,0 +1,154 @@
+"""The tasks `feature-extraction` and `text-ranking`: chooses a model's encoder, and batches rows by their tokens."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypedDict
+
+import numpy as np
+from msgspec import Meta
+
+from inferry.authoring.costs import group_by_cost
+from inferry.authoring.markers import Tensor, batched
+from inferry.authoring.model import Model
+from inferry.core.errors import InvalidInput, LoadError, show, suggest
+from inferry.core.logs import logger
+from inferry.core.settings import ModelSpec
+from inferry.core.tensors import Array
+from inferry.runtimes.base import Runtime, with_default_outputs
+from inferry.runtimes.hf.encoders import Encoder, Row
+from inferry.runtimes.hf.files import ModelFiles
+from inferry.runtimes.hf.onnx_encoder import OnnxEncoder, onnx_file
+from inferry.runtimes.hf.settings import HubSettings
+from inferry.runtimes.hf.tasks import RANKING
+from inferry.runtimes.python import PythonRuntime
+
+#: Counting the tokens of a longer text would take seconds.
+_Text = Annotated[str, Meta(max_length=1_000_000)]
+_Counts = Annotated[np.ndarray, Tensor("int64", (-1,))]
+#: The most tokens in one call, with padding. On a CPU, each token is slower once the activations leave the cache.
+_CPU_CALL_TOKENS, _GPU_CALL_TOKENS = 1024, 16_384
+#: The ONNX file must give these texts the original's results. They differ in length, case, spacing and script.
+_PROBES = ("a", " The Quick brown fox,\njumping over 13 dogs! ", "Grüße aus 東京 🙂", "Longer than any limit. " * 150)
+_TOLERANCE = 1e-4
+
+
+class Embeddings(TypedDict):
+    """The vectors of some texts, and how many tokens each is made from."""
+
+    output: Annotated[np.ndarray, Tensor("float32", (-1, -1))]
+    token_count: _Counts
+
+
+class Scores(TypedDict):
+    """The scores of some pairs of texts, and how many tokens each is made from."""
+
+    output: Annotated[np.ndarray, Tensor("float32", (-1,))]
+    token_count: _Counts
+
+
+class _EncoderModel(Model):
+    """Cuts a batch into calls whose rows have about the same number of tokens, so that little of a call is padding."""
+
+    _predict: Callable[..., Any]
+
+    def __init__(self, encoder: Encoder, *, truncate: bool) -> None:
+        """`truncate` becomes the default of that option."""
+        self._encoder = encoder
+        self.predict = functools.partial(self._predict, truncate=truncate)
+
+    def _run(self, rows: Sequence[Row], prompt_name: str | None, truncate: bool) -> tuple[Array, Array]:
+        encoder = self._encoder
+        if prompt_name is not None and prompt_name not in encoder.prompts:
+            raise InvalidInput(
+                f"option 'prompt_name': got {show(prompt_name)}; {suggest(prompt_name, encoder.prompts)}"
+            )
+        counts = np.array(encoder.count_tokens(rows, prompt_name), np.int64)
+        if not truncate and (longest := counts.max()) > encoder.limit:
+            raise InvalidInput(f"expected at most {encoder.limit} tokens, got {longest}; set truncate to drop the rest")
+        counts = counts.clip(max=encoder.limit)
+        groups = group_by_cost(counts.tolist(), _CPU_CALL_TOKENS if self.device == "cpu" else _GPU_CALL_TOKENS)
+        results = np.concatenate([encoder.run([rows[row] for row in group], prompt_name) for group in groups])
+        return results[np.argsort(np.concatenate(groups))], counts
+
+
+class Embedder(_EncoderModel):
+    """The `feature-extraction` task."""
+
+    @batched(max_size=64)
+    def _predict(self, text: list[_Text], prompt_name: str | None = None, truncate: bool = False) -> Embeddings:
+        """The embedding of each text."""
+        vectors, counts = self._run(text, prompt_name, truncate) if text else (np.empty((0, 0)), np.empty(0))
+        return Embeddings(output=vectors, token_count=counts)
+
+
+class Reranker(_EncoderModel):
+    """The `text-ranking` task."""
+
+    @batched(max_size=64)
+    def _predict(self, query: list[_Text], document: list[_Text], truncate: bool = False) -> Scores:
+        """How well each document answers its query. A higher score is better."""
+        rows = list(zip(query, document, strict=True))
+        scores, counts = self._run(rows, None, truncate) if rows else (np.empty(0), np.empty(0))
+        return Scores(output=scores, token_count=counts)
+
+
+def load(spec: ModelSpec, settings: HubSettings, files: ModelFiles, task: str) -> Runtime:
+    ranks = task == RANKING
+    if settings.pooling and (ranks or files.path("modules.json")):
+        raise LoadError("the setting pooling is for an embedding model that has no modules.json")
+    if not files.has_torch_weights and onnx_file(files) is not None:
+        original = files if settings.pooling else _original_of(files)
+        _require_known_modules(original, settings, ranks)
+        encoder: Encoder = OnnxEncoder(spec, settings, files, original, ranks=ranks)
+    else:
+        from inferry.runtimes.hf.torch_encoder import TorchEncoder
+
+        _require_known_modules(files, settings, ranks)
+        encoder = TorchEncoder(spec, settings, files, ranks=ranks)
+        if spec.settings.accelerate is not False and settings.dtype is None and onnx_file(files) is not None:
+            encoder = _onnx_if_it_agrees(encoder, spec, settings, files, ranks)
+    runtime = PythonRuntime(spec, (Reranker if ranks else Embedder)(encoder, truncate=settings.truncate), files.source)
+    runtime.description = with_default_outputs(runtime.description, ["output"])
+    return runtime
+
+
+def _original_of(files: ModelFiles) -> ModelFiles:
+    """A repository of ONNX files often lacks the module list, and names the model that it was converted from."""
+    base = files.card.get("base_model")
+    base = base[0] if isinstance(base, list) and len(base) == 1 else base
+    is_copy = isinstance(base, str) and base.count("/") == 1 and files.path("modules.json") is None
+    return ModelFiles(str(base)) if is_copy else files
+
+
+def _require_known_modules(files: ModelFiles, settings: HubSettings, ranks: bool) -> None:
+    """A guess would give wrong vectors that look right."""
+    name = "config.json" if ranks else "modules.json"
+    try:
+        files.path(name)
+        is_known = files.path("config.json") is not None and name not in files.unknown
+    except OSError:
+        is_known = False
+    if not is_known and not settings.pooling:
+        advice = "" if ranks else ", or give the settings pooling and normalize"
+        raise LoadError(
+            f"cannot tell how to run it without the {name} of {files.source}; load it once with the hub{advice}"
+        )
+
+
+def _onnx_if_it_agrees(
+    original: Encoder, spec: ModelSpec, settings: HubSettings, files: ModelFiles, ranks: bool
+) -> Encoder:
+    rows: Sequence[Row] = list(zip(_PROBES, reversed(_PROBES), strict=True)) if ranks else _PROBES
+    try:
+        encoder = OnnxEncoder(spec, settings, files, files, ranks=ranks)
+        for name in [None] if ranks else [None, *(name for name, prompt in original.prompts.items() if prompt)]:
+            expected, actual = original.run(rows, name), encoder.run(rows, name)
+            if (encoder.limit, actual.shape) != (original.limit, expected.shape) or not np.allclose(
+                actual, expected, 0, _TOLERANCE
+            ):
+                raise LoadError("its results differ from the original's")
+    except Exception as error:
+        logger.info("it runs on PyTorch, and not on its ONNX file: %s", str(error).partition("\n")[0][:200])
+        return original
+    logger.info("it runs on its ONNX file, which agrees with the original")
+    return encoder

@@ -1,0 +1,59 @@
+"""Runs embedding models and cross-encoders through sentence-transformers, which applies their whole module list."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from inferry.core.errors import LoadError
+from inferry.core.settings import ModelSpec
+from inferry.core.tensors import Array
+from inferry.runtimes.base import require
+from inferry.runtimes.hf.encoders import Encoder, Row
+from inferry.runtimes.hf.files import ModelFiles
+from inferry.runtimes.hf.settings import HubSettings
+from inferry.runtimes.hf.torch_models import NO_LIMIT, dtype_for, token_limit
+from inferry.runtimes.torch import torch_device
+
+
+class TorchEncoder(Encoder):
+    """A `SentenceTransformer`, or with `ranks` a `CrossEncoder`."""
+
+    def __init__(self, spec: ModelSpec, settings: HubSettings, files: ModelFiles, *, ranks: bool) -> None:
+        device = torch_device(spec, require("torch", "hf"))
+        library = require("sentence_transformers", "hf")
+        self._ranks, self._normalizes = ranks, settings.normalize
+        self._model = model = (library.CrossEncoder if ranks else library.SentenceTransformer)(
+            files.source,
+            revision=files.revision,
+            device=device,
+            trust_remote_code=False,
+            model_kwargs={"dtype": dtype_for(device, settings)},
+        )
+        if ranks and model.num_labels != 1:
+            raise LoadError(f"a ranking model gives one score, and this gives {model.num_labels}")
+        if not ranks and files.path("modules.json") is None:
+            model[1].pooling_mode = settings.pooling or "mean"
+        limit = min(model.max_seq_length or NO_LIMIT, NO_LIMIT)
+        if model.transformers_model is not None and (positions := token_limit(model.transformers_model)) < limit:
+            model.max_seq_length = limit = positions
+        tokenizer = getattr(model.tokenizer, "backend_tokenizer", model.tokenizer)
+        if not hasattr(tokenizer, "to_str"):
+            raise LoadError("its tokenizer is not one of the tokenizers library, so it needs a model.py")
+        super().__init__(tokenizer, int(limit), model.prompts, model.default_prompt_name)
+        # Some models wrap each row in a template, whose tokens count too.
+        row: Row = ("a", "b") if ranks else "a"
+        [bare] = super().count_tokens([row], None)
+        wrapped = model.preprocess([row], prompt=self.prompts.get(self.default_prompt or ""))["input_ids"]
+        self._template_tokens = max(wrapped.shape[-1] - bare, 0)
+
+    def count_tokens(self, rows: Sequence[Row], prompt_name: str | None) -> list[int]:
+        return [count + self._template_tokens for count in super().count_tokens(rows, prompt_name)]
+
+    def run(self, rows: Sequence[Row], prompt_name: str | None) -> Array:
+        options = {"prompt_name": prompt_name, "batch_size": len(rows), "show_progress_bar": False}
+        if self._ranks:
+            return np.asarray(self._model.predict(list(rows), **options), np.float32)
+        # A model may have separate modules for queries and documents.
+        methods = {"query": self._model.encode_query, "document": self._model.encode_document}
+        encode = methods.get(prompt_name or "", self._model.encode)
+        return np.asarray(encode(list(rows), normalize_embeddings=self._normalizes, **options), np.float32)
