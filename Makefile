@@ -4,20 +4,26 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOS := src/inferry/wire/protos
 
-.PHONY: demo test test-fast test-integrations faults fuzz lint format bench protos constraints clean bytecode
+.PHONY: demo test test-fast test-integrations test-gpu faults fuzz lint format bench protos constraints clean bytecode
 
 demo: .venv/.base  ## Train a pipeline, serve it, and score an untidy CSV file
 	$(BIN)/python examples/homes/train.py
 	$(BIN)/python examples/homes/demo.py
 
 test: .venv/.dev bytecode  ## Run the tests
-	$(BIN)/python -m pytest --ignore tests/integrations --numprocesses 3 --dist loadfile
+	$(BIN)/python -m pytest --ignore tests/integrations --ignore tests/gpu --numprocesses 3 --dist loadfile
 
 test-fast: .venv/.dev  ## Run the test files that start no process and train no model
 	$(BIN)/python -m pytest $$(grep -rl '^pytestmark = pytest.mark.in_process' tests) --numprocesses 2 --dist worksteal
 
 test-integrations: .venv/.integrations bytecode  ## Run the tests that download models or Triton, or need Beam, Ray or other programs
 	$(BIN)/python -m pytest tests/integrations --numprocesses 2 --dist loadfile
+
+# It has an environment of its own, because onnxruntime-gpu cannot be installed beside onnxruntime.
+test-gpu:  ## Check models on a CUDA GPU against the same models on the CPU
+	test -x .venv-gpu/bin/python || $(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install --quiet --editable '.[hf]' hypothesis onnx onnxruntime-gpu psutil pytest pytest-timeout
+	.venv-gpu/bin/python -m pytest tests/gpu
 
 lint: .venv/.dev  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -30,6 +36,7 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 
 bench: .venv/.integrations bytecode  ## Measure Inferry beside other servers; see docs/benchmarks.md
+	$(PIP) --group bench
 	$(BIN)/python -m bench $(ARGS)
 
 faults: .venv/.dev  ## Crash, hang, flood and stop a server under load; see docs/failures.md
@@ -51,7 +58,7 @@ bytecode: .venv/.base
 	$(BIN)/python -m compileall -q src
 
 clean:
-	rm -rf .venv
+	rm -rf .venv .venv-gpu
 
 .venv/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

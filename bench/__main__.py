@@ -11,7 +11,20 @@ import time
 import traceback
 from pathlib import Path
 
-from bench import chart, fleet, in_process, migrations, offline, originals, peers, report, results, scaling, serving
+from bench import (
+    chart,
+    fleet,
+    in_process,
+    migrations,
+    offline,
+    originals,
+    peers,
+    report,
+    results,
+    scaling,
+    serving,
+    text,
+)
 from bench.run import Run, say
 
 WORKLOADS = {
@@ -19,6 +32,7 @@ WORKLOADS = {
     for measure in (
         *(serving.tiny, serving.image, serving.forest, serving.pipeline, serving.embed, serving.tokens),
         *(scaling.models, scaling.workers, scaling.metrics, fleet.fleet, migrations.mlflow),
+        *(text.embeddings, text.generation),
         *(in_process.in_process, offline.batch, offline.beam, originals.graphpipe, originals.clarifai),
     )
 }
@@ -55,10 +69,10 @@ def measure(names, arguments, out):
 
 def write(out):
     saved = results.Results(out)
-    text, met = report.markdown(saved)
-    (out / "benchmarks.md").write_text(text)
+    markdown, met = report.markdown(saved)
+    (out / "benchmarks.md").write_text(markdown)
     chart.draw(saved, out / "benchmarks.svg")
-    return text, met
+    return markdown, met
 
 
 def main():
@@ -79,8 +93,8 @@ def main():
         out = arguments.out or Path(unkept)
         out.mkdir(parents=True, exist_ok=True)
         failed = [] if arguments.report else measure(arguments.workload or WORKLOADS, arguments, out)
-        text, met = write(out)
-    print(text)
+        markdown, met = write(out)
+    print(markdown)
     if failed:
         sys.exit(f"These failed, and have no new figures: {', '.join(failed)}.")
     if not met:

@@ -139,6 +139,42 @@ class Invocations(Instances):
         return _json_request({"dataframe_split": table})
 
 
+class Embeddings(Bare):
+    """OpenAI's `/v1/embeddings`, one text a request."""
+
+    path = "/v1/embeddings"
+
+    def read(self, reply):
+        return json.loads(reply.body)["data"][0]["embedding"]
+
+    def _http(self, index):
+        return _json_request({"model": self.workload.name, "input": self._row(index)})
+
+
+class Chat(Call):
+    """OpenAI's `/v1/chat/completions`, streamed."""
+
+    path = "/v1/chat/completions"
+
+    def __init__(self, model):
+        self._model = model
+
+    def stream(self, port, messages, tokens):
+        """Return the text, which must have exactly so many tokens."""
+        with contextlib.closing(connect(port)) as connection:
+            *events, _done = post(connection, self.path, self._request(messages, tokens)).body.split(b"data: ")[1:]
+        *chunks, last = map(json.loads, events)
+        assert last["usage"]["completion_tokens"] == tokens, last
+        return "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+
+    def _http(self, index):
+        return self._request([{"role": "user", "content": "Hello"}], 1)
+
+    def _request(self, messages, tokens):
+        streamed = {"stream": True, "stream_options": {"include_usage": True}}
+        return _json_request({"model": self._model, "messages": messages, "max_tokens": tokens, **streamed})
+
+
 class Tensors(Bare):
     """The Open Inference Protocol."""
 

@@ -7,6 +7,8 @@ OURS, UNCHANGED, UNACCELERATED = "Inferry", "Inferry on Triton's files", "Inferr
 V1, KEYED = "Inferry through /v1", "Inferry with an API key"
 UNCHANGED_CLASS, DIRECT = "Inferry on the ModelClass", "the model called directly"
 MLFLOW = "`mlflow models serve`"
+OURS_ON_ONNX, EIGHT_STREAMS, GENERATE = "Inferry on ONNX", "Inferry with 8 streams", "`model.generate`"
+SENTENCE_TRANSFORMERS, FASTEMBED, INFINITY = "`SentenceTransformer.encode`", "fastembed", "infinity"
 ONNX_RUNTIME, PIPELINE_START = "ONNX Runtime", "pipeline, start"
 #: The rows in one call of a model in process.
 BATCH_SIZES = (1, 64, 1024)
@@ -141,6 +143,15 @@ TABLES = {
     "The pipeline saved with MLflow": [
         Measure("1 client", contest_name("mlflow", 1, "http"), "latency_us", (MLFLOW,), "≥ 20", times_better=True),
         Measure("64 clients", contest_name("mlflow", 64, "http"), "rate", (MLFLOW,), "≥ 100", times_better=True),
+    ],
+    "Text models": [
+        Measure("Tokens a second, 8 streams", "generation", "rate", (OURS,), "≥ 3", ours=EIGHT_STREAMS),
+        Measure("Tokens a second, 1 stream", "generation", "rate", (GENERATE,), "≥ 0.95"),
+        *(
+            Measure(f"Embeddings a second, {files}", "embeddings", "rate", (other,), target, ours=ours)
+            for files, ours in (("with an ONNX file", OURS_ON_ONNX), ("with PyTorch weights only", OURS))
+            for other, target in ((SENTENCE_TRANSFORMERS, "≥ 1.5"), (FASTEMBED, "≥ 1.1"), (INFINITY, "≥ 2"))
+        ),
     ],
     "GraphPipe and Clarifai": [
         Measure("GraphPipe, 77 MB, on the wire", "graphpipe, on_the_wire", "ms", _LIBRARY, "≤ 0.5"),

@@ -69,13 +69,16 @@ def pipeline(folder):
     return Workload("pipeline", rows, model.predict(frame), _TABULAR_BATCHINGS, columns=columns)
 
 
-def embed(folder):
-    """Links its files into `folder`. Half of the sentences have 7 to 20 words, and the longest about 60."""
-    for file in ("tokenizer.json", "onnx/model.onnx"):
-        (folder / Path(file).name).symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", file))
+def sentences():
+    """Half of them have 7 to 20 words, and the longest about 60."""
     random = np.random.default_rng(0)
     lengths = random.lognormal(np.log(12), 0.8, 192).clip(2, 100).astype(int)
-    sentences = [" ".join(random.choice(_WORDS.split(), length)).capitalize() + "." for length in lengths]
-    predict = functions.load("embed", folder)
-    expected = [predict([each]) for each in sentences]
-    return Workload("embed", sentences, expected, [(4, 0), (32, 0)], binary=True, by_count=True)
+    return [" ".join(random.choice(_WORDS.split(), length)).capitalize() + "." for length in lengths]
+
+
+def embed(folder):
+    """Links the model's files into `folder`."""
+    for file in ("tokenizer.json", "onnx/model.onnx"):
+        (folder / Path(file).name).symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", file))
+    predict, texts = functions.load("embed", folder), sentences()
+    return Workload("embed", texts, [predict([each]) for each in texts], [(4, 0), (32, 0)], binary=True, by_count=True)

@@ -11,7 +11,7 @@ _MODULES = [
     f"fuzz.{name}"
     for name in (
         *("connections", "codecs", "media", "management", "tables", "fleet"),
-        *("triton", "graphpipe", "clarifai", "migrations"),
+        *("triton", "graphpipe", "clarifai", "migrations", "openai"),
     )
 ]
 

@@ -91,3 +91,11 @@ def test_embed_puts_like_texts_together_and_cuts_long_ones_short(embed):
     cat, kitten, rates, long, longer = embed("v1", [*TEXTS[:3], "word " * 300, "word " * 300 + "cat " * 1000])
     assert cat @ kitten > 0.5 > 0.2 > cat @ rates
     np.testing.assert_allclose(long, longer, atol=1e-5)
+
+
+def test_the_assistant_answers_from_the_right_document(monkeypatch):
+    with serve(REPOSITORY / "examples/assistant/models") as server:
+        monkeypatch.setenv("INFERRY_URL", f"http://{server.http}")
+        source, answer = run(REPOSITORY / "examples/assistant/ask.py", "How long may I keep a book?").split("\n", 1)
+    assert source == "Source: A book may be borrowed for three weeks, and renewed twice."
+    assert "three weeks" in answer

@@ -246,6 +246,15 @@ def test_model_files(page):
     assert read_model("gpt", page.folder / "gpt", "").runtime == "hf"
 
 
+def test_text_models(page):
+    page.sh("all-MiniLM-L6-v2\n")
+    assert page.python("embeddings.create") == "384\n"
+    assert [each["index"] for each in json.loads(page.sh("/v1/rerank")[-1])["results"]] == [1]
+    page.sh("hf://HuggingFaceTB")
+    assert "Paris" in page.python("chat.completions")
+    assert json.loads(page.sh("Name a colour")[0])["output"]
+
+
 class _Collector(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.spans += self.rfile.read(int(self.headers["content-length"]))

@@ -5,6 +5,7 @@ and every other task runs a transformers pipeline. PyTorch is imported only for 
 """
 
 import importlib
+import logging
 import os
 
 from inferry.core.errors import LoadError, show
@@ -17,6 +18,8 @@ from inferry.runtimes.hf.tasks import MODULES, task_of
 
 def load(spec: ModelSpec) -> Runtime:
     os.environ.setdefault("TQDM_POSITION", "-1")  # This makes the hub show download progress in a log file too.
+    for name in ("httpx", "httpx2"):  # The hub's client would log a line for each file that it looks for.
+        logging.getLogger(name).setLevel(logging.WARNING)
     settings = read_settings(spec.settings.settings)
     files = ModelFiles(settings.model or spec.file, settings.revision)
     try:

@@ -14,7 +14,7 @@ from inferry.core.errors import InvalidInput, LoadError, show, suggest
 from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Array
-from inferry.runtimes.base import Runtime, with_default_outputs
+from inferry.runtimes.base import Runtime, require, with_default_outputs
 from inferry.runtimes.hf.encoders import Encoder, Row
 from inferry.runtimes.hf.files import ModelFiles
 from inferry.runtimes.hf.onnx_encoder import OnnxEncoder, onnx_file
@@ -101,6 +101,7 @@ def load(spec: ModelSpec, settings: HubSettings, files: ModelFiles, task: str) -
         _require_known_modules(original, settings, ranks)
         encoder: Encoder = OnnxEncoder(spec, settings, files, original, ranks=ranks)
     else:
+        require("torch", "hf")
         from inferry.runtimes.hf.torch_encoder import TorchEncoder
 
         _require_known_modules(files, settings, ranks)

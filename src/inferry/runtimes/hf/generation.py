@@ -18,6 +18,7 @@ from inferry.core.values import from_flat, to_texts
 from inferry.runtimes.base import Outputs, Runtime, Source, Tensors
 from inferry.runtimes.hf.decoding import Decoder, Job
 from inferry.runtimes.hf.files import ModelFiles
+from inferry.runtimes.hf.linear_layers import speed_up_linear_layers
 from inferry.runtimes.hf.prompts import Conversation, Prompter, TextStream
 from inferry.runtimes.hf.sampling import sampler_for
 from inferry.runtimes.hf.settings import HubSettings
@@ -54,7 +55,10 @@ def load(spec: ModelSpec, settings: HubSettings, files: ModelFiles, task: str) -
     dtype = dtype_for(device, settings, is_large=size >= _LARGE_PARAMETERS)
     model = kind.from_pretrained(files.source, dtype=dtype, **options).to(device).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(files.source, **options)
-    decoder = None if task == SEQ2SEQ or spec.settings.accelerate is False else _continuous(model, settings)
+    decoder = None
+    if spec.settings.accelerate is not False:
+        speed_up_linear_layers(model)
+        decoder = None if task == SEQ2SEQ else _continuous(model, settings)
     return GenerationRuntime(spec, settings, model, tokenizer, decoder or Decoder(model, settings.cache_tokens))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from inferry.core.errors import LoadError
 from inferry.core.settings import ModelSpec
@@ -10,6 +11,7 @@ from inferry.core.tensors import Array
 from inferry.runtimes.base import require
 from inferry.runtimes.hf.encoders import Encoder, Row
 from inferry.runtimes.hf.files import ModelFiles
+from inferry.runtimes.hf.linear_layers import speed_up_linear_layers
 from inferry.runtimes.hf.settings import HubSettings
 from inferry.runtimes.hf.torch_models import NO_LIMIT, dtype_for, token_limit
 from inferry.runtimes.torch import torch_device
@@ -19,7 +21,7 @@ class TorchEncoder(Encoder):
     """A `SentenceTransformer`, or with `ranks` a `CrossEncoder`."""
 
     def __init__(self, spec: ModelSpec, settings: HubSettings, files: ModelFiles, *, ranks: bool) -> None:
-        device = torch_device(spec, require("torch", "hf"))
+        device = torch_device(spec, torch)
         library = require("sentence_transformers", "hf")
         self._ranks, self._normalizes = ranks, settings.normalize
         self._model = model = (library.CrossEncoder if ranks else library.SentenceTransformer)(
@@ -29,6 +31,8 @@ class TorchEncoder(Encoder):
             trust_remote_code=False,
             model_kwargs={"dtype": dtype_for(device, settings)},
         )
+        if spec.settings.accelerate is not False:
+            speed_up_linear_layers(model)
         if ranks and model.num_labels != 1:
             raise LoadError(f"a ranking model gives one score, and this gives {model.num_labels}")
         if not ranks and files.path("modules.json") is None:
