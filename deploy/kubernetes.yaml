@@ -39,7 +39,7 @@ spec:
             - --grpc-port=8001
             # Jobs are off, since a pod's own disk would lose those that it had accepted. See docs/deploying.md.
             - --max-jobs-mb=0
-            # Or a new pod gets traffic for all its models as soon as the first has loaded.
+            # A pod that is stopping keeps serving for this long, until the Service has stopped sending to it.
             - --grace-s=10
             # Twice timeout_s, and 30 s for close().
             - --exit-timeout-secs=150

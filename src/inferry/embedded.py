@@ -64,10 +64,10 @@ class EmbeddedBackend(EngineBackend):
 
 
 class ThreadBackend:
-    """Runs each method of an `EmbeddedBackend` on the server's loop, while the calling thread waits."""
+    """Runs each method of an `EngineBackend` on the server's loop, while the calling thread waits."""
 
     def __init__(
-        self, backend: EmbeddedBackend, submit: Submit, call_soon: Callable[[Callable[[], None]], None]
+        self, backend: EngineBackend, submit: Submit, call_soon: Callable[[Callable[[], None]], object]
     ) -> None:
         self._backend = backend
         self.submit = submit
@@ -86,6 +86,16 @@ class ThreadBackend:
     async def open(self, request: Request) -> CallStream:
         return _ThreadStream(self.wait_for(self._backend.open(request)), self)
 
+    def wait_for(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
+        pending: concurrent.futures.Future[_T] = self.submit(coroutine)
+        return _result(pending)
+
+
+class EmbeddedThreadBackend(ThreadBackend):
+    """Adds the jobs of an `EmbeddedBackend`."""
+
+    _backend: EmbeddedBackend
+
     async def put_job(self, id: str, request: Request) -> JobStatus:
         return self.wait_for(self._backend.put_job(id, request))
 
@@ -97,10 +107,6 @@ class ThreadBackend:
 
     async def purge_job(self, id: str) -> JobStatus:
         return self.wait_for(self._backend.purge_job(id))
-
-    def wait_for(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
-        pending: concurrent.futures.Future[_T] = self.submit(coroutine)
-        return _result(pending)
 
 
 class _ThreadStream:

@@ -16,7 +16,7 @@ import uvloop
 
 from inferry.client.handle import AsyncModelHandle, ModelHandle
 from inferry.core.errors import LoadError, Unavailable
-from inferry.embedded import EmbeddedBackend, OpenStreams, ThreadBackend
+from inferry.embedded import EmbeddedBackend, EmbeddedThreadBackend, OpenStreams
 from inferry.engine.engine import Engine
 from inferry.net import asgi
 from inferry.net.asgi import App, Receive, Scope, Send
@@ -226,7 +226,7 @@ class Server:
         self, name: str, *, version: str | int = "", timeout: float | None = None, priority: int = 0
     ) -> ModelHandle:
         """Return a handle to a model. `timeout` limits each of its calls, in seconds."""
-        backend = ThreadBackend(self.start()._server._backend(name, version), self._submit, self._call_soon)
+        backend = EmbeddedThreadBackend(self.start()._server._backend(name, version), self._submit, self._call_soon)
         return ModelHandle(name, backend, timeout, priority)
 
     def close(self) -> None:

@@ -41,6 +41,8 @@ PLUGINS = (
     "inferry.protocols.v1.routes:V1Plugin",
     "inferry.protocols.openai.routes:OpenAIPlugin",
     "inferry.protocols.ops.routes:OpsPlugin",
+    "inferry.protocols.console.routes:ConsolePlugin",
+    "inferry.batch.console:FileScoringPlugin",
     "inferry.compat.graphpipe.routes:GraphPipePlugin",
     "inferry.compat.clarifai.routes:ClarifaiPlugin",
     "inferry.compat.mlflow.routes:MLflowPlugin",
@@ -148,6 +150,8 @@ class Service:
             loads_new = options.load_models is None and not options.on_demand
             watcher = Watcher(self.engine, loads_new=loads_new, interval_s=options.watch_interval_s)
             self._watcher_task = self.engine.spawn(watcher.run())
+        for plugin in self._plugins:
+            plugin.start()
         self.jobs.resume()
         await self.engine.start(is_managed=options.is_managed, all_or_none=bool(options.exit_on_error))
 

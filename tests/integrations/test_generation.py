@@ -244,3 +244,38 @@ def test_a_recording_is_transcribed_with_its_language_and_timestamps(client, tmp
     assert transcribe(response_format="srt").startswith("1\n00:00:00,000 --> 00:00:0")
     with pytest.raises(openai.BadRequestError, match="expected a code such as en or de"):
         transcribe(language="klingon")
+
+
+@pytest.mark.parametrize("accelerate", ["true", "false"])
+def test_a_request_that_waits_for_the_cache_does_not_time_out(tmp_path, accelerate):
+    """Each request fills most of the cache, and together they take far longer than `timeout_s`."""
+    settings = f"accelerate = {accelerate}\ntimeout_s = 1\n[settings]\ncache_tokens = 512"
+    write_files(text_models.chat_model(tmp_path / "chat"), {"inferry.toml": settings})
+    with serve(tmp_path / "chat") as server, ThreadPoolExecutor(12) as pool:
+        body = {"model": "chat", "messages": WORDS, "max_tokens": 480}
+        replies = list(pool.map(lambda _: server.post("/v1/chat/completions", body), range(12)))
+    assert [reply.status for reply in replies] == [200] * 12
+
+
+def test_with_longrope_a_long_text_does_not_change_a_short_one(tmp_path):
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 32, "rope_theta": 10_000.0}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [40.0] * 8, "factor": 128.0}
+    folder = text_models.chat_model(tmp_path / "chat")
+    write_files(
+        folder,
+        {"config.json": json.dumps(json.loads((folder / "config.json").read_text()) | {"rope_parameters": rope})},
+    )
+    prompts = ["the cat sat on", "a dog " * 40]
+    expected = [Direct(folder)([{"role": "user", "content": each}], 12)[0] for each in prompts]
+    with serve(folder) as server:
+        assert server.predict("chat", prompts, parameters={"max_tokens": 12}).json["predictions"] == expected
+
+
+def test_a_completion_keeps_the_space_after_its_prompt_and_a_forced_end_is_a_cut(tmp_path):
+    text_models.chat_model(tmp_path / "chat", forced_eos_token_id=11, eos_token_id=11)
+    with serve(tmp_path / "chat") as server:
+        [choice] = server.post("/v1/completions", {"model": "chat", "prompt": "the cat", "max_tokens": 1}).json[
+            "choices"
+        ]
+        whole = server.predict("chat", ["the cat"], parameters={"max_tokens": 1, "raw": True}).json["predictions"]
+    assert (choice["text"], choice["finish_reason"], whole) == (" .", "length", [" ."])

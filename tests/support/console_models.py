@@ -1,9 +1,13 @@
 """Models that between them use each part of the console's form and of its results."""
 
 import joblib
+import pandas as pd
 from sklearn import datasets
+from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import GaussianNB
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from support.server import write_files
 
@@ -56,6 +60,29 @@ _PLAIN = {
             """Tells what it was given."""
             return f"{text}|{count}|{flag}|{size}|{tags}|{x.dtype}{x.tolist()}|{repeat}|{loud}|{mode}|{limit}"
     ''',
+    "strict.py": """
+        from typing import Annotated
+
+        import inferry
+        import msgspec
+
+        def predict(name: str, size: Annotated[int, msgspec.Meta(ge=1)], k: int = 1) -> int:
+            if k % 2 == 0:
+                raise inferry.InvalidInput("k must be odd")
+            return size * k
+    """,
+    "talk.py": """
+        import asyncio
+        from collections.abc import AsyncIterator
+
+        async def generate(messages: list[dict[str, str]], mark: str = ";") -> AsyncIterator[str]:
+            if messages[-1]["content"] == "fail":
+                raise ValueError("no answer")
+            for each in messages:
+                yield f"{each['role'][0]}={each['content']}{mark}"
+            while messages[-1]["content"] == "wait":
+                await asyncio.sleep(0.01)
+    """,
     "table.py": """
         import pandas as pd
 
@@ -88,6 +115,8 @@ _PLAIN = {
 
         import inferry
 
+        SCORES = {"spot": 0.5, "middle": 0.999999, "centre": 0.9996, "edge": 0.0004}
+
         @dataclasses.dataclass
         class Seen:
             about: str
@@ -99,14 +128,21 @@ _PLAIN = {
             picture = image.to_pil()
             shares = image.to_numpy().mean(axis=(0, 1)) / 255
             colours = [inferry.Concept(*pair) for pair in zip(("red", "green", "blue"), shares)]
-            found = [inferry.Region((0.25, 0.25, 0.75, 0.5), [inferry.Concept("middle", 0.9)])]
+            found = [inferry.Region((0.25, 0.25, 0.75, 0.5), [inferry.Concept(*each) for each in SCORES.items()])]
             return Seen(f"{picture.width}x{picture.height}{note}", colours, found, image)
     """,
 }
 
 
+def churn_pipeline():
+    table = pd.DataFrame({"age": [20, 30, 40, 50.0], "plan": ["=basic", "plus"] * 2})
+    encode = make_column_transformer((StandardScaler(), ["age"]), (OneHotEncoder(), ["plan"]))
+    return make_pipeline(encode, LogisticRegression()).fit(table, ["stays", "stays", "leaves", "leaves"])
+
+
 def write_models(folder):
     write_files(folder, _PLAIN | _TRITON)
+    joblib.dump(churn_pipeline(), folder / "churn.joblib")
     iris = datasets.load_iris(as_frame=True)
     joblib.dump(LogisticRegression(max_iter=500).fit(iris.data, iris.target_names[iris.target]), folder / "iris.joblib")
     digits = datasets.load_digits(as_frame=True)

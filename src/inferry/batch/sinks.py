@@ -57,7 +57,7 @@ class Csv(Sink):
     def write(self, columns: Mapping[str, Any]) -> None:
         flat: dict[str, Any] = {}
         for name, column in columns.items():
-            for part, values in self._split_column(name, column):
+            for part, values in split_column(name, column, self._outputs.get(name)):
                 if flat.setdefault(part, values) is not values:
                     raise InvalidInput(f"two columns would be named {show(part)}; write JSON Lines or Parquet")
         self._write_header(list(flat))
@@ -69,14 +69,6 @@ class Csv(Sink):
 
     def finish(self, kept: Sequence[str]) -> None:
         self._write_header([*kept, *self._outputs])
-
-    def _split_column(self, name: str, column: Any) -> Iterable[tuple[str, Any]]:
-        field = self._outputs.get(name)
-        width = column.shape[1] if isinstance(column, np.ndarray) and column.ndim == 2 else 0
-        if not (width and field and field.shape and field.shape[-1] == width):
-            return [(name, column)]
-        labels = field.labels if len({*field.labels}) == width else range(width)
-        return zip([f"{name}_{label}" for label in labels] if width > 1 else [name], column.T, strict=True)
 
     def _write_header(self, names: list[str]) -> None:
         if self._names is None:
@@ -131,6 +123,15 @@ def for_file(path: Path, file: IO[bytes], outputs: Mapping[str, Field]) -> Sink:
     return BY_SUFFIX.get(path.suffix.lower(), Csv)(file, outputs)
 
 
+def split_column(name: str, column: Any, field: Field | None) -> Iterable[tuple[str, Any]]:
+    """Return the named columns that an output takes in a table: several if it has a declared width."""
+    width = column.shape[1] if isinstance(column, np.ndarray) and column.ndim == 2 else 0
+    if not (width and field and field.shape and field.shape[-1] == width):
+        return [(name, column)]
+    labels = field.labels if len({*field.labels}) == width else range(width)
+    return zip([f"{name}_{label}" for label in labels] if width > 1 else [name], column.T, strict=True)
+
+
 def _json_value(value: Any) -> Any:
     return jsonable(value) if isinstance(value, np.ndarray | np.generic | Media) else str(value)
 
@@ -160,15 +161,22 @@ def _to_text(value: Any) -> str | None:
     return text[1:-1] if text.startswith('"') else text  # A decimal, or the base64 of bytes, is text already.
 
 
-def _to_csv_cells(column: Any) -> Any:
+def to_cells(column: Any) -> Any:
+    """Return an Arrow array of numbers or text."""
     if _is_numeric(column) and column.ndim == 1:
         return pa.array(column.astype(np.float32) if column.dtype == np.float16 else column, from_pandas=True)
     if isinstance(column, pa.Array) and pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if isinstance(column, pa.Array) and pa.types.is_primitive(column.type):
         return column
-    if not (isinstance(column, pa.Array) and pa.types.is_string(column.type)):
-        column = pa.array(list(map(_to_text, _to_list(column))), pa.string())
+    if isinstance(column, pa.Array) and pa.types.is_string(column.type):
+        return column
+    return pa.array(list(map(_to_text, _to_list(column))), pa.string())
+
+
+def _to_csv_cells(column: Any) -> Any:
+    if not pa.types.is_string((column := to_cells(column)).type):
+        return column
     if not pc.any(is_formula := pc.match_substring_regex(column, _FORMULA)).as_py():
         return column
     is_formula = pc.and_not(is_formula, pc.match_substring_regex(column, _NUMBER))

@@ -59,7 +59,7 @@ class Source(abc.ABC):
         self._path, self._signature, self._choices = path, signature, choices
         #: The columns that are copied to the output. If none is chosen, the row number is.
         self.kept = list(choices.kept) or ["row"]
-        #: Decisions metadata the file that the user may want to check, by subject.
+        #: Decisions about the file that the user may want to check, by subject.
         self.notes: dict[str, str] = {}
         self._count = 0
 

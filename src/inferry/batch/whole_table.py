@@ -5,11 +5,12 @@ larger file must be sent in parts, so each part is checked for results that depe
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
+from inferry.client.handle import ModelHandle, model_info
 from inferry.client.scoring import Part, Result, Scorer
 from inferry.core.errors import Error
 from inferry.core.tensors import Array
@@ -20,7 +21,7 @@ _P = TypeVar("_P", bound=Part)
 class WholeTableScorer(Scorer):
     """Sends each chunk as one request. Unless that is the whole file, it rescores half the rows and compares."""
 
-    def run(self, chunks: Iterable[_P]) -> Iterator[tuple[_P, Result]]:
+    def run(self, chunks: Iterable[_P]) -> Generator[tuple[_P, Result], None, None]:
         nonempty = filter(len, chunks)
         first = list(itertools.islice(nonempty, 2))
         for chunk in itertools.chain(first, nonempty):
@@ -41,6 +42,15 @@ class WholeTableScorer(Scorer):
                     "request, since it is large or the model refuses a row. Send the whole file to a server, or give "
                     "--batch-size to accept answers for that many rows at a time"
                 )
+
+
+def table_scorer(
+    handle: ModelHandle, outputs: Sequence[str], options: Mapping[str, Any], batch_size: int | None = None
+) -> Scorer:
+    """Return a `WholeTableScorer` if the model may combine rows, and otherwise a plain `Scorer`."""
+    scorer = Scorer(handle, outputs, options, batch_size)
+    may_combine_rows = scorer.sends_rows_singly and scorer.signature.tabular and model_info(handle).repeatable
+    return WholeTableScorer(handle, outputs, options) if may_combine_rows else scorer
 
 
 def _are_close(one: Array, other: Array) -> bool:

@@ -88,9 +88,7 @@ def batch(
         except ModuleNotFoundError:
             raise Unsupported("inferry batch needs pyarrow; run: pip install 'inferry[batch]'") from None
         from inferry.batch.replay import Replay, ReplayScorer
-        from inferry.batch.whole_table import WholeTableScorer
-        from inferry.client.handle import model_info
-        from inferry.client.scoring import Scorer
+        from inferry.batch.whole_table import WholeTableScorer, table_scorer
         from inferry.tables.csv import Dialect
 
         if Path(output.name).suffix.lower() not in sinks.BY_SUFFIX:
@@ -111,18 +109,12 @@ def batch(
         gc.freeze()  # Garbage collection, including the one at exit, need not scan the objects that imports created.
         with _open_handle(model, flags) as handle:
             options = _options(handle, flags["options"])
-            scorer = Scorer(handle, select, options, flags["batch_size"])
-            if (
-                is_whole_table := scorer.sends_rows_singly
-                and scorer.signature.tabular
-                and model_info(handle).repeatable
-            ):
-                scorer = WholeTableScorer(handle, select, options)
+            scorer = table_scorer(handle, select, options, flags["batch_size"])
             started = time.monotonic()
             with run.reading(path, scorer.signature, choices, dialect) as source, _ProgressBar() as bar:
                 if isinstance(source, Replay):
                     scorer = ReplayScorer(handle, select, options)
-                elif scorer.sends_rows_singly and not is_whole_table:
+                elif scorer.sends_rows_singly and not isinstance(scorer, WholeTableScorer):
                     _report(_ONE_BY_ONE)
                 progress = run.score(source, path, scorer, select, output_file, rejects_file, bar.show)
     summary = f"Scored {progress.scored:,} rows in {time.monotonic() - started:.1f} s: {output}"

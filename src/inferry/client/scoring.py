@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -81,7 +81,7 @@ class Scorer:
         self._limit = 1 if one_at_a_time else min(batch_size or max_rows, max_rows)
         self._size = min(self._limit, 16)
 
-    def run(self, chunks: Iterable[_P]) -> Iterator[tuple[_P, Result]]:
+    def run(self, chunks: Iterable[_P]) -> Generator[tuple[_P, Result], None, None]:
         """Yield parts, which cover every row once, with their results. Raise an error that no single row caused."""
         in_flight: deque[tuple[_P, Sent]] = deque()
         since = time.monotonic()
@@ -149,7 +149,8 @@ class Scorer:
             for half in (part[: len(part) // 2], part[len(part) // 2 :]):
                 yield from self._resolve(half, self._send(half))
         else:
-            yield from ((part[row : row + 1], result) for row in range(len(part)))
+            shared = Error(f"a request of {len(part)} rows has failed, and may not be repeated: {result}")
+            yield from ((part[row : row + 1], shared) for row in range(len(part)))
 
     def _should_split(self, failed: Sent) -> bool:
         return self._repeatable or isinstance(failed, Error)

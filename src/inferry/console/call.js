@@ -1,14 +1,19 @@
 // One call of a model: the HTTP request that it makes, and the outputs in its response.
 
-import { events, request } from "./api.js";
+import { events, HttpError, request, StreamError } from "./api.js";
+import { el } from "./dom.js";
 import { toBase64 } from "./files.js";
 import { isTensor } from "./form.js";
+import * as format from "./format.js";
 import { isObject, parse, write } from "./json.js";
 
 export class Call {
-  /** `methods` lists all of the model's methods. `inputs` and `options` come from the form of `method`. */
-  constructor({ model, version, methods, method }, { inputs, options }) {
-    Object.assign(this, { model, version, inputs, options, name: method.name, signature: method.signature });
+  /**
+   * `methods` are those of `version`, and `inputs` and `options` come from the form of `method`. The request names a
+   * version only if the user has `pinned` one, so that its code keeps working after a new version is deployed.
+   */
+  constructor({ model, version, pinned, methods, method }, { inputs, options }) {
+    Object.assign(this, { model, version, pinned, inputs, options, name: method.name, signature: method.signature });
     this.isStream = this.signature.method !== "predict";
     const first = (kind) => methods.find((each) => each.signature.method === kind);
     /** Whether the route selects this method by default, so that the request need not name it. */
@@ -38,7 +43,8 @@ export class Call {
   }
 
   get path() {
-    const model = `models/${encodeURIComponent(this.model)}/versions/${encodeURIComponent(this.version)}`;
+    const version = this.pinned && `/versions/${encodeURIComponent(this.pinned)}`;
+    const model = `models/${encodeURIComponent(this.model)}${version}`;
     return this.#instances ? `v1/${model}:predict` : `v2/${model}/${this.isStream ? "generate_stream" : "generate"}`;
   }
 
@@ -56,22 +62,36 @@ export class Call {
     };
   }
 
-  /** Read the files and return a function that sends the request, so that the timing excludes the reading. */
-  async prepare() {
-    const encode = async (file) => [file, `{"b64": "${await toBase64(file)}"}`];
-    const encoded = new Map(await Promise.all(this.files.map(encode)));
-    const body = write(this.body, (value) => encoded.get(value));
-    return (signal) => request(this.path, { method: "POST", body, signal });
+  isSameAs(other) {
+    const identity = ({ version, body }) => write([version, body], (each) => (each instanceof File ? "0" : undefined));
+    return identity(this) === identity(other) && this.files.every((file, index) => file === other.files[index]);
   }
 
-  /** Yield the outputs of each chunk, or of the single response, as a list of `{ field, rows }`. */
-  async *read(response) {
-    if (this.isStream) {
-      for await (const chunk of events(response)) yield this.#fromKeys(chunk);
-    } else {
-      const answer = parse(await response.text());
-      yield this.#instances ? this.#fromPredictions(answer.predictions) : this.#fromKeys(answer);
+  /**
+   * Make the call, and pass the outputs of each chunk, or of the single response, to `show` as `{ field, rows }`.
+   * Return `{ error, version, chunks, first, total }`. The times are in seconds, and exclude the reading of files.
+   */
+  async perform(signal, show) {
+    const outcome = { chunks: 0 };
+    let started = performance.now();
+    const elapsed = () => (performance.now() - started) / 1000;
+    try {
+      const encode = async (file) => [file, `{"b64": "${await toBase64(file)}"}`];
+      const encoded = new Map(await Promise.all(this.files.map(encode)));
+      const body = write(this.body, (value) => encoded.get(value));
+      started = performance.now();
+      const response = await request(this.path, { method: "POST", body, signal });
+      for await (const answer of this.isStream ? events(response) : [parse(await response.text())]) {
+        signal.throwIfAborted();
+        outcome.chunks += 1;
+        outcome.first ??= elapsed();
+        outcome.version = response.headers.get("inferry-model-version") ?? answer.model_version;
+        show(this.#instances ? this.#fromPredictions(answer.predictions) : this.#fromKeys(answer));
+      }
+    } catch (error) {
+      outcome.error = error;
     }
+    return { ...outcome, total: elapsed() };
   }
 
   #field(name) {
@@ -90,4 +110,23 @@ export class Call {
       return [{ field: outputs[0] ?? { name: "output" }, rows }];
     return Object.keys(first).map((name) => ({ field: this.#field(name), rows: rows.map((row) => row[name]) }));
   }
+}
+
+export function describeTiming(call, { version, chunks, first, total }) {
+  const stream = () =>
+    `${format.seconds(total)} · ${format.plural(chunks, "chunk")}, first in ${format.seconds(first)}`;
+  return (
+    (call.isStream && chunks ? stream() : format.seconds(first ?? total)) + (version ? ` · version ${version}` : "")
+  );
+}
+
+const TITLES = { 400: "The request was refused", 413: "The request is too large", 500: "The model failed" };
+
+/** `field` is the name of the field at which the form already shows the message, if there is one. */
+export function failureView(error, field) {
+  let title = "The call did not complete";
+  if (error instanceof HttpError) title = TITLES[error.status] ?? `Error ${error.status}`;
+  if (error instanceof StreamError) title = "The stream failed";
+  const detail = field ? el("p", {}, `See the message at “${field}”.`) : el("pre", {}, error.message);
+  return el("div", { class: "failure", role: "alert" }, el("strong", {}, title), detail);
 }

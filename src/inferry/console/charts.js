@@ -2,12 +2,11 @@
 
 import { byId, el, setText } from "./dom.js";
 import * as format from "./format.js";
-import { KEPT_S } from "./history.js";
 
 const HEIGHT = 116;
 const SHORTEST_SPAN_S = 30;
 
-/** Each series is `[key in a point, label, colour]`. The y axis always reaches at least `least`. */
+/** Each series is `[its name on the server, label, colour]`. The y axis always reaches at least `least`. */
 const CHARTS = [
   {
     title: "Requests",
@@ -32,13 +31,13 @@ const CHARTS = [
   },
   {
     title: "Where the time goes",
-    note: "stacked, a request's mean",
+    note: "mean, stacked",
     unit: format.seconds,
     least: 0.001,
     stacked: true,
     series: [
-      ["inModel", "model", "blue"],
-      ["inQueue", "queue", "amber"],
+      ["in_model", "model", "blue"],
+      ["in_queue", "queue", "amber"],
     ],
   },
   {
@@ -50,7 +49,7 @@ const CHARTS = [
   },
   {
     title: "Queue depth",
-    note: "at each poll",
+    note: "each second",
     unit: format.count,
     least: 2,
     series: [
@@ -70,7 +69,19 @@ const colour =
 export function makeCharts() {
   const charts = CHARTS.map((spec) => new Chart(spec));
   byId("charts").append(...charts.map((chart) => chart.node));
-  return (points) => charts.forEach((chart) => chart.draw(points));
+  return (series) => {
+    const points = toPoints(series);
+    charts.forEach((chart) => chart.draw(points));
+  };
+}
+
+/** Return an object for each second, starting shortly before the first request. `time` counts up to 0, which is now. */
+function toPoints(series) {
+  const count = series.answered.length;
+  const first = series.answered.findIndex((rate, index) => rate + series.failed[index] > 0);
+  const start = Math.max(0, Math.min(first < 0 ? count : first - 2, count - 1 - SHORTEST_SPAN_S));
+  const point = (index) => Object.fromEntries(Object.entries(series).map(([name, values]) => [name, values[index]]));
+  return [...series.answered.keys()].slice(start).map((index) => ({ time: index + 1 - count, ...point(index) }));
 }
 
 class Chart {
@@ -78,7 +89,7 @@ class Chart {
   #plot;
   #figures;
   #points = [];
-  #idle = el("p", { class: "idle" }, "No answers yet");
+  #idle = el("p", { class: "idle" }, "No answers in the last 5 minutes");
 
   constructor(spec) {
     this.#spec = spec;
@@ -111,7 +122,7 @@ class Chart {
       index === 0 || column.some(Boolean) ? column : column.map(() => null),
     );
     this.#idle.hidden = points.length < 2 || columns[0].some((value) => value !== null);
-    this.#plot.setData([points.map(({ time }) => time - points.at(-1).time), ...drawn]);
+    this.#plot.setData([points.map(({ time }) => time), ...drawn]);
     this.#showFigures();
   }
 
@@ -143,7 +154,7 @@ class Chart {
       cursor: { y: false, drag: { x: false, y: false }, points: { size: 6 }, sync: { key: "activity" } },
       hooks: { setCursor: [() => this.#showFigures()] },
       scales: {
-        x: { time: false, range: (plot) => [Math.max(-KEPT_S, Math.min(plot.data[0][0] ?? 0, -SHORTEST_SPAN_S)), 0] },
+        x: { time: false, range: (plot) => [Math.min(plot.data[0][0] ?? 0, -SHORTEST_SPAN_S), 0] },
         y: { range: (_plot, _min, max) => [0, roundUp(Math.max(max ?? 0, least))] },
       },
       axes: [

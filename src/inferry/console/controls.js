@@ -1,9 +1,10 @@
 // The widgets of a form. Each is `{ input, node, read }`. The label points at `input`, and `node` is the element to
 // show if it differs. `read` returns the value, returns `undefined` if the widget is blank, or throws a `Mistake`.
 
-import { el } from "./dom.js";
+import { acceptFiles, el } from "./dom.js";
 import { fromBase64, Urls } from "./files.js";
 import * as format from "./format.js";
+import { imageView } from "./images.js";
 import { isNumber, isObject, parse, pretty, write } from "./json.js";
 
 export class Mistake extends Error {}
@@ -90,10 +91,10 @@ export function file(sample, kind) {
   let chosen;
 
   function show(blob) {
-    const source = { src: urls.lend(blob) };
-    const media = kind === "image" ? el("img", { ...source, alt: "Preview" }) : el(kind, { ...source, controls: true });
-    media.onerror = () => media.remove(); // The server reads more formats than a browser does.
-    preview.append(media);
+    if (kind === "image") return preview.append(imageView(blob, "Preview", urls));
+    const player = el(kind, { src: urls.lend(blob), controls: true });
+    player.onerror = () => player.remove(); // The server reads more formats than a browser does.
+    preview.append(player);
   }
 
   function choose(next) {
@@ -107,23 +108,10 @@ export function file(sample, kind) {
     node.dispatchEvent(new Event("input", { bubbles: true }));
   }
 
-  input.onchange = () => {
-    choose(input.files[0] ?? chosen);
-    input.value = ""; // Otherwise, choosing the same file again after editing it would go unnoticed.
-  };
+  acceptFiles(node, input, choose);
   remove.onclick = () => {
     choose(undefined);
     input.focus();
-  };
-  node.ondragover = (event) => {
-    event.preventDefault();
-    node.classList.add("over");
-  };
-  node.ondragleave = () => node.classList.remove("over");
-  node.ondrop = (event) => {
-    event.preventDefault();
-    node.classList.remove("over");
-    choose(event.dataTransfer.files[0] ?? chosen);
   };
   choose(undefined);
   return { input, node, read: () => chosen ?? sample };

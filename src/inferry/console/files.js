@@ -1,6 +1,6 @@
 // Converts files to and from base64, which is how JSON carries them.
 
-const IMAGE_OPENING = /^(\xff\xd8\xff|\x89PNG|GIF8|RIFF.{4}WEBP)/s;
+const IMAGE_OPENING = /^(\xff\xd8\xff|\x89PNG|GIF8|RIFF.{4}WEBP|II\*\0|MM\0\*)/s;
 
 /** The result has no MIME type, so a browser never renders a model's bytes as a page. Media elements sniff the type. */
 export function fromBase64(text) {

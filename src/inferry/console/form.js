@@ -4,6 +4,7 @@ import * as controls from "./controls.js";
 import { el, setText } from "./dom.js";
 import { plural } from "./format.js";
 import { parse, write } from "./json.js";
+import { readRefusal } from "./refusals.js";
 
 const MOST_CELLS = 16;
 const FILE_KINDS = ["image", "audio", "video", "bytes"];
@@ -43,6 +44,7 @@ function keysOf({ schema }) {
 
 export class Form {
   #entries;
+  #inputEntries;
 
   constructor({ signature, sample, is_guess }) {
     const samples = new Map(Object.entries(sample));
@@ -55,7 +57,7 @@ export class Form {
       ...(signature.options ?? []).map(optionEntry),
       ...(signature.open_options ? [openOptionsEntry()] : []),
     ];
-    this.#entries = [...inputs, ...options];
+    [this.#entries, this.#inputEntries] = [[...inputs, ...options], inputs];
     const group = (entries) =>
       entries.length > 0 &&
       el(
@@ -82,7 +84,21 @@ export class Form {
     const values = { inputs: [], options: [] };
     const wrong = this.#entries.filter((entry) => !entry.addTo(values, complain));
     if (complain) wrong[0]?.input.focus();
+    const replaced = values.inputs.map(({ field }) => field.replaces);
+    values.inputs = values.inputs.filter(({ field }) => !replaced.includes(field.name));
     return wrong.length ? null : values;
+  }
+
+  /** Show the server's message at the field that it concerns. Return that field's name, if it can be told. */
+  showRefusal(message) {
+    const { name, text } = readRefusal(
+      message,
+      this.#entries.map((each) => each.name),
+    );
+    const soleInput = this.#inputEntries.length === 1 ? this.#inputEntries[0] : undefined;
+    const found = this.#entries.find((each) => each.name === name) ?? soleInput;
+    found?.refuse(text);
+    return found?.name;
   }
 }
 
@@ -109,15 +125,25 @@ function entry({ name, type, hint, placeholder, examples }, control, add) {
     mistake,
   );
 
+  /** The server's message stays until the field is edited or the form is sent again. */
+  let refusal = "";
+  node.addEventListener("input", () => (refusal = ""));
+
   function report(message) {
     setText(mistake, message);
     input.setAttribute("aria-invalid", Boolean(message));
   }
 
+  function refuse(message) {
+    report((refusal = message));
+    input.focus();
+  }
+
   function addTo(values, complain) {
+    if (complain) refusal = "";
     try {
       add(values, control.read());
-      report("");
+      report(refusal);
       return true;
     } catch (error) {
       if (!(error instanceof controls.Mistake)) throw error;
@@ -126,7 +152,7 @@ function entry({ name, type, hint, placeholder, examples }, control, add) {
     }
   }
 
-  return { node, input, addTo };
+  return { name, node, input, addTo, refuse };
 }
 
 function required(value) {

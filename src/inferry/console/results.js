@@ -1,8 +1,9 @@
 // Shows a model's outputs. The kind of a value is inferred from its structure, since many models declare none.
 
-import { el } from "./dom.js";
+import { el, followEnd } from "./dom.js";
 import { fromBase64, looksLikeImage, Urls } from "./files.js";
 import * as format from "./format.js";
+import { imageView } from "./images.js";
 import { isNumber, isObject, pretty, write } from "./json.js";
 
 const MOST_BARS = 6;
@@ -23,11 +24,11 @@ const isListOf = (test, value) => Array.isArray(value) && value.length > 0 && va
 
 export class Result {
   node = el("div", { class: "outputs" });
-  #call;
+  call;
   #outputs = new Map();
 
   constructor(call) {
-    this.#call = call;
+    this.call = call;
   }
 
   /** Add a whole response, or the next chunk of a stream. */
@@ -42,7 +43,7 @@ export class Result {
       urls.release();
       const views = this.#views(field, rows, urls);
       if (views) body.replaceChildren(...views);
-      else if (this.#call.isStream) extend(body, rows[0]);
+      else if (this.call.isStream) extend(body, rows[0]);
       else body.replaceChildren(...plain(field, rows));
     }
   }
@@ -64,8 +65,8 @@ export class Result {
   #view(field, value, urls) {
     const list = Array.isArray(value) ? value : [value];
     if (isListOf(isConcept, list)) return bars(list);
-    if (isListOf(isRegion, list)) return regions(list, this.#picture(urls));
-    if (isFile(value)) return download(field, value.b64, urls);
+    if (isListOf(isRegion, list)) return regions(list, this.#picture(list.length, urls));
+    if (isFile(value)) return download(field, value.b64, urls, this.call.model);
     // A booster's file keeps no labels, so its classes are shown by number.
     if (isListOf(isNumber, value) && (field.labels || field.name === "predict_proba")) {
       return bars(value.map((score, index) => ({ name: field.labels?.[index] ?? String(index), value: score })));
@@ -73,9 +74,10 @@ export class Result {
     return null;
   }
 
-  #picture(urls) {
-    const image = this.#call.inputs.find(({ field }) => field.kind === "image")?.value;
-    return image ? urls.lend(image instanceof File ? image : fromBase64(image)) : null;
+  #picture(count, urls) {
+    const image = this.call.inputs.find(({ field }) => field.kind === "image")?.value;
+    const alt = `The input, with ${format.plural(count, "region")}`;
+    return image ? imageView(image instanceof File ? image : fromBase64(image), alt, urls, this.call.model) : null;
   }
 }
 
@@ -112,27 +114,14 @@ function extend(body, value) {
   }
 }
 
-const following = new WeakSet();
-
-/** Scroll to the end unless the user has scrolled up. Measure once per frame, or a fast stream would stall. */
-function followEnd(log) {
-  if (following.has(log)) return;
-  following.add(log);
-  const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 8;
-  requestAnimationFrame(() => {
-    following.delete(log);
-    if (wasAtEnd) log.scrollTop = log.scrollHeight;
-  });
-}
-
-function bars(concepts) {
+function bars(concepts, most = MOST_BARS) {
   const sorted = concepts.toSorted((a, b) => b.value - a.value);
   const [low, high] = [Math.min(0, sorted.at(-1).value), Math.max(1, sorted[0].value)];
   const areShares = low === 0 && high === 1;
   const bar = ({ name, value }) => {
     const fill = el("span");
     fill.style.width = `${((value - low) / (high - low)) * 100}%`;
-    const score = areShares ? `${(value * 100).toFixed(1)}%` : format.number(+value);
+    const score = areShares ? format.percent(+value) : format.score(value);
     return el(
       "li",
       {},
@@ -141,8 +130,8 @@ function bars(concepts) {
       el("span", { class: "score", title: write(value) }, score),
     );
   };
-  const list = el("ol", { class: "bars", tabindex: -1 }, sorted.slice(0, MOST_BARS).map(bar));
-  if (sorted.length <= MOST_BARS) return list;
+  const list = el("ol", { class: "bars", tabindex: -1 }, sorted.slice(0, most).map(bar));
+  if (sorted.length <= most) return list;
   const more = el("button", { type: "button", class: "link" }, `Show all ${sorted.length}`);
   more.onclick = () => {
     list.replaceChildren(...sorted.map(bar));
@@ -153,26 +142,27 @@ function bars(concepts) {
 }
 
 function regions(found, picture) {
-  const tops = found.map(({ concepts }, index) => {
-    const [top] = concepts.toSorted((a, b) => b.value - a.value);
-    return { name: `${index + 1} ${top?.name ?? ""}`.trim(), value: top?.value };
-  });
-  const boxes = found.map(({ box: [left, top, right, bottom] }, index) => {
-    const box = el("div", { class: "box" }, el("span", {}, tops[index].name));
+  const boxes = found.map(({ box: [left, top, right, bottom], concepts }, index) => {
+    const [best] = concepts.toSorted((a, b) => b.value - a.value);
+    const box = el("div", { class: "box" }, el("span", {}, `${index + 1} ${best?.name ?? ""}`.trim()));
     box.style.inset = [top, 1 - right, 1 - bottom, left].map((side) => `${side * 100}%`).join(" ");
     return box;
   });
-  const scored = tops.filter(isConcept);
-  const image = picture && el("img", { src: picture, alt: `The input, with ${format.plural(found.length, "region")}` });
-  return el("div", {}, el("div", { class: "regions" }, image, boxes), scored.length > 0 && bars(scored));
+  const scores = found.flatMap(({ concepts }, index) =>
+    concepts.length ? [el("p", { class: "hint" }, `Region ${index + 1}`), bars(concepts, Infinity)] : [],
+  );
+  const list = el("div", { class: "region-scores", tabindex: 0, role: "group", "aria-label": "Scores" }, scores);
+  return el("div", {}, el("div", { class: "regions" }, picture, boxes), scores.length > 0 && list);
 }
 
-function download(field, base64, urls) {
+function download(field, base64, urls, model) {
   const blob = fromBase64(base64);
   const src = urls.lend(blob);
   const isImage = field.kind === "image" || looksLikeImage(base64);
   const isPlayable = field.kind === "audio" || field.kind === "video";
-  const media = isImage ? el("img", { src, alt: field.name }) : isPlayable && el(field.kind, { src, controls: true });
+  const media = isImage
+    ? imageView(blob, field.name, urls, model)
+    : isPlayable && el(field.kind, { src, controls: true });
   return el(
     "div",
     { class: "file" },

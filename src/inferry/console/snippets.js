@@ -77,7 +77,7 @@ export function python(call, needsKey) {
     "import inferry",
     "",
     `with inferry.Client(${literal(absolute(".").replace(/\/$/, ""))}${key}) as client:`,
-    `    model = client.model(${literal(call.model)}, version=${literal(call.version)})`,
+    `    model = client.model(${literal(call.model)}${call.pinned && `, version=${literal(call.pinned)}`})`,
     ...statements(call),
   ].join("\n");
 }

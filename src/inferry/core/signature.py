@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from inferry.core.errors import ErrorTag, InvalidInput, Unsupported, show, suggest
 from inferry.core.media import MEDIA, MediaKind
@@ -165,6 +166,13 @@ class Description(msgspec.Struct, frozen=True, weakref=True):
     def main(self) -> Signature:
         """The first signature, which is shown where there is room for only one."""
         return next(iter(self.signatures.values()))
+
+    def is_same_as(self, other: "Description | None") -> bool:
+        """`execution` does not count, since it depends on how far a worker had got with compiling when it loaded."""
+        if other is None:
+            return False
+        # The encoded forms are compared because a description may hold NaN.
+        return msgspec.msgpack.encode(replace(self, execution=other.execution)) == msgspec.msgpack.encode(other)
 
     def choose(self, parameters: Mapping[str, Any] | None, *, streamed: bool) -> Signature:
         """Return the method that a request names, or else the default method for a streaming or a plain call."""

@@ -44,7 +44,7 @@ from inferry.engine.requests.media import Fetcher
 from inferry.engine.requests.offload import Offload
 from inferry.engine.requests.pending import PendingResponse
 from inferry.engine.requests.streams import ResponseStream, SingleResponse
-from inferry.engine.snapshot import EngineSnapshot, ModelSnapshot, OnDemandSnapshot, VersionSnapshot
+from inferry.engine.snapshot import EngineSnapshot, ModelSnapshot, ModelState, OnDemandSnapshot, VersionSnapshot
 from inferry.ipc.shared_memory import Arena
 from inferry.repository.last_good import unpacked_folders
 from inferry.repository.repository import LoadPlan, ModelRepository, Unreadable
@@ -246,6 +246,10 @@ class Engine:
         return EngineSnapshot(
             self.ready, models, OnDemandSnapshot(unloaded, *counts, budget.used_bytes(), budget.limit)
         )
+
+    def model_states(self) -> dict[str, ModelState]:
+        """Return the state of each model in a snapshot. This is far cheaper than the snapshot."""
+        return {name: snapshot.state_of(model) for name, model in self.models.items()}
 
     def snapshot_model(self, name: str) -> ModelSnapshot | None:
         return snapshot.of_model(self.models[name]) if name in self.models else None

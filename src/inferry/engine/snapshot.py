@@ -56,6 +56,8 @@ class VersionSnapshot:
     unready_reason: str
     passes_probe: bool
     description: Description | None
+    #: `Description.execution`, as it is now.
+    execution: str
     statistics: Statistics
     queued_count: int
     stream_count: int
@@ -145,12 +147,14 @@ def of_worker(version: ModelVersion, supervisor: WorkerSupervisor, *, is_standby
 
 def of_version(version: ModelVersion, *, is_standby: bool = False) -> VersionSnapshot:
     status, scheduler = version.status, version.scheduler
+    description = version.processor.info.description if status.is_ready else None
     return VersionSnapshot(
         spec=version.spec,
         state=status.state,
         unready_reason=status.reason,
         passes_probe=version.passes_probe,
-        description=version.processor.info.description if status.is_ready else None,
+        description=description,
+        execution=version.changed_execution or (description.execution if description else ""),
         statistics=scheduler.statistics.flushed(),
         queued_count=scheduler.queued_count,
         stream_count=sum(state.stream_count for state in scheduler.workers.values()),
@@ -162,7 +166,7 @@ def of_model(model: Model) -> ModelSnapshot:
     attempt = model.last_attempt
     return ModelSnapshot(
         name=model.name,
-        state=_state_of(model),
+        state=state_of(model),
         should_serve=model.should_serve,
         unready_reason=model.unready_reason,
         failure=model.failure.message if model.failure else "",
@@ -178,7 +182,7 @@ def of_model(model: Model) -> ModelSnapshot:
     )
 
 
-def _state_of(model: Model) -> ModelState:
+def state_of(model: Model) -> ModelState:
     if (latest := model.latest) is None:
         if model.loading or model.failure:
             return ModelState.LOADING if model.loading else ModelState.FAILED

@@ -158,6 +158,12 @@ class Health(Message):
     ready: bool
 
 
+class ExecutionChanged(Message):
+    """`Description.execution` has changed since the load."""
+
+    text: str
+
+
 class Log(Message):
     """A line that the model has printed or logged."""
 
@@ -207,4 +213,4 @@ class NestedCallReply(Message):
 
 #: The messages from a worker that concern the progress of its work.
 ProgressEvent: TypeAlias = Chunk | Credit | LockHolder | Heartbeat | ExecuteReturned
-Event: TypeAlias = ProgressEvent | FatalExit | Health | Log | MetricUpdate | NestedCall
+Event: TypeAlias = ProgressEvent | ExecutionChanged | FatalExit | Health | Log | MetricUpdate | NestedCall

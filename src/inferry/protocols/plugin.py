@@ -53,6 +53,9 @@ class Plugin:
     def add_routes(self, routes: Routes) -> None:
         """This is called once for each route table. Ports with different access rules have separate tables."""
 
+    def start(self) -> None:
+        """Start background work, before the models load."""
+
     async def drain(self) -> None:
         """Finish work that needs the ports to be open. A shutdown calls this before it closes them."""
 

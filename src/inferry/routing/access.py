@@ -78,6 +78,8 @@ class Access:
         self._own_names = {"localhost", _host_name(socket.gethostname()), _host_name(address)}
         #: A server that is not on loopback is reached by names that it cannot know, such as a cluster's.
         self._allows_any_host = "*" in self._allowed_hosts or not (self._allowed_hosts or is_loopback(address))
+        #: Whether only this machine is meant to reach the server.
+        self.is_local = is_loopback(address) and not self._allowed_hosts and not self.cors
         self._check_host_cached = functools.lru_cache(maxsize=64)(self._check_host_and_origin)
 
     @property
@@ -86,7 +88,22 @@ class Access:
 
     @property
     def has_keys(self) -> bool:
-        return self.needs_key or self._admin_key is not None
+        return self.needs_key or self.has_admin_key
+
+    @property
+    def has_admin_key(self) -> bool:
+        return self._admin_key is not None
+
+    def may_hold_key(self, header: bytes) -> bool:
+        """Return whether a header may hold one of the server's keys, in which case no model may see it."""
+        return self.has_keys and (header == b"authorization" or header in self.key_headers)
+
+    def allows(self, headers: Mapping[bytes, bytes], level: Level) -> bool:
+        try:
+            self.check(headers, level)
+        except (Forbidden, Unauthenticated):
+            return False
+        return True
 
     def check(self, headers: Mapping[bytes, bytes], level: Level) -> Team | None:
         """Raise an error unless the request is allowed. Return its team, if it has a team's key."""

@@ -2,6 +2,7 @@
 
 import abc
 import importlib
+import math
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType, ModuleType
 from typing import Any, Protocol, TypeAlias
@@ -55,6 +56,9 @@ class Runtime(abc.ABC):
     #: By method, validation that the signature cannot express. Each function raises `InvalidInput` for one request's
     #: bad inputs, so that they never join a batch.
     checks: Mapping[str, Callable[[Mapping[str, RawTensor]], None]] = MappingProxyType({})
+    #: A runtime whose async calls are finite and wait for one another sets this, by `time.monotonic`, whenever any of
+    #: them advances. Their `timeout_s` then counts from that time.
+    progress_at = -math.inf
 
     @abc.abstractmethod
     def run(
@@ -72,6 +76,9 @@ class Runtime(abc.ABC):
     def create_executor(self, send: Callable[[ToFront], None], poll: Callable[[], None]) -> Executor | None:
         """Return a custom executor, if the model needs one. `poll` reads pending messages, such as cancellations."""
         return None
+
+    def watch_execution(self, on_change: Callable[[str], None]) -> None:  # noqa: B027
+        """Call the function, from any thread, if `description.execution` no longer holds, with what does."""
 
     def close(self) -> None:  # noqa: B027
         """Release the model."""

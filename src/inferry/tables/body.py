@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+from collections.abc import Sequence
 from typing import IO, cast
 
 import numpy as np
@@ -26,14 +27,8 @@ _MAX_WORKBOOK_BYTES = 256 << 20
 
 
 def read(body: Buffer, content_type: bytes, signature: Signature) -> Request:
-    dialect, text = _dialect_of(content_type), io.BytesIO(body)
-    if body[:4] == workbook.OLD_WORKBOOK_SIGNATURE:
-        raise InvalidInput("it is an .xls workbook, or has a password; save it as .xlsx or CSV")
-    if body[:4] == workbook.ZIP_SIGNATURE:
-        source, text = text, io.BytesIO()
-        workbook.write_as_csv(source, text, dialect, max_cells=MAX_VALUES, max_bytes=_MAX_WORKBOOK_BYTES)
-        dialect = dataclasses.replace(dialect, encoding=None, delimiter=",")
-    file = CsvFile(cast(IO[bytes], io.BufferedReader(text)), dialect, expected_of(signature, None))
+    dialect = _dialect_of(content_type)
+    file = open_table(body, dialect, signature)
     names = Names(file.names, file.start.written_names)
     sources = map_columns(signature, names, None, file.start.header)
     block = _read_all(file)
@@ -46,6 +41,18 @@ def read(body: Buffer, content_type: bytes, signature: Signature) -> Request:
         raise InvalidInput("the CSV has a header and no rows; curl -d removes line breaks, so use --data-binary")
     columns = {field.name: reshape_rows(inputs[field.name], field) for field, _ in sources if field.name in inputs}
     return Request(bind(signature, columns), lines=block.lines)
+
+
+def open_table(body: Buffer, dialect: Dialect, signature: Signature) -> CsvFile:
+    """A workbook is converted to CSV first."""
+    text = io.BytesIO(body)
+    if body[:4] == workbook.OLD_WORKBOOK_SIGNATURE:
+        raise InvalidInput("it is an .xls workbook, or has a password; save it as .xlsx or CSV")
+    if body[:4] == workbook.ZIP_SIGNATURE:
+        source, text = text, io.BytesIO()
+        workbook.write_as_csv(source, text, dialect, max_cells=MAX_VALUES, max_bytes=_MAX_WORKBOOK_BYTES)
+        dialect = dataclasses.replace(dialect, encoding=None, delimiter=",")
+    return CsvFile(cast(IO[bytes], io.BufferedReader(text)), dialect, expected_of(signature, None))
 
 
 def _dialect_of(content_type: bytes) -> Dialect:
@@ -68,8 +75,12 @@ def _read_all(file: CsvFile) -> Block:
         blocks.append(block)
         if block.malformed_rows:  # No later row can be the first bad one.
             break
+    return joined(blocks)
+
+
+def joined(blocks: Sequence[Block]) -> Block:
     table, lines = pa.concat_tables([each.table for each in blocks]), np.concatenate([each.lines for each in blocks])
-    return blocks[-1]._replace(table=table, lines=lines)
+    return Block(table, lines, [row for each in blocks for row in each.malformed_rows], blocks[-1].is_last)
 
 
 def _as_header_advice(setting: str, value: str) -> str:

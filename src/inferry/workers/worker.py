@@ -29,6 +29,7 @@ from inferry.ipc.messages import (
     Batch,
     Chunk,
     Credit,
+    ExecutionChanged,
     FatalExit,
     Heartbeat,
     JoinedResults,
@@ -118,6 +119,7 @@ class WorkerLoop:
         if has_concurrent_work:
             self._start_reader_thread()
         self._send(channel.Loaded(self._runtime.description))
+        self._runtime.watch_execution(lambda text: self._send(ExecutionChanged(text)))
         executor = BatchExecutor(
             self._runtime,
             self._report,
@@ -239,7 +241,9 @@ class WorkerLoop:
         from inferry.workers.executors.asynchronous import AsyncBatch, AsyncExecutor, AsyncStream
 
         settings = self._spec.settings
-        executor = self._async_executor or AsyncExecutor(settings.timeout_s, lambda: self._send(Heartbeat()))
+        executor = self._async_executor or AsyncExecutor(
+            self._runtime, settings.timeout_s, lambda: self._send(Heartbeat())
+        )
         self._async_executor = executor
         if batch.method == "predict":
             return AsyncBatch(self._runtime, batch, self._end_concurrent, executor, repeatable=settings.repeatable)

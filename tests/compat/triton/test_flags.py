@@ -28,7 +28,7 @@ def usual(mixed):
     flags = """
         --metrics-port 0 --exit-on-error=FALSE --log-verbose=true --strict-model-config=off --http-thread-count 16
         --backend-config=python,shm-default-byte-size=1 --backend-config=tensorflow,version=2
-        --cache-config=redis,password=hush --http-header-forward-pattern=^X-Team|authorization
+        --cache-config=redis,password=hush --http-header-forward-pattern=^X-Team|authorization|token
         --grpc-header-forward-pattern=trace|priority
     """
     with serve(
@@ -88,6 +88,7 @@ def test_a_flag_with_no_effect_is_named_once_and_its_value_never(usual):
 
 def test_headers_that_match_reach_the_model_but_keys_do_not(usual):
     headers = {"x-team-name": "red", "x-trace": "7", "priority": "u=1", "authorization": "Bearer k"}
+    headers["x-clarifai-session-token"] = "k"
     for module, address, expected in [
         (tritonclient.http, usual.http, {"x-team-name": "red"}),
         (tritonclient.grpc, usual.grpc, {"x-trace": "7", "priority": "u=1"}),

@@ -21,6 +21,7 @@ from inferry.core.request import EXACT, NO_TENSOR_PARAMETERS, Request, Response,
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import FLOATS, RawTensor, numbers
 from inferry.protocols.plugin import Plugin
+from inferry.routing.access import Access
 from inferry.routing.middleware import Middleware, RequestHeaders, ResponseFilter
 from inferry.routing.routes import Routes
 
@@ -32,8 +33,7 @@ class MLServerPlugin(Plugin):
     """Adds the middleware. MLServer has no routes of its own that Inferry lacks."""
 
     def add_routes(self, routes: Routes) -> None:
-        access = routes.access
-        routes.add_middleware(_MLServerMiddleware((b"authorization", *access.key_headers) if access.has_keys else ()))
+        routes.add_middleware(_MLServerMiddleware(routes.access))
 
 
 @per_object
@@ -44,9 +44,8 @@ def _metadata_of(description: Description) -> Metadata | None:
 class _MLServerMiddleware(Middleware):
     """Any model takes MLServer's content types. Only a model from an MLServer folder responds as MLServer does."""
 
-    def __init__(self, key_headers: tuple[bytes, ...]) -> None:
-        """No model may see the `key_headers`, which may hold one of the server's keys."""
-        self._key_headers = key_headers
+    def __init__(self, access: Access) -> None:
+        self._access = access
 
     def prepare(self, request: Request, description: Description, headers: RequestHeaders) -> ResponseFilter | None:
         metadata, signature = _metadata_of(description), description.main
@@ -88,7 +87,7 @@ class _MLServerMiddleware(Middleware):
             parameters["headers"] = {
                 name.decode("latin-1"): value.decode("latin-1")
                 for name, value in headers.values.items()
-                if name not in self._key_headers and not name.startswith(b":")
+                if not self._access.may_hold_key(name) and not name.startswith(b":")
             }
         request.parameters, request.outputs = {REQUEST_DETAILS: msgspec.json.encode(details)}, ()
 

@@ -16,6 +16,7 @@ from inferry.core.signature import Description, Signature
 from inferry.core.teams import EVERYONE
 from inferry.core.tensors import BadValue, RawTensor, from_bytes
 from inferry.protocols import costs
+from inferry.routing.access import Access
 from inferry.routing.middleware import Middleware, ProtocolName, RequestHeaders, ResponseFilter
 from inferry.wire import raw
 
@@ -47,11 +48,10 @@ class TritonMiddleware(Middleware):
         allocate: Callable[[int], memoryview],
         max_bytes: int,
         *,
-        hides_authorization: bool = False,
+        access: Access,
     ) -> None:
-        """`hides_authorization` is set when that header holds one of the server's keys, which no model may see."""
         self._regions, self._forwarded, self._allocate, self._max_bytes = regions, forwarded, allocate, max_bytes
-        self._hides_authorization = hides_authorization
+        self._access = access
         self.prepares_every_request = bool(forwarded)
 
     def prepare(self, request: Request, description: Description, headers: RequestHeaders) -> ResponseFilter | None:
@@ -76,7 +76,7 @@ class TritonMiddleware(Middleware):
     def _forward_headers(self, request: Request, headers: RequestHeaders, matches: HeaderFilter) -> None:
         parameters = dict(request.parameters or {})
         for name in headers.original_names or headers.values:
-            is_hidden = name.startswith(b":") or (self._hides_authorization and name.lower() == b"authorization")
+            is_hidden = name.startswith(b":") or self._access.may_hold_key(name.lower())
             if not is_hidden and matches(name):
                 key = name.decode("latin-1")
                 key = FORWARDED + key if is_control(key) or key == "headers" else key

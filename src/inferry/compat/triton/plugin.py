@@ -68,10 +68,10 @@ class TritonPlugin(Plugin):
         engine, options = self.server.engine, self._options
         if options.restrictions is not None:
             routes.add_middleware(options.restrictions)
-        limit, has_keys = routes.limits.max_request_bytes, routes.access.has_keys
+        limit = routes.limits.max_request_bytes
         routes.add_middleware(
             TritonMiddleware(
-                self._regions, options.forwarded_headers, engine.arena.allocate, limit, hides_authorization=has_keys
+                self._regions, options.forwarded_headers, engine.arena.allocate, limit, access=routes.access
             )
         )
         reports.register(routes, engine)

@@ -15,7 +15,6 @@ import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, Protocol
 
-import msgspec
 from msgspec.structs import replace
 
 from inferry.core.errors import Error, Interrupted, LoadError, Unavailable, show
@@ -35,7 +34,7 @@ from inferry.engine.requests.media import Fetcher
 from inferry.engine.requests.offload import Offload
 from inferry.engine.requests.processor import RequestProcessor
 from inferry.engine.scheduling.scheduler import Observer, Scheduler
-from inferry.ipc.messages import Event, FatalExit, Health, Log, MetricUpdate, NestedCall
+from inferry.ipc.messages import Event, ExecutionChanged, FatalExit, Health, Log, MetricUpdate, NestedCall
 
 #: How long a version without an open worker still reports ready to probes.
 _READY_WITHOUT_WORKER_S = 5.0
@@ -84,6 +83,8 @@ class ModelVersion:
         self.spec = spec
         self.environment = services.environment
         self.status = VersionStatus(spec.name)
+        #: What has replaced `Description.execution` since the load, if anything has.
+        self.changed_execution = ""
         self.scheduler = Scheduler(spec, services.observers, debug=services.debug, shares_cpu=services.shares_cpu)
         self.processor = RequestProcessor(
             spec,
@@ -319,8 +320,7 @@ class ModelVersion:
             raise LoadError(f"its worker did not load the model within {limit:g} s (load_timeout_s)") from None
         if not self.is_remote:
             await self._owner.require_consistent_files(self)
-        # The encoded forms are compared because a description may hold NaN.
-        if msgspec.msgpack.encode(description) != msgspec.msgpack.encode(self.processor.loaded_description):
+        if not description.is_same_as(self.processor.loaded_description):
             if scheduler.workers:
                 raise LoadError(f"a new worker gives another signature than those that serve: {description.main}")
             scheduler.fail_queued(Unavailable(f"the signature of model {show(self.spec.name)} has changed"))
@@ -392,6 +392,8 @@ class ModelVersion:
             state.fatal_exit = event
         elif isinstance(event, Health):
             state.is_healthy = event.ready
+        elif isinstance(event, ExecutionChanged):
+            self.changed_execution = event.text
         elif isinstance(event, Log):
             request_log.log_model_output(self.spec, event, state.find(event.during))
         elif isinstance(event, MetricUpdate):

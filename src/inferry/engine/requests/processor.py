@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import secrets
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
@@ -124,7 +125,8 @@ class RequestProcessor:
         self._scheduler.adopt(pending)
 
     def record_rejection(self, error: Error, context: RequestContext | None, request_id: str) -> None:
-        self._scheduler.statistics.record_rejection(error)
+        request_id = request_id[:200] or (context and context.request_id) or secrets.token_hex(6)
+        self._scheduler.statistics.record_rejection(error, request_id, context)
         if self._logs_requests:
             request_log.log_rejection(self._spec, request_id, context, error)
 

@@ -1,7 +1,6 @@
 """The log lines that concern requests: what a model prints while it runs them, and how each one ends."""
 
 import logging
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +27,6 @@ def log_model_output(spec: ModelSpec, message: Log, requests: Sequence[PendingRe
 
 
 def log_rejection(spec: ModelSpec, request_id: str, context: RequestContext | None, error: Error) -> None:
-    request_id = request_id[:200] or (context and context.request_id) or secrets.token_hex(6)
     extra = _request_fields(spec, request_id, context) | {"outcome": (outcome := outcome_of(error))}
     logger.info("model %s request %s: %s: %s", Named(spec.name), show(request_id), outcome, error, extra=extra)
 

@@ -6,15 +6,16 @@ A successful request only appends three timestamps to a list. They are added to 
 import asyncio
 import dataclasses
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from typing import Literal, Self, TypeAlias, get_args
+from typing import Literal, NamedTuple, Self, TypeAlias, get_args
 
 import numpy as np
 
 from inferry.core import errors
 from inferry.core.batch_response import BatchResponse
 from inferry.core.request import Response
+from inferry.core.request_context import RequestContext, team_of
 from inferry.core.tensors import Array
 from inferry.engine.requests.pending import PendingRequest
 
@@ -26,6 +27,8 @@ _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.
 _ROWS = tuple(2**power for power in range(13))
 _MAX_BUFFERED_TIMES = 3 * 1024
 _SUCCESSES = (BatchResponse, Response)
+MAX_RECENT_FAILURES = 20
+_MAX_MESSAGE_LENGTH = 1000
 
 
 def outcome_at(pending: PendingRequest, now: float) -> Outcome:
@@ -45,6 +48,18 @@ def outcome_of(result: object) -> Outcome:
     if isinstance(result, errors.DeadlineExceeded):
         return "timeout"
     return "refused" if type(result) is errors.Unavailable else "error"
+
+
+class FailedRequest(NamedTuple):
+    """A request that has failed, other than by being cancelled."""
+
+    #: When it ended, as a Unix time.
+    time: float
+    id: str
+    outcome: Outcome
+    message: str
+    #: The name of the client's team, if its key has one.
+    team: str
 
 
 @dataclasses.dataclass
@@ -86,6 +101,7 @@ class Statistics:
         self.failure, self.cache_hit = Tally(), Tally()
         self.cache_misses = 0
         self.failures: Counter[FailureSource] = Counter()
+        self.recent_failures: deque[FailedRequest] = deque(maxlen=MAX_RECENT_FAILURES)
         self.rows = 0
         #: The calls of the model, by their number of rows.
         self.batches: dict[int, Tally] = {}
@@ -93,6 +109,11 @@ class Statistics:
         #: When the last request ended, as a Unix time.
         self.last_request_time = 0.0
         self._times: list[float] = []
+
+    @property
+    def ended_count(self) -> int:
+        """The number of requests that have ended in any way. It needs no flush."""
+        return sum(self.outcomes.values()) + len(self._times) // 3
 
     @property
     def executions(self) -> int:
@@ -134,9 +155,10 @@ class Statistics:
         if len(times) > _MAX_BUFFERED_TIMES:
             self.flushed()
 
-    def record_rejection(self, error: errors.Error) -> None:
+    def record_rejection(self, error: errors.Error, request_id: str, context: RequestContext | None) -> None:
         """Count a request that was never admitted. It is a failure of the model only if the model had no capacity."""
         self.outcomes[outcome := outcome_of(error)] += 1
+        self._remember(request_id, outcome, error, context)
         if outcome == "refused":
             self.failure.add(0)
             self.failures["queue"] += 1
@@ -145,16 +167,22 @@ class Statistics:
         """Count a request that got no successful result from a worker: a failure, or a response from a cache."""
         outcome, seconds = pending.outcome, now - pending.arrived_at
         self.last_request_time = time.time()
-        self.outcomes[outcome_at(pending, now)] += 1
+        self.outcomes[kind := outcome_at(pending, now)] += 1
         if isinstance(outcome, Response):
             self.total.add(np.array([seconds]))
             self.queue.add(np.zeros(1))
             self.cache_hit.add(seconds)
             return
         self.failure.add(seconds)
+        if kind != "cancelled":
+            self._remember(pending.log_id, kind, outcome, pending.context)
         if isinstance(outcome, asyncio.CancelledError):
             self.failures["client"] += 1
         elif isinstance(outcome, errors.Interrupted):
             self.failures["worker"] += 1
         else:
             self.failures["model" if pending.started_at else "queue"] += 1
+
+    def _remember(self, request_id: str, outcome: Outcome, error: object, context: RequestContext | None) -> None:
+        message = str(error)[:_MAX_MESSAGE_LENGTH]
+        self.recent_failures.append(FailedRequest(time.time(), request_id, outcome, message, team_of(context).name))

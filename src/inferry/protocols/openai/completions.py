@@ -30,7 +30,7 @@ class _Message(msgspec.Struct, forbid_unknown_fields=True):
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[_TextPart]
-    name: None = None
+    name: str | None = None
     refusal: None = None
     audio: None = None
     function_call: None = None
@@ -57,6 +57,8 @@ class Completion(NamedTuple):
 def for_chat(parameters: Parameters, description: Description) -> Completion:
     """A model that takes only a prompt can answer a conversation of one message from a user."""
     turns = parameters.take("messages", Annotated[list[_Message], Meta(min_length=1, max_length=10_000)])
+    if any(each.name for each in turns):
+        raise BadParameter("messages", "a message's name is not supported; put it in the content")
     messages = [
         {"role": "system" if each.role == "developer" else each.role, "content": _text_of(each)} for each in turns
     ]

@@ -1,1 +1,1 @@
-"""Routes for operators: the console, metrics, the OpenAPI document, and gRPC health and reflection."""
+"""Routes for operators: metrics, the OpenAPI document, and gRPC health and reflection."""

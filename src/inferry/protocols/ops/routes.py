@@ -4,7 +4,7 @@ import asyncio
 
 from inferry.core.teams import EVERYONE
 from inferry.net.exchange import Exchange
-from inferry.protocols.ops import console, grpc_health, grpc_reflection, openapi
+from inferry.protocols.ops import grpc_health, grpc_reflection, openapi
 from inferry.protocols.plugin import Plugin, ServerContext
 from inferry.routing.access import Level
 from inferry.routing.routes import Routes, respond_json
@@ -15,7 +15,7 @@ _MAX_INLINE_READINGS = 500
 
 
 class OpsPlugin(Plugin):
-    """Serves the console, `/metrics`, `/openapi.json`, and gRPC's health and reflection services."""
+    """Serves `/metrics`, `/openapi.json`, and gRPC's health and reflection services."""
 
     single_server_routes = (("counters belong to one server", r"/metrics$"),)
 
@@ -29,7 +29,6 @@ class OpsPlugin(Plugin):
 
         routes.add("GET", "/openapi.json", openapi_document, Level.TEAM)
         add_metrics_route(routes, self.server)
-        console.register(routes, engine)
         grpc_health.register(routes, engine)
         grpc_reflection.register(routes)
 

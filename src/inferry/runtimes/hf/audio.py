@@ -4,6 +4,7 @@ import subprocess
 from typing import Any, TypedDict
 
 import numpy as np
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from inferry.core.concepts import Concept
 from inferry.core.errors import InvalidInput, Unsupported, show
@@ -66,9 +67,10 @@ class SpeechRecognition(PipelineTask):
             return {}
         is_whisper = self._pipeline.type == "seq2seq_whisper"
         known = getattr(self._pipeline.model.generation_config, "lang_to_id", {}) if is_whisper else {}
-        if f"<|{language.lower()}|>" in known:
-            return {"generate_kwargs": {"language": language.lower(), "task": "transcribe"}}
-        if is_whisper and not known and language.lower() == "en":
+        code = TO_LANGUAGE_CODE.get(language.lower(), language.lower())  # A response has the language's name.
+        if f"<|{code}|>" in known:
+            return {"generate_kwargs": {"language": code, "task": "transcribe"}}
+        if is_whisper and not known and code == "en":
             return {}
         expected = "a code such as en or de" if known else "none, since the model has only its own language"
         raise InvalidInput(f"option 'language': expected {expected}, got {show(language)}")

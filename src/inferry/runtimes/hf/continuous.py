@@ -84,6 +84,8 @@ class ContinuousDecoder(Decoder):
         super().__init__(model, cache_tokens)
         if unsupported := model.generation_config.to_diff_dict().keys() - _SUPPORTED_CONFIG:
             raise LoadError(f"its generation config sets {min(unsupported)}")
+        if self._runs_singly:
+            raise LoadError("a long text would change the others' positions; lower cache_tokens to its short context")
         # The manager would replace any other kind of attention with one that `generate` cannot use.
         if model.config.is_encoder_decoder or model.config._attn_implementation != "sdpa":
             raise LoadError("its architecture does not support that")
@@ -150,6 +152,7 @@ class ContinuousDecoder(Decoder):
                 update = await updates.get()
                 if update.error is not None:
                     raise _ManagerError(update.error)
+                self.on_step()
                 yield update.token
                 if update.is_last:
                     return

@@ -35,7 +35,10 @@ class Decoder:
         eos = model.generation_config.eos_token_id
         self.eos_tokens: list[int] = [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
         self._is_seq2seq: bool = model.config.is_encoder_decoder
-        self._threads = ThreadPoolExecutor(_MAX_CALLS, "inferry-generate")
+        self._runs_singly = _rescales_positions(model.config, cache_tokens)
+        #: This is called, on any thread, after each step of the model.
+        self.on_step: Callable[[], None] = lambda: None
+        self._threads = ThreadPoolExecutor(1 if self._runs_singly else _MAX_CALLS, "inferry-generate")
         self._reserved = 0
         self._turn, self._released = asyncio.Lock(), asyncio.Event()
 
@@ -63,7 +66,8 @@ class Decoder:
         """Return the new tokens of each job. Greedy jobs share one call, unless a penalty would count their padding."""
         is_penalised = not self._is_seq2seq and penalties_of(self._model.generation_config)
         is_alike = all(job.sampler is None and job.max_tokens == jobs[0].max_tokens for job in jobs)
-        if jobs and is_alike and not is_penalised and self._tokens_of(jobs) <= self._cache_tokens:
+        may_share = is_alike and not is_penalised and not self._runs_singly
+        if jobs and may_share and self._tokens_of(jobs) <= self._cache_tokens:
             return await self._call(jobs, lambda _: None)
         return [(await self._call([job], lambda _: None))[0] for job in jobs]
 
@@ -74,6 +78,7 @@ class Decoder:
         is_cancelled = threading.Event()
 
         def should_stop(sequences: Any, scores: Any, **_: Any) -> Any:
+            self.on_step()
             on_step(sequences)
             return torch.full(sequences.shape[:1], is_cancelled.is_set(), device=sequences.device)
 
@@ -127,3 +132,9 @@ class Decoder:
 
     def _until_end(self, tokens: list[int]) -> list[int]:
         return tokens[: next((index + 1 for index, token in enumerate(tokens) if token in self.eos_tokens), None)]
+
+
+def _rescales_positions(config: Any, cache_tokens: int) -> bool:
+    """LongRoPE changes the whole model's rotary frequencies while any sequence is longer than its threshold."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope.get("rope_type") == "longrope" and cache_tokens > rope.get("original_max_position_embeddings", 0)

@@ -59,9 +59,9 @@ class _EncoderModel(Model):
     def _run(self, rows: Sequence[Row], prompt_name: str | None, truncate: bool) -> tuple[Array, Array]:
         encoder = self._encoder
         if prompt_name is not None and prompt_name not in encoder.prompts:
-            raise InvalidInput(
-                f"option 'prompt_name': got {show(prompt_name)}; {suggest(prompt_name, encoder.prompts)}"
-            )
+            known = [name for name, prompt in encoder.prompts.items() if prompt]
+            advice = suggest(prompt_name, known) if known else "the model has no prompts, so put any prefix in the text"
+            raise InvalidInput(f"option 'prompt_name': got {show(prompt_name)}; {advice}")
         counts = np.array(encoder.count_tokens(rows, prompt_name), np.int64)
         if not truncate and (longest := counts.max()) > encoder.limit:
             raise InvalidInput(f"expected at most {encoder.limit} tokens, got {longest}; set truncate to drop the rest")

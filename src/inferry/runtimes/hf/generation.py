@@ -1,6 +1,7 @@
 """The tasks `text-generation` and `text2text-generation`, whole or streamed token by token."""
 
 import contextlib
+import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -20,7 +21,7 @@ from inferry.runtimes.hf.decoding import Decoder, Job
 from inferry.runtimes.hf.files import ModelFiles
 from inferry.runtimes.hf.linear_layers import speed_up_linear_layers
 from inferry.runtimes.hf.prompts import Conversation, Prompter, TextStream
-from inferry.runtimes.hf.sampling import sampler_for
+from inferry.runtimes.hf.sampling import default_top_k, sampler_for
 from inferry.runtimes.hf.settings import HubSettings
 from inferry.runtimes.hf.tasks import SEQ2SEQ
 from inferry.runtimes.hf.torch_models import dtype_for, token_limit
@@ -43,6 +44,7 @@ _OPTION_TYPES = {
     "max_tokens": Annotated[int, Meta(ge=1)] | None,
     "temperature": Annotated[float, Meta(ge=0, le=100)],
     "top_p": Annotated[float, Meta(ge=0, le=1)],
+    "top_k": Annotated[int, Meta(ge=0)],
 }
 _decode_conversation = msgspec.json.Decoder(Conversation).decode
 
@@ -83,6 +85,7 @@ class GenerationRuntime(Runtime):
 
     def __init__(self, spec: ModelSpec, settings: HubSettings, model: Any, tokenizer: Any, decoder: Decoder) -> None:
         self._model, self._decoder = model, decoder
+        decoder.on_step = self._note_progress
         self._is_seq2seq: bool = model.config.is_encoder_decoder
         self._prompter = Prompter(tokenizer, keeps_start=self._is_seq2seq)
         #: The limit is on the prompt and the answer together, or for an encoder-decoder model on each of them.
@@ -95,6 +98,7 @@ class GenerationRuntime(Runtime):
             Option("max_tokens", "int", None if self._is_seq2seq else _DEFAULT_MAX_TOKENS, nullable=True),
             Option("temperature", "float", 0.0, description="At 0, the likeliest token is always taken."),
             Option("top_p", "float", 1.0),
+            Option("top_k", "int", default_top_k(model), description="With 0, any token may be sampled."),
             Option("seed", "int", None, nullable=True),
             Option("raw", "bool", False, description="Whether the prompt skips the chat template."),
             Option("truncate", "bool", settings.truncate),
@@ -116,9 +120,10 @@ class GenerationRuntime(Runtime):
         jobs, results = self._jobs(inputs, options), []
         for start in range(0, len(jobs), _MAX_ROWS_AT_ONCE):
             results += await self._decoder.complete(jobs[start : start + _MAX_ROWS_AT_ONCE])
+        pairs = list(zip(jobs, results, strict=True))
         return _tensors(
-            output=list(map(self._prompter.text_of, results)),
-            finish_reason=[self._finish_reason(tokens[-1]) for tokens in results],
+            output=[self._text_stream(job, inputs, options).add(*tokens, is_last=True) for job, tokens in pairs],
+            finish_reason=[self._finish_reason(job, len(tokens), tokens[-1]) for job, tokens in pairs],
             prompt_tokens=[len(job.prompt) for job in jobs],
             completion_tokens=list(map(len, results)),
         )
@@ -126,7 +131,8 @@ class GenerationRuntime(Runtime):
     async def stream(
         self, method: str, inputs: Tensors, options: dict[str, Any], source: Source
     ) -> AsyncGenerator[Tensors, None]:
-        [job], text, count = self._jobs(inputs, options), TextStream(self._prompter), 0
+        [job] = self._jobs(inputs, options)
+        text, count = self._text_stream(job, inputs, options), 0
         async with contextlib.aclosing(self._decoder.stream(job)) as tokens:
             async for token in tokens:
                 count += 1
@@ -134,13 +140,24 @@ class GenerationRuntime(Runtime):
                 chunk: dict[str, list[Any]] = {"prompt_tokens": [len(job.prompt)], "completion_tokens": [count]}
                 if piece := text.add(token, is_last=is_last):
                     chunk["output"] = [piece]
-                yield _tensors(**chunk, **({"finish_reason": [self._finish_reason(token)]} if is_last else {}))
+                if is_last:
+                    chunk["finish_reason"] = [self._finish_reason(job, count, token)]
+                yield _tensors(**chunk)
 
     def close(self) -> None:
         self._decoder.close()
 
-    def _finish_reason(self, last_token: int) -> str:
-        return "stop" if last_token in self._decoder.eos_tokens else "length"
+    def _note_progress(self) -> None:
+        self.progress_at = time.monotonic()
+
+    def _finish_reason(self, job: Job, count: int, last_token: int) -> str:
+        is_forced = count == job.max_tokens and self._model.generation_config.forced_eos_token_id is not None
+        return "stop" if last_token in self._decoder.eos_tokens and not is_forced else "length"
+
+    def _text_stream(self, job: Job, inputs: Tensors, options: Mapping[str, Any]) -> TextStream:
+        """Text that continues a prompt is decoded after it, since a tokenizer may drop the space that starts a text."""
+        is_answer = self._is_seq2seq or "messages" in inputs or (self._prompter.has_template and not options.get("raw"))
+        return TextStream(self._prompter, [] if is_answer else job.prompt)
 
     def _jobs(self, inputs: Tensors, given: Mapping[str, Any]) -> list[Job]:
         options = self._defaults | dict(given)
@@ -154,12 +171,14 @@ class GenerationRuntime(Runtime):
             reserved = 0 if self._is_seq2seq else wanted or min(_USUAL_ANSWER_TOKENS, self._limit // 2)
             room = max(self._limit - reserved, 1)
         if "messages" in inputs:
+            if options["raw"]:
+                raise InvalidInput("option 'raw': messages always get the chat template, so give a prompt")
             prompts = [self._prompter.of_messages(_conversation(text), room=room) for text in inputs["messages"].data]
         else:
             prompts = [
                 self._prompter.of_prompt(text, raw=options["raw"], room=room) for text in to_texts(inputs["prompt"])
             ]
-        sampling = options["temperature"], options["top_p"], options["seed"]
+        sampling = options["temperature"], options["top_p"], options["top_k"], options["seed"]
         return [Job(each, self._max_tokens(len(each), wanted), sampler_for(self._model, *sampling)) for each in prompts]
 
     def _max_tokens(self, prompt_tokens: int, wanted: int | None) -> int:

@@ -10,6 +10,7 @@ from inferry.core.errors import InvalidInput
 
 #: Counting the tokens of a longer text would take seconds.
 MAX_CHARACTERS = 2_000_000
+_CONTEXT_TOKENS = 8
 
 
 class Message(msgspec.Struct, forbid_unknown_fields=True):
@@ -28,11 +29,12 @@ class Prompter:
     def __init__(self, tokenizer: Any, *, keeps_start: bool) -> None:
         """A prompt that is truncated keeps its start with `keeps_start`, and otherwise its end."""
         self._tokenizer = tokenizer
+        self.has_template = bool(tokenizer.chat_template)
         tokenizer.truncation_side = "right" if keeps_start else "left"
 
     def of_prompt(self, prompt: str, *, raw: bool, room: int | None) -> list[int]:
         """With a template, the prompt is a user's message unless it is `raw`. With `room`, it is truncated to that."""
-        if self._tokenizer.chat_template and not raw:
+        if self.has_template and not raw:
             return self.of_messages([Message("user", prompt)], room=room)
         _check_length(len(prompt))
         limits = {} if room is None else {"truncation": True, "max_length": room}
@@ -43,7 +45,7 @@ class Prompter:
 
     def of_messages(self, messages: list[Message], *, room: int | None) -> list[int]:
         """With `room`, drop the oldest turns after any system message, and then the start of the last message."""
-        if not self._tokenizer.chat_template:
+        if not self.has_template:
             raise InvalidInput("the model has no chat template, so it takes a prompt and no messages")
         _check_length(sum(len(message.content) for message in messages))
         tokens = self._render(messages)
@@ -77,15 +79,16 @@ class Prompter:
 class TextStream:
     """Decodes tokens as they arrive. A token's text depends on the one before it, and a character may span several."""
 
-    def __init__(self, prompter: Prompter) -> None:
+    def __init__(self, prompter: Prompter, before: list[int]) -> None:
+        """`before` has the tokens of the text that this one continues, if any."""
         self._text_of = prompter.text_of
         #: The tokens of the last piece that was returned, and the tokens that have come since.
-        self._context: list[int] = []
+        self._context = before[-_CONTEXT_TOKENS:]
         self._pending: list[int] = []
 
-    def add(self, token: int, *, is_last: bool) -> str:
+    def add(self, *tokens: int, is_last: bool) -> str:
         """Return the new text, which is empty while a character is incomplete."""
-        self._pending.append(token)
+        self._pending += tokens
         text = self._text_of(self._context + self._pending)[len(self._text_of(self._context)) :]
         if not text or (text.endswith("\N{REPLACEMENT CHARACTER}") and not is_last):
             return ""

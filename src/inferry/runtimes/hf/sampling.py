@@ -17,8 +17,9 @@ class Sampler(transformers.LogitsProcessor):
     Requests that sample can thus share a batch with others, and a seed gives the same text in any batch.
     """
 
-    def __init__(self, config: Any, temperature: float, top_p: float, seed: int | None, device: Any) -> None:
-        top_k = _DEFAULT_TOP_K if config.top_k is None else config.top_k
+    def __init__(
+        self, config: Any, temperature: float, top_p: float, top_k: int, seed: int | None, device: Any
+    ) -> None:
         self._warpers: list[Any] = [transformers.TemperatureLogitsWarper(temperature)]
         self._warpers += [transformers.TopKLogitsWarper(top_k)] if top_k else []
         self._warpers += [transformers.TopPLogitsWarper(top_p)] if top_p < 1 else []
@@ -36,10 +37,14 @@ class Sampler(transformers.LogitsProcessor):
         return torch.full_like(scores, -torch.inf).scatter_(1, token, 0)
 
 
-def sampler_for(model: Any, temperature: float, top_p: float, seed: int | None) -> Sampler | None:
+def default_top_k(model: Any) -> int:
+    return int(_DEFAULT_TOP_K if model.generation_config.top_k is None else model.generation_config.top_k)
+
+
+def sampler_for(model: Any, temperature: float, top_p: float, top_k: int, seed: int | None) -> Sampler | None:
     """Return `None` for greedy search."""
     is_greedy = temperature < _MIN_TEMPERATURE
-    return None if is_greedy else Sampler(model.generation_config, temperature, top_p, seed, model.device)
+    return None if is_greedy else Sampler(model.generation_config, temperature, top_p, top_k, seed, model.device)
 
 
 def penalties_of(config: Any) -> list[Any]:

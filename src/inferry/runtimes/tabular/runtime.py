@@ -4,7 +4,7 @@ import contextlib
 import gc
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from inferry.core.errors import BadRow, LoadError
@@ -63,6 +63,11 @@ class TabularRuntime(Runtime):
             return {each.name: from_flat([], each.datatype or "FP64", (0, *(each.shape or ())[1:])) for each in empty}
         results = self._fast_path.predict(inputs, rows, outputs)
         return {name: to_tensor(results[name], fields[name]) for name in outputs}
+
+    def watch_execution(self, on_change: Callable[[str], None]) -> None:
+        self._fast_path.on_change = on_change
+        if (summary := self._fast_path.summary) != self.description.execution:
+            on_change(summary)
 
     def close(self) -> None:
         self._fast_path.close()

@@ -25,7 +25,8 @@ from inferry.workers.failures import describe
 class AsyncExecutor:
     """Runs tasks on the model's event loop, and sends heartbeats while any task is running."""
 
-    def __init__(self, timeout_s: float, send_heartbeat: Callable[[], None]) -> None:
+    def __init__(self, runtime: Runtime, timeout_s: float, send_heartbeat: Callable[[], None]) -> None:
+        self._runtime = runtime
         self.loop = model_loop()
         self.timeout_s = min(timeout_s, 1e9)
         self._send_heartbeat = send_heartbeat
@@ -40,7 +41,12 @@ class AsyncExecutor:
         return DeadlineExceeded(f"the model ran past {self.timeout_s:g} s (timeout_s)")
 
     async def timeout_extension(self) -> float:
-        """Return the seconds left to a call that is past its timeout, which counts from a called model's restart."""
+        """Return the seconds left to a call that is past its timeout, if that counts from a later time.
+
+        That is the runtime's last progress, or the restart of a called model.
+        """
+        if (time_left := self.timeout_s - (time.monotonic() - self._runtime.progress_at)) > 0:
+            return time_left
         if (calls := nested_calls.NestedCallClient.current) is not None and calls.cached_infos:
             with contextlib.suppress(Error):
                 return self.timeout_s - (await calls.request("restarting", blocking=False)).value

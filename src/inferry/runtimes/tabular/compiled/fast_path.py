@@ -5,7 +5,7 @@ import functools
 import threading
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -60,6 +60,7 @@ class FastPath:
         self._compiler: threading.Thread | None = None
         #: Which steps run on the fast path, and why the others do not.
         self.summary = "it runs on the original until its fast path is compiled"
+        self.on_change: Callable[[str], None] = lambda _: None
         if spec.settings.accelerate is False:
             self._report("it runs on the original, since accelerate is false")
         elif good_row is None:
@@ -115,6 +116,7 @@ class FastPath:
 
     def _report(self, summary: str) -> None:
         self.summary = summary
+        self.on_change(summary)
         self._log("%s", summary)
 
     def _outputs(

@@ -1,105 +1,24 @@
-"""The console, in a real browser against a real server."""
+"""Trying models in the console, in a real browser against a real server."""
 
 import contextlib
 import re
-import shutil
 import socket
-import subprocess
-import sys
 import threading
-from urllib.parse import quote
 
 import fastapi
 import PIL.Image
 import pytest
 import uvicorn
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from sklearn.datasets import load_digits
-from support.console_models import HOSTILE_NAME, MARKUP, write_models
-from support.server import environment, serve, wait_for, write_files
+from support.browser import KEY
+from support.console_models import HOSTILE_NAME, MARKUP
+from support.server import serve, wait_for, write_files
 
 import inferry
 
-KEY = "open-sesame"
 AWKWARD = """it's "$HOME" `id` \\ é\nand @more;"""
 SHOUT = {"shout.py": "def predict(text: str) -> str:\n    return text.upper()\n"}
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-expect.set_options(timeout=30_000)
-
-
-class Console:
-    def __init__(self, page):
-        self.page = page
-        self.result, self.outcome = page.locator("#result"), page.locator("#outcome")
-        self.urls, self.faults = [], []
-        page.on("request", lambda request: self.urls.append(request.url))
-        page.on("pageerror", lambda error: self.faults.append(str(error)))
-        page.on("console", self._note)
-
-    def _note(self, message):
-        # The browser logs each failed request, and some tests want one. The page's own files must all be there.
-        refused = message.text.startswith("Failed to load resource") and "/files/" not in message.location["url"]
-        if message.type in ("error", "warning") and not refused:
-            self.faults.append(message.text)
-
-    def open(self, address, model=""):
-        self.base = f"http://{address}/"
-        self.page.goto(f"{self.base}#{quote(model, safe='')}")
-
-    def field(self, name):
-        return self.page.locator("#fields").get_by_label(name, exact=True)
-
-    def press(self, name):
-        self.page.get_by_role("button", name=name, exact=True).click()
-
-    def run(self, status=200):
-        self.press("Run")
-        expect(self.outcome).to_have_text(re.compile(rf"^{status} · [\d.]+ m?s"))
-
-    def output(self, name):
-        return self.result.locator(".output", has=self.page.get_by_role("heading", name=name, exact=True))
-
-    def figure(self, series):
-        return self.page.locator(f"[data-series={series}]")
-
-    def run_copies(self, folder=None, **variables):
-        """What the copied curl and the copied Python print."""
-        printed = []
-        for language, interpreter in (("curl", "sh"), ("Python", sys.executable)):
-            self.page.locator("#languages").get_by_text(language).click()
-            self.page.locator("#copy").click()
-            code = self.page.evaluate("navigator.clipboard.readText()")
-            assert KEY not in code
-            command, env = [interpreter, "-c", code], environment(**variables)
-            ended = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=False)
-            assert ended.returncode == 0, f"{code}\n{ended.stderr}"
-            printed.append(ended.stdout)
-        return printed
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with serve(write_models(tmp_path_factory.mktemp("models"))) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium")
-    assert path, "these tests need chromium on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
-
-
-@pytest.fixture
-def console(browser):
-    """Whatever the test looked at, it fails on a script's error, a breach of the CSP or a request to elsewhere."""
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        console = Console(context.new_page())
-        yield console
-    assert console.faults == []
-    assert [url for url in console.urls if not url.startswith((console.base, "blob:"))] == []
 
 
 @contextlib.contextmanager
@@ -159,6 +78,110 @@ def test_a_mistake_is_shown_at_its_field(console, server):
     expect(console.result.get_by_role("alert")).to_contain_text("tags")
 
 
+@pytest.mark.parametrize(
+    ("model", "field", "value", "message"),
+    [
+        ("kinds", "tags", "[1]", "Expected text, got a whole number at [0]."),
+        ("kinds", "count", "1.5", "Expected a whole number (INT64), got 1.5."),
+        ("kinds", "repeat", "1.5", "Expected a whole number, got 1.5."),
+        ("churn", "plan", "gold", "Unknown category 'gold'; expected '=basic', 'plus'."),
+        ("churn", "age", "", "The value is missing (NaN), and the model takes no missing value there."),
+        ("strict", "size", "0", "Expected a whole number of at least 1."),
+        ("strict", "k", "2", "k must be odd"),
+    ],
+)
+def test_a_value_that_the_model_refuses_is_explained_at_its_field(console, server, model, field, value, message):
+    console.open(server.http, model)
+    console.field(field).fill(value)
+    console.run(400)
+    mistakes = console.page.locator("#fields .mistake:visible")
+    expect(mistakes).to_have_text([message])
+    expect(console.field(field)).to_be_focused()
+    expect(console.field(field)).to_have_attribute("aria-invalid", "true")
+    console.field(field).fill("3")
+    expect(mistakes).to_have_count(0)
+
+
+def test_an_answer_is_marked_once_it_no_longer_belongs_to_the_form(console, server):
+    console.open(server.http, HOSTILE_NAME)
+    note, answer = console.result.get_by_text("Out of date"), console.page.locator("#answer pre")
+    console.field("text").fill("first")
+    console.run()
+    expect(note).to_be_hidden()
+    console.field("text").fill("second")
+    expect(note).to_be_visible()
+    expect(console.outcome).to_have_text("Out of date")
+    console.field("text").fill("first")
+    expect(note).to_be_hidden()
+    console.field("text").fill("fail")
+    console.run(500)
+    expect(note).to_be_visible()
+    expect(answer).to_have_text("first")
+    console.field("text").fill("third")
+    console.run()
+    expect(note).to_be_hidden()
+    expect(console.result.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_form_and_its_answer_outlast_a_visit_to_another_model(console, server, tmp_path):
+    console.open(server.http, "kinds")
+    console.field("text").fill("kept")
+    console.run()
+    console.page.get_by_role("link", name="story").click()
+    console.field("gate").fill(str(tmp_path / "gate"))
+    console.press("Run")
+    expect(console.outcome).to_have_text("Streaming")
+    console.page.go_back()
+    expect(console.field("text")).to_have_value("kept")
+    expect(console.result).to_contain_text("kept|")
+    expect(console.outcome).to_contain_text("200")
+    (tmp_path / "gate").touch()
+    console.page.go_forward()
+    expect(console.result.locator("pre")).to_have_text("hello, the end")
+
+
+def test_a_late_press_of_stop_changes_nothing(console, server, tmp_path):
+    console.open(server.http, "story")
+    console.field("gate").fill(str(tmp_path / "gate"))
+    console.press("Run")
+    expect(console.outcome).to_have_text("Streaming")
+    stop = console.page.get_by_role("button", name="Stop")
+    stop.focus()
+    place = stop.bounding_box()
+    (tmp_path / "gate").touch()
+    expect(console.outcome).to_contain_text("2 chunks")
+    (tmp_path / "gate").unlink()  # A second run would now stop halfway.
+    console.page.keyboard.press("Enter")
+    console.page.mouse.click(place["x"] + 10, place["y"] + 10)
+    expect(console.outcome).to_contain_text("2 chunks")
+    expect(console.result.locator("pre")).to_have_text("hello, the end")
+    expect(console.field("gate")).to_have_value(str(tmp_path / "gate"))
+
+
+def test_each_concept_of_each_region_is_shown_and_no_score_is_rounded_to_certainty(console, server):
+    console.open(server.http, "vision")
+    console.run()
+    scores = ["middle>99.99%", "centre99.96%", "spot50.0%", "edge0.04%"]
+    expect(console.output("found").locator("li")).to_have_text(scores)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("scan.tiff", (400, 300)), ("tall.png", (20, 9000)), ("wide.tiff", (9000, 20))]
+)
+def test_any_image_that_the_server_reads_has_a_preview_that_fits(console, server, tmp_path, name, size):
+    PIL.Image.new("RGB", size, "blue").save(tmp_path / name)
+    console.page.set_viewport_size({"width": 360, "height": 740})
+    console.open(server.http, "vision")
+    console.field("image").set_input_files(tmp_path / name)
+    console.run()
+    images = console.page.locator("#playground img:visible")
+    expect(images).to_have_count(3)
+    for image in images.all():
+        expect(image).not_to_have_js_property("naturalWidth", 0)
+        assert image.bounding_box()["height"] <= 320
+    assert console.fits_screen()
+
+
 def test_a_classifier_shows_its_scores_as_bars(console, server):
     console.open(server.http, "iris")
     for name, value in {"sepal length": 6.7, "sepal width": 3, "petal length": 5.2, "petal width": 2.3}.items():
@@ -192,7 +215,7 @@ def test_a_version_is_chosen_and_a_large_tensor_is_made_up(console, server):
     console.open(server.http, "uneven")
     console.run()
     expect(console.result.locator(".figure")).to_have_text("9604.0")
-    console.page.get_by_label("Version").select_option("1")
+    console.page.locator("#version").select_option("1")
     expect(console.page.locator("#code")).to_contain_text("/versions/1/")
     console.press("Run")
     expect(console.result.locator(".figure")).to_have_text("4802.0")
@@ -214,9 +237,10 @@ def test_a_stream_is_shown_as_it_comes(console, server, tmp_path):
 
     console.field("fail").check()
     console.run("Failed")
-    expect(console.result).to_contain_text(re.compile("hello, .*lost the plot"))
+    expect(console.result.get_by_role("alert")).to_contain_text("lost the plot")
+    expect(console.page.locator("#answer pre")).to_have_text("hello,")
 
-    console.page.locator("#methods").get_by_text("stream").click()
+    console.choose("stream")
     console.field("chunk").fill("a\nb")
     console.run()
     expect(console.result.locator("pre")).to_have_text("[a][b]")
@@ -244,7 +268,7 @@ def test_an_image_is_uploaded(console, server, tmp_path):
     expect(console.page.get_by_alt_text("Preview")).to_have_js_property("naturalWidth", 40)
     console.run()
     expect(console.output("about")).to_contain_text("40x30@ $HOME")
-    expect(console.output("colours").locator("li").first).to_have_text("blue100.0%")
+    expect(console.output("colours").locator("li").first).to_have_text("blue100%")
     expect(console.output("copy").locator("img")).to_have_js_property("naturalWidth", 40)
     box, picture = (console.output("found").locator(each).bounding_box() for each in (".box", "img"))
     assert (box["width"] / picture["width"], box["height"] / picture["height"]) == pytest.approx((0.5, 0.25), abs=0.01)
@@ -262,7 +286,8 @@ def test_a_file_is_dropped(console, server):
     console.page.locator(".drop").dispatch_event("drop", {"dataTransfer": files})
     expect(console.page.locator(".drop")).to_contain_text("notes.txt · 10 B")
     console.run(400)
-    expect(console.result).to_contain_text("input 'image'")
+    expect(console.field("image")).to_have_accessible_description(re.compile("not in a format that the model takes"))
+    expect(console.page.locator(".drop")).to_contain_text("No preview")
 
 
 def test_markup_stays_text(console, server):
@@ -306,7 +331,7 @@ def test_the_charts_follow_a_load_and_leave_the_form_alone(console, server):
     with load(server, "unnamed", [[1, 2, 3, 4]] * 3):
         for series in ("answered", "failed"):
             expect(console.figure(series)).to_have_text(re.compile("[1-9]"))
-        for series in ("p50", "p95", "p99", "inQueue", "inModel"):
+        for series in ("p50", "p95", "p99", "in_queue", "in_model"):
             expect(console.figure(series)).to_have_text(re.compile(r"\d m?s"))
         expect(console.figure("batch")).to_have_text("3")
     expect(console.figure("answered")).to_have_text("0")
@@ -314,24 +339,14 @@ def test_the_charts_follow_a_load_and_leave_the_form_alone(console, server):
     expect(console.field("input")).to_have_value("5.1, 3.")
 
 
-def test_points_come_from_differences_and_survive_resets(console, server):
-    def state(time, fast, slow, instance="a"):
-        histogram = {"bounds": [0.1, 0.2], "counts": [fast, slow, 0], "sum": 0.05 * fast + 0.15 * slow}
-        outcomes = {"ok": fast + slow, "invalid": 0, "refused": 0, "timeout": 0, "cancelled": 0, "error": 0}
-        version = {"version": "1", "outcomes": outcomes, "queued": 0, "streams": 0}
-        version |= dict.fromkeys(("total", "queue", "model", "batch"), histogram)
-        return {"instance": instance, "time": time, "models": [{"name": "m", "versions": [version], "workers": []}]}
-
-    states = [state(0, 1000, 0), state(2, 1050, 50), state(3, 7, 0), state(4, 900, 0, "b"), state(60, 999, 0, "b")]
-    console.open(server.http)
-    script = """async states => {
-        const history = new (await import("./console/files/history.js")).History();
-        states.forEach(state => history.add(state, state.time));
-        return history.of("m");
-    }"""
-    points = console.page.evaluate(script, states)
-    assert [point.get("answered") for point in points] == [None, 50, 7, None, None]
-    assert [points[1][name] for name in ("p50", "p95", "inModel")] == pytest.approx([0.1, 0.19, 0.1])
+def test_the_charts_show_traffic_from_before_the_page_was_opened(console, tmp_path):
+    with serve(write_files(tmp_path, SHOUT)) as server:
+        assert server.predict("shout", ["a", "b"]).status == 200
+        console.open(server.http)
+        for _ in range(2):
+            expect(console.figure("p50")).to_have_text(re.compile(r"\d m?s"))
+            expect(console.page.get_by_text("No answers").locator("visible=true")).to_have_count(0)
+            console.page.reload()
 
 
 def test_nothing_overflows_a_narrow_screen(console, server):
@@ -365,6 +380,29 @@ def test_the_key_is_asked_for_and_a_restart_is_outlived(console, tmp_path):
         expect(console.result).to_contain_text("AGAIN")
         console.press("Forget key")
         expect(console.page.get_by_label("API key")).to_be_focused()
+
+
+def test_the_page_follows_the_server_while_it_waits_for_a_key(console, tmp_path):
+    with serve(write_files(tmp_path, SHOUT), env={"INFERRY_API_KEY": KEY}) as server:
+        console.open(server.http)
+        expect(console.page.locator("#connection")).to_have_text("Ready · locked")
+        console.page.get_by_label("API key").fill("half")
+    expect(console.page.locator("#connection")).to_have_text("Disconnected")
+    with serve(tmp_path, f"--http-port={server.port}", env={"INFERRY_API_KEY": KEY}):
+        expect(console.page.locator("#connection")).to_have_text("Ready · locked")
+        expect(console.page.get_by_label("API key")).to_have_value("half")
+
+
+def test_the_links_to_the_metrics_and_the_schema_work_with_a_key(console, tmp_path):
+    with serve(write_files(tmp_path, SHOUT), env={"INFERRY_API_KEY": KEY}) as server:
+        console.open(server.http)
+        console.log_in(KEY)
+        console.field("text").fill("kept")
+        for name, text in {"Metrics": 'inferry_model_ready{model="shout"} 1', "OpenAPI": "shout:predict"}.items():
+            console.page.get_by_role("link", name=name).click()
+            expect(console.page.locator("#document")).to_contain_text(text)
+        console.page.get_by_role("link", name="Back to the models").click()
+        expect(console.field("text")).to_have_value("kept")
 
 
 def test_it_works_under_a_prefix(console, tmp_path):
