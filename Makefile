@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOS := src/inferry/wire/protos
 
-.PHONY: demo test test-fast test-integrations test-gpu faults fuzz lint format bench protos constraints clean bytecode
+.PHONY: demo test test-fast test-integrations test-gpu faults fuzz lint docs format bench protos constraints clean bytecode
 
 demo: .venv/.base  ## Train a pipeline, serve it, and score an untidy CSV file
 	$(BIN)/python examples/homes/train.py
@@ -30,6 +30,10 @@ lint: .venv/.dev  ## Check style, types and the direction of imports
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.base  ## Build the manual in site/
+	$(PIP) --group docs
+	$(BIN)/mkdocs build
 
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only --quiet .

@@ -24,6 +24,7 @@ from inferry.repository.discovery import read_model
 #: By page, how each command that is not run here starts, and why it is not.
 NOT_RUN = {
     "README": {"pip install ": "test_install.py installs the package, and `make` its extras"},
+    "tutorial": dict.fromkeys(("python3 -m venv", "source ", "pip install "), "the same"),
     "triton": {"pip install ": "the same"},
     "deploying": {
         "docker ": "needs Docker; test_deployment.py runs the Dockerfile's steps",
@@ -72,6 +73,30 @@ def test_readme(page):
     assert page.sh("inferry serve shout.py")[-1].strip() == comment(page, "inferry serve shout.py")
     assert page.python("inferry.Client").strip() == comment(page, "inferry.Client")
     assert b"<html" in page.server.get("/", {"Accept": "text/html"}).body
+
+
+def test_tutorial(page):
+    page.save("load_wine", "train.py")
+    page.sh("train.py 3 ")
+    assert "predict_proba" in page.sh("inferry serve models\n")[0]
+    assert page.sh('"alcohol": 13.7') == ['{"predictions":["barolo"]}']
+    assert "barolo" in page.python("inferry.Client")
+    assert page.sh("inferry batch")[-1].startswith('"bottle","predict","predict_proba_barbera"')
+    for words in ("export INFERRY_ADMIN_KEY", "Now with the admin key", "train.py 200"):
+        page.sh(words)
+    counts = re.findall(r"(\d+) inferry-model-version: (\d)", page.sh("seq 100")[0])
+    assert sum(int(count) for count, _ in counts) == 100
+    for words in ("export INFERRY_API_KEY", "Now with both keys"):
+        page.sh(words)
+    assert page.server.predict("wine", [[1, 2, 3, 4]]).status == 401
+    assert len(json.loads(page.sh('$INFERRY_API_KEY" --data-binary')[0])["predictions"]) == 45
+    page.sh("inferry bench")
+    assert len(re.findall(r'^inferry_requests_total.*version="[12]"} [1-9]', page.sh("/metrics")[0], re.M)) == 2
+    page.sh("2=100")
+    reply = page.server.post(
+        "/v1/models/wine:predict", {"instances": [[1, 2, 3, 4]]}, {"Authorization": "Bearer tutorial-api-key"}
+    )
+    assert reply.headers["inferry-model-version"] == "2"
 
 
 def test_batch(page):

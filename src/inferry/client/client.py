@@ -67,9 +67,11 @@ class _Client:
             self._plugin = plugin
 
     def plugin(self) -> Plugin | None:
+        """Return the registered plugin, or `None`."""
         return self._plugin
 
     def unregister_plugin(self) -> None:
+        """Remove the plugin. Raises `NotFound` if there is none."""
         with self._lock:
             if self._plugin is None:
                 raise NotFound("no plugin is registered")
@@ -148,12 +150,15 @@ class AsyncClient(_Client):
         return AsyncModelHandle(name, backend, timeout, priority)
 
     async def is_ready(self, model: str = "", *, version: str | int = "") -> bool:
+        """Like `Client.is_ready`."""
         return await self._why_not_ready(model, version, _PROBE_TIMEOUT_S) is None
 
     async def wait_until_ready(self, model: str = "", *, version: str | int = "", timeout: float = 60) -> None:
+        """Like `Client.wait_until_ready`."""
         await self._wait_until_ready(model, version, timeout)
 
     async def close(self) -> None:
+        """End the open calls with `Unavailable`, and close the connections."""
         await self._transport.close()
 
     async def __aenter__(self) -> Self:

@@ -146,6 +146,7 @@ class ModelHandle(_Handle):
 
     @property
     def config(self) -> ModelConfig:
+        """The model's name, version, inputs and outputs."""
         return model_config(self.name, run_sync(self._info()))
 
     def predict(self, value: Any = _MISSING, /, **inputs_and_options: Any) -> dict[str, Array]:
@@ -184,6 +185,7 @@ class AsyncModelHandle(_Handle):
 
     @property
     def config(self) -> ModelConfig:
+        """The model's name, version, inputs and outputs."""
         if (info := self._backend.cached_info) is None:
             raise Unavailable(f"the description of model {show(self.name)} has not been read yet; await the handle")
         return model_config(self.name, info)
@@ -194,25 +196,31 @@ class AsyncModelHandle(_Handle):
         return self
 
     async def predict(self, value: Any = _MISSING, /, **inputs_and_options: Any) -> dict[str, Array]:
+        """Like `ModelHandle.predict`."""
         return await self._predict(value, inputs_and_options)
 
     def generate(self, value: Any = _MISSING, /, **inputs_and_options: Any) -> AsyncResponses[dict[str, Array]]:
+        """Like `ModelHandle.generate`."""
         return AsyncResponses(self._generate(value, inputs_and_options), _outputs, None)
 
     def stream(self, pieces: Pieces, /, **inputs_and_options: Any) -> AsyncResponses[dict[str, Array]]:
+        """Like `ModelHandle.stream`."""
         return AsyncResponses(self._stream(pieces, inputs_and_options), _outputs, pieces)
 
     def infer(
         self, inputs: Any, *, parameters: Mapping[str, Any] | None = None, outputs: Sequence[str] = (), id: str = ""
     ) -> AsyncResponses[InferResponse]:
+        """Like `ModelHandle.infer`."""
         return AsyncResponses(self._infer(inputs, parameters, outputs, id), _response, None)
 
     async def submit(
         self, inputs: Any, *, parameters: Mapping[str, Any] | None = None, outputs: Sequence[str] = (), id: str = ""
     ) -> AsyncJob:
+        """Like `ModelHandle.submit`."""
         return self.job(await self._submit(inputs, parameters, outputs, id))
 
     def job(self, id: str) -> AsyncJob:
+        """Like `ModelHandle.job`."""
         return AsyncJob(self._job_backend(), id)
 
 

@@ -62,13 +62,17 @@ class AsyncJob(_Job):
     """`Job` for asyncio."""
 
     async def state(self) -> JobState:
+        """Like `Job.state`."""
         return (await self._backend.get_job(self.id, 0)).state
 
     async def result(self, timeout: float | None = None) -> dict[str, Array]:
+        """Like `Job.result`."""
         return await self._result(timeout)
 
     async def cancel(self) -> JobState:
+        """Like `Job.cancel`."""
         return (await self._backend.cancel_job(self.id)).state
 
     async def purge(self) -> JobState:
+        """Like `Job.purge`."""
         return (await self._backend.purge_job(self.id)).state

@@ -41,6 +41,7 @@ class Media:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file, without decoding it."""
         return cls(Path(path).read_bytes())
 
     def __repr__(self) -> str:
