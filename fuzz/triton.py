@@ -20,6 +20,7 @@ from inferry.core.signature import Description, Field, Signature
 from inferry.protocols.v2 import http_codec
 from inferry.repository import discovery
 from inferry.repository.layouts import Override
+from inferry.routing.access import Access
 from inferry.routing.middleware import RequestHeaders
 from inferry.wire import inference_grpc, protobuf
 
@@ -86,7 +87,9 @@ atexit.register(_MEMORY.close)
 _REGION = Region("r", "/memory", 8, 32, _MEMORY.fileno())
 _REGIONS = Regions(allowed=False)
 _REGIONS._regions["r"] = _REGION
-_MIDDLEWARE = TritonMiddleware(_REGIONS, {}, lambda size: memoryview(bytearray(size)), 4096)
+_MIDDLEWARE = TritonMiddleware(
+    _REGIONS, {}, lambda size: memoryview(bytearray(size)), 4096, access=Access("", environment={})
+)
 _WINDOW = {"shared_memory_region": "r", "shared_memory_byte_size": 16, "shared_memory_offset": 4}
 _INPUT = {"name": "x", "datatype": "FP32", "shape": [2, 2]}
 _ASKED = (_WINDOW, {"classification": 2})

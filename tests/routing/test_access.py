@@ -41,6 +41,10 @@ KEYS = {"INFERRY_API_KEY": f"{API_KEY}\n", "INFERRY_ADMIN_KEY": ADMIN_KEY, "INFE
 PROBES = {
     "GET /",
     "GET /console/files/{file}",
+    "GET /ping",
+    "GET /health",
+    "GET /mlflow/{name}/ping",
+    "GET /mlflow/{name}/health",
     "GET /v2/health/live",
     "GET /v2/health/ready",
     "GET /v2/models/{name}/ready",

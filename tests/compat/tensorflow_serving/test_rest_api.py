@@ -77,6 +77,7 @@ def test_the_status_and_the_metadata(server, path):
         "name": "double",
         "ready": True,
         "model_version_status": [available],
+        **{"id": "double", "object": "model", "created": 0, "owned_by": "inferry"},  # These are for OpenAI's clients.
     }
     metadata = server.get(f"/v1/models/{path}/metadata").json
     assert metadata["model_spec"] == {"name": "double", "signature_name": "", "version": "3"}

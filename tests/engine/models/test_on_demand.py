@@ -61,7 +61,7 @@ def test_every_model_is_listed_and_ready_although_only_the_named_one_is_loaded(s
     assert [server.get(f"/v2/{path}/ready").status for path in ("health", "models/m2", "models/m3")] == [200, 200, 400]
     assert server.get("/v1/models/m2").json["ready"]
     assert "m2" in [each["id"] for each in server.get("/v2/users/me/apps/app/models").json["models"]]
-    assert {each["name"]: each for each in server.get("/console/state").json["models"]}["m2"]["loads_on_demand"]
+    assert server.get("/console/state?model=m2").json["model"]["loads_on_demand"]
     assert [state(site, name) for name in ("m0", "m2")] == ["ready", "unloaded"]
 
 
