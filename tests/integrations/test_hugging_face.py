@@ -225,7 +225,7 @@ def server(folder):
 def test_a_chat_model_gets_its_template_unless_the_prompt_is_raw(server, folder):
     direct = transformers.pipeline("text-generation", str(folder / "chat/2"))
     for given, raw in ("this the cat is", False), ("the cat", True):
-        wanted = continuation(direct, given, 6)
+        wanted = " " * raw + continuation(direct, given, 6)  # Text that continues a prompt starts with its space.
         assert predictions(server, "chat", ["the cat"], max_tokens=6, raw=raw) == [wanted]
         assert "".join(chunks(server, "chat", prompt="the cat", max_tokens=6, raw=raw)) == wanted
 

@@ -86,8 +86,8 @@ def test_tutorial(page):
         page.sh(words)
     counts = re.findall(r"(\d+) inferry-model-version: (\d)", page.sh("seq 100")[0])
     assert sum(int(count) for count, _ in counts) == 100
-    for words in ("export INFERRY_API_KEY", "Now with both keys"):
-        page.sh(words)
+    page.sh("export INFERRY_API_KEY")
+    assert "traffic: 90% to version 1, 10% to version 2" in page.sh("Now with both keys")[0]
     assert page.server.predict("wine", [[1, 2, 3, 4]]).status == 401
     assert len(json.loads(page.sh('$INFERRY_API_KEY" --data-binary')[0])["predictions"]) == 45
     page.sh("inferry bench")

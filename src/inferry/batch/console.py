@@ -9,10 +9,12 @@ import contextlib
 import functools
 import importlib
 import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from inferry.batch.scored_file import ParsedFile, Scores
-from inferry.core.errors import Unsupported
+from inferry.core.errors import InvalidInput, Unsupported, show
 from inferry.core.signature import Signature
 from inferry.engine.backend import EngineBackend
 from inferry.engine.engine import Engine
@@ -21,23 +23,27 @@ from inferry.protocols.console.routes import query_of
 from inferry.protocols.plugin import Plugin
 from inferry.routing.access import Level
 from inferry.routing.routes import Routes
+from inferry.wire.json import decode_any
 
-#: Further files wait, so that their threads do not starve the event loop.
-_FILES_AT_ONCE = 2
+#: A key's further files wait, so that their threads do not starve the event loop.
+_FILES_AT_ONCE = 4
 
 
 class FileScoringPlugin(Plugin):
-    """Serves `POST /console/models/NAME/VERSION/score`. The query may have the options of the file's format."""
+    """Serves `POST /console/models/NAME/VERSION/score`. The query has the file's format, and the model's `options`."""
 
     def add_routes(self, routes: Routes) -> None:
-        engine, turns = self.server.engine, asyncio.Semaphore(_FILES_AT_ONCE)
+        engine = self.server.engine
+        turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_FILES_AT_ONCE))
 
         async def score(exchange: Exchange, name: str, version: str) -> None:
-            async with turns:
-                body = await routes.read_body(exchange)
+            body, query = await routes.read_body(exchange), query_of(exchange)
+            if not isinstance(options := decode_any(query.pop("options", "{}").encode()), dict):
+                raise InvalidInput(f"options: expected a JSON object, got {show(options)}")
+            async with turns[exchange.team.name]:
                 signature = (await engine.acquire(name, version)).description.main
-                file = await engine.offload.decode(len(body), _in_helper, "read", body, query_of(exchange), signature)
-                scores = await _score(engine, name, version, signature, file)
+                file = await engine.offload.decode(len(body), _in_helper, "read", body, query, signature)
+                scores = await _score(engine, name, version, signature, file, options)
                 report = await engine.offload.encode(len(body), _in_helper, "report", file, scores, signature)
             exchange.respond(200, JSON, [report])
 
@@ -52,7 +58,9 @@ def _in_helper(function: str, *arguments: Any) -> Any:
     return getattr(module, function)(*arguments)
 
 
-async def _score(engine: Engine, name: str, version: str, signature: Signature, file: ParsedFile) -> Scores:
+async def _score(
+    engine: Engine, name: str, version: str, signature: Signature, file: ParsedFile, options: dict[str, Any]
+) -> Scores:
     from inferry.batch.whole_table import table_scorer
     from inferry.client.handle import ModelHandle
     from inferry.embedded import ThreadBackend
@@ -64,7 +72,8 @@ async def _score(engine: Engine, name: str, version: str, signature: Signature, 
 
     def run() -> Scores:
         scores = Scores()
-        scorer = table_scorer(ModelHandle(name, backend, None, 0), [] if signature.open_outputs else outputs, {})
+        scorer = table_scorer(ModelHandle(name, backend, None, 0), [] if signature.open_outputs else outputs, options)
+        scorer.max_sent_ahead = 0  # The model also has live traffic.
         with contextlib.closing(scorer.run([file.rows])) as results:
             for rows, result in results:
                 scores.add(rows, result)
@@ -72,7 +81,9 @@ async def _score(engine: Engine, name: str, version: str, signature: Signature, 
                     break
         return scores
 
+    thread = ThreadPoolExecutor(1, "inferry-score")  # The loop's own few threads must stay free for management.
     try:
-        return await asyncio.to_thread(run)
+        return await loop.run_in_executor(thread, run)
     finally:
         has_left.set()
+        thread.shutdown(wait=False)

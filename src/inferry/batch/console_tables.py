@@ -103,7 +103,7 @@ def report(file: ParsedFile, scores: Scores, signature: Signature) -> bytes:
 
 
 def _spell_option(setting: str, value: str) -> str:
-    return f"the file option {_OPTION_NAMES.get(setting, setting)} = {value}"
+    return f"the file option {_OPTION_NAMES.get(setting, setting)} = “{value}”"
 
 
 def _within_limits(blocks: Iterable[Block], width: int) -> Iterable[Block]:

@@ -12,10 +12,11 @@ import numpy as np
 
 from inferry.client.handle import ModelHandle, model_info
 from inferry.client.scoring import Part, Result, Scorer
-from inferry.core.errors import Error
+from inferry.core.errors import Error, InvalidInput
 from inferry.core.tensors import Array
 
 _P = TypeVar("_P", bound=Part)
+_TOO_LARGE = "it is large. Send the whole file to a server's :predict route"
 
 
 class WholeTableScorer(Scorer):
@@ -25,22 +26,25 @@ class WholeTableScorer(Scorer):
         nonempty = filter(len, chunks)
         first = list(itertools.islice(nonempty, 2))
         for chunk in itertools.chain(first, nonempty):
-            for part, result in self._resolve(chunk, self._send(chunk)):
+            results = list(self._resolve(chunk, self._send(chunk)))
+            refusal = next((result for _, result in results if isinstance(result, Error)), None)
+            for part, result in results:
                 is_whole_file = len(first) == 1 and len(part) == len(chunk)
                 if not is_whole_file and not isinstance(result, Error):
-                    self._require_independent(part, result)
+                    self._require_independent(part, result, refusal)
                 yield part, result
 
-    def _require_independent(self, part: Part, outputs: dict[str, Array]) -> None:
+    def _require_independent(self, part: Part, outputs: dict[str, Array], refusal: Error | None) -> None:
         if count := len(part) // 2:
             rescored = self._receive(self._send(part[:count]), count)
             if isinstance(rescored, Error) or not all(
                 _are_close(rescored[name], outputs[name][:count]) for name in outputs
             ):
-                raise Error(
+                problem = f"the model refuses a row ({refusal}). Mend that row" if refusal else _TOO_LARGE
+                raise InvalidInput(
                     "the model's answer for a row depends on the other rows, and this file cannot be scored in one "
-                    "request, since it is large or the model refuses a row. Send the whole file to a server, or give "
-                    "--batch-size to accept answers for that many rows at a time"
+                    f"request, since {problem}, or give inferry batch a --batch-size to accept answers for that many "
+                    "rows at a time"
                 )
 
 

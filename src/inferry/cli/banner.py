@@ -52,6 +52,8 @@ def describe(model: ModelSnapshot | None) -> list[str]:
     batching = f", batches of up to {size} rows" if size else ""
     heading = f"  {model.name} (version {spec.version}, {spec.runtime}{batching})"
     failure = [f"    FAILED: {model.failure}"] if model.failure else []
+    if model.traffic is not None and len(shares := model.traffic.shares) > 1:
+        heading += "\n    traffic: " + ", ".join(f"{share:g}% to version {each}" for each, share in shares.items())
     return [heading, *(f"    {signature}" for signature in description.signatures.values()), *failure]
 
 

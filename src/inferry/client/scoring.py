@@ -1,7 +1,7 @@
 """Runs many independent rows through a model handle, in order, so that a bad row does not fail any other row.
 
 Requests are as large as the model's limits and speed allow, and a few are in flight at a time. A request that fails is
-split in half until the faulty rows are isolated.
+split in half until the faulty rows are isolated. A value that the model always refuses is not sent a second time.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from inferry.client.handle import InferResponse, ModelHandle, model_info
 from inferry.client.responses import Responses
 from inferry.core import errors
 from inferry.core.binding import reshape_rows
-from inferry.core.errors import Error, ErrorTag, InvalidInput, ModelError, Unavailable, show
+from inferry.core.errors import BadRow, Error, ErrorTag, InvalidInput, ModelError, Unavailable, show
 from inferry.core.signature import Field, shape_fits
 from inferry.core.tensors import Array, elements
 
@@ -28,6 +28,7 @@ Result: TypeAlias = dict[str, Array] | Error
 #: The target duration of a request, which is far below any `timeout_s` and far above a request's overhead.
 _TARGET_REQUEST_S = 0.5
 _MAX_ROWS = 16_384
+_MAX_REMEMBERED_VALUES = 10_000
 #: These follow the client's own retries, which take two seconds. They allow a queue to empty or a server to restart.
 _BACKOFFS_S = (0.05, 0.2, 1, 2, 4, 8, 15)
 _FATAL_ERRORS = (Unavailable, errors.NotFound, errors.Unauthenticated, errors.Forbidden, errors.LoadError)
@@ -80,6 +81,10 @@ class Scorer:
         one_at_a_time = self.sends_rows_singly or signature.method != "predict"
         self._limit = 1 if one_at_a_time else min(batch_size or max_rows, max_rows)
         self._size = min(self._limit, 16)
+        #: The most requests that are sent ahead of the one that is awaited. Other clients may have to wait for them.
+        self.max_sent_ahead = 16
+        #: By input and by the `repr` of a value, why the model refuses every row that has that value.
+        self._refused: dict[str, dict[str, str]] = {}
 
     def run(self, chunks: Iterable[_P]) -> Generator[tuple[_P, Result], None, None]:
         """Yield parts, which cover every row once, with their results. Raise an error that no single row caused."""
@@ -89,7 +94,7 @@ class Scorer:
             for part in itertools.chain(self._parts(chunks), [None]):
                 if part is not None:
                     in_flight.append((part, self._send(part)))
-                while len(in_flight) > (0 if part is None else max(1, min(16, 128 // self._size))):
+                while len(in_flight) > (0 if part is None else min(self.max_sent_ahead, max(1, 128 // self._size))):
                     oldest, sent = in_flight.popleft()
                     yield from self._resolve(oldest, sent)
                     seconds, since = time.monotonic() - since, time.monotonic()
@@ -116,6 +121,10 @@ class Scorer:
         try:
             inputs, whole = {}, False
             for name, values in part.inputs().items():
+                if (causes := self._refused.get(name)) and (
+                    cause := next(filter(None, map(causes.get, _keys(values))), "")
+                ):
+                    return InvalidInput(cause)
                 if (field := self._fields.get(name)) is None:
                     inputs[name] = values
                 elif field.kind == "json":
@@ -143,6 +152,10 @@ class Scorer:
             sent = self._send(part)
         if isinstance(result, Error) and self._fails_every_row(result, part):
             raise result
+        if isinstance(result, BadRow) and (values := part.inputs().get(result.column)) is not None:
+            causes = self._refused.setdefault(result.column, {})
+            if len(causes) < _MAX_REMEMBERED_VALUES:
+                causes |= dict.fromkeys(_keys(values[result.row : result.row + 1]), result.cause)
         if len(part) == 1 or not isinstance(result, Error):
             yield part, result
         elif self._should_split(sent):
@@ -171,6 +184,11 @@ class Scorer:
         if any(each.shape[:1] != (rows,) for each in outputs.values()):
             return ModelError(f"the model did not give one result for each of {rows} rows")
         return outputs
+
+
+def _keys(values: Any) -> Iterator[str]:
+    """A value's `repr` serves as its key, because NaN does not equal itself."""
+    return map(repr, values.tolist() if isinstance(values, np.ndarray) else values)
 
 
 def _as_whole_tensor(values: Any, field: Field) -> Array | None:

@@ -12,8 +12,17 @@ export class Call {
    * `methods` are those of `version`, and `inputs` and `options` come from the form of `method`. The request names a
    * version only if the user has `pinned` one, so that its code keeps working after a new version is deployed.
    */
-  constructor({ model, version, pinned, methods, method }, { inputs, options }) {
-    Object.assign(this, { model, version, pinned, inputs, options, name: method.name, signature: method.signature });
+  constructor({ model, version, pinned, loads, methods, method }, { inputs, options }) {
+    Object.assign(this, {
+      model,
+      version,
+      pinned,
+      loads,
+      inputs,
+      options,
+      name: method.name,
+      signature: method.signature,
+    });
     this.isStream = this.signature.method !== "predict";
     const first = (kind) => methods.find((each) => each.signature.method === kind);
     /** Whether the route selects this method by default, so that the request need not name it. */
@@ -62,14 +71,20 @@ export class Call {
     };
   }
 
-  isSameAs(other) {
-    const identity = ({ version, body }) => write([version, body], (each) => (each instanceof File ? "0" : undefined));
+  /** Return whether the version that has answered may still do so, and has not been loaded again since. */
+  hasCurrentModel({ loads }) {
+    return loads[this.version] === this.loads[this.version];
+  }
+
+  hasSameInput(other) {
+    const identity = ({ body }) => write(body, (each) => (each instanceof File ? "0" : undefined));
     return identity(this) === identity(other) && this.files.every((file, index) => file === other.files[index]);
   }
 
   /**
    * Make the call, and pass the outputs of each chunk, or of the single response, to `show` as `{ field, rows }`.
-   * Return `{ error, version, chunks, first, total }`. The times are in seconds, and exclude the reading of files.
+   * Return `{ error, chunks, first, total }`. The times are in seconds, and exclude the reading of files.
+   * From the first output on, `version` is the version that has answered.
    */
   async perform(signal, show) {
     const outcome = { chunks: 0 };
@@ -85,7 +100,7 @@ export class Call {
         signal.throwIfAborted();
         outcome.chunks += 1;
         outcome.first ??= elapsed();
-        outcome.version = response.headers.get("inferry-model-version") ?? answer.model_version;
+        this.version = response.headers.get("inferry-model-version") ?? answer.model_version ?? this.version;
         show(this.#instances ? this.#fromPredictions(answer.predictions) : this.#fromKeys(answer));
       }
     } catch (error) {
@@ -112,11 +127,11 @@ export class Call {
   }
 }
 
-export function describeTiming(call, { version, chunks, first, total }) {
+export function describeTiming(call, { chunks, first, total }) {
   const stream = () =>
     `${format.seconds(total)} · ${format.plural(chunks, "chunk")}, first in ${format.seconds(first)}`;
   return (
-    (call.isStream && chunks ? stream() : format.seconds(first ?? total)) + (version ? ` · version ${version}` : "")
+    (call.isStream && chunks ? stream() : format.seconds(first ?? total)) + (chunks ? ` · version ${call.version}` : "")
   );
 }
 

@@ -57,7 +57,14 @@ const CHARTS = [
       ["streams", "open streams", "violet"],
     ],
   },
-  { title: "Memory", note: "resident", unit: format.bytes, least: 1e6, series: [["memory", "all workers", "blue"]] },
+  {
+    title: "Memory",
+    note: "resident",
+    unit: format.bytes,
+    least: 1e6,
+    isContinuous: true,
+    series: [["memory", "all workers", "blue"]],
+  },
 ];
 
 /** The colour is read at each redraw, so that the charts follow a switch between the light and dark themes. */
@@ -137,12 +144,13 @@ class Chart {
   }
 
   #options() {
-    const { series, stacked, unit, least } = this.#spec;
+    const { series, stacked, unit, least, isContinuous } = this.#spec;
     const font = `11px ${getComputedStyle(document.body).fontFamily}`;
     const axis = { font, stroke: colour("muted"), ticks: { show: false }, gap: 6 };
     const line = ([, , hue], index) => ({
       stroke: colour(hue),
       width: 1.5,
+      spanGaps: isContinuous,
       fill: stacked ? colour(hue, "45") : index === 0 ? colour(hue, "18") : undefined,
       points: { show: false, filter: lonePoints, size: 5, fill: colour(hue) },
     });

@@ -2,7 +2,7 @@
 
 import { Call, describeTiming, failureView } from "./call.js";
 import { copyOf, el, followEnd, onPress, onSubmit, setEnabled, setState } from "./dom.js";
-import { Form } from "./form.js";
+import { optionsForm } from "./form.js";
 
 const isMessages = (field) => field.name === "messages" && field.kind === "json";
 
@@ -31,7 +31,7 @@ export class Chat {
     const isLimit = ({ name, nullable }) => name === "max_tokens" && nullable;
     const options = (signature.options ?? []).map((each) => (isLimit(each) ? { ...each, default: null } : each));
     this.#unlimited = options.filter(isLimit).map(({ name }) => [name, null]);
-    this.#options = new Form({ signature: { inputs: [], options }, sample: {} });
+    this.#options = optionsForm(options);
     this.#part("chat-options").append(this.#options.node);
     onSubmit(this.#part("composer"), () => this.#send());
     this.#part("message").onkeydown = (event) => {

@@ -42,6 +42,9 @@ function keysOf({ schema }) {
   return keys.length ? `Keys: ${keys.join("; ")}.` : "";
 }
 
+/** Return a form that has only options. */
+export const optionsForm = (options = []) => new Form({ signature: { inputs: [], options }, sample: {} });
+
 export class Form {
   #entries;
   #inputEntries;
@@ -87,6 +90,14 @@ export class Form {
     const replaced = values.inputs.map(({ field }) => field.replaces);
     values.inputs = values.inputs.filter(({ field }) => !replaced.includes(field.name));
     return wrong.length ? null : values;
+  }
+
+  /** Take over what was typed into another form's fields of the same name and type. */
+  copyFrom(other) {
+    for (const { name, type, input } of other.#entries) {
+      const own = this.#entries.find((each) => each.name === name && each.type === type)?.input;
+      if (own?.type === input.type && /^text/.test(input.type)) own.value = input.value;
+    }
   }
 
   /** Show the server's message at the field that it concerns. Return that field's name, if it can be told. */
@@ -152,7 +163,7 @@ function entry({ name, type, hint, placeholder, examples }, control, add) {
     }
   }
 
-  return { name, node, input, addTo, refuse };
+  return { name, type, node, input, addTo, refuse };
 }
 
 function required(value) {

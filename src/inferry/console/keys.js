@@ -18,7 +18,8 @@ export function watchKeyForms(refresh) {
     }
     key.set(token);
     byId("admin").close();
-    refresh();
+    await refresh();
+    byId("name").focus();
   });
   byId("unlock").onclick = () => {
     setText(byId("admin-refusal"), "");

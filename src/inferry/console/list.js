@@ -9,6 +9,7 @@ const PAGE_SIZE = 100;
 export class ModelList {
   #limit = PAGE_SIZE;
   #refresh;
+  #chosen = "";
 
   constructor(refresh) {
     const search = byId("search");
@@ -17,9 +18,11 @@ export class ModelList {
       this.#limit = PAGE_SIZE;
       refresh();
     };
-    byId("more").onclick = () => {
+    byId("more").onclick = async () => {
+      const shown = byId("models").children.length;
       this.#limit += 4 * PAGE_SIZE;
-      refresh();
+      await refresh();
+      byId("models").children[shown]?.firstChild.focus();
     };
     byId("skip").onclick = () => byId("name").focus();
     search.closest("nav").onkeydown = (event) => this.#onKey(event);
@@ -51,6 +54,9 @@ export class ModelList {
         setText(link.lastChild, state === "ready" ? traffic : state);
       },
     );
+    if (chosen !== this.#chosen)
+      byId("models").querySelector("[aria-current=page]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+    this.#chosen = chosen;
     const total = format.plural(model_count, "model");
     setText(byId("list-count"), models.length === model_count ? total : `${models.length} of ${total}`);
     byId("more").hidden = models.length === match_count;

@@ -49,6 +49,7 @@ function render(state) {
 
 function renderLocked(ready) {
   hasState = false;
+  page.forget();
   showConnection(ready ? "good" : "busy", `${ready ? "Ready" : "Not ready"} · locked`);
   const wasAsking = !byId("login").hidden;
   showView("login");

@@ -28,6 +28,7 @@ export class ModelPage {
       setText(byId("load-refusal"), "");
       await loadModel(readHash().model).catch((error) => setText(byId("load-refusal"), error.message));
       target.disabled = false;
+      byId("name").focus();
       refresh();
     };
   }
@@ -36,6 +37,13 @@ export class ModelPage {
   leave(nextName) {
     byId("model").inert = nextName !== byId("name").textContent;
     setText(byId("load-refusal"), "");
+  }
+
+  /** Drop every form and answer, since the next key may be somebody else's. */
+  forget() {
+    this.#workbenches.forEach((workbench) => workbench.close());
+    this.#workbenches.clear();
+    byId("workbench").replaceChildren();
   }
 
   /** `asked` is the version in the address. Without one, requests and snippets name no version. */
@@ -84,6 +92,6 @@ function showTitle(model, pinned) {
 }
 
 function troubleWith({ state, version }, hasServed) {
-  if (state === "ready") return `The last load failed, so version ${version} still serves`;
+  if (state === "ready") return `The last change failed or was undone, so version ${version} serves`;
   return state === "failed" && !hasServed ? "The model failed to load" : "The model is not ready";
 }

@@ -22,7 +22,11 @@ export class Operations {
 
   constructor(refresh) {
     this.#refresh = refresh;
-    onPress(byId("op-load"), () => this.#change("Load", "load"));
+    onPress(byId("op-load"), () => {
+      const { on_disk } = this.#model;
+      const effect = on_disk.length > 1 && `This serves version ${on_disk.at(-1)}, the highest on disk.`;
+      this.#change("Load", "load", {}, effect);
+    });
     onPress(byId("op-reload"), () =>
       this.#change(
         "Reload",
@@ -52,7 +56,10 @@ export class Operations {
     this.#onSubmit("op-split", () => {
       const [canary, share] = [byId("op-canary").value, byId("op-share").valueAsNumber];
       const [stable, rest] = [stableVersion(this.#model), +(100 - share).toFixed(8)];
-      const effect = `Version ${canary} gets ${share}% of the traffic, and version ${stable} gets ${rest}%.`;
+      const dropped = Object.keys(this.#model.traffic).filter((each) => each !== canary && each !== stable);
+      const effect =
+        `Version ${canary} gets ${share}% of the traffic, and version ${stable} gets ${rest}%.` +
+        dropped.map((each) => ` Version ${each} stops.`).join("");
       this.#change("Split the traffic of", "traffic", { shares: { [stable]: rest, [canary]: share } }, effect);
     });
   }

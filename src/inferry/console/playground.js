@@ -19,7 +19,7 @@ export class Playground {
   #outcome = null;
   #running = null;
 
-  constructor(method) {
+  constructor(method, earlier) {
     const request = this.#part("request");
     onSubmit(request, () => this.#run());
     request.onkeydown = (event) => {
@@ -35,6 +35,7 @@ export class Playground {
     };
     this.#part("copy").onclick = () => copyCode(this.#part("code"), this.#part("copy"));
     this.#reset(method);
+    if (earlier) this.#form.copyFrom(earlier.#form);
   }
 
   update(target) {
@@ -71,14 +72,14 @@ export class Playground {
     this.#part("copy").disabled = !call;
 
     const [result, outcome] = [this.#result, this.#outcome];
-    const isOutcomeCurrent = !outcome || this.#running || call?.isSameAs(outcome.call);
+    const isCurrent = (old) => call?.hasSameInput(old) && old.hasCurrentModel(this.#target);
+    const isOutcomeCurrent = !outcome || this.#running || isCurrent(outcome.call);
     if (isOutcomeCurrent) setState(this.#part("outcome"), outcome?.tone ?? "", outcome?.text ?? "");
     else setState(this.#part("outcome"), "", "Out of date");
     this.#part("error").classList.toggle("stale", !isOutcomeCurrent);
-    const isStale = Boolean(result) && (result.call !== outcome.call || !call?.isSameAs(result.call));
-    const cause =
-      result?.call.version === this.#target.version ? "an earlier request" : `version ${result?.call.version}`;
-    setText(this.#part("stale"), `Out of date: this answer is from ${cause}.`);
+    const isStale = Boolean(result) && (result.call !== outcome.call || !isCurrent(result.call));
+    if (isStale)
+      setText(this.#part("stale"), `Out of date: this answer is from ${sourceOf(result.call, this.#target)}.`);
     // While a run is under way, its own status says enough, and a note that came and went would make the page jump.
     if (!this.#running || !isStale) this.#part("stale").hidden = !isStale;
     this.#part("answer").classList.toggle("stale", isStale);
@@ -125,7 +126,7 @@ export class Playground {
     } else if (error) {
       this.#placeholder.remove();
       report("bad", error.status ?? "Failed");
-      const isCurrent = this.#call({ complain: false })?.isSameAs(call);
+      const isCurrent = this.#call({ complain: false })?.hasSameInput(call);
       const field = error.status === 400 && isCurrent && this.#form.showRefusal(error.message);
       this.#part("error").replaceChildren(failureView(error, field));
     } else {
@@ -134,6 +135,11 @@ export class Playground {
         result.node.append(el("p", { class: "placeholder" }, "The model gave no output."));
     }
   }
+}
+
+function sourceOf(call, target) {
+  if (call.hasCurrentModel(target)) return "an earlier request";
+  return `version ${call.version}${call.version in target.loads ? ", before it was reloaded" : ""}`;
 }
 
 async function copyCode(code, button) {

@@ -2,10 +2,11 @@
 
 import { scoreFile } from "./api.js";
 import { failureView } from "./call.js";
-import { acceptFiles, copyOf, el, onSubmit, setState, setText } from "./dom.js";
+import { acceptFiles, copyOf, el, onPress, onSubmit, setEnabled, setState, setText } from "./dom.js";
 import { Urls } from "./files.js";
+import { optionsForm } from "./form.js";
 import * as format from "./format.js";
-import { isNumber } from "./json.js";
+import { isNumber, write } from "./json.js";
 
 const CELL_KINDS = ["scalar", "text", "category", "features"];
 /** Without this mark, Excel reads a CSV file in the system's old encoding. */
@@ -23,10 +24,15 @@ export class Scoring {
   #target;
   #file = null;
   #running = null;
-  /** The version that the shown report comes from. */
-  #scoredBy = "";
+  #options;
+  /** This is the target that the shown report comes from. */
+  #scoredBy = null;
 
-  constructor() {
+  constructor({ signature }) {
+    this.#options = optionsForm(signature.options);
+    this.#part("model-options").append(this.#options.node);
+    this.#part("model-options").onchange = () => this.#score();
+    onPress(this.#part("file-stop"), () => this.#running.abort());
     acceptFiles(this.#part("file-drop"), this.#part("file"), (file) => {
       this.#file = file;
       setText(this.#part("file-name"), `${file.name} · ${format.bytes(file.size)}`);
@@ -48,20 +54,27 @@ export class Scoring {
 
   #markIfStale() {
     const note = this.#part("report").querySelector(".stale-note");
-    if (note) note.hidden = this.#scoredBy === this.#target.version;
+    if (!note) return;
+    const { version, loads } = this.#scoredBy;
+    note.hidden = version === this.#target.version && loads[version] === this.#target.loads[version];
   }
 
   async #score() {
-    const [file, { model, version }] = [this.#file, this.#target];
+    const [file, target, values] = [this.#file, this.#target, this.#options.read({ complain: true })];
     if (!file) return;
     this.close();
-    const { signal } = (this.#running = new AbortController());
-    const options = new URLSearchParams([...new FormData(this.#part("dialect"))].filter(([, value]) => value));
+    const [running, { model, version }] = [(this.#running = new AbortController()), target];
+    const query = new URLSearchParams([...new FormData(this.#part("dialect"))].filter(([, value]) => value));
     this.#part("download").hidden = true;
     this.#part("report").replaceChildren();
+    setEnabled(this.#part("file-stop"), Boolean(values));
+    if (!values) return setState(this.#part("file-outcome"), "bad", "An option is not valid");
+    query.set("options", write(Object.fromEntries(values.options)));
     setState(this.#part("file-outcome"), "busy", "Scoring");
-    const report = await scoreFile(model, version, file, options, signal).catch((error) => error);
-    if (signal.aborted) return;
+    const report = await scoreFile(model, version, file, query, running.signal).catch((error) => error);
+    if (running !== this.#running) return;
+    setEnabled(this.#part("file-stop"), false);
+    if (running.signal.aborted) return setState(this.#part("file-outcome"), "", "Stopped");
     if (report instanceof Error) {
       setState(this.#part("file-outcome"), "bad", "The file was not scored");
       this.#part("report").append(failureView(report));
@@ -73,18 +86,18 @@ export class Scoring {
     const href = this.#urls.lend(new Blob([BYTE_ORDER_MARK, report.csv], { type: "text/csv" }));
     const download = `${file.name.replace(/\.\w+$/, "")}-scored.csv`;
     Object.assign(this.#part("download"), { href, download, hidden: false });
-    this.#scoredBy = version;
-    this.#part("report").append(...reportViews(report, version).filter(Boolean));
+    this.#scoredBy = target;
+    this.#part("report").append(...reportViews(report).filter(Boolean));
     this.#markIfStale();
   }
 }
 
-function reportViews(report, version) {
+function reportViews(report) {
   const { notes, distributions, bad_rows, bad_count, rows, row_count } = report;
   const part = (shown, count) => (shown.length < count ? `The first ${shown.length}. The download has them all.` : "");
   const badRow = ({ line, cause }) => el("tr", {}, el("td", {}, String(line)), el("td", { class: "wrap" }, cause));
   return [
-    el("p", { class: "stale-note" }, `Out of date: these scores are from version ${version}. Choose the file again.`),
+    el("p", { class: "stale-note" }, "Out of date: the model has changed since. Choose the file again."),
     ...notes.map((note) => el("p", { class: "hint" }, note)),
     distributions.length > 0 && el("div", { class: "distributions" }, distributions.map(distributionView)),
     bad_count > 0 &&

@@ -16,14 +16,22 @@ const ABSENCES = {
   unloaded: "The model is not loaded.",
 };
 
+/** Return when each version that may answer was loaded. An answer from any other load is out of date. */
+function loadsOf({ versions, version, traffic }, pinned) {
+  const mayAnswer = (each) => (pinned ? each.version === pinned : each.version === version || each.version in traffic);
+  return Object.fromEntries(versions.filter(mayAnswer).map((each) => [each.version, each.loaded_at]));
+}
+
 export class Workbench {
   #part = copyOf("workbench-template");
   node = this.#part();
   /** By label and method, so that a view outlasts any new version that has the same signature. */
   #views = new Map();
+  /** By label, the view that was shown last. A view for a changed signature starts from its input. */
+  #lastViews = new Map();
   #choices = [];
   #chosenLabel = "";
-  /** This is `{ model, version, pinned, methods, needsKey }` once the methods have been fetched. */
+  /** This is `{ model, version, pinned, loads, methods, needsKey }` once the methods have been fetched. */
   #target = null;
   #fetchedFor = "";
 
@@ -40,7 +48,9 @@ export class Workbench {
       if (version !== this.#target?.version) this.#showAbsence(ABSENCES[model.state] ?? "");
       return;
     }
-    const identity = JSON.stringify([instance, version, pinned, model.signatures, model.workers.map(({ id }) => id)]);
+    const loads = loadsOf(model, pinned);
+    const workers = model.workers.map(({ id }) => id);
+    const identity = JSON.stringify([instance, version, pinned, loads, model.signatures, workers]);
     if (identity === this.#fetchedFor) return;
     this.#fetchedFor = identity;
     const methods = await fetchMethods(model.name, version).catch((error) => error);
@@ -50,7 +60,7 @@ export class Workbench {
       if (!this.#target) this.#showAbsence(`The model’s signature could not be read: ${methods.message}`);
       return;
     }
-    this.#open({ model: model.name, version, pinned, methods, needsKey: needs_key });
+    this.#open({ model: model.name, version, pinned, loads, methods, needsKey: needs_key });
   }
 
   close() {
@@ -88,8 +98,9 @@ export class Workbench {
 
   #choose({ label, method, View }) {
     const key = write([label, method]);
-    if (!this.#views.has(key)) this.#views.set(key, new View(method));
+    if (!this.#views.has(key)) this.#views.set(key, new View(method, this.#lastViews.get(label)));
     const view = this.#views.get(key);
+    this.#lastViews.set(label, view);
     this.#chosenLabel = label;
     view.update({ ...this.#target, method });
     if (!this.#part("view").contains(view.node)) this.#part("view").replaceChildren(view.node);

@@ -43,16 +43,17 @@ class InvalidInput(Error):
 class BadRow(InvalidInput):
     """A model refuses one row of a request. A protocol may name that row in its own way, such as by its line."""
 
-    def __init__(self, cause: str, row: int = 0, rows: int = 1) -> None:
-        super().__init__(cause, row, rows)
-        self.cause, self.row, self.rows = cause, row, rows
+    def __init__(self, cause: str, row: int = 0, rows: int = 1, column: str = "") -> None:
+        """With a `column`, the model would refuse any row that has this row's value in that column."""
+        super().__init__(cause, row, rows, column)
+        self.cause, self.row, self.rows, self.column = cause, row, rows, column
 
     def __str__(self) -> str:
         return f"row {self.row} (counting from 0): {self.cause}" if self.rows > 1 else self.cause
 
     def moved_to(self, row: int, rows: int) -> "BadRow":
         """Return the same error for a larger table, of which the rejected table was a part."""
-        return BadRow(self.cause, row, rows)
+        return BadRow(self.cause, row, rows, self.column)
 
 
 class TooLarge(Error):

@@ -16,13 +16,13 @@ class Failure(msgspec.Struct, array_like=True, gc=False):
     #: The value of an `ErrorTag`.
     tags: int = 0
     #: The arguments of a `BadRow`, if the error is one.
-    bad_row: tuple[str, int, int] | None = None
+    bad_row: tuple[str, int, int, str] | None = None
     #: If the worker cannot continue after this error, the reason for its `FatalExit`.
     fatal_cause: str | None = None
 
     @classmethod
     def of(cls, error: Error) -> "Failure":
-        bad_row = (error.cause, error.row, error.rows) if isinstance(error, BadRow) else None
+        bad_row = (error.cause, error.row, error.rows, error.column) if isinstance(error, BadRow) else None
         return cls(name_of(error), str(error), tags=int(error.tags), bad_row=bad_row)
 
     def exception(self) -> Error:

@@ -68,7 +68,8 @@ class Numbers:
                 if all(votes.values()) or (self._mark == self._delimiter and votes[self._mark] <= 2 * ambiguous):
                     self._reject_ambiguous(marked, lines, other)
                 if self._mark == ",":
-                    note = "The file has decimal commas, so 1.250 is read as 1250; see --decimal."
+                    other = self.dialect.spell("decimal", ".")
+                    note = f"The file has decimal commas, so 1.250 is read as 1250. If it has not, give {other}"
                     self.dialect.note("decimal", note)
                 return
         # With a comma delimiter, a point is the decimal mark. Semicolons or euros suggest that it may not be.

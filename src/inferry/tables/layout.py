@@ -100,7 +100,11 @@ def map_columns(signature: Signature, names: Names, choices: Choices | None, hea
     unkept = [index for index in rest if index not in kept]
     for option in signature.options:
         if names.find(option.name) in unkept:
-            advice = f"give --set {option.name}=VALUE, and --ignore the column" if advise else "put it in the query"
+            advice = (
+                f"give --set {option.name}=VALUE, and --ignore the column"
+                if advise
+                else "remove it, and set the option in the request"
+            )
             raise InvalidInput(f"column {show(option.name)} is an option, with one value for all rows; {advice}")
     if signature.open_inputs and not (signature.tabular and header == "none"):
         sources += [Source(open_column(names.names[index]), (names.require(names.names[index]),)) for index in rest]

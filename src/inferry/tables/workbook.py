@@ -66,7 +66,9 @@ def _choose_sheet(sheets: list[Any], dialect: Dialect) -> Any:
     if name not in by_name:
         raise InvalidInput(f"there is no sheet {show(name)}; {suggest(name, by_name)}")
     if dialect.sheet is None and len(visible) > 1:
-        dialect.note("sheet", f"Only the first sheet, {show(name)}, is read; see --sheet.")
+        dialect.note(
+            "sheet", f"Only the first sheet, {show(name)}, is read. For another, give {dialect.spell('sheet', 'NAME')}."
+        )
     by_name[name].reset_dimensions()  # Some programs record a range that leaves cells out.
     return by_name[name]
 

@@ -62,7 +62,8 @@ class ActivityRecorder:
         self._tracked: dict[Statistics, _Tracked] = {}
         #: By model, a ring buffer that has a row for each second: its number, and then the `SERIES`.
         self._rings: dict[str, Array] = {}
-        self._failures: dict[str, deque[tuple[str, FailedRequest]]] = {}
+        #: By model and team, so that one team's errors do not push out another's.
+        self._failures: dict[str, dict[str, deque[tuple[str, FailedRequest]]]] = {}
         self._watched_until: dict[str, int] = {}
         self._second = 0
         self._sampled_at = time.monotonic()
@@ -91,9 +92,10 @@ class ActivityRecorder:
         second, answered, failed = self._rings[model][self._second % KEPT_S, :3]
         return float(answered + failed) if second == self._second else 0
 
-    def failures(self, model: str) -> list[tuple[str, FailedRequest]]:
-        """Return the latest failed requests with their versions, newest first. They outlast their versions."""
-        return sorted(self._failures.get(model, ()), key=lambda each: each[1].time, reverse=True)
+    def failures(self, model: str, team: str) -> list[tuple[str, FailedRequest]]:
+        """Return the latest failed requests of a team, or else of all, with their versions. The newest is first."""
+        found = [each for name, kept in self._failures.get(model, {}).items() if team in ("", name) for each in kept]
+        return sorted(found, key=lambda each: each[1].time, reverse=True)[:MAX_RECENT_FAILURES]
 
     async def sample(self) -> None:
         now = time.monotonic()
@@ -132,8 +134,8 @@ class ActivityRecorder:
             gain = _Counters(*(sum_ + new - old for sum_, new, old in zip(gain, after, before.counters, strict=True)))
             self._tracked[counts] = before._replace(ended_count=counts.ended_count, counters=after)
             while counts.recent_failures:
-                kept = self._failures.setdefault(before.model, deque(maxlen=MAX_RECENT_FAILURES))
-                kept.append((before.version, counts.recent_failures.popleft()))
+                failure, by_team = counts.recent_failures.popleft(), self._failures.setdefault(before.model, {})
+                by_team.setdefault(failure.team, deque(maxlen=MAX_RECENT_FAILURES)).append((before.version, failure))
         rates = gain.answered / elapsed, gain.failed / elapsed
         if not gain.answered:
             return *rates, *_IDLE[2:8]

@@ -68,7 +68,7 @@ def test_a_version_is_released_behind_a_canary_and_rolled_back(console, managed)
     assert console.fits_screen()
 
     operate(console, "Serve version 2", "It gets all of the traffic")
-    expect(console.result).to_contain_text("Out of date: this answer is from version 1.")
+    expect(page.locator("#stale:visible")).to_have_text("Out of date: this answer is from version 1.")
     expect(page.locator("#code")).to_have_text(code)
     assert all("v2 hello" in printed for printed in console.run_copies(INFERRY_API_KEY=KEY))
     operate(console, "Roll back", "An earlier version replaces version 2.")
@@ -83,7 +83,9 @@ def test_a_model_is_scaled_reloaded_unloaded_and_loaded(console, managed):
     operate(console, "Scale")
     expect(page.locator("#workers tr")).to_have_count(2)
     before = {worker["pid"] for worker in report(managed)["workers"]}
+    console.run()
     operate(console, "Reload", "Reload shout?")
+    expect(console.page.locator("#stale")).to_be_visible()
     assert {each["pid"] for each in report(managed)["workers"] if each["state"] == "ready"}.isdisjoint(before)
 
     page.get_by_role("button", name="Unload").focus()
@@ -94,8 +96,21 @@ def test_a_model_is_scaled_reloaded_unloaded_and_loaded(console, managed):
     assert report(managed)["state"] == "ready"
     operate(console, "Unload", "requests fail until it is loaded again")
     assert report(managed)["state"] == "unloaded"
-    operate(console, "Load")
+    operate(console, "Load", "This serves version 2")
     console.run()
+
+
+def test_input_outlasts_a_new_signature_but_not_its_key(console, managed, tmp_path):
+    write_files(tmp_path, {"shout/2/model.py": "def predict(text: str, loud: bool = False) -> str: return text"})
+    console.open(managed.http)
+    console.log_in(ADMIN_KEY)
+    console.field("text").fill("mine")
+    operate(console, "Serve version 2", "It gets all of the traffic")
+    expect(console.field("loud")).to_be_visible()
+    expect(console.field("text")).to_have_value("mine")
+    console.page.evaluate("sessionStorage.setItem(sessionStorage.key(0), 'revoked')")
+    console.log_in(KEY)
+    expect(console.field("text")).to_have_value("hello")
 
 
 def test_a_failed_operation_says_why(console, managed, tmp_path):

@@ -49,11 +49,20 @@ def test_a_workbook_is_scored(console, server, tmp_path):
 def test_a_file_that_cannot_be_read_names_the_option_that_mends_it(console, server, tmp_path):
     (path := tmp_path / "old.csv").write_bytes("name,age,plan\nZoë,30,plus\n".encode("cp1252"))
     score(console, server, path)
-    expect(console.page.locator("#report")).to_contain_text("the file option Encoding = cp1252")
+    expect(console.page.locator("#report")).to_contain_text("the file option Encoding = “cp1252”")
     console.page.get_by_text("File options").click()
     console.page.get_by_label("Encoding").fill("cp1252")
     console.page.keyboard.press("Enter")
     expect(console.page.locator("#report tbody")).to_contain_text("Zoë")
+
+
+def test_a_file_is_scored_with_the_models_options(console, server, tmp_path):
+    (path := tmp_path / "sizes.csv").write_text("name,size\na,7\n")
+    console.open(server.http, "strict")
+    console.choose("Score a file")
+    console.page.get_by_label("k", exact=True).fill("3")
+    console.page.locator("#file").set_input_files(path)
+    expect(console.page.locator("#report .predicted")).to_have_text(["21"])
 
 
 def test_a_conversation_keeps_its_turns(console, server):

@@ -44,6 +44,17 @@ def test_many_rows_get_the_pipelines_own_scores_in_their_order(server):
     assert [sum(each["counts"]) for each in reply.json["distributions"]] == [29_998] * 2
 
 
+def test_a_value_that_the_model_always_refuses_is_sent_only_once(server):
+    def refused():
+        return server.get("/console/state?model=churn").json["model"]["versions"][0]["outcomes"]["invalid"]
+
+    before, rows = refused(), ["30,plus", "30,gold", ",plus", "40,=basic"] * 300
+    result = downloaded(score(server, "\n".join(["age,plan", *rows])))
+    causes = result["error"].fillna("").str.extract("(unknown category 'gold'|is missing|^$)")[0]
+    assert causes.tolist() == ["", "unknown category 'gold'", "is missing", ""] * 300
+    assert refused() - before == 2
+
+
 def test_every_row_and_column_of_the_file_is_in_the_download(server):
     result = downloaded(score(server, "n,output,error,,error\n2,a,b,c,d\n0,e,f,g,h\n1,2,3,4,5,6\n4,i,j,k,l\n", "halve"))
     assert list(result) == ["n", "output", "error", "column 4", "error_2", "output_predicted", "error_3"]

@@ -95,6 +95,8 @@ class Statistics:
     """The counters of one model version. Call `flushed` before reading them."""
 
     def __init__(self) -> None:
+        #: When the counting began, as a Unix time. A reload of a version begins it again.
+        self.started_at = time.time()
         self.outcomes: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
         #: The seconds that successful requests spent in total, in the queue, and with a worker.
         self.total, self.queue, self.compute = (Histogram(_SECONDS) for _ in range(3))

@@ -80,8 +80,7 @@ class ConsoleState:
         return [
             {"time": each.time, "id": each.id, "version": version, "outcome": each.outcome}
             | {"message": each.message if viewer.reads_all_errors or viewer.team.name else None}
-            for version, each in self._activity.failures(name)
-            if not viewer.team.name or each.team == viewer.team.name
+            for version, each in self._activity.failures(name, viewer.team.name)
         ]
 
 
@@ -95,6 +94,7 @@ def _version(version: VersionSnapshot) -> dict[str, Any]:
     return {
         "version": version.spec.version,
         "ready": version.passes_probe,
+        "loaded_at": counts.started_at,
         "outcomes": counts.outcomes,
         "mean_s": latency.sum / count if (count := latency.tally.count) else None,
         "p95_s": estimate_percentiles(latency.bounds, latency.counts, (0.95,))[0] if count else None,

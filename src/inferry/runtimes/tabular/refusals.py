@@ -47,7 +47,8 @@ class Diagnosis:
             row_error = error if count_of(rows) == 1 else self._error_for(row)
             if row_error is None:  # The rows are refused only together.
                 return unexplained(error)
-            return BadRow(self._explain_by_column(row, row_error) or str(unexplained(row_error)), index, count_of(rows))
+            refusal = self._explain_by_column(row, row_error) or BadRow(str(unexplained(row_error)))
+            return refusal.moved_to(index, count_of(rows))
 
     def _first_rows(self, rows: Rows, count: int) -> Rows:
         """Return the first rows as if sent alone. A later missing cell may have turned their integers into floats."""
@@ -75,7 +76,7 @@ class Diagnosis:
             return 0
         return bisect.bisect_left(range(count - 1), True, lo=1, key=is_refused)
 
-    def _explain_by_column(self, row: Rows, error: Exception) -> str | None:
+    def _explain_by_column(self, row: Rows, error: Exception) -> BadRow | None:
         """Put the row's cells into the good row, the suspicious ones first, until the model refuses that too."""
         if self._good_row is None:
             return None
@@ -91,8 +92,13 @@ class Diagnosis:
 
         name = names[self._first_refused(len(names), with_first)]
         value = bad[name].tolist()[0]
-        cause = _cause(columns.get(name), value) or f"the estimator refused {show(value)}: {_explanation(error)}"
-        return f"input {show(name)}: {cause}" if columns or self._layout.is_open else f"{name}: {cause}"
+        evident = _cause(columns.get(name), value)
+        cause = evident or f"the estimator refused {show(value)}: {_explanation(error)}"
+        if not (columns or self._layout.is_open):
+            return BadRow(f"{name}: {cause}")
+        # User code may accept the same cell in another row, for example by filling it in from a second column.
+        is_enough = evident and name == names[0] and not self._layout.has_user_code
+        return BadRow(f"input {show(name)}: {cause}", column=name if is_enough else "")
 
     def _cells(self, row: Rows) -> dict[str, Any]:
         if isinstance(row, dict) or self._layout.columns:
