@@ -249,12 +249,12 @@ def test_a_recording_is_transcribed_with_its_language_and_timestamps(client, tmp
 @pytest.mark.parametrize("accelerate", ["true", "false"])
 def test_a_request_that_waits_for_the_cache_does_not_time_out(tmp_path, accelerate):
     """Each request fills most of the cache, and together they take far longer than `timeout_s`."""
-    settings = f"accelerate = {accelerate}\ntimeout_s = 1\n[settings]\ncache_tokens = 512"
+    settings = f"accelerate = {accelerate}\ntimeout_s = 3\n[settings]\ncache_tokens = 512"
     write_files(text_models.chat_model(tmp_path / "chat"), {"inferry.toml": settings})
-    with serve(tmp_path / "chat") as server, ThreadPoolExecutor(12) as pool:
+    with serve(tmp_path / "chat") as server, ThreadPoolExecutor(20) as pool:
         body = {"model": "chat", "messages": WORDS, "max_tokens": 480}
-        replies = list(pool.map(lambda _: server.post("/v1/chat/completions", body), range(12)))
-    assert [reply.status for reply in replies] == [200] * 12
+        replies = list(pool.map(lambda _: server.post("/v1/chat/completions", body), range(20)))
+    assert [reply.status for reply in replies] == [200] * 20
 
 
 def test_with_longrope_a_long_text_does_not_change_a_short_one(tmp_path):

@@ -96,7 +96,8 @@ def test_a_folder_is_used_in_place_and_equal_archives_are_unpacked_once(server, 
 )
 def test_a_bad_archive_fails_its_model_with_the_cause(server, root, model, message):
     assert message in failure_of(server, model)
-    assert not list(root.rglob("escaped"))
+    # Other models may still be unpacking, and unlike `rglob`, `walk` passes over a folder that has just been removed.
+    assert not any("escaped" in (*folders, *files) for _, folders, files in os.walk(root))
 
 
 def test_a_client_may_name_only_the_models_own_environment(server, root):
