@@ -647,10 +647,11 @@ def test_a_bad_item_is_answered_with_its_cause(mock, kind, given, cause):
 
 def test_the_runner_batches_the_inputs_of_an_item(mock):
     request = typed("predict", "x")
-    request.inputs.extend(typed("predict", "y").inputs)
+    request.inputs.extend([*typed("predict", "y").inputs, *typed("predict", "z").inputs])
     [answer] = mock.run(resources.UNARY_UNARY, request)
-    assert [each.data.parts[0].data.string_value for each in answer.outputs] == ["m x", "m y"]
-    assert "m x+y" in mock.model.notes
+    assert [each.data.parts[0].data.string_value for each in answer.outputs] == ["m x", "m y", "m z"]
+    # If the model's recent batches took under 1 ms, the scheduler dispatches the first input without the others.
+    assert [note for note in mock.model.notes if note[2] in "xyz"] in (["m x+y+z"], ["m x", "m y+z"])
 
 
 def test_a_notice_on_the_control_call_cancels_an_item(mock):
