@@ -410,9 +410,9 @@ class Engine:
         )
         return ModelVersion(spec, services, owner)
 
-    def _on_switch(self) -> None:
+    def _on_switch(self, model: Model) -> None:
         for listener in self.extensions.switch_listeners:
-            listener()
+            listener(model)
 
     def _on_task_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from inferry.core.request_context import RequestContext
 from inferry.core.settings import ModelSpec
+from inferry.engine.models.model import Model
 from inferry.engine.models.version import DRAIN_TIMEOUT_S, ModelVersion
 from inferry.engine.pool.worker import Worker
 from inferry.engine.requests.admission import AdmissionPolicyFactory
@@ -52,5 +53,5 @@ class EngineExtensions:
     #: By repository layout, the policy that replaces the default `AdmissionPolicy`.
     admission_policies: dict[str, AdmissionPolicyFactory] = dataclasses.field(default_factory=dict)
     observers: list[Observer] = dataclasses.field(default_factory=list)
-    #: These are called whenever the set of versions that serve may have changed.
-    switch_listeners: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    #: These are called with a model whenever the set of its versions that serve may have changed.
+    switch_listeners: list[Callable[[Model], None]] = dataclasses.field(default_factory=list)

@@ -82,7 +82,7 @@ class JobManager:
         self._wake = asyncio.Event()
         self._runner: asyncio.Task[None] | None = None
         self._stopping = False
-        engine.extensions.switch_listeners.append(self._wake.set)
+        engine.extensions.switch_listeners.append(lambda _: self._wake.set())
 
     def resume(self) -> None:
         """Resume the jobs that an earlier run of the server has left."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from inferry.core.tensors import Array
 from inferry.engine.engine import Engine
+from inferry.engine.models.version import ModelVersion
 from inferry.engine.scheduling.statistics import MAX_RECENT_FAILURES, FailedRequest, Statistics
 
 KEPT_S = 300
@@ -68,7 +69,7 @@ class ActivityRecorder:
         self._second = 0
         self._sampled_at = time.monotonic()
         # A version may come and go between two samples.
-        engine.extensions.switch_listeners.append(self._track_new_versions)
+        engine.extensions.switch_listeners.append(lambda model: self._track(model.all_versions))
 
     async def run(self) -> None:
         while True:
@@ -101,7 +102,7 @@ class ActivityRecorder:
         now = time.monotonic()
         elapsed, self._sampled_at, second = now - self._sampled_at, now, self._second + 1
         versions = self._engine.all_versions()
-        self._track_new_versions()
+        self._track(versions)
         gone = self._tracked.keys() - {each.scheduler.statistics for each in versions}
         self._watched_until = {name: until for name, until in self._watched_until.items() if until >= second}
         # The versions that have gone since the last sample are read once more, for their last requests.
@@ -112,7 +113,9 @@ class ActivityRecorder:
                 active.setdefault(tracked.model, []).append(counts)
         for index, (model, changed) in enumerate(active.items(), 1):
             row = (second, *self._traffic(changed, elapsed), *self._levels(model))
-            self._rings.setdefault(model, np.zeros((KEPT_S, len(row))))[second % KEPT_S] = row
+            if model not in self._rings:
+                self._rings[model] = np.zeros((KEPT_S, len(row)))
+            self._rings[model][second % KEPT_S] = row
             if index % _MODELS_AT_ONCE == 0:
                 await asyncio.sleep(0)
         self._second = second
@@ -122,8 +125,8 @@ class ActivityRecorder:
             self._rings = {name: ring for name, ring in self._rings.items() if ring[:, 0].max() > second - KEPT_S}
             self._failures = {name: each for name, each in self._failures.items() if name in self._engine.models}
 
-    def _track_new_versions(self) -> None:
-        for version in self._engine.all_versions():
+    def _track(self, versions: list[ModelVersion]) -> None:
+        for version in versions:
             if (counts := version.scheduler.statistics) not in self._tracked:
                 self._tracked[counts] = _Tracked(version.spec.name, version.spec.version, 0, _Counters())
 

@@ -1,12 +1,20 @@
 """What the console is told about traffic and errors, and who is told."""
 
+import asyncio
+import itertools
+from types import SimpleNamespace
+from unittest import mock
+
 import joblib
 import pytest
 from sklearn.datasets import load_iris
 from sklearn.ensemble import RandomForestClassifier
 from support.server import serve, wait_for, write_files
 
-from inferry.telemetry.activity import estimate_percentiles
+import inferry
+from inferry.management.models import ModelManager
+from inferry.telemetry import activity
+from inferry.telemetry.activity import ActivityRecorder, estimate_percentiles
 
 PICKY = {"picky.py": "def predict(text: str) -> str:\n    assert text == 'ok', text\n    return text\n"}
 KEYS = {"red": "red-key-0123456789", "blue": "blue-key-0123456789", "api": "api-key", "admin": "admin-key"}
@@ -37,6 +45,31 @@ def test_traffic_and_errors_are_kept_unasked_and_outlast_a_reload(tmp_path):
     assert sum(state["series"]["answered"]) > 0
     assert state["failures"][0]["id"] == "second"
     assert ["second" in each["message"] for each in state["failures"]] == [True, False]
+
+
+def test_each_request_is_counted_once_even_if_its_version_came_and_went_between_two_samples(tmp_path, monkeypatch):
+    """The test takes the samples itself, on a clock that advances by 2 s for each."""
+    monkeypatch.setattr(activity, "time", SimpleNamespace(monotonic=itertools.count(0, 2).__next__))
+    monkeypatch.setattr(ActivityRecorder, "run", mock.AsyncMock())
+
+    async def record():
+        async with inferry.AsyncServer(write_files(tmp_path, PICKY)) as server:
+            engine, picky = server._running().engine, server.model("picky")
+            recorder = ActivityRecorder(engine)
+            await picky.predict("ok")
+            await recorder.sample()
+            for _ in range(3):
+                await picky.predict("ok")
+                await picky.predict("ok")
+                with pytest.raises(inferry.ModelError):
+                    await picky.predict("bad")
+                await ModelManager(engine).reload("picky")
+            await recorder.sample()
+            await recorder.sample()
+            return recorder.series("picky")
+
+    series = asyncio.run(record())
+    assert (series["answered"], series["failed"]) == ([0.5, 3, 0], [0, 1.5, 0])
 
 
 def test_an_error_may_quote_a_request_so_few_may_read_it(tmp_path):

@@ -47,7 +47,7 @@ class ModelServices:
     keeps_last_good_copies: bool
     create_version: Callable[[ModelSpec, VersionOwner], ModelVersion]
     spawn: Spawn
-    on_switch: Callable[[], None]
+    on_switch: "Callable[[Model], None]"
     infer: Infer
     #: Wraps the load of new versions, if memory is limited.
     reserve_memory: "Callable[[Model, list[ModelVersion], LoadPlan], AbstractAsyncContextManager[None]] | None" = None
@@ -222,7 +222,7 @@ class Model:
         await asyncio.gather(*(version.start() for version in self.versions.values()))
         if self.is_ready:
             self._record_history()
-            self._services.on_switch()
+            self._services.on_switch(self)
 
     async def swap(
         self,
@@ -356,7 +356,7 @@ class Model:
         self.versions = {version.spec.version: version for version in versions}
         self.latest, self.evicted = versions[0] if versions else None, None
         self._renew_split()
-        self._services.on_switch()
+        self._services.on_switch(self)
 
     def _record_history(self) -> None:
         if self.latest is not None:
