@@ -12,6 +12,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from support import text_models
+from support.openai_client import connect
 from support.server import run_inferry, serve, write_files
 
 from inferry.runtimes.hf.files import ModelFiles
@@ -74,7 +75,7 @@ def server(folder):
 
 @pytest.fixture(scope="module")
 def client(server):
-    with openai.OpenAI(base_url=f"http://{server.http}/v1", api_key="none", max_retries=0) as client:
+    with connect(server) as client:
         yield client
 
 

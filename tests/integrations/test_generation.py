@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from support import text_models
+from support.openai_client import connect
 from support.server import serve, write_files
 
 from inferry.runtimes.hf.continuous import ContinuousDecoder
@@ -67,7 +68,7 @@ def server(folder):
 
 @pytest.fixture(scope="module")
 def client(server):
-    with openai.OpenAI(base_url=f"http://{server.http}/v1", api_key="none", max_retries=0) as client:
+    with connect(server) as client:
         yield client
 
 

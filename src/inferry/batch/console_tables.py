@@ -58,8 +58,6 @@ def read(body: Buffer, query: Mapping[str, str], signature: Signature) -> Parsed
     values, errors = converter.convert(block)
     causes = {int(block.lines[row]): cause for row, cause in errors.items()}
     causes |= {row.line: f"{row.cause}. The row is: {row.text}" for row in block.malformed_rows}
-    if file.start.title:
-        dialect.note("title", f"The table begins on line {file.start.title + 1}; what is above is taken for a title.")
     cells = pa.table([converter.trimmed(each.combine_chunks()) for each in block.table.columns], list(file.names))
     rows = InputRows(np.delete(block.lines, list(errors)), values)
     return ParsedFile(

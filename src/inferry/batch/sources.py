@@ -167,10 +167,6 @@ class _Csv(_Table):
         self._file, self.size = file, os.fstat(file.fileno()).st_size
         self._csv = csv = CsvFile(text, dialect, expected_of(signature, choices))
         self.notes = dialect.notes
-        if csv.start.title:
-            dialect.note(
-                "title", f"The table begins on line {csv.start.title + 1}; what is above is taken for a title."
-            )
         self._lay_out(Names(csv.names, csv.start.written_names), dialect, csv.start)
 
     def chunks(self) -> Chunks:

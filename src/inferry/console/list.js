@@ -1,4 +1,4 @@
-// The list of models. The server searches it and sends one page, so its cost does not grow with the number of models.
+// The list of models. The server searches it and sends one page, so the browser never draws all of them.
 
 import { byId, el, setKeyedChildren, setState, setText, toneOf } from "./dom.js";
 import * as format from "./format.js";

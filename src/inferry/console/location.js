@@ -1,6 +1,6 @@
 // The page's address: `#MODEL`, `#MODEL/VERSION`, or `#/PATH` for a document of the server, such as its metrics.
 
-export const hashOf = (...parts) => `#${parts.map(encodeURIComponent).join("/")}`;
+const hashOf = (...parts) => `#${parts.map(encodeURIComponent).join("/")}`;
 
 /** Return `{ model, version, path }`. A part that is absent is empty. */
 export function readHash() {

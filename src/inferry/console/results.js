@@ -114,21 +114,26 @@ function extend(body, value) {
   }
 }
 
+/** Return one row of a bar chart. `length` is between 0 and 1, and `figure` is the text after the bar. */
+export function barRow(label, length, figure, figureAttributes = {}) {
+  const fill = el("span");
+  fill.style.width = `${length * 100}%`;
+  return el(
+    "li",
+    {},
+    el("span", { class: "label", title: label }, label),
+    el("span", { class: "track", "aria-hidden": "true" }, fill),
+    el("span", { class: "score", ...figureAttributes }, figure),
+  );
+}
+
 function bars(concepts, most = MOST_BARS) {
   const sorted = concepts.toSorted((a, b) => b.value - a.value);
   const [low, high] = [Math.min(0, sorted.at(-1).value), Math.max(1, sorted[0].value)];
   const areShares = low === 0 && high === 1;
   const bar = ({ name, value }) => {
-    const fill = el("span");
-    fill.style.width = `${((value - low) / (high - low)) * 100}%`;
     const score = areShares ? format.percent(+value) : format.score(value);
-    return el(
-      "li",
-      {},
-      el("span", { class: "label", title: name }, name),
-      el("span", { class: "track", "aria-hidden": "true" }, fill),
-      el("span", { class: "score", title: write(value) }, score),
-    );
+    return barRow(name, (value - low) / (high - low), score, { title: write(value) });
   };
   const list = el("ol", { class: "bars", tabindex: -1 }, sorted.slice(0, most).map(bar));
   if (sorted.length <= most) return list;

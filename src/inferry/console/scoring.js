@@ -7,6 +7,7 @@ import { Urls } from "./files.js";
 import { optionsForm } from "./form.js";
 import * as format from "./format.js";
 import { isNumber, write } from "./json.js";
+import { barRow } from "./results.js";
 
 const CELL_KINDS = ["scalar", "text", "category", "features"];
 /** Without this mark, Excel reads a CSV file in the system's old encoding. */
@@ -145,16 +146,6 @@ function tableView(title, note, headings, rows) {
 
 function distributionView({ title, counts, labels, edges }) {
   const names = labels ?? format.ranges(edges.map(Number));
-  const bar = (count, index) => {
-    const fill = el("span");
-    fill.style.width = `${(count / Math.max(...counts)) * 100}%`;
-    return el(
-      "li",
-      {},
-      el("span", { class: "label", title: names[index] }, names[index]),
-      el("span", { class: "track", "aria-hidden": "true" }, fill),
-      el("span", { class: "score" }, count.toLocaleString("en")),
-    );
-  };
+  const bar = (count, index) => barRow(names[index], count / Math.max(...counts), count.toLocaleString("en"));
   return el("section", {}, el("h3", {}, title), el("ol", { class: "bars counts" }, counts.map(bar)));
 }

@@ -1,6 +1,6 @@
 // Shows a model's versions side by side, so that a canary can be compared with the stable version.
 
-import { byId, el, setChildren, setKeyedChildren, setState } from "./dom.js";
+import { byId, el, setChildren, setEnabled, setKeyedChildren, setState } from "./dom.js";
 import * as format from "./format.js";
 
 /** Of the versions that are only on disk, the highest few are shown. */
@@ -37,7 +37,8 @@ export function showVersions(model, serve) {
       card.querySelector("dl"),
       rows.flatMap(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]),
     );
-    card.querySelector("button")?.setAttribute("aria-disabled", share === 100);
+    const button = card.querySelector("button");
+    if (button) setEnabled(button, share !== 100);
   });
 }
 

@@ -20,6 +20,7 @@ Handling: TypeAlias = "Coroutine[Any, Any, None] | Deferred"
 Handler: TypeAlias = Callable[["Exchange"], Handling]
 
 JSON: Headers = ((b"content-type", b"application/json"),)
+PLAIN_TEXT: Headers = ((b"content-type", b"text/plain; charset=utf-8"), (b"x-content-type-options", b"nosniff"))
 _FINISHED = Unavailable("the exchange has ended")
 
 

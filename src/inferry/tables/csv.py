@@ -95,6 +95,8 @@ class CsvFile:
         self.start = start = find_start(text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES], dialect.delimiter, expected)
         if len(start.names) > _MAX_COLUMNS:
             raise InvalidInput(f"expected at most {_MAX_COLUMNS} columns, got {len(start.names)}")
+        if start.title:
+            dialect.note("title", f"The table begins on line {start.title + 1}; what is above is taken for a title.")
         #: The column names, up to the last column that has a name.
         self.names = start.names[: max(index for index, name in enumerate(start.names) if name) + 1]
         self._text, self._line = "".join(text.split("\n", start.skipped)[start.skipped :]), start.skipped + 1

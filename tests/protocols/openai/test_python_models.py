@@ -4,6 +4,7 @@ import openai
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.openai_client import connect
 from support.server import serve, write_files
 
 from inferry.protocols.openai.choices import StopFinder
@@ -26,10 +27,6 @@ MODELS = {
     "keys.toml": '[team]\nkey = "team-key-0123456789"\nmodels = ["shout"]',
 }
 HELLO = [{"role": "user", "content": "hello"}]
-
-
-def connect(server, key):
-    return openai.OpenAI(base_url=f"http://{server.http}/v1", api_key=key, max_retries=0)
 
 
 @pytest.fixture(scope="module")

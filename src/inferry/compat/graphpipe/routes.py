@@ -13,7 +13,7 @@ from inferry.core.signature import Description, Field, Signature
 from inferry.core.tensors import BadValue, Buffer, RawTensor, byte_size, from_bytes
 from inferry.core.values import cast
 from inferry.engine.engine import Engine
-from inferry.net.exchange import Exchange, Headers
+from inferry.net.exchange import PLAIN_TEXT, Exchange, Headers
 from inferry.net.status import http_status
 from inferry.protocols import costs
 from inferry.protocols.plugin import Plugin
@@ -24,7 +24,6 @@ from inferry.wire.json import decode_any
 
 _MAX_INLINE_CONVERTED_BYTES = 512 * 1024
 _BINARY: Headers = ((b"content-type", b"application/octet-stream"),)
-_TEXT: Headers = ((b"content-type", b"text/plain; charset=utf-8"), (b"x-content-type-options", b"nosniff"))
 
 
 class GraphPipePlugin(Plugin):
@@ -97,7 +96,7 @@ def _respond_with_error(exchange: Exchange, error: Error) -> None:
     """The Python client shows only the errors in a response, and the Go client only the body of an HTTP error."""
     exchange.failure = type(error)
     if exchange.headers.get(b"user-agent", b"").startswith(b"Go-http-client"):
-        exchange.respond(http_status(error), _TEXT, [str(error).encode(errors="replace")])
+        exchange.respond(http_status(error), PLAIN_TEXT, [str(error).encode(errors="replace")])
     else:
         exchange.respond(200, _BINARY, codec.encode_response((), [codec.ErrorInfo(str(error), http_status(error))]))
 

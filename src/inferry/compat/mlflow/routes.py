@@ -17,13 +17,11 @@ from inferry.core.tensors import Buffer
 from inferry.engine.engine import Engine
 from inferry.engine.requests.pending import PendingResponse, encode_with_batch
 from inferry.net.exchange import JSON as JSON_HEADERS
-from inferry.net.exchange import Deferred, Exchange, Handling, Headers
+from inferry.net.exchange import PLAIN_TEXT, Deferred, Exchange, Handling
 from inferry.protocols import costs
 from inferry.protocols.plugin import Plugin, ServerContext
 from inferry.routing.access import Level
 from inferry.routing.routes import Routes, with_version
-
-_TEXT: Headers = ((b"content-type", b"text/plain; charset=utf-8"), (b"x-content-type-options", b"nosniff"))
 
 
 class _UnsupportedMediaType(InvalidInput):
@@ -50,7 +48,7 @@ class MLflowPlugin(Plugin):
             if len(names) == 1:
                 await engine.ensure_loaded(names[0])
                 saved_by = requests.metadata_of(engine.describe(names[0], "").description).mlflow_version
-            exchange.respond(200, _TEXT, [(saved_by or __version__).encode(errors="replace")])
+            exchange.respond(200, PLAIN_TEXT, [(saved_by or __version__).encode(errors="replace")])
 
         invocations = _InvocationsRoute(routes, engine).handle
         for base, probe in (("", Level.PROBE), ("/mlflow/{name}", Level.MODEL_PROBE)):
@@ -157,7 +155,7 @@ def _media_type(exchange: Exchange, supported: tuple[str, ...]) -> str:
 def _refuse(exchange: Exchange, error: Error) -> None:
     exchange.failure = type(error)
     if isinstance(error, _UnsupportedMediaType):
-        exchange.respond(415, _TEXT, [str(error).encode()])
+        exchange.respond(415, PLAIN_TEXT, [str(error).encode()])
     elif isinstance(error, ModelError):  # MLflow blames the data for any exception that a model raises.
         exchange.respond(400, JSON_HEADERS, [msgspec.json.encode(responses.error_body(error))])
     else:

@@ -85,12 +85,13 @@ class MLServerLayout(Layout):
         if not (directory / MODEL_FILE).is_file():
             return None
         own_settings = discovery.settings_files(folder, directory)
-        if read_settings(*own_settings).runtime not in (None, KEY):
+        chosen_runtime = read_settings(*own_settings).runtime
+        if chosen_runtime not in (None, KEY):
             return None
         settings, notes = files.read(directory / MODEL_FILE, ModelSettings)
         parameters = settings.parameters or ModelParameters()
         built_in = _BUILT_IN.fullmatch(settings.implementation)
-        library = built_in["library"] if built_in and read_settings(*own_settings).runtime is None else ""
+        library = built_in["library"] if built_in and chosen_runtime is None else ""
         spec = ModelSpec(name, version, KEY, str(directory), str(folder), Settings(), is_folder=True, layout=KEY)
         if library:
             _check_content_types(settings, parameters)

@@ -9,7 +9,7 @@ from inferry.core.errors import InvalidInput, ModelError, show
 from inferry.core.request import Request, Response
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import Buffer
-from inferry.net.exchange import JSON, Headers
+from inferry.net.exchange import JSON, PLAIN_TEXT, Headers
 from inferry.protocols.openai.errors import BadParameter
 from inferry.protocols.openai.fitting import find_method, is_text, main_output, requested_outputs, required_inputs
 from inferry.protocols.openai.parameters import Parameters
@@ -17,7 +17,6 @@ from inferry.wire import forms
 from inferry.wire.instances import json_values
 
 _Format = Literal["json", "text", "verbose_json", "srt", "vtt"]
-_TEXT: Headers = ((b"content-type", b"text/plain; charset=utf-8"), (b"x-content-type-options", b"nosniff"))
 #: The fields of a form that stay text. Any other is read as a number or a boolean if it is one.
 _TEXT_FIELDS = ("model", "language", "prompt", "response_format", "user")
 
@@ -83,9 +82,9 @@ def encode(response: Response, wanted: Format) -> tuple[Headers, bytes]:
     except (TypeError, msgspec.DecodeError) as error:
         raise ModelError(f"the model has not returned a transcript: {error}") from None
     if wanted.name == "text":
-        return _TEXT, f"{text}\n".encode()
+        return PLAIN_TEXT, f"{text}\n".encode()
     if wanted.name in ("srt", "vtt"):
-        return _TEXT, _subtitles(spans["segments"], is_vtt=wanted.name == "vtt").encode()
+        return PLAIN_TEXT, _subtitles(spans["segments"], is_vtt=wanted.name == "vtt").encode()
     message: dict[str, Any] = {"text": text}
     if wanted.name == "verbose_json":
         message |= {

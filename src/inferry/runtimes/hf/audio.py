@@ -45,13 +45,13 @@ class SpeechRecognition(PipelineTask):
         pipeline, is_whisper = self._pipeline, self._pipeline.type == "seq2seq_whisper"
         options = self._language_options(language)
         samples = _decode(audio, pipeline)
+        if word_timestamps and not (is_whisper or pipeline.type.startswith("ctc")):
+            raise InvalidInput("option 'word_timestamps': this model gives none")
         duration = len(samples) / pipeline.feature_extractor.sampling_rate
         # Whisper needs timestamps for a recording of over 30 s.
         found = pipeline(
             samples, **options, **({"return_timestamps": True, "return_language": True} if is_whisper else {})
         )
-        if word_timestamps and not (is_whisper or pipeline.type.startswith("ctc")):
-            raise InvalidInput("option 'word_timestamps': this model gives none")
         words = pipeline(samples, **options, return_timestamps="word")["chunks"] if word_timestamps else []
         chunks = found.get("chunks") or [{"text": found["text"], "timestamp": (0, duration)}]
         return Transcript(

@@ -28,9 +28,12 @@ _SUPPORTED_CONFIG = {
     "do_sample",
     "temperature",
     "top_p",
-}
-_SUPPORTED_CONFIG |= {"max_length", "max_new_tokens", "bos_token_id", "eos_token_id", "pad_token_id", "use_cache"}
-_SUPPORTED_CONFIG |= {
+    "max_length",
+    "max_new_tokens",
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "use_cache",
     "_from_model_config",
     "transformers_version",
     "cache_implementation",
