@@ -2,12 +2,10 @@
 
 import json
 import shutil
-import warnings
 
 import numpy as np
 import openai
 import pytest
-import torch
 import transformers
 from huggingface_hub import snapshot_download
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -32,37 +30,17 @@ def predictions(server, model, instances, **options):
     return reply.json["predictions"]
 
 
-def export_onnx(folder, model):
-    class Graph(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.model = model.eval()
-
-        def forward(self, input_ids, attention_mask, token_type_ids):
-            return self.model(input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)[0]
-
-    names, ids = ["input_ids", "attention_mask", "token_type_ids"], torch.tensor([[2, 5, 3], [2, 3, 0]])
-    (folder / "onnx").mkdir()
-    options = {
-        "input_names": names,
-        "dynamic_axes": {name: {0: "rows", 1: "tokens"} for name in names},
-        "dynamo": False,
-    }
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(Graph(), (ids, (ids > 0).long(), ids * 0), folder / "onnx/model.onnx", **options)
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     text_models.sentence_model(folder / "dense")
-    export_onnx(
+    text_models.export_onnx(
         both := text_models.sentence_model(folder / "both", dense=False), transformers.AutoModel.from_pretrained(both)
     )
     other = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(both))
-    export_onnx(text_models.sentence_model(folder / "stale", "mean", dense=False), other)
+    text_models.export_onnx(text_models.sentence_model(folder / "stale", "mean", dense=False), other)
     ranker = text_models.bert(folder / "ranker", "ForSequenceClassification", num_labels=1)
-    export_onnx(ranker, transformers.AutoModelForSequenceClassification.from_pretrained(ranker))
+    text_models.export_onnx(ranker, transformers.AutoModelForSequenceClassification.from_pretrained(ranker))
     return write_files(folder, {"ranker/README.md": "---\npipeline_tag: text-ranking\n---\n"})
 
 

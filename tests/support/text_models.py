@@ -1,5 +1,7 @@
 """Small text models with random weights, made on the spot."""
 
+import warnings
+
 import sentence_transformers
 import tokenizers
 import torch
@@ -30,6 +32,26 @@ def sentence_model(folder, pooling="cls", *, dense=True):
     model = sentence_transformers.SentenceTransformer(modules=parts, prompts=prompts, default_prompt_name="document")
     model.save(str(folder), create_model_card=False)
     return folder
+
+
+def export_onnx(folder, model):
+    class Graph(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model.eval()
+
+        def forward(self, input_ids, attention_mask, token_type_ids):
+            return self.model(input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)[0]
+
+    names, ids = ["input_ids", "attention_mask", "token_type_ids"], torch.tensor([[2, 5, 3], [2, 3, 0]])
+    (folder / "onnx").mkdir()
+    options = {
+        "input_names": names,
+        "dynamic_axes": {name: {0: "rows", 1: "tokens"} for name in names},
+        "dynamo": False,
+    }
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(Graph(), (ids, (ids > 0).long(), ids * 0), folder / "onnx/model.onnx", **options)
 
 
 def word_tokenizer(**options):

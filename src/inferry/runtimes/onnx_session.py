@@ -5,16 +5,15 @@ import locale
 import mmap
 import re
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from inferry.core.errors import LoadError
 from inferry.core.settings import ModelSpec
 from inferry.runtimes.devices import device_of
+from inferry.runtimes.onnx_graph import all_nodes, read_model
 
 _CPU_PROVIDER = "CPUExecutionProvider"
 _PROVIDERS = {"cpu": _CPU_PROVIDER, "cuda": "CUDAExecutionProvider", "mps": "CoreMLExecutionProvider"}
@@ -25,19 +24,13 @@ _DEFAULT_LOCALE = "en_US.UTF-8"
 _SUBSTITUTE_LOCALE = "C.UTF-8"
 _ENGLISH_LOCALE = re.compile(r"en_[A-Z]{2}(\.utf-?8)?", re.IGNORECASE)
 _STRING_ATTRIBUTE = 3
-#: The fields of onnx.proto that lead to a node's attributes, each with its number and type. Protobuf preserves the
-#: fields that are not listed, so a model can be edited without the `onnx` package.
-_SCHEMA = {
-    "Model": {"graph": (7, "Graph"), "functions": (25, "repeated Function")},
-    "Graph": {"node": (1, "repeated Node")},
-    "Function": {"node": (7, "repeated Node")},
-    "Node": {"op_type": (4, "bytes"), "attribute": (5, "repeated Attribute")},
-    "Attribute": {"name": (1, "bytes"), "s": (4, "bytes"), "g": (6, "Graph"), "type": (20, "int32")},
-}
 
 
-def create_session(onnxruntime: Any, spec: ModelSpec) -> Any:
-    """Return a session that never moves to the CPU by itself, or raise `LoadError` if the device does not work."""
+def create_session(onnxruntime: Any, spec: ModelSpec, edited: bytes | None = None) -> Any:
+    """Return a session that never moves to the CPU by itself, or raise `LoadError` if the device does not work.
+
+    `edited` is a model to run in place of the file. Its external weights are still read from the file's folder.
+    """
     device = device_of(spec)
     kind, _, index = device.partition(":")
     provider = _PROVIDERS[kind]
@@ -54,7 +47,7 @@ def create_session(onnxruntime: Any, spec: ModelSpec) -> Any:
     options.log_severity_level = 4  # Errors arrive as exceptions, and are reported once.
     if kind != "cpu":
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    edited = _with_installed_locales(spec.file)
+    edited = edited or _with_installed_locales(spec.file)
     if edited is not None:
         folder = str(Path(spec.file).parent)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
@@ -70,6 +63,7 @@ def create_session(onnxruntime: Any, spec: ModelSpec) -> Any:
         raise LoadError(problem)
     # Older releases ignore `enable_fallback`, and would move the session to the CPU for good after one failed run.
     session.disable_fallback()
+    session._model_bytes = None  # This second copy of an edited model's weights is kept only for a change of provider.
     if kind != "cpu":
         _warn_of_cpu_operators(session, spec.name, provider)
     return session
@@ -104,11 +98,11 @@ def _with_installed_locales(file: str) -> bytes | None:
     with Path(file).open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if data.find(b"StringNormalizer") < 0:
             return None
-        try:
-            model = _model_class().FromString(data[:])
-        except DecodeError:
-            return None  # ONNX Runtime reports what is wrong with the file.
-    nodes = [node for graph in (model.graph, *model.functions) for node in _nodes(graph)]
+    try:
+        model = read_model(file)
+    except DecodeError:
+        return None  # ONNX Runtime reports what is wrong with the file.
+    nodes = [node for graph in (model.graph, *model.functions) for node in all_nodes(graph)]
     changed = [_substitute_locale(node) for node in nodes if node.op_type == b"StringNormalizer"]
     return model.SerializeToString() if any(changed) else None
 
@@ -138,28 +132,3 @@ def _is_installed(name: str) -> bool:
         return False
     locale.setlocale(locale.LC_ALL, current)
     return True
-
-
-def _nodes(graph: Any) -> Iterator[Any]:
-    """Yield a graph's nodes, including those in the bodies of its branches and loops."""
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from _nodes(attribute.g)
-
-
-def _model_class() -> Any:
-    field = descriptor_pb2.FieldDescriptorProto
-    scalars = {"bytes": field.TYPE_BYTES, "int32": field.TYPE_INT32}
-    file = descriptor_pb2.FileDescriptorProto(name="onnx_subset.proto")
-    for message_name, fields in _SCHEMA.items():
-        message = file.message_type.add(name=message_name)
-        for name, (number, declaration) in fields.items():
-            repeated, _, kind = declaration.rpartition(" ")
-            added = message.field.add(name=name, number=number, type=scalars.get(kind, field.TYPE_MESSAGE))
-            added.label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
-            if kind not in scalars:
-                added.type_name = f".{kind}"
-    pool = descriptor_pool.DescriptorPool()
-    pool.AddSerializedFile(file.SerializeToString())
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))

@@ -15,9 +15,12 @@ from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Array
 from inferry.runtimes.base import Runtime, require, with_default_outputs
+from inferry.runtimes.devices import device_of
+from inferry.runtimes.hf import agreement
 from inferry.runtimes.hf.encoders import Encoder, Row
 from inferry.runtimes.hf.files import ModelFiles
 from inferry.runtimes.hf.onnx_encoder import OnnxEncoder, onnx_file
+from inferry.runtimes.hf.packing import group_for_packing
 from inferry.runtimes.hf.settings import HubSettings
 from inferry.runtimes.hf.tasks import RANKING
 from inferry.runtimes.python import PythonRuntime
@@ -27,9 +30,6 @@ _Text = Annotated[str, Meta(max_length=1_000_000)]
 _Counts = Annotated[np.ndarray, Tensor("int64", (-1,))]
 #: The most tokens in one call, with padding. On a CPU, each token is slower once the activations leave the cache.
 _CPU_CALL_TOKENS, _GPU_CALL_TOKENS = 1024, 16_384
-#: The ONNX file must give these texts the original's results. They differ in length, case, spacing and script.
-_PROBES = ("a", " The Quick brown fox,\njumping over 13 dogs! ", "Grüße aus 東京 🙂", "Longer than any limit. " * 150)
-_TOLERANCE = 1e-4
 
 
 class Embeddings(TypedDict):
@@ -47,7 +47,7 @@ class Scores(TypedDict):
 
 
 class _EncoderModel(Model):
-    """Cuts a batch into calls whose rows have about the same number of tokens, so that little of a call is padding."""
+    """Cuts a batch into calls by its numbers of tokens, so that little of a call is padding."""
 
     _predict: Callable[..., Any]
 
@@ -66,7 +66,10 @@ class _EncoderModel(Model):
         if not truncate and (longest := counts.max()) > encoder.limit:
             raise InvalidInput(f"expected at most {encoder.limit} tokens, got {longest}; set truncate to drop the rest")
         counts = counts.clip(max=encoder.limit)
-        groups = group_by_cost(counts.tolist(), _CPU_CALL_TOKENS if self.device == "cpu" else _GPU_CALL_TOKENS)
+        if encoder.is_packing:
+            groups = group_for_packing(counts.tolist(), _CPU_CALL_TOKENS, encoder.limit)
+        else:
+            groups = group_by_cost(counts.tolist(), _CPU_CALL_TOKENS if self.device == "cpu" else _GPU_CALL_TOKENS)
         results = np.concatenate([encoder.run([rows[row] for row in group], prompt_name) for group in groups])
         return results[np.argsort(np.concatenate(groups))], counts
 
@@ -108,6 +111,8 @@ def load(spec: ModelSpec, settings: HubSettings, files: ModelFiles, task: str) -
         encoder = TorchEncoder(spec, settings, files, ranks=ranks)
         if spec.settings.accelerate is not False and settings.dtype is None and onnx_file(files) is not None:
             encoder = _onnx_if_it_agrees(encoder, spec, settings, files, ranks)
+    if spec.settings.accelerate is not False and device_of(spec) == "cpu":
+        _pack_if_it_agrees(encoder, ranks)
     runtime = PythonRuntime(spec, (Reranker if ranks else Embedder)(encoder, truncate=settings.truncate), files.source)
     runtime.description = with_default_outputs(runtime.description, ["output"])
     return runtime
@@ -139,17 +144,25 @@ def _require_known_modules(files: ModelFiles, settings: HubSettings, ranks: bool
 def _onnx_if_it_agrees(
     original: Encoder, spec: ModelSpec, settings: HubSettings, files: ModelFiles, ranks: bool
 ) -> Encoder:
-    rows: Sequence[Row] = list(zip(_PROBES, reversed(_PROBES), strict=True)) if ranks else _PROBES
     try:
         encoder = OnnxEncoder(spec, settings, files, files, ranks=ranks)
-        for name in [None] if ranks else [None, *(name for name, prompt in original.prompts.items() if prompt)]:
-            expected, actual = original.run(rows, name), encoder.run(rows, name)
-            if (encoder.limit, actual.shape) != (original.limit, expected.shape) or not np.allclose(
-                actual, expected, 0, _TOLERANCE
-            ):
-                raise LoadError("its results differ from the original's")
+        agreement.Reference(original, ranks=ranks).check(encoder)
     except Exception as error:
-        logger.info("it runs on PyTorch, and not on its ONNX file: %s", str(error).partition("\n")[0][:200])
+        logger.info("it runs on PyTorch, and not on its ONNX file: %s", _first_line(error))
         return original
     logger.info("it runs on its ONNX file, which agrees with the original")
     return encoder
+
+
+def _pack_if_it_agrees(encoder: Encoder, ranks: bool) -> None:
+    try:
+        reference = agreement.Reference(encoder, ranks=ranks)
+        encoder.start_packing()
+        reference.check(encoder)
+    except Exception as error:
+        encoder.stop_packing()
+        logger.info("its short texts are padded, and not packed: %s", _first_line(error))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:200]

@@ -21,13 +21,23 @@ class Encoder(abc.ABC):
         self.limit = limit
         #: By name, a text that goes before each row, and the name of the one that does so unless another is asked for.
         self.prompts, self.default_prompt = prompts, default_prompt
+        #: Whether `run` lets short texts share a row of the model's input.
+        self.is_packing = False
 
     def count_tokens(self, rows: Sequence[Row], prompt_name: str | None) -> list[int]:
-        return list(map(len, self.tokenizer.encode_batch(self._with_prompt(rows, prompt_name))))
+        return list(map(len, self.tokenizer.encode_batch_fast(self._with_prompt(rows, prompt_name))))
 
     @abc.abstractmethod
     def run(self, rows: Sequence[Row], prompt_name: str | None) -> Array:
-        """Return a float32 vector or score for each row, from one call that pads the rows to the longest."""
+        """Return a float32 vector or score for each row, from one call of the model."""
+
+    @abc.abstractmethod
+    def start_packing(self) -> None:
+        """Raises `LoadError` if the model is of a kind that cannot run packed texts."""
+
+    @abc.abstractmethod
+    def stop_packing(self) -> None:
+        """Undo `start_packing`, even if that has failed."""
 
     def _with_prompt(self, rows: Sequence[Row], prompt_name: str | None) -> list[Row]:
         prompt = self.prompts.get(prompt_name or self.default_prompt or "") or ""

@@ -13,6 +13,8 @@ from inferry.core.tensors import Array
 from inferry.runtimes.base import require
 from inferry.runtimes.hf.encoders import Encoder, Row
 from inferry.runtimes.hf.files import ModelFiles
+from inferry.runtimes.hf.onnx_packing import ATTENTION_BIAS, POSITIONS, graph_for_packing
+from inferry.runtimes.hf.packing import PACKABLE_MODEL_TYPES, Packing
 from inferry.runtimes.hf.settings import HubSettings
 from inferry.runtimes.hf.torch_models import NO_LIMIT
 from inferry.runtimes.onnx_session import create_session
@@ -70,26 +72,53 @@ class OnnxEncoder(Encoder):
         self._padding = type(tokenizer).from_str(self.tokenizer.to_str())
         self._padding.enable_padding(pad_id=config.get("pad_token_id") or 0)
         self._padding.enable_truncation(self.limit)
-        self._session = create_session(require("onnxruntime", "hf-onnx"), replace(spec, file=str(graph)))
+        self._config, self._spec = config, replace(spec, file=str(graph))
+        self._open_session()
         self._inputs = [node.name for node in self._session.get_inputs()]
         for name in {*self._inputs} - {"input_ids", "attention_mask", "token_type_ids", "position_ids"}:
             raise LoadError(f"its graph has the input {show(name)}, which is not one of a text encoder")
         self._output = self._session.get_outputs()[0].name
 
     def run(self, rows: Sequence[Row], prompt_name: str | None) -> Array:
-        encodings = self._padding.encode_batch(self._with_prompt(rows, prompt_name))
+        encodings = self._padding.encode_batch_fast(self._with_prompt(rows, prompt_name))
+        ids = np.array([each.ids for each in encodings], np.int64)
         mask = np.array([each.attention_mask for each in encodings], np.int64)
         feeds = {
-            "input_ids": np.array([each.ids for each in encodings], np.int64),
+            "input_ids": ids,
             "token_type_ids": np.array([each.type_ids for each in encodings], np.int64),
-            "position_ids": np.tile(np.arange(mask.shape[1]), (len(mask), 1)),
+            "position_ids": _position_ids(self._config, ids),
             "attention_mask": mask,
         }
-        [result] = self._session.run([self._output], {name: feeds[name] for name in self._inputs})
-        values = np.asarray(result, np.float32)
+        given = {name: feeds[name] for name in self._inputs}
+        if self.is_packing:
+            packing = Packing(mask, self.limit)
+            given = {name: packing.pack(each) for name, each in (given | {POSITIONS: feeds["position_ids"]}).items()}
+            values: Array = packing.unpack(self._call(given | {ATTENTION_BIAS: packing.attention_bias()}))
+        else:
+            values = self._call(given)
         if self._activation is None:
             return self._pool(values, mask)
         return values[:, 0] if self._activation == "Identity" else np.exp(-np.logaddexp(0, -values[:, 0]))
+
+    def start_packing(self) -> None:
+        if self._activation is not None:
+            raise LoadError("its graph gives one score for each row")
+        if self._config.get("model_type") not in PACKABLE_MODEL_TYPES:
+            raise LoadError("its architecture is not known to allow it")
+        edited, self.is_packing = graph_for_packing(self._spec.file), True
+        self._open_session(edited)
+
+    def stop_packing(self) -> None:
+        if self.is_packing:
+            self._open_session()
+            self.is_packing = False
+
+    def _open_session(self, edited: bytes | None = None) -> None:
+        self._session: Any = None  # The weights of an earlier session are freed first.
+        self._session = create_session(require("onnxruntime", "hf-onnx"), self._spec, edited)
+
+    def _call(self, feeds: dict[str, Array]) -> Array:
+        return np.asarray(self._session.run([self._output], feeds)[0], np.float32)
 
     def _with_prompt(self, rows: Sequence[Row], prompt_name: str | None) -> list[Row]:
         texts = super()._with_prompt(rows, prompt_name)
@@ -138,6 +167,13 @@ def _activation_of(files: ModelFiles) -> str:
     if name not in ("Identity", "Sigmoid") or len(config.get("id2label", "ab")) != 1:
         raise LoadError("only one score, as it is or through a sigmoid, can be read from an ONNX file")
     return str(name)
+
+
+def _position_ids(config: dict[str, Any], ids: Array) -> Array:
+    if config.get("model_type") not in _OFFSET_MODELS:
+        return np.tile(np.arange(ids.shape[1]), (len(ids), 1))
+    padding_id = config.get("pad_token_id", 1)
+    return np.where(ids == padding_id, 0, np.cumsum(ids != padding_id, axis=1)) + int(padding_id)
 
 
 def _positions(config: dict[str, Any]) -> int:

@@ -1,6 +1,8 @@
 """Runs embedding models and cross-encoders through sentence-transformers, which applies their whole module list."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from inferry.runtimes.base import require
 from inferry.runtimes.hf.encoders import Encoder, Row
 from inferry.runtimes.hf.files import ModelFiles
 from inferry.runtimes.hf.linear_layers import speed_up_linear_layers
+from inferry.runtimes.hf.packing import PACKABLE_MODEL_TYPES, Packing
 from inferry.runtimes.hf.settings import HubSettings
 from inferry.runtimes.hf.torch_models import NO_LIMIT, dtype_for, token_limit
 from inferry.runtimes.torch import torch_device
@@ -61,3 +64,31 @@ class TorchEncoder(Encoder):
         methods = {"query": self._model.encode_query, "document": self._model.encode_document}
         encode = methods.get(prompt_name or "", self._model.encode)
         return np.asarray(encode(list(rows), normalize_embeddings=self._normalizes, **options), np.float32)
+
+    def start_packing(self) -> None:
+        model = self._model.transformers_model
+        if model is None or model.config.model_type not in PACKABLE_MODEL_TYPES or model.dtype != torch.float32:
+            raise LoadError("its architecture or dtype is not known to allow it")
+        self._layers = getattr(model.base_model, "encoder", None) or model.base_model.transformer
+        self._layers.forward = functools.partial(_run_packed, self._layers.forward, self.limit)
+        self.is_packing = True
+
+    def stop_packing(self) -> None:
+        if self.is_packing:
+            del self._layers.forward
+            self.is_packing = False
+
+
+def _run_packed(
+    layers: Callable[..., Any], limit: int, hidden_states: Any, attention_mask: Any = None, **options: Any
+) -> Any:
+    """Run a model's stack of layers on packed rows. Its embeddings, pooling and head still see padded rows."""
+    if attention_mask is not None:  # Transformers leaves it out when no text is padded.
+        keys = attention_mask[:, 0, 0].numpy()
+        packing = Packing(keys if keys.dtype == bool else keys == 0, limit)
+        if packing.saves_tokens:
+            bias = torch.from_numpy(packing.attention_bias())
+            outputs = layers(packing.pack(hidden_states), attention_mask=bias, **options)
+            outputs.last_hidden_state = packing.unpack(outputs.last_hidden_state)
+            return outputs
+    return layers(hidden_states, attention_mask=attention_mask, **options)
