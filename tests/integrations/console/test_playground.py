@@ -349,6 +349,38 @@ def test_the_charts_show_traffic_from_before_the_page_was_opened(console, tmp_pa
             console.page.reload()
 
 
+def test_the_charts_show_traffic_from_while_another_tab_was_in_front(console, tmp_path):
+    """A headless browser never hides a page, so the test reports that change as the browser would."""
+
+    def set_hidden(is_hidden):
+        console.page.evaluate(
+            """(value) => {
+              Object.defineProperty(document, "hidden", { value, configurable: true });
+              document.dispatchEvent(new Event("visibilitychange"));
+            }""",
+            is_hidden,
+        )
+
+    def wait_for_samples(count):
+        def taken():
+            return len(server.get("/console/state?model=shout").json["model"]["series"]["answered"])
+
+        wanted = taken() + count
+        wait_for(lambda: taken() >= wanted)
+
+    with serve(write_files(tmp_path, SHOUT)) as server:
+        console.open(server.http)
+        no_answers = console.page.get_by_text("No answers").locator("visible=true")
+        expect(no_answers).not_to_have_count(0)
+        set_hidden(True)
+        wait_for_samples(3)  # The poll that was already scheduled has run by then.
+        assert server.predict("shout", ["a", "b"]).status == 200
+        wait_for_samples(3)
+        set_hidden(False)
+        expect(console.figure("p50")).to_have_text(re.compile(r"\d m?s"))
+        expect(no_answers).to_have_count(0)
+
+
 def test_nothing_overflows_a_narrow_screen(console, server):
     console.page.set_viewport_size({"width": 360, "height": 740})
     for name in (HOSTILE_NAME, "kinds", "iris", "story", "vision"):
