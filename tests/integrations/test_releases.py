@@ -117,7 +117,7 @@ AT_THE_FLOORS = """
         with inferry.Server(file) as server:
             columns = {name: [row[name] for row in saved["rows"]] for name in saved["rows"][0]}
             [response] = server.model(file.stem).infer(columns, outputs=list(saved["answers"]))
-            print(file.name, inferry.server.engine_of(server).describe(file.stem, "").description.execution)
+            print(file.name, inferry.server.engine_of(server).describe(file.stem, "").description.execution.summary)
         for name, expected in saved["answers"].items():
             numpy.testing.assert_allclose(response.outputs[name], expected, rtol=1e-5, atol=1e-7)
 """

@@ -59,7 +59,8 @@ class Loaded:
         spec = ModelSpec(path.stem, "1", runtime_of(path), str(path), None, Settings(**{"threads": 1} | settings))
         self.runtime = loading.load(spec)
         self.signature = self.runtime.description.main
-        self.execution = self.runtime.description.execution
+        self.fast_path = self.runtime.description.execution.fast_path
+        self.execution = self.runtime.description.execution.summary
 
     def call(self, rows, output=None):
         """For a DataFrame or an array, as a model handle takes them."""

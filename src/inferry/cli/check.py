@@ -58,7 +58,7 @@ def check(
                 continue
             description = engine.describe(name, "").description
             if description.execution:
-                click.echo(escape_controls(f"  {description.execution}", sys.stdout))
+                click.echo(escape_controls(f"  {description.execution.summary}", sys.stdout))
             signatures = [method_to_call(description, method)] if values or method else description.signatures.values()
             for signature in signatures:
                 if not _try_method(server.model(name), signature, values):

@@ -35,10 +35,9 @@ export function showWorkers({ workers, execution }) {
   byId("workers-section").hidden = !workers.length;
   setChildren(byId("workers"), workers.flatMap(workerRows));
   byId("execution").hidden = !execution;
-  const [isFast, isOriginal] = [execution.startsWith("the fast path runs"), execution.includes("on the original")];
-  const extent = isFast ? (isOriginal ? "partly" : "on") : "off";
-  setState(byId("fast-path"), isFast ? "good" : "", `Fast path: ${extent}.`);
-  setText(byId("execution-text"), format.sentence(execution));
+  if (!execution) return;
+  setState(byId("fast-path"), execution.fast_path === "off" ? "" : "good", `Fast path: ${execution.fast_path}.`);
+  setText(byId("execution-text"), format.sentence(execution.summary));
 }
 
 function workerRows(worker) {

@@ -150,6 +150,14 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"{self.name}({', '.join(inputs)}) -> {stream_of}{', '.join(outputs)}"
 
 
+class Execution(msgspec.Struct, frozen=True):
+    """How much of a tabular model runs on the fast path."""
+
+    fast_path: Literal["on", "partly", "off"]
+    #: Which steps run on the fast path, and why the others do not.
+    summary: str
+
+
 class Description(msgspec.Struct, frozen=True, weakref=True):
     """A loaded model: the runtime that runs it, and its signatures by name, in the order predict, generate, stream."""
 
@@ -157,8 +165,8 @@ class Description(msgspec.Struct, frozen=True, weakref=True):
     signatures: dict[str, Signature]
     #: `ModelSpec.config` as the model has completed it. Only the code of its layout reads it.
     config: dict[str, Any] | None = None
-    #: For a tabular model: which of its steps run on the fast path, and why the others do not.
-    execution: str = ""
+    #: Only a tabular model has this.
+    execution: Execution | None = None
     #: This is a copy of `ModelSpec.metadata`, for the protocols of the systems that it names.
     metadata: dict[str, Any] = {}
 

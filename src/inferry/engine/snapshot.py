@@ -4,7 +4,7 @@ import dataclasses
 import enum
 
 from inferry.core.settings import ModelSpec
-from inferry.core.signature import Description
+from inferry.core.signature import Description, Execution
 from inferry.engine.models.model import Model
 from inferry.engine.models.shadow import ShadowReport
 from inferry.engine.models.version import ModelVersion
@@ -57,7 +57,7 @@ class VersionSnapshot:
     passes_probe: bool
     description: Description | None
     #: `Description.execution`, as it is now.
-    execution: str
+    execution: Execution | None
     statistics: Statistics
     queued_count: int
     stream_count: int
@@ -154,7 +154,7 @@ def of_version(version: ModelVersion, *, is_standby: bool = False) -> VersionSna
         unready_reason=status.reason,
         passes_probe=version.passes_probe,
         description=description,
-        execution=version.changed_execution or (description.execution if description else ""),
+        execution=version.changed_execution or (description.execution if description else None),
         statistics=scheduler.statistics.flushed(),
         queued_count=scheduler.queued_count,
         stream_count=sum(state.stream_count for state in scheduler.workers.values()),

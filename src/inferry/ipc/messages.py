@@ -10,6 +10,7 @@ from inferry.core.backend import ModelInfo
 from inferry.core.failure import Failure
 from inferry.core.metrics import MetricChange
 from inferry.core.request import Request, Response
+from inferry.core.signature import Execution
 from inferry.core.tensors import RawTensor, byte_size, split_all
 
 #: The sender of a stream waits once this many of its bytes are unread: 64 small chunks, or one large chunk.
@@ -161,7 +162,7 @@ class Health(Message):
 class ExecutionChanged(Message):
     """`Description.execution` has changed since the load."""
 
-    text: str
+    execution: Execution
 
 
 class Log(Message):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from inferry.authoring.results import Outputs
 from inferry.core.errors import LoadError, Unsupported, show, suggest
 from inferry.core.install_advice import how_to_install
-from inferry.core.signature import Description, Field
+from inferry.core.signature import Description, Execution, Field
 from inferry.core.tensors import RawTensor
 from inferry.ipc.channel import ToFront
 from inferry.ipc.messages import Batch, Credit
@@ -77,7 +77,7 @@ class Runtime(abc.ABC):
         """Return a custom executor, if the model needs one. `poll` reads pending messages, such as cancellations."""
         return None
 
-    def watch_execution(self, on_change: Callable[[str], None]) -> None:  # noqa: B027
+    def watch_execution(self, on_change: Callable[[Execution], None]) -> None:  # noqa: B027
         """Call the function, from any thread, if `description.execution` no longer holds, with what does."""
 
     def close(self) -> None:  # noqa: B027

@@ -119,7 +119,7 @@ class WorkerLoop:
         if has_concurrent_work:
             self._start_reader_thread()
         self._send(channel.Loaded(self._runtime.description))
-        self._runtime.watch_execution(lambda text: self._send(ExecutionChanged(text)))
+        self._runtime.watch_execution(lambda execution: self._send(ExecutionChanged(execution)))
         executor = BatchExecutor(
             self._runtime,
             self._report,

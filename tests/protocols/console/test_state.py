@@ -112,8 +112,8 @@ def test_a_fast_path_that_is_compiled_after_the_load_is_reported_and_does_not_st
     with serve(
         tmp_path / "iris", env={"PYTHONPATH": str(tmp_path / "site"), "INFERRY_ADMIN_KEY": KEYS["admin"]}
     ) as server:
-        assert "until its fast path is compiled" in model(server, name="iris")["execution"]
+        assert "until its fast path is compiled" in model(server, name="iris")["execution"]["summary"]
         (tmp_path / "go").touch()
-        wait_for(lambda: model(server, name="iris")["execution"].startswith("the fast path runs"))
+        wait_for(lambda: model(server, name="iris")["execution"]["fast_path"] == "on")
         reply = server.post("/admin/v1/models/iris/scale", {"count": 2}, bearer("admin"))
         assert reply.status == 200, reply.body

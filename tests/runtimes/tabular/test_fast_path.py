@@ -166,6 +166,7 @@ def assert_answers_as(model, loaded, rows, *, exactly=False):
 def test_each_kind_of_step_is_lowered_and_gives_the_originals_answers(name, load, on_original):
     model, rows, target = (EXACT | ROUNDED)[name]
     loaded = load(model.fit(rows, target))
+    assert loaded.fast_path == "on"
     assert loaded.execution.startswith("the fast path runs")
     assert "original" not in loaded.execution
     for count in (1, 300):
@@ -329,6 +330,7 @@ def test_a_step_that_computes_otherwise_than_its_lowering_is_found_out(load, mon
     monkeypatch.setattr(StandardScaler, "transform", lambda self, X: np.nextafter(transform(self, X), 0))
     loaded = load(make_pipeline(StandardScaler(), forest()).fit(ROWS, LABEL))
     assert loaded.execution.startswith("the fast path runs RandomForestClassifier; StandardScaler runs on the original")
+    assert loaded.fast_path == "partly"
 
 
 def test_a_large_batch_is_shared_among_the_workers_threads(load):
@@ -360,6 +362,7 @@ def test_without_llvmlite_the_trees_run_on_the_original_and_the_log_says_how_to_
     monkeypatch.setattr(kernel, "_compile", kernel._compile.__wrapped__)
     loaded = load(model := forest().fit(ROWS, LABEL))
     assert "pip install llvmlite" in loaded.execution
+    assert loaded.fast_path == "off"
     assert_answers_as(model, loaded, ROWS[:5], exactly=True)
 
 

@@ -21,6 +21,7 @@ from inferry.core.errors import Error, Interrupted, LoadError, Unavailable, show
 from inferry.core.logs import Named, logger
 from inferry.core.request import Request
 from inferry.core.settings import ModelSpec, Settings
+from inferry.core.signature import Execution
 from inferry.engine.environments import ModelEnvironment
 from inferry.engine.models.version_state import VersionState, VersionStatus
 from inferry.engine.models.warmup import warm_up
@@ -84,7 +85,7 @@ class ModelVersion:
         self.environment = services.environment
         self.status = VersionStatus(spec.name)
         #: What has replaced `Description.execution` since the load, if anything has.
-        self.changed_execution = ""
+        self.changed_execution: Execution | None = None
         self.scheduler = Scheduler(spec, services.observers, debug=services.debug, shares_cpu=services.shares_cpu)
         self.processor = RequestProcessor(
             spec,
@@ -393,7 +394,7 @@ class ModelVersion:
         elif isinstance(event, Health):
             state.is_healthy = event.ready
         elif isinstance(event, ExecutionChanged):
-            self.changed_execution = event.text
+            self.changed_execution = event.execution
         elif isinstance(event, Log):
             request_log.log_model_output(self.spec, event, state.find(event.during))
         elif isinstance(event, MetricUpdate):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from inferry.core.errors import Error, InvalidInput, show
+from inferry.core.signature import Execution
 from inferry.core.teams import Team
 from inferry.engine.snapshot import ModelSnapshot, ModelState, VersionSnapshot
 from inferry.management import reports
@@ -84,8 +85,8 @@ class ConsoleState:
         ]
 
 
-def _execution(model: ModelSnapshot | None) -> str:
-    return model.latest.execution if model is not None and model.latest is not None else ""
+def _execution(model: ModelSnapshot | None) -> Execution | None:
+    return model.latest.execution if model is not None and model.latest is not None else None
 
 
 def _version(version: VersionSnapshot) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from inferry.core.errors import BadRow, LoadError
 from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec
-from inferry.core.signature import Description, Signature
+from inferry.core.signature import Description, Execution, Signature
 from inferry.core.tensors import Array, RawTensor
 from inferry.core.values import from_flat
 from inferry.runtimes.base import Outputs, Runtime, require
@@ -52,7 +52,7 @@ class TabularRuntime(Runtime):
             underscored=layout.underscored,
             tabular=True,
         )
-        self.description = Description(spec.runtime, {"predict": signature}, execution=self._fast_path.summary)
+        self.description = Description(spec.runtime, {"predict": signature}, execution=self._fast_path.execution)
 
     def run(
         self, method: str, inputs: dict[str, RawTensor], options: dict[str, Any], outputs: Sequence[str], rows: int
@@ -64,10 +64,10 @@ class TabularRuntime(Runtime):
         results = self._fast_path.predict(inputs, rows, outputs)
         return {name: to_tensor(results[name], fields[name]) for name in outputs}
 
-    def watch_execution(self, on_change: Callable[[str], None]) -> None:
+    def watch_execution(self, on_change: Callable[[Execution], None]) -> None:
         self._fast_path.on_change = on_change
-        if (summary := self._fast_path.summary) != self.description.execution:
-            on_change(summary)
+        if (execution := self._fast_path.execution) != self.description.execution:
+            on_change(execution)
 
     def close(self) -> None:
         self._fast_path.close()

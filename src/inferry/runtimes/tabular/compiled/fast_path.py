@@ -14,6 +14,7 @@ import numpy as np
 from inferry.core.errors import BadRow
 from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec
+from inferry.core.signature import Execution
 from inferry.core.tensors import Array, RawTensor, take_rows
 from inferry.runtimes.tabular import estimators, refusals
 from inferry.runtimes.tabular.compiled import operations
@@ -58,13 +59,13 @@ class FastPath:
         self._threads = _thread_pool(threads) if threads > 1 else None
         self._plan: Plan | None = None
         self._compiler: threading.Thread | None = None
-        #: Which steps run on the fast path, and why the others do not.
-        self.summary = "it runs on the original until its fast path is compiled"
-        self.on_change: Callable[[str], None] = lambda _: None
+        self.execution = Execution("off", "it runs on the original until its fast path is compiled")
+        self.on_change: Callable[[Execution], None] = lambda _: None
         if spec.settings.accelerate is False:
-            self._report("it runs on the original, since accelerate is false")
+            self._report(Execution("off", "it runs on the original, since accelerate is false"))
         elif good_row is None:
-            self._report("it runs on the original, since it rejects the made-up rows that would check a fast path")
+            summary = "it runs on the original, since it rejects the made-up rows that would check a fast path"
+            self._report(Execution("off", summary))
         else:
             self._compile_within_budget(Planner(estimator, layout, good_row, spec.settings.columns))
 
@@ -112,12 +113,13 @@ class FastPath:
             plan = planner.plan()
         self._plan = plan if plan.lowered else None
         parts = [f"the fast path runs {', '.join(plan.lowered)}"] * bool(plan.lowered)
-        self._report("; ".join([*parts, *(f"{name} runs on the original, since {why}" for name, why in plan.kept)]))
+        parts += [f"{name} runs on the original, since {why}" for name, why in plan.kept]
+        self._report(Execution("off" if not plan.lowered else "partly" if plan.kept else "on", "; ".join(parts)))
 
-    def _report(self, summary: str) -> None:
-        self.summary = summary
-        self.on_change(summary)
-        self._log("%s", summary)
+    def _report(self, execution: Execution) -> None:
+        self.execution = execution
+        self.on_change(execution)
+        self._log("%s", execution.summary)
 
     def _outputs(
         self, predictor: Predictor, scores: Array, inputs: Mapping[str, RawTensor], methods: Sequence[str]
