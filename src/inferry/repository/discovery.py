@@ -17,7 +17,9 @@ from inferry.runtimes.registry import RUNTIMES
 VERSION = re.compile(r"[1-9][0-9]{0,17}")
 SUFFIXES = ", ".join((*RUNTIME_BY_SUFFIX, *SHARED_SUFFIXES))
 HIDDEN = (".", "__", "lost+found")
-#: Beside a `config.json`, each of these marks a Hugging Face model, as safetensors weights do.
+#: A sentence-transformers model whose modules are all in folders of their own has only the second.
+PRETRAINED_CONFIGS = ("config.json", "config_sentence_transformers.json")
+#: Beside one of those, each of these marks a Hugging Face model, as safetensors weights do.
 PRETRAINED_FILES = ("modules.json", "onnx/model.onnx")
 #: How many levels below an entry of a repository the folders of a nested layout are looked for.
 _MAX_NESTING = 3
@@ -235,7 +237,7 @@ def _unreadable_model_in(entry: Path) -> Path | None:
 
 def _is_pretrained(directory: Path) -> bool:
     """Return whether the folder has the files of a Hugging Face model, and no `model.py` to load it."""
-    if not (directory / "config.json").is_file() or _is_file(directory / "model.py"):
+    if not any((directory / name).is_file() for name in PRETRAINED_CONFIGS) or _is_file(directory / "model.py"):
         return False
     return any(directory.glob("*.safetensors")) or any((directory / name).is_file() for name in PRETRAINED_FILES)
 

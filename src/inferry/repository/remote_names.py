@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import PurePosixPath
 
-from inferry.repository.discovery import PRETRAINED_FILES, VERSION
+from inferry.repository.discovery import PRETRAINED_CONFIGS, PRETRAINED_FILES, VERSION
 from inferry.repository.formats import RUNTIME_BY_SUFFIX, SHARED_SUFFIXES
 from inferry.repository.layouts import default_layouts
 from inferry.repository.settings_file import SETTINGS_FILE
@@ -46,7 +46,7 @@ def is_model_folder(paths: Collection[str]) -> bool:
     names = {path for path in paths if "/" not in path}
     if names & {SETTINGS_FILE, *(layout.config_file for layout in default_layouts())}:
         return True
-    if "config.json" in names and (
+    if names & {*PRETRAINED_CONFIGS} and (
         any(name.endswith(".safetensors") for name in names) or {*PRETRAINED_FILES} & {*paths}
     ):
         return True

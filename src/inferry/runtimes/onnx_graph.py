@@ -1,6 +1,7 @@
 """Reads the graph of an ONNX file so that it can be edited, without the `onnx` package."""
 
 import functools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 #: fields that are not listed.
 _SCHEMA = {
     "Model": {"graph": (7, "Graph"), "functions": (25, "repeated Function")},
-    "Graph": {"node": (1, "repeated Node"), "input": (11, "repeated ValueInfo")},
+    "Graph": {"node": (1, "repeated Node"), "initializer": (5, "repeated Tensor"), "input": (11, "repeated ValueInfo")},
+    "Tensor": {"external_data": (13, "repeated Entry")},
+    "Entry": {"key": (1, "bytes"), "value": (2, "bytes")},
     "Function": {"node": (7, "repeated Node")},
     "Node": {
         "input": (1, "repeated bytes"),
@@ -29,6 +32,18 @@ _SCHEMA = {
 def read_model(file: str) -> Any:
     """Return the file's `ModelProto`, or raise protobuf's `DecodeError`."""
     return _model_class().FromString(Path(file).read_bytes())
+
+
+def resolve_weight_files(model: Any, file: str) -> None:
+    """Name the external weights by their real paths, relative to the real path of the model's `file`.
+
+    The hub's cache holds links, and ONNX Runtime does not follow a link out of the folder of a model that it is given
+    as bytes.
+    """
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        if entry.key == b"location":
+            weights = (Path(file).parent / os.fsdecode(entry.value)).resolve()
+            entry.value = os.fsencode(os.path.relpath(weights, Path(file).resolve().parent))
 
 
 def all_nodes(graph: Any) -> Iterator[Any]:

@@ -66,12 +66,22 @@ class _EncoderModel(Model):
         if not truncate and (longest := counts.max()) > encoder.limit:
             raise InvalidInput(f"expected at most {encoder.limit} tokens, got {longest}; set truncate to drop the rest")
         counts = counts.clip(max=encoder.limit)
-        if encoder.is_packing:
-            groups = group_for_packing(counts.tolist(), _CPU_CALL_TOKENS, encoder.limit)
-        else:
-            groups = group_by_cost(counts.tolist(), _CPU_CALL_TOKENS if self.device == "cpu" else _GPU_CALL_TOKENS)
+        groups = self._groups(counts.tolist())
         results = np.concatenate([encoder.run([rows[row] for row in group], prompt_name) for group in groups])
-        return results[np.argsort(np.concatenate(groups))], counts
+        results = results[np.argsort(np.concatenate(groups))]
+        if encoder.is_packing and len(rows) > 1:
+            # An attention mask does not stop a NaN, so one text's NaN reaches the texts that it was packed with.
+            for row in np.flatnonzero(~np.isfinite(results).reshape(len(rows), -1).all(axis=1)).tolist():
+                [results[row]] = encoder.run([rows[row]], prompt_name)
+        return results, counts
+
+    def _groups(self, counts: list[int]) -> list[list[int]]:
+        """Return the rows of each call."""
+        if not self._encoder.can_batch:
+            return [[row] for row in range(len(counts))]
+        if self._encoder.is_packing:
+            return group_for_packing(counts, _CPU_CALL_TOKENS, self._encoder.limit)
+        return group_by_cost(counts, _CPU_CALL_TOKENS if self.device == "cpu" else _GPU_CALL_TOKENS)
 
 
 class Embedder(_EncoderModel):
@@ -111,7 +121,14 @@ def load(spec: ModelSpec, settings: HubSettings, files: ModelFiles, task: str) -
         encoder = TorchEncoder(spec, settings, files, ranks=ranks)
         if spec.settings.accelerate is not False and settings.dtype is None and onnx_file(files) is not None:
             encoder = _onnx_if_it_agrees(encoder, spec, settings, files, ranks)
-    if spec.settings.accelerate is not False and device_of(spec) == "cpu":
+    is_on_cpu = device_of(spec) == "cpu"
+    is_coarse = not is_on_cpu or settings.dtype not in (None, "float32", "float64")
+    encoder.can_batch = agreement.is_independent_of_batch(encoder, ranks=ranks, is_coarse=is_coarse)
+    if not encoder.can_batch:
+        logger.warning(
+            "each text runs alone, which is slower, since the test texts did not give the same results in a batch"
+        )
+    elif spec.settings.accelerate is not False and is_on_cpu:
         _pack_if_it_agrees(encoder, ranks)
     runtime = PythonRuntime(spec, (Reranker if ranks else Embedder)(encoder, truncate=settings.truncate), files.source)
     runtime.description = with_default_outputs(runtime.description, ["output"])
@@ -130,8 +147,7 @@ def _require_known_modules(files: ModelFiles, settings: HubSettings, ranks: bool
     """A guess would give wrong vectors that look right."""
     name = "config.json" if ranks else "modules.json"
     try:
-        files.path(name)
-        is_known = files.path("config.json") is not None and name not in files.unknown
+        is_known = files.path(name) is not None or (files.path("config.json") is not None and name not in files.unknown)
     except OSError:
         is_known = False
     if not is_known and not settings.pooling:
@@ -156,12 +172,15 @@ def _onnx_if_it_agrees(
 
 def _pack_if_it_agrees(encoder: Encoder, ranks: bool) -> None:
     try:
+        encoder.require_packable()
         reference = agreement.Reference(encoder, ranks=ranks)
         encoder.start_packing()
         reference.check(encoder)
     except Exception as error:
         encoder.stop_packing()
         logger.info("its short texts are padded, and not packed: %s", _first_line(error))
+    else:
+        logger.info("its short texts are packed")
 
 
 def _first_line(error: Exception) -> str:

@@ -21,6 +21,8 @@ class Encoder(abc.ABC):
         self.limit = limit
         #: By name, a text that goes before each row, and the name of the one that does so unless another is asked for.
         self.prompts, self.default_prompt = prompts, default_prompt
+        #: Whether a row's result is the same in any call. If it is not, each row must have a call of its own.
+        self.can_batch = True
         #: Whether `run` lets short texts share a row of the model's input.
         self.is_packing = False
 
@@ -32,8 +34,12 @@ class Encoder(abc.ABC):
         """Return a float32 vector or score for each row, from one call of the model."""
 
     @abc.abstractmethod
+    def require_packable(self) -> None:
+        """Raise `LoadError` if the model is of a kind that cannot run packed texts."""
+
+    @abc.abstractmethod
     def start_packing(self) -> None:
-        """Raises `LoadError` if the model is of a kind that cannot run packed texts."""
+        """Make `run` pack its texts. The caller must check its results afterwards."""
 
     @abc.abstractmethod
     def stop_packing(self) -> None:

@@ -14,7 +14,7 @@ from inferry.runtimes.base import require
 from inferry.runtimes.hf.encoders import Encoder, Row
 from inferry.runtimes.hf.files import ModelFiles
 from inferry.runtimes.hf.onnx_packing import ATTENTION_BIAS, POSITIONS, graph_for_packing
-from inferry.runtimes.hf.packing import PACKABLE_MODEL_TYPES, Packing
+from inferry.runtimes.hf.packing import Packing, require_packable_type
 from inferry.runtimes.hf.settings import HubSettings
 from inferry.runtimes.hf.torch_models import NO_LIMIT
 from inferry.runtimes.onnx_session import create_session
@@ -73,7 +73,7 @@ class OnnxEncoder(Encoder):
         self._padding.enable_padding(pad_id=config.get("pad_token_id") or 0)
         self._padding.enable_truncation(self.limit)
         self._config, self._spec = config, replace(spec, file=str(graph))
-        self._open_session()
+        self._open_session(self._spec)
         self._inputs = [node.name for node in self._session.get_inputs()]
         for name in {*self._inputs} - {"input_ids", "attention_mask", "token_type_ids", "position_ids"}:
             raise LoadError(f"its graph has the input {show(name)}, which is not one of a text encoder")
@@ -100,22 +100,23 @@ class OnnxEncoder(Encoder):
             return self._pool(values, mask)
         return values[:, 0] if self._activation == "Identity" else np.exp(-np.logaddexp(0, -values[:, 0]))
 
-    def start_packing(self) -> None:
+    def require_packable(self) -> None:
         if self._activation is not None:
-            raise LoadError("its graph gives one score for each row")
-        if self._config.get("model_type") not in PACKABLE_MODEL_TYPES:
-            raise LoadError("its architecture is not known to allow it")
+            raise LoadError("a reranker's ONNX graph can score only one pair of texts in each row")
+        require_packable_type(self._config.get("model_type"))
+
+    def start_packing(self) -> None:
         edited, self.is_packing = graph_for_packing(self._spec.file), True
-        self._open_session(edited)
+        self._open_session(replace(self._spec, file=str(Path(self._spec.file).resolve())), edited)
 
     def stop_packing(self) -> None:
         if self.is_packing:
-            self._open_session()
+            self._open_session(self._spec)
             self.is_packing = False
 
-    def _open_session(self, edited: bytes | None = None) -> None:
+    def _open_session(self, spec: ModelSpec, edited: bytes | None = None) -> None:
         self._session: Any = None  # The weights of an earlier session are freed first.
-        self._session = create_session(require("onnxruntime", "hf-onnx"), self._spec, edited)
+        self._session = create_session(require("onnxruntime", "hf-onnx"), spec, edited)
 
     def _call(self, feeds: dict[str, Array]) -> Array:
         return np.asarray(self._session.run([self._output], feeds)[0], np.float32)

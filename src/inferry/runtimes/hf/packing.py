@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from inferry.authoring.costs import group_by_cost
+from inferry.core.errors import LoadError, show
 from inferry.core.tensors import Array
 
 #: In these architectures every token attends to its whole text, and the layers see at most relative positions.
@@ -20,6 +21,11 @@ PACKABLE_MODEL_TYPES = ("bert", "camembert", "distilbert", "electra", "mpnet", "
 _MAX_ROW_TOKENS = 128
 #: In a row of this width, a small model's attention costs about as much as the rest of its layers.
 _EVEN_ATTENTION_TOKENS = 512
+
+
+def require_packable_type(model_type: str | None) -> None:
+    if model_type not in PACKABLE_MODEL_TYPES:
+        raise LoadError(f"its type is {show(model_type)}, and not one of {', '.join(PACKABLE_MODEL_TYPES)}")
 
 
 def group_for_packing(counts: Sequence[int], call_tokens: int, limit: int) -> list[list[int]]:

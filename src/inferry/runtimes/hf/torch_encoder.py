@@ -14,7 +14,7 @@ from inferry.runtimes.base import require
 from inferry.runtimes.hf.encoders import Encoder, Row
 from inferry.runtimes.hf.files import ModelFiles
 from inferry.runtimes.hf.linear_layers import speed_up_linear_layers
-from inferry.runtimes.hf.packing import PACKABLE_MODEL_TYPES, Packing
+from inferry.runtimes.hf.packing import Packing, require_packable_type
 from inferry.runtimes.hf.settings import HubSettings
 from inferry.runtimes.hf.torch_models import NO_LIMIT, dtype_for, token_limit
 from inferry.runtimes.torch import torch_device
@@ -65,11 +65,16 @@ class TorchEncoder(Encoder):
         encode = methods.get(prompt_name or "", self._model.encode)
         return np.asarray(encode(list(rows), normalize_embeddings=self._normalizes, **options), np.float32)
 
+    def require_packable(self) -> None:
+        if (model := getattr(self._model[0], "auto_model", None)) is None:
+            raise LoadError(f"its first module is a {type(self._model[0]).__name__}, and not a Transformer")
+        require_packable_type(model.config.model_type)
+        if model.dtype != torch.float32:
+            raise LoadError(f"its dtype is {model.dtype}, and not torch.float32")
+
     def start_packing(self) -> None:
-        model = self._model.transformers_model
-        if model is None or model.config.model_type not in PACKABLE_MODEL_TYPES or model.dtype != torch.float32:
-            raise LoadError("its architecture or dtype is not known to allow it")
-        self._layers = getattr(model.base_model, "encoder", None) or model.base_model.transformer
+        model = self._model[0].auto_model.base_model
+        self._layers = getattr(model, "encoder", None) or model.transformer
         self._layers.forward = functools.partial(_run_packed, self._layers.forward, self.limit)
         self.is_packing = True
 
