@@ -10,11 +10,10 @@ import logging
 import re
 
 import fastapi
-import psutil
 import pytest
 from support.net import Http1, head
 from support.scripted import is_gone
-from support.server import under_uvicorn, wait_for, write_files
+from support.server import children_running, under_uvicorn, wait_for, write_files
 from support.streaming import models_of, streaming, unique
 
 import inferry
@@ -39,11 +38,7 @@ def digest(text):
 
 
 def workers():
-    found = set()
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            found |= {child} if "inferry.workers.child" in child.cmdline() else set()
-    return found
+    return set(children_running(None, "inferry.workers.child"))
 
 
 @pytest.fixture(autouse=True)

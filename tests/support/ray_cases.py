@@ -27,7 +27,7 @@ from support.handle_models import Gate, only
 from support.handles import Pieces, values
 from support.net import MODELS, channel, failure, model
 from support.scripted import MODEL, is_gone
-from support.server import REPOSITORY, Caller, environment, wait_for, write_files
+from support.server import REPOSITORY, Caller, children_running, environment, wait_for, write_files
 from support.triton_site import fails, tensors
 
 KEY, RAY_TOKEN = "test-key", "test-token-of-the-cluster"
@@ -153,7 +153,7 @@ def authorized():
 
 
 def workers_of(pid):
-    workers = [each for each in psutil.Process(pid).children() if "inferry.workers.child" in each.cmdline()]
+    workers = children_running(pid, "inferry.workers.child")
     assert workers
     return workers
 

@@ -36,6 +36,17 @@ def wait_for(condition, what="the condition", timeout=60, pause=0.01):
     return value
 
 
+def children_running(pid, word, last=None):
+    """The live children whose command has `word`, and ends with `last` if that is given."""
+    found = []
+    for child in psutil.Process(pid).children():
+        with contextlib.suppress(psutil.Error):  # A child may end while it is being read.
+            command = child.cmdline()
+            if word in command and last in (None, command[-1]):
+                found.append(child)
+    return found
+
+
 def write_files(folder, files):
     """Write {relative path: text or bytes} under `folder`, and return it. Text is dedented."""
     for name, content in files.items():
@@ -129,13 +140,7 @@ class ServerProcess(Caller):
 
     def workers(self, model=None):
         """The live worker processes, of one model or of all."""
-        found = []
-        for child in psutil.Process(self.process.pid).children():
-            with contextlib.suppress(psutil.Error):
-                command = child.cmdline()
-                if "inferry.workers.child" in command and model in (None, command[-1]):
-                    found.append(child)
-        return found
+        return children_running(self.process.pid, "inferry.workers.child", last=model)
 
     def stop(self):
         self.process.terminate()

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import joblib
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -16,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OrdinalEncoder
 from support import callers
-from support.server import run_inferry, serve, wait_for, write_files
+from support.server import children_running, run_inferry, serve, wait_for, write_files
 from support.small_models import adder, answer, metric
 
 from inferry.telemetry.prediction_writer import RotatedFiles
@@ -33,12 +32,7 @@ def lines(folder):
 
 
 def writer_of(server):
-    def find():
-        return [
-            each for each in psutil.Process(server.process.pid).children() if "prediction_writer" in str(each.cmdline())
-        ]
-
-    return wait_for(find, "the writer")[0]
+    return wait_for(lambda: children_running(server.process.pid, RotatedFiles.__module__), "the writer")[0]
 
 
 def test_each_answered_row_is_one_private_line_whatever_the_protocol(tmp_path):

@@ -14,7 +14,7 @@ import psutil
 import pytest
 from support.environments import REPORTER, ask, failure_of, numpy_alone, write_wheel
 from support.managed import ADMIN, KEY
-from support.server import Caller, run_inferry, serve, wait_for, write_files
+from support.server import Caller, children_running, run_inferry, serve, wait_for, write_files
 
 import inferry
 
@@ -141,7 +141,7 @@ def test_stopping_the_server_ends_a_build_and_leaves_nothing_in_the_cache(tmp_pa
     models = write_models(tmp_path, slow=f"flavor @ http://{index.address}/flavor-1.0-py3-none-any.whl")
     with serve(models, FLAG, env=variables, wait=False) as server:
         wait_for(lambda: index.authorizations, "the download")
-        [uv] = [child for child in psutil.Process(server.process.pid).children() if child.name() == "uv"]
+        [uv] = children_running(server.process.pid, "install")
         assert server.stop() == 0
     assert not uv.is_running()
     assert cached(tmp_path) == []

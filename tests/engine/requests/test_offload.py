@@ -3,11 +3,12 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
-from support.server import serve, wait_for, write_files
+from support.scripted import is_gone
+from support.server import children_running, serve, wait_for, write_files
 
 from inferry.core.request import MAX_NAMES
+from inferry.engine.requests import offload_process
 
 MODELS = {
     "shout.py": "import inferry\n@inferry.batched(max_size=4096)\ndef predict(x: list[str]) -> list[str]: return x",
@@ -24,8 +25,7 @@ def server(tmp_path_factory):
 
 
 def helpers(server):
-    children = psutil.Process(server.process.pid).children()
-    return [child for child in children if child.status() != "zombie" and "offload" in " ".join(child.cmdline())]
+    return children_running(server.process.pid, offload_process.__name__)
 
 
 def test_many_strings_are_renamed_and_come_back_whole_as_an_answer_and_as_a_job(server):
@@ -40,9 +40,11 @@ def test_many_strings_are_renamed_and_come_back_whole_as_an_answer_and_as_a_job(
 def test_a_mistake_in_a_large_body_is_named_and_a_dead_helper_is_replaced(server):
     reply = server.predict("shout", [*WORDS, 5])
     assert (reply.status, f"at element {len(WORDS)}" in reply.error) == (400, True)
-    for helper in helpers(server):
+    killed = helpers(server)
+    assert killed
+    for helper in killed:
         helper.kill()
-    wait_for(lambda: not helpers(server))
+    wait_for(lambda: all(map(is_gone, killed)))
     assert server.predict("shout", WORDS).status == 200
 
 
