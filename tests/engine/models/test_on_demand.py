@@ -152,7 +152,7 @@ def small(tmp_path_factory):
         settings = f"pinned = {str(name == 'pinned').lower()}\n[settings]\nmb = {mb}"
         files |= {f"{name}/model.py": LARGE, f"{name}/inferry.toml": settings}
     with managed(write_files(tmp_path_factory.mktemp("models"), files), ON_DEMAND, "--max-memory-mb=600") as site:
-        assert answer(site.server, "pinned", "") > 1000
+        assert [answer(site.server, "pinned", "")] == [each.pid for each in site.server.workers("pinned")]
         yield site
 
 
@@ -183,7 +183,7 @@ def test_a_model_with_work_in_hand_is_never_evicted(small, tmp_path):
         third.result(1)
     gate.unlink()
     assert {name: each.result() for name, each in busy.items()} == {"a": pids["a"], "b": pids["b"]}
-    assert third.result() > 1000
+    assert [third.result()] == [each.pid for each in server.workers("c")]
 
 
 def test_a_model_that_cannot_fit_gets_a_503_that_says_so_and_evicts_nothing_the_second_time(small):
