@@ -67,9 +67,9 @@ def test_an_encoder_that_packs_gets_its_short_texts_in_one_call():
 
 def test_an_encoder_that_takes_only_one_text_is_not_batched():
     encoder = encoder_of(len)
-    assert is_independent_of_batch(encoder, ranks=False, is_coarse=False)
+    assert is_independent_of_batch(encoder, ranks=False, has_low_precision=False)
     encoder.run.side_effect = lambda rows, _: np.ones(len(rows)).reshape(1)
-    assert not is_independent_of_batch(encoder, ranks=False, is_coarse=False)
+    assert not is_independent_of_batch(encoder, ranks=False, has_low_precision=False)
 
 
 def test_a_tiny_probability_must_agree_in_its_leading_digits():

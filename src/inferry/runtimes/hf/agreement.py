@@ -13,12 +13,12 @@ _SHORT_TEXTS = (" The Quick brown fox,\njumping over 13 dogs! ", "Grüße aus �
 _SHORT_PAIRS = tuple(zip(_SHORT_TEXTS, ("A fox.", *_SHORT_TEXTS[1:]), strict=True))
 _LONG_TEXT = "Longer than any limit. " * 150
 _TOLERANCE = 1e-4
-#: The largest differences that count as rounding, as fractions of the result, in float32 and in a coarser format.
-_ROUNDING, _COARSE_ROUNDING = 1e-3, 0.1
+#: The largest differences that count as rounding, as fractions of the result, in float32 and in half precision.
+_ROUNDING, _LOW_PRECISION_ROUNDING = 1e-3, 0.1
 
 
-def is_independent_of_batch(encoder: Encoder, *, ranks: bool, is_coarse: bool) -> bool:
-    """Return whether texts get the same results in one call as alone. `is_coarse` allows for half precision.
+def is_independent_of_batch(encoder: Encoder, *, ranks: bool, has_low_precision: bool) -> bool:
+    """Return whether texts get the same results in one call as alone.
 
     They do not if the model counts positions from its padding on the left, or is quantised with a scale for each call.
     """
@@ -28,7 +28,7 @@ def is_independent_of_batch(encoder: Encoder, *, ranks: bool, is_coarse: bool) -
             expected, actual = _run_alone(encoder, rows, name), encoder.run(rows, name)
         except Exception:  # For example, a graph may have been exported for one row only.
             return False
-        tolerance = (_COARSE_ROUNDING if is_coarse else _ROUNDING) * np.abs(expected).max()
+        tolerance = (_LOW_PRECISION_ROUNDING if has_low_precision else _ROUNDING) * np.abs(expected).max()
         if not np.allclose(actual, expected, 0, tolerance):
             return False
     return True
@@ -38,7 +38,7 @@ class Reference:
     """An encoder's results for some texts, each alone and with each of its prompts. With `ranks`, they are pairs."""
 
     def __init__(self, original: Encoder, *, ranks: bool) -> None:
-        pairs = (*_SHORT_PAIRS, ("a", _LONG_TEXT), (_LONG_TEXT, _LONG_TEXT))
+        pairs = (*_SHORT_PAIRS, ("a", _LONG_TEXT), (_LONG_TEXT, "a"), (_LONG_TEXT, _LONG_TEXT))
         self._rows: Sequence[Row] = pairs if ranks else (*_SHORT_TEXTS, _LONG_TEXT)
         names = [None, *(name for name, prompt in original.prompts.items() if prompt and not ranks)]
         self._limit, self._results = original.limit, {name: _run_alone(original, self._rows, name) for name in names}

@@ -122,8 +122,8 @@ def load(spec: ModelSpec, settings: HubSettings, files: ModelFiles, task: str) -
         if spec.settings.accelerate is not False and settings.dtype is None and onnx_file(files) is not None:
             encoder = _onnx_if_it_agrees(encoder, spec, settings, files, ranks)
     is_on_cpu = device_of(spec) == "cpu"
-    is_coarse = not is_on_cpu or settings.dtype not in (None, "float32", "float64")
-    encoder.can_batch = agreement.is_independent_of_batch(encoder, ranks=ranks, is_coarse=is_coarse)
+    has_low_precision = not is_on_cpu or settings.dtype not in (None, "float32", "float64")
+    encoder.can_batch = agreement.is_independent_of_batch(encoder, ranks=ranks, has_low_precision=has_low_precision)
     if not encoder.can_batch:
         logger.warning(
             "each text runs alone, which is slower, since the test texts did not give the same results in a batch"

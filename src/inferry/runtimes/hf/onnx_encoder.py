@@ -64,7 +64,7 @@ class OnnxEncoder(Encoder):
         self._activation = _activation_of(original) if ranks else None
         config, saved = files.json("config.json"), original.json("config_sentence_transformers.json")
         limit = min(
-            recipe.limit or files.json("tokenizer_config.json").get("model_max_length", NO_LIMIT), _positions(config)
+            recipe.limit or files.json("tokenizer_config.json").get("model_max_length", NO_LIMIT), _max_tokens(config)
         )
         tokenizer = require("tokenizers", "hf-onnx").Tokenizer.from_file(str(tokenizer_file))
         prompts = {"query": "", "document": ""} | (saved.get("prompts") or {})
@@ -106,7 +106,8 @@ class OnnxEncoder(Encoder):
         require_packable_type(self._config.get("model_type"))
 
     def start_packing(self) -> None:
-        edited, self.is_packing = graph_for_packing(self._spec.file), True
+        edited = graph_for_packing(self._spec.file)
+        self.is_packing = True  # If the next line fails, `stop_packing` must open the original graph again.
         self._open_session(replace(self._spec, file=str(Path(self._spec.file).resolve())), edited)
 
     def stop_packing(self) -> None:
@@ -177,6 +178,6 @@ def _position_ids(config: dict[str, Any], ids: Array) -> Array:
     return np.where(ids == padding_id, 0, np.cumsum(ids != padding_id, axis=1)) + int(padding_id)
 
 
-def _positions(config: dict[str, Any]) -> int:
+def _max_tokens(config: dict[str, Any]) -> int:
     offset = config.get("pad_token_id", 1) + 1 if config.get("model_type") in _OFFSET_MODELS else 0
     return int(config.get("max_position_embeddings", NO_LIMIT) - offset)

@@ -20,7 +20,7 @@ PACKABLE_MODEL_TYPES = ("bert", "camembert", "distilbert", "electra", "mpnet", "
 #: Each token attends over its whole row, so in a wider row attention would cost more than the padding that is saved.
 _MAX_ROW_TOKENS = 128
 #: In a row of this width, a small model's attention costs about as much as the rest of its layers.
-_EVEN_ATTENTION_TOKENS = 512
+_ATTENTION_PARITY_TOKENS = 512
 
 
 def require_packable_type(model_type: str | None) -> None:
@@ -81,7 +81,7 @@ def _cheapest_layout(lengths: list[int], max_width: int) -> tuple[int, int, list
             layouts.append((rows, width, starts))
         if width <= longest:  # More rows would only add padding.
             break
-    return min(layouts, key=lambda layout: layout[0] * layout[1] * (_EVEN_ATTENTION_TOKENS + layout[1]))
+    return min(layouts, key=lambda layout: layout[0] * layout[1] * (_ATTENTION_PARITY_TOKENS + layout[1]))
 
 
 def _fill_rows(lengths: list[int], rows: int) -> tuple[int, list[int]]:
