@@ -11,7 +11,7 @@ import socket
 from unittest import mock
 
 from fuzz.registry import target
-from inferry.client import http_codec
+from inferry.client import http_codec, transport
 from inferry.client.http_response import ResponseParser
 from inferry.core.backend import ModelInfo
 from inferry.core.binding import bind
@@ -192,7 +192,7 @@ def _streamed(datatype, shape, raws=(), **fields):
 def client_protobuf(data):
     with contextlib.suppress(Error):
         _use(client_grpc.decode_response(data[2:]))  # Without the tag and length of the message that holds it.
-    _use(client_grpc.decode_stream_response(data))
+    _use(transport.read_stream_message(data))
 
 
 _SERVED = ModelInfo("1", Description("python", {"predict": _SIGNATURES[0]}))

@@ -1,6 +1,7 @@
 """The client against a real Triton, with an ordinary and a decoupled model."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import numpy as np
 import pytest
@@ -68,6 +69,28 @@ MODELS = {
                     sender.send(flags=FINAL)
     """,
 }
+# These two models hold a request until the file that it names exists, and have room for one more in their queue.
+for name, decoupled in ("narrow", False), ("narrow_decoupled", True):
+    MODELS[f"{name}/config.pbtxt"] = f"""
+        backend: "python" max_batch_size: 1 instance_group {{ kind: KIND_CPU }}
+        model_transaction_policy {{ decoupled: {decoupled} }}
+        dynamic_batching {{ default_queue_policy {{ max_queue_size: 1 }} }}
+        input {{ name: "gate" data_type: TYPE_STRING dims: 1 }}
+        output {{ name: "gate" data_type: TYPE_STRING dims: 1 }}
+    """
+    MODELS[f"{name}/1/model.py"] = f"""
+        import os, time, triton_python_backend_utils as pb
+
+        class TritonPythonModel:
+            def execute(self, requests):
+                gate = pb.get_input_tensor_by_name(requests[0], "gate")
+                while not os.path.exists(gate.as_numpy().item()):
+                    time.sleep(0.005)
+                response = pb.InferenceResponse([gate])
+                if not {decoupled}:
+                    return [response]
+                requests[0].get_response_sender().send(response, pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    """
 
 
 @contextlib.contextmanager
@@ -176,6 +199,7 @@ def test_chunks_come_as_they_are_made_and_an_error_after_them(client, gate):
         (lambda model: model("plain").predict(x=[1, 2], text="fail"), inferry.ModelError, "as asked"),
         (lambda model: list(model("words").generate("fail")), inferry.ModelError, "as asked"),
         (lambda model: list(model("words").generate()), inferry.InvalidInput, "expected 1 inputs"),
+        (lambda model: list(model("words").infer(["a", "b"])), inferry.InvalidInput, "shape"),
         (lambda model: model("words").predict("a"), inferry.Unsupported, "decoupled"),
         (lambda model: model("words").stream(["a"]), inferry.Unsupported, "no stream method"),
     ],
@@ -183,6 +207,31 @@ def test_chunks_come_as_they_are_made_and_an_error_after_them(client, gate):
 def test_its_errors_get_our_classes(client, call, error, message):
     with pytest.raises(error, match=message):
         call(client.model)
+
+
+@pytest.mark.parametrize("name", ["narrow", "narrow_decoupled"])
+@pytest.mark.parametrize("scheme", ["http", "grpc"])
+def test_a_full_queue_is_an_error_that_may_be_retried(triton, gate, scheme, name):
+    with inferry.Client(triton[scheme], retries=0) as client, ThreadPoolExecutor(8) as pool:
+        calls = [pool.submit(lambda: list(client.model(name).infer(gate.path))) for _ in range(8)]
+        try:
+            error = next(as_completed(calls, timeout=60)).exception()
+        finally:
+            gate.open()
+    assert type(error) is inferry.Unavailable
+    assert "Exceeds maximum queue size" in str(error)
+
+
+def test_triton_outlives_many_streams_that_fail(triton):
+    """With the header `triton_grpc_error`, a few hundred such calls from several threads crash Triton."""
+    with inferry.Client(triton["grpc"]) as client, ThreadPoolExecutor(8) as pool:
+
+        def fail(_):
+            with pytest.raises(inferry.ModelError, match="as asked"):
+                list(client.model("words").generate("fail"))
+
+        list(pool.map(fail, range(3000)))
+        assert client.is_ready("words")
 
 
 def test_a_stream_that_outlasts_its_timeout_raises(lone_client, gate):

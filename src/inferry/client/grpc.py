@@ -22,6 +22,7 @@ from inferry.client.transport import (
     grpc_error,
     method_of,
     piece,
+    read_stream_message,
 )
 from inferry.core.backend import CallStream, ModelInfo, run_sync
 from inferry.core.errors import Forbidden, Interrupted, InvalidInput, NotFound, Unavailable, Unsupported
@@ -88,7 +89,7 @@ class GrpcTransport:
         is_unary, streams_input = method == "predict", method == "stream"
         data = client_grpc.encode_request(name, version, request, exact=info.native)
         start = self._method(_INFER if is_unary else _STREAM, "stream_stream" if streams_input else "unary_stream")
-        arguments = self._arguments({} if is_unary else STREAM_ERRORS, request.deadline)
+        arguments = self._arguments(STREAM_ERRORS if info.native and not is_unary else {}, request.deadline)
         stream = (_BlockingStream if self._blocking else _AsyncStream)(self, (name, version), request, method)
         try:
             stream.call = stream.begin(start, data, arguments) if streams_input else start(data, **arguments)
@@ -170,7 +171,7 @@ class _GrpcStream:
         self._transport = transport
         self._model = model
         self._request = request
-        self._decode = client_grpc.decode_response if method == "predict" else client_grpc.decode_stream_response
+        self._decode = client_grpc.decode_response if method == "predict" else read_stream_message
         self._input_is_open = method == "stream"
         self._closed = False
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import msgspec
 
+from inferry.client.transport import stream_error
 from inferry.core.binding import reshape_flat
-from inferry.core.errors import InvalidInput, ModelError, show
+from inferry.core.errors import InvalidInput, show
 from inferry.core.request import EXACT, Request, Response
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import BadValue, Buffer, RawTensor, from_bytes
@@ -101,7 +102,7 @@ def decode_event(data: bytes, request: Request, signature: Signature) -> Respons
     try:
         body = json.loads(data)
         if "error" in body:
-            raise ModelError(str(body["error"]))
+            raise stream_error(str(body["error"]))
         wanted = [field for field in signature.outputs if field.name in (request.outputs or body)]
         outputs = {field.name: _event_tensor(body[field.name], field) for field in wanted if field.name in body}
         return Response(body.get("model_name", ""), body.get("model_version", ""), request.id, outputs)

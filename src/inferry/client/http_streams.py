@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from inferry.client import http_codec
 from inferry.client.connection import Connection
 from inferry.client.http_response import ResponseParser
-from inferry.client.transport import error_from_body, grpc_error, piece
+from inferry.client.transport import error_from_body, grpc_error, piece, read_stream_message
 from inferry.core.backend import ModelInfo
 from inferry.core.errors import Error, Interrupted
 from inferry.core.request import Request, Response
@@ -123,7 +123,7 @@ class GrpcWebStream(HttpStream):
         for message in _frames(self._unread()):
             if isinstance(message, dict):
                 self._trailers = message
-            elif (response := client_grpc.decode_stream_response(message)) is not None:
+            elif (response := read_stream_message(message)) is not None:
                 return response
             elif not self._sent_all:  # The model has finished before the end of its input.
                 self.close()

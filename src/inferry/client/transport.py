@@ -12,14 +12,20 @@ from inferry.core import errors
 from inferry.core.backend import CallStream, ModelInfo
 from inferry.core.errors import Error, Interrupted, InvalidInput, Unavailable, show
 from inferry.core.request import Request, Response
+from inferry.core.tensors import Buffer
+from inferry.wire import client_grpc
 
 SERVICE = "/inference.GRPCInferenceService/"
 #: This header asks Inferry to add its own description to a model's metadata.
 DESCRIBE = {"inferry-describe": "1"}
 #: This header makes an error end a stream with the error's status. Without it, only the error's text is sent.
+#: It is sent only to Inferry, because Triton 2.51 can crash when a model fails in a stream that has the header.
 STREAM_ERRORS = {"triton_grpc_error": "true"}
 
 _OPTION_ERROR_PREFIXES = ("unexpected inference output", "unknown parameter", "parameter ", "option ")
+#: Triton starts most messages about a request that it rejects with this text.
+_REQUEST_ID_PREFIX = re.compile(r"\A\[request id: .*?\] ")
+_QUEUE_IS_FULL = "Exceeds maximum queue size"
 
 _PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
 _ERROR_CODES: list[tuple[type[Error], tuple[int, ...], tuple[int, ...]]] = [
@@ -134,14 +140,31 @@ def grpc_error(code: int, message: str, *, may_retry: bool) -> Error:
     return _error(next((kind for kind, _, codes in _ERROR_CODES if code in codes), Error), message, may_retry)
 
 
+def stream_error(message: str) -> Error:
+    """Return the error for a message in a stream, where it has no status, by the status that Triton would give it."""
+    cause, has_request_id = _REQUEST_ID_PREFIX.subn("", message)
+    if cause.startswith((_QUEUE_IS_FULL, "Request timeout expired")):
+        return _error(Unavailable, message, may_retry=False)
+    is_rejection = has_request_id or cause.startswith("unexpected inference ")
+    return _error(InvalidInput if is_rejection else errors.ModelError, message, may_retry=False)
+
+
 def _error(kind: type[Error], message: str, may_retry: bool) -> Error:
-    """The protocol has no error code finer than a status, so here, and nowhere else, a message's text is classified."""
-    if message.startswith("Request for unknown model"):  # Older versions of Triton report this as a 400.
+    """The protocol has no error code finer than a status, so the message's text refines the error's class."""
+    cause = _REQUEST_ID_PREFIX.sub("", message)
+    if cause.startswith("Request for unknown model"):  # Older versions of Triton report this as a 400.
         return errors.NotFound(message)
-    if kind is Unavailable and not (may_retry or message.startswith("Exceeds maximum queue size")):
+    if kind is Unavailable and not (may_retry or cause.startswith(_QUEUE_IS_FULL)):
         return Interrupted(message)
-    is_about_options = kind is errors.InvalidInput and message.startswith(_OPTION_ERROR_PREFIXES)
+    is_about_options = kind is errors.InvalidInput and cause.startswith(_OPTION_ERROR_PREFIXES)
     return kind(message).tagged(errors.ErrorTag.OPTIONS if is_about_options else errors.ErrorTag.NONE)
+
+
+def read_stream_message(data: Buffer) -> Response | None:
+    """Decode a message of `ModelStreamInfer`, or raise its error. Return `None` if it only marks the stream's end."""
+    if isinstance(message := client_grpc.decode_stream_response(data), str):
+        raise stream_error(message)
+    return message
 
 
 def piece(opening: Request, request: Request | None) -> Request:
