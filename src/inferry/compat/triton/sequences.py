@@ -198,7 +198,7 @@ class SequenceScheduler:
         while error is not None and sequence.waiting:
             sequence.waiting.popleft()[0].abort(error)
         self._assign_backlog()
-        self._scheduler.dispatch_soon()
+        self._scheduler.dispatcher.dispatch_soon()
 
 
 def _initial_tensor(state: Config, spec: ModelSpec, config: Config) -> RawTensor:

@@ -28,7 +28,7 @@ class QueuePolicy(NamedTuple):
 
 
 class WorkerPool(Protocol):
-    """What the queues need to know about the workers. The scheduler provides it."""
+    """What the queues need to know about the workers. The dispatcher provides it."""
 
     workers: dict[int, WorkerState]
     batch_seconds: float

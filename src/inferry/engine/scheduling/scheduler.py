@@ -1,4 +1,4 @@
-"""Dispatches the requests of one model version to its workers, and delivers their results.
+"""Follows each request of one model version from its admission to its result. The dispatcher decides when it runs.
 
 Invariants:
 - A request that has not ended is in exactly one place: the shared queues, one worker's own queue, or one worker.
@@ -8,9 +8,7 @@ Invariants:
 
 import asyncio
 import itertools
-import math
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Protocol, TypeAlias
@@ -28,12 +26,11 @@ from inferry.core.tensors import RawTensor
 from inferry.engine.pool.watchdog import watch
 from inferry.engine.pool.worker_state import WorkerState
 from inferry.engine.requests.labels import LabelEditor
-from inferry.engine.requests.pending import PendingRequest, as_batch, end_together
+from inferry.engine.requests.pending import PendingRequest, end_together
 from inferry.engine.requests.validation import RequestInfo
 from inferry.engine.scheduling import crash_recovery
-from inferry.engine.scheduling.batch_delay import AdaptiveBatchDelay
-from inferry.engine.scheduling.batch_queue import BatchQueue
-from inferry.engine.scheduling.request_queues import QueuePolicy, RequestQueues
+from inferry.engine.scheduling.dispatcher import Dispatcher
+from inferry.engine.scheduling.request_queues import QueuePolicy
 from inferry.engine.scheduling.statistics import Statistics
 from inferry.ipc.messages import (
     Chunk,
@@ -46,14 +43,6 @@ from inferry.ipc.messages import (
     WorkResult,
 )
 
-#: One dispatch gives a worker about this many seconds of work. More would save few round trips, and would keep
-#: requests from another worker that becomes idle sooner.
-_DISPATCH_BUDGET_S = 0.002
-_MAX_BATCHES_PER_DISPATCH = 64
-#: If a batch is this fast, requests that arrive together lose little when the first of them runs alone.
-_FAST_BATCH_S = 0.001
-#: Without this limit an async model's worker would always have room, so no batch would form.
-_MAX_OPEN_BATCHES = 4
 #: A request's bytes beyond its tensors count against `max_queue_mb` only if they exceed this.
 _UNCOUNTED_BYTES = 16 * 1024
 #: All versions share one counter, since a queued request may move from one version to another.
@@ -90,28 +79,17 @@ class Scheduler:
         #: When a worker last opened while no other was open.
         self.first_worker_opened_at = 0.0
         self.removed_worker_count = 0
-        #: The median duration of recent batches, including the round trip to the worker.
-        self.batch_seconds = 0.0
         self.statistics = Statistics()
         self.label_editor: LabelEditor | None = None
         self.probation: ProbationObserver | None = None
         self.observers = tuple(observers)
-        self.is_paused = False
         self._spec, self._settings = spec, spec.settings
         self._debug = debug
         self._loop = asyncio.get_running_loop()
-        self._queues = RequestQueues(spec, self)
-        has_delay = spec.serving.adaptive_batch_delay and not spec.settings.max_wait_ms
-        self._batch_delay = AdaptiveBatchDelay(shares_cpu=shares_cpu) if has_delay else None
-        self._idle: list[WorkerState] = []
-        self._with_own_queue: set[WorkerState] = set()
-        self._is_dispatch_scheduled = False
-        #: Whether a fast model's last batch had one request, with none queued. The next is then dispatched at once.
-        self._has_lone_client = False
-        self._batch_timer: asyncio.TimerHandle | None = None
-        self._recent_batch_seconds: deque[float] = deque(maxlen=9)
         self._to_wake: list[PendingRequest] = []
         self._changed = asyncio.Event()
+        self.dispatcher = Dispatcher(spec, self.workers, self._changed, shares_cpu=shares_cpu)
+        self._queues = self.dispatcher.queues
 
     @property
     def has_queued(self) -> bool:
@@ -162,12 +140,7 @@ class Scheduler:
             request.rank,
             request.version,
         )
-        queue = self._queues.add(pending, policy)
-        if not self._is_dispatch_scheduled and (self._idle or queue is not self._queues.ordered):
-            if self._has_lone_client and policy is None:
-                self._dispatch()
-            else:
-                self.dispatch_soon()
+        self.dispatcher.enqueue(pending, policy)
         return pending
 
     def create(self, request: Request, inputs: Mapping[str, RawTensor], info: RequestInfo) -> PendingRequest:
@@ -184,15 +157,13 @@ class Scheduler:
         """Queue a request for one particular worker, even if that worker is not open."""
         self._queues.remove(pending)
         pending.worker_id = state.id
-        state.queue.add(pending)
-        self._with_own_queue.add(state)
-        self.dispatch_soon()
+        self.dispatcher.enqueue_for(state, pending)
 
     def adopt(self, pending: PendingRequest) -> None:
         """Queue a request that another version has already admitted. No queue limit applies to it."""
         pending.owner = self
         self._queues.queue_for(pending.info).add(pending)
-        self.dispatch_soon()
+        self.dispatcher.dispatch_soon()
 
     # Ending requests early, and waiting for them.
 
@@ -260,21 +231,18 @@ class Scheduler:
         if not self.has_open_worker:
             self.first_worker_opened_at = time.monotonic()
         state.is_open = True
-        if not state.ordered:
-            self._idle.append(state)
-        self._dispatch()
+        self.dispatcher.on_worker_opened(state)
 
     def close_worker(self, state: WorkerState) -> None:
         if state.is_open:
             state.is_open, self.last_worker_closed_at = False, time.monotonic()
-        if state in self._idle:
-            self._idle.remove(state)
+        self.dispatcher.on_worker_closed(state)
 
     def remove_worker(self, state: WorkerState, ending: str) -> bool:
         """Fail or requeue the requests of a worker that has ended. Return whether a request may have ended it."""
         self.workers.pop(state.id, None)
         self.removed_worker_count += 1
-        self._with_own_queue.discard(state)
+        self.dispatcher.on_worker_removed(state)
         self.close_worker(state)
         if state.watchdog is not None:
             state.watchdog.cancel()
@@ -291,7 +259,7 @@ class Scheduler:
         for queue in self._queues.all:
             queue.put_back([pending for pending in to_retry if self._queues.queue_for(pending.info) is queue])
         state.ordered, state.concurrent, state.batches = {}, {}, []
-        self._dispatch()
+        self.dispatcher.dispatch()
         return is_explained
 
     # Handling messages from workers.
@@ -328,11 +296,11 @@ class Scheduler:
         if state.nested_calls is not None:
             state.nested_calls.cancel_orphans()
         if is_ordered:
-            self._on_batch_done(state, now)
+            self.dispatcher.on_batch_done(state, now)
             return
         if not results or pending.info.is_async:
             state.last_heartbeat_at = now
-        self._dispatch()
+        self.dispatcher.dispatch()
 
     def _on_joined_results(self, state: WorkerState, results: JoinedResults, now: float) -> None:
         """End a batch of ordered requests, give the worker its next batch, and then wake the clients at once."""
@@ -344,7 +312,7 @@ class Scheduler:
             self.statistics.record_batch(rows, now - max(first.started_at, state.last_progress_at))
         if state.nested_calls is not None:
             state.nested_calls.cancel_orphans()
-        self._on_batch_done(state, now)
+        self.dispatcher.on_batch_done(state, now)
         self._wake_clients(ended, now)
 
     def on_progress(self, state: WorkerState, event: ProgressEvent) -> None:
@@ -359,10 +327,10 @@ class Scheduler:
                 watch(state, self._spec)
         elif isinstance(event, ExecuteReturned) and event.deferred:
             state.add_concurrent([state.ordered.pop(id) for id in event.deferred], now)
-            self._on_batch_done(state, now)
+            self.dispatcher.on_batch_done(state, now)
         else:
             state.executing = []
-            self._dispatch()
+            self.dispatcher.dispatch()
 
     def _on_stream_event(self, state: WorkerState, event: Chunk | Credit, now: float) -> None:
         if (pending := state.concurrent.get(event.id)) is None:
@@ -383,23 +351,7 @@ class Scheduler:
             pending.sink.on_credit(event.amount)
         if pending is state.isolated_request:
             state.isolated_request = None
-            self._dispatch()
-
-    def _on_batch_done(self, state: WorkerState, now: float) -> None:
-        if state.lock_holder is None:
-            state.last_progress_at = now
-        if not state.ordered and state.hung_ids is None:
-            recent = self._recent_batch_seconds
-            recent.append((now - state.dispatched_at) / len(state.batches))
-            self.batch_seconds = sorted(recent)[(len(recent) - 1) // 2]
-            if self._batch_delay is not None and len(self.workers) == 1:
-                self._batch_delay.on_batch_done(len(state.batches[-1]), recent[-1], self._queues.ordered, now)
-            is_lone = len(state.batches[-1]) == 1 and not self._queues.ordered.requests
-            self._has_lone_client = is_lone and 0 < self.batch_seconds < _FAST_BATCH_S
-            state.batches = []
-            if state.is_open:
-                self._idle.append(state)
-            self._dispatch()
+            self.dispatcher.dispatch()
 
     def _fail(self, pending: PendingRequest, failure: Failure, *, is_models_fault: bool) -> None:
         error = crash_recovery.to_client_error(pending, failure, self._spec, debug=self._debug)
@@ -426,104 +378,6 @@ class Scheduler:
                 pending.wake()
             except Exception:  # An error in one client's handler must not leave the rest of the batch waiting.
                 logger.exception("internal error")
-
-    # Dispatching.
-
-    def dispatch_soon(self) -> None:
-        """Dispatch in the next iteration of the event loop, so that requests which arrive together share a batch."""
-        if not self._is_dispatch_scheduled:
-            self._is_dispatch_scheduled = True
-            self._loop.call_soon(self._dispatch)
-
-    def _dispatch(self) -> None:
-        self._is_dispatch_scheduled = False
-        self._changed.set()
-        queues = self._queues
-        queue = queues.ordered
-        has_work = queue.requests or queues.concurrent.requests or queues.streams.requests or self._with_own_queue
-        if self.is_paused or not has_work:
-            return
-        now, delay = time.monotonic(), self._batch_delay
-        if self._with_own_queue:
-            self._with_own_queue = {state for state in self._with_own_queue if self._dispatch_own_queue(state, now)}
-        while self._idle and queue.requests:
-            if delay is not None and delay.until and delay.should_wait(queue, now):
-                if delay.counts_turns:
-                    self.dispatch_soon()
-                else:
-                    self._dispatch_at(delay.until, now)
-                break
-            count = 1
-            # A model that is not repeatable gets one batch at a time, so that a crash leaves no doubt about what ran.
-            if len(queue.requests) > 1 and self._settings.repeatable and self.batch_seconds:
-                fair_share = math.ceil(len(queue.requests) / len(self._idle))
-                count = max(1, min(int(_DISPATCH_BUDGET_S / self.batch_seconds), fair_share, _MAX_BATCHES_PER_DISPATCH))
-            batches: list[list[PendingRequest]] = []
-            while len(batches) < count and (batch := queue.take(now)):
-                batches.append(batch)
-            if not batches:
-                self._dispatch_at(queue.due_at, now)
-                break
-            self._start_ordered(self._idle.pop(), batches, now)
-        if queues.concurrent.requests:
-            self._dispatch_concurrent(queues.concurrent, lambda state: len(state.open_batches), now)
-        if queues.streams.requests:
-            self._dispatch_concurrent(queues.streams, lambda state: state.stream_count, now)
-
-    def _dispatch_at(self, due_at: float, now: float) -> None:
-        if self._batch_timer is not None:
-            self._batch_timer.cancel()
-        self._batch_timer = self._loop.call_later(max(due_at - now, 0.001), self._dispatch)
-
-    def _dispatch_own_queue(self, state: WorkerState, now: float) -> bool:
-        """Return whether requests remain in the worker's own queue."""
-        while state.queue and state.hung_ids is None and not state.executing:
-            if self._queues.queue_for(state.queue.first.info) is not self._queues.ordered:
-                self._start_concurrent(state, state.queue.take(now), now)
-            elif state.ordered:
-                break
-            else:
-                if state in self._idle:
-                    self._idle.remove(state)
-                self._start_ordered(state, [state.queue.take(now)], now)
-        return bool(state.queue)
-
-    def _dispatch_concurrent(self, queue: BatchQueue, load: Callable[[WorkerState], int], now: float) -> None:
-        """Give concurrent requests to the least loaded workers, while those have room."""
-        while queue.requests:
-            limit = self._settings.max_streams
-            if queue is self._queues.concurrent and queue.first.info.max_rows:
-                limit = min(limit, _MAX_OPEN_BATCHES)
-            available = [state for state in self.workers.values() if load(state) < limit and state.accepts_concurrent()]
-            if not available:
-                return
-            if not (batch := queue.take(now)):
-                self._dispatch_at(queue.due_at, now)
-                return
-            self._start_concurrent(min(available, key=load), batch, now)
-
-    def _start_ordered(self, state: WorkerState, batches: list[list[PendingRequest]], now: float) -> None:
-        for batch in batches:
-            for pending in batch:
-                state.ordered[pending.id] = pending
-                pending.started_at = now
-        state.batches, state.dispatched_at = batches, now
-        if state.lock_holder is None:
-            state.last_progress_at = now
-        self._send(state, batches)
-
-    def _start_concurrent(self, state: WorkerState, batch: list[PendingRequest], now: float) -> None:
-        state.add_concurrent(batch, now)
-        self._send(state, [batch])
-        for pending in batch:
-            pending.started_at = now
-            if pending.sink is not None:
-                pending.sink.on_dispatch(state.worker)
-
-    def _send(self, state: WorkerState, batches: list[list[PendingRequest]]) -> None:
-        if state.watchdog is None:
-            watch(state, self._spec)
-        state.worker.run(list(map(as_batch, batches)))
 
 
 def _requests_of(workers: Iterable[WorkerState]) -> list[PendingRequest]:
