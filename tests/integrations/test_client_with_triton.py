@@ -11,6 +11,7 @@ from support.handles import client_of, lists, running_loop
 from support.server import run_inferry, wait_for, write_files
 
 import inferry
+from inferry.core.errors import Interrupted
 
 pytestmark = pytest.mark.timeout(900)  # The first run installs Triton.
 KINDS = ["http", "grpc", "async-http", "async-grpc"]
@@ -211,14 +212,14 @@ def test_its_errors_get_our_classes(client, call, error, message):
 
 @pytest.mark.parametrize("name", ["narrow", "narrow_decoupled"])
 @pytest.mark.parametrize("scheme", ["http", "grpc"])
-def test_a_full_queue_is_an_error_that_may_be_retried(triton, gate, scheme, name):
+def test_a_full_queue_may_be_retried_unless_it_is_only_a_text_in_a_stream(triton, gate, scheme, name):
     with inferry.Client(triton[scheme], retries=0) as client, ThreadPoolExecutor(8) as pool:
         calls = [pool.submit(lambda: list(client.model(name).infer(gate.path))) for _ in range(8)]
         try:
             error = next(as_completed(calls, timeout=60)).exception()
         finally:
             gate.open()
-    assert type(error) is inferry.Unavailable
+    assert type(error) is (Interrupted if (scheme, name) == ("grpc", "narrow_decoupled") else inferry.Unavailable)
     assert "Exceeds maximum queue size" in str(error)
 
 

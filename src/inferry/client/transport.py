@@ -141,10 +141,10 @@ def grpc_error(code: int, message: str, *, may_retry: bool) -> Error:
 
 
 def stream_error(message: str) -> Error:
-    """Return the error for a message in a stream, where it has no status, by the status that Triton would give it."""
+    """Classify an error that has only a text. A model may have written the text, so it never allows a retry."""
     cause, has_request_id = _REQUEST_ID_PREFIX.subn("", message)
     if cause.startswith((_QUEUE_IS_FULL, "Request timeout expired")):
-        return _error(Unavailable, message, may_retry=False)
+        return Interrupted(message)
     is_rejection = has_request_id or cause.startswith("unexpected inference ")
     return _error(InvalidInput if is_rejection else errors.ModelError, message, may_retry=False)
 
@@ -162,9 +162,7 @@ def _error(kind: type[Error], message: str, may_retry: bool) -> Error:
 
 def read_stream_message(data: Buffer) -> Response | None:
     """Decode a message of `ModelStreamInfer`, or raise its error. Return `None` if it only marks the stream's end."""
-    if isinstance(message := client_grpc.decode_stream_response(data), str):
-        raise stream_error(message)
-    return message
+    return client_grpc.decode_stream_response(data, stream_error)
 
 
 def piece(opening: Request, request: Request | None) -> Request:

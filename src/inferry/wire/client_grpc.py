@@ -1,10 +1,10 @@
 """A client's side of the Open Inference Protocol over gRPC: writes requests, and reads responses."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from inferry.core.errors import InvalidInput, TooLarge
+from inferry.core.errors import Error, InvalidInput, TooLarge
 from inferry.core.request import EXACT, Request, Response
 from inferry.core.tensors import BadValue, Buffer, Shape, from_bytes
 from inferry.wire import raw
@@ -51,17 +51,17 @@ def decode_response(data: Buffer) -> Response:
         raise raw.malformed_response(error) from None
 
 
-def decode_stream_response(data: Buffer) -> Response | str | None:
-    """Return a response, the text of an error, or `None` for a message that only marks the end of a stream."""
+def decode_stream_response(data: Buffer, to_error: Callable[[str], Error]) -> Response | None:
+    """Return `None` for a message that only marks the end of a stream. For an error, raise `to_error` of its text."""
     try:
         message = parse(_StreamResponse, data)
-        if message.error_message:
-            return str(message.error_message)
-        inner = message.infer_response
-        final = not inner.outputs and parameter_values(inner.parameters).get("triton_final_response")
-        return None if final else _response(inner)
+        if not message.error_message:
+            inner = message.infer_response
+            final = not inner.outputs and parameter_values(inner.parameters).get("triton_final_response")
+            return None if final else _response(inner)
     except (BadValue, InvalidInput) as error:
         raise raw.malformed_response(error) from None
+    raise to_error(message.error_message)
 
 
 class _Metadata(NamedTuple):
