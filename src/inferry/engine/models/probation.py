@@ -155,5 +155,4 @@ class Probation:
     def _pause_new_versions(self, is_paused: bool) -> None:
         """While the previous version loads, requests wait for it instead of failing on the new one."""
         for version in self._new_versions:
-            version.scheduler.dispatcher.is_paused = is_paused
-            version.scheduler.dispatcher.dispatch_soon()
+            version.scheduler.dispatcher.set_paused(is_paused)

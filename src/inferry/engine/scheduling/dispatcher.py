@@ -30,12 +30,12 @@ class Dispatcher:
     def __init__(
         self, spec: ModelSpec, workers: dict[int, WorkerState], changed: asyncio.Event, *, shares_cpu: bool
     ) -> None:
-        """The scheduler keeps `workers` up to date. Each dispatch sets `changed`."""
+        """The scheduler keeps `workers` up to date. Each dispatch sets `changed`, which wakes its `wait_until`."""
         self.workers = workers
         self.queues = RequestQueues(spec, self)
         #: The median duration of recent batches, including the round trip to the worker.
         self.batch_seconds = 0.0
-        self.is_paused = False
+        self._is_paused = False
         self._spec, self._settings = spec, spec.settings
         self._changed = changed
         self._loop = asyncio.get_running_loop()
@@ -59,8 +59,15 @@ class Dispatcher:
                 self.dispatch_soon()
 
     def enqueue_for(self, state: WorkerState, pending: PendingRequest) -> None:
+        """Move a request to one worker's own queue."""
+        self.queues.remove(pending)
+        pending.worker_id = state.id
         state.queue.add(pending)
         self._with_own_queue.add(state)
+        self.dispatch_soon()
+
+    def set_paused(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
         self.dispatch_soon()
 
     def on_worker_opened(self, state: WorkerState) -> None:
@@ -104,7 +111,7 @@ class Dispatcher:
         queues = self.queues
         queue = queues.ordered
         has_work = queue.requests or queues.concurrent.requests or queues.streams.requests or self._with_own_queue
-        if self.is_paused or not has_work:
+        if self._is_paused or not has_work:
             return
         now, delay = time.monotonic(), self._batch_delay
         if self._with_own_queue:

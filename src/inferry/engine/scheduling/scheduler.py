@@ -155,8 +155,6 @@ class Scheduler:
 
     def assign(self, pending: PendingRequest, state: WorkerState) -> None:
         """Queue a request for one particular worker, even if that worker is not open."""
-        self._queues.remove(pending)
-        pending.worker_id = state.id
         self.dispatcher.enqueue_for(state, pending)
 
     def adopt(self, pending: PendingRequest) -> None:
