@@ -11,7 +11,7 @@ import pytest
 import tritonclient.http as triton
 from fastapi import Depends, Header, Request
 from fastapi.testclient import TestClient
-from support.server import serve, write_files
+from support.server import run_inferry, serve, write_files
 
 import inferry
 from inferry.authoring.method import Method
@@ -156,6 +156,24 @@ MODELS = {
                 return JSONResponse({"status": status, "ok": True}, status)
             return {"id": uuid.UUID(int=0), "sum": decimal.Decimal("1.5")}
     """,
+    "loose.py": """
+        from fastapi import FastAPI
+
+        app = FastAPI()
+
+        @app.post("/")
+        def predict(data: dict):
+            return {"keys": set(data), **data}
+    """,
+    "embedded.py": """
+        from fastapi import Body, FastAPI
+
+        app = FastAPI()
+
+        @app.post("/")
+        def predict(data: dict = Body(embed=True)) -> list[str]:
+            return list(data)
+    """,
     "vector.py": "def predict(x: list[float]) -> float:\n    return sum(x)",
 }
 HOME = {"area": 50, "city": " bern ", "built": "2020-02-28", "address": {"zipCode": "3000"}}
@@ -236,6 +254,40 @@ def test_a_routes_exclusions_apply_and_a_field_may_have_its_parameters_name(serv
         assert server.predict("hidden", [instance]).json == {"predictions": [{"data": {"a": 7}, "k": 1}]}
     assert "may be the input or its field" in server.predict("hidden", [{"data": {"k": 7}}]).error
     assert "'tags' is an input" in server.post("/v1/models/hidden:predict?tags=a", {"instances": [{"k": 2}]}).error
+
+
+def test_a_body_that_is_a_dict_may_have_its_parameters_name_as_a_key(server, folder, tmp_path):
+    for body in ({"data": {"age": 41}}, {"data": [1, 2]}):
+        assert server.predict("loose", [body]).json["predictions"] == [{"keys": ["data"], **body}]
+    assert server.predict("embedded", [{"data": {"age": 41}}]).json["predictions"] == [["age"]]
+    operation = server.get("/openapi.json").json["paths"]["/v1/models/loose:predict"]["post"]
+    assert operation["requestBody"]["content"]["application/json"]["example"] == {"instances": [{}]}
+    write_files(tmp_path, {"rows.jsonl": '{"data": {"age": 41}}'})
+    run_inferry("batch", folder / "loose.py", tmp_path / "rows.jsonl", "-o", tmp_path / "scored.jsonl")
+    assert json.loads((tmp_path / "scored.jsonl").read_text())["keys"] == ["data"]
+
+
+def test_the_results_of_rows_may_differ_in_their_keys_and_types(server):
+    assert server.predict("loose", [{"a": 1}, {"b": 0.5}, {"a": "low"}, {"a": True}]).json["predictions"] == [
+        {"keys": ["a"], "a": 1, "b": None},
+        {"keys": ["b"], "a": None, "b": 0.5},
+        {"keys": ["a"], "a": "low", "b": None},
+        {"keys": ["a"], "a": True, "b": None},
+    ]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"instances": [{"k": 2}, {"note": "a"}]},
+        {"dataframe_records": [{"k": 2}, {"note": "a"}]},
+        {"dataframe_split": {"columns": ["k", "note"], "data": [[2, None], [1, "a"]]}},
+        {"inputs": {"k": [2, 1], "note": [None, "a"]}},
+    ],
+)
+def test_the_columns_of_an_mlflow_request_are_the_fields_of_a_record(server, body):
+    reply = server.post("/mlflow/hidden/invocations", body, {"Content-Type": "application/json"})
+    assert reply.json == {"predictions": [{"data": {}, "k": 2}, {"data": {}, "k": 1, "note": "a"}]}
 
 
 def test_a_returned_response_is_a_result_or_an_error(server):

@@ -113,7 +113,7 @@ CASES = {
     },
     "unnamed": signed_forms(FLOWERS.iloc[SOME]),
     "unsigned": table_forms(FLOWERS.iloc[SOME]) | matrix_forms(),
-    "texts": {"inputs": {"inputs": ["good", "bad"]}, "instances": {"instances": ["bad"]}},
+    "texts": {"inputs": {"inputs": ["good", "bad"]}, "instances": {"instances": ["bad"]}, "CSV": (b"0\ngood\n", CSV)},
     "with_code": {
         "ISO dates": {"dataframe_records": [{"day": "2025-03-01", "visits": 3}, {"day": "2025-03-04", "visits": 1}]},
         "CSV": (b"day,visits\n2025-03-01T10:00:00,3\n", CSV),
@@ -129,6 +129,12 @@ CASES = {
     "onnx_classifier": table_forms(FLOWERS.iloc[SOME])
     | matrix_forms()
     | {"by name": {"inputs": {"X": IRIS[:2].tolist()}}},
+    "onnx_signed": table_forms(FLOWERS.iloc[SOME]) | matrix_forms(),
+    "with_gaps": {
+        "some nulls": {"dataframe_records": [{"plan": None}, {"plan": "free"}]},
+        "only nulls": {"dataframe_records": [{"plan": None}]},
+        "rows with no names": {"inputs": [["free"]]},
+    },
     "scaler": {
         "records": SCALER_ROWS,
         "params": SCALER_ROWS | {"params": {"factor": 3, "offsets": [1, 2]}},
@@ -152,6 +158,13 @@ DIFFERENCES = {
     ("churn", "text as a boolean"): NEVER_GUESSED,
     ("churn", "CSV with semicolons"): Difference("CSV may have any separator", INVALID, ANSWERED),
     ("churn", "Parquet"): Difference("Parquet is read only by `mlflow.pyfunc`", ANSWERED, (415, "text/plain")),
+    ("texts", "CSV"): Difference("A column of text must be headed with its input's name", ANSWERED, BAD),
+    ("with_gaps", "only nulls"): Difference(
+        "A null is the missing value that the model saw", (200, {"predictions": [0]}), (200, {"predictions": [1]})
+    ),
+    ("with_gaps", "rows with no names"): Difference(
+        "Any form is accepted if its columns can be matched", BAD, ANSWERED
+    ),
 }
 
 
@@ -212,6 +225,8 @@ def test_the_other_protocols_give_what_the_model_was_saved_to_return(native):
     np.testing.assert_allclose(native.predict("churn", [PERSON]).json["predictions"], expected)
     assert native.predict("churn", [PERSON], outputs=["predict"]).json["predictions"][0] in ("stay", "leave")
     assert [each["name"] for each in native.get("/v2/models/unnamed").json["inputs"]] == list(FLOWERS)
+    assert native.get("/v2/models/without_width").json["inputs"][0]["shape"] == [-1, 4]
+    assert native.predict("without_width", [IRIS[120].tolist()]).json["predictions"] == [2]
     [probability] = native.predict("xgboost_booster", [IRIS[120].tolist()]).json["predictions"]
     assert 0.5 < probability < 1
 

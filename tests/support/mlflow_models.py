@@ -121,6 +121,19 @@ def unsigned(folder):
     _sklearn(RandomForestClassifier(5, random_state=0).fit(IRIS, targets), folder, pyfunc_predict_fn="predict_proba")
 
 
+def with_gaps(folder):
+    """Its answer is 1 for a missing plan, and 0 for one that it does not know."""
+    table = pd.DataFrame({"plan": ["free", np.nan]}, dtype=object)
+    encoder = make_column_transformer((OneHotEncoder(handle_unknown="ignore", drop="first"), ["plan"]))
+    _sklearn(make_pipeline(encoder, LogisticRegression(C=100)).fit(table, [0, 1]), folder)
+
+
+def without_width(folder):
+    """Only the signature knows the number of columns."""
+    model = make_pipeline(FunctionTransformer(lambda rows: rows[:, 2:]), LogisticRegression()).fit(IRIS, SPECIES)
+    _sklearn(model, folder, signature=infer_signature(IRIS))
+
+
 def texts(folder):
     model = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(["good day", "bad day"], ["up", "down"])
     _sklearn(model, folder, signature=infer_signature(np.array(["good"])))
@@ -176,6 +189,13 @@ def onnx_classifier(folder):
     _save(mlflow.onnx, graph, folder, onnx_execution_providers=["CPUExecutionProvider"])
 
 
+def onnx_signed(folder):
+    graph = to_onnx(LogisticRegression(max_iter=500).fit(IRIS, SPECIES), rows := IRIS[:1].astype("float32"))
+    _save(
+        mlflow.onnx, graph, folder, onnx_execution_providers=["CPUExecutionProvider"], signature=infer_signature(rows)
+    )
+
+
 def _from_code(source, folder, **options):
     script = write_files(folder.parent / ".code" / folder.name, {"model.py": source}) / "model.py"
     _save(mlflow.pyfunc, str(script), folder, **options)
@@ -196,7 +216,8 @@ def hinted(folder):
 
 
 NATIVE = [churn, unnamed, unsigned, texts, with_code, single_precision, xgboost_booster, xgboost_classifier]
-NATIVE += [lightgbm_booster, lightgbm_classifier, catboost_classifier, onnx_classifier]
+NATIVE += [lightgbm_booster, lightgbm_classifier, catboost_classifier, onnx_classifier, onnx_signed]
+NATIVE += [with_gaps, without_width]
 PYFUNC = [scaler, chat, hinted]
 
 

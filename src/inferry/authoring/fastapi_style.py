@@ -9,11 +9,14 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from inferry.authoring.constraints import is_pydantic_field
 from inferry.authoring.hints import Hint, HintError, is_instance_of, unwrap
 from inferry.authoring.pydantic_hints import has_pydantic_type
 from inferry.core.errors import Error, InvalidInput, ModelError
 from inferry.core.media import Image
+from inferry.core.signature import Field
 
 _NO_REQUEST = "a model does not see the HTTP request; make it an ordinary parameter"
 _DUMP_DEFAULTS = {"include": None, "exclude": None, "by_alias": True}
@@ -85,16 +88,22 @@ def result_of(function: Callable[..., Any], declared: Any) -> tuple[Hint | None,
     hint = None if declared is None else unwrap(declared)
     if hint is not None and hint.is_class("starlette.responses", "Response"):
         hint = None
-    values = getattr(function, "__globals__", {}).values() if "fastapi" in sys.modules else ()
-    routes = [
-        route for each in values if is_instance_of(each, "fastapi", "FastAPI", "APIRouter") for route in each.routes
-    ]
-    if (route := next((each for each in routes if getattr(each, "endpoint", None) is function), None)) is None:
+    if (route := _route_of(function)) is None:
         return hint, {}
     if route.response_model is None:
         return (None if hint is not None and has_pydantic_type(hint) else hint), {}
     options = {name: getattr(route, f"response_model_{name}") for name in _DUMP_DEFAULTS}
     return unwrap(route.response_model), {name: each for name, each in options.items() if each != _DUMP_DEFAULTS[name]}
+
+
+def with_body_marked(function: Callable[..., Any], fields: tuple[Field, ...]) -> tuple[Field, ...]:
+    """Mark a route's only input if it is the whole body, and is a dict. A dict may have any key, even its own name."""
+    if len(fields) != 1 or (route := _route_of(function)) is None:
+        return fields
+    is_body = any(each is route.body_field for each in route.dependant.body_params)
+    schema = fields[0].schema or {}
+    is_dict = schema.get("type") == "object" and "properties" not in schema
+    return (replace(fields[0], is_whole_row=is_body and is_dict),)
 
 
 def content_of(response: Any) -> Any:
@@ -118,6 +127,14 @@ def to_upload(kind: Any, name: str, data: bytes) -> Any:
         {"content-type": content_type or "application/octet-stream"}
     )
     return kind(io.BytesIO(data), size=len(data), filename=name, headers=headers)
+
+
+def _route_of(function: Callable[..., Any]) -> Any:
+    """Return the function's route in an app or a router of its module, or `None`."""
+    values = getattr(function, "__globals__", {}).values() if "fastapi" in sys.modules else ()
+    routers = [each for each in values if is_instance_of(each, "fastapi", "FastAPI", "APIRouter")]
+    routes = (route for router in routers for route in router.routes)
+    return next((route for route in routes if getattr(route, "endpoint", None) is function), None)
 
 
 def _dependency_in(declared: list[Any], hint: Hint | None) -> Any:

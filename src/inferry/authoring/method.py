@@ -10,7 +10,7 @@ from typing import Any
 
 from inferry.authoring import costs
 from inferry.authoring.constraints import refuse_constraints
-from inferry.authoring.fastapi_style import Arguments, result_of
+from inferry.authoring.fastapi_style import Arguments, result_of, with_body_marked
 from inferry.authoring.hints import Hint, HintError, read_docstring, unwrap
 from inferry.authoring.markers import BATCH_SIZE_ATTRIBUTE, BUDGET_ATTRIBUTE
 from inferry.authoring.parameters import Input, OptionParameter, Tensors, read_parameter, read_streamed
@@ -58,7 +58,7 @@ class Method:
         except (HintError, NameError, AttributeError, TypeError, ValueError) as error:
             raise LoadError(f"{name} cannot be served because of {subject}: {error}") from None
         self._function = arguments.adapt(function)
-        fields = tuple(field for found in self._inputs for field in found.fields)
+        fields = with_body_marked(hinted, tuple(field for found in self._inputs for field in found.fields))
         self._unhinted = [found.name for found in self._inputs if found.name not in hints]
         self._declared = {field.name for field in fields}
         self.signature = Signature(

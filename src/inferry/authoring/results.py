@@ -1,7 +1,7 @@
 """A method's result: the outputs that its hint declares, and the conversion of returned values to tensors."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -31,6 +31,8 @@ Rows: TypeAlias = list[RawTensor | UntypedRow]
 Outputs: TypeAlias = Mapping[str, RawTensor | Rows]
 
 _DEFAULT_NAME = "output"
+#: No datatype holds values from two of these groups.
+_SCALAR_GROUPS = (str, (bool, np.bool_), (int, float, np.number))
 
 
 class Results:
@@ -127,6 +129,9 @@ class Results:
 
     def of_rows(self, results: Sequence[Any]) -> Outputs:
         rows = [self._parts(result) for result in results]
+        if not (self.fields or self._batched):  # In a batch, one request's keys must not appear in another's result.
+            nulls = {name: None for row in rows for name in row}
+            rows = [nulls | dict(row) for row in rows]
         names = list(rows[0]) if rows else list(self.fields or [_DEFAULT_NAME])
         for row in rows:
             if row.keys() != rows[0].keys():
@@ -222,13 +227,19 @@ def _tensor(name: str, value: Any, field: Field | None) -> RawTensor:
 
 
 def _infer_tensor(value: Any) -> RawTensor:
-    """Convert an output of undeclared datatype. A list of nested values becomes one JSON value for each row."""
-    if isinstance(value, list) and any(
-        isinstance(row, list | tuple | Mapping) or dataclasses.is_dataclass(row) or hasattr(row, "model_dump")
-        for row in value
-    ):
+    """Convert an output of undeclared datatype. Nested or mixed values become one JSON value for each row."""
+    if isinstance(value, list) and _needs_json(set(map(type, value))):
         return from_json_values(value)
     return from_nested(value)
+
+
+def _needs_json(kinds: set[type]) -> bool:
+    is_nested = any(
+        issubclass(kind, list | tuple | Set | Mapping) or dataclasses.is_dataclass(kind) or hasattr(kind, "model_dump")
+        for kind in kinds
+    )
+    groups = {next((group for group in _SCALAR_GROUPS if issubclass(kind, group)), None) for kind in kinds}
+    return is_nested or len(groups - {None}) > 1
 
 
 def _check(tensor: RawTensor, field: Field) -> None:

@@ -249,7 +249,8 @@ class _JsonLines(Source):
             self._keys += [key for key in keys if _fold(key) not in self._folded]
             self._folded.update(map(_fold, keys))
         names, sole = Names(self._keys), self._sole
-        if sole and sole.kind == "json" and not self._choices.sources and names.find(sole.name) is None:
+        is_own_value = sole and sole.kind == "json" and (sole.is_whole_row or names.find(sole.name) is None)
+        if is_own_value and not self._choices.sources:
             self._sources = []  # The whole object is the input's value.
         else:
             self._sources = self._match(names)

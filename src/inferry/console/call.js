@@ -45,7 +45,7 @@ export class Call {
     const [only] = this.inputs;
     const { inputs, open_inputs } = this.signature;
     const isSole = this.inputs.length === 1 && inputs.length === 1 && !open_inputs && only.field.kind !== "json";
-    if (isSole || only?.field.kind === "features") return columns[0];
+    if (isSole || only?.field.kind === "features" || only?.field.is_whole_row) return columns[0];
     const instance = (row) =>
       Object.fromEntries(this.inputs.map(({ field }, index) => [field.name, columns[index][row]]));
     return only ? columns[0].map((_, row) => instance(row)) : [{}];

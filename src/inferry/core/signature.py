@@ -51,6 +51,8 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     unused: bool = False
     #: The name of a required input that this optional one may be given in place of.
     replaces: str = ""
+    #: Whether a row of JSON is always this input's own value, even if it has a key with the input's name.
+    is_whole_row: bool = False
 
     @property
     def one_per_row(self) -> bool:

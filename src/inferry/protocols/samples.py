@@ -34,7 +34,7 @@ def sample_instances(signature: Signature) -> list[Any]:
     required = [field for field in signature.all_inputs if not field.optional]
     # A few columns are easiest to read by name, and many columns as a list.
     many = len(required) > 12 and not any(field.schema for field in required)
-    if sole and sole.kind != "json" and not signature.open_inputs and (sole in required or many):
+    if sole and (sole.kind != "json" or sole.is_whole_row) and not signature.open_inputs and (sole in required or many):
         return _rows(sole, 1)
     count = max([1, *(field.shape[0] for field in required if field.shape)])
     columns = {field.name: _rows(field, count) for field in required}

@@ -243,6 +243,10 @@ def _only_numbers(rows: list[Any]) -> bool:
     return all(type(row) is list and {int, float, type(None)}.issuperset(map(type, row)) for row in rows)
 
 
+def takes_objects(field: Field) -> bool:
+    return field.kind == "json" and record_schema(field).get("type") == "object"
+
+
 def record_keys(field: Field) -> Collection[str]:
     """Return the keys that a structured input declares, if the input is a record."""
     return set(record_schema(field).get("properties", ()))
@@ -254,10 +258,10 @@ def record_schema(field: Field) -> dict[str, Any]:
 
 
 def _is_own_value(row: dict[str, Any], field: Field) -> bool:
-    """Return whether a row that has the input's name as a key is the input's record, which has a field of that name."""
+    """Return whether a row that has the input's name as a key is the input's value, which has a field of that name."""
     schema, inner = record_schema(field), row[field.name]
     if field.name not in (properties := schema.get("properties", {})):
-        return False
+        return field.is_whole_row
     required = set(schema.get("required", ()))
     if type(inner) is not dict or not required <= inner.keys() <= properties.keys():
         return True

@@ -51,6 +51,9 @@ def test_broken_json_is_named_by_its_line_and_a_key_without_effect_is_noted(tmp_
         read_model("m", write_files(tmp_path, {"model-settings.json": '{\n"name": }'}), "")
     spec = read_model("m", save(tmp_path, settings={"cache_enabled": True}, predict_fn="predict_proba"), "")
     assert [note.split("'")[1] for note in spec.notes] == ["cache_enabled", "parameters.predict_fn"]
+    settings = {"implementation": "mlserver_xgboost.XGBoostModel"}
+    folder = save(tmp_path / "trees", file="model.json", settings=settings, extra={"predict_fn": "predict_proba"})
+    assert [note.split("'")[1] for note in read_model("m", folder, "").notes] == ["parameters.extra.predict_fn"]
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,18 @@ def test_each_kind_of_value_arrives_as_typed_from_the_page_and_from_its_code(con
     assert repr(AWKWARD + rest) in from_python
 
 
+def test_a_dict_that_is_a_routes_body_arrives_as_typed(console, tmp_path):
+    route = "import fastapi\napp = fastapi.FastAPI()\n@app.post('/')\ndef predict(data: dict) -> str: return str(data)"
+    with serve(write_files(tmp_path, {"route.py": route})) as server:
+        console.open(server.http, "route")
+        console.field("data").fill('{"age": 41}')
+        console.run()
+        expect(console.result.locator("pre")).to_have_text("{'age': 41}")
+        for output in console.run_copies():
+            assert "{'age': 41}" in output
+            assert "data" not in output
+
+
 def test_a_mistake_is_shown_at_its_field(console, server):
     console.open(server.http, "kinds")
     console.field("tags").fill("[oops")

@@ -11,6 +11,7 @@ from inferry.compat.mlflow.options import options_of
 from inferry.compat.mlflow.schema import fields_of
 from inferry.core.errors import LoadError, show
 from inferry.core.settings import DeclaredColumn, ModelSpec
+from inferry.core.signature import Signature
 from inferry.runtimes import tabular
 from inferry.runtimes.base import Runtime, require
 from inferry.runtimes.tabular import inspection, raw_booster
@@ -34,8 +35,17 @@ def load(spec: ModelSpec) -> Runtime:
         runtime = tabular.load(spec, functools.partial(_serve, metadata))
     # These flavors ignore their params, but clients may send them.
     main = replace(runtime.description.main, options=options_of(metadata.params))
-    runtime.description = replace(runtime.description, signatures={main.name: main})
+    runtime.description = replace(runtime.description, signatures={main.name: _with_width(main, metadata)})
     return runtime
+
+
+def _with_width(signature: Signature, metadata: Metadata) -> Signature:
+    """Take the number of columns from MLflow's signature, if the model takes a matrix and does not record its width."""
+    shapes = [field.shape or () for field in fields_of(metadata.inputs)]
+    if signature.features is None or signature.features.shape != (-1, -1) or list(map(len, shapes)) != [2]:
+        return signature
+    matrix = replace(signature.features, shape=(-1, shapes[0][1]))
+    return replace(signature, inputs=(matrix,), features=matrix)
 
 
 def _serve(metadata: Metadata, spec: ModelSpec, estimator: Any) -> TabularRuntime:

@@ -18,6 +18,8 @@ class Table(NamedTuple):
     columns: list[Any]
     #: Whether MLflow would pass a DataFrame to the model, and not a dict of arrays.
     is_frame: bool = True
+    #: The rows, if the client has sent them as objects. Unlike the columns, they tell an absent key from a null.
+    objects: list[dict[str, Any]] | None = None
 
     @property
     def rows(self) -> list[list[Any]]:
@@ -62,7 +64,7 @@ def table_of_rows(rows: Any, names: list[str] | None = None) -> Table:
         check_name_count(len(names))
         if len(rows) * len(names) > MAX_VALUES:
             raise TooLarge(f"{len(rows)} rows with {len(names)} different keys make over {MAX_VALUES} values")
-        return Table(names, [[row.get(name) for row in rows] for name in names])
+        return Table(names, [[row.get(name) for row in rows] for name in names], objects=rows)
     rows = rows if kind is list else [[value] for value in rows]
     check_name_count(width := len(rows[0] if names is None else names))
     for index, row in enumerate(rows):

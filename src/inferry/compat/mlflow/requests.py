@@ -51,7 +51,7 @@ def decode(body: Buffer, media_type: str, description: Description) -> Invocatio
     if media_type == CSV and not (metadata.has_columns and metadata.has_names):
         request = read_table(body, b"", signature)
         request.outputs = _outputs(signature)
-        return Invocation(request, _form(metadata, signature, is_frame=True))
+        return Invocation(request, _form(metadata, signature, is_frame=metadata.has_columns or not metadata.inputs))
     lines = None
     if media_type == CSV:
         request = read_table(body, b"", _signature_of(fields_of(metadata.inputs)))
@@ -182,6 +182,9 @@ def _by_input(data: Any, signature: Signature) -> dict[str, Any]:
     if data.names is not None:
         given = dict(zip(data.names, data.columns, strict=True))
         known = tabular.column_names(signature, given)
+        if sole is not None and instances.takes_objects(sole) and (data.objects or not known):
+            objects = data.objects or [dict(zip(data.names, row, strict=True)) for row in data.rows]
+            return instances.columns_of(objects, signature)
         if signature.tabular and (known or not _takes_positions(signature, data.names)):
             return given
         if known or signature.open_inputs or sole is None:

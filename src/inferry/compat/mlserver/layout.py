@@ -96,7 +96,10 @@ class MLServerLayout(Layout):
         if library:
             _check_content_types(settings, parameters)
             spec = _built_in_spec(spec, library, _model_file(directory, parameters.uri, library))
-        predict_fn = (parameters.extra or {}).get("predict_fn", "predict") if library == "sklearn" else "predict"
+        extra = parameters.extra or {}
+        predict_fn = extra.get("predict_fn", "predict") if library == "sklearn" else "predict"
+        if "predict_fn" in extra and library not in ("", "sklearn"):
+            notes = (*notes, f"{MODEL_FILE}: 'parameters.extra.predict_fn' has no effect for {library}, as in MLServer")
         if not isinstance(predict_fn, str):
             raise _error("parameters.extra.predict_fn", f"expected the name of a method, got {show(predict_fn)}")
         label, tensors = parameters.version or "", (settings.inputs, settings.outputs)

@@ -83,7 +83,9 @@ def _predict(name: str, signature: Signature, schemas: Schemas) -> Schema:
     forms = [record(rows, _required(fields), more=cell if signature.open_inputs else signature.tabular)]
     if signature.open_inputs:
         forms[0]["minProperties"] = 1
-    if sole := sole_input(signature):
+    if (sole := sole_input(signature)) and sole.is_whole_row:
+        forms = [rows[sole.name]]
+    elif sole:
         forms.insert(0 if sole in fields else 1, schemas.of_row(sole, or_text=signature.tabular))
     if fields and all(field.nullable for field in fields):  # A table's row may be a list of its cells.
         forms.append(array({}, len(rows)) | {"prefixItems": list(rows.values())})
