@@ -71,7 +71,7 @@ clean:
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(PIP) --editable '.[batch,catboost,clarifai,grpc,lightgbm,media,onnx,otel,skops,storage,uv,xgboost-cpu]' --group dev
+	$(PIP) --editable '.[batch,catboost,clarifai,grpc,hf-onnx,lightgbm,media,onnx,otel,skops,storage,uv,xgboost-cpu]' --group dev
 	@# It pins versions of requests and flatbuffers that no longer import.
 	$(PIP) --no-deps graphpipe
 	touch $@
