@@ -114,6 +114,7 @@ export class Chat {
       turns.forEach((turn) => turn.remove());
       input.value = [question.content, input.value].filter(Boolean).join("\n");
     } else {
+      if (error) turns[1].firstChild.append(` · ${status}`);
       this.#messages.push(question, { role: "assistant", content: answer.textContent });
     }
   }

@@ -98,3 +98,4 @@ def test_a_conversation_keeps_its_turns(console, server):
     say("more")
     expect(turns.last).to_have_text("s=brief.u=wait.a=s=brief.u=wait..u=more.")
     expect(turns).to_have_count(4)
+    expect(page.locator("#turns .assistant .caption").first).to_contain_text("Stopped")
