@@ -100,6 +100,11 @@ def test_dimensions_shorten_a_vector_and_keep_its_length(client, minilm):
         client.embeddings.create(model=MINILM, input="A cat.", dimensions=385)
 
 
+def test_a_long_text_is_named_by_its_place_in_a_request_of_several_batches(client):
+    with pytest.raises(openai.BadRequestError, match=r"row 70 \(counting from 0\): expected at most 256 tokens"):
+        client.embeddings.create(model=MINILM, input=["cat"] * 70 + ["cat " * 300, "cat"])
+
+
 def test_a_long_text_is_refused_unless_truncation_is_asked_for(client, minilm):
     with pytest.raises(openai.BadRequestError, match="at most 256 tokens, got 302"):
         client.embeddings.create(model=MINILM, input="cat " * 300)

@@ -55,6 +55,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     text_models.chat_model(folder / "small", repetition_penalty=1.3)
     text_models.chat_model(folder / "plain", positions=64, suppress_tokens=[0])
+    text_models.chat_model(folder / "beams", num_beams=3)
+    text_models.chat_model(folder / "narrow", do_sample=True, top_p=0.6, typical_p=0.5)
     write_files(folder, {"small/inferry.toml": "[settings]\ncache_tokens = 512"})
     return folder
 
@@ -137,6 +139,18 @@ def test_a_models_own_generation_config_applies_with_and_without_continuous_batc
     assert chat(client, model, WORDS, max_tokens=20, seed=3, temperature=2) == direct(WORDS, 20, 3, temperature=2.0)
 
 
+def test_a_models_own_beams_and_limits_on_sampling_apply(client, server, folder):
+    beams, narrow = Direct(folder / "beams"), Direct(folder / "narrow")
+    turns = [{"role": "user", "content": "a dog ran"}]
+    assert chat(client, "beams", turns, max_tokens=12) == beams(turns, 12) != beams(turns, 12, num_beams=1)
+    prompts = ["the cat sat", "a"]
+    served = server.predict("beams", prompts, parameters={"max_tokens": 8}).json["predictions"]
+    assert served == [beams([{"role": "user", "content": prompt}], 8)[0] for prompt in prompts]
+    sampled = chat(client, "narrow", WORDS, max_tokens=20, seed=3, temperature=1)
+    assert sampled == narrow(WORDS, 20, 3)
+    assert sampled not in (narrow(WORDS, 20, 3, top_p=1.0), narrow(WORDS, 20, 3, typical_p=1.0))
+
+
 def test_requests_beyond_the_cache_wait_and_a_reader_that_stops_holds_up_nobody(client, folder):
     expected = Direct(folder / "small")(WORDS, 300)
     with client.chat.completions.create(model="small", messages=WORDS, max_tokens=400, stream=True) as unread:
@@ -156,6 +170,8 @@ def test_truncation_drops_the_oldest_turns_and_then_the_start_of_the_last(client
         [system, *turn, *WORDS], 44
     )
     assert chat(client, "plain", [system, {"role": "user", "content": "cat " * 100 + "ran"}], **options)[1] == 20
+    with pytest.raises(openai.BadRequestError, match="got 6 in the prompt and 64 to add"):
+        chat(client, "plain", WORDS, **options | {"max_tokens": 64})
 
 
 def test_an_encoder_decoder_model_translates(server, client):

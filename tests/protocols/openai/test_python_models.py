@@ -90,7 +90,25 @@ def test_a_parameter_that_is_not_supported_is_a_400_that_names_it(client, option
     assert (raised.value.param, raised.value.type) == (*options, "invalid_request_error")
 
 
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ({"role": "assistant", "tool_calls": [{"id": "1"}]}, "calls of tools and their results are not supported"),
+        ({"role": "user", "content": [{"type": "image_url"}]}, "only text is supported"),
+        ({"role": "user", "content": [{"type": "text"}]}, "needs the key 'text'"),
+        ({"role": "user", "content": "a", "name": "Ada"}, "name is not supported"),
+        ({"role": "user"}, "each message needs content"),
+    ],
+)
+def test_a_message_that_is_not_only_text_is_refused_with_the_reason(client, message, cause):
+    with pytest.raises(openai.BadRequestError) as raised:
+        client.chat.completions.create(model="echo", messages=[message])
+    assert cause in raised.value.body["message"]
+
+
 def test_other_mistakes_are_explained(server, client):
+    pictured = {"model": "score", "query": "a", "documents": [{"text": "a", "image": "b"}]}
+    assert "an image is not supported" in post(server, "/v1/rerank", pictured).json["error"]["message"]
     with pytest.raises(openai.BadRequestError, match="token ids"):
         client.embeddings.create(model="vector", input=[[1, 2]])
     with pytest.raises(openai.BadRequestError, match="the output 'segments'"):

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from inferry.core.binding import bind
+from inferry.core.errors import show
 from inferry.core.request import Request
 from inferry.core.signature import Description, Field, Signature
 from inferry.protocols.openai.errors import BadParameter
@@ -18,24 +19,25 @@ DETAILS = ("finish_reason", "prompt_tokens", "completion_tokens")
 _Stop = Annotated[str, Meta(min_length=1, max_length=1000)]
 
 
-class _TextPart(msgspec.Struct):
+class _Part(msgspec.Struct):
     """A part of a message's content. Images, audio and files are not supported."""
 
-    type: Literal["text"]
-    text: str
+    type: str
+    text: str | None = None
 
 
 class _Message(msgspec.Struct, forbid_unknown_fields=True):
     """One turn. A client may send an earlier response back as it is, with its fields that are null or empty."""
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_TextPart]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
     name: str | None = None
     refusal: None = None
     audio: None = None
     function_call: None = None
     annotations: tuple[()] | None = None
-    tool_calls: tuple[()] | None = None
+    tool_calls: list[Any] | None = None
+    tool_call_id: str | None = None
 
 
 class _StreamOptions(msgspec.Struct):
@@ -57,8 +59,6 @@ class Completion(NamedTuple):
 def for_chat(parameters: Parameters, description: Description) -> Completion:
     """A model that takes only a prompt can answer a conversation of one message from a user."""
     turns = parameters.take("messages", Annotated[list[_Message], Meta(min_length=1, max_length=10_000)])
-    if any(each.name for each in turns):
-        raise BadParameter("messages", "a message's name is not supported; put it in the content")
     messages = [
         {"role": "system" if each.role == "developer" else each.role, "content": _text_of(each)} for each in turns
     ]
@@ -102,7 +102,22 @@ def _completion(
 
 
 def _text_of(message: _Message) -> str:
-    return message.content if isinstance(message.content, str) else "\n".join(part.text for part in message.content)
+    """Return a message's text, and refuse a message that holds anything else."""
+    if message.role == "tool" or message.tool_calls or message.tool_call_id:
+        raise BadParameter("messages", "calls of tools and their results are not supported")
+    if message.name:
+        raise BadParameter("messages", "a message's name is not supported; put it in the content")
+    if message.content is None:
+        raise BadParameter("messages", "each message needs content")
+    return message.content if isinstance(message.content, str) else "\n".join(map(_text_of_part, message.content))
+
+
+def _text_of_part(part: _Part) -> str:
+    if part.type != "text":
+        raise BadParameter("messages", f"only text is supported, got a part of the type {show(part.type)}")
+    if part.text is None:
+        raise BadParameter("messages", "a part of the type 'text' needs the key 'text'")
+    return part.text
 
 
 def _takes(signature: Signature, name: str) -> bool:

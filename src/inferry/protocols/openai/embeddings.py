@@ -72,7 +72,7 @@ def _vectors(tensor: RawTensor) -> Array:
             return numbers(tensor).reshape(tensor.shape)
     except (ValueError, msgspec.DecodeError):
         pass
-    raise ModelError("the model has not returned one vector of the same length for each text")
+    raise ModelError("the model has not returned one vector of finite numbers for each text, all of the same length")
 
 
 def _shortened(vectors: Array, dimensions: int) -> Array:

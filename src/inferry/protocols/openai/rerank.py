@@ -12,6 +12,7 @@ from inferry.core.request import Request, Response
 from inferry.core.signature import Description, Signature
 from inferry.core.tensors import numbers
 from inferry.protocols.openai.embeddings import TOKEN_COUNT, token_count
+from inferry.protocols.openai.errors import BadParameter
 from inferry.protocols.openai.fitting import find_method, is_text, main_output, requested_outputs, required_inputs
 from inferry.protocols.openai.parameters import Parameters
 
@@ -24,6 +25,8 @@ class _Document(msgspec.Struct):
     """A document as an object. Its other keys, such as an id, are the client's own."""
 
     text: str
+    #: Jina's multimodal models score an image too.
+    image: Any = None
 
 
 class Format(NamedTuple):
@@ -39,6 +42,8 @@ def to_request(parameters: Parameters, description: Description) -> tuple[Reques
     given = parameters.take(
         "documents", Annotated[list[str | _Document], msgspec.Meta(min_length=1, max_length=MAX_DOCUMENTS)]
     )
+    if any(isinstance(each, _Document) and each.image is not None for each in given):
+        raise BadParameter("documents", "an image is not supported; send only text")
     documents = [each if isinstance(each, str) else each.text for each in given]
     if len(query) * len(documents) > _MAX_QUERY_CHARACTERS:
         raise TooLarge(f"a query of {len(query)} characters is too long for {len(documents)} documents")

@@ -105,8 +105,8 @@ class Decoder:
         return len(jobs) * self._beams(jobs[0]) * max(len(job.prompt) + job.max_tokens for job in jobs)
 
     def _beams(self, job: Job) -> int:
-        """Translation and summary models are tuned for the beams that they name."""
-        return (self._is_seq2seq and job.sampler is None and self._model.generation_config.num_beams) or 1
+        """Return the number of beams that the model names, or 1 for a job that samples."""
+        return (job.sampler is None and self._model.generation_config.num_beams) or 1
 
     def _generate(self, jobs: Sequence[Job], should_stop: Any) -> list[list[int]]:
         model, first, width = self._model, jobs[0], max(len(job.prompt) for job in jobs)

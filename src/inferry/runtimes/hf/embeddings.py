@@ -10,7 +10,7 @@ from msgspec import Meta
 from inferry.authoring.costs import group_by_cost
 from inferry.authoring.markers import Tensor, batched
 from inferry.authoring.model import Model
-from inferry.core.errors import InvalidInput, LoadError, show, suggest
+from inferry.core.errors import BadRow, InvalidInput, LoadError, show, suggest
 from inferry.core.logs import logger
 from inferry.core.settings import ModelSpec
 from inferry.core.tensors import Array
@@ -63,8 +63,9 @@ class _EncoderModel(Model):
             advice = suggest(prompt_name, known) if known else "the model has no prompts, so put any prefix in the text"
             raise InvalidInput(f"option 'prompt_name': got {show(prompt_name)}; {advice}")
         counts = np.array(encoder.count_tokens(rows, prompt_name), np.int64)
-        if not truncate and (longest := counts.max()) > encoder.limit:
-            raise InvalidInput(f"expected at most {encoder.limit} tokens, got {longest}; set truncate to drop the rest")
+        if not truncate and counts[longest := int(counts.argmax())] > encoder.limit:
+            cause = f"expected at most {encoder.limit} tokens, got {counts[longest]}; set truncate to drop the rest"
+            raise BadRow(cause, longest, len(rows))
         counts = counts.clip(max=encoder.limit)
         groups = self._groups(counts.tolist())
         results = np.concatenate([encoder.run([rows[row] for row in group], prompt_name) for group in groups])

@@ -21,7 +21,7 @@ from inferry.runtimes.hf.decoding import Decoder, Job
 from inferry.runtimes.hf.files import ModelFiles
 from inferry.runtimes.hf.linear_layers import speed_up_linear_layers
 from inferry.runtimes.hf.prompts import Conversation, Prompter, TextStream
-from inferry.runtimes.hf.sampling import default_top_k, sampler_for
+from inferry.runtimes.hf.sampling import default_top_k, default_top_p, sampler_for
 from inferry.runtimes.hf.settings import HubSettings
 from inferry.runtimes.hf.tasks import SEQ2SEQ
 from inferry.runtimes.hf.torch_models import dtype_for, token_limit
@@ -97,7 +97,7 @@ class GenerationRuntime(Runtime):
         options = (
             Option("max_tokens", "int", None if self._is_seq2seq else _DEFAULT_MAX_TOKENS, nullable=True),
             Option("temperature", "float", 0.0, description="At 0, the likeliest token is always taken."),
-            Option("top_p", "float", 1.0),
+            Option("top_p", "float", default_top_p(model)),
             Option("top_k", "int", default_top_k(model), description="With 0, any token may be sampled."),
             Option("seed", "int", None, nullable=True),
             Option("raw", "bool", False, description="Whether the prompt skips the chat template."),
@@ -169,7 +169,7 @@ class GenerationRuntime(Runtime):
         wanted, room = options["max_tokens"], None
         if options["truncate"]:
             reserved = 0 if self._is_seq2seq else wanted or min(_USUAL_ANSWER_TOKENS, self._limit // 2)
-            room = max(self._limit - reserved, 1)
+            room = self._limit - reserved if reserved < self._limit else None
         if "messages" in inputs:
             if options["raw"]:
                 raise InvalidInput("option 'raw': messages always get the chat template, so give a prompt")

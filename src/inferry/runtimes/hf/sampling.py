@@ -1,5 +1,6 @@
 """Chooses the tokens of one request, with its own settings and its own random numbers."""
 
+import functools
 from typing import Any
 
 import torch
@@ -21,9 +22,16 @@ class Sampler(transformers.LogitsProcessor):
         self, config: Any, temperature: float, top_p: float, top_k: int, seed: int | None, device: Any
     ) -> None:
         self._warpers: list[Any] = [transformers.TemperatureLogitsWarper(temperature)]
+        self._warpers += [transformers.TopHLogitsWarper(config.top_h)] if getattr(config, "top_h", None) else []
         self._warpers += [transformers.TopKLogitsWarper(top_k)] if top_k else []
         self._warpers += [transformers.TopPLogitsWarper(top_p)] if top_p < 1 else []
         self._warpers += [transformers.MinPLogitsWarper(config.min_p)] if config.min_p else []
+        for fraction, warper in (
+            (config.typical_p, transformers.TypicalLogitsWarper),
+            (config.epsilon_cutoff, transformers.EpsilonLogitsWarper),
+            (config.eta_cutoff, functools.partial(transformers.EtaLogitsWarper, device=device)),
+        ):
+            self._warpers += [warper(fraction)] if 0 < (fraction or 0) < 1 else []
         self._generator = torch.Generator(device)
         if seed is None:
             self._generator.seed()
@@ -39,6 +47,10 @@ class Sampler(transformers.LogitsProcessor):
 
 def default_top_k(model: Any) -> int:
     return int(_DEFAULT_TOP_K if model.generation_config.top_k is None else model.generation_config.top_k)
+
+
+def default_top_p(model: Any) -> float:
+    return float(1 if model.generation_config.top_p is None else model.generation_config.top_p)
 
 
 def sampler_for(model: Any, temperature: float, top_p: float, top_k: int, seed: int | None) -> Sampler | None:
