@@ -24,10 +24,12 @@ class Console:
         page.on("console", self._note)
 
     def _note(self, message):
-        # The browser logs each failed request, and some tests want one. The page's own files must all be there.
-        refused = message.text.startswith("Failed to load resource") and "/files/" not in message.location["url"]
-        if message.type in ("error", "warning") and not refused:
-            self.faults.append(message.text)
+        # The browser logs each failed request, and some tests want one. The server must have all the page's own files,
+        # but the browser may ask for one, such as the icon, after the test has stopped its server.
+        is_failed_request = message.text.startswith("Failed to load resource")
+        is_missing_file = "/files/" in message.location["url"] and "responded with a status" in message.text
+        if message.type in ("error", "warning") and (is_missing_file or not is_failed_request):
+            self.faults.append(f"{message.text} ({message.location['url']})")
 
     def open(self, address, model=""):
         self.base = f"http://{address}/"
