@@ -266,7 +266,8 @@ def test_a_recording_is_transcribed_with_its_language_and_timestamps(client, tmp
 @pytest.mark.parametrize("accelerate", ["true", "false"])
 def test_a_request_that_waits_for_the_cache_does_not_time_out(tmp_path, accelerate):
     """Each request fills most of the cache, and together they take far longer than `timeout_s`."""
-    settings = f"accelerate = {accelerate}\ntimeout_s = 3\n[settings]\ncache_tokens = 512"
+    # On busy cores, PyTorch's threads wait for one another, which would make these requests take minutes.
+    settings = f"accelerate = {accelerate}\nthreads = 1\ntimeout_s = 3\n[settings]\ncache_tokens = 512"
     write_files(text_models.chat_model(tmp_path / "chat"), {"inferry.toml": settings})
     with serve(tmp_path / "chat") as server, ThreadPoolExecutor(20) as pool:
         body = {"model": "chat", "messages": WORDS, "max_tokens": 480}
