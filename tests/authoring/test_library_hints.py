@@ -15,6 +15,7 @@ from support.server import run_inferry, serve, write_files
 
 import inferry
 from inferry.authoring.method import Method
+from inferry.core.values import from_nested
 from inferry.protocols.samples import _grey_image
 
 APP = """
@@ -274,6 +275,15 @@ def test_the_results_of_rows_may_differ_in_their_keys_and_types(server):
         {"keys": ["a"], "a": "low", "b": None},
         {"keys": ["a"], "a": True, "b": None},
     ]
+
+
+def test_results_with_too_many_different_keys_are_an_error():
+    def predict(key: str):
+        return {key: 1}
+
+    keys = from_nested([str(number) for number in range(2001)])
+    with pytest.raises(inferry.ModelError, match="2001 rows with 2001 different keys make over 4000000 values"):
+        Method("predict", predict, None).call({"key": keys}, {}, 2001)
 
 
 @pytest.mark.parametrize(

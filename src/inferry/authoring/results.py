@@ -31,6 +31,7 @@ Rows: TypeAlias = list[RawTensor | UntypedRow]
 Outputs: TypeAlias = Mapping[str, RawTensor | Rows]
 
 _DEFAULT_NAME = "output"
+_MAX_FILLED_VALUES = 4_000_000
 #: No datatype holds values from two of these groups.
 _SCALAR_GROUPS = (str, (bool, np.bool_), (int, float, np.number))
 
@@ -129,14 +130,12 @@ class Results:
 
     def of_rows(self, results: Sequence[Any]) -> Outputs:
         rows = [self._parts(result) for result in results]
-        if not (self.fields or self._batched):  # In a batch, one request's keys must not appear in another's result.
-            nulls = {name: None for row in rows for name in row}
-            rows = [nulls | dict(row) for row in rows]
         names = list(rows[0]) if rows else list(self.fields or [_DEFAULT_NAME])
-        for row in rows:
-            if row.keys() != rows[0].keys():
-                raise ModelError(f"one row's result has the fields {names}, and another's {list(row)}")
-        return {name: self._column(name, [row[name] for row in rows]) for name in names}
+        if (other := next((row for row in rows if row.keys() != rows[0].keys()), None)) is not None:
+            if self.fields or self._batched:  # In a batch, one request's keys must not appear in another's result.
+                raise ModelError(f"one row's result has the fields {names}, and another's {list(other)}")
+            names = _all_keys(rows)
+        return {name: self._column(name, [row.get(name) for row in rows]) for name in names}
 
     def _column(self, name: str, column: Any) -> RawTensor | Rows:
         field = self.fields.get(name)
@@ -186,6 +185,17 @@ def join_rows(name: str, rows: Rows) -> RawTensor:
     if len(forms) > 1:
         raise ModelError(f"output {show(name)}: the rows of one request must be alike, got {forms[0]} and {forms[1]}")
     return concatenate(tensors)
+
+
+def _all_keys(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return the keys that any row has. Each becomes an output with a value in every row."""
+    keys = list({key: None for row in rows for key in row})
+    if len(rows) * len(keys) > _MAX_FILLED_VALUES:
+        raise ModelError(
+            f"the results of {len(rows)} rows with {len(keys)} different keys make over {_MAX_FILLED_VALUES} values; "
+            "return such a dict under one key"
+        )
+    return keys
 
 
 def _python_rows(column: Any) -> Sequence[Any]:
