@@ -24,10 +24,11 @@ from inferry.engine import snapshot
 from inferry.engine.backend import EngineBackend
 from inferry.engine.environments import Environments, ModelEnvironment
 from inferry.engine.models.fallback import fall_back_to_lower_version
+from inferry.engine.models.handover import Handover
 from inferry.engine.models.memory_budget import MemoryBudget
 from inferry.engine.models.model import Model, ModelServices
 from inferry.engine.models.on_demand import NotLoaded, OnDemandLoader
-from inferry.engine.models.version import ModelVersion, VersionOwner, VersionServices
+from inferry.engine.models.version import ModelVersion, VersionServices
 from inferry.engine.models.version_state import VersionState
 from inferry.engine.options import EngineExtensions, EngineOptions
 from inferry.engine.pool.cpus import usable_cpus
@@ -325,7 +326,7 @@ class Engine:
             await asyncio.wait(self._tasks)
         await self.kill_workers()
         for model in self.models.values():
-            model.drop_copies()
+            model.files.drop_copies()
         self.offload.close()
         self.reaper.close()
         self.arena.close()
@@ -378,13 +379,13 @@ class Engine:
                 await model.swap(await model.read())
                 model.is_dependency = True
 
-    def _create_version(self, spec: ModelSpec, owner: VersionOwner) -> ModelVersion:
+    def _create_version(self, spec: ModelSpec, model: Model) -> ModelVersion:
         extensions, options = self.extensions, self._options
         environment = ModelEnvironment(self.environments)
 
         def serving() -> list[ModelSpec]:
             """The versions that a swap is about to replace are left out."""
-            return [each.spec for model in self.models.values() for each in model.loading or model.versions.values()]
+            return [each.spec for other in self.models.values() for each in other.loading or other.versions.values()]
 
         def create_worker(version: ModelVersion, worker_spec: ModelSpec) -> Worker:
             if (factory := extensions.worker_factories.get(spec.runtime)) is not None:
@@ -408,7 +409,7 @@ class Engine:
             drain_timeout_s=options.drain_timeout_s,
             environment=environment,
         )
-        return ModelVersion(spec, services, owner)
+        return ModelVersion(spec, services, Handover(model))
 
     def _on_switch(self, model: Model) -> None:
         for listener in self.extensions.switch_listeners:

@@ -49,7 +49,7 @@ class WorkerManager(Manager):
             if version not in model.versions.values() or not supervisor.is_active:
                 raise Conflict(f"worker {id} is {_report(model, version, supervisor).state}; start another")
             _serving(model)
-            if await model.changed_files(version):
+            if await model.files.changed(version):
                 await model.swap(await model.read_serving())
                 active = _serving(model).active_supervisors
                 return _report(model, _serving(model), active[min(supervisor.index, len(active) - 1)])
@@ -74,7 +74,7 @@ class WorkerManager(Manager):
         before, serving = model.scaled_to, _serving(model)
         is_growing = count > len(serving.active_supervisors)
         leaves_shared_worker = count > 0 and self._engine.local_workers.may_share(serving.spec)
-        if leaves_shared_worker or (is_growing and await model.changed_files(serving)):
+        if leaves_shared_worker or (is_growing and await model.files.changed(serving)):
             model.scaled_to = count
             try:
                 await model.swap(await model.read_serving())

@@ -17,16 +17,14 @@ from msgspec.structs import replace
 
 from inferry.core.errors import Conflict, Error, LoadError, NotFound, show
 from inferry.core.logs import Named, logger
-from inferry.core.request import Request
 from inferry.core.settings import ModelSpec
-from inferry.engine.models.loaded_files import LoadedFiles
+from inferry.engine.models.loaded_files import FilesByVersion, LoadedFiles
 from inferry.engine.models.shadow import Infer
 from inferry.engine.models.standby import Standby
 from inferry.engine.models.traffic import SplitRecords, TrafficSplit
-from inferry.engine.models.version import ModelVersion, VersionOwner
+from inferry.engine.models.version import ModelVersion
 from inferry.engine.models.version_state import VersionState
 from inferry.engine.scheduling.statistics import Statistics
-from inferry.repository.files import differences, fingerprint, is_code_or_weights
 from inferry.repository.last_good import keep_copy
 from inferry.repository.repository import LoadPlan, ModelRepository, Unreadable, VersionSource
 
@@ -45,7 +43,7 @@ class ModelServices:
 
     repository: ModelRepository
     keeps_last_good_copies: bool
-    create_version: Callable[[ModelSpec, VersionOwner], ModelVersion]
+    create_version: "Callable[[ModelSpec, Model], ModelVersion]"
     spawn: Spawn
     on_switch: "Callable[[Model], None]"
     infer: Infer
@@ -112,18 +110,15 @@ class Model:
         self.split: TrafficSplit | None = None
         self.split_records = SplitRecords()
         self.evicted: Evicted | None = None
+        self.files = FilesByVersion()
         self._services, self._repository = services, services.repository
         self._has_swapped = False
-        self._files: dict[ModelVersion, LoadedFiles] = {}
         self._standby: Standby | None = None
-        self._changed_in_last_load: set[str] = set()
-        #: A file that changes during two loads in a row is assumed to be written by the model itself.
-        self._written_by_model: set[str] = set()
 
     @property
     def plan(self) -> LoadPlan:
         """The plan of the versions that serve."""
-        return tuple(self._files[version].source for version in self.versions.values())
+        return tuple(self.files[version].source for version in self.versions.values())
 
     @property
     def on_standby(self) -> list[ModelVersion]:
@@ -198,13 +193,9 @@ class Model:
         if isinstance(plan, Unreadable) or not isinstance(self.last_attempt, tuple):
             return plan == self.last_attempt
         return len(plan) == len(self.last_attempt) and all(
-            self._would_run_alike(one, other) and one.site == other.site
+            self.files.would_run_alike(one, other) and one.site == other.site
             for one, other in zip(plan, self.last_attempt, strict=True)
         )
-
-    async def changed_files(self, version: ModelVersion) -> set[str]:
-        source = self._files[version].source
-        return differences(source.files, await asyncio.to_thread(fingerprint, source.spec)) - self._written_by_model
 
     # Loading and unloading.
 
@@ -252,12 +243,12 @@ class Model:
         except BaseException:
             await asyncio.gather(*(version.kill() for version in new))
             for version in new:
-                del self._files[version]
+                del self.files[version]
             raise
         finally:
             self.loading = []
         for version, source in zip(chosen, plan, strict=True):
-            self._files[version].source = source
+            self.files[version].source = source
             if version not in new:
                 version.set_labels(source.effective_spec.settings)
             elif self.scaled_to == 0 and not version.is_remote:
@@ -306,11 +297,6 @@ class Model:
         self.unload(on_request=False)
         self.evicted, self.scaled_to = evicted, scaled_to
 
-    def drop_copies(self) -> None:
-        """Release the last good copies, once the server has stopped."""
-        for files in self._files.values():
-            files.copy = None
-
     async def _load(self, versions: list[ModelVersion], plan: LoadPlan) -> None:
         serving = self.latest
         await asyncio.gather(*(version.start() for version in versions))
@@ -337,17 +323,13 @@ class Model:
             copy = earlier.copy
         else:
             copy = keep_copy(spec, source.files) if self._services.keeps_last_good_copies else None
-        self._files[version] = LoadedFiles(source, copy)
+        self.files[version] = LoadedFiles(source, copy)
         return version
 
     def _find_reusable(self, source: VersionSource) -> ModelVersion | None:
         version = self.versions.get(source.spec.version)
-        return version if version is not None and self._would_run_alike(source, self._files[version].source) else None
-
-    def _would_run_alike(self, one: VersionSource, other: VersionSource) -> bool:
-        """Settings are compared by `repr`, since they may hold NaN."""
-        has_same_files = differences(one.files, other.files) <= self._written_by_model
-        return has_same_files and repr((one.spec, one.site.settings)) == repr((other.spec, other.site.settings))
+        is_reusable = version is not None and self.files.would_run_alike(source, self.files[version].source)
+        return version if is_reusable else None
 
     def _switch(self, versions: list[ModelVersion]) -> None:
         for old in self.versions.values():
@@ -362,67 +344,6 @@ class Model:
         if self.latest is not None:
             number = self.latest.spec.version
             self.history = [*(each for each in self.history[-20:] if each != number), number]
-
-    # Replacing a worker whose files may have changed. The public methods implement `VersionOwner`.
-
-    async def require_consistent_files(self, version: ModelVersion) -> None:
-        """Raise `LoadError` if a worker that has just loaded may have read a mixture of old and new files."""
-        if self._files[version].uses_copy:
-            return
-        changed = await self.changed_files(version)
-        if critical := sorted(name for name in changed if is_code_or_weights(name, version.spec)):
-            raise LoadError(f"{critical[0].partition('/')[2]} changed while the model was loading")
-        # Without this, a model that writes into its own folder while loading would be reloaded forever.
-        if not version.supervisors[0].load_attempted.is_set() and not version.scheduler.workers:
-            self._written_by_model |= changed & self._changed_in_last_load
-            self._changed_in_last_load = changed
-
-    async def find_successor(self, version: ModelVersion) -> ModelVersion | None:
-        """Return the version that changed files now make, or `None` if `version` itself can start another worker.
-
-        If the changed files do not load, the version uses its last good copy. Without a copy this raises `LoadError`.
-        """
-        if not await self.changed_files(version):
-            return None
-        if version in self.on_standby:
-            await self._files[version].switch_to_copy(version)
-            return None
-        return await asyncio.shield(self.spawn(self._replace_changed(version)))
-
-    def find_sequence_holder(self, request: Request) -> ModelVersion | None:
-        """Return the version in which the request's sequence was opened before a swap or a change of the split."""
-        others = (*self.on_standby, *self.retiring, *(self.versions.values() if self.split else ()))
-        return next((each for each in others if each.holds_sequence_of(request)), None)
-
-    async def _replace_changed(self, version: ModelVersion) -> ModelVersion | None:
-        async with self.lock:
-            if version in self.versions.values():
-                try:
-                    await self._reload_changed(version)
-                except LoadError as error:
-                    try:
-                        await self._files[version].switch_to_copy(version)
-                    except LoadError as copy_error:
-                        raise LoadError(f"{error}; {copy_error}") from None
-                    return None
-            if version in self.on_standby:
-                await self._files[version].switch_to_copy(version)
-                return None
-            successor = self.versions.get(version.spec.version, self.latest)
-            if successor is None or successor is version:
-                raise LoadError("its files have changed since it was loaded")
-            return successor
-
-    async def _reload_changed(self, version: ModelVersion) -> None:
-        try:
-            plan = await self.read_serving()
-        except NotFound as error:
-            self.failure = LoadFailure(f"its files are gone: {error}")
-            raise LoadError(self.failure.message) from None
-        if self.failure is not None and self.matches_last_attempt(plan) and version.status.is_ready:
-            raise LoadError(self.failure.message)  # Requests are waiting, and these files have already failed to load.
-        logger.warning("model %s needs a new worker, and its files have changed; reloading it", Named(self.name))
-        await self.swap(plan, reuse=True, keep_loaded=False)
 
     # Canaries and shadows.
 
@@ -442,7 +363,7 @@ class Model:
         assert self.split is not None
         kept, number = [each for each in self.versions.values() if each is not version], version.spec.version
         traffic = self.split.traffic.among([each.spec.version for each in kept]) if len(kept) > 1 else None
-        for files in map(self._files.__getitem__, kept):
+        for files in map(self.files.__getitem__, kept):
             files.source = replace(files.source, site=replace(files.source.site, traffic=traffic))
         self.failure = LoadFailure(f"version {number} was rolled back, since {cause}", number)
         logger.error("model %s: %s", Named(self.name), self.failure.message)
@@ -462,7 +383,7 @@ class Model:
 
     async def start_as_before(self, version: ModelVersion) -> None:
         """Start a recreated version from its own files if they are unchanged, and otherwise from its last good copy."""
-        if (files := self._files.get(version)) is not None and await self.changed_files(version):
+        if (files := self.files.get(version)) is not None and await self.files.changed(version):
             await files.switch_to_copy(version)
         if not version.is_stopping:
             await version.start()
@@ -474,7 +395,7 @@ class Model:
             try:
                 await version.retire()
             finally:
-                del self.retiring[version], self._files[version]
+                del self.retiring[version], self.files[version]
 
         self.retiring[version] = self.spawn(retire())
 
@@ -496,7 +417,7 @@ class Model:
         self.failure = LoadFailure(message, failed)
         logger.error("model %s: %s; version %s serves again", Named(self.name), message, versions[0].spec.version)
         for version in versions:  # Thresholds and label names belong to the site, so a rollback keeps them.
-            files = self._files[version]
+            files = self.files[version]
             relabelled = replace(files.source.site, thresholds=site.thresholds, rename=site.rename)
             files.source = replace(files.source, site=relabelled)
             version.set_labels(files.source.effective_spec.settings)
@@ -513,12 +434,12 @@ class Model:
         can_roll_back = old and all(each.has_been_ready for each in old) and not (self.is_remote or chosen[0].is_remote)
         # Where several versions serve side by side, an added version replaces none, and so has no fallback. The
         # versions of a split are judged by their error rates instead.
-        if new != chosen or not can_roll_back or self.split or self._files[chosen[0]].source.site.traffic:
+        if new != chosen or not can_roll_back or self.split or self.files[chosen[0]].source.site.traffic:
             self.end_probation()
             return
         if self._standby is None:  # Otherwise the old versions were unproven too, and their standby is kept.
             stay_loaded = keep_loaded and all(version.status.is_ready for version in old)
-            self._standby = Standby(self, [self._files[version] for version in old], old if stay_loaded else [])
+            self._standby = Standby(self, [self.files[version] for version in old], old if stay_loaded else [])
         self._standby.begin_probation(new, is_saved=is_saved)
 
     async def _save_rollback(self, plan: LoadPlan) -> None:

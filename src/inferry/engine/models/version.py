@@ -68,7 +68,7 @@ class VersionServices:
 
 
 class VersionOwner(Protocol):
-    """What a version needs from its `Model`, which documents the methods."""
+    """What a version needs from its model. `Handover` implements and documents the methods."""
 
     async def require_consistent_files(self, version: "ModelVersion") -> None: ...
 
