@@ -26,6 +26,7 @@ CHAT = [
     {"role": "assistant", "content": "Hello, Ada."},
     {"role": "user", "content": "What is the capital of France?"},
 ]
+CUTOFFS = {"top_h": 0.4, "epsilon_cutoff": 0.1, "eta_cutoff": 0.5}
 WORDS = [{"role": "user", "content": "the cat sat"}]
 
 
@@ -57,6 +58,8 @@ def folder(tmp_path_factory):
     text_models.chat_model(folder / "plain", positions=64, suppress_tokens=[0])
     text_models.chat_model(folder / "beams", num_beams=3)
     text_models.chat_model(folder / "narrow", do_sample=True, top_p=0.6, typical_p=0.5)
+    for name, value in CUTOFFS.items():
+        text_models.chat_model(folder / name, do_sample=True, **{name: value})
     write_files(folder, {"small/inferry.toml": "[settings]\ncache_tokens = 512"})
     return folder
 
@@ -149,6 +152,13 @@ def test_a_models_own_beams_and_limits_on_sampling_apply(client, server, folder)
     sampled = chat(client, "narrow", WORDS, max_tokens=20, seed=3, temperature=1)
     assert sampled == narrow(WORDS, 20, 3)
     assert sampled not in (narrow(WORDS, 20, 3, top_p=1.0), narrow(WORDS, 20, 3, typical_p=1.0))
+
+
+@pytest.mark.parametrize("name", CUTOFFS)
+def test_a_models_own_cutoff_for_sampling_applies(client, folder, name):
+    direct = Direct(folder / name)
+    sampled = chat(client, name, WORDS, max_tokens=20, seed=3, temperature=1)
+    assert sampled == direct(WORDS, 20, 3) != direct(WORDS, 20, 3, **{name: None})
 
 
 def test_requests_beyond_the_cache_wait_and_a_reader_that_stops_holds_up_nobody(client, folder):
