@@ -22,6 +22,7 @@ from inferry.core import tabular
 from inferry.core.binding import sole_input
 from inferry.core.errors import InvalidInput, show
 from inferry.core.media import MEDIA
+from inferry.core.record_inputs import record_keys
 from inferry.core.signature import Signature
 from inferry.core.tensors import Array
 from inferry.core.text import to_text
@@ -29,9 +30,9 @@ from inferry.tables import layout, workbook
 from inferry.tables.columns import Converter, Values
 from inferry.tables.csv import CsvFile, Dialect, read_lines
 from inferry.tables.header import Start
-from inferry.tables.layout import Choices, Header, Names, expected_of, fold, map_columns
+from inferry.tables.layout import Choices, Names, expected_of, fold, map_columns, map_inputs
 from inferry.tables.records import Block
-from inferry.wire.instances import record_keys, unwrap_bytes
+from inferry.wire.instances import unwrap_bytes
 from inferry.wire.json import decode_any
 
 Chunks = Iterator[tuple[Rows, list[Reject]]]
@@ -66,13 +67,11 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def chunks(self) -> Chunks: ...
 
-    def _match(self, names: Names, header: Header = "named") -> list[layout.Source]:
-        sources = map_columns(self._signature, names, self._choices, header)
-        for field, columns in sources:
+    def _note_sources(self, sources: Sequence[layout.Source], names: Names) -> None:
+        for field, columns, _ in sources:
             if field.name not in self._choices.sources and columns != (names.find(field.name),):
                 text = f"Input {show(field.name)} is taken from: {names.listed(columns)}; see --column."
                 self.notes[f"input {field.name}"] = text
-        return sources
 
     def _row_numbers(self, places: Array, rejects: Sequence[Reject]) -> dict[str, Array]:
         """Number the rows. Rejected rows are counted, and blank lines are not."""
@@ -138,7 +137,8 @@ class _Table(Source):
     def _lay_out(self, names: Names, dialect: Dialect, start: Start | None) -> None:
         """Match the columns to the model's inputs. `start` is `None` for a file whose columns are typed."""
         self._names = names
-        sources = self._match(names, "named" if start is None else start.header)
+        sources = map_columns(self._signature, names, self._choices, "named" if start is None else start.header)
+        self._note_sources(sources, names)
         self._converter = Converter(self._signature, sources, names, dialect, start)
         self._kept = {name: self._names.require(name) for name in self._choices.kept}
 
@@ -253,7 +253,8 @@ class _JsonLines(Source):
         if is_own_value and not self._choices.sources:
             self._sources = []  # The whole object is the input's value.
         else:
-            self._sources = self._match(names)
+            self._sources = map_inputs(self._signature, names, self._choices)
+            self._note_sources(self._sources, names)
             self._wanted = {_fold(self._keys[index]) for source in self._sources for index in source.columns}
 
     def _inputs(self, row: Any) -> dict[str, Any]:
@@ -271,7 +272,7 @@ class _JsonLines(Source):
         if self._signature.tabular and not self._signature.open_inputs:
             self._refuse_misspelling(row)
         inputs = {}
-        for field, columns in self._sources:
+        for field, columns, _ in self._sources:
             cells = [
                 _get(row, self._keys[index], tabular.absent_value(field) if field.nullable else None)
                 for index in columns
@@ -289,7 +290,7 @@ class _JsonLines(Source):
         keys = set(map(_fold, row))
         if not keys >= self._wanted:
             known = self._wanted.union(map(_fold, (*self._choices.kept, *self._choices.ignored)))
-            given = {field.name for field, columns in self._sources or () if _fold(self._keys[columns[0]]) in keys}
+            given = {field.name for field, columns, _ in self._sources or () if _fold(self._keys[columns[0]]) in keys}
             tabular.reject_misspelt_column(self._signature, [key for key in row if _fold(key) not in known], given)
 
 

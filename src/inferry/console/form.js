@@ -26,6 +26,10 @@ function resolved(schema = {}, root = schema) {
   return schema.$ref ? root.$defs[schema.$ref.split("/").pop()] : schema;
 }
 
+export function isRequiredRecord({ kind, optional, schema }) {
+  return kind === "json" && !optional && "properties" in resolved(schema ?? {});
+}
+
 /** Describe the keys of a record, such as a pydantic model, since its sample shows only the required ones. */
 function keysOf({ schema }) {
   const { properties = {}, required = [] } = resolved(schema);

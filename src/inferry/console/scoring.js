@@ -4,7 +4,7 @@ import { scoreFile } from "./api.js";
 import { failureView } from "./call.js";
 import { acceptFiles, copyOf, el, onPress, onSubmit, setEnabled, setState, setText } from "./dom.js";
 import { Urls } from "./files.js";
-import { optionsForm } from "./form.js";
+import { isRequiredRecord, optionsForm } from "./form.js";
 import * as format from "./format.js";
 import { isNumber, write } from "./json.js";
 import { barRow } from "./results.js";
@@ -15,7 +15,8 @@ const BYTE_ORDER_MARK = "\uFEFF";
 
 export function takesTables({ method, inputs, tabular, open_inputs, open_tensors }) {
   const hasColumns = inputs.length > 0 || (open_inputs && !open_tensors);
-  return method === "predict" && (tabular || (hasColumns && inputs.every(({ kind }) => CELL_KINDS.includes(kind))));
+  const isColumns = (field) => CELL_KINDS.includes(field.kind) || isRequiredRecord(field);
+  return method === "predict" && (tabular || (hasColumns && inputs.every(isColumns)));
 }
 
 export class Scoring {

@@ -10,9 +10,9 @@ from typing import Any
 
 from inferry.core.binding import sole_input
 from inferry.core.media import MEDIA
+from inferry.core.record_inputs import record_schema
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import FLOATS
-from inferry.wire.instances import record_schema
 
 #: A GIF of one pixel is the shortest file that video decoders read.
 _ONE_FRAME = bytes.fromhex("47494638396101000100800000808080ffffff2c00000000010001000002024401003b")

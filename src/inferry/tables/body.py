@@ -39,8 +39,8 @@ def read(body: Buffer, content_type: bytes, signature: Signature) -> Request:
         raise InvalidInput("line {}: {}".format(*min(bad)))
     if not len(block.table):
         raise InvalidInput("the CSV has a header and no rows; curl -d removes line breaks, so use --data-binary")
-    columns = {field.name: reshape_rows(inputs[field.name], field) for field, _ in sources if field.name in inputs}
-    return Request(bind(signature, columns), lines=block.lines)
+    inputs |= {field.name: reshape_rows(inputs[field.name], field) for field, *_ in sources if field.name in inputs}
+    return Request(bind(signature, inputs), lines=block.lines)
 
 
 def open_table(body: Buffer, dialect: Dialect, signature: Signature) -> CsvFile:

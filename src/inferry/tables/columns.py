@@ -1,5 +1,6 @@
 """Converts the columns of an Arrow table, whether text or typed, to the values of a model's inputs."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,10 +68,16 @@ class Converter:
         if not self._typed:
             errors |= self._rows_of_totals(block, {index: column for (_, index), column in read.items()})
         valid_rows = np.delete(np.arange(len(table)), list(errors)) if errors else None
-        inputs = {}
-        for field, indices in self._sources:
+        inputs: dict[str, Any] = {}
+        for field, indices, record in self._sources:
             parts = [_values(read[field.name, index], valid_rows) for index in indices]
-            inputs[field.name] = parts[0] if len(parts) == 1 else _stack_columns(parts)
+            values = parts[0] if len(parts) == 1 else _stack_columns(parts)
+            if not record:
+                inputs[field.name] = values
+                continue
+            if record not in inputs:
+                inputs[record] = [{} for _ in values]
+            _set_key(inputs[record], field, values)
         return inputs, errors
 
     def trimmed(self, column: Any) -> Any:
@@ -216,6 +223,16 @@ def _values(column: Any, valid_rows: Array | None) -> Values:
         if lengths["min"] == lengths["max"] and not flat.null_count:
             return np.asarray(flat.to_numpy(zero_copy_only=False)).reshape(len(column), lengths["max"])
     return list(column.to_pylist())
+
+
+def _set_key(records: list[dict[str, Any]], key: Field, values: Values) -> None:
+    """A missing value leaves an optional key out, so that the key's default applies."""
+    for record, value in zip(records, values if isinstance(values, list) else values.tolist(), strict=True):
+        if value is not None and value == value:
+            # JSON would have null for an infinity. As text, it is for the record's type to accept or refuse.
+            record[key.name] = str(value) if value in (math.inf, -math.inf) else value
+        elif not key.optional:
+            record[key.name] = None
 
 
 def _is_number(kind: Any) -> bool:

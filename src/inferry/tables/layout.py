@@ -4,11 +4,15 @@ import dataclasses
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+from msgspec.structs import replace
+
 from inferry.core.binding import sole_input
 from inferry.core.errors import ErrorTag, InvalidInput, show, suggest
+from inferry.core.record_inputs import key_fields
 from inferry.core.signature import Field, Signature, open_column
 
 #: The first row has expected names ("named"), only looks like a header ("guessed"), or is data ("none").
@@ -16,11 +20,13 @@ Header: TypeAlias = Literal["named", "guessed", "none"]
 
 
 class Source(NamedTuple):
-    """An input of the model, and the columns that supply it."""
+    """An input of the model, or one key of an input that is a record, and the columns that supply it."""
 
     field: Field
     #: The indices of the columns. Several columns are stacked to form the rows of one tensor.
     columns: tuple[int, ...]
+    #: If `field` describes a key, this is the name of the record input.
+    record: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +85,8 @@ class Names:
 
 def expected_of(signature: Signature, choices: Choices | None) -> Expected:
     chosen = choices or Choices()
-    named = [chosen.sources.get(field.name, field.name) for field in signature.inputs]
+    fields = [each for field in signature.inputs for each in (field, *key_fields(field))]
+    named = [chosen.sources.get(field.name, field.name) for field in fields]
     parts = [part for name in chosen.sources.values() for part in name.split(",")]
     names = set(map(fold, (*named, *parts, *chosen.kept, *chosen.ignored)))
     if not signature.tabular:
@@ -91,6 +98,37 @@ def expected_of(signature: Signature, choices: Choices | None) -> Expected:
 
 
 def map_columns(signature: Signature, names: Names, choices: Choices | None, header: Header = "named") -> list[Source]:
+    """Find the columns as `map_inputs` does, except that a record input may have a column for each of its keys."""
+    keys = _keys_with_columns(signature, names, choices or Choices())
+    record_of = {key.name: record for record, fields in keys.items() for key in fields}
+    inputs = tuple(each for field in signature.inputs for each in keys.get(field.name, [field]))
+    sources = map_inputs(replace(signature, inputs=inputs), names, choices, header)
+    return [source._replace(record=record_of.get(source.field.name, "")) for source in sources]
+
+
+def _keys_with_columns(signature: Signature, names: Names, choices: Choices) -> dict[str, list[Field]]:
+    """Return the keys of each required record that the table has as separate columns, not as JSON in one column."""
+
+    def has_column(field: Field) -> bool:
+        return field.name in choices.sources or names.find(field.name) is not None
+
+    free_count = len([name for name in names.names if name]) - len({*choices.kept, *choices.ignored})
+    keys = {}
+    for field in signature.inputs:
+        fields = [] if field.optional else key_fields(field)
+        others = [key for key in fields if fold(key.name) != fold(field.name)]
+        if has_column(field):  # That column may belong to a key that is named like the input.
+            is_separate = len(others) < len(fields) and any(map(has_column, others))
+        else:
+            is_separate = any(map(has_column, others)) or free_count > len(signature.inputs)
+        if fields and is_separate:
+            keys[field.name] = fields
+    uses = Counter(each.name for field in signature.inputs for each in keys.get(field.name, [field]))
+    # If two inputs have a name in common, a column of that name could mean either.
+    return {name: fields for name, fields in keys.items() if all(uses[key.name] == 1 for key in fields)}
+
+
+def map_inputs(signature: Signature, names: Names, choices: Choices | None, header: Header = "named") -> list[Source]:
     """Find each input's columns. `choices` is `None` if the user cannot choose any, so errors suggest no flags."""
     chosen, advise = choices or Choices(), choices is not None
     ignored, kept = ({names.require(name) for name in each} for each in (chosen.ignored, chosen.kept))
@@ -110,7 +148,8 @@ def map_columns(signature: Signature, names: Names, choices: Choices | None, hea
         sources += [Source(open_column(names.names[index]), (names.require(names.names[index]),)) for index in rest]
     sources = sources or _by_position(signature, names, unkept or rest, header, advise)
     given = {source.field.name for source in sources}
-    needed = [each for each in signature.inputs if not (each.unused or (each.optional and sources))]
+    used = [each for each in signature.inputs if not each.unused]
+    needed = [each for each in used if not each.optional] or ([] if sources else used)
     missing = [each.name for each in needed if each.name not in given]
     if missing:
         more = f" (nor {len(missing) - 1} more that the model needs)" * (len(missing) > 1)

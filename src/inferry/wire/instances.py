@@ -12,6 +12,7 @@ from inferry.core import tabular
 from inferry.core.batch_response import BatchResponse
 from inferry.core.binding import bind, sole_input
 from inferry.core.errors import ErrorTag, InvalidInput, TooLarge, show, suggest
+from inferry.core.record_inputs import record_schema
 from inferry.core.request import Request, Response, check_name_count
 from inferry.core.signature import Description, Field, Signature, shape_fits
 from inferry.core.tensors import Buffer, RawTensor, elements
@@ -241,20 +242,6 @@ def _reject_missing_inputs(rows: list[dict[str, Any]], fields: list[Field]) -> N
 
 def _only_numbers(rows: list[Any]) -> bool:
     return all(type(row) is list and {int, float, type(None)}.issuperset(map(type, row)) for row in rows)
-
-
-def takes_objects(field: Field) -> bool:
-    return field.kind == "json" and record_schema(field).get("type") == "object"
-
-
-def record_keys(field: Field) -> Collection[str]:
-    """Return the keys that a structured input declares, if the input is a record."""
-    return set(record_schema(field).get("properties", ()))
-
-
-def record_schema(field: Field) -> dict[str, Any]:
-    schema = field.schema or {}
-    return dict(schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema))
 
 
 def _is_own_value(row: dict[str, Any], field: Field) -> bool:

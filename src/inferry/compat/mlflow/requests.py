@@ -16,6 +16,7 @@ from inferry.core import tabular
 from inferry.core.binding import bind, reshape_rows, sole_input
 from inferry.core.errors import ErrorTag, InvalidInput, show
 from inferry.core.memo import per_object
+from inferry.core.record_inputs import takes_objects
 from inferry.core.request import Request
 from inferry.core.signature import Description, Field, Signature, shape_fits
 from inferry.core.tensors import Buffer, RawTensor, elements, to_array
@@ -182,7 +183,7 @@ def _by_input(data: Any, signature: Signature) -> dict[str, Any]:
     if data.names is not None:
         given = dict(zip(data.names, data.columns, strict=True))
         known = tabular.column_names(signature, given)
-        if sole is not None and instances.takes_objects(sole) and (data.objects or not known):
+        if sole is not None and takes_objects(sole) and (data.objects or not known):
             objects = data.objects or [dict(zip(data.names, row, strict=True)) for row in data.rows]
             return instances.columns_of(objects, signature)
         if signature.tabular and (known or not _takes_positions(signature, data.names)):

@@ -1,0 +1,150 @@
+"""Tables that give a record input as a column for each key. The same rows as JSON are the reference."""
+
+import json
+
+import pandas as pd
+import pytest
+from support.server import run_inferry, serve, write_files
+
+MODELS = {
+    "home.py": """
+        import datetime, enum
+        from pydantic import BaseModel, Field
+
+        class Kind(str, enum.Enum):
+            FLAT = "1"
+            HOUSE = "2"
+
+        class Home(BaseModel):
+            area: float = Field(gt=0)
+            zip_code: str = Field(alias="zipCode")
+            built: datetime.date | None
+            rooms: int = 1
+            kind: Kind = Kind.FLAT
+            is_new: bool = False
+            tax: float | None = None
+            tags: list[str] = []
+
+        def predict(home: Home) -> str:
+            return repr(home)
+    """,
+    "order.py": """
+        import dataclasses
+        from typing import Literal
+
+        @dataclasses.dataclass
+        class Order:
+            size: Literal["8", "10"]
+            price: float | None = None
+
+        def predict(order: Order, count: int) -> str:
+            return f"{order.size!r} {order.price} {count}"
+    """,
+    "review.py": """
+        from typing import TypedDict
+
+        class Review(TypedDict):
+            review: str
+            stars: int
+
+        def predict(review: Review) -> str:
+            return review["review"] * review["stars"]
+    """,
+    "pair.py": """
+        from typing import TypedDict
+
+        class Point(TypedDict):
+            x: int
+
+        def predict(a: Point, b: Point) -> int:
+            return a["x"] - b["x"]
+    """,
+    "limited.py": """
+        from typing import TypedDict
+
+        class Limits(TypedDict):
+            size: int
+
+        def predict(text: str, limits: Limits | None = None) -> str:
+            return text[: limits["size"]] if limits else text
+    """,
+}
+HOMES = [
+    {"area": 1250.5, "zipCode": "0123", "built": "2024-03-25", "rooms": 3, "kind": "2", "is_new": True, "tax": 0.5},
+    {"area": 40, "zipCode": "8000", "built": None, "tags": ["old"]},
+]
+CLEAN = (
+    'area,zipCode,built,rooms,kind,is_new,tax,tags\n1250.5,0123,2024-03-25,3,2,true,0.5,\n40,8000,,,,,,"[""old""]"\n'
+)
+UNTIDY = (
+    "Homes\n\nId;Tags;Area;ZIPCODE;Built;Rooms;Kind;Is new;Tax\n"
+    "7;;1.250,5;0123;25.03.2024;3;2;yes;0,5\n"
+    '8;"[""old""]";40;8000;;;;;NaN\n'
+)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve(write_files(tmp_path_factory.mktemp("models"), MODELS)) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def expected(server):
+    return server.post("/v1/models/home:predict", {"instances": HOMES}).json["predictions"]
+
+
+def post(server, model, text):
+    return server.post(f"/v1/models/{model}:predict", text.encode(), {"Content-Type": "text/csv"})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [CLEAN, UNTIDY, CLEAN.partition("\n")[2], pd.DataFrame({"home": map(json.dumps, HOMES)}).to_csv()],
+    ids=["clean", "untidy", "no header", "one column of JSON"],
+)
+def test_a_table_gives_the_answers_of_its_rows_as_json(server, expected, text):
+    assert post(server, "home", text).json == {"predictions": expected}
+
+
+@pytest.mark.parametrize(
+    ("model", "text", "answers"),
+    [
+        ("order", "count,size,price\n2,8,1.5\n3,10,\n", ["'8' 1.5 2", "'10' None 3"]),
+        ("order", "count,size\n2,8\n", ["'8' None 2"]),
+        ("review", "review,stars\nok,2\n", ["okok"]),
+        ("review", 'review\n"{""review"": ""ok"", ""stars"": 2}"\n', ["okok"]),
+        ("pair", 'a,b,x\n"{""x"": 5}","{""x"": 3}",9\n', [2]),
+        ("limited", "text,size\nwhole,1\n", ["whole"]),
+    ],
+)
+def test_columns_go_to_the_inputs_and_keys_that_they_name(server, model, text, answers):
+    assert post(server, model, text).json == {"predictions": answers}
+
+
+@pytest.mark.parametrize(
+    ("model", "text", "message"),
+    [
+        ("home", "area,built\n5,\n", "there is no column 'zipCode'"),
+        ("home", "size,postcode\n5,8000\n", "there is no column 'area' (nor 2 more"),
+        ("home", "area,zipCode,built\n5,1,\n,1,\n", "line 3: column 'area': expected a value"),
+        ("home", "area,zipCode,built\n-5,1,\n", "area: Input should be greater than 0"),
+        ("order", "count,size,price\n2,8,inf\n", "price"),
+        ("pair", "x,y,z\n1,2,3\n", "there is no column 'a'"),
+    ],
+)
+def test_a_table_that_does_not_fit_is_refused_with_the_cause(server, model, text, message):
+    reply = post(server, model, text)
+    assert reply.status == 400
+    assert message in reply.json["error"]
+
+
+@pytest.mark.parametrize("name", ["homes.csv", "homes.parquet", "homes.xlsx"])
+def test_a_file_is_scored_and_its_bad_rows_are_rejected(server, expected, tmp_path, name):
+    frame = pd.DataFrame([HOMES[0], HOMES[0] | {"area": -1}, HOMES[1] | {"tags": None}]).rename(columns={"area": "m2"})
+    source, scores = tmp_path / name, tmp_path / "scores.csv"
+    getattr(frame, f"to_{source.suffix[1:]}".replace("xlsx", "excel"))(source, index=False)
+    run = run_inferry("batch", "home", source, "-o", scores, "--column", "area=m2", "--url", server.http)
+    assert run.returncode == 3, run.stderr
+    assert pd.read_csv(scores)["output"].tolist() == [expected[0], expected[1].replace("['old']", "[]")]
+    assert "area: Input should be greater than 0" in (tmp_path / "scores.rejects.csv").read_text()
