@@ -276,7 +276,7 @@ def test_results_of_unequal_shape_within_one_request_are_an_error(server):
         ("options", ["a"], {"tone": "mid"}, "option 'tone': expected one of ['low', 'high'], got 'mid'"),
         ("declared", [[1, 2, 3]], {}, "input 'x': expected [-1, 2], got [1, 3]"),
         ("declared", [["1", "2"]], {}, "input 'x': expected a number (FP32), got '1'"),
-        ("chat", [[], [{"role": "bot", "text": ""}]], {}, "input 'messages', row 1: Invalid enum value 'bot'"),
+        ("chat", [[], [{"role": "bot", "text": ""}]], {}, "instance 1: input 'messages': Invalid enum value 'bot'"),
         ("chat", [[{"role": "user"}]], {}, "missing required field `text`"),
         ("table", [{"amount": 1, "items": 1.5, "country": "", "note": ""}], {}, "input 'items': expected a whole"),
         ("table", [{"amount": 1, "items": 1, "country": ""}], {}, "missing input 'note'"),

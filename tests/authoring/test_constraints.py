@@ -117,7 +117,7 @@ def test_a_declared_constraint_is_enforced(hint, good, got, bad):
     method = method_for(hint)
     assert call(method, good) == repr(got)
     for value in bad:
-        with pytest.raises(inferry.InvalidInput, match="input 'x', row 0: "):
+        with pytest.raises(inferry.InvalidInput, match="input 'x': "):
             call(method, value)
 
 
@@ -169,7 +169,7 @@ def test_a_server_refuses_with_a_400_and_shows_the_constraints(tmp_path):
         good = {"age": 5, "account": {"plan": "pro"}}
         assert server.predict("m", [good]).json == {"predictions": ["pro"]}
         for reply, cause in [
-            (server.predict("m", [good | {"age": -5}]), "input 'age', row 0: Expected `int` >= 0"),
+            (server.predict("m", [good | {"age": -5}]), "instance 0: input 'age': Expected `int` >= 0"),
             (server.predict("m", [good | {"account": {"plna": "pro"}}]), "unknown field `plna`"),
             (server.predict("m", [good], parameters={"top": 6}), "option 'top': Expected `int` <= 5"),
         ]:

@@ -205,7 +205,7 @@ def test_a_constraint_on_a_row_or_an_option_is_checked():
         return x + top
 
     assert call(predict, [1], top=5) == [6]
-    with pytest.raises(inferry.InvalidInput, match=r"input 'x', row 1: .* >= 1"):
+    with pytest.raises(inferry.InvalidInput, match=r"row 1 \(counting from 0\): input 'x': .* >= 1"):
         call(predict, [1, 0])
     with pytest.raises(inferry.InvalidInput, match=r"option 'top': .* <= 5, got 6"):
         call(predict, [1], top=6)

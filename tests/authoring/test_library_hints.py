@@ -245,7 +245,7 @@ def test_pydantic_models_are_batched_and_need_no_result_hint(server):
     ]
     assert (
         server.predict("batch", [*rows, {"size": 0}]).error
-        == "input 'item', row 2: size: Input should be greater than 0"
+        == "instance 2: input 'item': size: Input should be greater than 0"
     )
     assert server.predict("unhinted", ["abc"]).json["predictions"] == [{"Size": 3, "at": "2025-01-02"}]
 

@@ -228,14 +228,14 @@ def test_an_image_that_cannot_be_decoded_fails_only_its_caller(server):
     assert [reply.status for reply in replies] == [200, 400, 400, 200]
     assert [replies[index].json["predictions"][0][0] for index in (0, 3)] == [30, 30]
     assert "cannot be decoded" in replies[1].error
-    assert replies[2].error.startswith("input 'image', row 0: expected an image")
+    assert replies[2].error.startswith("instance 0: input 'image': expected an image")
 
 
 @pytest.mark.parametrize("kind", FILES)
 @pytest.mark.parametrize("value", ["", "cat.jpg", "/photos/cat.jpg", "abcde", "data:;base64,!", {"b64": "!"}, 7, None])
 def test_what_is_no_file_is_a_400_that_names_the_input(server, kind, value):
     for reply in server.predict(kind, [value]), server.post(f"/v2/models/{kind}/generate_stream", {"file": value}):
-        assert (reply.status, reply.error[:12]) == (400, "input 'file'")
+        assert (reply.status, reply.error.removeprefix("instance 0: ")[:12]) == (400, "input 'file'")
 
 
 @pytest.mark.parametrize(
@@ -244,7 +244,7 @@ def test_what_is_no_file_is_a_400_that_names_the_input(server, kind, value):
 def test_a_file_of_another_kind_is_a_400(server, kind, other):
     reply = server.predict(kind, [b64(FILES[kind]), b64(FILES[other])])
     assert reply.status == 400
-    assert "row 1: expected a" in reply.error
+    assert reply.error.startswith("instance 1: input 'file': expected a")
 
 
 @pytest.mark.parametrize("side", [8001, 10_000, 100_000])

@@ -350,7 +350,8 @@ def test_a_failure_names_its_row_and_has_its_own_status(server, allowed, site):
         ("file:///no/such/file", 400, "expected an http or https URL"),
     ]:
         reply = server.predict("hear", [f"{allowed.url}/file", url])
-        assert (reply.status, reply.error[:21]) == (status, "input 'audio', row 1:")
+        subject = "instance 1: input 'audio':" if status == 400 else "input 'audio', row 1:"
+        assert (reply.status, reply.error[: len(subject)]) == (status, subject)
         assert cause in reply.error
 
 

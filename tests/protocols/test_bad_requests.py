@@ -122,7 +122,7 @@ COUNT = (tensor("count", "INT64", [1]), bytes(8))
         ("words", [(TEXT[0], b"\1\0\0\0\xff"), COUNT], "input 'text': expected UTF-8 text, got b'\\xff' at element 0"),
         ("words", [TEXT, (tensor("count", "INT8", [2]), b"12")], "input 'count': expected 1 rows, as in 'text', got 2"),
         ("words", [TEXT, (tensor("count", "FP32", [1]), struct.pack("<f", 1.5))], "'count': expected a whole number"),
-        ("chat", [(tensor("message", "BYTES", [1]), b"\2\0\0\0{}")], "'message', row 0: Object missing required field"),
+        ("chat", [(tensor("message", "BYTES", [1]), b"\2\0\0\0{}")], "input 'message': Object missing required field"),
     ],
 )
 def test_a_raw_tensor_must_fit_its_shape_and_the_signature(refusal, name, pairs, why):
@@ -288,7 +288,7 @@ def test_v1_reads_json_however_it_was_saved_and_labelled(server, encoding):
         ("half", [{"x": 1}, {}], "instance 1: missing input 'x' (x: FP64)"),
         ("flip", [{"b64": "*"}], "input 'blob': expected base64, got '*'"),
         ("flip", [{"b64": 1}], "input 'blob': expected base64, got 1"),
-        ("chat", [{"role": 1, "text": ""}], "input 'message', row 0: Expected `str`, got `int` - at `$.role`"),
+        ("chat", [{"role": 1, "text": ""}], "instance 0: input 'message': Expected `str`, got `int` - at `$.role`"),
     ],
 )
 def test_v1_names_the_row_or_the_input_at_fault(server, name, instances, why):

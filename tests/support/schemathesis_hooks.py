@@ -20,7 +20,7 @@ BEYOND_SCHEMAS = [
     ("named:predict", "expected a number, got '|while the model's column"),
     # A string may have to hold a file, or JSON.
     ("picture", "expected an image|expected a file's bytes|URL"),
-    ("tree/infer", r"input '\w+', row \d+"),
+    ("tree/infer", r"(^|from 0\): )input '\w+': "),
     # A model that returns a dict names its outputs only when it runs.
     ("another", "unexpected inference output"),
 ]

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import enum
 import inspect
+import math
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -18,7 +19,7 @@ from inferry.authoring.frames import to_frame, to_polars
 from inferry.authoring.hints import DATES, SCALARS, Hint, HintError, array_field
 from inferry.authoring.markers import Columns
 from inferry.authoring.pydantic_hints import PydanticType, field_of, has_pydantic_type
-from inferry.core.errors import InvalidInput, show
+from inferry.core.errors import BadRow, InvalidInput, show
 from inferry.core.media import Media
 from inferry.core.request import is_control
 from inferry.core.signature import Field, Option, open_column
@@ -228,7 +229,8 @@ def _checked_input(field: Field, values: Callable[[RawTensor], list[Any]], conve
             for value in values(tensors[field.name]):
                 rows.append(convert(value))
         except (msgspec.DecodeError, BadValue, InvalidInput, UnicodeDecodeError, RecursionError) as error:
-            raise InvalidInput(f"input {show(field.name)}, row {len(rows)}: {str(error)[:500]}") from None
+            cause = f"input {show(field.name)}: {str(error)[:500]}"
+            raise BadRow(cause, len(rows), math.prod(tensors[field.name].shape[:1])) from None
         return rows
 
     return Input(field.name, (field,), read, by_row=True, validates=True)

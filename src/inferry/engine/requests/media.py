@@ -10,7 +10,7 @@ from urllib.parse import unquote_to_bytes
 
 from msgspec.structs import replace
 
-from inferry.core.errors import Error, InvalidInput, show
+from inferry.core.errors import BadRow, Error, InvalidInput, show
 from inferry.core.request import Request
 from inferry.core.signature import Signature
 from inferry.core.tensors import RawTensor
@@ -39,7 +39,7 @@ def decode(inputs: Mapping[str, RawTensor], names: Sequence[str]) -> tuple[dict[
                     files[row] = _decode(value)
                 except binascii.Error:
                     expected = "expected a file's bytes, base64, a data URI or a URL"
-                    raise InvalidInput(f"input {show(name)}, row {row}: {expected}, got {show(value)}") from None
+                    raise BadRow(f"input {show(name)}: {expected}, got {show(value)}", row, len(files)) from None
         decoded[name] = RawTensor("BYTES", tensor.shape, files, "bytes", tensor.missing)
     return decoded, urls
 
@@ -61,6 +61,8 @@ async def download(inputs: dict[str, RawTensor], urls: list[tuple[str, int]], fe
         files = inputs[name].data
         try:
             files[row] = await fetch(files[row].strip().decode(errors="replace"))
+        except InvalidInput as error:
+            raise BadRow(f"input {show(name)}: {error}", row, len(files)) from None
         except Error as error:
             raise type(error)(f"input {show(name)}, row {row}: {error}") from None
 
