@@ -1,5 +1,6 @@
 """Tables that give a record input as a column for each key. The same rows as JSON are the reference."""
 
+import decimal
 import json
 
 import pandas as pd
@@ -49,6 +50,32 @@ MODELS = {
 
         def predict(review: Review) -> str:
             return review["review"] * review["stars"]
+    """,
+    "income.py": """
+        from decimal import Decimal
+        from typing import Literal
+        from pydantic import AliasChoices, BaseModel, Field
+
+        class Address(BaseModel):
+            city: str
+
+        class Person(BaseModel):
+            monthly_income: Decimal = Field(0, validation_alias=AliasChoices("monthlyIncome", "salary"))
+            code: int | str = 0
+            limit: int | Literal["auto"] | None = 5
+            address: Address | None = None
+
+        def predict(person: Person) -> str:
+            return f"{person.monthly_income} {person.code!r} {person.limit}"
+    """,
+    "extra.py": """
+        from pydantic import BaseModel
+
+        class Row(BaseModel, extra="allow"):
+            a: int
+
+        def predict(row: Row) -> str:
+            return str(row)
     """,
     "pair.py": """
         from typing import TypedDict
@@ -112,8 +139,10 @@ def test_a_table_gives_the_answers_of_its_rows_as_json(server, expected, text):
     [
         ("order", "count,size,price\n2,8,1.5\n3,10,\n", ["'8' 1.5 2", "'10' None 3"]),
         ("order", "count,size\n2,8\n", ["'8' None 2"]),
-        ("review", "review,stars\nok,2\n", ["okok"]),
-        ("review", 'review\n"{""review"": ""ok"", ""stars"": 2}"\n', ["okok"]),
+        ("review", 'review,stars\n"{""review"": ""ok"", ""stars"": 2}",9\n', ["okok"]),
+        ("income", "Monthly income;code\n1.250,5;12E3\n", ["1250.5 '12E3' 5"]),
+        ("income", "salary,limit\n7.5,\n,auto\n,3\n", ["7.5 0 None", "0 0 auto", "0 0 3"]),
+        ("extra", "a,b,c\n1,2,x\n", ["a=1 b=2 c='x'"]),
         ("pair", 'a,b,x\n"{""x"": 5}","{""x"": 3}",9\n', [2]),
         ("limited", "text,size\nwhole,1\n", ["whole"]),
     ],
@@ -128,7 +157,10 @@ def test_columns_go_to_the_inputs_and_keys_that_they_name(server, model, text, a
         ("home", "area,built\n5,\n", "there is no column 'zipCode'"),
         ("home", "size,postcode\n5,8000\n", "there is no column 'area' (nor 2 more"),
         ("home", "area,zipCode,built\n5,1,\n,1,\n", "line 3: column 'area': expected a value"),
-        ("home", "area,zipCode,built\n-5,1,\n", "area: Input should be greater than 0"),
+        ("home", "area,zipCode,built\n5,1,\n\n-5,1,\n", "line 4: input 'home': area: Input should be greater than 0"),
+        ("home", "area,zipCode,built,room\n5,1,,2\n", "there is no column 'rooms', but there is 'room'"),
+        ("income", "code,address.city\n1,Bern\n", "'address.city' seems to be a part of 'address'"),
+        ("income", "code;salary\n1;1.250\n", "may have a decimal mark or a thousands separator"),
         ("order", "count,size,price\n2,8,inf\n", "price"),
         ("pair", "x,y,z\n1,2,3\n", "there is no column 'a'"),
     ],
@@ -148,3 +180,23 @@ def test_a_file_is_scored_and_its_bad_rows_are_rejected(server, expected, tmp_pa
     assert run.returncode == 3, run.stderr
     assert pd.read_csv(scores)["output"].tolist() == [expected[0], expected[1].replace("['old']", "[]")]
     assert "area: Input should be greater than 0" in (tmp_path / "scores.rejects.csv").read_text()
+
+
+def scored(server, model, source, *flags):
+    """Return the outputs of `inferry batch`, and what it has said."""
+    run = run_inferry("batch", model, source, "-o", scores := source.with_name("out.csv"), *flags, "--url", server.http)
+    assert run.returncode == 0, run.stderr
+    return pd.read_csv(scores)["output"].tolist(), run.stderr
+
+
+@pytest.mark.parametrize("flag", ["--keep", "--ignore"])
+def test_one_column_of_json_beside_a_column_that_is_set_aside_is_the_record(server, tmp_path, flag):
+    pd.DataFrame({"code": [1], "payload": ['{"code": 2}']}).to_csv(source := tmp_path / "in.csv", index=False)
+    assert scored(server, "income", source, flag, "code")[0] == ["0 2 5"]
+
+
+def test_a_parquet_decimal_is_exact_and_keys_with_no_column_are_reported(server, tmp_path):
+    pd.DataFrame({"salary": [decimal.Decimal("19.90")]}).to_parquet(source := tmp_path / "in.parquet")
+    outputs, said = scored(server, "income", source)
+    assert outputs == ["19.9 0 5"]
+    assert "get their defaults: 'address', 'code', 'limit'" in said

@@ -1,13 +1,15 @@
 """Hints that pydantic itself must handle: its models and types, and anything that has its validators or aliases."""
 
+import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from inferry.authoring.hints import SCALARS, Hint, HintError
 from inferry.core.errors import ModelError
+from inferry.core.record_inputs import OTHER_NAMES
 from inferry.core.signature import Field
 from inferry.core.tensors import BadValue
 
@@ -39,7 +41,7 @@ class PydanticType:
     def schema(self, mode: Literal["validation", "serialization"]) -> dict[str, Any]:
         """Return the JSON Schema of a value that is not `None`."""
         try:
-            return dict(self._adapter_of(self._required).json_schema(mode=mode))
+            return dict(self._adapter_of(self._required).json_schema(mode=mode, schema_generator=_schema_generator()))
         except self._pydantic.PydanticUserError as error:
             raise HintError(f"pydantic cannot describe {self._hint} as JSON: {_first_line(error)}") from None
 
@@ -84,6 +86,41 @@ def field_of(name: str, schema: dict[str, Any], *, nullable: bool) -> Field:
         own = {key: value for key, value in branches[0].items() if key not in ("title", "$defs")}
         return Field(name, *SCALARS[kind], (-1,), nullable=nullable, description=description, schema=own)
     return Field(name, "json", "BYTES", (-1,), description=description, schema=schema)
+
+
+@functools.cache
+def _schema_generator() -> type:
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Generator(GenerateJsonSchema):
+        """Adds what the reader of a table needs to know: which texts are decimals, and the other names of a key."""
+
+        def decimal_schema(self, schema: Any) -> Any:
+            described = super().decimal_schema(schema)
+            for branch in described.get("anyOf", [described]):
+                if branch.get("type") == "string":
+                    branch["format"] = "decimal"
+            return described
+
+        def model_fields_schema(self, schema: Any) -> Any:
+            return _with_other_names(super().model_fields_schema(schema), schema["fields"].items())
+
+        def dataclass_args_schema(self, schema: Any) -> Any:
+            fields = [(field["name"], field) for field in schema["fields"]]
+            return _with_other_names(super().dataclass_args_schema(schema), fields)
+
+    return Generator
+
+
+def _with_other_names(record: dict[str, Any], fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A schema has one name for each field. Add the field's name in Python, and its other aliases."""
+    for name, field in fields:
+        alias = field.get("validation_alias", [])
+        paths = [[alias]] if isinstance(alias, str) else [each for each in alias if isinstance(each, list)]
+        names = list(dict.fromkeys([*(path[0] for path in paths if len(path) == 1), name]))
+        if len(names) > 1 and names[0] in record["properties"]:
+            record["properties"][names[0]][OTHER_NAMES] = names[1:]
+    return record
 
 
 def _describe(error: Any) -> str:

@@ -21,7 +21,8 @@ from inferry.core.tensors import Array, Buffer, elements
 from inferry.tables import body as table_body
 from inferry.tables.columns import Converter
 from inferry.tables.csv import Dialect
-from inferry.tables.layout import Names, map_columns
+from inferry.tables.layout import Names
+from inferry.tables.record_columns import map_columns_and_keys
 from inferry.tables.records import Block
 
 MAX_ROWS, MAX_CELLS = 100_000, 5_000_000
@@ -50,7 +51,7 @@ def read(body: Buffer, query: Mapping[str, str], signature: Signature) -> Parsed
     dialect = Dialect(_spell_option, options.encoding, None, options.decimal, options.dates, options.sheet)
     file = table_body.open_table(body, dialect, signature)
     names = Names(file.names, file.start.written_names)
-    sources = map_columns(signature, names, None, file.start.header)
+    sources = map_columns_and_keys(signature, names, None, file.start.header)
     block = table_body.joined(list(_within_limits(file.blocks(), len(file.names))))
     if not len(block.table) and not block.malformed_rows:
         raise InvalidInput("the file has a header and no rows")

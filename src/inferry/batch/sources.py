@@ -30,7 +30,8 @@ from inferry.tables import layout, workbook
 from inferry.tables.columns import Converter, Values
 from inferry.tables.csv import CsvFile, Dialect, read_lines
 from inferry.tables.header import Start
-from inferry.tables.layout import Choices, Names, expected_of, fold, map_columns, map_inputs
+from inferry.tables.layout import Choices, Names, expected_of, fold, map_columns
+from inferry.tables.record_columns import map_columns_and_keys
 from inferry.tables.records import Block
 from inferry.wire.instances import unwrap_bytes
 from inferry.wire.json import decode_any
@@ -136,8 +137,10 @@ class _Table(Source):
 
     def _lay_out(self, names: Names, dialect: Dialect, start: Start | None) -> None:
         """Match the columns to the model's inputs. `start` is `None` for a file whose columns are typed."""
-        self._names = names
-        sources = map_columns(self._signature, names, self._choices, "named" if start is None else start.header)
+        self._names, self.notes = names, dialect.notes
+        sources = map_columns_and_keys(
+            self._signature, names, self._choices, "named" if start is None else start.header
+        )
         self._note_sources(sources, names)
         self._converter = Converter(self._signature, sources, names, dialect, start)
         self._kept = {name: self._names.require(name) for name in self._choices.kept}
@@ -166,7 +169,6 @@ class _Csv(_Table):
         super().__init__(path, signature, choices)
         self._file, self.size = file, os.fstat(file.fileno()).st_size
         self._csv = csv = CsvFile(text, dialect, expected_of(signature, choices))
-        self.notes = dialect.notes
         self._lay_out(Names(csv.names, csv.start.written_names), dialect, csv.start)
 
     def chunks(self) -> Chunks:
@@ -253,7 +255,7 @@ class _JsonLines(Source):
         if is_own_value and not self._choices.sources:
             self._sources = []  # The whole object is the input's value.
         else:
-            self._sources = map_inputs(self._signature, names, self._choices)
+            self._sources = map_columns(self._signature, names, self._choices)
             self._note_sources(self._sources, names)
             self._wanted = {_fold(self._keys[index]) for source in self._sources for index in source.columns}
 

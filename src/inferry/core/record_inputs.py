@@ -5,13 +5,18 @@ from typing import Any
 
 from inferry.core.signature import DATE, DATETIME, Field, Kind
 
+#: In the schema of a key, this lists the other names that a table's column may have.
+OTHER_NAMES = "x-other-names"
+
 _SCALARS: dict[str, tuple[Kind, str]] = {
     "string": ("text", "BYTES"),
     "integer": ("scalar", "INT64"),
     "number": ("scalar", "FP64"),
+    "decimal": ("scalar", "FP64"),
     "boolean": ("scalar", "BOOL"),
 }
 _DATES = {"date": DATE, "date-time": DATETIME}
+_LIMITED_TEXT = ("enum", "const", "format")
 
 
 def takes_objects(field: Field) -> bool:
@@ -37,14 +42,36 @@ def key_fields(record: Field) -> list[Field]:
     ]
 
 
+def other_names(record: Field, key: str) -> list[str]:
+    return list(record_schema(record)["properties"][key].get(OTHER_NAMES, ()))
+
+
 def _key_field(key: str, schema: dict[str, Any], record: Field, *, optional: bool) -> Field:
     branches = [_resolved(each, record) for each in schema.get("anyOf", [schema])]
     values = [each for each in branches if each.get("type") != "null"]
-    only = values[0] if len(values) == 1 else {}
-    has_text_choices = all(isinstance(choice, str) for choice in only.get("enum", [None]))
-    kind, datatype = _SCALARS.get("string" if has_text_choices else str(only.get("type")), ("json", "BYTES"))
-    nullable = optional or len(values) < len(branches)
-    return Field(key, kind, datatype, (-1,), optional, nullable, schema=_DATES.get(only.get("format", "")))
+    kind, datatype = _SCALARS.get(_cell_type(values), ("json", "BYTES"))
+    dates = _DATES.get(values[0].get("format", "")) if len(values) == 1 else None
+    return Field(key, kind, datatype, (-1,), optional, nullable=len(values) < len(branches), schema=dates)
+
+
+def _cell_type(branches: list[dict[str, Any]]) -> str:
+    """Return the one type as which a cell is read, for a value that fits any of the schemas, or "" for JSON."""
+    types = set(map(_type_of, branches))
+    if not types or not types <= _SCALARS.keys():
+        return ""
+    if len(types) == 1:
+        return types.pop()
+    if types <= {"integer", "number", "decimal"}:
+        return "number"
+    takes_any_text = any(each.get("type") == "string" and each.keys().isdisjoint(_LIMITED_TEXT) for each in branches)
+    return "string" if takes_any_text else ""
+
+
+def _type_of(schema: dict[str, Any]) -> str:
+    if schema.get("format") == "decimal":
+        return "decimal"
+    has_text_choices = all(isinstance(choice, str) for choice in schema.get("enum", [None]))
+    return "string" if has_text_choices else str(schema.get("type"))
 
 
 def _resolved(schema: dict[str, Any], root: Field) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from inferry.core.tensors import Buffer
 from inferry.tables import workbook
 from inferry.tables.columns import Converter
 from inferry.tables.csv import CsvFile, Dialect
-from inferry.tables.layout import Names, expected_of, map_columns
+from inferry.tables.layout import Names, expected_of
+from inferry.tables.record_columns import map_columns_and_keys
 from inferry.tables.records import Block
 from inferry.wire.forms import header_parameter
 from inferry.wire.json import MAX_VALUES
@@ -30,7 +31,7 @@ def read(body: Buffer, content_type: bytes, signature: Signature) -> Request:
     dialect = _dialect_of(content_type)
     file = open_table(body, dialect, signature)
     names = Names(file.names, file.start.written_names)
-    sources = map_columns(signature, names, None, file.start.header)
+    sources = map_columns_and_keys(signature, names, None, file.start.header)
     block = _read_all(file)
     inputs, errors = Converter(signature, sources, names, dialect, file.start).convert(block)
     if bad := [misfit[:2] for misfit in block.malformed_rows] + [

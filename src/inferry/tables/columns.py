@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from inferry.core.errors import InvalidInput, show
+from inferry.core.record_inputs import record_keys
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import FLOATS, Array, elements
 from inferry.tables import categories, cells
@@ -34,7 +36,8 @@ class Converter:
     ) -> None:
         """`start` is `None` for a file with typed columns, where text stays text unless the model asks for numbers."""
         self._sources = [source for source in sources if not source.field.unused]
-        self._fields = [(source.field, index) for source in self._sources for index in source.columns]
+        self._fields = [(_cell_field(source), index) for source in self._sources for index in source.columns]
+        _note_absent_keys(signature, sources, dialect)
         self._names = names
         self._typed = start is None
         self._spaced = start is not None and start.spaced
@@ -183,6 +186,18 @@ class Converter:
         )
 
 
+def _cell_field(source: Source) -> Field:
+    """The cell of a key with a default may be empty."""
+    return replace(source.field, nullable=True) if source.record and source.field.optional else source.field
+
+
+def _note_absent_keys(signature: Signature, sources: Sequence[Source], dialect: Dialect) -> None:
+    for record in signature.inputs:
+        given = {source.field.name for source in sources if source.record == record.name}
+        if given and (absent := ", ".join(map(show, sorted({*record_keys(record)} - given)))):
+            dialect.note(f"keys of {record.name}", f"These keys have no column, and get their defaults: {absent}.")
+
+
 def _to_tensor_type(column: Any) -> Any:
     """Convert a column to a type that a tensor can have. Dates become ISO text."""
     if pa.types.is_dictionary(column.type):
@@ -191,7 +206,8 @@ def _to_tensor_type(column: Any) -> Any:
         return column.cast(pa.string())
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type) or pa.types.is_time(column.type):
         return pa.array([each and each.isoformat() for each in column.to_pylist()], pa.string())
-    return column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column
+    # Arrow's direct cast of a decimal is not exact: it makes 19.900000000000002 of 19.90.
+    return column.cast(pa.string()).cast(pa.float64()) if pa.types.is_decimal(column.type) else column
 
 
 def _has_lists(column: Any) -> bool:
@@ -226,12 +242,13 @@ def _values(column: Any, valid_rows: Array | None) -> Values:
 
 
 def _set_key(records: list[dict[str, Any]], key: Field, values: Values) -> None:
-    """A missing value leaves an optional key out, so that the key's default applies."""
+    """A missing value is null if the key allows that. Otherwise the key is left out, so that its default applies."""
     for record, value in zip(records, values if isinstance(values, list) else values.tolist(), strict=True):
-        if value is not None and value == value:
+        is_missing = value is None or (isinstance(value, float) and math.isnan(value))
+        if not is_missing:
             # JSON would have null for an infinity. As text, it is for the record's type to accept or refuse.
             record[key.name] = str(value) if value in (math.inf, -math.inf) else value
-        elif not key.optional:
+        elif key.nullable:
             record[key.name] = None
 
 

@@ -4,15 +4,12 @@ import dataclasses
 import math
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from msgspec.structs import replace
-
 from inferry.core.binding import sole_input
 from inferry.core.errors import ErrorTag, InvalidInput, show, suggest
-from inferry.core.record_inputs import key_fields
+from inferry.core.record_inputs import key_fields, other_names
 from inferry.core.signature import Field, Signature, open_column
 
 #: The first row has expected names ("named"), only looks like a header ("guessed"), or is data ("none").
@@ -85,8 +82,9 @@ class Names:
 
 def expected_of(signature: Signature, choices: Choices | None) -> Expected:
     chosen = choices or Choices()
-    fields = [each for field in signature.inputs for each in (field, *key_fields(field))]
-    named = [chosen.sources.get(field.name, field.name) for field in fields]
+    named = [chosen.sources.get(field.name, field.name) for field in signature.inputs]
+    for field in signature.inputs:
+        named += [name for key in key_fields(field) for name in (key.name, *other_names(field, key.name))]
     parts = [part for name in chosen.sources.values() for part in name.split(",")]
     names = set(map(fold, (*named, *parts, *chosen.kept, *chosen.ignored)))
     if not signature.tabular:
@@ -98,37 +96,6 @@ def expected_of(signature: Signature, choices: Choices | None) -> Expected:
 
 
 def map_columns(signature: Signature, names: Names, choices: Choices | None, header: Header = "named") -> list[Source]:
-    """Find the columns as `map_inputs` does, except that a record input may have a column for each of its keys."""
-    keys = _keys_with_columns(signature, names, choices or Choices())
-    record_of = {key.name: record for record, fields in keys.items() for key in fields}
-    inputs = tuple(each for field in signature.inputs for each in keys.get(field.name, [field]))
-    sources = map_inputs(replace(signature, inputs=inputs), names, choices, header)
-    return [source._replace(record=record_of.get(source.field.name, "")) for source in sources]
-
-
-def _keys_with_columns(signature: Signature, names: Names, choices: Choices) -> dict[str, list[Field]]:
-    """Return the keys of each required record that the table has as separate columns, not as JSON in one column."""
-
-    def has_column(field: Field) -> bool:
-        return field.name in choices.sources or names.find(field.name) is not None
-
-    free_count = len([name for name in names.names if name]) - len({*choices.kept, *choices.ignored})
-    keys = {}
-    for field in signature.inputs:
-        fields = [] if field.optional else key_fields(field)
-        others = [key for key in fields if fold(key.name) != fold(field.name)]
-        if has_column(field):  # That column may belong to a key that is named like the input.
-            is_separate = len(others) < len(fields) and any(map(has_column, others))
-        else:
-            is_separate = any(map(has_column, others)) or free_count > len(signature.inputs)
-        if fields and is_separate:
-            keys[field.name] = fields
-    uses = Counter(each.name for field in signature.inputs for each in keys.get(field.name, [field]))
-    # If two inputs have a name in common, a column of that name could mean either.
-    return {name: fields for name, fields in keys.items() if all(uses[key.name] == 1 for key in fields)}
-
-
-def map_inputs(signature: Signature, names: Names, choices: Choices | None, header: Header = "named") -> list[Source]:
     """Find each input's columns. `choices` is `None` if the user cannot choose any, so errors suggest no flags."""
     chosen, advise = choices or Choices(), choices is not None
     ignored, kept = ({names.require(name) for name in each} for each in (chosen.ignored, chosen.kept))
@@ -149,6 +116,7 @@ def map_inputs(signature: Signature, names: Names, choices: Choices | None, head
     sources = sources or _by_position(signature, names, unkept or rest, header, advise)
     given = {source.field.name for source in sources}
     used = [each for each in signature.inputs if not each.unused]
+    # A model whose inputs are all optional still needs one of them.
     needed = [each for each in used if not each.optional] or ([] if sources else used)
     missing = [each.name for each in needed if each.name not in given]
     if missing:

@@ -10,12 +10,13 @@ from inferry.engine.models.version import ModelVersion
 
 
 class Handover:
-    """Implements `VersionOwner` for the versions of one model."""
+    """Implements `VersionOwner`: it says whether a version may use a new worker, and which version serves if not."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
 
     async def require_consistent_files(self, version: ModelVersion) -> None:
+        """Raise `LoadError` if the version's code or weights changed while a worker was loading them."""
         await self._model.files.require_consistent(version)
 
     async def find_successor(self, version: ModelVersion) -> ModelVersion | None:
