@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 from support.server import run_inferry, serve, write_files
 
+import inferry
+
 MODELS = {
     "home.py": """
         import datetime, enum
@@ -68,6 +70,12 @@ MODELS = {
         def predict(person: Person) -> str:
             return f"{person.monthly_income} {person.code!r} {person.limit}"
     """,
+    "amount.py": """
+        from decimal import Decimal
+
+        def predict(amount: Decimal | None) -> str:
+            return f"<{amount}>"
+    """,
     "extra.py": """
         from pydantic import BaseModel
 
@@ -100,6 +108,7 @@ HOMES = [
     {"area": 1250.5, "zipCode": "0123", "built": "2024-03-25", "rooms": 3, "kind": "2", "is_new": True, "tax": 0.5},
     {"area": 40, "zipCode": "8000", "built": None, "tags": ["old"]},
 ]
+LONG_AMOUNT = decimal.Decimal("12345678901234567890.10")
 CLEAN = (
     'area,zipCode,built,rooms,kind,is_new,tax,tags\n1250.5,0123,2024-03-25,3,2,true,0.5,\n40,8000,,,,,,"[""old""]"\n'
 )
@@ -142,6 +151,10 @@ def test_a_table_gives_the_answers_of_its_rows_as_json(server, expected, text):
         ("review", 'review,stars\n"{""review"": ""ok"", ""stars"": 2}",9\n', ["okok"]),
         ("income", "Monthly income;code\n1.250,5;12E3\n", ["1250.5 '12E3' 5"]),
         ("income", "salary,limit\n7.5,\n,auto\n,3\n", ["7.5 0 None", "0 0 auto", "0 0 3"]),
+        ("income", f"salary,code\n{LONG_AMOUNT},a\n", [f"{LONG_AMOUNT} 'a' 5"]),
+        ("amount", f"id,amount\n1,{LONG_AMOUNT}\n2,5\n3,NaN\n", [f"<{LONG_AMOUNT}>", "<5>", "<None>"]),
+        ("amount", "id;amount\n1;1.250,50 €\n2;(€0,10)\n3;\n", ["<1250.50>", "<-0.10>", "<None>"]),
+        ("order", "count,size\n9007199254740993.0,8\n", ["'8' None 9007199254740993"]),
         ("extra", "a,b,c\n1,2,x\n", ["a=1 b=2 c='x'"]),
         ("pair", 'a,b,x\n"{""x"": 5}","{""x"": 3}",9\n', [2]),
         ("limited", "text,size\nwhole,1\n", ["whole"]),
@@ -161,6 +174,8 @@ def test_columns_go_to_the_inputs_and_keys_that_they_name(server, model, text, a
         ("home", "area,zipCode,built,room\n5,1,,2\n", "there is no column 'rooms', but there is 'room'"),
         ("income", "code,address.city\n1,Bern\n", "'address.city' seems to be a part of 'address'"),
         ("income", "code;salary\n1;1.250\n", "may have a decimal mark or a thousands separator"),
+        ("amount", "id,amount\n1,5\n2,5 kg\n", "line 3: column 'amount': expected a number, got '5 kg'"),
+        ("order", "count,size\n1e-99999999999999999999,8\n", "expected a whole number"),
         ("order", "count,size,price\n2,8,inf\n", "price"),
         ("pair", "x,y,z\n1,2,3\n", "there is no column 'a'"),
     ],
@@ -196,7 +211,27 @@ def test_one_column_of_json_beside_a_column_that_is_set_aside_is_the_record(serv
 
 
 def test_a_parquet_decimal_is_exact_and_keys_with_no_column_are_reported(server, tmp_path):
-    pd.DataFrame({"salary": [decimal.Decimal("19.90")]}).to_parquet(source := tmp_path / "in.parquet")
+    pd.DataFrame({"salary": [LONG_AMOUNT]}).to_parquet(source := tmp_path / "in.parquet")
     outputs, said = scored(server, "income", source)
-    assert outputs == ["19.9 0 5"]
+    assert outputs == [f"{LONG_AMOUNT} 0 5"]
     assert "get their defaults: 'address', 'code', 'limit'" in said
+
+
+def test_a_parquet_decimal_is_the_nearest_float_to_a_key_that_takes_floats(server, tmp_path):
+    order = {"count": [2], "size": ["8"], "price": [decimal.Decimal("19.90")]}
+    pd.DataFrame(order).to_parquet(source := tmp_path / "in.parquet")
+    assert scored(server, "order", source)[0] == ["'8' 19.9 2"]
+
+
+@pytest.mark.parametrize("column", [list, pd.Series])
+def test_the_client_keeps_the_digits_of_a_column_of_decimals(server, column):
+    with inferry.Client(f"http://{server.http}") as client:
+        outputs = client.model("amount").predict(amount=column([LONG_AMOUNT]))
+    assert outputs["output"].tolist() == [f"<{LONG_AMOUNT}>"]
+
+
+def test_a_decimal_as_json_text_is_exact_and_the_published_example_works(server):
+    path = "/v1/models/amount:predict"
+    assert server.post(path, {"instances": [{"amount": str(LONG_AMOUNT)}]}).json["predictions"] == [f"<{LONG_AMOUNT}>"]
+    request = server.get("/openapi.json").json["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+    assert server.post(path, request["example"]).json["predictions"] == ["<1.5>"]

@@ -11,6 +11,7 @@ import numpy as np
 from inferry.core.binding import bind, plain, sole_input
 from inferry.core.errors import InvalidInput, Unsupported, show
 from inferry.core.media import MEDIA, to_file_bytes
+from inferry.core.record_inputs import takes_decimals
 from inferry.core.signature import Signature
 from inferry.core.tensors import STORAGE, Array, BadValue, RawTensor, elements, to_array
 from inferry.core.values import frame_columns, is_frame, to_flat, to_texts
@@ -50,8 +51,8 @@ def to_tensors(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Raw
         if field is None and is_frame(value):
             columns |= name_inputs(signature, value)
         elif field is not None and field.kind == "json":
-            is_rows = isinstance(value, Rows) or _holds_rows(plain(value), field.schema or {})
-            columns[name] = plain(value) if is_rows else [value]
+            rows = plain(value, keep_decimals=takes_decimals(field))
+            columns[name] = rows if isinstance(value, Rows) or _holds_rows(rows, field.schema or {}) else [value]
         elif field is not None and (field.kind in MEDIA or (field.kind == "tensor" and field.datatype == "BYTES")):
             columns[name] = _read_files(name, plain(value), field.kind in MEDIA)
         else:

@@ -71,21 +71,23 @@ def reshape_rows(rows: Any, field: Field) -> Any:
     return rows
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, *, keep_decimals: bool = False) -> Any:
     """Unwrap `_WRAPPERS`, a 0-d array or a Series (whose missing values NumPy would lose) to plain values."""
     if isinstance(value, list):
         wrapped = any(issubclass(kind, _WRAPPERS) or hasattr(kind, "ndim") for kind in set(map(type, value)))
-        return [_plain_element(element) for element in value] if wrapped else value
+        return [_plain_element(element, keep_decimals) for element in value] if wrapped else value
     if hasattr(value, "to_frame") and len(value.shape) == 1:
-        return plain(*frame_columns(value.to_frame()).values())
-    return _plain_element(value) if isinstance(value, _WRAPPERS) else value
+        return plain(*frame_columns(value.to_frame()).values(), keep_decimals=keep_decimals)
+    return _plain_element(value, keep_decimals) if isinstance(value, _WRAPPERS) else value
 
 
-def _plain_element(value: Any) -> Any:
+def _plain_element(value: Any, keep_decimals: bool) -> Any:
     if isinstance(value, enum.Enum):
         return value.value
-    if isinstance(value, decimal.Decimal | uuid.UUID):
-        return str(value) if isinstance(value, uuid.UUID) else float(value)
+    if isinstance(value, uuid.UUID):
+        return str(value)
+    if isinstance(value, decimal.Decimal):
+        return value if keep_decimals else float(value)
     if isinstance(value, datetime.date):
         return value.isoformat() if value == value else None  # pandas' NaT is a datetime.
     return value.item() if getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic) else value

@@ -15,12 +15,18 @@ _SCALARS: dict[str, tuple[Kind, str]] = {
     "decimal": ("scalar", "FP64"),
     "boolean": ("scalar", "BOOL"),
 }
+_DECIMAL = {"type": "string", "format": "decimal"}
 _DATES = {"date": DATE, "date-time": DATETIME}
 _LIMITED_TEXT = ("enum", "const", "format")
 
 
 def takes_objects(field: Field) -> bool:
     return field.kind == "json" and record_schema(field).get("type") == "object"
+
+
+def takes_decimals(field: Field) -> bool:
+    """Return whether the value of an input or a key is a `Decimal`, which JSON holds exactly only as text."""
+    return _cell_type(_branches(field.schema or {}, field)) == "decimal"
 
 
 def record_keys(field: Field) -> Collection[str]:
@@ -47,22 +53,28 @@ def other_names(record: Field, key: str) -> list[str]:
 
 
 def _key_field(key: str, schema: dict[str, Any], record: Field, *, optional: bool) -> Field:
-    branches = [_resolved(each, record) for each in schema.get("anyOf", [schema])]
+    branches = _branches(schema, record)
     values = [each for each in branches if each.get("type") != "null"]
-    kind, datatype = _SCALARS.get(_cell_type(values), ("json", "BYTES"))
+    cell_type = _cell_type(values)
+    kind, datatype = _SCALARS.get(cell_type, ("json", "BYTES"))
     dates = _DATES.get(values[0].get("format", "")) if len(values) == 1 else None
-    return Field(key, kind, datatype, (-1,), optional, nullable=len(values) < len(branches), schema=dates)
+    cell_schema = _DECIMAL if cell_type == "decimal" else dates
+    return Field(key, kind, datatype, (-1,), optional, nullable=len(values) < len(branches), schema=cell_schema)
+
+
+def _branches(schema: dict[str, Any], root: Field) -> list[dict[str, Any]]:
+    return [_resolved(each, root) for each in schema.get("anyOf", [schema])]
 
 
 def _cell_type(branches: list[dict[str, Any]]) -> str:
     """Return the one type as which a cell is read, for a value that fits any of the schemas, or "" for JSON."""
-    types = set(map(_type_of, branches))
+    types = set(map(_type_of, branches)) - {"null"}
     if not types or not types <= _SCALARS.keys():
         return ""
     if len(types) == 1:
         return types.pop()
     if types <= {"integer", "number", "decimal"}:
-        return "number"
+        return "decimal" if "decimal" in types else "number"
     takes_any_text = any(each.get("type") == "string" and each.keys().isdisjoint(_LIMITED_TEXT) for each in branches)
     return "string" if takes_any_text else ""
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-import math
+import decimal
 import re
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
@@ -47,8 +47,9 @@ def read_number(text: str, mark: str | None = None, *, whole: bool = False) -> f
         raise BadValue(f"{show(text)} may have a decimal mark or a thousands separator; leave the separator out")
     is_percentage = text.rstrip().endswith("%")
     try:
-        number = _parse_number(text.rstrip().removesuffix("%"), mark or ".", whole=whole and not is_percentage)
-    except ValueError:
+        plain = plain_number(text.rstrip().removesuffix("%"), mark or ".")
+        number = _whole_number(plain) if whole and not is_percentage else float(plain)
+    except (ValueError, decimal.InvalidOperation):
         about_mark = " with a decimal comma" * (mark == "," and "." in text)
         raise BadValue(f"expected a {'whole ' * whole}number{about_mark}, got {show(text)}") from None
     if is_percentage:
@@ -63,7 +64,8 @@ def _is_ambiguous(text: str) -> bool:
     return sign not in POINT_CURRENCIES if (sign := currency_of(text)) else found[1] == ","
 
 
-def _parse_number(text: str, mark: str, *, whole: bool) -> float:
+def plain_number(text: str, mark: str) -> str:
+    """Rewrite a number with the same digits, a decimal point, and no currency sign or thousands separators."""
     text = text.strip().lower().replace("\u2212", "-")
     if found := _CURRENCY.search(text):
         before, after = text[: found.start()], text[found.end() :]
@@ -76,10 +78,14 @@ def _parse_number(text: str, mark: str, *, whole: bool) -> float:
         text = re.sub(f"[{other}]|{_SPACES}", "", text)
     if other in text or "_" in text or "nan" in text:
         raise ValueError(text)
-    number = int(text) if whole and mark not in text and "e" not in text else float(text.replace(mark, "."))
-    if whole and not (math.isfinite(number) and number == int(number) and -(2**63) <= number < 2**63):
+    return text.replace(mark, ".")
+
+
+def _whole_number(text: str) -> int:
+    number = decimal.Decimal(text)  # A float would round 9007199254740993.0.
+    if not (-(2**63) <= number < 2**63 and number == number.to_integral_value()):
         raise ValueError(text)
-    return int(number) if whole else number
+    return int(number)
 
 
 def infer_date_orders(texts: Iterable[str]) -> set[DateOrder]:

@@ -22,6 +22,7 @@ _FORMATTED = {
     "date-time": "2025-01-31T12:00:00Z",
     "time": "12:00:00",
     "duration": "PT1H",
+    "decimal": "1.5",
     "email": "name@example.com",
     "uri": "https://example.com/",
     "uuid": "123e4567-e89b-42d3-a456-426614174000",

@@ -110,6 +110,12 @@ class Numbers:
                 errors[index] = str(error)
         return pc.replace_with_mask(pc.cast(plain_cells, kind), unusual, pa.array(values, kind)), errors
 
+    def read_decimals(self, column: Any, position: int) -> tuple[Any, RowErrors]:
+        """Parse a column as `read` does, but return each number as plain text, which keeps all its digits."""
+        numbers, errors = self.read(column, position)
+        valid = pc.if_else(pc.is_null(numbers, nan_is_null=True), None, column).to_pylist()
+        return pa.array([text and spelling.plain_number(text, self.mark) for text in valid], pa.string()), errors
+
     def _number(self, text: str, position: int, whole: bool, truths: bool) -> float | None:
         word = text.strip().lower()
         if word in _MISSING_LOWERCASE:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from inferry.core.errors import InvalidInput, show
-from inferry.core.record_inputs import record_keys
+from inferry.core.record_inputs import record_keys, takes_decimals
 from inferry.core.signature import Field, Signature
 from inferry.core.tensors import FLOATS, Array, elements
 from inferry.tables import categories, cells
@@ -57,7 +57,7 @@ class Converter:
     def convert(self, block: Block) -> tuple[dict[str, Values], RowErrors]:
         """Return the inputs for the valid rows, and the errors of the other rows."""
         table = block.table
-        columns = {index: _to_tensor_type(table.column(index).combine_chunks()) for _, index in self._fields}
+        columns = {index: _to_tensor_type(table.column(index).combine_chunks(), field) for field, index in self._fields}
         texts = [(field, columns[index]) for field, index in self._fields if pa.types.is_string(columns[index].type)]
         if not self._typed:
             self._numbers.learn([column for field, column in texts if field.datatype != "BYTES"], block.lines)
@@ -114,6 +114,8 @@ class Converter:
                 return self._texts(column if self._trims else written, field, index), {}
             if datatype == "BOOL":
                 column, errors = cells.read_booleans(column)
+            elif takes_decimals(field):
+                column, errors = self._numbers.read_decimals(column, index)
             else:
                 lenient = field.nullable or field.kind == "features"
                 column, errors = self._numbers.read(column, index, whole=datatype not in FLOATS, truths=lenient)
@@ -187,8 +189,11 @@ class Converter:
 
 
 def _cell_field(source: Source) -> Field:
-    """The cell of a key with a default may be empty."""
-    return replace(source.field, nullable=True) if source.record and source.field.optional else source.field
+    """A `Decimal` input is written as a number, not as JSON. The cell of a key with a default may be empty."""
+    field = source.field
+    if field.kind == "json" and takes_decimals(field):
+        return replace(field, kind="scalar", datatype="FP64", nullable=True)
+    return replace(field, nullable=True) if source.record and field.optional else field
 
 
 def _note_absent_keys(signature: Signature, sources: Sequence[Source], dialect: Dialect) -> None:
@@ -198,7 +203,7 @@ def _note_absent_keys(signature: Signature, sources: Sequence[Source], dialect: 
             dialect.note(f"keys of {record.name}", f"These keys have no column, and get their defaults: {absent}.")
 
 
-def _to_tensor_type(column: Any) -> Any:
+def _to_tensor_type(column: Any, field: Field) -> Any:
     """Convert a column to a type that a tensor can have. Dates become ISO text."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
@@ -206,8 +211,10 @@ def _to_tensor_type(column: Any) -> Any:
         return column.cast(pa.string())
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type) or pa.types.is_time(column.type):
         return pa.array([each and each.isoformat() for each in column.to_pylist()], pa.string())
-    # Arrow's direct cast of a decimal is not exact: it makes 19.900000000000002 of 19.90.
-    return column.cast(pa.string()).cast(pa.float64()) if pa.types.is_decimal(column.type) else column
+    if pa.types.is_decimal(column.type) and not takes_decimals(field):
+        # Arrow's direct cast of a decimal is not exact: it makes 19.900000000000002 of 19.90.
+        return column.cast(pa.string()).cast(pa.float64())
+    return column
 
 
 def _has_lists(column: Any) -> bool:
