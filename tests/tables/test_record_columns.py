@@ -175,6 +175,8 @@ def test_columns_go_to_the_inputs_and_keys_that_they_name(server, model, text, a
         ("income", "code,address.city\n1,Bern\n", "'address.city' seems to be a part of 'address'"),
         ("income", "code;salary\n1;1.250\n", "may have a decimal mark or a thousands separator"),
         ("amount", "id,amount\n1,5\n2,5 kg\n", "line 3: column 'amount': expected a number, got '5 kg'"),
+        ("amount", "id,amount\na,1.50\nb,\nTotal,1.50\n", "line 4: this is a row of totals ('Total')"),
+        ("income", "id;salary\na;1,50\nb;2,25\nc;4\n;7,75\n", "its numbers are the sums of the columns"),
         ("order", "count,size\n1e-99999999999999999999,8\n", "expected a whole number"),
         ("order", "count,size,price\n2,8,inf\n", "price"),
         ("pair", "x,y,z\n1,2,3\n", "there is no column 'a'"),

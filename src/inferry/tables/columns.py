@@ -88,10 +88,11 @@ class Converter:
         return pc.utf8_ltrim(column, " ") if self._spaced else column
 
     def _rows_of_totals(self, block: Block, columns: dict[int, Any]) -> RowErrors:
+        decimals = {index for field, index in self._fields if takes_decimals(field)}  # These were read as text.
         numbers = {
             index: column.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
             for index, column in columns.items()
-            if isinstance(column, pa.Array) and column.type in (pa.int64(), pa.float64())
+            if index in decimals or (isinstance(column, pa.Array) and column.type in (pa.int64(), pa.float64()))
         }
         if block.is_last:
             return self._totals.find(block.table, numbers)
