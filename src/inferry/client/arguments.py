@@ -51,8 +51,9 @@ def to_tensors(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Raw
         if field is None and is_frame(value):
             columns |= name_inputs(signature, value)
         elif field is not None and field.kind == "json":
-            rows = plain(value, keep_decimals=takes_decimals(field))
-            columns[name] = rows if isinstance(value, Rows) or _holds_rows(rows, field.schema or {}) else [value]
+            unwrapped = plain(value, keep_decimals=takes_decimals(field))
+            is_rows = isinstance(value, Rows) or _holds_rows(unwrapped, field.schema or {})
+            columns[name] = unwrapped if is_rows else [value]
         elif field is not None and (field.kind in MEDIA or (field.kind == "tensor" and field.datatype == "BYTES")):
             columns[name] = _read_files(name, plain(value), field.kind in MEDIA)
         else:

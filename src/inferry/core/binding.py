@@ -72,7 +72,10 @@ def reshape_rows(rows: Any, field: Field) -> Any:
 
 
 def plain(value: Any, *, keep_decimals: bool = False) -> Any:
-    """Unwrap `_WRAPPERS`, a 0-d array or a Series (whose missing values NumPy would lose) to plain values."""
+    """Unwrap `_WRAPPERS`, a 0-d array or a Series (whose missing values NumPy would lose) to plain values.
+
+    A `Decimal` becomes the nearest float, unless `keep_decimals` is set.
+    """
     if isinstance(value, list):
         wrapped = any(issubclass(kind, _WRAPPERS) or hasattr(kind, "ndim") for kind in set(map(type, value)))
         return [_plain_element(element, keep_decimals) for element in value] if wrapped else value

@@ -55,7 +55,7 @@ def other_names(record: Field, key: str) -> list[str]:
 def _key_field(key: str, schema: dict[str, Any], record: Field, *, optional: bool) -> Field:
     branches = _branches(schema, record)
     values = [each for each in branches if each.get("type") != "null"]
-    cell_type = _cell_type(values)
+    cell_type = _cell_type(branches)
     kind, datatype = _SCALARS.get(cell_type, ("json", "BYTES"))
     dates = _DATES.get(values[0].get("format", "")) if len(values) == 1 else None
     cell_schema = _DECIMAL if cell_type == "decimal" else dates
@@ -63,6 +63,7 @@ def _key_field(key: str, schema: dict[str, Any], record: Field, *, optional: boo
 
 
 def _branches(schema: dict[str, Any], root: Field) -> list[dict[str, Any]]:
+    """Return the alternatives of a union, or the schema alone, with references resolved."""
     return [_resolved(each, root) for each in schema.get("anyOf", [schema])]
 
 

@@ -190,9 +190,10 @@ class Converter:
 
 
 def _cell_field(source: Source) -> Field:
-    """A `Decimal` input is written as a number, not as JSON. The cell of a key with a default may be empty."""
+    """Return the field as which a source's cells are read. The cell of a key with a default may be empty."""
     field = source.field
     if field.kind == "json" and takes_decimals(field):
+        # The cell holds a number, not JSON. The model's hint decides whether the value may be missing.
         return replace(field, kind="scalar", datatype="FP64", nullable=True)
     return replace(field, nullable=True) if source.record and field.optional else field
 
